@@ -1,0 +1,1 @@
+"""Prefect tasks and flows. No other code imports Prefect."""

@@ -1,0 +1,1 @@
+"""Offline-to-online reinforcement learning: from a controller's logs to a validated policy."""

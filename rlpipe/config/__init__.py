@@ -1,0 +1,1 @@
+"""Typed settings, and the reading of a pipeline file."""

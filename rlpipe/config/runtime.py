@@ -1,0 +1,26 @@
+"""The `runtime` section."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from rlpipe.config.base import NonNegative, PositiveCount, Settings
+
+
+class RuntimeSettings(Settings):
+    """How the work is carried out. Nothing here is part of what identifies a result."""
+
+    device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    """`auto`, `cpu`, `cuda` or `cuda:N`."""
+    threads: Literal["auto"] | PositiveCount = "auto"
+    """Threads for matrix products. `auto` goes by the network's size and the cores available."""
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """For hidden layers. `auto` takes bfloat16 for wide layers on a processor that has it."""
+    kernel: Literal["auto", "blas", "onednn"] = "auto"
+    """The library for float32 matrix products on a CPU. `auto` goes by the processor."""
+    compile: Literal["auto"] | bool = "auto"
+    """Use `torch.compile`. `auto` does when the stage is long enough to repay it."""
+    subprocesses: Literal["auto"] | bool = "auto"
+    """Step each copy of the environment in its own process. `auto`: if `finetune.envs` > 1."""
+    checkpoint_seconds: NonNegative = 60
+    """Seconds between a training stage's checkpoints."""

@@ -1,0 +1,1 @@
+"""Plain tables: finding their columns and cutting them into episodes."""

@@ -1,0 +1,1 @@
+"""Making, identifying and stepping environments."""

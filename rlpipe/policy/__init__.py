@@ -1,0 +1,1 @@
+"""Networks, scaling, and the checkpoint that holds them."""

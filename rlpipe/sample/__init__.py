@@ -1,0 +1,1 @@
+"""The small log and pipeline file that `rlpipe init` starts a project with."""

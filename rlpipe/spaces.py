@@ -1,0 +1,148 @@
+"""What a policy sees and does, as plain data that a dataset and a checkpoint can both store."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict
+
+from rlpipe.errors import InputError
+
+Floats = NDArray[np.float32]
+
+
+class ObservationPart(BaseModel):
+    """One array of an observation. `path` leads to it through dict keys and tuple positions."""
+
+    model_config = ConfigDict(frozen=True)
+
+    path: tuple[str | int, ...] = ()
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def label(self) -> str:
+        return ".".join(map(str, self.path)) or "observation"
+
+
+class ObservationSpec(BaseModel):
+    """The one order in which an observation's parts become a vector."""
+
+    model_config = ConfigDict(frozen=True)
+
+    parts: tuple[ObservationPart, ...]
+    names: tuple[str, ...] | None = None
+    """A name for each entry of the vector, where the log had them."""
+
+    @classmethod
+    def vector(cls, size: int, names: tuple[str, ...] | None = None) -> "ObservationSpec":
+        return cls(parts=(ObservationPart(shape=(size,)),), names=names)
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in self.parts)
+
+    @property
+    def nested(self) -> bool:
+        return any(part.path for part in self.parts)
+
+    def flatten(self, observation: Any) -> Floats:
+        """One observation or a batch, as float32 with `size` as its last dimension."""
+        if self.nested and not isinstance(observation, Mapping | tuple):
+            return _flatten_part(observation, ObservationPart(shape=(self.size,)))
+        arrays = [_flatten_part(_descend(observation, part), part) for part in self.parts]
+        return arrays[0] if len(arrays) == 1 else np.concatenate(arrays, axis=-1)
+
+    def __str__(self) -> str:
+        if self.nested:
+            return ", ".join(f"{part.label} ({part.size})" for part in self.parts)
+        return f"{self.size} values"
+
+
+def _descend(observation: Any, part: ObservationPart) -> Any:
+    for key in part.path:
+        try:
+            observation = observation[key]
+        except (KeyError, IndexError, TypeError):
+            raise InputError(f"The observation has no part {part.label!r}.") from None
+    return observation
+
+
+def _flatten_part(value: Any, part: ObservationPart) -> Floats:
+    try:
+        array = np.asarray(value, dtype=np.float32)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{part.label} is not an array of numbers: {error}") from None
+    leading = array.ndim - len(part.shape)
+    if leading >= 0 and array.shape[leading:] == part.shape:
+        return array.reshape(*array.shape[:leading], part.size)
+    if array.shape[-1:] == (part.size,):
+        return array
+    raise InputError(f"{part.label} has shape {array.shape}, where {part.shape} is expected.")
+
+
+class ActionSpec(BaseModel):
+    """Continuous actions between finite bounds, or one of `size` choices counted from `start`."""
+
+    model_config = ConfigDict(frozen=True)
+
+    kind: Literal["continuous", "discrete"]
+    size: int
+    low: tuple[float, ...] = ()
+    high: tuple[float, ...] = ()
+    start: int = 0
+    shape: tuple[int, ...] | None = None
+    """The environment's shape for one action, where that is not a plain vector."""
+    dtype: str = "float32"
+    names: tuple[str, ...] | None = None
+
+    @property
+    def columns(self) -> int:
+        """How many numbers one action takes in a table."""
+        return self.size if self.kind == "continuous" else 1
+
+    def for_env(self, actions: NDArray[Any]) -> NDArray[Any]:
+        """Actions as a table holds them, `(..., columns)`, in the environment's shape and type."""
+        if self.kind == "discrete":
+            return actions[..., 0].astype(np.int64) + self.start
+        cast = actions.astype(self.dtype)
+        inside = np.clip(cast, np.asarray(self.low, self.dtype), np.asarray(self.high, self.dtype))
+        return inside if self.shape is None else inside.reshape(actions.shape[:-1] + self.shape)
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.size}"
+
+
+class Spaces(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    observation: ObservationSpec
+    action: ActionSpec
+
+    def mismatch(self, other: "Spaces", mine: str, theirs: str) -> str | None:
+        """Why a policy for these spaces cannot serve `other`, or None if it can."""
+        ours, its = self.observation, other.observation
+        layouts = [{(part.path, part.size) for part in spec.parts} for spec in (ours, its)]
+        if ours.size != its.size or (ours.nested and its.nested and layouts[0] != layouts[1]):
+            return f"observations are {ours} in {mine}, but {its} in {theirs}"
+        if ours.names and its.names and ours.names != its.names:
+            return (
+                f"observations are {list(ours.names)} in {mine}, but {list(its.names)} in {theirs}"
+            )
+        if str(self.action) != str(other.action):
+            return f"actions are {self.action} in {mine}, but {other.action} in {theirs}"
+        return None
+
+    def bounds_mismatch(self, other: "Spaces", mine: str, theirs: str) -> str | None:
+        ours, its = self.action, other.action
+        if np.allclose(ours.low + ours.high, its.low + its.high, rtol=1e-5):
+            return None
+        return (
+            f"actions run from {list(ours.low)} to {list(ours.high)} in {mine}, "
+            f"but from {list(its.low)} to {list(its.high)} in {theirs}"
+        )

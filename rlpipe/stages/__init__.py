@@ -1,0 +1,1 @@
+"""The five stages: settings and input artifacts in, one artifact out."""

@@ -1,0 +1,57 @@
+"""What every stage is given, and what every stage returns."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel, Field
+
+from rlpipe.config.pipeline import PipelineSettings
+from rlpipe.progress import Progress, silent
+from rlpipe.store.artifact import Artifact
+from rlpipe.store.store import Store
+
+
+@dataclass(frozen=True)
+class Run:
+    settings: PipelineSettings
+    store: Store
+    progress: Progress = silent
+
+
+class StageResult(BaseModel):
+    """A stage's part of `--json`, and the small reference that later stages take."""
+
+    path: str
+    reused: bool
+    seconds: float
+
+
+class ArtifactResult(StageResult):
+    artifact: Artifact = Field(exclude=True, repr=False)
+
+
+@dataclass(frozen=True)
+class PolicyRef:
+    """A checkpoint file on this machine, from this store or from anywhere else."""
+
+    path: Path
+    content: str
+    """The file's SHA-256."""
+    origin: str | None = None
+    """The artifact in this store that holds it, as `stage/identity`."""
+
+
+class TrainingResult(ArtifactResult):
+    policy: str
+    """The last checkpoint, a path for `load_policy`."""
+    best_policy: str | None
+    """The checkpoint at the curve's highest point, where there is a curve."""
+    updates: int
+    curve: list[tuple[int, float]]
+    resumed_from: int | None
+    warnings: list[str]
+
+    @property
+    def checkpoint(self) -> PolicyRef:
+        path = Path(self.policy)
+        return PolicyRef(path, self.artifact.manifest.files[path.name], self.artifact.reference)

@@ -1,0 +1,1 @@
+"""Artifacts, checkpoints, locks and the registry."""

@@ -1,0 +1,1 @@
+"""Rollouts, fitted Q evaluation, statistics and the gate."""
