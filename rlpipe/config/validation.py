@@ -1,19 +1,95 @@
-"""The `validation` and `gate` sections."""
+"""The `validation`, `gate` and `export` sections."""
 
-from rlpipe.config.base import Fraction, Number, PositiveCount, Settings
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, Field, JsonValue, model_validator
+
+from rlpipe.config.base import NonNegative, Number, PositiveCount, Settings
+
+
+def _rising(pair: tuple[float, float]) -> tuple[float, float]:
+    if pair[0] >= pair[1]:
+        raise ValueError("the first number should be below the second")
+    return pair
+
+
+Span = Annotated[tuple[Number, Number], AfterValidator(_rising)]
+
+
+class ScenarioSettings(Settings):
+    """A variant of the environment in which the candidate must pass too."""
+
+    kwargs: dict[str, JsonValue]
+    """Arguments that replace or join `env.kwargs`."""
+    min_return: Number | None = None
+    """The mean return to reach here, in place of `gate.min_return`."""
+
+
+class FqeSettings(Settings):
+    """Fitted Q evaluation, which scores policies from the log when there is no `env`."""
+
+    steps: PositiveCount = 4_000
+    """Updates of each fit. Raise it when an estimate has not settled."""
+    batch_size: PositiveCount = 256
+    """Transitions in each update."""
+    hidden: tuple[PositiveCount, ...] = Field(default=(64, 64), min_length=1)
+    """The width of each hidden layer of the evaluating critics."""
 
 
 class ValidationSettings(Settings):
     """How candidates are scored."""
 
     episodes: PositiveCount = 100
-    """Episodes that each policy plays."""
-    holdout: Fraction = 0.1
+    """Episodes that a policy plays in each round."""
+    info: tuple[str, ...] = ()
+    """Keys of the environment's `info` to report, such as `is_success` or `cost`."""
+    scenarios: dict[str, ScenarioSettings] = {}
+    """Variants of the environment, by name."""
+    reference: Span | None = None
+    """`[random, expert]`: the returns that count as 0 and 100 in normalised scores."""
+    holdout: Annotated[Number, Field(gt=0, lt=1)] = 0.1
     """Without `env`: the share of the log's episodes that is kept out of training."""
+    fqe: FqeSettings = FqeSettings()
+
+
+class Limits(Settings):
+    """The range in which a mean must lie."""
+
+    min: Number | None = None
+    """The lowest that passes."""
+    max: Number | None = None
+    """The highest that passes."""
+
+    @model_validator(mode="after")
+    def _is_a_range(self) -> Self:
+        if self.min is None and self.max is None:
+            raise ValueError("give `min`, `max` or both")
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError("`min` is above `max`")
+        return self
 
 
 class GateSettings(Settings):
     """When a candidate becomes the champion."""
 
     min_return: Number | None = None
-    """The mean return that a candidate must reach."""
+    """The mean return that a candidate must reach. It is never applied to an estimate."""
+    min_worst_tenth: Number | None = None
+    """The mean return that the worst tenth of its episodes must reach."""
+    info: dict[str, Limits] = {}
+    """Limits on the means of `info` values, such as `{cost: {max: 5}}`."""
+    min_improvement: NonNegative = 0.0
+    """By how much a candidate must be shown to beat the champion."""
+    confidence: Annotated[Number, Field(ge=0.5, le=0.999)] = 0.95
+    """The confidence of each of the two one-sided tests against the champion."""
+    return_bounds: Span | None = None
+    """`[lowest, highest]` return of an episode. With it, the tests allow for unseen failures."""
+    promote_on_estimate: bool = False
+    """Without `env`: promote without waiting for `rlpipe promote --approve`."""
+
+
+class ExportSettings(Settings):
+    """What is kept ready for a serving process."""
+
+    onnx: bool = False
+    """Export each champion to ONNX before `champion.json` names it."""
