@@ -1,21 +1,128 @@
-"""Reading a pipeline file."""
+"""Reading a pipeline file, with every mistake in it named before any work starts."""
 
+import logging
+import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-import yaml
+from pydantic import ValidationError
 
+from rlpipe.config import overrides as overriding
+from rlpipe.config import schema
+from rlpipe.config.base import is_url
+from rlpipe.config.document import MAX_BYTES, Document, KeyPath, decode, parse
+from rlpipe.config.explain import explain, path_of
 from rlpipe.config.pipeline import PipelineSettings
+from rlpipe.errors import InputError, StoreError
+
+logger = logging.getLogger(__name__)
 
 
-def load_pipeline(path: str | Path, overrides: Sequence[str] = ()) -> PipelineSettings:
-    file = Path(path).absolute()
-    document = yaml.safe_load(file.read_text())
-    for override in overrides:
-        dotted, value = override.split("=", 1)
-        *sections, key = dotted.split(".")
-        section = document
-        for name in sections:
-            section = section.setdefault(name, {})
-        section[key] = yaml.safe_load(value)
-    return PipelineSettings.model_validate(document, context={"folder": str(file.parent)})
+def load_pipeline(
+    path: str | os.PathLike[str], overrides: Sequence[str] = (), *, untrusted: Sequence[str] = ()
+) -> PipelineSettings:
+    """The settings in a file or at an fsspec URL, with `dotted.key=value` overrides applied.
+
+    `untrusted` overrides come from a deployment's caller, and are held to an allow-list.
+    """
+    if isinstance(overrides, str):
+        raise InputError(f'`overrides` should be a list, as in ["{overrides}"].')
+    location = locate(path)
+    name = re.sub(r"(?<=://)[^/]*@|\?.*", "", location) if is_url(location) else location
+    document = parse(decode(_read(location, name), name), name)
+    if not isinstance(document.value, dict):
+        raise InputError(
+            f"{name} is not a pipeline file: that is YAML with at least `name` and `data`. "
+            "`rlpipe init DIR` writes one."
+        )
+    for override in untrusted:
+        overriding.check_untrusted(override)
+    for override in [*overrides, *untrusted]:
+        overriding.apply(document, override)
+    _fill_empty_sections(document)
+    folder = location.rsplit("/", 1)[0] if is_url(location) else str(Path(location).parent)
+    return _validate(document, name, folder)
+
+
+def locate(path: str | os.PathLike[str]) -> str:
+    """The pipeline file's absolute path or URL. A folder stands for its pipeline.yaml."""
+    location = os.fspath(path).removeprefix("file://")
+    if is_url(location):
+        return location
+    file = Path(os.path.expanduser(location)).absolute()  # noqa: PTH111 - `~typo` must not raise
+    return str(file / "pipeline.yaml" if os.path.isdir(file) else file)  # noqa: PTH112
+
+
+def _read(location: str, name: str) -> bytes:
+    try:
+        if is_url(location):
+            return _fetch(location, name)
+        with Path(location).open("rb") as file:
+            return file.read(MAX_BYTES + 1)
+    except FileNotFoundError:
+        raise InputError(
+            f"There is no pipeline file at {name}. `rlpipe init DIR` writes one."
+        ) from None
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"The pipeline file {name} cannot be read: {cause}.") from None
+
+
+def _fetch(url: str, name: str) -> bytes:
+    import fsspec
+
+    try:
+        with fsspec.open(url, "rb") as file:
+            return bytes(file.read(MAX_BYTES + 1))
+    except ImportError as error:
+        raise InputError(f"{name} cannot be read: {error}. S3 needs `rlpipe[s3]`.") from None
+    except (FileNotFoundError, PermissionError, ValueError):
+        raise
+    except Exception as error:  # Each file system has exceptions of its own.
+        raise StoreError(f"The pipeline file {name} could not be fetched: {error}") from None
+
+
+def _fill_empty_sections(document: Document) -> None:
+    """A heading whose lines are all commented out means the defaults, unless null is a choice."""
+    for key, value in document.value.items():
+        types = schema.types_at(PipelineSettings, (key,))
+        if value is not None or not schema.sections_among(types):
+            continue
+        origin = document.origins.get((key,))
+        if type(None) not in types:
+            document.value[key] = {}
+        elif origin and origin.typed == "" and key in ("pretrain", "finetune"):
+            logger.warning(
+                "`%s:` is empty, which skips the stage. Write `{}` for its defaults, "
+                "or `null` to skip it without this warning.",
+                key,
+            )
+
+
+def _validate(document: Document, name: str, folder: str) -> PipelineSettings:
+    while True:
+        try:
+            return PipelineSettings.model_validate(document.value, context={"folder": folder})
+        except ValidationError as failure:
+            errors = failure.errors(include_url=False)
+        paths = {path_of(e, document.value) for e in errors if e["type"] == "string_type"}
+        if not [path for path in paths if _take_as_typed(document, path)]:
+            lines = "".join(f"\n  {line}" for line in explain(errors, document, PipelineSettings))
+            raise InputError(f"{name} cannot be used:{lines}")
+
+
+def _take_as_typed(document: Document, path: KeyPath) -> bool:
+    """Where only text will do, `name: 1.10` is the text 1.10 and a column `on` is not true."""
+    origin = document.origins.get(path)
+    types = schema.types_at(PipelineSettings, path)
+    if origin is None or origin.typed is None or int in types or float in types:
+        return False
+    holder: Any = document.value
+    for part in path[:-1]:
+        holder = holder[part]
+    if not isinstance(holder[path[-1]], int | float):
+        return False
+    holder[path[-1]] = origin.typed
+    return True

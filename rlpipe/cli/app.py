@@ -1,0 +1,66 @@
+"""The commands, and how each outcome becomes text and an exit status."""
+
+import traceback
+from collections.abc import Sequence
+from typing import TextIO
+
+from cyclopts import App, CycloptsError, Group, Parameter
+
+from rlpipe.cli import terminal
+from rlpipe.cli.reply import Reply, reply
+from rlpipe.errors import InputError, RlpipeError
+
+# A command's module is imported only when it is used, which keeps `--help` quick.
+COMMANDS: dict[str, list[tuple[str, str]]] = {
+    "Start": [],
+    "One stage": [],
+    "Logs": [],
+    "Policies": [],
+    "The store": [],
+    "Operate": [],
+}
+
+
+def build_app() -> App:
+    app = App(
+        name="rlpipe",
+        help="From a controller's logs to a validated policy.",
+        help_format="plaintext",
+        default_parameter=Parameter(negative=()),
+    )
+    for position, (title, commands) in enumerate(COMMANDS.items()):
+        group = Group(title, sort_key=position)
+        for order, (target, summary) in enumerate(commands):
+            app.command(f"rlpipe.cli.{target}", help=summary, group=group, sort_key=order)
+    return app
+
+
+def execute(arguments: Sequence[str], out: TextIO) -> int:
+    """Carry out one command line, write its reply to `out` and return the exit status."""
+    try:
+        with terminal.reporting():
+            answer = _call(arguments, out)
+    except (InputError, CycloptsError) as error:
+        answer = _failure(arguments, str(error), 2)
+    except (RlpipeError, OSError) as error:
+        answer = _failure(arguments, str(error), 1)
+    except KeyboardInterrupt:
+        answer = _failure(arguments, "Interrupted. The same command goes on from here.", 1)
+    except Exception as error:
+        traceback.print_exc()
+        answer = _failure(arguments, f"{type(error).__name__}: {error}", 1)
+    answer.write(out)
+    return answer.status
+
+
+def _call(arguments: Sequence[str], out: TextIO) -> Reply:
+    command, bound, _ = build_app().parse_args(
+        arguments, console=terminal.console_on(out), print_error=False, exit_on_error=False
+    )
+    answer = command(*bound.args, **bound.kwargs)
+    return answer if isinstance(answer, Reply) else Reply()
+
+
+def _failure(arguments: Sequence[str], message: str, status: int) -> Reply:
+    terminal.say(f"Error: {message}", style="red")
+    return reply("--json" in arguments, {"error": message}, status=status)

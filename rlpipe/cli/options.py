@@ -1,0 +1,34 @@
+"""The arguments that commands share."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Parameter
+
+from rlpipe.cli import terminal
+
+if TYPE_CHECKING:
+    from rlpipe.stages.base import Run
+
+Pipeline = Annotated[str, Parameter(help="The pipeline file: a path, its folder or a URL.")]
+Overrides = Annotated[
+    Sequence[str],
+    Parameter(
+        name="--set",
+        help="Replace a setting, as in --set pretrain.steps=5000. The value is YAML. Repeatable.",
+        show_default=False,
+        json_list=False,
+    ),
+]
+Json = Annotated[bool, Parameter(help="Print one JSON object instead of text.", show_default=False)]
+
+
+def open_run(pipeline: str, overrides: Sequence[str]) -> "Run":
+    """The checked settings and their store, with progress on the terminal."""
+    from rlpipe.config.load import load_pipeline
+
+    settings = load_pipeline(pipeline, overrides)  # First, so that a wrong file is refused quickly.
+
+    from rlpipe.pipeline import run_of
+
+    return run_of(settings, terminal.progress)

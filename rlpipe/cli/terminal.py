@@ -1,0 +1,103 @@
+"""Messages and progress, on standard error."""
+
+import logging
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, TextIO
+
+from rich.console import Console
+
+from rlpipe.operations.progress_lines import ProgressLines
+
+if TYPE_CHECKING:
+    from rich.progress import Progress, TaskID
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_PIPE_WIDTH = 200
+
+
+def printable(text: str) -> str:
+    """Text from a log or a file must not steer the terminal."""
+    return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+
+
+def console_on(file: TextIO) -> Console:
+    width = None if file.isatty() else _PIPE_WIDTH
+    return Console(file=file, markup=False, emoji=False, highlight=False, width=width)
+
+
+_console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+
+
+def say(message: str, style: str | None = None) -> None:
+    _console.print(printable(message), style=style, soft_wrap=True)
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            say(f"Warning: {record.getMessage()}", style="yellow")
+        else:
+            say(record.getMessage())
+
+
+class _Bars:
+    """A bar for each task on a terminal, and a line now and then anywhere else."""
+
+    def __init__(self) -> None:
+        self._lines = ProgressLines(say)
+        self._display: Progress | None = None
+        self._tasks: dict[str, TaskID] = {}
+
+    def __call__(self, task: str, done: int, total: int, note: str = "") -> None:
+        if not sys.stderr.isatty():
+            self._lines(task, done, total, note)
+            return
+        display = self._display = self._display or self._start()
+        if task not in self._tasks:
+            self._tasks[task] = display.add_task(printable(task), completed=done, note="")
+        display.update(self._tasks[task], completed=done, total=total)
+        if note:
+            display.update(self._tasks[task], note=printable(note))
+
+    def _start(self) -> "Progress":
+        from rich import progress as bars
+
+        display = bars.Progress(
+            bars.TextColumn("{task.description}", markup=False),
+            bars.BarColumn(),
+            bars.MofNCompleteColumn(),
+            bars.TimeRemainingColumn(elapsed_when_finished=True),
+            bars.TextColumn("{task.fields[note]}", markup=False),
+            console=_console,
+            refresh_per_second=4,
+        )
+        display.start()
+        return display
+
+    def close(self) -> None:
+        if self._display:
+            self._display.stop()
+        self._display, self._tasks, self._lines = None, {}, ProgressLines(say)
+
+
+progress = _Bars()
+
+
+@contextmanager
+def reporting() -> Iterator[None]:
+    """Show rlpipe's messages and progress while a command runs."""
+    logger, handler = logging.getLogger("rlpipe"), _Messages()
+    level, propagate = logger.level, logger.propagate
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    logger.propagate = False  # Prefect and some simulators give the root logger a handler.
+    try:
+        yield
+    finally:
+        progress.close()
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate

@@ -1,0 +1,24 @@
+"""Progress for a log, where no bar can be redrawn."""
+
+import time
+from collections.abc import Callable
+
+
+class ProgressLines:
+    """Writes a line when a task starts, when it ends, and at intervals between."""
+
+    def __init__(self, write: Callable[[str], object], seconds: float = 15) -> None:
+        self._write = write
+        self._seconds = seconds
+        self._written: dict[str, tuple[float, int]] = {}
+        self._notes: dict[str, str] = {}
+
+    def __call__(self, task: str, done: int, total: int, note: str = "") -> None:
+        note = self._notes[task] = note or self._notes.get(task, "")
+        now = time.monotonic()
+        if task in self._written:
+            then, before = self._written[task]
+            if done == before or (done < total and now - then < self._seconds):
+                return
+        self._written[task] = (now, done)
+        self._write(f"{task}: {done:,} of {total:,}" + (f", {note}" if note else ""))
