@@ -1,6 +1,6 @@
 """The `env` section."""
 
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
@@ -14,18 +14,22 @@ class EnvSettings(Settings):
     """A Gymnasium id, such as `Pendulum-v1` or `my_module:MyEnv-v0`."""
     factory: str | None = Field(default=None, pattern=r"^[\w.]+:[\w.]+$")
     """`module:function`, which returns the environment. It may lie beside the pipeline file."""
-    kwargs: dict[str, JsonValue] = {}
+    kwargs: dict[str, JsonValue] = Field(default_factory=dict)
     """Arguments for `gymnasium.make` or the factory."""
     version: str | int | float | None = None
     """Change it when the environment changed in a way that rlpipe cannot see."""
     max_episode_steps: PositiveCount | None = None
-    """End each episode after this many steps, in place of the environment's own limit."""
+    """End each episode after this many of the environment's steps, in place of its own limit."""
     frame_skip: PositiveCount = 1
     """Repeat each action this many times and add up the rewards."""
     real: bool = False
-    """It is a real system, so a resumed run never replays actions to restore an episode."""
+    """A real system: episodes are played one at a time, and never replayed on resume."""
+    eval_copies: PositiveCount = 10
+    """How many copies play side by side in evaluation and validation."""
+    subprocesses: Literal["auto"] | bool = "auto"
+    """A process for each copy. `auto`: when `finetune.envs` > 1 or `step_timeout` is set."""
     step_timeout: Positive | None = None
-    """Seconds after which a step or reset counts as hung. Setting it uses subprocesses."""
+    """Seconds after which a step or a reset counts as hung."""
     restarts: Count = 0
     """How often a stage may restart an environment that raised, hung or died."""
 
@@ -35,9 +39,11 @@ class EnvSettings(Settings):
         return {"id": value} if isinstance(value, str) else value
 
     @model_validator(mode="after")
-    def _one_source(self) -> Self:
+    def _consistent(self) -> Self:
         if (self.id is None) == (self.factory is None):
             raise ValueError("give either `id` or `factory`")
+        if self.step_timeout and not self.subprocesses:
+            raise ValueError("`step_timeout` needs subprocesses, since only those can be ended")
         return self
 
     @property

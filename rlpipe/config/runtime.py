@@ -20,7 +20,5 @@ class RuntimeSettings(Settings):
     """The library for float32 matrix products on a CPU. `auto` goes by the processor."""
     compile: Literal["auto"] | bool = "auto"
     """Use `torch.compile`. `auto` does when the stage is long enough to repay it."""
-    subprocesses: Literal["auto"] | bool = "auto"
-    """Step each copy of the environment in its own process. `auto`: if `finetune.envs` > 1."""
     checkpoint_seconds: NonNegative = 60
     """Seconds between a training stage's checkpoints."""

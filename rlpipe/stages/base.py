@@ -6,8 +6,9 @@ from pathlib import Path
 from pydantic import BaseModel, Field
 
 from rlpipe.config.pipeline import PipelineSettings
+from rlpipe.policy.header import checkpoint_file, read_header
 from rlpipe.progress import Progress, silent
-from rlpipe.store.artifact import Artifact
+from rlpipe.store.artifact import Artifact, checksum
 from rlpipe.store.store import Store
 
 
@@ -39,6 +40,13 @@ class PolicyRef:
     """The file's SHA-256."""
     origin: str | None = None
     """The artifact in this store that holds it, as `stage/identity`."""
+
+
+def policy_at(path: str | Path) -> PolicyRef:
+    """The checkpoint that a user named, by its file or its folder."""
+    file = checkpoint_file(path).absolute()
+    read_header(file)
+    return PolicyRef(file, checksum(file))
 
 
 class TrainingResult(ArtifactResult):

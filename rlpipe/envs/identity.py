@@ -1,0 +1,57 @@
+"""What makes one environment the same as another, for the reuse of artifacts."""
+
+import hashlib
+import importlib.metadata
+import importlib.util
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from rlpipe.config.env import EnvSettings
+from rlpipe.envs.code import import_named, look_beside_pipeline
+from rlpipe.envs.make import registered
+
+_HOW_IT_IS_RUN = ("real", "eval_copies", "subprocesses", "step_timeout", "restarts")
+
+
+def env_identity(settings: EnvSettings) -> dict[str, Any]:
+    """Its settings, the source of the module that makes it, and its packages' versions."""
+    entry = settings.factory or registered(settings).entry_point
+    module = entry.partition(":")[0] if isinstance(entry, str) else str(entry.__module__)
+    identity = settings.as_json(*_HOW_IT_IS_RUN)
+    if settings.id:
+        spec = registered(settings)
+        identity["registered"] = [spec.max_episode_steps, _plain(spec.kwargs)]
+    packages = [module.partition(".")[0]]
+    if "mujoco" in module or "robotics" in module:
+        packages.append("mujoco")
+    identity["packages"] = {name: _version(name) for name in packages}
+    identity["source"] = _source_digest(module, settings)
+    return identity
+
+
+def _plain(arguments: dict[str, Any]) -> dict[str, Any]:
+    # Other objects have no spelling that is the same in every process.
+    return {key: value for key, value in arguments.items() if isinstance(value, str | int | float)}
+
+
+def _source_digest(module: str, settings: EnvSettings) -> str | None:
+    look_beside_pipeline(settings)
+    try:
+        spec = importlib.util.find_spec(module)
+    except (ImportError, ValueError):
+        spec = None
+    if spec is None:
+        import_named(module, "env", settings)  # raises, unless the module has no file
+    if spec is None or not spec.has_location:
+        return None
+    return hashlib.sha256(Path(str(spec.origin)).read_bytes()).hexdigest()
+
+
+@cache
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        owners = importlib.metadata.packages_distributions().get(package)
+        return importlib.metadata.version(owners[0]) if owners else None

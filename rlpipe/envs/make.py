@@ -1,0 +1,104 @@
+"""Making the environment that a pipeline file names."""
+
+import importlib
+import importlib.util
+from dataclasses import dataclass
+from typing import Any, SupportsFloat
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+
+from rlpipe.config.env import EnvSettings
+from rlpipe.envs.code import import_named
+from rlpipe.envs.spaces import spaces_of
+from rlpipe.errors import InputError
+from rlpipe.spaces import Spaces
+
+Env = gym.Env[Any, Any]
+
+
+@dataclass(frozen=True)
+class EnvFacts:
+    spaces: Spaces
+    """Its action bounds may be infinite."""
+    max_episode_steps: int | None
+
+
+def registered(settings: EnvSettings) -> EnvSpec:
+    """Gymnasium's entry for `env.id`."""
+    module, _, name = str(settings.id).rpartition(":")
+    if module:
+        import_named(module, "env.id", settings)
+    elif name not in gym.registry and importlib.util.find_spec("gymnasium_robotics"):
+        importlib.import_module("gymnasium_robotics")
+    try:
+        return gym.spec(name)
+    except gym.error.Error as error:
+        raise InputError(
+            f"env: unknown environment {name!r}. {error}\nName one of your own as "
+            "`module:Id` or through `env.factory`. Adroit, Fetch and maze tasks need the "
+            "`robotics` extra."
+        ) from None
+
+
+def make_env(settings: EnvSettings) -> Env:
+    try:
+        env = _construct(settings)
+    except InputError:
+        raise
+    except Exception as error:
+        hint = " Install rlpipe's `mujoco` extra." if "mujoco" in str(error).lower() else ""
+        raise InputError(
+            f"env: cannot make {settings.label}: {type(error).__name__}: {error}{hint}"
+        ) from error
+    return _FrameSkip(env, settings.frame_skip) if settings.frame_skip > 1 else env
+
+
+def _construct(settings: EnvSettings) -> Env:
+    arguments: dict[str, Any] = dict(settings.kwargs)
+    limit = settings.max_episode_steps
+    if settings.factory is None:
+        if limit:
+            arguments["max_episode_steps"] = limit
+        return gym.make(registered(settings).id, **{"disable_env_checker": True, **arguments})
+    env = import_named(settings.factory, "env.factory", settings)(**arguments)
+    if not isinstance(env, gym.Env):
+        raise InputError(
+            f"env.factory: {settings.factory} returned a {type(env).__name__}, "
+            "where a gymnasium.Env is needed."
+        )
+    return gym.wrappers.TimeLimit(env, limit) if limit else env
+
+
+def describe_env(settings: EnvSettings) -> EnvFacts:
+    with make_env(settings) as env:
+        limit = _step_limit(env)
+        return EnvFacts(
+            spaces_of(env.observation_space, env.action_space),
+            limit and -(-limit // settings.frame_skip),
+        )
+
+
+def _step_limit(env: Env) -> int | None:
+    # A factory's environment has no spec, so the wrappers themselves are asked.
+    limits = []
+    while isinstance(env, gym.Wrapper):
+        if isinstance(env, gym.wrappers.TimeLimit):
+            limits.append(env._max_episode_steps)
+        env = env.env
+    return min(limits, default=None)
+
+
+class _FrameSkip(gym.Wrapper[Any, Any, Any, Any]):
+    def __init__(self, env: Env, repeats: int) -> None:
+        super().__init__(env)
+        self._repeats = repeats
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        total = 0.0
+        for _ in range(self._repeats):
+            observation, reward, terminated, truncated, info = self.env.step(action)
+            total += float(reward)
+            if terminated or truncated:
+                break
+        return observation, total, terminated, truncated, info

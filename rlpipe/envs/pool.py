@@ -1,0 +1,65 @@
+"""Several copies of an environment, stepped together and restarted when they fail."""
+
+import contextlib
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rlpipe.config.env import EnvSettings
+from rlpipe.envs.copy import Copy, LocalCopy, Step
+from rlpipe.envs.process import ProcessCopy
+from rlpipe.errors import EnvError
+from rlpipe.spaces import ObservationSpec
+
+logger = logging.getLogger(__name__)
+
+
+class EnvPool:
+    """Copies are numbered, and each is made when it is first reset."""
+
+    def __init__(
+        self, settings: EnvSettings, observation: ObservationSpec, info_keys: Sequence[str] = ()
+    ) -> None:
+        self.settings = settings
+        self._arguments = (settings, observation, info_keys)
+        self._copies: dict[int, Copy] = {}
+        self._restarts = 0
+
+    def reset(self, seeds: Mapping[int, int]) -> dict[int, Step]:
+        steps = self._call("reset", seeds)
+        while failed := {number: seeds[number] for number in seeds.keys() - steps.keys()}:
+            steps |= self._call("reset", failed)
+        return steps
+
+    def step(self, actions: Mapping[int, Any]) -> dict[int, Step]:
+        """A copy that failed and may be restarted is left out of the result. Reset it."""
+        return self._call("step", actions)
+
+    def _call(self, method: str, arguments: Mapping[int, Any]) -> dict[int, Step]:
+        for number, argument in arguments.items():
+            if number not in self._copies:
+                apart = self.settings.subprocesses is True or self.settings.step_timeout
+                self._copies[number] = (ProcessCopy if apart else LocalCopy)(*self._arguments)
+            self._copies[number].ask(method, argument)
+        steps = {}
+        for number in arguments:
+            try:
+                steps[number] = self._copies[number].answer()
+            except EnvError as error:
+                self._discard(number, error)
+        return steps
+
+    def _discard(self, number: int, error: EnvError) -> None:
+        with contextlib.suppress(Exception):  # it is broken already, and `error` says how
+            self._copies.pop(number).close()
+        if self._restarts == self.settings.restarts:
+            raise EnvError(
+                f"{error}. `env.restarts` allows {self.settings.restarts} restarts."
+            ) from error
+        self._restarts += 1
+        logger.warning("%s. Restart %d of %d.", error, self._restarts, self.settings.restarts)
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as closing:
+            while self._copies:
+                closing.callback(self._copies.popitem()[1].close)

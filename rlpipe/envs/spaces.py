@@ -1,0 +1,50 @@
+"""Gymnasium's spaces as rlpipe's."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from gymnasium import spaces as gym_spaces
+
+from rlpipe.errors import InputError
+from rlpipe.spaces import ActionSpec, ObservationPart, ObservationSpec, Spaces
+
+
+def spaces_of(observation: gym_spaces.Space[Any], action: gym_spaces.Space[Any]) -> Spaces:
+    parts = tuple(_parts(observation, ()))
+    return Spaces(observation=ObservationSpec(parts=parts), action=_action_spec(action))
+
+
+def _parts(space: gym_spaces.Space[Any], path: tuple[str | int, ...]) -> Iterator[ObservationPart]:
+    if isinstance(space, gym_spaces.Dict):
+        for key in sorted(space.spaces):
+            yield from _parts(space[key], (*path, key))
+    elif isinstance(space, gym_spaces.Tuple):
+        for position, member in enumerate(space.spaces):
+            yield from _parts(member, (*path, position))
+    elif space.shape is None:
+        raise InputError(f"Observations of the kind {space} are not supported: they have no shape.")
+    elif len(space.shape) > 1 and str(space.dtype) == "uint8" and min(space.shape[:2]) > 1:
+        raise InputError(
+            f"Observations of shape {space.shape} and type uint8 are images, which are not "
+            "supported. Wrap the environment so that it gives a vector of features."
+        )
+    else:
+        yield ObservationPart(path=path, shape=space.shape)
+
+
+def _action_spec(space: gym_spaces.Space[Any]) -> ActionSpec:
+    if isinstance(space, gym_spaces.Discrete):
+        return ActionSpec(kind="discrete", size=int(space.n), start=int(space.start), dtype="int64")
+    if isinstance(space, gym_spaces.Box) and space.low.dtype.kind == "f":
+        return ActionSpec(
+            kind="continuous",
+            size=space.low.size,
+            low=tuple(space.low.ravel().tolist()),
+            high=tuple(space.high.ravel().tolist()),
+            shape=None if len(space.shape) == 1 else space.shape,
+            dtype=str(space.dtype),
+        )
+    raise InputError(
+        f"Actions of the kind {space} are not supported. "
+        "Wrap the environment so that it takes a Box of floats or a Discrete."
+    )

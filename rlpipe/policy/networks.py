@@ -1,0 +1,80 @@
+"""The actor, critics and value function that every stage shares. All work in scaled units."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from rlpipe.config.network import NetworkSettings
+from rlpipe.policy.layers import StackedMLP
+
+LOG_STD_RANGE = (-5.0, 2.0)
+_HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
+
+
+class Actor(nn.Module):
+    """A Gaussian squashed by tanh. Its best guess is `tanh(mean)`."""
+
+    def __init__(self, observations: int, actions: int, network: NetworkSettings) -> None:
+        super().__init__()
+        self.actions = actions
+        self.body = StackedMLP(1, observations, network.hidden, 2 * actions, layer_norm=False)
+        self.log_std = nn.Parameter(torch.zeros(actions))
+        """The spread that all states share. The body's share of it starts at zero."""
+        with torch.no_grad():
+            for tensor in self.body.layer(-1):
+                tensor[..., actions:] = 0
+
+    def forward(self, observation: Tensor) -> tuple[Tensor, Tensor]:
+        """The Gaussian's mean and log standard deviation."""
+        mean, log_std = self.body(observation).squeeze(0).chunk(2, dim=-1)
+        return mean, (log_std + self.log_std).clamp(*LOG_STD_RANGE)
+
+    def act(self, observation: Tensor) -> Tensor:
+        return torch.tanh(self.body(observation).squeeze(0)[:, : self.actions])
+
+    def imitation_log_prob(self, observation: Tensor, action: Tensor) -> Tensor:
+        """The log-density of logged actions under a plain Gaussian around the best guess.
+
+        The squashed density would be ruled by the actions that lie on the bounds.
+        """
+        log_std = self.log_std.clamp(*LOG_STD_RANGE)
+        error = (action - self.act(observation)) * torch.exp(-log_std)
+        return -0.5 * error.square().sum(-1) - (log_std.sum() + self.actions * _HALF_LOG_TAU)
+
+
+def draw(mean: Tensor, log_std: Tensor) -> tuple[Tensor, Tensor]:
+    """Reparameterised actions, and their log-density."""
+    noise = torch.randn_like(mean, memory_format=torch.contiguous_format)
+    raw = torch.addcmul(mean, noise, log_std.exp())
+    # log(1 - tanh(x)^2) = 2 (log 2 - x - softplus(-2x)), which stays finite for any x.
+    log_prob = 2 * (raw + functional.softplus(-2 * raw)) - log_std - 0.5 * noise.square()
+    return torch.tanh(raw), log_prob.sum(-1) - mean.shape[-1] * (_HALF_LOG_TAU + 2 * math.log(2))
+
+
+class Critics(nn.Module):
+    """Q(s, a) of every critic, as `(critics, rows)`."""
+
+    def __init__(self, observations: int, actions: int, network: NetworkSettings) -> None:
+        super().__init__()
+        inputs = observations + actions
+        self.body = StackedMLP(network.critics, inputs, network.hidden, 1, network.layer_norm)
+
+    def forward(
+        self, observation: Tensor, action: Tensor, frozen: bool = False, only: Tensor | None = None
+    ) -> Tensor:
+        values: Tensor = self.body(torch.cat([observation, action], dim=-1), frozen, only)
+        return values.squeeze(-1)
+
+
+class Value(nn.Module):
+    """V(s), as `(rows,)`."""
+
+    def __init__(self, observations: int, network: NetworkSettings) -> None:
+        super().__init__()
+        self.body = StackedMLP(1, observations, network.hidden, 1, network.layer_norm)
+
+    def forward(self, observation: Tensor) -> Tensor:
+        values: Tensor = self.body(observation)
+        return values.view(-1)
