@@ -23,8 +23,8 @@ _DIGITS = r"[0-9]+(?:_[0-9]+)*"
 # PyYAML follows YAML 1.1, where 3e-4 is text, 010 is eight and 12:30 is 750.
 _INTEGER = re.compile(rf"[-+]?{_DIGITS}")
 _FLOAT = re.compile(rf"[-+]?(?:{_DIGITS}\.?(?:{_DIGITS})?|\.{_DIGITS})(?:[eE][-+]?[0-9]+)?")
-_BLANKS = "[ \t\u00a0]"
-_LAYOUT = re.compile(rf"^{_BLANKS}+|(?<=[:,-]){_BLANKS}+|{_BLANKS}+(?=#|$)", re.MULTILINE)
+_QUOTED = r"""(?<!\w)(?:"[^"\n]*"|'[^'\n]*')"""
+_QUOTED_OR_BLANK = re.compile(rf"({_QUOTED})|[\t\u00a0]")
 _HINTS = {
     "alias": "Put text that starts with `*` in quotes.",
     "escape": "Write a Windows path in single quotes, or with forward slashes.",
@@ -46,6 +46,14 @@ class Origin:
 class Document:
     value: Any = None
     origins: dict[KeyPath, Origin] = field(default_factory=dict)
+
+
+class _ShallowLoader(yaml.SafeLoader):
+    def fetch_flow_collection_start(self, token: Any) -> None:
+        # PyYAML's time grows with the square of the number of open brackets.
+        if self.flow_level > MAX_DEPTH:
+            raise RecursionError
+        super().fetch_flow_collection_start(token)  # type: ignore[no-untyped-call]
 
 
 def dotted(path: KeyPath) -> str:
@@ -84,7 +92,7 @@ def decode(content: bytes, name: str) -> str:
 def parse(text: str, name: str, *, place: str | None = None) -> Document:
     """`place` stands for every line number, where the text is not a file."""
     try:
-        root = yaml.compose(_with_spaces(text, name), yaml.SafeLoader)
+        root = yaml.compose(_with_spaces(text, name), _ShallowLoader)
     except yaml.MarkedYAMLError as error:
         problem = " ".join(filter(None, [error.context, error.problem]))
         hint = next((hint for sign, hint in _HINTS.items() if sign in problem), "")
@@ -100,15 +108,15 @@ def parse(text: str, name: str, *, place: str | None = None) -> Document:
 
 
 def _with_spaces(text: str, name: str) -> str:
-    """Tabs and no-break spaces count as spaces wherever they only lay the text out."""
-    indents = re.findall(r"^[ \t]+(?=[^\s#])", text, re.MULTILINE)
+    """Tabs and no-break spaces count as spaces outside quotes."""
+    indents = re.findall(r"^[ \t]++(?=[^\s#])", text, re.MULTILINE)
     if {indent[0] for indent in indents} == {" ", "\t"}:
         line = next(n for n, line in enumerate(text.split("\n"), 1) if line.startswith("\t"))
         raise InputError(
             f"{name}, line {line} is indented with a tab and other lines with spaces, "
             "so its depth is unclear. Indent with spaces."
         )
-    return _LAYOUT.sub(lambda run: re.sub("[\t\u00a0]", " ", run[0]), text)
+    return _QUOTED_OR_BLANK.sub(lambda found: found[1] or " ", text)
 
 
 class _Builder:

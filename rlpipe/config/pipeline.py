@@ -10,7 +10,9 @@ from rlpipe.config.env import EnvSettings
 from rlpipe.config.finetune import FinetuneSettings
 from rlpipe.config.network import NetworkSettings
 from rlpipe.config.pretrain import PretrainSettings
+from rlpipe.config.retrain import RetrainSettings
 from rlpipe.config.runtime import RuntimeSettings
+from rlpipe.config.sweep import SweepSettings
 from rlpipe.config.validation import GateSettings, ValidationSettings
 
 
@@ -35,6 +37,8 @@ class PipelineSettings(Settings):
     validation: ValidationSettings = ValidationSettings()
     gate: GateSettings = GateSettings()
     runtime: RuntimeSettings = RuntimeSettings()
+    retrain: RetrainSettings = RetrainSettings()
+    sweep: SweepSettings = SweepSettings()
 
     @property
     def holdout(self) -> float:
