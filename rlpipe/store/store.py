@@ -1,16 +1,35 @@
-"""The store: artifacts by their recipe, and small named objects."""
+"""The store: artifacts by their recipe, each built once and checked whenever it is used."""
 
+import errno
+import logging
 import shutil
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
-from rlpipe.store.artifact import Artifact, Manifest, Recipe, checksum
+from rlpipe.config.base import is_url
+from rlpipe.errors import InputError, RlpipeError, StoreError
+from rlpipe.store import disk
+from rlpipe.store.artifact import MANIFEST, Artifact, Manifest, Recipe
+from rlpipe.store.backend import Backend
 from rlpipe.store.checkpoints import Checkpoints
+from rlpipe.store.documents import DamagedError, decode, encode
+from rlpipe.store.local import LocalBackend
+from rlpipe.store.objects import Objects
+from rlpipe.store.secrets import redact
+
+logger = logging.getLogger(__name__)
+
+ARTIFACTS = "_artifacts"
+WORK = "_work"
+_NEARLY_FULL_BYTES = 2**20
+
+before_use: ContextVar[Callable[["Store", str], None] | None] = ContextVar("use", default=None)
+"""Told each artifact's reference before it is looked for, so that a run can shield it from gc."""
 
 
 @dataclass(frozen=True)
@@ -21,82 +40,120 @@ class Workspace:
     """They outlive a failed attempt."""
 
 
-class Store:
-    """Keys are relative POSIX paths. A pipeline's own objects lie under `<name>/`."""
-
+class Store(Objects):
     def __init__(self, location: str) -> None:
+        super().__init__(_backend_at(location))
         self.location = location
-        self._root = Path(location)
+        self._reported: set[str] = set()
 
     def find(self, recipe: Recipe) -> Artifact | None:
-        return self.get(f"{recipe.stage}/{recipe.identity}")
+        return self.get(recipe.reference)
 
     def get(self, reference: str) -> Artifact | None:
-        folder = self._root / "_artifacts" / reference
-        if not (folder / "manifest.json").exists():
+        """The artifact with every file checked. A damaged one is reported and counts as absent."""
+        if tell := before_use.get():
+            tell(self, reference)
+        try:
+            if (manifest := self.manifest(reference)) is None:
+                return None
+            return Artifact(self.backend.fetch(f"{ARTIFACTS}/{reference}", manifest), manifest)
+        except DamagedError as error:
+            if reference not in self._reported:
+                self._reported.add(reference)
+                logger.warning("%s The artifact %s will not be used.", error, reference)
             return None
-        return Artifact(
-            folder, Manifest.model_validate_json((folder / "manifest.json").read_text())
-        )
+
+    def manifest(self, reference: str) -> Manifest | None:
+        """An artifact's description, without fetching or checking its files."""
+        key = f"{ARTIFACTS}/{reference}/{MANIFEST}"
+        manifest = self.load(key, Manifest)
+        if manifest and manifest.reference != reference:
+            raise DamagedError(f"{self.describe(key)} belongs to {manifest.reference}.")
+        return manifest
 
     def build(
         self, recipe: Recipe, make: Callable[[Workspace], dict[str, Any]]
     ) -> tuple[Artifact, bool]:
         """The recipe's artifact, and whether it was reused. `make` returns its summary."""
-        with self.lock(f"{recipe.stage}-{recipe.identity}"):
+        if found := self.find(recipe):
+            return found, True
+        key, work = f"{ARTIFACTS}/{recipe.reference}", f"{WORK}/{recipe.reference}"
+        waiting = f"Waiting for another run, which is working on the same {recipe.stage}."
+        with self.lock(recipe.reference, waiting) as hold:
             if found := self.find(recipe):
                 return found, True
-            work = self._root / "_work" / recipe.stage / recipe.identity
-            out = work / "out"
-            shutil.rmtree(out, ignore_errors=True)
-            out.mkdir(parents=True)
-            summary = make(Workspace(out, Checkpoints(work / "checkpoints")))
-            files = sorted(path for path in out.rglob("*") if path.is_file())
-            manifest = Manifest(
-                stage=recipe.stage,
-                identity=recipe.identity,
-                settings=recipe.settings,
-                inputs=recipe.inputs,
-                parents=recipe.parents,
-                files={path.relative_to(out).as_posix(): checksum(path) for path in files},
-                summary=summary,
+            self._make_way(key)
+            with _empty_folder(self.backend.folder / work, self.backend.folder) as out:
+                summary = make(Workspace(out, Checkpoints(self, work)))
+                # Through JSON, so that the first run sees exactly what later runs will.
+                manifest = decode(Manifest, encode(Manifest.of(recipe, out, summary)), MANIFEST)
+                folder = self.backend.publish(key, out, manifest, hold)
+            self._reported.discard(recipe.reference)
+            try:
+                self.clear(work)
+            except StoreError as error:
+                logger.warning("The finished stage's checkpoints were not removed. %s", error)
+        return Artifact(folder, manifest), False
+
+    def _make_way(self, key: str) -> None:
+        """Deal with whatever lies at the place of an artifact that cannot be used."""
+        if any(map(holds_frames, self.keys(key))):
+            logger.warning(
+                "Its online frames cannot be rebuilt, so what is left of %s is set aside in %s. "
+                "The stage runs again.",
+                self.describe(key),
+                self.set_aside(key),
             )
-            (out / "manifest.json").write_text(manifest.model_dump_json(indent=1))
-            folder = self._root / "_artifacts" / recipe.stage / recipe.identity
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            out.rename(folder)
-            shutil.rmtree(work)
-            return Artifact(folder, manifest), False
+        # The manifest first, so that nobody takes a half-removed artifact for a damaged one.
+        self.delete(f"{key}/{MANIFEST}")
+        self.clear(key)
 
-    def lock(self, name: str) -> AbstractContextManager[object]:
-        """Be the only holder of `name` among all processes that use the store."""
-        (self._root / "_locks").mkdir(parents=True, exist_ok=True)
-        return FileLock(self._root / "_locks" / name)
 
-    def read(self, key: str) -> bytes | None:
-        path = self._root / key
-        return path.read_bytes() if path.exists() else None
+def holds_frames(key: str) -> bool:
+    """Whether an object of an artifact or a checkpoint is experience collected online."""
+    return "frames" in key.split("/")[:-1]
 
-    def write(self, key: str, content: bytes) -> None:
-        """Replace the object: a reader sees the old content or the new, never a part."""
-        path = self._root / key
-        path.parent.mkdir(parents=True, exist_ok=True)
-        aside = path.with_name(f".{path.name}.part")
-        aside.write_bytes(content)
-        aside.replace(path)
 
-    def delete(self, key: str) -> None:
-        (self._root / key).unlink(missing_ok=True)
+@contextmanager
+def _empty_folder(work: Path, root: Path) -> Iterator[Path]:
+    # Named afresh, since a holder that lost its lease may still be writing into an earlier one.
+    out = work / f"out-{uuid.uuid4().hex[:8]}"
+    with disk.explained(root):
+        for earlier in work.glob("out-*"):
+            shutil.rmtree(earlier, ignore_errors=True)
+        disk.make_folder(work)
+        out.mkdir()
+    try:
+        yield out
+    except RlpipeError:
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in (*disk.NO_ROOM, errno.EROFS):
+            raise disk.explain(error, root) from error
+        # NumPy and safetensors report a full disk without its error number.
+        if shutil.disk_usage(root).free < _NEARLY_FULL_BYTES:
+            raise disk.explain(OSError(errno.ENOSPC, str(error)), root) from error
+        raise
+    finally:
+        shutil.rmtree(out, ignore_errors=True)
 
-    def keys(self, prefix: str) -> list[str]:
-        """Every key below the folder `prefix`, sorted."""
-        files = (path for path in (self._root / prefix).rglob("*") if path.is_file())
-        return sorted(path.relative_to(self._root).as_posix() for path in files)
 
-    def local(self, key: str) -> Path:
-        """The object as a file on this machine."""
-        return self._root / key
+def _backend_at(location: str) -> Backend:
+    if not is_url(location):
+        return LocalBackend(Path(location).absolute())
+    scheme, _, rest = location.partition("://")
+    if scheme in ("file", "local"):
+        return LocalBackend(Path(rest).absolute())
+    if scheme in ("s3", "s3a"):
+        from rlpipe.store.s3 import S3Backend
+
+        return S3Backend(location)
+    raise InputError(
+        f"`store` cannot be {redact(location)}: rlpipe needs file locks or conditional writes to "
+        "keep one writer, and has them only for a folder or an s3:// URL."
+    )
 
 
 def open_store(location: str) -> Store:
+    """Opening writes nothing. A store that is not there yet is made by the first write."""
     return Store(location)

@@ -1,0 +1,181 @@
+"""The record of each run: its state, its settings and the artifacts that it used."""
+
+import logging
+import os
+import socket
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from rlpipe.config.pipeline import PipelineSettings
+from rlpipe.errors import RlpipeError, StoppedError, StoreError
+from rlpipe.store.artifact import Artifact
+from rlpipe.store.documents import DamagedError, Document
+from rlpipe.store.objects import unique_name
+from rlpipe.store.secrets import redact
+from rlpipe.store.store import Store, before_use
+
+logger = logging.getLogger(__name__)
+
+RUNS = "_runs"
+GC_LOCK = "gc"
+_NAMED_ONE_BY_ONE = 20
+
+
+class StageRecord(BaseModel):
+    artifact: str | None = None
+    parents: dict[str, str] = {}
+    reused: bool = False
+    seconds: float = 0
+    promoted: bool | None = None
+    version: int | None = None
+    reason: str | None = None
+
+
+class RunRecord(Document):
+    id: str
+    pipeline: str
+    command: str
+    state: Literal["running", "done", "failed", "stopped", "killed"] = "running"
+    """`killed` is never stored: it is a running run whose lock nobody holds."""
+    started: datetime
+    ended: datetime | None = None
+    host: str
+    process: int
+    settings: dict[str, Any]
+    stages: dict[str, StageRecord] = Field(default_factory=dict)
+    uses: list[str] = Field(default_factory=list)
+    """Every artifact that it looked for. `stage/*` stands for many, until the run ends."""
+    error: str | None = None
+
+    @property
+    def key(self) -> str:
+        return f"{RUNS}/{self.pipeline}/{self.id}.json"
+
+    @property
+    def promoted(self) -> bool:
+        return any(stage.promoted for stage in self.stages.values())
+
+
+class Recorder:
+    def __init__(self, store: Store, record: RunRecord) -> None:
+        self.id = record.id
+        self._store = store
+        self._record = record
+        self._used: set[str] = set()
+        self._used_by_stage: Counter[str] = Counter()
+        self._outer = before_use.get()
+        self._turn = threading.Lock()
+
+    def stage(self, name: str, result: BaseModel) -> None:
+        """Note a finished stage from its result."""
+        noted = StageRecord.model_validate(result.model_dump(include=set(StageRecord.model_fields)))
+        if isinstance(artifact := getattr(result, "artifact", None), Artifact):
+            noted.artifact, noted.parents = artifact.reference, artifact.manifest.parents
+            self._shield(self._store, artifact.reference)
+        with self._turn:
+            self._record.stages[name] = noted
+            self._save()
+
+    def _shield(self, store: Store, reference: str) -> None:
+        if self._outer:
+            self._outer(store, reference)
+        with self._turn:
+            if store.location != self._store.location or reference in self._used:
+                return
+            self._used.add(reference)
+            stage = reference.partition("/")[0]
+            self._used_by_stage[stage] += 1
+            # A log of thousands of files must not cost thousands of ever longer records.
+            if self._used_by_stage[stage] > _NAMED_ONE_BY_ONE:
+                reference = f"{stage}/*"
+            if reference in self._record.uses:
+                return
+            self._record.uses.append(reference)
+            self._save()
+            # gc takes its lock and then reads the records; we write ours and then look at its
+            # lock. So either it sees this use, or we see it and wait until it has finished.
+            if store.backend.is_locked(GC_LOCK):
+                with store.lock(GC_LOCK, "Waiting for `rlpipe gc` to finish."):
+                    pass
+
+    def _save(self) -> None:
+        self._store.save(self._record.key, self._record)
+
+    def _end(self, error: BaseException | None) -> None:
+        record = self._record
+        record.ended, record.uses = datetime.now(UTC), sorted(self._used)
+        if error is None:
+            record.state = "done"
+        elif isinstance(error, StoppedError | KeyboardInterrupt | SystemExit):
+            record.state = "stopped"
+        else:
+            kind = "" if isinstance(error, RlpipeError) else f"{type(error).__name__}: "
+            record.state, record.error = "failed", redact(f"{kind}{error}")
+        try:
+            self._save()
+        except StoreError as failure:
+            # The run's own outcome matters more than its record.
+            if error is None:
+                logger.warning("The end of the run was not recorded. %s", failure)
+
+
+@contextmanager
+def record_run(
+    store: Store, settings: PipelineSettings, command: str = "run"
+) -> Iterator[Recorder]:
+    """Record what happens inside the block as one run, and keep `gc` from what it uses."""
+    record = RunRecord(
+        id=unique_name(),
+        pipeline=settings.name,
+        command=command,
+        started=datetime.now(UTC),
+        host=socket.gethostname(),
+        process=os.getpid(),
+        settings=redact(settings.as_json()),
+    )
+    recorder = Recorder(store, record)
+    with store.lock(record.key):
+        recorder._save()
+        token = before_use.set(recorder._shield)
+        try:
+            yield recorder
+        except BaseException as error:
+            recorder._end(error)
+            raise
+        else:
+            recorder._end(None)
+        finally:
+            before_use.reset(token)
+
+
+def read_run(store: Store, key: str) -> RunRecord | None:
+    record = store.load(key, RunRecord)
+    if record and record.state == "running" and not store.backend.is_locked(key):
+        record = store.load(key, RunRecord)  # it may have ended a moment ago
+        if record and record.state == "running":
+            record.state = "killed"
+    return record
+
+
+def run_keys(store: Store, name: str | None = None) -> list[str]:
+    """The records of one pipeline or of all, newest first to the second."""
+    keys = store.keys(RUNS if name is None else f"{RUNS}/{name}")
+    return sorted(keys, key=lambda key: key.rpartition("/")[2], reverse=True)
+
+
+def list_runs(store: Store, name: str | None = None, limit: int | None = None) -> list[RunRecord]:
+    """The runs of one pipeline or of all, newest first."""
+    records = []
+    for key in run_keys(store, name)[:limit]:
+        try:
+            if record := read_run(store, key):
+                records.append(record)
+        except DamagedError as error:
+            logger.warning("%s That run is left out.", error)
+    return sorted(records, key=lambda record: record.started, reverse=True)

@@ -1,0 +1,219 @@
+"""A store in an S3 bucket: a manifest written last, conditional writes, and a local cache."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from email.utils import parsedate_to_datetime
+from pathlib import Path
+from typing import Any
+
+from rlpipe.errors import InputError, StoreError
+from rlpipe.store import disk, leases
+from rlpipe.store.artifact import MANIFEST, Manifest, check_file, is_relative_key
+from rlpipe.store.backend import Entry, Hold, Stored, lock_key
+from rlpipe.store.documents import DamagedError, checksum, digest_of, encode
+from rlpipe.store.remote import file_system, reaching
+
+# 409 is S3's answer to the loser of two simultaneous conditional writes.
+_LOST_THE_RACE = ("PreconditionFailed", "412", "ConditionalRequestConflict", "409", "NoSuchKey")
+
+
+def _code(error: BaseException) -> str:
+    """S3's own name for a failure, which s3fs has turned into an OSError."""
+    return str(getattr(error.__cause__, "response", {}).get("Error", {}).get("Code"))
+
+
+class S3Backend:
+    def __init__(self, url: str) -> None:
+        self._url = url.rstrip("/")
+        self._fs, path = file_system(self._url)
+        self._bucket, _, prefix = path.partition("/")
+        self._prefix = f"{prefix}/" if prefix else ""
+        endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+        self.folder = disk.cache_folder() / "stores" / digest_of([endpoint, path])[:16]
+
+    def describe(self, key: str) -> str:
+        return f"{self._url}/{key}"
+
+    def prepare(self) -> None:
+        # Some servers accept the conditions and ignore them, so only trying shows.
+        key = f"_locks/probe-{uuid.uuid4().hex}"
+        try:
+            first = self.put_if(key, b"1", None)
+            honoured = (
+                first is not None
+                and self.put_if(key, b"2", None) is None
+                and self.put_if(key, b"3", first) is not None
+                and self.put_if(key, b"4", first) is None
+            )
+        except NotImplementedError:
+            honoured = False
+        self.delete(key)
+        if not honoured:
+            raise InputError(
+                f"The server of {self._url} does not honour conditional writes (If-None-Match and "
+                "If-Match), so two runs could overwrite each other. Set `store` to a folder, or "
+                "to a bucket on a server that does."
+            )
+
+    def read(self, key: str) -> Stored | None:
+        found = self.read_with_age(key)
+        return found[0] if found else None
+
+    def read_with_age(self, key: str) -> tuple[Stored, float] | None:
+        """The object, and the seconds since it was written by the server's clock."""
+        from fsspec.asyn import sync
+
+        # One request, so that the content, the tag and the time belong together.
+        with self._reaching():
+            try:
+                answer = self._call("get_object", key)
+            except FileNotFoundError as error:
+                if _code(error) == "NoSuchBucket":
+                    raise
+                return None
+            content = sync(self._fs.loop, _read_body, answer["Body"])
+        now = parsedate_to_datetime(answer["ResponseMetadata"]["HTTPHeaders"]["date"])
+        return Stored(content, answer["ETag"]), (now - answer["LastModified"]).total_seconds()
+
+    def write(self, key: str, content: bytes) -> None:
+        with self._reaching():
+            self._fs.pipe_file(self._path(key), content)
+
+    def swap(self, key: str, content: bytes, tag: str | None) -> bool:
+        return self.put_if(key, content, tag) is not None
+
+    def put_if(self, key: str, content: bytes, tag: str | None) -> str | None:
+        """`swap`, which returns the new tag."""
+        condition = {"IfNoneMatch": "*"} if tag is None else {"IfMatch": tag}
+        with self._reaching():
+            try:
+                return str(self._call("put_object", key, Body=content, **condition)["ETag"])
+            except OSError as error:
+                if _code(error) == "NotImplemented":
+                    raise NotImplementedError from None
+                if _code(error) not in _LOST_THE_RACE:
+                    raise
+        # If an answer was lost, the client's retry has just lost the race to its own first try.
+        stored = self.read(key)
+        return stored.tag if stored and stored.content == content else None
+
+    def delete(self, key: str) -> None:
+        with self._reaching():
+            self._call("delete_object", key)
+
+    def clear(self, prefix: str) -> None:
+        for entry in self.entries(prefix):
+            self.delete(entry.key)
+        shutil.rmtree(self.folder / prefix, ignore_errors=True)
+
+    def move(self, key: str, target: str) -> None:
+        keys = [entry.key for entry in self.entries(key)] or [key]
+        for source in keys:
+            with self._reaching(), suppress(FileNotFoundError):
+                self._fs.cp_file(self._path(source), self._path(target + source.removeprefix(key)))
+        for source in keys:
+            self.delete(source)
+
+    def entries(self, prefix: str) -> list[Entry]:
+        entries = [
+            Entry(item["Key"].removeprefix(self._prefix), item["Size"], item["LastModified"])
+            for item in self._list("Contents", Prefix=f"{self._prefix}{prefix}/")
+        ]
+        return sorted((e for e in entries if is_relative_key(e.key)), key=lambda e: e.key)
+
+    def folders(self) -> list[str]:
+        found = self._list("CommonPrefixes", Prefix=self._prefix, Delimiter="/")
+        names = (item["Prefix"].removeprefix(self._prefix).rstrip("/") for item in found)
+        return sorted(filter(None, names))
+
+    def local(self, key: str, sha256: str | None) -> Path:
+        return self._download(key, self.folder / key, sha256)
+
+    def publish(self, key: str, source: Path, manifest: Manifest, hold: Hold) -> Path:
+        files = _files_key(key, manifest)
+        for name in manifest.files:
+            with self._reaching():
+                self._fs.put_file(str(source / name), self._path(f"{files}/{name}"))
+        hold.confirm()
+        if not self.swap(f"{key}/{MANIFEST}", encode(manifest), None):
+            raise StoreError(
+                f"Another run stored {self.describe(key)} first. Run again to use its result."
+            )
+        with disk.explained(self.folder):
+            for name in manifest.files:
+                disk.move(source / name, self.folder / files / name)
+        return self.fetch(key, manifest)
+
+    def fetch(self, key: str, manifest: Manifest) -> Path:
+        files = _files_key(key, manifest)
+        folder = self.folder / files
+        for name, sha256 in manifest.files.items():
+            try:
+                self._download(f"{files}/{name}", folder / name, sha256)
+            except DamagedError as error:
+                # A folder store that was copied into the bucket has its files beside the manifest.
+                try:
+                    self._download(f"{key}/{name}", folder / name, sha256)
+                except DamagedError:
+                    raise error from None
+        with disk.explained(self.folder):
+            disk.write_whole(folder / MANIFEST, encode(manifest))
+        return folder
+
+    def try_lock(self, name: str) -> Hold | None:
+        return leases.try_lease(self, lock_key(name))
+
+    def is_locked(self, name: str) -> bool:
+        return leases.is_leased(self, lock_key(name))
+
+    def _download(self, key: str, path: Path, sha256: str | None) -> Path:
+        with disk.explained(self.folder):
+            if sha256 is None or not path.is_file() or checksum(path) != sha256:
+                with disk.replacing(path) as part:
+                    with self._reaching(), suppress(FileNotFoundError):
+                        self._fs.get_file(self._path(key), str(part))
+                    check_file(part, sha256, self.describe(key))
+        return path
+
+    def _path(self, key: str) -> str:
+        return f"{self._bucket}/{self._prefix}{key}"
+
+    def _call(self, method: str, key: str, **arguments: Any) -> Any:
+        return self._fs.call_s3(method, Bucket=self._bucket, Key=self._prefix + key, **arguments)
+
+    def _list(self, field: str, **arguments: str) -> list[dict[str, Any]]:
+        items = []
+        with self._reaching():
+            while True:
+                page = self._fs.call_s3("list_objects_v2", Bucket=self._bucket, **arguments)
+                items += page.get(field, [])
+                if not page.get("IsTruncated"):
+                    return items
+                arguments["ContinuationToken"] = page["NextContinuationToken"]
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        with reaching(self._url):
+            try:
+                yield
+            except FileNotFoundError as error:
+                if _code(error) != "NoSuchBucket":
+                    raise
+                raise InputError(
+                    f"The bucket of {self._url} does not exist. Create it, or correct `store`."
+                ) from None
+
+
+def _files_key(key: str, manifest: Manifest) -> str:
+    # Named by content, so that a holder that lost its lease cannot overwrite its successor's files.
+    return f"{key}/{manifest.content[:16]}"
+
+
+async def _read_body(body: Any) -> bytes:
+    try:
+        return bytes(await body.read())
+    finally:
+        body.close()
