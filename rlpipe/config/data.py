@@ -1,12 +1,126 @@
 """The `data` section."""
 
-from rlpipe.config.base import Number, Settings
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from rlpipe.config.base import NonNegative, Number, Positive, PositiveCount, Settings
+
+SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "min": 60, "h": 3600, "d": 86400}
+
+
+def _in_seconds(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*", value.lower())
+    if not match or (match[2] and match[2] not in SECONDS):
+        raise ValueError("should be a number, or a duration such as 500ms, 30s, 15min, 2h or 1d")
+    return float(match[1]) * SECONDS.get(match[2], 1)
+
+
+def _as_names(value: Any) -> Any:
+    # YAML reads a column called 0 as a number.
+    names = value if isinstance(value, list | tuple) else [value]
+    return [str(name) if type(name) is int else name for name in names]
+
+
+Duration = Annotated[Positive, BeforeValidator(_in_seconds)]
+Names = Annotated[list[str], BeforeValidator(_as_names)]
+Bound = Number | list[Number]
+
+
+class ColumnSettings(Settings):
+    """Which columns of a table play which role, by names or globs. `[]` turns a role off."""
+
+    observation: Names | None = None
+    """What the controller saw."""
+    action: Names | None = None
+    """What it then did."""
+    reward: Names | None = None
+    """The reward for this row's action."""
+    next_observation: Names | None = None
+    """What it saw next. Without it, the episode's next row is used."""
+    terminated: Names | None = None
+    """A flag on a step that led to a true end."""
+    truncated: Names | None = None
+    """A flag on a step after which the episode was cut off."""
+    done: Names | None = None
+    """A flag on an episode's last step, whatever ended it."""
+    episode: Names | None = None
+    """One or more columns that together name an episode."""
+    step: Names | None = None
+    """A counter that orders an episode's rows."""
+    time: Names | None = None
+    """A date and time, or a number, that orders the rows. It may be a date and a time column."""
+    action_mask: Names | None = None
+    """A flag for each discrete action, set where it was allowed."""
+    next_action_mask: Names | None = None
+    """The same for the next observation. Without it, the episode's next row is used."""
+
+
+class WindowSettings(Settings):
+    """The recent part of the logs to train on."""
+
+    days: Positive | None = None
+    """Keep this many days back from the newest data, by the time column, else by file date."""
+    episodes: PositiveCount | None = None
+    """Keep the last episodes, with files in the order of their names."""
 
 
 class DataSettings(Settings):
     """The logs to learn from."""
 
-    path: str | list[str]
-    """A file, folder, glob or Minari id, or a list of them."""
-    action_bounds: tuple[Number | list[Number], Number | list[Number]] | None = None
+    path: str | Annotated[list[str], Field(min_length=1)]
+    """A file, folder, glob, URL or Minari id, or a list of them."""
+    columns: ColumnSettings = ColumnSettings()
+    reward: str | None = None
+    """Arithmetic over a table's columns that gives the reward: `-abs(next(temp) - target)`."""
+    terminal: str | None = None
+    """A condition over a table's columns for a true end. The episode's later rows are dropped."""
+    action_kind: Literal["continuous", "discrete"] | None = None
+    """What the actions are, where no environment says so."""
+    action_bounds: tuple[Bound, Bound] | None = None
     """`[low, high]`, each one number or one for every action. The environment's bounds win."""
+    normalized_actions: bool | None = None
+    """Whether the log holds actions scaled to [-1, 1], which are then mapped onto the bounds."""
+    ends: Literal["auto", "logged", "short", "never"] = "auto"
+    """Which ends are terminal: as flagged, those short of the time limit, or none."""
+    time_limit: PositiveCount | None = None
+    """The step limit under which the log was recorded, if not the environment's."""
+    bad_rows: Literal["error", "drop_rows", "drop_episodes"] = "error"
+    """What to do about rows with missing, infinite or impossible values."""
+    duplicates: Literal["keep", "drop"] = "keep"
+    """What to do about an episode that an earlier file holds too."""
+    grid: Duration | None = None
+    """Put a table's rows on a time grid with this spacing, such as `15min`."""
+    hold: Names = Field(default=[])
+    """Columns that are logged only on change, so that an empty cell repeats the last value."""
+    max_gap: Duration | None = None
+    """Rows further apart than this belong to different episodes."""
+    episode_length: PositiveCount | None = None
+    """Split longer episodes into pieces of this many steps."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark of text tables, where a file leaves it in doubt."""
+    time_format: str | None = None
+    """How dates are written, such as `%d/%m/%Y %H:%M`, where a file leaves it in doubt."""
+    window: WindowSettings = WindowSettings()
+    settle_seconds: NonNegative = 2.0
+    """Retraining watches a new file this long, and leaves it for later if it still changes."""
+    max_gigabytes: Positive = 32.0
+    """Refuse logs that take more than this once decoded."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.reward is not None and self.columns.reward:
+            raise ValueError("give either `reward` or `columns.reward`")
+        return self
+
+    @property
+    def locations(self) -> list[str]:
+        return [self.path] if isinstance(self.path, str) else self.path
+
+    def for_identity(self) -> dict[str, Any]:
+        """The settings that decide the dataset. Defaults are left out, so new ones are free."""
+        ignored = {"path", "settle_seconds", "max_gigabytes"}
+        return self.model_dump(mode="json", exclude=ignored, exclude_defaults=True)

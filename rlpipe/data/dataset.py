@@ -1,6 +1,8 @@
 """A dataset on disk: one packed float32 table in raw units, and an index of its episodes."""
 
 import hashlib
+import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,9 +11,19 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
+from rlpipe.errors import InputError
 from rlpipe.spaces import Floats, Spaces
 
+FORMAT = 1
 EPISODE = np.dtype([("start", "<i8"), ("length", "<i8"), ("return", "<f8"), ("key", "<u8")])
+BLOCK_BYTES = 8 << 20
+
+
+def blocks(rows: int, row_bytes: int) -> Iterator[slice]:
+    """Ranges of rows that are small enough to hold in memory, a few copies at a time."""
+    size = max(1, BLOCK_BYTES // max(1, row_bytes))
+    for start in range(0, rows, size):
+        yield slice(start, min(start + size, rows))
 
 
 @dataclass(frozen=True)
@@ -27,18 +39,30 @@ class Layout:
     """1 where the next observation is a true end, whose value is zero."""
     last: int
     """1 on an episode's last row, whatever ended it."""
+    mask: slice | None = None
+    """1 for each choice that was allowed, where the log says so."""
+    next_mask: slice | None = None
+    """The same for the next observation. It always allows some choice."""
 
     @classmethod
-    def of(cls, spaces: Spaces) -> "Layout":
-        size = spaces.observation.size
+    def of(cls, spaces: Spaces, masked: bool = False) -> "Layout":
+        size, choices = spaces.observation.size, spaces.action.size
         end = 2 * size + spaces.action.columns
+        masks = end + 3
         return cls(
-            slice(0, size), slice(size, 2 * size), slice(2 * size, end), end, end + 1, end + 2
+            observation=slice(0, size),
+            next_observation=slice(size, 2 * size),
+            action=slice(2 * size, end),
+            reward=end,
+            terminated=end + 1,
+            last=end + 2,
+            mask=slice(masks, masks + choices) if masked else None,
+            next_mask=slice(masks + choices, masks + 2 * choices) if masked else None,
         )
 
     @property
     def width(self) -> int:
-        return self.last + 1
+        return self.next_mask.stop if self.next_mask else self.last + 1
 
 
 class Statistics(BaseModel):
@@ -51,8 +75,9 @@ class Statistics(BaseModel):
 
 
 class Description(BaseModel):
-    format: int = 1
+    format: int = FORMAT
     spaces: Spaces
+    masked: bool = False
     rows: int
     statistics: Statistics
 
@@ -62,10 +87,16 @@ class Dataset:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        description = Description.model_validate_json((folder / "dataset.json").read_text())
+        document = json.loads((folder / "dataset.json").read_bytes())
+        if document["format"] > FORMAT:
+            raise InputError(
+                f"The dataset in {folder} has format {document['format']}, and this rlpipe reads "
+                f"up to {FORMAT}. Upgrade rlpipe."
+            )
+        description = Description.model_validate(document)
         self.spaces = description.spaces
         self.statistics = description.statistics
-        self.layout = Layout.of(self.spaces)
+        self.layout = Layout.of(self.spaces, description.masked)
         shape = (description.rows, self.layout.width)
         self.table: Floats = np.memmap(folder / "table.f32", "<f4", "r", shape=shape)
 
@@ -84,30 +115,69 @@ class Dataset:
         return np.flatnonzero(np.repeat(chosen, self.episodes["length"]))
 
 
-def write_dataset(folder: Path, spaces: Spaces, table: Floats) -> None:
-    """Store rows that are already packed, and whose final row has `last` set."""
-    layout = Layout.of(spaces)
-    ends = np.flatnonzero(table[:, layout.last]) + 1
+class DatasetWriter:
+    """Takes packed rows a block at a time. An episode may span blocks."""
+
+    def __init__(self, folder: Path, layout: Layout) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._folder = folder
+        self._layout = layout
+        (folder / "table.f32").write_bytes(b"")
+        self._rows = 0
+
+    def append(self, rows: Floats) -> None:
+        with (self._folder / "table.f32").open("ab") as file:
+            file.write(np.ascontiguousarray(rows, "<f4").data)
+        self._rows += len(rows)
+
+    def finish(self, spaces: Spaces) -> None:
+        """Index the table. That reads it back, so the result cannot depend on how it was fed."""
+        layout = self._layout
+        shape = (self._rows, layout.width)
+        table = np.asarray(np.memmap(self._folder / "table.f32", "<f4", "r", shape=shape))
+        episodes, statistics = _index(table, layout)
+        np.save(self._folder / "episodes.npy", episodes)
+        description = Description(
+            spaces=spaces, masked=layout.mask is not None, rows=self._rows, statistics=statistics
+        )
+        (self._folder / "dataset.json").write_text(description.model_dump_json(), "utf-8")
+
+
+def _index(table: Floats, layout: Layout) -> tuple[NDArray[np.void], Statistics]:
+    rewards = np.empty(len(table))
+    last = np.empty(len(table), bool)
+    mean = squares = np.zeros(layout.observation.stop)
+    for block in blocks(len(table), table.strides[0]):
+        rows = table[block]
+        rewards[block], last[block] = rows[:, layout.reward], rows[:, layout.last]
+        # Chan's update, which stays exact for values far from zero.
+        observations = rows[:, layout.observation].astype(np.float64)
+        shift, weight = observations.mean(0) - mean, len(rows) / block.stop
+        squares = squares + observations.var(0) * len(rows) + shift**2 * block.start * weight
+        mean = mean + shift * weight
+    ends = np.flatnonzero(last) + 1
     episodes = np.zeros(len(ends), EPISODE)
-    episodes["start"] = np.concatenate([[0], ends[:-1]])
-    episodes["length"] = ends - episodes["start"]
-    rewards = table[:, layout.reward].astype(np.float64)
+    episodes["length"] = np.diff(ends, prepend=0)
+    episodes["start"] = ends - episodes["length"]
     episodes["return"] = np.add.reduceat(rewards, episodes["start"])
     episodes["key"] = [
         int.from_bytes(hashlib.sha256(table[start, : layout.terminated].tobytes()).digest()[:8])
         for start in episodes["start"]
     ]
-    observations = table[:, layout.observation].astype(np.float64)
-    statistics = Statistics(
-        observation_mean=observations.mean(0).tolist(),
-        observation_std=observations.std(0).tolist(),
+    return episodes, Statistics(
+        observation_mean=mean.tolist(),
+        observation_std=np.sqrt(squares / len(table)).tolist(),
         reward_mean=rewards.mean(),
         reward_std=rewards.std(),
         reward_min=rewards.min(),
         reward_max=rewards.max(),
     )
-    folder.mkdir(parents=True, exist_ok=True)
-    table.astype("<f4").tofile(folder / "table.f32")
-    np.save(folder / "episodes.npy", episodes)
-    description = Description(spaces=spaces, rows=len(table), statistics=statistics)
-    (folder / "dataset.json").write_text(description.model_dump_json())
+
+
+def write_dataset(folder: Path, spaces: Spaces, table: Floats) -> None:
+    """Store rows that are already packed, and whose final row has `last` set."""
+    layout = Layout.of(spaces, masked=table.shape[1] > Layout.of(spaces).width)
+    writer = DatasetWriter(folder, layout)
+    for block in blocks(len(table), 4 * layout.width):
+        writer.append(table[block])
+    writer.finish(spaces)

@@ -1,0 +1,103 @@
+"""A log in order: the records of one file, or of several that make one table."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rlpipe.data.dataset import blocks
+from rlpipe.data.findings import Place
+from rlpipe.data.part import Array, Header, Indices, Part
+
+
+@dataclass
+class Log:
+    part: Part
+    files: list[tuple[str, int]]
+    """Each file's label, and the number of its first record."""
+    order: Indices | None = None
+    """The records to use, where that is not all of them as they lie."""
+    computed: dict[str, Array] = field(default_factory=dict)
+    """Fields that are in order already, and that stand in for the records' own."""
+    open_ended: bool = False
+    """`end` marks only breaks in the record, so there may be other ends between them."""
+    permutation: Indices | None = None
+    """Puts the observation's entries in the dataset's order."""
+
+    @classmethod
+    def of(cls, part: Part) -> "Log":
+        return cls(part, [(part.label, 0)])
+
+    @property
+    def header(self) -> Header:
+        return self.part.header
+
+    def __len__(self) -> int:
+        return self.header.rows if self.order is None else len(self.order)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.computed or name in (self.part.dtype.names or ())
+
+    def width(self, name: str) -> int:
+        return int(self.part.dtype[name].shape[0])
+
+    def column(self, name: str) -> Array:
+        """One narrow field of every row."""
+        if name in self.computed:
+            return self.computed[name]
+        values = self.part.records()[name]
+        return np.array(values) if self.order is None else values[self.order]
+
+    def flag(self, name: str) -> Array:
+        return self.column(name) > 0 if name in self else np.zeros(len(self), bool)
+
+    def keep(self, rows: Array) -> None:
+        """Narrow or reorder the log, by a mask or by row numbers."""
+        self.order = (np.arange(len(self)) if self.order is None else self.order)[rows]
+        self.computed = {name: values[rows] for name, values in self.computed.items()}
+
+    def blocks(self) -> Iterator[tuple[slice, dict[str, Array], dict[str, Array]]]:
+        """Each block's place, its fields, and those of the rows one later (or of the last row)."""
+        records = self.part.records()
+        whole = records.view(f"V{records.itemsize}")  # Gathering plain bytes is far quicker.
+        for block in blocks(len(self), records.itemsize):
+            rows = np.minimum(np.arange(block.start, block.stop + 1), len(self) - 1)
+            taken = whole[rows if self.order is None else self.order[rows]].view(records.dtype)
+            fields = {name: taken[name] for name in records.dtype.names or ()}
+            fields |= {name: values[rows] for name, values in self.computed.items()}
+            if self.permutation is not None:
+                for name in {"observation", "next_observation"} & fields.keys():
+                    fields[name] = fields[name][:, self.permutation]
+            yield (
+                block,
+                {name: values[:-1] for name, values in fields.items()},
+                {name: values[1:] for name, values in fields.items()},
+            )
+
+    def file_numbers(self) -> Indices:
+        records = np.arange(len(self)) if self.order is None else self.order
+        return np.searchsorted([first for _, first in self.files], records, "right") - 1
+
+    def place(self, row: int | None = None, role: str | None = None, entry: int = 0) -> Place:
+        """Where a row, and an entry of one of its fields, came from."""
+        place = Place(column=self.column_name(role, entry) if role else None)
+        if row is None:
+            others = len(self.files) - 1
+            place.file = self.files[0][0] + (f" and {others:,} more" if others else "")
+            return place
+        index = int(row if self.order is None else self.order[row])
+        place.file, first = next(file for file in reversed(self.files) if file[1] <= index)
+        record = self.part.records()[index]
+        number = int(record["row"]) if "row" in self else index - first
+        place.episode = int(record["group"]) if "group" in self else None
+        place.line, place.row = (number, None) if self.header.lines else (None, number)
+        return place
+
+    def column_name(self, role: str, entry: int = 0) -> str:
+        if self.permutation is not None and role.endswith("observation"):
+            entry = int(self.permutation[entry])
+        names = self.header.roles.get(role) or [role]
+        shape = () if role in self.computed else self.part.dtype[role].shape
+        if len(names) == (shape[0] if shape else 1):
+            return names[entry]
+        return f"{names[0] if len(names) == 1 else role}[{entry}]"

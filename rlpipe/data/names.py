@@ -1,0 +1,46 @@
+"""The usual names of each role, for arrays and for a table's columns alike."""
+
+import re
+
+# Within a role, an earlier name wins.
+USUAL = {
+    "observation": "observations observation obs states state state_features state_feature s",
+    "next_observation": (
+        "next_observations next_observation next_obs new_obs obs_next observation_next next_states "
+        "next_state new_state state_next next_state_features next_state_feature next_s"
+    ),
+    "action": "actions action acts act a",
+    "reward": "rewards reward rews rew next_reward r",
+    "terminated": "terminated terminateds terminations termination terminals terminal is_terminal",
+    "truncated": "truncated truncateds truncations truncation timeouts timeout",
+    "done": "done dones is_done episode_end episode_ends episode_done",
+    "episode": (
+        "episode_id episode episodes episode_ids eps_id ep_id ep mdp_id episode_index episode_idx "
+        "episode_number traj_id traj_ids trajectory_id trajectory run_id"
+    ),
+    "step": (
+        "step steps timestep time_step step_id step_index step_idx step_number sequence_number "
+        "transition_number frame_index iteration t"
+    ),
+    "time": "timestamp time_stamp datetime date_time time date",
+    "action_mask": "action_mask action_masks possible_actions_mask legal_actions_mask",
+    "next_action_mask": "next_action_mask next_action_masks possible_next_actions_mask",
+}
+FIELDS = {"action_mask": "mask", "next_action_mask": "next_mask"}
+"""The roles whose field in a record has another name."""
+
+
+def plain(name: str) -> str:
+    """`Next Obs[0]`, `nextObs.0` and `next_obs_0` are one name."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])|(?<=[^\W\d])(?=\d)", "_", name)
+    return re.sub(r"[\W_]+", "_", spaced.casefold()).strip("_")
+
+
+def usual(role: str) -> list[str]:
+    return USUAL[role].split()
+
+
+def in_natural_order(name: str) -> list[tuple[int, int | str]]:
+    """A sort key under which `obs_2` comes before `obs_10`."""
+    pieces = re.split(r"([0-9]{1,30})", name)
+    return [(0, int(piece)) if n % 2 else (1, piece.casefold()) for n, piece in enumerate(pieces)]

@@ -1,0 +1,233 @@
+"""The spaces that the logs are read into, and whether each log and the environment agree."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import numpy as np
+
+from rlpipe.config.data import DataSettings
+from rlpipe.config.env import EnvSettings
+from rlpipe.data.findings import Findings, some
+from rlpipe.data.log import Log
+from rlpipe.data.part import Array, Indices
+from rlpipe.envs.make import EnvFacts, describe_env
+from rlpipe.errors import InputError
+from rlpipe.spaces import ActionSpec, ObservationPart, ObservationSpec
+
+# Gymnasium's tasks whose `step` never reports a termination.
+NEVER_TERMINATE = {"Pendulum", "HalfCheetah", "Swimmer", "Reacher", "Pusher", "HumanoidStandup"}
+MOST_CHOICES = 10_000
+MOST_GUESSED_CHOICES = 64
+
+
+@dataclass(frozen=True)
+class Task:
+    observation: ObservationSpec
+    action: ActionSpec
+    """A bound that nothing declares is infinite here, until the logged range is known."""
+    env: EnvFacts | None
+    env_label: str
+    can_terminate: bool
+    masked: bool
+
+    def mask_entries(self) -> slice | None:
+        """Where the observation holds the allowed choices."""
+        start = 0
+        for part in self.observation.parts:
+            if part.path == ("action_mask",) and self.action.kind == "discrete":
+                return slice(start, start + part.size) if part.size == self.action.size else None
+            start += part.size
+        return None
+
+
+def agree_on_task(
+    logs: list[Log], data: DataSettings, env: EnvSettings | None, findings: Findings
+) -> Task:
+    facts = describe_env(env) if env else None
+    label = env.label if env else ""
+    observation = _observation(logs, facts, label, findings)
+    action = _action(logs, data, facts, label, findings)
+    endless = label.rsplit("-v", 1)[0] in NEVER_TERMINATE
+    task = Task(observation, action, facts, label, can_terminate=not endless, masked=False)
+    for log in logs:
+        if env and env.id and log.header.env and log.header.env != env.id:
+            text = f"it was recorded on {log.header.env}, and the environment is {env.id}."
+            findings.add("warning", "other-env", text, log.place())
+        for name in ("mask", "next_mask"):
+            if name in log and (action.kind != "discrete" or log.width(name) != action.size):
+                raise InputError(
+                    f"{log.place()}: the action mask has {log.width(name)} entries, but actions "
+                    f"are {action}. `data.columns.action_mask: []` ignores it."
+                )
+    masked = task.mask_entries() is not None or any("mask" in log for log in logs)
+    return dataclasses.replace(task, masked=masked)
+
+
+def _observation(
+    logs: list[Log], facts: EnvFacts | None, label: str, findings: Findings
+) -> ObservationSpec:
+    first = logs[0].header.observation
+    spec, owner = (facts.spaces.observation, label) if facts else (first, str(logs[0].place()))
+    named = next((log for log in logs if log.header.observation.names), None)
+    if named and not spec.nested and named.header.observation.size == spec.size:
+        spec = spec.model_copy(update={"names": named.header.observation.names})
+    for log in logs:
+        own = log.header.observation
+        if own.nested and spec.nested:
+            log.permutation = _reorder(log, _labels(own), _labels(spec), owner)
+        elif own.size != spec.size:
+            raise InputError(
+                f"{log.place()}: observations are {own}, but {spec} in {owner}. Check that they "
+                "belong together; for a table, data.columns.observation chooses the columns."
+            )
+        elif own.names and spec.names and named:
+            log.permutation = _reorder(log, own.names, spec.names, str(named.place()))
+        elif own.nested or spec.nested:
+            text = f"observations are {own}, and {spec} in {owner}. They are matched in this order."
+            findings.add("warning", "observation-order", text, log.place())
+        if "next_observation" in log and log.width("next_observation") != own.size:
+            raise InputError(
+                f"{log.place()}: observations have {own.size} values, but next observations "
+                f"have {log.width('next_observation')}."
+            )
+    return spec
+
+
+def _labels(spec: ObservationSpec) -> tuple[str, ...]:
+    def entries(part: ObservationPart) -> list[str]:
+        return [f"{part.label}[{n}]" for n in range(part.size)] if part.size > 1 else [part.label]
+
+    return tuple(label for part in spec.parts for label in entries(part))
+
+
+def _reorder(log: Log, own: tuple[str, ...], wanted: tuple[str, ...], owner: str) -> Indices | None:
+    if own == wanted:
+        return None
+    positions = {name.casefold(): position for position, name in enumerate(own)}
+    known = {name.casefold() for name in wanted}
+    missing = [name for name in wanted if name.casefold() not in positions]
+    spare = [name for name in own if name.casefold() not in known]
+    if missing or spare:
+        fault = f"lacks {some(missing)}, which" if missing else f"has {some(spare)}, which not"
+        raise InputError(f"{log.place()}: the observation {fault} {owner} has.")
+    return np.array([positions[name.casefold()] for name in wanted])
+
+
+def _action(
+    logs: list[Log], data: DataSettings, facts: EnvFacts | None, label: str, findings: Findings
+) -> ActionSpec:
+    declared = next((log.header.action for log in logs if log.header.action), None)
+    if facts:
+        spec, owner = facts.spaces.action, label
+        if data.action_kind not in (None, spec.kind):
+            raise InputError(f"data.action_kind is {data.action_kind}, but {label} has {spec}.")
+    elif declared and data.action_kind in (None, declared.kind):
+        spec, owner = declared, "the log's metadata"
+    else:
+        spec, owner = _undeclared_action(logs, data, findings), str(logs[0].place())
+    for log in logs:
+        own, width = log.header.action, log.width("action")
+        one_hot = spec.kind == "discrete" and width == spec.size > 1
+        if (width != spec.columns and not one_hot) or (
+            own and str(own) != str(spec) and not data.action_kind
+        ):
+            raise InputError(
+                f"{log.place()}: actions are {own or f'{width} values'}, but {spec} in {owner}. "
+                "Check that they belong together; for a table, data.columns.action chooses the "
+                "columns."
+            )
+        if one_hot:
+            text = f"actions have {width} values, which are read as one-hot choices."
+            findings.add("info", "one-hot", text, log.place())
+        if log.header.action_kind == "discrete" and spec.kind == "continuous":
+            text = f"actions are stored as choices or integers, but they are {spec} in {owner}."
+            findings.add("warning", "action-kind", text, log.place())
+    if spec.kind == "discrete":
+        return spec
+    return _with_bounds(spec, logs, data, from_env=facts is not None, findings=findings)
+
+
+def _undeclared_action(logs: list[Log], data: DataSettings, findings: Findings) -> ActionSpec:
+    first = logs[0]
+    width = first.width("action")
+    unbounded = ActionSpec(
+        kind="continuous", size=width, low=(-np.inf,) * width, high=(np.inf,) * width
+    )
+    kind = data.action_kind or ("continuous" if data.action_bounds else None)
+    if kind == "discrete" and width > 1:
+        return ActionSpec(kind="discrete", size=width)
+    if kind == "continuous" or width > 1:
+        return unbounded
+    columns = [log.column("action") for log in logs if log.width("action") == 1]
+    values = np.unique(np.concatenate([np.unique(column) for column in columns]))
+    values = values[np.isfinite(values)]
+    if not len(values) or (kind is None and (values != np.round(values)).any()):
+        return unbounded
+    start = min(int(values[0]), 0)
+    masks = [log.width("mask") for log in logs if "mask" in log]
+    masks += [part.size for part in first.header.observation.parts if part.path == ("action_mask",)]
+    choices = masks[0] if masks else int(values[-1]) - start + 1
+    dense = 2 * len(values) >= choices and 1 < choices <= MOST_GUESSED_CHOICES
+    stated = kind or first.header.action_kind or ("discrete" if masks else None)
+    if (stated or ("discrete" if dense else "continuous")) == "continuous":
+        text = (
+            "every action is a whole number, and they are read as continuous. If they are "
+            "choices, set `data.action_kind: discrete`."
+        )
+        findings.add("warning", "action-kind", text, first.place())
+        return unbounded
+    if choices > MOST_CHOICES:
+        raise InputError(
+            f"{first.place()}: the actions would be {choices:,} choices, and at most "
+            f"{MOST_CHOICES:,} are supported. For amounts, set `data.action_kind: continuous`."
+        )
+    text = (
+        f"actions are read as {choices} choices, from {start} to {start + choices - 1}. For "
+        "amounts, set `data.action_kind: continuous`."
+    )
+    findings.add("info" if stated else "warning", "action-kind", text, first.place())
+    return ActionSpec(kind="discrete", size=choices, start=start, dtype="int64")
+
+
+def _with_bounds(
+    spec: ActionSpec, logs: list[Log], data: DataSettings, from_env: bool, findings: Findings
+) -> ActionSpec:
+    bounds = np.array([spec.low, spec.high], float)
+    if data.action_bounds:
+        given = _given_bounds(data, spec.size)
+        fixed = np.isfinite(bounds) & from_env
+        if not np.allclose(bounds[fixed], given[fixed]):
+            text = "data.action_bounds differs from the environment's bounds, which are used."
+            findings.add("warning", "action-bounds", text)
+        bounds = np.where(fixed, bounds, given)
+    for log in logs:
+        if (own := log.header.action) and own.kind == "continuous":
+            stored = np.array([own.low, own.high], float)
+            bounds = np.where(np.isfinite(bounds), bounds, stored)
+            if from_env and not np.allclose(np.where(np.isfinite(stored), stored, bounds), bounds):
+                text = (
+                    f"its actions run from {list(own.low)} to {list(own.high)}, and the "
+                    f"environment's from {bounds[0].tolist()} to {bounds[1].tolist()}."
+                )
+                findings.add("warning", "action-bounds", text, log.place())
+    if data.normalized_actions and not np.isfinite(bounds).all():
+        raise InputError("data.normalized_actions needs an environment or data.action_bounds.")
+    names = logs[0].header.roles.get("action", [])
+    named = logs[0].header.table and len(names) == spec.size and logs[0].header.observation.names
+    low, high = map(tuple, bounds.tolist())
+    return spec.model_copy(
+        update={"low": low, "high": high, "names": tuple(names) if named else spec.names}
+    )
+
+
+def _given_bounds(data: DataSettings, size: int) -> Array:
+    assert data.action_bounds
+    try:
+        bounds = np.array([np.broadcast_to(bound, size) for bound in data.action_bounds], float)
+    except ValueError:
+        raise InputError(
+            f"data.action_bounds should be [low, high], each one number or a list of {size}."
+        ) from None
+    if (bounds[0] >= bounds[1]).any():
+        raise InputError("data.action_bounds should be [low, high], with each low below its high.")
+    return bounds
