@@ -15,7 +15,13 @@ COMMANDS: dict[str, list[tuple[str, str]]] = {
     "Start": [],
     "One stage": [],
     "Logs": [],
-    "Policies": [],
+    "Policies": [
+        ("registry:policies", "List the versions and the history of verdicts."),
+        ("registry:rollback", "Make an earlier version the champion again."),
+        ("registry:hold", "Put promotions on hold."),
+        ("registry:release", "Allow promotions again."),
+        ("registry:export", "Write the champion as one ONNX file that needs no rlpipe."),
+    ],
     "The store": [],
     "Operate": [],
 }

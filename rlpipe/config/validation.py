@@ -1,6 +1,6 @@
 """The `validation`, `gate` and `export` sections."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, JsonValue, model_validator
 
@@ -41,8 +41,8 @@ class ValidationSettings(Settings):
 
     episodes: PositiveCount = 100
     """Episodes that a policy plays in each round."""
-    info: tuple[str, ...] = ()
-    """Keys of the environment's `info` to report, such as `is_success` or `cost`."""
+    info: dict[str, Literal["last", "sum"]] = {}
+    """`info` keys to report, by episode's `last` value or `sum`: `{success: last, cost: sum}`."""
     scenarios: dict[str, ScenarioSettings] = {}
     """Variants of the environment, by name."""
     reference: Span | None = None
@@ -77,7 +77,7 @@ class GateSettings(Settings):
     min_worst_tenth: Number | None = None
     """The mean return that the worst tenth of its episodes must reach."""
     info: dict[str, Limits] = {}
-    """Limits on the means of `info` values, such as `{cost: {max: 5}}`."""
+    """Limits on the means of the keys in `validation.info`, such as `{cost: {max: 5}}`."""
     min_improvement: NonNegative = 0.0
     """By how much a candidate must be shown to beat the champion."""
     confidence: Annotated[Number, Field(ge=0.5, le=0.999)] = 0.95

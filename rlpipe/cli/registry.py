@@ -1,0 +1,130 @@
+"""The commands on a pipeline's versions: `policies`, `rollback`, `hold`, `release`, `export`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Parameter
+
+from rlpipe.cli.options import Json, Overrides, Pipeline, open_run
+from rlpipe.cli.reply import Reply, reply, table
+from rlpipe.errors import InputError
+from rlpipe.validation.wording import number
+
+if TYPE_CHECKING:
+    from rlpipe.store.registry import Registry
+    from rlpipe.store.registry_records import Entry, Ledger, Version
+
+Reason = Annotated[str, Parameter(help="Why, for the history.", show_default=False)]
+_HISTORY_SHOWN = 10
+_WHEN = "%Y-%m-%d %H:%M"
+
+
+def policies(pipeline: Pipeline, *, overrides: Overrides = (), json: Json = False) -> Reply:
+    registry = _open(pipeline, overrides)
+    ledger = registry.read()
+    data = {
+        "champion": ledger.champion,
+        "on_hold": ledger.hold is not None,
+        "versions": [
+            {"version": version.number, "state": _state(version, ledger)}
+            | version.model_dump(exclude={"number"})
+            | {"policy": registry.location_of(version)}
+            for version in ledger.versions
+        ],
+        "history": ledger.history,
+    }
+    if not ledger.history:
+        return reply(json, data, f"No policy of {registry.name!r} has been judged yet.")
+    versions = table(
+        ["version", "state", "promoted (UTC)", "score", "from"],
+        (
+            (
+                version.number,
+                _state(version, ledger),
+                f"{version.at:{_WHEN}}",
+                number(version.score) + ("" if version.method == "rollout" else " (estimate)"),
+                version.origin or "outside the store",
+            )
+            for version in ledger.versions
+        ),
+    )
+    shown = ledger.history[-_HISTORY_SHOWN:]
+    lines = [f"{entry.at:{_WHEN}}  {entry.reason}" for entry in shown]
+    if earlier := len(ledger.history) - len(shown):
+        lines.insert(0, f"({earlier} earlier entries are in --json.)")
+    if ledger.hold:
+        lines += ["", "Promotions are on hold until `rlpipe release`."]
+    return reply(json, data, versions if ledger.versions else "No version yet.", "", *lines)
+
+
+def rollback(
+    pipeline: Pipeline,
+    *,
+    to: Annotated[
+        int | None,
+        Parameter(help="The version to restore. Default: the one the champion replaced."),
+    ] = None,
+    reason: Reason = "",
+    overrides: Overrides = (),
+    json: Json = False,
+) -> Reply:
+    registry = _open(pipeline, overrides)
+    entry = registry.rollback(to, reason)
+    restored = registry.version(entry.champion)
+    data = {"version": restored.number, "policy": restored.policy, "reason": entry.reason}
+    return reply(json, data, entry.reason)
+
+
+def hold(
+    pipeline: Pipeline, *, reason: Reason = "", overrides: Overrides = (), json: Json = False
+) -> Reply:
+    return _switched(_open(pipeline, overrides).set_hold(True, reason), json)
+
+
+def release(
+    pipeline: Pipeline, *, reason: Reason = "", overrides: Overrides = (), json: Json = False
+) -> Reply:
+    return _switched(_open(pipeline, overrides).set_hold(False, reason), json)
+
+
+def export(
+    pipeline: Pipeline,
+    *,
+    out: Annotated[Path, Parameter(help="The ONNX file to write.")] = Path("policy.onnx"),
+    version: Annotated[int | None, Parameter(help="Default: the champion.")] = None,
+    overrides: Overrides = (),
+    json: Json = False,
+) -> Reply:
+    chosen = _open(pipeline, overrides).version(version)
+    out = out.expanduser().absolute()
+    if out.is_dir():
+        raise InputError(f"{out} is a folder. Give --out a file, such as {out / 'policy.onnx'}.")
+
+    from rlpipe.policy.export import to_onnx
+    from rlpipe.store.disk import write_whole
+
+    content = to_onnx(chosen.policy)
+    try:
+        write_whole(out, content)
+    except OSError as error:
+        raise InputError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
+    data = {"path": out, "version": chosen.number}
+    return reply(json, data, f"Version {chosen.number} is exported to {out}.")
+
+
+def _open(pipeline: str, overrides: Overrides) -> "Registry":
+    run = open_run(pipeline, overrides)
+
+    from rlpipe.stages.promote import registry_of
+
+    return registry_of(run)
+
+
+def _state(version: "Version", ledger: "Ledger") -> str:
+    if version.number == ledger.champion:
+        return "champion"
+    return "rolled back" if version.rolled_back else "replaced"
+
+
+def _switched(entry: "Entry", json: bool) -> Reply:
+    return reply(json, {"on_hold": entry.event == "hold", "reason": entry.reason}, entry.reason)

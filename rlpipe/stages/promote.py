@@ -1,0 +1,188 @@
+"""The promote stage: a transaction on the registry that records a verdict and acts on it."""
+
+import logging
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import Field
+
+from rlpipe.stages.base import Run, StageResult
+from rlpipe.stages.validate import Trial, ValidationResult, task_of, validate_against
+from rlpipe.store.documents import DamagedError
+from rlpipe.store.registry import Registry
+from rlpipe.store.registry_records import Check, Entry, Event, Ledger, Verdict, Version
+from rlpipe.validation.gate import judge
+
+logger = logging.getLogger(__name__)
+
+
+class PromotionResult(StageResult):
+    """`path` is the pipeline's folder in the store. `reused`: the verdict was on record."""
+
+    promoted: bool
+    outcome: Event
+    """`promoted`, `refused`, `held` or `awaiting_approval`."""
+    reason: str
+    version: int | None
+    policy: str | None
+    candidate: str
+    checks: list[Check]
+    unseen_failure_rate: float | None
+    validation: ValidationResult = Field(exclude=True, repr=False)
+    """What the verdict rests on: the one given, unless the champion changed meanwhile."""
+
+
+def promote(run: Run, validation: ValidationResult, approve: bool = False) -> PromotionResult:
+    started, registry = time.monotonic(), registry_of(run)
+    trial = Trial(run, validation.dataset, validation.candidates)
+    entry: Entry | None = None
+    reused = False
+
+    def record(ledger: Ledger) -> None:
+        nonlocal entry, reused
+        entry = _recorded(trial, validation, ledger) or _decide(trial, validation, ledger, approve)
+        reused = entry is not None and _on_record(entry, ledger)
+        if entry is not None and not reused:
+            if entry.event == "promoted":
+                ledger.versions.append(_version(run, validation, ledger))
+            ledger.history.append(entry)
+
+    while True:
+        ledger = registry.change(record, validation.candidates[validation.candidate].path)
+        champion = ledger.reigning
+        if entry is not None:
+            break
+        logger.info("The champion changed since validation, so the new one plays the same cases.")
+        validation = validate_against(trial, champion)
+    assert entry.verdict is not None
+    return PromotionResult(
+        path=registry.location,
+        reused=reused,
+        seconds=time.monotonic() - started,
+        promoted=entry.event == "promoted",
+        outcome=entry.event,
+        reason=entry.reason,
+        version=ledger.champion,
+        policy=None if champion is None else str(registry.policy(champion)),
+        candidate=validation.candidate,
+        checks=entry.verdict.checks,
+        unseen_failure_rate=entry.verdict.unseen_failure_rate,
+        validation=validation,
+    )
+
+
+def registry_of(run: Run) -> Registry:
+    """The pipeline's registry, which exports each champion if the pipeline asks."""
+    return Registry(run.store, run.settings.name, None)
+
+
+def _export(policy: Path) -> bytes:
+    from rlpipe.policy.export import to_onnx
+
+    return to_onnx(policy)
+
+
+def _verdict(trial: Trial, validation: ValidationResult) -> Verdict:
+    return Verdict(
+        candidate=validation.candidate,
+        weights=validation.candidates[validation.candidate].content,
+        validation=validation.artifact.reference,
+        trial=trial.identity,
+        terms=trial.terms,
+        against=validation.champion_version,
+    )
+
+
+def _recorded(trial: Trial, validation: ValidationResult, ledger: Ledger) -> Entry | None:
+    """The verdict that follows from the history alone, if one does."""
+    verdict = _verdict(trial, validation)
+
+    def refusal(because: str) -> Entry:
+        reason = f"The {verdict.candidate} policy is not promoted, as {because}."
+        return Entry(event="refused", reason=reason, champion=ledger.champion, verdict=verdict)
+
+    earlier = next(
+        (
+            (entry, past)
+            for entry, past in ledger.verdicts()
+            if (past.weights, past.terms) == (verdict.weights, verdict.terms)
+            and ledger.stands(entry)
+        ),
+        None,
+    )
+    own = [version for version in ledger.versions if version.weights == verdict.weights]
+    if any(version.number == ledger.champion for version in own):
+        if earlier and earlier[0].event == "promoted" and earlier[1].trial == verdict.trial:
+            return earlier[0]
+        return refusal(f"it is the champion already (version {ledger.champion})")
+    for version in own:
+        if version.rolled_back:
+            return refusal(f"these weights were version {version.number}, which was rolled back")
+    if earlier and earlier[0].event == "promoted":
+        return refusal(f"it was version {earlier[0].champion}, which has since been replaced")
+    return earlier[0] if earlier else None
+
+
+def _decide(
+    trial: Trial, validation: ValidationResult, ledger: Ledger, approve: bool
+) -> Entry | None:
+    """A new verdict, or None if the champion that was compared is the champion no longer."""
+    if validation.champion_version != ledger.champion:
+        return None
+    gate, evidence = trial.run.settings.gate, validation.evidence()
+    judgement = judge(evidence, gate, trial.floors)
+    event: Event
+    if not judgement.passed:
+        event, state = "refused", "is not promoted"
+    elif ledger.hold is not None:
+        event, state = "held", "waits for the hold on promotions to be released"
+    elif evidence.estimated and not (approve or gate.promote_on_estimate):
+        event, state = "awaiting_approval", "waits for `rlpipe promote --approve`"
+    else:
+        event, state = "promoted", f"is promoted to version {len(ledger.versions) + 1}"
+    verdict = _verdict(trial, validation)
+    verdict.final = event in ("promoted", "refused")
+    verdict.checks = judgement.checks
+    verdict.unseen_failure_rate = judgement.unseen_failure_rate
+    return Entry(
+        event=event,
+        reason=f"The {verdict.candidate} policy {state}: {judgement.because}.",
+        champion=len(ledger.versions) + 1 if event == "promoted" else ledger.champion,
+        verdict=verdict,
+    )
+
+
+def _on_record(entry: Entry, ledger: Ledger) -> bool:
+    return any(
+        (past.event, past.reason, past.verdict) == (entry.event, entry.reason, entry.verdict)
+        for past in ledger.history
+    )
+
+
+def _version(run: Run, validation: ValidationResult, ledger: Ledger) -> Version:
+    policy = validation.candidates[validation.candidate]
+    lineage = [validation.artifact.reference]
+    waiting = [
+        reference for reference in (policy.origin, validation.dataset.reference) if reference
+    ]
+    while waiting:
+        reference = waiting.pop(0)
+        if reference not in lineage:
+            lineage.append(reference)
+            with suppress(DamagedError):  # Its own ancestors are then unknown.
+                manifest = run.store.manifest(reference)
+                waiting += manifest.parents.values() if manifest else ()
+    return Version(
+        number=len(ledger.versions) + 1,
+        candidate=validation.candidate,
+        weights=policy.content,
+        replaces=ledger.champion,
+        method=validation.method,
+        score=validation.scores[validation.candidate].mean,
+        task=task_of(run.settings),
+        holdout=run.settings.holdout,
+        origin=policy.origin,
+        dataset=validation.dataset.reference,
+        lineage=lineage,
+    )

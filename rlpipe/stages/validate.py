@@ -1,0 +1,289 @@
+"""The validate stage: score the candidates and the champion on the same fresh cases."""
+
+import re
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field
+
+from rlpipe.config.pipeline import PipelineSettings
+from rlpipe.data.dataset import Dataset
+from rlpipe.envs.identity import env_identity
+from rlpipe.errors import InputError
+from rlpipe.policy.header import read_header
+from rlpipe.stages.base import ArtifactResult, PolicyRef, Run
+from rlpipe.store.artifact import Artifact, Recipe
+from rlpipe.store.documents import decode, digest_of, encode
+from rlpipe.store.registry import Registry
+from rlpipe.store.registry_records import Ledger, Version
+from rlpipe.store.store import Workspace
+from rlpipe.validation import statistics
+from rlpipe.validation.evidence import CHAMPION, Evidence, Method
+from rlpipe.validation.reference import normalise, reference_returns
+from rlpipe.validation.rollouts import Rollouts, variant_of
+from rlpipe.validation.statistics import Interval, Score
+from rlpipe.validation.trial import Evaluator, hold_trial
+
+_EVIDENCE = "evidence.json"
+_PRECEDENCE = ("pretrained", "finetuned")
+Purpose = Literal["gate", "sweep"]
+"""A sweep ranks its members with no champion, on cases that the gate never uses."""
+
+
+class ValidationResult(ArtifactResult):
+    method: Method
+    candidate: str
+    """The policy that goes before the gate."""
+    scores: dict[str, Score]
+    differences: dict[str, Interval]
+    """The candidate's paired lead over each other policy."""
+    scenarios: dict[str, dict[str, Score]]
+    log: Interval | None
+    """For estimates: the log's own discounted return from the same first states."""
+    diagnostics: dict[str, dict[str, float]]
+    doubts: list[str]
+    """Why an estimate cannot be trusted."""
+    champion_version: int | None
+    dataset: Artifact = Field(exclude=True, repr=False)
+    candidates: dict[str, PolicyRef] = Field(exclude=True, repr=False)
+
+    def evidence(self) -> Evidence:
+        file = self.artifact.path / _EVIDENCE
+        return decode(Evidence, file.read_bytes(), str(file))
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Some candidates, and the terms on which a pipeline measures and judges them."""
+
+    run: Run
+    dataset: Artifact
+    candidates: Mapping[str, PolicyRef]
+    purpose: Purpose = "gate"
+
+    @property
+    def contents(self) -> dict[str, str]:
+        return {name: policy.content for name, policy in self.candidates.items()}
+
+    @property
+    def protocol(self) -> dict[str, Any]:
+        """Everything but the policies that decides the scores."""
+        settings, validation = self.run.settings, self.run.settings.validation
+        if settings.env is None:
+            return {
+                "dataset": self.dataset.content,
+                "gamma": settings.gamma,
+                "holdout": validation.holdout,
+                "fqe": validation.fqe.as_json(),
+            }
+        return {
+            "env": env_identity(settings.env),
+            "episodes": validation.episodes,
+            "scenarios": {name: each.kwargs for name, each in validation.scenarios.items()},
+        }
+
+    @property
+    def floors(self) -> dict[str, float]:
+        scenarios = self.run.settings.validation.scenarios.items()
+        return {name: each.min_return for name, each in scenarios if each.min_return is not None}
+
+    @property
+    def identity(self) -> str:
+        return digest_of([self.contents, self.protocol])[:20]
+
+    @property
+    def terms(self) -> str:
+        # Without defaults, so that a new setting in a later release reopens no verdict.
+        gate = self.run.settings.gate.model_dump(
+            mode="json", exclude_defaults=True, exclude={"promote_on_estimate"}
+        )
+        return digest_of([gate, self.floors, self.protocol])[:20]
+
+    def rival(self, ledger: Ledger) -> Version | None:
+        """The champion, or the one of the time if these candidates have had their verdict."""
+        if self.purpose != "gate":
+            return None
+        number, identity, terms = ledger.champion, self.identity, self.terms
+        for entry, verdict in ledger.verdicts():
+            reigns = entry.event == "promoted" and entry.champion == ledger.champion
+            binds = verdict.terms == terms and ledger.stands(entry)
+            if verdict.trial == identity and (reigns or binds):
+                number = verdict.against
+                break
+        return None if number is None else ledger.version(number)
+
+    def recipe(self, rival: Version | None) -> Recipe:
+        origins = {name: each.origin for name, each in self.candidates.items() if each.origin}
+        return Recipe(
+            "validate",
+            self.protocol | {"info": self.run.settings.validation.info, "purpose": self.purpose},
+            self.contents | ({CHAMPION: rival.weights} if rival else {}),
+            {"dataset": self.dataset.reference, **origins},
+        )
+
+
+def validate(
+    run: Run, dataset: Artifact, candidates: dict[str, PolicyRef], *, purpose: Purpose = "gate"
+) -> ValidationResult:
+    _check_limits(run.settings)
+    trial = Trial(run, dataset, candidates, purpose)
+    return validate_against(trial, trial.rival(_registry(run).read()))
+
+
+def find(run: Run, dataset: Artifact, candidates: dict[str, PolicyRef]) -> ValidationResult | None:
+    _check_limits(run.settings)
+    started, trial = time.monotonic(), Trial(run, dataset, candidates)
+    rival = trial.rival(_registry(run).read())
+    artifact = run.store.find(trial.recipe(rival))
+    return None if artifact is None else _result(trial, rival, artifact, True, started)
+
+
+def validate_against(trial: Trial, rival: Version | None) -> ValidationResult:
+    started, run = time.monotonic(), trial.run
+
+    def make(workspace: Workspace) -> dict[str, Any]:
+        champion = None if rival is None else _same_task(run, trial.dataset, rival)
+        # Equal weights under two names get one path, and so are played once.
+        paths = {policy.content: policy.path for policy in trial.candidates.values()}
+        if rival is not None and champion is not None:
+            paths[rival.weights] = champion
+        names = sorted(trial.candidates, key=_PRECEDENCE.index)
+        candidates = {name: paths[trial.candidates[name].content] for name in names}
+        for name, path in candidates.items():
+            if problem := _misfit(path, f"the {name} policy", trial.dataset):
+                raise InputError(f"The {name} policy does not fit this pipeline: {problem}.")
+        evidence = hold_trial(_evaluator(trial), candidates, champion, run.progress)
+        (workspace.out / _EVIDENCE).write_bytes(encode(evidence, indent=None))
+        return _summary(evidence)
+
+    artifact, reused = run.store.build(trial.recipe(rival), make)
+    return _result(trial, rival, artifact, reused, started)
+
+
+def check(run: Run, dataset: Artifact) -> None:
+    """Raise now what validation would raise after hours of training."""
+    settings, ledger = run.settings, _registry(run).read()
+    _check_limits(settings)
+    if champion := ledger.reigning:
+        _same_task(run, dataset, champion)
+    if settings.env is not None:
+        from rlpipe.envs.make import describe_env
+
+        for name, scenario in settings.validation.scenarios.items():
+            try:
+                describe_env(variant_of(settings.env, scenario))
+            except InputError as error:
+                raise InputError(f"validation.scenarios.{name}: {error}") from None
+
+
+def simulator_episodes(run: Run, candidates: int) -> int:
+    """How many episodes validation plays at most, for so many candidates."""
+    if run.settings.env is None:
+        return 0
+    validation, rivals = run.settings.validation, int(_registry(run).read().champion is not None)
+    samples = (candidates if candidates > 1 else 0) + candidates + rivals
+    return validation.episodes * (samples + (len(validation.scenarios) + rivals) * (1 + rivals))
+
+
+def task_of(settings: PipelineSettings) -> str | None:
+    """A Gymnasium id without its module and version."""
+    if settings.env is None or settings.env.id is None:
+        return None
+    return re.sub(r"^.*:|-v\d+$", "", settings.env.id)
+
+
+def _registry(run: Run) -> Registry:
+    return Registry(run.store, run.settings.name)
+
+
+def _check_limits(settings: PipelineSettings) -> None:
+    for key in settings.gate.info:
+        if key not in settings.validation.info:
+            raise InputError(
+                f"gate.info.{key} limits a value that is not measured. Add `{key}: last` or "
+                f"`{key}: sum` to validation.info."
+            )
+
+
+def _evaluator(trial: Trial) -> Evaluator:
+    settings = trial.run.settings
+    source = digest_of([trial.purpose, sorted(set(trial.contents.values()))])
+    validation = settings.validation
+    if settings.env is None:
+        from rlpipe.validation.estimates import Estimates
+
+        log = Dataset(trial.dataset.path)
+        return Estimates(log, settings.gamma, validation.holdout, validation.fqe, source)
+    return Rollouts(
+        settings.env, validation.scenarios, validation.episodes, validation.info, source
+    )
+
+
+def _misfit(policy: Path, label: str, dataset: Artifact) -> str | None:
+    return read_header(policy).spaces.mismatch(Dataset(dataset.path).spaces, label, "the log")
+
+
+def _same_task(run: Run, dataset: Artifact, champion: Version) -> Path:
+    """The champion's checkpoint, if it does this pipeline's task."""
+    policy, task = _registry(run).policy(champion), task_of(run.settings)
+    problem = _misfit(policy, "the champion", dataset)
+    if task and champion.task and task != champion.task:
+        problem = f"it was validated on {champion.task}, and this pipeline runs {task}"
+    if problem:
+        raise InputError(
+            f"The champion of {run.settings.name!r} (version {champion.number}) is from another "
+            f"task: {problem}. Give this pipeline a `name` of its own."
+        )
+    return policy
+
+
+def _summary(evidence: Evidence) -> dict[str, Any]:
+    own = evidence.test[evidence.candidate]
+    leads = {
+        name: statistics.difference(own, sample)
+        for name, sample in evidence.test.items()
+        if name != evidence.candidate
+    }
+    return {
+        "method": evidence.method,
+        "candidate": evidence.candidate,
+        "scores": {
+            name: statistics.summarise(sample).model_dump()
+            for name, sample in evidence.test.items()
+        },
+        "differences": {
+            name: statistics.mean_interval(lead.values, lead.error).model_dump()
+            for name, lead in leads.items()
+        },
+        "scenarios": {
+            scenario: {name: statistics.summarise(each).model_dump() for name, each in own.items()}
+            for scenario, own in evidence.scenarios.items()
+        },
+        "log": statistics.mean_interval(evidence.logged).model_dump() if evidence.logged else None,
+        "diagnostics": {
+            name: each.diagnostics for name, each in evidence.test.items() if each.diagnostics
+        },
+        "doubts": evidence.doubts,
+    }
+
+
+def _result(
+    trial: Trial, rival: Version | None, artifact: Artifact, reused: bool, started: float
+) -> ValidationResult:
+    result = ValidationResult(
+        path=str(artifact.path),
+        reused=reused,
+        seconds=time.monotonic() - started,
+        artifact=artifact,
+        champion_version=None if rival is None else rival.number,
+        dataset=trial.dataset,
+        candidates=dict(trial.candidates),
+        **artifact.manifest.summary,
+    )
+    if reference := reference_returns(trial.run.settings):
+        for score in result.scores.values():
+            score.normalized = normalise(score, reference)
+    return result

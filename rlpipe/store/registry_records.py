@@ -1,0 +1,116 @@
+"""What the registry holds: numbered versions, and the history of every decision."""
+
+from datetime import UTC, datetime
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from rlpipe.store.documents import Document
+
+Outcome = Literal["promoted", "refused", "held", "awaiting_approval"]
+Event = Outcome | Literal["rollback", "hold", "release"]
+
+
+def _now() -> datetime:
+    return datetime.now(UTC).replace(microsecond=0)
+
+
+class Check(BaseModel):
+    name: str
+    passed: bool
+    finding: str
+
+
+class Verdict(BaseModel):
+    candidate: str
+    weights: str
+    """The candidate's SHA-256."""
+    validation: str
+    trial: str
+    """A digest of all the candidates and of how they were measured."""
+    terms: str
+    """A digest of the gate and of how the candidates were measured."""
+    against: int | None
+    """The version that was the champion."""
+    final: bool = False
+    """The gate decided, so these weights are not judged on these terms again."""
+    checks: list[Check] = []
+    unseen_failure_rate: float | None = None
+
+
+class Entry(BaseModel):
+    at: datetime = Field(default_factory=_now)
+    event: Event
+    reason: str
+    champion: int | None
+    """The champion's version afterwards."""
+    verdict: Verdict | None = None
+
+
+class Version(BaseModel):
+    number: int
+    at: datetime = Field(default_factory=_now)
+    candidate: str
+    weights: str
+    """The checkpoint's SHA-256."""
+    onnx: str | None = None
+    """The SHA-256 of its export, once there is one."""
+    replaces: int | None
+    rolled_back: bool = False
+    method: str
+    score: float
+    task: str | None
+    """The environment's name without its version, where it has one."""
+    holdout: float
+    """The share of its log that training did not see."""
+    origin: str | None
+    """The artifact that held the checkpoint, unless it came from outside the store."""
+    dataset: str
+    lineage: list[str]
+    """Every artifact that led to it, its validation first."""
+
+    @property
+    def checksums(self) -> dict[str, str]:
+        return {"policy": self.weights} | ({"onnx": self.onnx} if self.onnx else {})
+
+    @property
+    def files(self) -> dict[str, str]:
+        """Relative to the pipeline's folder. No two sets of weights ever share a name."""
+        names = {"policy": "policy.safetensors", "onnx": "policy.onnx"}
+        folder = f"versions/{self.number}-{self.weights[:12]}"
+        return {kind: f"{folder}/{names[kind]}" for kind in self.checksums}
+
+
+class Ledger(Document):
+    versions: list[Version] = []
+    history: list[Entry] = []
+
+    @property
+    def champion(self) -> int | None:
+        return self.history[-1].champion if self.history else None
+
+    @property
+    def reigning(self) -> Version | None:
+        return None if self.champion is None else self.version(self.champion)
+
+    @property
+    def hold(self) -> Entry | None:
+        """The entry that put promotions on hold, while they are."""
+        switches = [entry for entry in self.history if entry.event in ("hold", "release")]
+        return switches[-1] if switches and switches[-1].event == "hold" else None
+
+    def version(self, number: int) -> Version:
+        return self.versions[number - 1]
+
+    def verdicts(self) -> list[tuple[Entry, Verdict]]:
+        """Newest first."""
+        return [(entry, entry.verdict) for entry in reversed(self.history) if entry.verdict]
+
+    def stands(self, entry: Entry) -> bool:
+        """Whether a verdict still binds. Losing to a version since rolled back does not."""
+        verdict = entry.verdict
+        if verdict is None or not verdict.final:
+            return False
+        if entry.event == "promoted" or verdict.against is None:
+            return True
+        return not self.version(verdict.against).rolled_back
