@@ -1,1 +1,1 @@
-"""A file for each algorithm: its loss, beside its equations, and its trainer factory."""
+"""A file for each algorithm, named as in the settings: its loss and its `make_trainer`."""

@@ -1,19 +1,19 @@
 """The whole pipeline file."""
 
-from typing import Annotated
+from typing import Annotated, Any, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
+from rlpipe.config.algorithms import FinetuneSAC, FinetuneSettings, PretrainIQL, PretrainSettings
 from rlpipe.config.base import Count, Number, Settings
 from rlpipe.config.data import DataSettings
 from rlpipe.config.env import EnvSettings
-from rlpipe.config.finetune import FinetuneSettings
 from rlpipe.config.network import NetworkSettings
-from rlpipe.config.pretrain import PretrainSettings
+from rlpipe.config.recipes import RecipeName, with_recipe
 from rlpipe.config.retrain import RetrainSettings
 from rlpipe.config.runtime import RuntimeSettings
 from rlpipe.config.sweep import SweepSettings
-from rlpipe.config.validation import GateSettings, ValidationSettings
+from rlpipe.config.validation import ExportSettings, GateSettings, ValidationSettings
 
 
 class PipelineSettings(Settings):
@@ -30,15 +30,36 @@ class PipelineSettings(Settings):
     env: EnvSettings | None = None
     """Without it there is no fine-tuning, and validation estimates returns from the log."""
     data: DataSettings
+    recipe: RecipeName = "guarded"
+    """A named set of training settings. What the file itself says is laid over them."""
     network: NetworkSettings = NetworkSettings()
-    pretrain: PretrainSettings = PretrainSettings()
-    finetune: FinetuneSettings | None = FinetuneSettings()
+    pretrain: PretrainSettings | None = PretrainIQL()
+    """`null` trains online from nothing."""
+    finetune: FinetuneSettings | None = FinetuneSAC()
     """`null` skips the stage."""
     validation: ValidationSettings = ValidationSettings()
     gate: GateSettings = GateSettings()
+    export: ExportSettings = ExportSettings()
     runtime: RuntimeSettings = RuntimeSettings()
     retrain: RetrainSettings = RetrainSettings()
     sweep: SweepSettings = SweepSettings()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand_recipe(cls, document: Any) -> Any:
+        return with_recipe(document) if isinstance(document, dict) else document
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        env, finetune = self.env, self.finetune
+        if self.pretrain is None and not (env and finetune):
+            raise ValueError("without pretraining, `env` and `finetune` are needed")
+        if env and finetune and finetune.envs > 1:
+            if env.real:
+                raise ValueError("`finetune.envs` must be 1, since `env.real` is set")
+            if env.subprocesses == "auto":
+                object.__setattr__(self, "env", env.model_copy(update={"subprocesses": True}))
+        return self
 
     @property
     def holdout(self) -> float:

@@ -43,11 +43,6 @@ class Played:
             self.info_sum[key] = self.info_sum.get(key, 0.0) + value
 
 
-def reset_seed(seed: int) -> int:
-    """Many simulators pass their seed to code that takes no more than 31 bits."""
-    return seed % 2**31
-
-
 def play(
     policy: Acts,
     env: EnvSettings,
@@ -76,7 +71,7 @@ def play_in(
     while waiting or playing:
         if idle and waiting:
             begun = {idle.pop(): waiting.pop() for _ in range(min(len(idle), len(waiting)))}
-            firsts = pool.reset({copy: reset_seed(seeds[index]) for copy, index in begun.items()})
+            firsts = pool.reset({copy: seeds[index] for copy, index in begun.items()})
             observations |= {copy: first.observation for copy, first in firsts.items()}
             playing |= begun
         actions = policy(np.stack([observations[copy] for copy in playing]))

@@ -1,6 +1,7 @@
 """Everything that a checkpoint holds, and its one file."""
 
 import copy
+from itertools import pairwise
 from pathlib import Path
 from typing import TypeVar
 
@@ -40,11 +41,10 @@ class Agent(nn.Module):
         for network in (self.critics, self.target_critics, self.value):
             network.body.layer(-1)[1].fill_(level)
 
-    def to_bytes(self, actor: Actor) -> bytes:
-        """The checkpoint file, with `actor` as its policy."""
-        weights = self.state_dict() | actor.state_dict(prefix="actor.")
-        tensors = {name: tensor.cpu().contiguous() for name, tensor in weights.items()}
-        return save(tensors, metadata={METADATA_KEY: self.header.model_dump_json()})
+
+def save_agent(path: Path, header: Header, weights: dict[str, torch.Tensor]) -> None:
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in weights.items()}
+    path.write_bytes(save(tensors, metadata={METADATA_KEY: header.model_dump_json()}))
 
 
 def load_agent(path: str | Path) -> Agent:
@@ -53,11 +53,18 @@ def load_agent(path: str | Path) -> Agent:
     header = read_header(file)
     try:
         weights = load_file(file)
-        with torch.device("meta"):  # a header's sizes are checked before they take memory
-            Agent(header).load_state_dict(weights, assign=True)
+        _check_size(header, weights)
         with torch.random.fork_rng(devices=[]):
             agent = Agent(header)
         agent.load_state_dict(weights)
     except (SafetensorError, RuntimeError) as error:
         raise InputError(f"{file} is damaged: {error}") from None
     return agent
+
+
+def _check_size(header: Header, weights: dict[str, torch.Tensor]) -> None:
+    """A header must not make us allocate far more than its file holds."""
+    widths = [header.spaces.observation.size, *header.network.hidden]
+    least = header.network.critics * sum(a * b for a, b in pairwise(widths))
+    if max(least, header.spaces.action.size) > sum(map(torch.numel, weights.values())):
+        raise RuntimeError("its header describes larger networks than it holds")

@@ -12,7 +12,7 @@ Affine = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class StackedMLP(nn.Module):
-    """Inputs are `(rows, inputs)`, which all members share. Outputs are `(members, rows, outputs)`."""
+    """From `(rows, inputs)`, which all members share, to `(members, rows, outputs)`."""
 
     def __init__(
         self, members: int, inputs: int, hidden: Sequence[int], outputs: int, layer_norm: bool

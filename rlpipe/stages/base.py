@@ -11,6 +11,8 @@ from rlpipe.progress import Progress, silent
 from rlpipe.store.artifact import Artifact, checksum
 from rlpipe.store.store import Store
 
+BEST_POLICY_FILE = "best.safetensors"
+
 
 @dataclass(frozen=True)
 class Run:
@@ -58,6 +60,8 @@ class TrainingResult(ArtifactResult):
     curve: list[tuple[int, float]]
     resumed_from: int | None
     warnings: list[str]
+    runtime: dict[str, str | int | bool]
+    """What each `auto` under `runtime` became."""
 
     @property
     def checkpoint(self) -> PolicyRef:

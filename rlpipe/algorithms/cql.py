@@ -1,0 +1,66 @@
+"""Conservative Q-learning (Kumar and others, 2020), and Cal-QL (Nakamoto and others, 2023)."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from rlpipe.config.algorithms import FinetuneCQL, PretrainCQL
+from rlpipe.policy.networks import draw
+from rlpipe.training.batch import Batch
+from rlpipe.training.job import Job, assemble
+from rlpipe.training.loss import Terms, bellman_error
+from rlpipe.training.soft_actor import SoftActorLoss
+from rlpipe.training.trainer import Trainer
+
+
+class CQLLoss(SoftActorLoss):
+    def __init__(self, job: Job[PretrainCQL | FinetuneCQL]) -> None:
+        super().__init__(job.agent, job.settings, job.settings.target_rate)
+        self.settings = job.settings
+
+    def forward(self, batch: Batch, with_actor: bool) -> Terms:
+        agent, settings, state = self.agent, self.settings, batch.observation
+        here = agent.actor(state)
+        with torch.no_grad():
+            there = agent.actor(batch.next_observation)
+            # N actions each from the uniform density, π(·|s) and π(·|s′), with their log q.
+            uniform = state.new_empty(settings.samples, *batch.action.shape).uniform_(-1, 1)
+            log_uniform = uniform.new_full(uniform.shape[:2], -math.log(2) * uniform.shape[2])
+            now, log_now = self._draw_many(*here)
+            later, log_later = self._draw_many(*there)
+            if settings.max_backup:
+                next_value = self._best_of(batch.next_observation, later)
+            else:
+                next_value = self.soft_value(batch.next_observation, *there)
+
+        # All of them are scored at s, in one pass with the logged action.
+        actions = torch.cat([batch.action[None], uniform, now, later])
+        values = agent.critics(state.repeat(len(actions), 1), actions.flatten(0, 1))
+        q, drawn = values.unflatten(1, actions.shape[:2]).split([1, 3 * settings.samples], dim=1)
+        q = q.squeeze(1)
+        if settings.calibrated:
+            # Q(s,a_j) becomes max(Q(s,a_j), G(s)) for the policy's actions.
+            random, chosen = drawn.tensor_split([settings.samples], dim=1)
+            drawn = torch.cat([random, chosen.maximum(batch.return_to_go)], dim=1)
+
+        # gap = Σ_i E[logsumexp_j(Q_i(s,a_j) − log q(a_j)) − Q_i(s,a)]
+        log_density = torch.cat([log_uniform, log_now, log_later])
+        gap = (torch.logsumexp(drawn - log_density, dim=1) - q).mean(1).sum()
+
+        # L_Q = Σ_i E[(Q_i(s,a) − r − γ V(s′))²] + w gap
+        loss_critics = bellman_error(q, batch, next_value) + settings.penalty * gap
+        terms = {"loss_critics": loss_critics, "gap": gap, "q": q.detach().mean()}
+        return terms | self.actor_terms(state, *here) if with_actor else terms
+
+    def _draw_many(self, mean: Tensor, log_std: Tensor) -> tuple[Tensor, Tensor]:
+        return draw(mean.expand(self.settings.samples, -1, -1), log_std)
+
+    def _best_of(self, state: Tensor, actions: Tensor) -> Tensor:
+        """max_j min_i Q̄_i(s,a_j)"""
+        values = self.least_target(state.repeat(len(actions), 1), actions.flatten(0, 1))
+        return values.view(actions.shape[:2]).amax(0)
+
+
+def make_trainer(job: Job[PretrainCQL | FinetuneCQL]) -> Trainer:
+    return assemble(job, CQLLoss(job), needs_returns=job.settings.calibrated)

@@ -1,0 +1,53 @@
+"""Implicit Q-learning (Kostrikov, Nair and Levine, 2021): values from logged actions alone."""
+
+import torch
+
+from rlpipe.config.algorithms import FinetuneIQL, PretrainIQL
+from rlpipe.training.batch import Batch
+from rlpipe.training.job import AnyJob, Job, assemble
+from rlpipe.training.loss import Loss, Terms, bellman_error
+from rlpipe.training.trainer import Trainer
+
+LARGEST_WEIGHT = 100.0
+
+
+class IQLLoss(Loss):
+    def __init__(self, job: AnyJob, expectile: float, beta: float) -> None:
+        super().__init__(job.agent)
+        self.expectile = expectile
+        self.beta = beta
+        self.learns("actor", self.agent.actor, "constant" if job.online else "cosine")
+        self.learns("value", self.agent.value)
+        self.learns_critics(job.settings.target_rate)
+
+    def forward(self, batch: Batch, with_actor: bool) -> Terms:
+        agent, state, action = self.agent, batch.observation, batch.action
+        with torch.no_grad():
+            target_q = agent.target_critics(state, action).amin(0)
+            next_value = agent.value(batch.next_observation)
+
+        # u = min_i Q̄_i(s,a) − V(s)
+        advantage = target_q - agent.value(state)
+        u = advantage.detach()
+
+        # L_V = E[|τ − 1(u < 0)| u²]
+        side = torch.where(u < 0, 1 - self.expectile, self.expectile)
+        loss_value = (side * advantage.square()).mean()
+
+        # L_π = −E[min(exp(β u), 100) log π(a|s)]
+        weight = torch.exp(self.beta * u).clamp_max(LARGEST_WEIGHT)
+        loss_actor = (-weight * agent.actor.imitation_log_prob(state, action)).mean()
+
+        # L_Q = Σ_i E[(Q_i(s,a) − r − γ V(s′))²]
+        loss_critics = bellman_error(agent.critics(state, action), batch, next_value)
+
+        return {
+            "loss_value": loss_value,
+            "loss_actor": loss_actor,
+            "loss_critics": loss_critics,
+            "q": target_q.mean(),
+        }
+
+
+def make_trainer(job: Job[PretrainIQL | FinetuneIQL]) -> Trainer:
+    return assemble(job, IQLLoss(job, job.settings.expectile, job.settings.beta))

@@ -1,0 +1,117 @@
+"""Each algorithm's own settings, and the sections that they make."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from rlpipe.config.base import Count, NonNegative, Number, Positive, PositiveCount, Settings
+from rlpipe.config.stage import OfflineSettings, OnlineSettings, Rate, StageSettings
+
+
+class IQLSettings(Settings):
+    expectile: Annotated[Number, Field(gt=0, lt=1)] = 0.7
+    """How optimistic V is about the logged actions: 0.5 is their mean, 1 their best."""
+    beta: NonNegative = 3.0
+    """How sharply the actor prefers actions with a high advantage. 0 clones them all."""
+
+
+class SoftActorSettings(Settings):
+    alpha: Positive = 0.01
+    """The entropy bonus's weight at the start. It is then tuned towards `target_entropy`."""
+    target_entropy: Number = -1.0
+    """For each action dimension."""
+    entropy_backup: bool = False
+    """Put the bonus into the critics' target too, which moves a pretrained critic's values."""
+    target_critics: PositiveCount | None = None
+    """The target takes the least of this many critics, drawn at random. All unless given."""
+    actor_critics: Literal["min", "mean"] = "min"
+    """How the actor combines the critics."""
+    actor_interval: PositiveCount = 1
+    """Updates of the critics for each one of the actor."""
+
+
+class CQLSettings(SoftActorSettings, StageSettings):
+    alpha: Positive = 0.1
+    """The entropy bonus's weight at the start. It is then tuned towards `target_entropy`."""
+    penalty: NonNegative = 1.0
+    """The weight of the term that pushes down the values of actions outside the log."""
+    samples: PositiveCount = 10
+    """Actions drawn for the penalty from each of its three sources."""
+    max_backup: bool = False
+    """The target takes the best of `samples` next actions."""
+    calibrated: bool = False
+    """Cal-QL: never push the policy's actions below the logged return-to-go."""
+
+    @property
+    def critic_rows(self) -> int:
+        return self.batch_size * (1 + 3 * self.samples)
+
+
+class GuardSettings(Settings):
+    """Keeps the actor within a radius of a proven policy. Collected returns steer the radius."""
+
+    radius: Positive = 0.05
+    """At the start: the root mean square distance, with actions scaled to [-1, 1]."""
+    loosen: Annotated[Number, Field(ge=1)] = 1.2
+    """The radius's factor after an episode whose return held or rose."""
+    tighten: Rate = 0.5
+    """Its factor after one whose return fell."""
+
+
+class PretrainIQL(IQLSettings, OfflineSettings):
+    """Implicit Q-learning."""
+
+    algorithm: Literal["iql"] = "iql"
+
+
+class PretrainCQL(CQLSettings, OfflineSettings):
+    """Conservative Q-learning."""
+
+    algorithm: Literal["cql"] = "cql"
+
+
+class PretrainBC(OfflineSettings):
+    """Behaviour cloning. Its critics learn the logged policy's values, for the handoff."""
+
+    algorithm: Literal["bc"] = "bc"
+
+
+class FinetuneSAC(SoftActorSettings, OnlineSettings):
+    """Soft actor-critic."""
+
+    algorithm: Literal["sac"] = "sac"
+    actor_interval: PositiveCount = 2
+    """Updates of the critics for each one of the actor."""
+    critic_warmup: Count = 1_000
+    """Updates in which only the critics learn."""
+    average_rate: Rate | None = 0.002
+    """The policy is a running average of the actor, at this rate. `null`: the actor itself."""
+    guard: GuardSettings | None = GuardSettings()
+    """`null` lets the actor go where it will."""
+
+
+class FinetuneIQL(IQLSettings, OnlineSettings):
+    """Implicit Q-learning, continued online."""
+
+    algorithm: Literal["iql"] = "iql"
+
+
+class FinetuneCQL(CQLSettings, OnlineSettings):
+    """Conservative Q-learning, continued online."""
+
+    algorithm: Literal["cql"] = "cql"
+
+
+def _algorithm_or(default: str) -> BeforeValidator:
+    def fill(section: Any) -> Any:
+        return {"algorithm": default, **section} if isinstance(section, dict) else section
+
+    return BeforeValidator(fill)
+
+
+PretrainSettings = Annotated[
+    PretrainIQL | PretrainCQL | PretrainBC, Field(discriminator="algorithm"), _algorithm_or("iql")
+]
+FinetuneSettings = Annotated[
+    FinetuneSAC | FinetuneIQL | FinetuneCQL, Field(discriminator="algorithm"), _algorithm_or("sac")
+]

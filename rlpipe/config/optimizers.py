@@ -1,0 +1,38 @@
+"""How each part of a learner is optimized. Descriptions only, so no state outlives a stage."""
+
+from typing import Literal
+
+from pydantic import JsonValue
+
+from rlpipe.config.base import Positive, Settings
+
+Shape = Literal["constant", "linear", "cosine"]
+
+
+class OptimizerSettings(Settings):
+    """One part's optimizer, which acts on that part's loss terms alone."""
+
+    name: Literal[
+        "Adadelta", "Adafactor", "Adagrad", "Adam", "Adamax", "AdamW", "ASGD", "NAdam", "RAdam",
+        "RMSprop", "Rprop", "SGD",
+    ] = "Adam"  # fmt: skip
+    """A class in `torch.optim`. LBFGS, SparseAdam and Muon do not fit these networks."""
+    learning_rate: Positive | None = None
+    """In place of the stage's `learning_rate`."""
+    schedule: Shape | None = None
+    """How the rate falls to zero. Constant unless given, but cosine for a pretrained actor."""
+    clip_norm: Positive | None = None
+    """The largest norm of the part's gradient."""
+    clip_value: Positive | None = None
+    """The largest size of any one entry of the gradient."""
+    options: dict[str, JsonValue] = {}
+    """Further arguments of the class, such as `weight_decay`."""
+
+
+class Optimizers(Settings):
+    """An optimizer for each part. Parts that the algorithm lacks are ignored."""
+
+    actor: OptimizerSettings = OptimizerSettings()
+    critics: OptimizerSettings = OptimizerSettings()
+    value: OptimizerSettings = OptimizerSettings()
+    temperature: OptimizerSettings = OptimizerSettings()

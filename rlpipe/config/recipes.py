@@ -1,0 +1,72 @@
+"""Named sets of settings. Whatever the pipeline file itself says is laid over them."""
+
+from typing import Any, Literal
+
+RecipeName = Literal["guarded", "sac", "iql", "cal_ql", "rlpd", "wsrl"]
+
+_UNGUARDED = {
+    "algorithm": "sac",
+    "guard": None,
+    "average_rate": None,
+    "critic_warmup": 0,
+    "n_step": 1,
+}
+_HALF_AND_HALF = {"offline_fraction": 0.5, "anneal": "constant"}
+_SLOW_ACTOR = {"actor": {"learning_rate": 1e-4}, "temperature": {"learning_rate": 1e-4}}
+_CAL_QL = {
+    "algorithm": "cql",
+    "calibrated": True,
+    "max_backup": True,
+    "n_step": 1,
+    "optimizers": _SLOW_ACTOR,
+}
+
+RECIPES: dict[str, dict[str, Any]] = {
+    "guarded": {},
+    "sac": {"finetune": {**_UNGUARDED, "alpha": 1.0, "entropy_backup": True, "actor_interval": 1}},
+    "iql": {"finetune": {"algorithm": "iql", **_HALF_AND_HALF}},
+    "cal_ql": {"pretrain": _CAL_QL, "finetune": {**_CAL_QL, **_HALF_AND_HALF}},
+    "rlpd": {
+        "network": {"critics": 10},
+        "pretrain": None,
+        "finetune": {
+            **_UNGUARDED,
+            **_HALF_AND_HALF,
+            "alpha": 1.0,
+            "entropy_backup": True,
+            "target_entropy": -0.5,
+            "target_critics": 2,
+            "actor_critics": "mean",
+            "updates_per_frame": 20,
+            "actor_interval": 20,
+            "random_frames": 5_000,
+            "learning_starts": 5_000,
+        },
+    },
+    "wsrl": {
+        "network": {"critics": 10},
+        "pretrain": {**_CAL_QL, "target_critics": 2},
+        "finetune": {
+            **_UNGUARDED,
+            "offline_fraction": 0.0,
+            "target_critics": 2,
+            "updates_per_frame": 4,
+            "actor_interval": 4,
+            "learning_starts": 5_000,
+            "optimizers": _SLOW_ACTOR,
+        },
+    },
+}
+
+
+def with_recipe(document: dict[str, Any]) -> dict[str, Any]:
+    merged: dict[str, Any] = _overlay(RECIPES.get(str(document.get("recipe")), {}), document)
+    return merged
+
+
+def _overlay(under: Any, over: Any) -> Any:
+    if not (isinstance(under, dict) and isinstance(over, dict)):
+        return over
+    if "algorithm" in under and over.get("algorithm", under["algorithm"]) != under["algorithm"]:
+        return over  # the recipe's settings for this stage belong to another algorithm
+    return under | {key: _overlay(under.get(key), value) for key, value in over.items()}

@@ -1,0 +1,88 @@
+"""What the `pretrain` and `finetune` sections hold, whatever their algorithm."""
+
+from typing import Annotated, ClassVar
+
+from pydantic import Field
+
+from rlpipe.config.base import Count, Fraction, Number, Positive, PositiveCount, Settings
+from rlpipe.config.optimizers import Optimizers, Shape
+
+Rate = Annotated[Number, Field(gt=0, le=1)]
+
+
+class StageSettings(Settings):
+    algorithm: str
+    batch_size: PositiveCount = 256
+    """Transitions in one update."""
+    n_step: Annotated[PositiveCount, Field(le=100)] = 3
+    """Rewards that a target adds up before it bootstraps."""
+    learning_rate: Positive = 3e-4
+    """For every part that has no rate of its own under `optimizers`."""
+    optimizers: Optimizers = Optimizers()
+    target_rate: Rate = 0.005
+    """How far the target critics move towards the critics in each update."""
+    eval_interval: Count = 2_000
+    """Updates (pretrain) or frames (finetune) between the curve's points. 0 turns it off."""
+    eval_episodes: PositiveCount = 10
+    """Episodes for each point."""
+    patience: PositiveCount | None = None
+    """Stop early after this many points in a row without a new best."""
+
+    @property
+    def critic_rows(self) -> int:
+        """Rows that each critic is trained on in one update."""
+        return self.batch_size
+
+
+class OfflineSettings(StageSettings):
+    stage: ClassVar[str] = "pretrain"
+
+    steps: PositiveCount = 20_000
+    """Updates."""
+
+    @property
+    def updates(self) -> int:
+        return self.steps
+
+
+class FloorSettings(Settings):
+    """Stop collecting when returns stay low, and keep the starting policy."""
+
+    min_return: Number
+    """The level that a collected episode should reach."""
+    episodes: PositiveCount = 3
+    """How many in a row must fall below it."""
+
+
+class OnlineSettings(StageSettings):
+    stage: ClassVar[str] = "finetune"
+
+    start: str | None = Field(default=None, alias="from")
+    """A checkpoint, or `champion`, to start from in place of pretraining."""
+    frames: PositiveCount = 20_000
+    """Environment steps to collect."""
+    envs: Annotated[PositiveCount, Field(le=1024)] = 1
+    """Copies of the environment that collect side by side."""
+    updates_per_frame: Positive = 1.0
+    """Updates for each collected frame."""
+    learning_starts: Count = 0
+    """Frames to collect before the first update."""
+    random_frames: Count = 0
+    """Frames to collect with uniformly random actions, before the policy takes over."""
+    offline_fraction: Fraction = 0.5
+    """The log's share of each batch at frame 0."""
+    final_offline_fraction: Fraction = 0.0
+    """Its share from `anneal_frames` on."""
+    anneal_frames: PositiveCount | None = None
+    """Frames over which the share moves. All of `frames` unless given."""
+    anneal: Shape = "linear"
+    """How it moves. `constant` holds `offline_fraction` throughout."""
+    floor: FloorSettings | None = None
+    """For systems that a bad policy can harm."""
+
+    @property
+    def updates(self) -> int:
+        return self.updates_due(self.frames)
+
+    def updates_due(self, frames: int) -> int:
+        return int(max(frames - self.learning_starts, 0) * self.updates_per_frame)

@@ -1,0 +1,34 @@
+"""Pretraining: a dataset in, a checkpoint out."""
+
+from rlpipe.config.stage import OfflineSettings
+from rlpipe.errors import InputError
+from rlpipe.stages.base import Run, TrainingResult
+from rlpipe.stages.training import curve_episodes, settings_that_matter, train
+from rlpipe.store.artifact import Artifact, Recipe
+
+
+def _section(run: Run) -> OfflineSettings:
+    if run.settings.pretrain is None:
+        raise InputError(
+            "This pipeline has no pretraining: `pretrain` is null, in it or its recipe."
+        )
+    return run.settings.pretrain
+
+
+def recipe(run: Run, dataset: Artifact) -> Recipe:
+    return Recipe(
+        "pretrain",
+        settings_that_matter(run.settings, _section(run), fresh=True),
+        inputs={"dataset": dataset.content},
+        parents={"dataset": dataset.reference},
+    )
+
+
+def pretrain(run: Run, dataset: Artifact) -> TrainingResult:
+    return train(run, _section(run), recipe(run, dataset), dataset)
+
+
+def simulator_steps(run: Run, episode_steps: int) -> int:
+    """At most, if no episode is longer than `episode_steps`."""
+    section = _section(run)
+    return curve_episodes(section, section.steps) * episode_steps if run.settings.env else 0

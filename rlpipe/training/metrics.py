@@ -1,0 +1,36 @@
+"""What a stage logs. Values are averaged into a bounded number of points."""
+
+import csv
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+MOST_POINTS = 500
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.points: defaultdict[str, list[tuple[int, float]]] = defaultdict(list)
+        self._open: dict[str, tuple[float, int]] = {}
+
+    def add(self, name: str, total: float, count: int = 1) -> None:
+        """Count `count` values, whose sum is `total`, towards the next point."""
+        total_before, count_before = self._open.get(name, (0.0, 0))
+        self._open[name] = (total_before + total, count_before + count)
+
+    def close_point(self, step: int) -> None:
+        for name, (total, count) in self._open.items():
+            self.points[name].append((step, total / count))
+        self._open.clear()
+
+    def write_csv(self, path: Path) -> None:
+        rows = [(step, name, v) for name, points in self.points.items() for step, v in points]
+        with path.open("w", newline="") as file:
+            csv.writer(file).writerows([("step", "name", "value"), *sorted(rows)])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"points": dict(self.points), "open": self._open}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.points.update(state["points"])
+        self._open = state["open"]

@@ -1,0 +1,87 @@
+"""Saving a trainer on the way, and bringing it back bit for bit."""
+
+import importlib.metadata
+import logging
+import time
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from rlpipe.store.checkpoints import Checkpoints
+from rlpipe.training.collector import Collector
+from rlpipe.training.plan import Plan
+from rlpipe.training.state import pack, unpack
+from rlpipe.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+
+@cache
+def _versions() -> dict[str, str]:
+    return {name: importlib.metadata.version(name) for name in ("rlpipe", "torch", "numpy")}
+
+
+@dataclass(frozen=True)
+class Resumable:
+    step: int
+    plan: Plan
+    versions: dict[str, str]
+    trainer: dict[str, Any]
+    frames: list[bytes]
+
+    @classmethod
+    def latest(cls, checkpoints: Checkpoints) -> "Resumable | None":
+        if (saved := checkpoints.latest()) is None:
+            return None
+        state = unpack(saved.state)
+        plan = Plan.model_validate(state["plan"])
+        return cls(saved.step, plan, state["versions"], state["trainer"], saved.frames)
+
+    def restore(self, trainer: Trainer) -> None:
+        if isinstance(trainer.collector, Collector):
+            replay = trainer.collector.replay
+            for chunk in self.frames:
+                replay.extend(np.frombuffer(chunk, "<f4").reshape(-1, replay.layout.width).copy())
+        trainer.load_state_dict(self.trainer)
+        logger.info("Resuming from step %s.", f"{self.step:,}")
+        then = self.versions | self.plan.model_dump()
+        now = _versions() | trainer.optimization_stepper.plan.model_dump()
+        if changes := [
+            f"{key} {then.get(key)} is now {now[key]}" for key in now if then.get(key) != now[key]
+        ]:
+            logger.warning(
+                "The result may differ in its bits from an unbroken run's: %s.", ", ".join(changes)
+            )
+
+
+class Checkpointer:
+    """Register it after every other hook, so that it saves whole ticks."""
+
+    def __init__(self, trainer: Trainer, checkpoints: Checkpoints, seconds: float) -> None:
+        self._trainer = trainer
+        self._checkpoints = checkpoints
+        self._seconds = seconds
+        self._saved_at = time.monotonic()
+        self.saved_step = trainer.collected_frames
+
+    def __call__(self) -> None:
+        if time.monotonic() - self._saved_at >= self._seconds:
+            self.save()
+
+    def save(self) -> None:
+        trainer = self._trainer
+        if trainer.collected_frames == self.saved_step:
+            return
+        trainer.optimization_stepper.check()
+        state = {
+            "plan": trainer.optimization_stepper.plan.model_dump(),
+            "versions": _versions(),
+            "trainer": trainer.state_dict(),
+        }
+        frames = b""
+        if isinstance(trainer.collector, Collector):
+            frames = trainer.collector.replay.rows(self.saved_step).astype("<f4").tobytes()
+        self._checkpoints.save(trainer.collected_frames, pack(state), frames)
+        self._saved_at, self.saved_step = time.monotonic(), trainer.collected_frames

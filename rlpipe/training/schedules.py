@@ -1,0 +1,20 @@
+"""How a learning rate or the log's share of a batch moves over a stage."""
+
+import math
+
+from rlpipe.config.optimizers import Shape
+from rlpipe.config.stage import OnlineSettings
+
+
+def remaining(shape: Shape, progress: float) -> float:
+    """From 1 at the start to 0 at `progress` 1 and beyond. A constant stays at 1."""
+    if shape == "constant":
+        return 1.0
+    if shape == "linear":
+        return max(0.0, 1.0 - progress)
+    return 0.5 + 0.5 * math.cos(math.pi * min(progress, 1.0))
+
+
+def offline_share(settings: OnlineSettings, frames: int) -> float:
+    left = remaining(settings.anneal, frames / (settings.anneal_frames or settings.frames))
+    return settings.offline_fraction * left + settings.final_offline_fraction * (1.0 - left)

@@ -1,0 +1,52 @@
+"""The pieces that SAC and CQL have in common: a soft target, actor and temperature."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from rlpipe.config.algorithms import SoftActorSettings
+from rlpipe.policy.agent import Agent
+from rlpipe.policy.networks import draw
+from rlpipe.training.loss import Loss, Part, Terms
+
+
+class SoftActorLoss(Loss):
+    def __init__(self, agent: Agent, settings: SoftActorSettings, target_rate: float) -> None:
+        super().__init__(agent)
+        self._soft = settings
+        self._target_entropy = settings.target_entropy * agent.header.spaces.action.size
+        self.log_alpha = nn.Parameter(torch.tensor(math.log(settings.alpha)))
+        self.learns("actor", agent.actor)
+        self.learns_critics(target_rate)
+        self.parts["temperature"] = Part([self.log_alpha])
+
+    def actor_is_due(self, update: int) -> bool:
+        return (update + 1) % self._soft.actor_interval == 0
+
+    def least_target(self, state: Tensor, action: Tensor) -> Tensor:
+        """min_i Q̄_i(s,a), over all the critics or a random few."""
+        critics, few = self.agent.header.network.critics, self._soft.target_critics
+        only = torch.randperm(critics, device=state.device)[:few] if few else None
+        values: Tensor = self.agent.target_critics(state, action, only=only)
+        return values.amin(0)
+
+    def soft_value(self, state: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
+        """V(s) = min_i Q̄_i(s,a) − α log π(a|s), with a ~ π(·|s). The second term is optional."""
+        action, log_prob = draw(mean, log_std)
+        value = self.least_target(state, action)
+        return value - self.log_alpha.exp() * log_prob if self._soft.entropy_backup else value
+
+    def actor_terms(self, state: Tensor, mean: Tensor, log_std: Tensor) -> Terms:
+        action, log_prob = draw(mean, log_std)
+        q = self.agent.critics(state, action, frozen=True)
+        q = q.amin(0) if self._soft.actor_critics == "min" else q.mean(0)
+        alpha, entropy = self.log_alpha.detach().exp(), -log_prob.mean()
+        return {
+            # L_π = E[α log π(a|s) − min_i Q_i(s,a)], with a ~ π(·|s)
+            "loss_actor": -alpha * entropy - q.mean(),
+            # L_α = log α (H(π) − target entropy)
+            "loss_temperature": self.log_alpha * (entropy.detach() - self._target_entropy),
+            "alpha": alpha,
+            "entropy": entropy,
+        }

@@ -1,0 +1,131 @@
+"""One update: the loss's terms, one backward pass, each part's optimizer, and the followers."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+from torchrl.trainers.trainers import OptimizationStepper
+
+from rlpipe.config.optimizers import OptimizerSettings
+from rlpipe.config.stage import StageSettings
+from rlpipe.errors import DivergenceError
+from rlpipe.training.batch import Batch
+from rlpipe.training.loss import Loss
+from rlpipe.training.metrics import Metrics
+from rlpipe.training.optimizers import PartOptimizer
+from rlpipe.training.plan import Plan
+
+logger = logging.getLogger(__name__)
+
+_READ_EVERY = 100
+"""Updates between looks at the logged values, each of which makes a GPU wait."""
+
+Evaluated = tuple[Tensor, tuple[str, ...], Tensor]
+
+
+class Stepper(OptimizationStepper):  # type: ignore[misc]
+    def __init__(
+        self, loss: Loss, settings: StageSettings, plan: Plan, total: int, metrics: Metrics
+    ) -> None:
+        self.updates = 0
+        self.plan = plan
+        self._loss = loss
+        self._total = total
+        self._metrics = metrics
+        self._optimizers = {
+            name: PartOptimizer(
+                name,
+                part,
+                getattr(settings.optimizers, name, OptimizerSettings()),
+                settings.learning_rate,
+            )
+            for name, part in loss.parts.items()
+        }
+        self._followers = [
+            (f.part, list(f.network.parameters()), loss.parts[f.part].parameters, f.rate)
+            for f in loss.followers
+        ]
+        self._unread: list[tuple[int, tuple[str, ...], Tensor]] = []
+        self._nothing = TensorDict()
+        self._compiled: Callable[[Batch, bool], Evaluated] | None = None
+        if plan.compile:
+            mode = "default" if plan.device == "cpu" else "reduce-overhead"  # CUDA graphs
+            self._compiled = torch.compile(self._evaluate, dynamic=False, mode=mode)
+
+    def _evaluate(self, batch: Batch, with_actor: bool) -> Evaluated:
+        terms = self._loss(batch, with_actor)
+        losses = [term for name, term in terms.items() if name.startswith("loss_")]
+        values = torch.stack([term.detach() for term in terms.values()])
+        return sum(losses[1:], losses[0]), tuple(terms), values
+
+    def _differentiate(self, batch: Batch, with_actor: bool) -> tuple[tuple[str, ...], Tensor]:
+        if self._compiled:
+            try:
+                torch.compiler.cudagraph_mark_step_begin()  # type: ignore[no-untyped-call]
+                total, names, values = self._compiled(batch, with_actor)
+                total.backward()  # type: ignore[no-untyped-call]
+                return names, values.clone()
+            except torch._dynamo.exc.TorchDynamoException as error:
+                logger.debug("Going on without torch.compile: %s", error)
+                self._compiled, self.plan.compile = None, False
+                self._loss.zero_grad()
+        total, names, values = self._evaluate(batch, with_actor)
+        total.backward()  # type: ignore[no-untyped-call]
+        return names, values
+
+    def step(self, trainer: Any, sub_batch: TensorDictBase) -> TensorDictBase:
+        with_actor = self._loss.actor_is_due(self.updates)
+        names, values = self._differentiate(Batch.of(sub_batch), with_actor)
+        progress = self.updates / self._total
+        self.updates += 1
+        self._unread.append((self.updates, names, values))
+        reading = self.updates % _READ_EVERY == 0
+        with torch.no_grad():
+            for name, optimizer in self._optimizers.items():
+                if f"loss_{name}" in names:
+                    if reading:
+                        norm = optimizer.gradient_norm()[None]
+                        self._unread.append((self.updates, (f"gradient_norm_{name}",), norm))
+                    optimizer.step(progress)
+            for part, followers, leaders, rate in self._followers:
+                if f"loss_{part}" in names:
+                    torch._foreach_lerp_(followers, leaders, rate)
+        if reading:
+            self.read()
+        return self._nothing  # the trainer's own averaging costs more than a small update
+
+    def read(self) -> None:
+        """Pass the latest updates' values to the metrics, or raise if one is not finite."""
+        unread, self._unread = self._unread, []
+        if not unread:
+            return
+        numbers = iter(torch.cat([values for _, _, values in unread]).tolist())
+        for update, names, _ in unread:
+            for name, number in zip(names, numbers, strict=False):
+                if number - number:
+                    raise DivergenceError(
+                        f"{name} became {number} in update {update:,}. Lower `learning_rate`, or "
+                        "look for extreme values in the log"
+                    )
+                self._metrics.add(name, number)
+
+    def check(self) -> None:
+        """Raise unless all is finite, so that only good states are saved, played or published."""
+        self.read()
+        for name, optimizer in self._optimizers.items():
+            if not all(parameter.isfinite().all() for parameter in optimizer.parameters):
+                raise DivergenceError(
+                    f"The weights of the {name} are not finite after update {self.updates:,}"
+                )
+
+    def state_dict(self) -> dict[str, Any]:
+        optimizers = {name: o.state_dict() for name, o in self._optimizers.items()}
+        return {"updates": self.updates, "optimizers": optimizers}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.updates = state_dict["updates"]
+        for name, optimizer in self._optimizers.items():
+            optimizer.load_state_dict(state_dict["optimizers"][name])
