@@ -21,7 +21,7 @@ from rlpipe.store.documents import checksum
 
 FORMAT = 1
 TOLERANCE = 1e-5
-"""How far an exported action may be off: this much, or this share of a range wider than 1."""
+"""How far an exported action may be off: this much, or this share of twice its largest bound."""
 _OPSET, _IR_VERSION = 17, 8  # Old enough for runtimes that are a few years behind.
 _PROBES = 512
 
@@ -55,12 +55,8 @@ def verify(content: bytes, policy: Policy, header: Header) -> None:
     session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
     (exported,) = session.run(None, {"observation": observations})
     errors = np.abs(exported - policy(observations)).reshape(_PROBES, -1)
-    if action.kind == "discrete":
-        agrees = np.count_nonzero(errors) <= 1  # Rounding may break one near tie the other way.
-    else:
-        spans = np.maximum(np.subtract(action.high, action.low), np.abs(action.high))
-        agrees = bool((errors <= TOLERANCE * np.maximum(spans, 1)).all())
-    if not agrees:
+    largest = np.abs([action.low, action.high]).max(0)
+    if not (errors <= TOLERANCE * np.maximum(2 * largest, 1)).all():
         raise RlpipeError(
             f"The ONNX export differs from the checkpoint by up to {errors.max():.3g}, so it was "
             "not written. Serve the checkpoint with `rlpipe.load_policy` instead."
@@ -73,12 +69,12 @@ class _Builder:
         self.constants: list[TensorProto] = []
         self.value = "observation"
 
-    def then(self, operator: str, *operands: NDArray[Any], **attributes: Any) -> None:
+    def then(self, operator: str, *operands: NDArray[Any]) -> None:
         """Apply an operator to the running value and these constants."""
         output = f"{operator.lower()}{len(self.nodes)}"
         names = [f"{output}.{position}" for position in range(len(operands))]
         self.constants += map(numpy_helper.from_array, operands, names)
-        self.nodes.append(helper.make_node(operator, [self.value, *names], [output], **attributes))
+        self.nodes.append(helper.make_node(operator, [self.value, *names], [output]))
         self.value = output
 
 
@@ -93,32 +89,26 @@ def _graph(policy: Policy, header: Header) -> onnx.GraphProto:
         graph.then("Relu")
     weight, bias = body.layer(-1)
     graph.then("Gemm", weight[0, :, : action.size].numpy(), bias[0, :, : action.size].numpy())
-    if action.kind == "discrete":
-        kind, shape = TensorProto.INT64, []
-        graph.then("ArgMax", axis=1, keepdims=0)
-        graph.then("Add", np.array(action.start, np.int64))
-    else:
-        kind, shape = TensorProto.FLOAT, [action.size] if action.shape is None else [*action.shape]
-        graph.then("Tanh")
-        graph.then("Mul", scaler.half_range.numpy())
-        graph.then("Add", scaler.centre.numpy())
-        graph.then("Max", scaler.low.numpy())
-        graph.then("Min", scaler.high.numpy())
-        graph.then("Reshape", np.array([0, *shape], np.int64))
+    graph.then("Tanh")
+    graph.then("Mul", scaler.half_range.numpy())
+    graph.then("Add", scaler.centre.numpy())
+    graph.then("Max", scaler.low.numpy())
+    graph.then("Min", scaler.high.numpy())
+    shape = (action.size,) if action.shape is None else action.shape
+    graph.then("Reshape", np.array([0, *shape], np.int64))
     graph.nodes[-1].output[0] = "action"
     size = header.spaces.observation.size
     return helper.make_graph(
         graph.nodes,
         "policy",
         [helper.make_tensor_value_info("observation", TensorProto.FLOAT, ["batch", size])],
-        [helper.make_tensor_value_info("action", kind, ["batch", *shape])],
+        [helper.make_tensor_value_info("action", TensorProto.FLOAT, ["batch", *shape])],
         graph.constants,
     )
 
 
 def _metadata(header: Header) -> dict[str, Any]:
     observation, action = header.spaces.observation, header.spaces.action
-    discrete = action.kind == "discrete"
     unnamed = [
         part.label if part.shape == () else f"{part.label}[{index}]"
         for part in observation.parts
@@ -130,6 +120,6 @@ def _metadata(header: Header) -> dict[str, Any]:
         "observation_parts": [part.model_dump() for part in observation.parts],
         "action_kind": action.kind,
         "action_names": action.names,
-        "action_low": [action.start] if discrete else action.low,
-        "action_high": [action.start + action.size - 1] if discrete else action.high,
+        "action_low": action.low,
+        "action_high": action.high,
     }

@@ -74,7 +74,7 @@ def promote(run: Run, validation: ValidationResult, approve: bool = False) -> Pr
 
 def registry_of(run: Run) -> Registry:
     """The pipeline's registry, which exports each champion if the pipeline asks."""
-    return Registry(run.store, run.settings.name, None)
+    return Registry(run.store, run.settings.name, _export if run.settings.export.onnx else None)
 
 
 def _export(policy: Path) -> bytes:

@@ -283,7 +283,8 @@ def _result(
         candidates=dict(trial.candidates),
         **artifact.manifest.summary,
     )
-    if reference := reference_returns(trial.run.settings):
+    logged = trial.dataset.manifest.summary.get("reference_scores")
+    if reference := reference_returns(trial.run.settings, logged):
         for score in result.scores.values():
             score.normalized = normalise(score, reference)
     return result

@@ -1,5 +1,7 @@
 """Scores on a scale from a random policy (0) to an expert (100)."""
 
+from collections.abc import Sequence
+
 from rlpipe.config.pipeline import PipelineSettings
 from rlpipe.validation.statistics import Interval
 
@@ -12,13 +14,17 @@ _D4RL = {
 }
 
 
-def reference_returns(settings: PipelineSettings) -> tuple[float, float] | None:
-    """The user's own pair, else D4RL's for an unchanged locomotion task. None for estimates."""
+def reference_returns(
+    settings: PipelineSettings, logged: Sequence[float] | None
+) -> tuple[float, float] | None:
+    """The user's pair, else the log's, else D4RL's for an unchanged task. None for estimates."""
     env = settings.env
     if env is None:
         return None
     if settings.validation.reference is not None:
         return settings.validation.reference
+    if logged and logged[0] < logged[1]:
+        return logged[0], logged[1]
     if env.id is None or env.kwargs or env.max_episode_steps or env.frame_skip > 1:
         return None
     return _D4RL.get(env.id.rsplit("-v", 1)[0])

@@ -129,8 +129,8 @@ def test_a_crash_before_any_rename_recovers_to_the_unbroken_registry(tmp_path, m
     start = Contest(tmp_path / "start")
     start.validate(1)
     steps = [
-        lambda contest: contest.judge(1),
-        lambda contest: contest.judge(4),
+        lambda contest: contest.judge(1, "export.onnx=true"),
+        lambda contest: contest.judge(4, "export.onnx=true"),
         lambda contest: contest.registry.rollback(),
     ]
     replace = os.replace
@@ -154,7 +154,7 @@ def test_a_crash_before_any_rename_recovers_to_the_unbroken_registry(tmp_path, m
         return outcome(contest), next(calls)
 
     unbroken, renames = live("unbroken", None)
-    assert renames >= 12
+    assert renames >= 14
     for fatal in range(renames):
         assert live(str(fatal), fatal)[0] == unbroken, fatal
 

@@ -15,7 +15,7 @@ import yaml
 from rlpipe.config.load import load_pipeline
 from rlpipe.config.network import NetworkSettings
 from rlpipe.data.dataset import Layout, write_dataset
-from rlpipe.policy.agent import Agent
+from rlpipe.policy.agent import Agent, save_agent
 from rlpipe.policy.header import Header, Scaling
 from rlpipe.spaces import ActionSpec, ObservationSpec, Spaces
 from rlpipe.stages.base import PolicyRef, Run
@@ -70,7 +70,7 @@ def write_policy(file, gain, spaces=SPACES):
         parameter.zero_()
     agent.actor.body.layer(0)[0][0, 0] = torch.tensor([1.0, -1.0])
     agent.actor.body.layer(1)[0][0, :, 0] = torch.tensor([gain, -gain])
-    file.write_bytes(agent.to_bytes(agent.actor))
+    save_agent(file, header, agent.state_dict())
     return file
 
 

@@ -1,0 +1,70 @@
+import json
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+
+from rlpipe.config.network import NetworkSettings
+from rlpipe.errors import RlpipeError
+from rlpipe.policy.agent import Agent, save_agent
+from rlpipe.policy.export import to_onnx, verify
+from rlpipe.policy.header import Header, Scaling, read_header
+from rlpipe.policy.policy import load_policy
+from rlpipe.spaces import ActionSpec, ObservationPart, ObservationSpec, Spaces
+
+NAMED = ObservationSpec.vector(3, ("température", "flow", "<level>"))
+NESTED = ObservationSpec(
+    parts=(ObservationPart(path=("goal",), shape=(2,)), ObservationPart(path=("t",), shape=()))
+)
+ACTIONS = {
+    "uneven bounds": ActionSpec(kind="continuous", size=2, low=(0, -2), high=(10, 2)),
+    "matrix": ActionSpec(kind="continuous", size=4, low=(-1,) * 4, high=(1,) * 4, shape=(2, 2)),
+    "scalar": ActionSpec(kind="continuous", size=1, low=(-1,), high=(1,), shape=()),
+}
+
+
+def checkpoint(folder, action=ACTIONS["uneven bounds"], observation=NAMED, seed=0):
+    torch.manual_seed(seed)
+    header = Header(
+        algorithm="iql",
+        spaces=Spaces(observation=observation, action=action),
+        network=NetworkSettings(hidden=(16, 8)),
+        scaling=Scaling(
+            observation_mean=[1000, 0, -3], observation_std=[5, 1, 0.1], reward_scale=1
+        ),
+        gamma=0.99,
+    )
+    agent, file = Agent(header), folder / f"{seed}.safetensors"
+    with torch.no_grad():
+        for parameter in agent.actor.parameters():
+            parameter.normal_(0, 0.3)
+    save_agent(file, header, agent.state_dict())
+    return file
+
+
+@pytest.mark.parametrize("action", ACTIONS)
+def test_the_export_gives_the_checkpoint_s_actions_for_any_batch(tmp_path, action):
+    file = checkpoint(tmp_path, ACTIONS[action])
+    session, policy = onnxruntime.InferenceSession(to_onnx(file)), load_policy(file)
+    for rows in (1, 200):
+        observations = np.random.default_rng(1).normal([1000, 0, -3], [15, 3, 0.3], (rows, 3))
+        (actions,) = session.run(["action"], {"observation": observations.astype(np.float32)})
+        np.testing.assert_allclose(actions, policy(observations), rtol=0, atol=1e-5, strict=True)
+    assert actions.std() > 0.05
+
+
+@pytest.mark.parametrize(
+    ("observation", "names"), [(NAMED, list(NAMED.names)), (NESTED, ["goal[0]", "goal[1]", "t"])]
+)
+def test_the_metadata_names_inputs_and_bounds(tmp_path, observation, names):
+    session = onnxruntime.InferenceSession(to_onnx(checkpoint(tmp_path, observation=observation)))
+    metadata = session.get_modelmeta().custom_metadata_map
+    keys = ("observation_names", "action_low", "action_high")
+    assert [json.loads(metadata[key]) for key in keys] == [names, [0, -2], [10, 2]]
+
+
+def test_the_check_catches_an_export_with_other_actions(tmp_path):
+    file, other = checkpoint(tmp_path), checkpoint(tmp_path, seed=1)
+    with pytest.raises(RlpipeError, match="differs from the checkpoint"):
+        verify(to_onnx(other), load_policy(file), read_header(file))
