@@ -22,7 +22,10 @@ COMMANDS: dict[str, list[tuple[str, str]]] = {
         ("registry:release", "Allow promotions again."),
         ("registry:export", "Write the champion as one ONNX file that needs no rlpipe."),
     ],
-    "The store": [],
+    "The store": [
+        ("housekeeping:runs", "List runs with their state, settings and lineage."),
+        ("housekeeping:gc", "Remove what no version, recent run or live run needs."),
+    ],
     "Operate": [],
 }
 

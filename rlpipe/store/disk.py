@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,7 +10,8 @@ from pathlib import Path
 
 from rlpipe.errors import StoreError
 
-PART = ".part"
+PART = re.compile(r"\.[0-9a-f]{32}\.part")
+"""The name of a file that is still being written."""
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -74,7 +76,7 @@ def move(source: Path, target: Path) -> None:
 def replacing(path: Path) -> Iterator[Path]:
     """A file to write, which takes the place of `path` if the block ends well."""
     make_folder(path.parent)
-    part = path.with_name(f".{uuid.uuid4().hex}{PART}")
+    part = path.with_name(f".{uuid.uuid4().hex}.part")
     try:
         yield part
         sync(part)

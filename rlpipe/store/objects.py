@@ -27,7 +27,7 @@ class _Layout(Document):
 
 def unique_name() -> str:
     """A name that sorts by time."""
-    return f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:6]}"
+    return f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}{uuid.uuid4().hex[:3]}"
 
 
 def pauses() -> Iterator[float]:

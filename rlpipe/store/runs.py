@@ -164,7 +164,7 @@ def read_run(store: Store, key: str) -> RunRecord | None:
 
 
 def run_keys(store: Store, name: str | None = None) -> list[str]:
-    """The records of one pipeline or of all, newest first to the second."""
+    """The records of one pipeline or of all, newest first."""
     keys = store.keys(RUNS if name is None else f"{RUNS}/{name}")
     return sorted(keys, key=lambda key: key.rpartition("/")[2], reverse=True)
 
@@ -178,4 +178,4 @@ def list_runs(store: Store, name: str | None = None, limit: int | None = None) -
                 records.append(record)
         except DamagedError as error:
             logger.warning("%s That run is left out.", error)
-    return sorted(records, key=lambda record: record.started, reverse=True)
+    return records

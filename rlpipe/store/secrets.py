@@ -7,7 +7,7 @@ from typing import Any
 HIDDEN = "***"
 _VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "PREFECT_API_KEY")
 _SHORTEST_SECRET = 8  # replacing anything shorter would garble ordinary words
-_URL_USER = re.compile(r"(?<=://)(?:[^\s/@]+|[^\s/@:]+:(?!\d+/)[^\s@]*)@")
+_URL_USER = re.compile(r"(?<=://)(?:[^\s/]+|[^\s/@:]+:(?!\d+/)[^\s@]*)@")
 _URL_QUERY = re.compile(r"(://[^\s?]*\?)[^\s=]*=[^\s'\"]*")
 _SECRET_NAME = re.compile(
     r"(passw(or)?d|secret|token|credentials?|authorization|(api|access|secret|private)[_-]?key)$",

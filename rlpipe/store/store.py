@@ -95,6 +95,11 @@ class Store(Objects):
                 logger.warning("The finished stage's checkpoints were not removed. %s", error)
         return Artifact(folder, manifest), False
 
+    def remove(self, key: str) -> None:
+        """Delete a folder, and first its manifest, so that half of one never looks damaged."""
+        self.delete(f"{key}/{MANIFEST}")
+        self.clear(key)
+
     def _make_way(self, key: str) -> None:
         """Deal with whatever lies at the place of an artifact that cannot be used."""
         if any(map(holds_frames, self.keys(key))):
@@ -104,9 +109,7 @@ class Store(Objects):
                 self.describe(key),
                 self.set_aside(key),
             )
-        # The manifest first, so that nobody takes a half-removed artifact for a damaged one.
-        self.delete(f"{key}/{MANIFEST}")
-        self.clear(key)
+        self.remove(key)
 
 
 def holds_frames(key: str) -> bool:

@@ -16,6 +16,7 @@ import pytest
 KEY, SECRET = "test-access-key", "test-secret-key"
 READER_KEY = "test-reader-key"
 LISTENERS = ("master", "volume", "filer", "s3")
+RUNNING = pytest.StashKey()
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,9 @@ def wait_until_writable(server, port, log):
         try:
             socket.create_connection(("127.0.0.1", port)).close()
             server.files().makedirs("tests", exist_ok=True)
-            server.files().pipe_file("tests/ready", b"ready")
+            # It takes one write at once and holds the next for 13 s, while its master warms up.
+            for _ in range(2):
+                server.files().pipe_file("tests/ready", b"ready")
             return
         except OSError:
             time.sleep(0.2)
@@ -128,13 +131,16 @@ def only_this_account(environment):
 
 
 @pytest.fixture(scope="module")
-def s3_server(tmp_path_factory):
-    with (
-        only_this_account({"AWS_EC2_METADATA_DISABLED": "true"}),
-        running_s3(tmp_path_factory.mktemp("s3")) as server,
-        only_this_account(server.environment),
-    ):
-        yield server
+def s3_server(pytestconfig, tmp_path_factory):
+    """One server for all modules, since it is slow to start. The variables last for one module."""
+    if RUNNING not in pytestconfig.stash:
+        stack = ExitStack()
+        pytestconfig.add_cleanup(stack.close)
+        with only_this_account({"AWS_EC2_METADATA_DISABLED": "true"}):
+            server = stack.enter_context(running_s3(tmp_path_factory.mktemp("s3")))
+        pytestconfig.stash[RUNNING] = server
+    with only_this_account(pytestconfig.stash[RUNNING].environment):
+        yield pytestconfig.stash[RUNNING]
 
 
 @pytest.fixture

@@ -1,0 +1,193 @@
+"""What only a bucket has: leases, a cache, credentials, and logs that are mirrored."""
+
+import glob
+import http.server
+import os
+import shutil
+import threading
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from support.s3 import KEY, READER_KEY, SECRET
+from support.stores import build, settings_named, writing
+
+from rlpipe.errors import InputError, StoreError
+from rlpipe.store import leases
+from rlpipe.store.artifact import Recipe
+from rlpipe.store.documents import Document
+from rlpipe.store.remote import mirror, read_url
+from rlpipe.store.runs import record_run
+from rlpipe.store.store import open_store
+
+RECIPE = Recipe("finetune", {})
+
+
+@contextmanager
+def serving(handler):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_a_lease_that_is_renewed_outlasts_its_term(bucket, monkeypatch):
+    monkeypatch.setenv("RLPIPE_LEASE_SECONDS", "4")
+    store = open_store(bucket)
+    with store.lock("work"):
+        time.sleep(6)
+        assert store.backend.try_lock("work") is None
+
+
+@pytest.mark.parametrize("then", ["publishes", "checkpoints"])
+def test_a_holder_that_lost_its_lease_stores_nothing(bucket, monkeypatch, tmp_path, then):
+    monkeypatch.setenv("RLPIPE_LEASE_SECONDS", "1")
+    monkeypatch.setattr(leases.Lease, "_keep_renewing", lambda self: None)  # as if suspended
+    stale = open_store(bucket)
+    monkeypatch.setenv("RLPIPE_CACHE", str(tmp_path / "second"))
+    successor, seen = open_store(bucket), []
+
+    def take_over(workspace):
+        seen.append(workspace.checkpoints.latest().state)
+        return writing({"weights": b"successor"})(workspace)
+
+    def stall(workspace):
+        workspace.checkpoints.save(1, b"before the stall")
+        other = threading.Thread(target=successor.build, args=(RECIPE, take_over))
+        other.start()
+        other.join()
+        if then == "checkpoints":
+            workspace.checkpoints.save(2, b"too late")
+        return writing({"weights": b"stale"})(workspace)
+
+    with pytest.raises(StoreError, match="another took over"):
+        stale.build(RECIPE, stall)
+    monkeypatch.setenv("RLPIPE_CACHE", str(tmp_path / "third"))
+    assert (open_store(bucket).find(RECIPE).path / "weights").read_bytes() == b"successor"
+    assert (seen, stale.keys("_work")) == ([b"before the stall"], [])
+
+
+def test_a_write_whose_answer_was_lost_counts_once(bucket, monkeypatch):
+    class Count(Document):
+        value: int
+
+    store = open_store(bucket)
+    store.save("count", Count(value=0))
+    call = store.backend._call
+
+    def retried(method, key, **arguments):
+        if method == "put_object":
+            call(method, key, **arguments)
+        return call(method, key, **arguments)
+
+    monkeypatch.setattr(store.backend, "_call", retried)
+    with store.lock("work"):
+        store.update("count", Count, lambda old: Count(value=old.value + 1))
+    assert store.load("count", Count).value == 1
+
+
+def test_a_damaged_cache_is_fetched_again(bucket):
+    store = open_store(bucket)
+    built = build(store, "content")
+    (built.path / "weights").write_bytes(b"rotten!")
+    assert (store.get(built.reference).path / "weights").read_bytes() == b"content"
+
+
+def test_a_folder_store_can_be_copied_into_a_bucket(bucket, s3_server, tmp_path):
+    built = build(open_store(str(tmp_path / "runs")), "content")
+    s3_server.files().put(f"{tmp_path}/runs/", bucket, recursive=True)
+    assert (open_store(bucket).get(built.reference).path / "weights").read_bytes() == b"content"
+
+
+@pytest.mark.parametrize("ignored", ["If-Match", "If-None-Match"])
+def test_a_server_that_ignores_a_condition_is_refused(bucket, monkeypatch, ignored):
+    store = open_store(bucket)
+    call = store.backend._call
+
+    def without_it(method, key, **arguments):
+        arguments.pop(ignored.replace("-", ""), None)
+        return call(method, key, **arguments)
+
+    monkeypatch.setattr(store.backend, "_call", without_it)
+    with pytest.raises(InputError, match="does not honour conditional writes"):
+        build(store, "content")
+    assert store.keys("_artifacts") == store.keys("_locks") == []
+
+
+def test_a_read_only_bucket_is_read_and_refuses_writes_clearly(bucket, monkeypatch):
+    built = build(open_store(bucket), "content")
+    shutil.rmtree(os.environ["RLPIPE_CACHE"])
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", READER_KEY)
+    store = open_store(bucket)
+    assert build(store, "content").content == built.content
+    with pytest.raises(StoreError, match=f"Access to {bucket} was refused"):
+        build(store, "more")
+
+
+def test_mistakes_are_explained_without_credentials(bucket, monkeypatch):
+    with pytest.raises(InputError, match="bucket of s3://absent/runs does not exist"):
+        open_store("s3://absent/runs")
+    with pytest.raises(InputError, match="AWS_ACCESS_KEY_ID") as in_url:
+        open_store("s3://me:pass/word@tests/runs")
+    assert "word" not in str(in_url.value)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "the-wrong-secret")
+    with pytest.raises(StoreError, match="Check the credentials") as refused:
+        open_store(bucket)
+    assert KEY not in str(refused.value)
+    assert refused.value.__cause__ is None
+
+
+def test_no_credential_is_stored(bucket, s3_server):
+    store = open_store(bucket)
+    env = {"id": "Plant-v0", "kwargs": {"password": "sesame", "url": "opc://me:sesame@plant/1"}}
+
+    def run():
+        with record_run(store, settings_named("p", env=env)):
+            store.build(Recipe("finetune", {"env": env}), writing({}))
+            raise ValueError(f"{KEY} and {SECRET}")
+
+    with pytest.raises(ValueError, match=KEY):
+        run()
+    stored = b"".join(s3_server.files().cat(bucket, recursive=True, on_error="omit").values())
+    assert stored.count(b"opc://***@plant/1") == 2
+    assert not any(secret.encode() in stored for secret in (KEY, SECRET, "sesame"))
+
+
+def test_a_mirror_follows_the_bucket_and_fetches_only_what_changed(bucket, s3_server):
+    files = s3_server.files()
+    files.pipe({f"{bucket}/logs/{name}": b"old" for name in ("a.csv", "b.csv", "c.csv", "d.txt")})
+
+    def mirrored():
+        paths = map(Path, glob.glob(mirror(f"{bucket}/logs/*.csv")))  # noqa: PTH207
+        return {path.name: (path.read_bytes(), path.stat().st_ino) for path in paths}
+
+    first = mirrored()
+    assert sorted(first) == ["a.csv", "b.csv", "c.csv"]
+    files.pipe({f"{bucket}/logs/b.csv": b"new"})
+    files.rm_file(f"{bucket}/logs/c.csv")
+    second = mirrored()
+    assert second == {"a.csv": first["a.csv"], "b.csv": (b"new", second["b.csv"][1])}
+    folder = Path(mirror(f"{bucket}/logs/"))
+    assert sorted(path.name for path in folder.iterdir()) == ["a.csv", "b.csv", "d.txt"]
+    single = Path(mirror(f"{bucket}/logs/d.txt"))
+    assert single.stat().st_mtime == files.modified(f"{bucket}/logs/d.txt").timestamp()
+    assert read_url(f"{bucket}/logs/d.txt") == single.read_bytes() == b"old"
+
+
+@pytest.mark.parametrize("read", [mirror, read_url])
+def test_a_url_that_names_nothing_is_wrong_input(bucket, read):
+    with pytest.raises(InputError, match=f"no file at {bucket}/absent"):
+        read(f"{bucket}/absent")
+    with pytest.raises(InputError, match="not a URL that fsspec knows"):
+        read("s4://tests/absent")
+
+
+def test_a_signed_web_address_is_one_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("RLPIPE_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "log.csv").write_bytes(b"a,b\n")
+    monkeypatch.chdir(tmp_path)
+    with serving(http.server.SimpleHTTPRequestHandler) as address:
+        copy = Path(mirror(f"{address}/log.csv?signature=sesame"))
+    assert (copy.name, copy.read_bytes()) == ("log.csv", b"a,b\n")
+    assert "sesame" not in str(copy)
