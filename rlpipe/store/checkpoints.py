@@ -59,7 +59,8 @@ class Checkpoints:
     def latest(self) -> Saved | None:
         """The newest checkpoint that is whole. Later saves follow on from it."""
         states = self._names("states")
-        saved, chain, damaged = None, [], []
+        saved, damaged = None, []
+        chain: list[str] = []
         while states and saved is None:
             try:
                 saved, chain = self._load(states[-1])

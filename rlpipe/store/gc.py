@@ -105,7 +105,8 @@ def _sort_runs(
     store: Store, since: datetime, keep_runs: int
 ) -> tuple[list[RunRecord], list[_Garbage]]:
     entries = {entry.key: entry for entry in store.backend.entries(RUNS)}
-    records, old = [], []
+    records: list[RunRecord] = []
+    old = []
     for key in run_keys(store):
         try:
             records += filter(None, [read_run(store, key)])

@@ -142,7 +142,7 @@ def _matching(fs: Any, url: str, path: str) -> dict[str, dict[str, Any]]:
         matches = fs.glob(path, detail=True) if is_glob else {path: fs.info(path)}
     except FileNotFoundError:
         return {}
-    files = {}
+    files: dict[str, dict[str, Any]] = {}
     for name, info in matches.items():
         files |= fs.find(name, detail=True) if info["type"] == "directory" else {name: info}
     # Consoles make an empty object whose name ends in a slash to stand for a folder.
