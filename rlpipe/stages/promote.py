@@ -29,6 +29,7 @@ class PromotionResult(StageResult):
     candidate: str
     checks: list[Check]
     unseen_failure_rate: float | None
+    entry: Entry = Field(exclude=True, repr=False)
     validation: ValidationResult = Field(exclude=True, repr=False)
     """What the verdict rests on: the one given, unless the champion changed meanwhile."""
 
@@ -42,7 +43,8 @@ def promote(run: Run, validation: ValidationResult, approve: bool = False) -> Pr
     def record(ledger: Ledger) -> None:
         nonlocal entry, reused
         entry = _recorded(trial, validation, ledger) or _decide(trial, validation, ledger, approve)
-        reused = entry is not None and _on_record(entry, ledger)
+        twin = entry and _on_record(entry, ledger)
+        entry, reused = twin or entry, twin is not None
         if entry is not None and not reused:
             if entry.event == "promoted":
                 ledger.versions.append(_version(run, validation, ledger))
@@ -68,6 +70,7 @@ def promote(run: Run, validation: ValidationResult, approve: bool = False) -> Pr
         candidate=validation.candidate,
         checks=entry.verdict.checks,
         unseen_failure_rate=entry.verdict.unseen_failure_rate,
+        entry=entry,
         validation=validation,
     )
 
@@ -153,11 +156,9 @@ def _decide(
     )
 
 
-def _on_record(entry: Entry, ledger: Ledger) -> bool:
-    return any(
-        (past.event, past.reason, past.verdict) == (entry.event, entry.reason, entry.verdict)
-        for past in ledger.history
-    )
+def _on_record(entry: Entry, ledger: Ledger) -> Entry | None:
+    same = (past for past in ledger.history if past.verdict == entry.verdict)
+    return next((past for past in same if past.reason == entry.reason), None)
 
 
 def _version(run: Run, validation: ValidationResult, ledger: Ledger) -> Version:

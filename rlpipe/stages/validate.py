@@ -20,11 +20,10 @@ from rlpipe.store.documents import decode, digest_of, encode
 from rlpipe.store.registry import Registry
 from rlpipe.store.registry_records import Ledger, Version
 from rlpipe.store.store import Workspace
-from rlpipe.validation import statistics
-from rlpipe.validation.evidence import CHAMPION, Evidence, Method
+from rlpipe.validation.evidence import CHAMPION, Evidence
 from rlpipe.validation.reference import normalise, reference_returns
 from rlpipe.validation.rollouts import Rollouts, variant_of
-from rlpipe.validation.statistics import Interval, Score
+from rlpipe.validation.summary import Summary, summary_of
 from rlpipe.validation.trial import Evaluator, hold_trial
 
 _EVIDENCE = "evidence.json"
@@ -33,19 +32,7 @@ Purpose = Literal["gate", "sweep"]
 """A sweep ranks its members with no champion, on cases that the gate never uses."""
 
 
-class ValidationResult(ArtifactResult):
-    method: Method
-    candidate: str
-    """The policy that goes before the gate."""
-    scores: dict[str, Score]
-    differences: dict[str, Interval]
-    """The candidate's paired lead over each other policy."""
-    scenarios: dict[str, dict[str, Score]]
-    log: Interval | None
-    """For estimates: the log's own discounted return from the same first states."""
-    diagnostics: dict[str, dict[str, float]]
-    doubts: list[str]
-    """Why an estimate cannot be trusted."""
+class ValidationResult(ArtifactResult, Summary):
     champion_version: int | None
     dataset: Artifact = Field(exclude=True, repr=False)
     candidates: dict[str, PolicyRef] = Field(exclude=True, repr=False)
@@ -157,7 +144,7 @@ def validate_against(trial: Trial, rival: Version | None) -> ValidationResult:
                 raise InputError(f"The {name} policy does not fit this pipeline: {problem}.")
         evidence = hold_trial(_evaluator(trial), candidates, champion, run.progress)
         (workspace.out / _EVIDENCE).write_bytes(encode(evidence, indent=None))
-        return _summary(evidence)
+        return summary_of(evidence).model_dump()
 
     artifact, reused = run.store.build(trial.recipe(rival), make)
     return _result(trial, rival, artifact, reused, started)
@@ -238,36 +225,6 @@ def _same_task(run: Run, dataset: Artifact, champion: Version) -> Path:
             f"task: {problem}. Give this pipeline a `name` of its own."
         )
     return policy
-
-
-def _summary(evidence: Evidence) -> dict[str, Any]:
-    own = evidence.test[evidence.candidate]
-    leads = {
-        name: statistics.difference(own, sample)
-        for name, sample in evidence.test.items()
-        if name != evidence.candidate
-    }
-    return {
-        "method": evidence.method,
-        "candidate": evidence.candidate,
-        "scores": {
-            name: statistics.summarise(sample).model_dump()
-            for name, sample in evidence.test.items()
-        },
-        "differences": {
-            name: statistics.mean_interval(lead.values, lead.error).model_dump()
-            for name, lead in leads.items()
-        },
-        "scenarios": {
-            scenario: {name: statistics.summarise(each).model_dump() for name, each in own.items()}
-            for scenario, own in evidence.scenarios.items()
-        },
-        "log": statistics.mean_interval(evidence.logged).model_dump() if evidence.logged else None,
-        "diagnostics": {
-            name: each.diagnostics for name, each in evidence.test.items() if each.diagnostics
-        },
-        "doubts": evidence.doubts,
-    }
 
 
 def _result(

@@ -1,0 +1,93 @@
+"""The report of one run."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from rlpipe.data.findings import LogSummary
+from rlpipe.report.charts import Axis, Plot, Point
+from rlpipe.report.page import render
+from rlpipe.store.registry_records import Entry
+from rlpipe.validation.evidence import Evidence
+from rlpipe.validation.summary import Summary
+
+HEADLINES = {
+    "promoted": "Promoted",
+    "refused": "Not promoted",
+    "held": "On hold",
+    "awaiting_approval": "Awaiting approval",
+}
+_SHARE = "offline_share"
+_MOST_DOTS = 1_000
+
+
+@dataclass(frozen=True)
+class Training:
+    stage: str
+    algorithm: str
+    steps: int
+    curve: Sequence[Point]
+    metrics: Mapping[str, Sequence[Point]]
+    warnings: Sequence[str]
+
+
+@dataclass(frozen=True)
+class RunReport:
+    name: str
+    entry: Entry
+    summary: Summary
+    evidence: Evidence
+    log: LogSummary
+    drift: Any
+    trainings: Sequence[Training]
+    settings: dict[str, Any]
+    lineage: Sequence[tuple[str, str]]
+
+    def html(self) -> str:
+        intervals = [*self.summary.scores.values(), *filter(None, [self.summary.log])]
+        return render(
+            "run.html",
+            **vars(self),
+            headline=HEADLINES[self.entry.event],
+            panes=self._panes(),
+            pairs=self._pairs(),
+            ruler=Axis.around(edge for each in intervals for edge in (each.low, each.high)),
+            losses=[(each, _losses(each)) for each in self.trainings],
+            settings_text=yaml.safe_dump(
+                self.settings, sort_keys=False, allow_unicode=True, default_flow_style=None
+            ),
+        )
+
+    def _panes(self) -> list[dict[str, Any]]:
+        """The learning curve: a pane for each stage, all on one axis of returns."""
+        returns = [value for each in self.trainings for _, value in each.curve]
+        if not returns:
+            return []
+        y = Axis.around(returns + ([] if self.log.mean_return is None else [self.log.mean_return]))
+        return [
+            {
+                "training": each,
+                "plot": Plot.over_steps(each.curve, y, each.steps),
+                "share": Plot.over_steps(each.metrics.get(_SHARE, []), Axis(0, 1), each.steps),
+            }
+            for each in self.trainings
+        ]
+
+    def _pairs(self) -> list[dict[str, Any]]:
+        """The candidate against each other policy, case by case."""
+        own, pairs = self.evidence.test[self.evidence.candidate].values, []
+        for name, lead in self.summary.differences.items():
+            points = list(zip(self.evidence.test[name].values, own, strict=True))
+            axis = Axis.around(value for point in points for value in point)
+            wins = sum(ours > theirs for theirs, ours in points)
+            plot = Plot(axis, axis, points[:_MOST_DOTS])
+            pairs.append({"name": name, "lead": lead, "wins": wins, "of": len(own), "plot": plot})
+        return pairs
+
+
+def _losses(training: Training) -> dict[str, Plot]:
+    names = sorted(training.metrics, key=lambda name: (not name.startswith("loss"), name))
+    plots = {name: Plot.over_steps(training.metrics[name], end=training.steps) for name in names}
+    return {name: plot for name, plot in plots.items() if plot.points and name != _SHARE}

@@ -1,0 +1,99 @@
+"""A finished run as people see it: the HTML report, and plain data for other displays."""
+
+import csv
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from rlpipe.report.charts import Point
+from rlpipe.report.page import FORMAT, kept
+from rlpipe.report.run import HEADLINES, RunReport, Training
+from rlpipe.stages.base import Run, TrainingResult
+from rlpipe.stages.ingest import IngestResult
+from rlpipe.stages.promote import PromotionResult
+from rlpipe.stages.validate import ValidationResult
+from rlpipe.store.documents import digest_of
+from rlpipe.store.secrets import redact
+
+
+def write_report(
+    run: Run,
+    ingest: IngestResult,
+    pretrain: TrainingResult | None,
+    finetune: TrainingResult | None,
+    promotion: PromotionResult,
+) -> Path:
+    """The report as a file on this machine. The same run and verdict get the same file."""
+    trained, validation = [each for each in (pretrain, finetune) if each], promotion.validation
+    settings = redact(run.settings.as_json("store", "runtime", "retrain", "sweep"))
+    artifacts = [each.artifact.manifest for each in (ingest, *trained, validation)]
+    lineage = [(manifest.stage, manifest.reference) for manifest in artifacts]
+    lineage += [(f"{name} sha256", each.content) for name, each in validation.candidates.items()]
+    if rival := validation.artifact.manifest.inputs.get("champion"):
+        lineage.append(("champion sha256", rival))
+
+    def write() -> str:
+        return RunReport(
+            name=run.settings.name,
+            entry=promotion.entry,
+            summary=validation,
+            evidence=validation.evidence(),
+            log=ingest,
+            drift=None,
+            trainings=[_training(each) for each in trained],
+            settings=settings,
+            lineage=lineage,
+        ).html()
+
+    identity = digest_of([FORMAT, lineage, settings, promotion.reason])[:20]
+    return kept(run.store, run.settings.name, f"run-{identity}", write)
+
+
+def verdict_markdown(promotion: PromotionResult) -> str:
+    checks = [
+        f"- {'Passed' if check.passed else '**Failed**'}: {_inert(check.finding)}."
+        for check in promotion.checks
+    ]
+    champion = "none" if promotion.version is None else f"version {promotion.version}"
+    heading = f"## {HEADLINES[promotion.outcome]}"
+    return "\n".join(
+        [heading, "", _inert(promotion.reason), "", *checks, "", f"Champion: {champion}."]
+    )
+
+
+def score_rows(validation: ValidationResult) -> list[dict[str, Any]]:
+    return [
+        {
+            "policy": name,
+            "method": validation.method,
+            "mean": score.mean,
+            "low": score.low,
+            "high": score.high,
+            "iqm": score.iqm.mean,
+            "worst_tenth": score.worst_tenth,
+        }
+        for name, score in validation.scores.items()
+    ]
+
+
+def _inert(text: str) -> str:
+    """Markdown that shows as this very text, on one line."""
+    return re.sub(r"([\\`*_\[\]<>&~|:@])", r"\\\1", " ".join(text.split()))
+
+
+def _training(result: TrainingResult) -> Training:
+    manifest = result.artifact.manifest
+    metrics: defaultdict[str, list[Point]] = defaultdict(list)
+    with (result.artifact.path / "metrics.csv").open(newline="") as file:
+        for row in csv.DictReader(file):
+            metrics[row["name"]].append((int(row["step"]), float(row["value"])))
+    series = (result.curve, *metrics.values())
+    return Training(
+        stage=manifest.stage,
+        algorithm=manifest.settings[manifest.stage]["algorithm"],
+        steps=int(max((step for points in series for step, _ in points), default=0)),
+        curve=result.curve,
+        metrics=metrics,
+        warnings=result.warnings,
+    )
