@@ -16,8 +16,8 @@ class RuntimeSettings(Settings):
     """Threads for matrix products. `auto` goes by the network's size and the cores available."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """For hidden layers. `auto` takes bfloat16 for wide layers on a processor that has it."""
-    kernel: Literal["auto", "blas", "onednn"] = "auto"
-    """The library for float32 matrix products on a CPU. `auto` goes by the processor."""
+    kernel: Literal["auto", "blas", "onednn", "sparse"] = "auto"
+    """What computes the networks in float32 on a CPU. `auto` goes by the processor."""
     compile: Literal["auto"] | bool = "auto"
     """Use `torch.compile`. `auto` does when the stage is long enough to repay it."""
     checkpoint_seconds: NonNegative = 60

@@ -1,12 +1,14 @@
-"""Other ways to multiply between hidden layers. First and last layers stay in float32."""
+"""The ways to compute a network. Its first and last layers stay in float32 in all of them."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rlpipe.policy.layers import Affine, StackedMLP
+from rlpipe.policy.layers import Kernel, StackedMLP, dense_mlp
 from rlpipe.training.plan import Plan
+from rlpipe.training.sparse_mlp import sparse_mlp
 
 
 def _bfloat16(bias: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
@@ -37,12 +39,14 @@ class _OneDNN(torch.autograd.Function):
 
 
 def use_kernels(networks: nn.Module, plan: Plan | None) -> None:
-    """With no plan, the plain float32 product."""
-    affine: Affine = torch.baddbmm
+    """With no plan, the plain float32 products."""
+    kernel: Kernel = dense_mlp
     if plan and plan.precision == "bfloat16":
-        affine = _bfloat16
+        kernel = partial(dense_mlp, between_hidden=_bfloat16)
     elif plan and plan.kernel == "onednn":
-        affine = _OneDNN.apply
+        kernel = partial(dense_mlp, between_hidden=_OneDNN.apply)
+    elif plan and plan.kernel == "sparse":
+        kernel = sparse_mlp
     for module in networks.modules():
         if isinstance(module, StackedMLP):
-            module.hidden_affine = affine
+            module.kernel = kernel

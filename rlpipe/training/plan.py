@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from rlpipe.config.network import NetworkSettings
 from rlpipe.config.runtime import RuntimeSettings
 from rlpipe.errors import InputError
+from rlpipe.training import sparse_mlp
 from rlpipe.training.machine import available_cores, cpu_traits, keep_freed_memory
 
 _WIDE = 128
@@ -25,7 +26,7 @@ class Plan(BaseModel):
     device: str
     threads: int
     precision: Literal["float32", "bfloat16"]
-    kernel: Literal["blas", "onednn"]
+    kernel: Literal["blas", "onednn", "sparse"]
     compile: bool
 
     @contextmanager
@@ -52,25 +53,49 @@ def make_plan(
 ) -> Plan:
     """`rows` pass through a critic in each update. A `recorded` plan settles what is `auto`."""
     device = _device(runtime.device, recorded)
+    chosen = {
+        k: v for k, v in runtime.as_json("device", "checkpoint_seconds").items() if v != "auto"
+    }
+    if recorded and recorded.device == device:
+        plan = recorded.model_copy(update=chosen)
+        if _obstacle(plan, network) is None:
+            return plan
     on_cpu, wide, traits = device == "cpu", min(network.hidden) >= _WIDE, cpu_traits()
-    if recorded is not None and recorded.device == device:
-        automatic = recorded
-    else:
-        has_bf16 = on_cpu and bool({"avx512_bf16", "amx_bf16"} & traits)
-        # MKL leaves AVX-512 unused on AMD's processors, and oneDNN does not.
-        mkl_is_slow = on_cpu and {"AuthenticAMD", "avx512f"} <= traits
-        automatic = Plan(
-            device=device,
-            threads=_threads(rows * max(network.hidden) ** 2) if on_cpu else 1,
-            precision="bfloat16" if wide and has_bf16 else "float32",
-            kernel="onednn" if wide and mkl_is_slow else "blas",
-            compile=rows * updates >= _ROWS_THAT_REPAY_COMPILING,
+    has_bf16 = on_cpu and bool({"avx512_bf16", "amx_bf16"} & traits) and "kernel" not in chosen
+    # MKL leaves AVX-512 unused on AMD's processors, and oneDNN does not.
+    mkl_is_slow = on_cpu and {"AuthenticAMD", "avx512f"} <= traits
+    plan = Plan(
+        device=device,
+        threads=_threads(rows * max(network.hidden) ** 2) if on_cpu else 1,
+        precision="bfloat16" if wide and has_bf16 else "float32",
+        kernel="onednn" if wide and mkl_is_slow else "blas",
+        compile=rows * updates >= _ROWS_THAT_REPAY_COMPILING and chosen.get("kernel") != "sparse",
+    ).model_copy(update=chosen)
+    # The sparse kernel has one thread and AVX2's width, so wider or more cores can overtake it.
+    if plan.threads <= 2 and not (wide and "avx512f" in traits):
+        sparse = plan.model_copy(
+            update={"kernel": "sparse", "compile": False, "threads": 1} | chosen
         )
-    chosen = runtime.as_json("device", "checkpoint_seconds")
-    plan = automatic.model_copy(update={k: v for k, v in chosen.items() if v != "auto"})
-    if plan.kernel == "onednn" and not (on_cpu and torch.backends.mkldnn.is_available()):  # type: ignore[no-untyped-call]
-        raise InputError("runtime.kernel: oneDNN is not available here. Use `auto` or `blas`.")
+        if sparse.kernel == "sparse" and _obstacle(sparse, network) is None:
+            return sparse
+    if obstacle := _obstacle(plan, network):
+        raise InputError(f"runtime.kernel: `{plan.kernel}` {obstacle}. Use `auto` or `blas`.")
     return plan
+
+
+def _obstacle(plan: Plan, network: NetworkSettings) -> str | None:
+    if plan.kernel == "blas":
+        return None
+    if plan.device != "cpu":
+        return "runs on a CPU only"
+    if plan.kernel == "onednn":
+        available = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+        return None if available else "is not in this build of torch"
+    if plan.compile or plan.precision != "float32":
+        return "is float32 and compiled already, so `precision` and `compile` do not apply"
+    if any(width % sparse_mlp.TILE for width in network.hidden):
+        return f"needs hidden widths that are multiples of {sparse_mlp.TILE}"
+    return None if sparse_mlp.library() else "needs Linux, a processor with AVX2 and a C compiler"
 
 
 def _device(wanted: str, recorded: Plan | None) -> str:

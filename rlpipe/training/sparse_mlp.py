@@ -1,0 +1,136 @@
+"""A whole network's pass as one call into sparse_mlp.c, which is compiled when first needed."""
+
+import ctypes
+import logging
+import os
+import platform
+import subprocess
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlpipe.store.artifact import digest_of
+from rlpipe.store.disk import cache_folder, replacing
+from rlpipe.training.machine import cpu_traits
+
+logger = logging.getLogger(__name__)
+
+TILE, _BLOCK, _PAD = 64, 256, 16  # as in the C file
+
+
+class _Network(ctypes.Structure):
+    _fields_ = [
+        *((name, ctypes.c_int64) for name in ("members", "rows", "layers", "layer_norm")),
+        *(
+            (name, ctypes.c_void_p)
+            for name in ("sizes", "input", "parameters", "hidden", "scratch")
+        ),
+    ]
+
+
+def _built() -> Path:
+    source = Path(__file__).with_suffix(".c")
+    flags = ["-O3", "-mavx2", "-mfma", "-mbmi", "-shared", "-fPIC"]
+    command = [*os.environ.get("CC", "cc").split(), *flags]
+    name = digest_of([command, platform.libc_ver(), source.read_text()])[:20]
+    built = cache_folder() / "kernels" / f"{name}.so"
+    if not built.exists():
+        with replacing(built) as part:
+            subprocess.run([*command, source, "-o", part, "-lm"], check=True, capture_output=True)
+    return built
+
+
+@cache
+def library() -> ctypes.CDLL | None:
+    """The compiled kernel, or None where the processor or a C compiler is lacking."""
+    if not {"avx2", "fma", "bmi1"} <= cpu_traits():
+        return None
+    try:
+        loaded = ctypes.CDLL(str(_built()))
+    except (OSError, subprocess.CalledProcessError) as error:
+        logger.debug("Going on without the sparse kernel: %s", error)
+        return None
+    pointer = ctypes.c_void_p
+    loaded.forward.argtypes = [pointer, pointer]
+    loaded.backward.argtypes = [pointer, pointer, pointer, pointer, ctypes.c_int64]
+    return loaded
+
+
+def _addresses(tensors: Sequence[Tensor]) -> "ctypes.Array[ctypes.c_void_p]":
+    return (ctypes.c_void_p * len(tensors))(*[tensor.data_ptr() for tensor in tensors])
+
+
+class _Pass:
+    """One forward pass, with the buffers that its backward pass needs."""
+
+    def __init__(self, inputs: Tensor, parameters: Sequence[Tensor], layer_norm: bool) -> None:
+        self._kernel: Any = library()
+        self._inputs = inputs = inputs.contiguous()
+        self._parameters = parameters
+        members, fan_in, _ = parameters[0].shape
+        *hidden, outputs = [bias.shape[2] for bias in parameters[1::2]]
+        if inputs.shape[1:] != (fan_in,) or inputs.dtype != torch.float32:
+            raise ValueError(f"Expected float32 rows of {fan_in}: {inputs.dtype} {inputs.shape}")
+        rows, self._widest = inputs.shape[0], max(hidden)
+        saved = members * rows * (sum(hidden) + _PAD * len(hidden))
+        scratch = 2 * _BLOCK * (self._widest + _PAD) + (1 + 2 * outputs) * hidden[-1]
+        self._buffer = torch.empty(saved + scratch)
+        self._sizes = (ctypes.c_int64 * (len(hidden) + 2))(fan_in, *hidden, outputs)
+        self._pointers = _addresses(parameters)
+        self._network = _Network(
+            members,
+            rows,
+            len(hidden) + 1,
+            layer_norm,
+            ctypes.addressof(self._sizes),
+            inputs.data_ptr(),
+            ctypes.addressof(self._pointers),
+            self._buffer.data_ptr(),
+            self._buffer.data_ptr() + 4 * saved,
+        )
+        self._shape = (members, rows, outputs)
+
+    def forward(self) -> Tensor:
+        output = torch.empty(self._shape)
+        self._kernel.forward(ctypes.addressof(self._network), output.data_ptr())
+        return output
+
+    def backward(
+        self, gradient: Tensor, for_inputs: bool, for_weights: bool
+    ) -> list[Tensor | None]:
+        gradient = gradient.contiguous()
+        inputs = torch.zeros_like(self._inputs) if for_inputs else None
+        weights = [torch.zeros_like(p) for p in self._parameters] if for_weights else []
+        self._kernel.backward(
+            ctypes.addressof(self._network),
+            gradient.data_ptr(),
+            _addresses(weights) if weights else None,
+            None if inputs is None else inputs.data_ptr(),
+            self._widest,
+        )
+        return [inputs, *weights]
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, one_pass: _Pass, inputs: Tensor, *trained: Tensor) -> Tensor:
+        ctx.one_pass = one_pass
+        return one_pass.forward()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        _, for_inputs, *for_weights = ctx.needs_input_grad
+        return None, *ctx.one_pass.backward(gradient, for_inputs, bool(for_weights))
+
+
+def sparse_mlp(inputs: Tensor, parameters: Sequence[Tensor], layer_norm: bool) -> Tensor:
+    one_pass = _Pass(inputs, parameters, layer_norm)
+    trained = parameters if parameters[0].requires_grad else ()
+    if torch.is_grad_enabled() and (trained or inputs.requires_grad):
+        output: Tensor = _Differentiable.apply(one_pass, inputs, *trained)  # type: ignore[no-untyped-call]
+        return output
+    return one_pass.forward()
