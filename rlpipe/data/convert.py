@@ -77,7 +77,7 @@ def _summarize(
         observation_size=spaces.observation.size,
         action=str(action),
         findings=findings.as_list(),
-        rows=transitions + findings.dropped.total(),
+        rows=sum(log.rows_read for log in logs),
         dropped=dict(findings.dropped),
         terminals=sum(int((each.used & each.terminal).sum()) for each in chosen),
         returns=_spread(returns) if rewarded else {},
@@ -88,7 +88,7 @@ def _summarize(
                 file=log.files[0][0],
                 files=len(log.files),
                 format=log.header.format,
-                rows=log.header.rows,
+                rows=log.rows_read,
                 roles=log.header.roles,
                 unused=log.header.unused,
             )

@@ -1,5 +1,7 @@
 """Failures to read logs that a caller may want to tell apart."""
 
+from pathlib import Path
+
 from rlpipe.errors import InputError, RlpipeError
 
 
@@ -14,6 +16,14 @@ class NotALogError(InputError):
 class IncompleteLogError(InputError):
     """A file is cut short or damaged, perhaps because it is still being written."""
 
+    def __init__(self, message: str, path: Path | None = None) -> None:
+        super().__init__(message)
+        self.path = path
+
 
 class LogChangedError(RlpipeError):
     """A file changed while it was being read. Trying again may help."""
+
+    @classmethod
+    def of(cls, label: str) -> "LogChangedError":
+        return cls(f"{label} changed while it was being read. Run again once it is complete.")

@@ -21,8 +21,13 @@ class Log:
     """Fields that are in order already, and that stand in for the records' own."""
     open_ended: bool = False
     """`end` marks only breaks in the record, so there may be other ends between them."""
+    windowed: bool = True
     permutation: Indices | None = None
     """Puts the observation's entries in the dataset's order."""
+    rows_read: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.rows_read = self.header.rows
 
     @classmethod
     def of(cls, part: Part) -> "Log":
@@ -75,6 +80,8 @@ class Log:
             )
 
     def file_numbers(self) -> Indices:
+        if "file" in self.computed:
+            return self.computed["file"]
         records = np.arange(len(self)) if self.order is None else self.order
         return np.searchsorted([first for _, first in self.files], records, "right") - 1
 
@@ -87,6 +94,8 @@ class Log:
             return place
         index = int(row if self.order is None else self.order[row])
         place.file, first = next(file for file in reversed(self.files) if file[1] <= index)
+        if "file" in self.computed:
+            place.file = self.files[self.computed["file"][row]][0]
         record = self.part.records()[index]
         number = int(record["row"]) if "row" in self else index - first
         place.episode = int(record["group"]) if "group" in self else None
@@ -97,6 +106,8 @@ class Log:
         if self.permutation is not None and role.endswith("observation"):
             entry = int(self.permutation[entry])
         names = self.header.roles.get(role) or [role]
+        if role in ("episode", "time"):
+            return " + ".join(names)
         shape = () if role in self.computed else self.part.dtype[role].shape
         if len(names) == (shape[0] if shape else 1):
             return names[entry]

@@ -12,7 +12,8 @@ A reader calls `PartWriter.add` with blocks of these fields, and decides nothing
     mask, next_mask         the allowed choices
     row, group              the place in the file, where it is not the record's own number
 
-Tables add `episode`, `step`, `time` and `extra`, and leave the cutting to `tables.arrange`.
+Tables add `episode`, `step`, `time`, `month_first` (the other reading of a date such as 01/02) and
+`extra` (the columns that expressions use), and leave the cutting to `tables.arrange`.
 """
 
 from collections.abc import Mapping
@@ -33,9 +34,12 @@ Array = NDArray[Any]
 Flags = NDArray[np.bool_]
 Indices = NDArray[np.int64]
 
+NO_ID = int(np.iinfo(np.int64).min)
+TEXT_PER_BYTE = 8
+"""A number takes 4 bytes once decoded, and seldom more than 32 as text."""
 VECTORS = ("observation", "next_observation", "action", "mask", "next_mask", "extra")
 TYPES = {
-    **dict.fromkeys(("reward", "step", "time", "extra"), "<f8"),
+    **dict.fromkeys(("reward", "step", "time", "month_first", "extra"), "<f8"),
     **dict.fromkeys(("row", "group", "episode"), "<i8"),
     "idle": "?",
 }
@@ -64,6 +68,8 @@ class Header(BaseModel):
     """`row` holds line numbers."""
     dated: bool = False
     """`time` holds seconds since 1970."""
+    held: dict[str, list[bool]] = {}
+    """For each entry of a field, whether an empty cell repeats the last value."""
     fields: list[tuple[str, str, tuple[int, ...]]] = []
     rows: int = 0
 
@@ -98,6 +104,10 @@ class PartWriter:
     def reserve(self, size: int) -> None:
         """Refuse now if `size` more bytes would pass the limit."""
         check_size(self._spent + size, self.settings)
+
+    def reserve_text(self, characters: int) -> None:
+        """Refuse now if this much text in all stands for more than the limit."""
+        check_size(characters // TEXT_PER_BYTE, self.settings)
 
     def add(self, **fields: ArrayLike) -> None:
         arrays = {name: _shaped(name, np.asarray(values)) for name, values in fields.items()}

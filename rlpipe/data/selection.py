@@ -55,7 +55,7 @@ class _Episodes:
 def select(logs: list[Log], data: DataSettings, task: Task, findings: Findings) -> list[Selection]:
     cut = [_Episodes(log, data, task, findings) for log in logs]
     _find_copies(cut, data, findings)
-    _apply_window(cut, data, findings)
+    _apply_window([episodes for episodes in cut if episodes.log.windowed], data, findings)
     return [_usable_rows(episodes, data, findings) for episodes in cut]
 
 
@@ -104,7 +104,7 @@ def _usable_rows(episodes: _Episodes, data: DataSettings, findings: Findings) ->
     _report_faults(episodes, wanted, data, findings)
     bad = found.bad | (found.lost_next & ~ends.terminal)
     if data.bad_rows == "drop_episodes":
-        spoilt = np.logical_or.reduceat(bad, episodes.starts) & episodes.kept
+        spoilt = np.logical_or.reduceat(bad | log.flag("spoilt"), episodes.starts) & episodes.kept
         if spoilt.any():
             text = f"dropped {count(spoilt.sum(), 'episode')} with bad rows."
             findings.add("warning", "dropped-episodes", text, log.place())

@@ -3,67 +3,122 @@
 import logging
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rlpipe.data.findings import Findings, LogSummary
+from rlpipe.data.cache import content_of, forget_unused
+from rlpipe.data.errors import IncompleteLogError, NoLogsError
+from rlpipe.data.findings import Findings, LogSummary, some
+from rlpipe.data.settling import still_being_written
 from rlpipe.data.sources import Source, find_sources, within_days
 from rlpipe.envs.identity import env_identity
 from rlpipe.stages.base import ArtifactResult, Run
-from rlpipe.store.artifact import Recipe, checksum, digest_of
+from rlpipe.store.artifact import Artifact, Recipe
+from rlpipe.store.documents import digest_of
 from rlpipe.store.store import Workspace
 
 logger = logging.getLogger(__name__)
+
+PATIENCE_SECONDS = 3600
+"""A file that has been incomplete for longer is damaged, and no longer being written."""
 
 
 class IngestResult(ArtifactResult, LogSummary):
     """`artifact.path` opens as a `Dataset`."""
 
-
-def recipe(run: Run) -> Recipe:
-    return _recipe(run, _sources(run))
-
-
-def _sources(run: Run) -> list[Source]:
-    data = run.settings.data
-    return within_days(find_sources(data, Path(run.store.location)), data.window.days)
+    left_out: list[str]
+    """Files that are still being written."""
 
 
-def _recipe(run: Run, sources: list[Source]) -> Recipe:
-    env = run.settings.env
-    contents = [[checksum(file) for file in source.stamps] for source in sources]
-    return Recipe(
-        "ingest",
-        {"data": run.settings.data.for_identity(), "env": env_identity(env) if env else None},
-        {"logs": digest_of(contents)},
-    )
+class _Inputs:
+    def __init__(self, run: Run, sources: list[Source], experience: Sequence[Path]) -> None:
+        self.run = run
+        self.logs = within_days(sources, run.settings.data.window.days)
+        self.experience = [
+            Source(folder, f"online experience {number}", named=True)
+            for number, folder in enumerate(experience, 1)
+        ]
+        self.contents = {each.path: content_of(each) for each in self.logs + self.experience}
 
+    def recipe(self) -> Recipe:
+        data, env = self.run.settings.data, self.run.settings.env
+        roles = {"logs": self.logs, "experience": self.experience}
+        return Recipe(
+            "ingest",
+            {"data": data.for_identity(), "env": env_identity(env) if env else None},
+            {
+                role: digest_of([self.contents[source.path] for source in sources])
+                for role, sources in roles.items()
+                if sources
+            },
+        )
 
-def ingest(run: Run) -> IngestResult:
-    started = time.monotonic()
-    settings = run.settings
-    sources = _sources(run)
-
-    def make(workspace: Workspace) -> dict[str, Any]:
+    def make(self, workspace: Workspace) -> dict[str, Any]:
         from rlpipe.data.convert import convert
         from rlpipe.data.decode import read_logs
 
+        data, progress = self.run.settings.data, self.run.progress
+        # One named file can only change as a whole, so a decoded copy would never be used again.
+        may_grow = len(self.logs) > 1 or not self.logs[0].named
+        remembered = {each.path: self.contents[each.path] for each in self.logs if may_grow}
         findings = Findings()
-        with tempfile.TemporaryDirectory(dir=workspace.out) as scratch:
-            logs = read_logs(sources, settings.data, Path(scratch), findings)
-            summary = convert(
-                logs, settings.data, settings.env, findings, workspace.out, run.progress
-            )
+        with tempfile.TemporaryDirectory(dir=workspace.out) as folder:
+            logs = read_logs(self.logs, data, Path(folder), findings, remembered, progress)
+            if self.experience:
+                scratch = Path(tempfile.mkdtemp(dir=folder))
+                for log in read_logs(self.experience, data, scratch, findings):
+                    log.windowed = False
+                    logs.append(log)
+            summary = convert(logs, data, self.run.settings.env, findings, workspace.out, progress)
+        forget_unused()
         for finding in summary.findings:
             if finding.level == "warning":
                 logger.warning("%s", finding.message)
         return summary.model_dump(mode="json")
 
-    artifact, reused = run.store.build(_recipe(run, sources), make)
+
+def _sources(run: Run) -> list[Source]:
+    return find_sources(run.settings.data, Path(run.store.location))
+
+
+def recipe(run: Run, *, experience: Sequence[Path] = ()) -> Recipe:
+    return _Inputs(run, _sources(run), experience).recipe()
+
+
+def ingest(
+    run: Run, *, settled_only: bool = False, experience: Sequence[Path] = ()
+) -> IngestResult:
+    """`experience` names dataset folders that join the log whatever the window is."""
+    started = time.monotonic()
+    sources = _sources(run)
+    left = still_being_written(sources, run.settings.data.settle_seconds) if settled_only else []
+    artifact, reused = _build(run, sources, experience, left if settled_only else None)
+    labels = [source.label for source in left]
+    if labels:
+        logger.info("Left for later, as they are still being written: %s.", some(labels))
     return IngestResult(
         path=str(artifact.path),
         reused=reused,
         seconds=time.monotonic() - started,
         artifact=artifact,
+        left_out=labels,
         **artifact.manifest.summary,
     )
+
+
+def _build(
+    run: Run, sources: list[Source], experience: Sequence[Path], left: list[Source] | None
+) -> tuple[Artifact, bool]:
+    """Given `left`, new files that turn out to be incomplete are added to it and done without."""
+    while ready := [source for source in sources if source not in (left or ())]:
+        inputs = _Inputs(run, ready, experience)
+        try:
+            return run.store.build(inputs.recipe(), inputs.make)
+        except IncompleteLogError as error:
+            source = next((source for source in ready if source.path == error.path), None)
+            if left is None or not source or time.time() - source.modified > PATIENCE_SECONDS:
+                raise
+            logger.warning("%s", error)
+            left.append(source)
+    raise NoLogsError(f"Every log is still being written: {some([s.label for s in sources])}.")

@@ -5,7 +5,17 @@ from typing import Protocol
 
 from rlpipe.data.errors import NotALogError
 from rlpipe.data.part import PartWriter
-from rlpipe.data.readers import d3rlpy, d4rl, minari, rlpipe_dataset
+from rlpipe.data.readers import (
+    columnar,
+    d3rlpy,
+    d4rl,
+    delimited,
+    json_lines,
+    minari,
+    npz,
+    rllib,
+    rlpipe_dataset,
+)
 from rlpipe.data.readers.probe import Probe
 
 
@@ -22,7 +32,16 @@ class FolderReader(Protocol):
 
 
 # The first that recognises a file reads it, so the general ones come last.
-FILE_READERS: tuple[FileReader, ...] = (minari, d3rlpy, d4rl)
+FILE_READERS: tuple[FileReader, ...] = (
+    minari,
+    d3rlpy,
+    d4rl,
+    npz,
+    columnar,
+    rllib,
+    json_lines,
+    delimited,
+)
 FOLDER_READERS: tuple[FolderReader, ...] = (minari, rlpipe_dataset)
 
 

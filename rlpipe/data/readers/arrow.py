@@ -24,9 +24,20 @@ def _explained() -> Iterator[None]:
         raise IncompleteLogError(f"the file is cut short or damaged ({error}).") from None
 
 
-def _is_parquet(path: Path) -> bool:
+def is_parquet(path: Path) -> bool:
     with path.open("rb") as file:
         return file.read(4) == b"PAR1"
+
+
+def _open_arrow(source: Any) -> Any:
+    is_file = source.read(6) == b"ARROW1"
+    source.seek(0)
+    return pa.ipc.open_file(source) if is_file else pa.ipc.open_stream(source)
+
+
+def schema_of(path: Path) -> Any:
+    with _explained(), pa.OSFile(str(path)) as source:
+        return pq.read_schema(source) if is_parquet(path) else _open_arrow(source).schema
 
 
 def batches_of(
@@ -34,13 +45,12 @@ def batches_of(
 ) -> Iterator[Any]:
     """Record batches with those of `columns` that the file has."""
     with _explained():
-        if _is_parquet(path):
+        if is_parquet(path):
             yield from _parquet_batches(path, part, columns)
             return
-        with pa.memory_map(str(path)) as source:
-            is_file = source.read(6) == b"ARROW1"
-            source.seek(0)
-            reader = pa.ipc.open_file(source) if is_file else pa.ipc.open_stream(source)
+        with pa.OSFile(str(path)) as source:
+            reader = _open_arrow(source)
+            is_file = isinstance(reader, pa.ipc.RecordBatchFileReader)
             names = [name for name in reader.schema.names if columns is None or name in columns]
             numbers = range(reader.num_record_batches) if is_file else ()
             for batch in map(reader.get_batch, numbers) if is_file else reader:

@@ -7,6 +7,7 @@ from pathlib import Path
 from rlpipe.data.errors import IncompleteLogError
 from rlpipe.data.findings import some
 from rlpipe.data.readers.hdf5 import is_hdf5, open_hdf5
+from rlpipe.data.readers.text import sample_of
 
 FORMATS = "Minari, D4RL, d3rlpy, npz, RLlib, CSV, TSV, Parquet, Arrow and JSON lines"
 
@@ -43,16 +44,27 @@ class Probe:
         """The arrays' names, if it is an npz file."""
         return [name.removesuffix(".npy") for name in self.zipped if name.endswith(".npy")]
 
+    @cached_property
+    def text(self) -> str:
+        """The start of the text, if it is text once it is unpacked."""
+        return "" if self._pickled or self.hdf5 or self.npz else sample_of(self.path)
+
+    @property
+    def _pickled(self) -> bool:
+        protocols = tuple(bytes([0x80, number]) for number in range(2, 6))
+        return self.head.startswith(protocols) or any(n.endswith(".pkl") for n in self.zipped)
+
     def what_else(self) -> str:
         """Why no reader takes the file."""
         if names := self.hdf5 or self.npz:
             return f"it has no arrays called observations and actions, only {some(names)}."
-        pickled = self.head[0] == 0x80 and self.head[1:2] in b"\x02\x03\x04\x05"
-        if pickled or any(name.endswith(".pkl") for name in self.zipped):
+        if self._pickled:
             return (
                 "it is a pickle, which is never loaded because that can run code. Save its arrays "
                 "with numpy.savez, or its table as Parquet."
             )
         if "xl/workbook.xml" in self.zipped or self.head.startswith(b"\xd0\xcf\x11\xe0"):
             return "it is a spreadsheet's workbook. Save the sheet as CSV."
+        if self.zipped:
+            return f"it is a zip file of {some(self.zipped)}. Unpack it, and name the folder."
         return f"it is in none of the formats that rlpipe reads: {FORMATS}."

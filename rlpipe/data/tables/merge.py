@@ -1,0 +1,52 @@
+"""Files with the same columns make one table, since an episode may go on in the next file."""
+
+from pathlib import Path
+
+import numpy as np
+
+from rlpipe.data.dataset import blocks
+from rlpipe.data.log import Log
+from rlpipe.data.part import Header, Part
+
+REORDERED = ("observation", "next_observation", "action", "mask", "next_mask")
+
+
+def _names(header: Header, field: str) -> list[str]:
+    """A name for each entry of the field, if it has a column for each."""
+    names = [name.casefold() for name in header.roles.get(field, [])]
+    return names if np.dtype(header.fields)[field].shape == (len(names),) else []
+
+
+def signature(header: Header) -> object:
+    """Equal for files that differ at most in the order and case of their columns."""
+    fields = [name for name, _, _ in header.fields]
+    columns = [
+        sorted(_names(header, field)) or [name.casefold() for name in header.roles[field]]
+        for field in REORDERED
+        if field in fields
+    ]
+    return repr((header.fields, header.dated, header.lines, columns))
+
+
+def merge(parts: list[Part], path: Path) -> Log:
+    first = parts[0]
+    if len(parts) == 1:
+        return Log.of(first)
+    fields = [field for field in REORDERED if field in (first.dtype.names or ())]
+    with path.open("wb") as file:
+        for part in parts:
+            records = part.records()
+            orders = {
+                field: [own.index(name) for name in wanted]
+                for field in fields
+                if (own := _names(part.header, field)) != (wanted := _names(first.header, field))
+            }
+            for block in blocks(len(records), records.itemsize):
+                rows = np.array(records[block])
+                for field, order in orders.items():
+                    rows[field] = rows[field][:, order]
+                file.write(rows.data)
+    starts = np.cumsum([0] + [part.header.rows for part in parts]).tolist()
+    header = first.header.model_copy(update={"rows": starts[-1]})
+    files = [(part.label, start) for part, start in zip(parts, starts, strict=False)]
+    return Log(Part(first.label, header, path), files)

@@ -1,0 +1,83 @@
+"""Numbers and flags as people and spreadsheets write them."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Iterable
+
+MISSING = {"", "na", "n/a", "#n/a", "nan", "-nan", "null", "none", "<na>", "nat", "-", "--", "\\n"}
+FLAGS = {
+    **dict.fromkeys(("true", "t", "yes", "y", "on", "wahr", "vrai", "verdadero", "ja", "oui"), 1.0),
+    **dict.fromkeys(
+        ("false", "f", "no", "n", "off", "falsch", "faux", "falso", "nein", "non"), 0.0
+    ),
+}
+MINUS = str.maketrans(dict.fromkeys("\u2212\u2013\u2012\u2011\u2010", "-"))
+INVISIBLE = str.maketrans(dict.fromkeys("\u200b\u200e\u200f\u2060\ufeff\u202a\u202c"))
+CURRENCY = re.compile(r"^(-?)\s*[$€£¥]\s*|\s*[$€£¥]$")
+PLAIN = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.ASCII)
+GROUPED = re.compile(
+    r"(?P<whole>[-+]?[1-9]\d{0,2}(?P<group>[., '\u2019])(\d{2,3}(?P=group))*\d{3})"
+    r"((?!(?P=group))(?P<mark>[.,])(?P<fraction>\d*))?",
+    re.ASCII,
+)
+EITHER = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}", re.ASCII)
+"""1.234 and 1,234 are each a thousand in one country and about one in another."""
+
+
+class AmbiguousNumberError(ValueError):
+    pass
+
+
+def tidy(text: str) -> str:
+    """Without padding, invisible marks, and the guards that keep a spreadsheet's cell as text."""
+    text = unicodedata.normalize("NFC", text).translate(INVISIBLE).strip()
+    guarded = re.fullmatch(r"=\"(.*)\"|'(.*)'|'(.*)", text)
+    return guarded[guarded.lastindex or 0].strip() if guarded else text
+
+
+def _bare(text: str) -> tuple[str, float]:
+    """The digits, and what to multiply them by."""
+    text, factor = unicodedata.normalize("NFKC", tidy(text)).translate(MINUS).casefold(), 1.0
+    if text.startswith("(") and text.endswith(")"):
+        text, factor = text[1:-1], -1.0
+    elif text.endswith("-") and text[-2:-1].isdigit():
+        text, factor = text[:-1], -1.0
+    if text.endswith("%"):
+        text, factor = text[:-1].rstrip(), factor / 100
+    return CURRENCY.sub(lambda match: match[1] or "", text), factor
+
+
+def parse_number(text: str, decimal: str | None) -> float | None:
+    """NaN for an empty cell, and None for text that is no number."""
+    text, factor = _bare(text)
+    if text in MISSING:
+        return math.nan
+    if text in FLAGS:
+        return FLAGS[text]
+    if text.lstrip("+-") in ("inf", "infinity"):
+        return math.inf
+    if either := EITHER.fullmatch(text):
+        if decimal is None:
+            raise AmbiguousNumberError(text)
+        return factor * float(text.replace(either[1], "." if either[1] == decimal else ""))
+    if PLAIN.fullmatch(text):
+        return factor * float(text.replace(",", "."))
+    if grouped := GROUPED.fullmatch(text):
+        whole = grouped["whole"].replace(grouped["group"], "")
+        return factor * float(f"{whole}.{grouped['fraction'] or 0}")
+    return None
+
+
+def decimal_marks(cells: Iterable[str]) -> set[str]:
+    """The marks that some cell uses in a way that can only be a decimal mark."""
+    marks = set()
+    for cell in cells:
+        text = _bare(cell)[0]
+        if EITHER.fullmatch(text):
+            continue
+        if PLAIN.fullmatch(text):
+            marks |= set(text) & {".", ","}
+        elif (grouped := GROUPED.fullmatch(text)) and grouped["mark"]:
+            marks.add(grouped["mark"])
+    return marks
