@@ -12,8 +12,17 @@ from rlpipe.errors import InputError, RlpipeError
 
 # A command's module is imported only when it is used, which keeps `--help` quick.
 COMMANDS: dict[str, list[tuple[str, str]]] = {
-    "Start": [],
-    "One stage": [],
+    "Start": [
+        ("start:init", "Write a pipeline file, for your log or with a small sample."),
+        ("start:run", "Run every stage in order, reusing what has not changed."),
+    ],
+    "One stage": [
+        ("stages:ingest", "Turn the logs into a checked dataset."),
+        ("stages:pretrain", "Learn a policy from the dataset."),
+        ("stages:finetune", "Improve the pretrained policy in the environment."),
+        ("stages:validate", "Score the trained policies and the champion."),
+        ("stages:promote", "Send the validated policy to the gate."),
+    ],
     "Logs": [],
     "Policies": [
         ("registry:policies", "List the versions and the history of verdicts."),
@@ -26,7 +35,12 @@ COMMANDS: dict[str, list[tuple[str, str]]] = {
         ("housekeeping:runs", "List runs with their state, settings and lineage."),
         ("housekeeping:gc", "Remove what no version, recent run or live run needs."),
     ],
-    "Operate": [],
+    "Operate": [
+        ("schedule:retrain", "Run, if there is anything new to learn from."),
+        ("schedule:serve", "Retrain on a schedule, from this process."),
+        ("schedule:deploy", "Retrain on a schedule, on a Prefect work pool."),
+        ("sweep:sweep", "Compare settings over several seeds."),
+    ],
 }
 
 

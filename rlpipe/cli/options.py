@@ -21,6 +21,11 @@ Overrides = Annotated[
     ),
 ]
 Json = Annotated[bool, Parameter(help="Print one JSON object instead of text.", show_default=False)]
+RequirePromotion = Annotated[
+    bool, Parameter(help="Exit with status 3 unless a policy is promoted.", show_default=False)
+]
+
+NOT_PROMOTED = 3
 
 
 def open_run(pipeline: str, overrides: Sequence[str]) -> "Run":

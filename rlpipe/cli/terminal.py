@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TextIO
 
 from rich.console import Console
 
-from rlpipe.operations.progress_lines import ProgressLines
+from rlpipe.operations.reporting import ProgressLines, routed_to
 
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
@@ -89,15 +89,8 @@ progress = _Bars()
 @contextmanager
 def reporting() -> Iterator[None]:
     """Show rlpipe's messages and progress while a command runs."""
-    logger, handler = logging.getLogger("rlpipe"), _Messages()
-    level, propagate = logger.level, logger.propagate
-    logger.setLevel(logging.INFO)
-    logger.addHandler(handler)
-    logger.propagate = False  # Prefect and some simulators give the root logger a handler.
     try:
-        yield
+        with routed_to(_Messages()):
+            yield
     finally:
         progress.close()
-        logger.removeHandler(handler)
-        logger.setLevel(level)
-        logger.propagate = propagate

@@ -10,6 +10,7 @@ from rlpipe.errors import InputError
 OPEN_TO_CALLERS = (
     "seed",
     "gamma",
+    "recipe",
     "network",
     "pretrain",
     "finetune",

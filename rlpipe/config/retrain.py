@@ -1,5 +1,9 @@
 """The `retrain` section."""
 
+from typing import Annotated
+
+from pydantic import Field
+
 from rlpipe.config.base import Count, NonNegative, Settings
 
 
@@ -10,7 +14,7 @@ class RetrainSettings(Settings):
     """Train only once this many transitions are new. A changed setting always counts."""
     keep_experience: Count = 0
     """The online experience of this many earlier runs joins the log."""
-    retries: Count = 2
+    retries: Annotated[Count, Field(le=50)] = 2
     """How often `retrain` and the flows try a stage again after a fault that may pass."""
     retry_seconds: NonNegative = 10
     """The wait before the first retry. It doubles each time."""

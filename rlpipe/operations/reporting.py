@@ -1,7 +1,23 @@
-"""Progress for a log, where no bar can be redrawn."""
+"""Where messages go, and progress for a log in which no bar can be redrawn."""
 
+import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def routed_to(handler: logging.Handler) -> Iterator[None]:
+    """Send rlpipe's messages to this handler alone."""
+    logger = logging.getLogger("rlpipe")
+    before = logger.level, logger.propagate, logger.handlers
+    logger.setLevel(logging.INFO)
+    logger.propagate, logger.handlers = False, [handler]
+    try:
+        yield
+    finally:
+        level, logger.propagate, logger.handlers = before
+        logger.setLevel(level)
 
 
 class ProgressLines:

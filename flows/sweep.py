@@ -1,0 +1,73 @@
+"""The flow `sweep`."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+
+from prefect import flow
+from prefect.context import FlowRunContext
+from prefect.exceptions import Pause
+from prefect.states import Scheduled
+
+from rlpipe.errors import RlpipeError
+from rlpipe.operations.members import Member, members_of, sweep_overrides
+from rlpipe.operations.parallel import run_members
+from rlpipe.operations.sweep import Outcome, SweepResult, conclude
+from rlpipe.stages.base import Run
+
+from .deploy import connected
+from .events import announce_sweep
+from .members import Dispatcher
+from .pins import resolve
+from .tasks import AsTasks, flow_run_of
+
+_SOONEST, _LATEST = timedelta(seconds=10), timedelta(minutes=5)
+
+
+@flow(name="sweep", persist_result=False)
+def sweep(
+    pipeline: str | None = None,
+    seeds: int | None = None,
+    grid: list[str] | None = None,
+    overrides: list[str] | None = None,
+    promote: bool = False,
+) -> SweepResult:
+    """Compare settings over several seeds, with a flow run for each member.
+
+    Args:
+        pipeline: The pipeline file's absolute path or URL. Without it, the demo runs.
+        seeds: How many seeds, in place of the file's `sweep.seeds`.
+        grid: Values to try, each as `dotted.key=a,b`, in place of the file's `sweep.grid`.
+        overrides: Training settings to replace, each as `dotted.key=value`.
+        promote: Validate the winner on fresh seeds, and send it to the gate.
+    """
+    with flow_run_of(pipeline, overrides) as run:
+        location, own = resolve(pipeline, overrides)
+        members = members_of(location, [*own, *sweep_overrides(seeds, grid or (), trusted=False)])
+        result = conclude(run, members, _outcomes(run, members), promote, AsTasks(run.settings))
+        announce_sweep(run.settings.name, result)
+        if result.failures:
+            raise RlpipeError(
+                f"{len(result.failures)} of {len(members)} members failed, and the report has "
+                f"the others. The first error: {result.failures[0].error}"
+            )
+    return result
+
+
+def _outcomes(run: Run, members: Sequence[Member]) -> list[Outcome]:
+    context = FlowRunContext.get()
+    this = context.flow_run if context else None
+    if this is None or this.deployment_id is None or this.work_pool_name is None:
+        return run_members(members, 1, run.progress)
+    with connected() as client:
+        shared = client.read_deployment(this.deployment_id).job_variables or {}
+        variables = shared | (this.job_variables or {})
+        dispatcher = Dispatcher(client, run, members, this.id, this.work_pool_name, variables)
+        if (outcomes := dispatcher.advance()) is not None:
+            dispatcher.tidy()
+            return outcomes
+        # A parent that waited would keep a worker from its members, and die with that worker. So
+        # it goes back into the queue, and looks again after a tenth of the time spent so far.
+        now = datetime.now(UTC)
+        pause = min(max((now - (this.start_time or now)) / 10, _SOONEST), _LATEST)
+        later = Scheduled(name="AwaitingMembers", scheduled_time=now + pause)
+        raise Pause(state=client.set_flow_run_state(this.id, later).state)

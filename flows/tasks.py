@@ -1,0 +1,88 @@
+"""Stages as Prefect tasks, and rlpipe's messages as Prefect's logs."""
+
+import logging
+import signal
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from prefect import Task, get_run_logger
+from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas.objects import State
+from prefect.exceptions import MissingContextError
+
+from rlpipe.config.load import load_pipeline
+from rlpipe.config.pipeline import PipelineSettings
+from rlpipe.errors import StoppedError
+from rlpipe.operations.reporting import ProgressLines, routed_to
+from rlpipe.operations.steps import may_pass, waits
+from rlpipe.pipeline import Result, run_of
+from rlpipe.stages.base import Run
+
+from .events import announce_failure
+from .pins import resolve
+
+
+class AsTasks:
+    """Each stage as a task, called in the flow's own thread so that it hears a cancellation."""
+
+    def __init__(self, settings: PipelineSettings) -> None:
+        self._settings = settings
+        self._before: list[State[Any]] = []
+
+    def __call__(self, name: str, work: Callable[[], Result]) -> Result:
+        def stage() -> Result:
+            try:
+                return work()
+            except StoppedError:
+                # Training took the signal to save a checkpoint. Now Prefect may have it.
+                if callable(signal.getsignal(signal.SIGTERM)):
+                    signal.raise_signal(signal.SIGTERM)
+                raise
+
+        delays = waits(self._settings)
+        task = Task(
+            stage,
+            name=name,
+            task_run_name=name,
+            cache_policy=NO_CACHE,  # The store decides what is reused.
+            persist_result=False,
+            retries=len(delays),
+            retry_delay_seconds=delays or None,
+            retry_condition_fn=self._may_pass,
+        )
+        state = task(return_state=True, wait_for=self._before)
+        self._before = [state]
+        result: Result = state.result()
+        return result
+
+    def _may_pass(self, task: object, task_run: object, state: State[Any]) -> bool:
+        error = state.data
+        return isinstance(error, Exception) and may_pass(error, self._settings)
+
+
+class _ToPrefect(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._flow = get_run_logger()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            target = get_run_logger()
+        except MissingContextError:  # on a thread of rlpipe's own
+            target = self._flow
+        target.log(record.levelno, "%s", record.getMessage())
+
+
+@contextmanager
+def flow_run_of(pipeline: str | None, overrides: Sequence[str] | None) -> Iterator[Run]:
+    """The run that a flow carries out. Its messages reach Prefect, and its failure is an event."""
+    name = None
+    with routed_to(_ToPrefect()):
+        try:
+            settings = load_pipeline(*resolve(pipeline, overrides))
+            name = settings.name
+            yield run_of(settings, ProgressLines(logging.getLogger("rlpipe").info))
+        except Exception as error:
+            announce_failure(name, error)
+            raise

@@ -1,0 +1,85 @@
+"""The few lines that close a command."""
+
+from collections.abc import Mapping
+
+from rich.console import RenderableType
+
+from rlpipe.cli.reply import table
+from rlpipe.operations.plan import Planned, Stage
+from rlpipe.pipeline import RunResult
+from rlpipe.stages.base import StageResult, TrainingResult
+from rlpipe.stages.ingest import IngestResult
+from rlpipe.stages.promote import PromotionResult
+from rlpipe.stages.validate import ValidationResult
+from rlpipe.validation.wording import number
+
+
+def of_run(result: RunResult) -> list[RenderableType]:
+    stages = [
+        f"{name} {_spent(stage)}"
+        for name, stage in vars(result).items()
+        if isinstance(stage, StageResult) and name != "promote"
+    ]
+    parts: list[RenderableType] = [f"Stages: {', '.join(stages)}", ""]
+    if result.validate:
+        parts += [*of_validation(result.validate, result.ingest), ""]
+    if result.promote:
+        parts += of_promotion(result.promote)
+    return [*parts, f"Report: {result.report}"]
+
+
+def of_ingest(result: IngestResult) -> list[RenderableType]:
+    mean = "unknown" if result.mean_return is None else number(result.mean_return)
+    return [
+        f"{result.episodes:,} episodes, {result.transitions:,} transitions, mean return {mean} "
+        f"({_spent(result)})",
+        f"Dataset: {result.path}",
+    ]
+
+
+def of_training(result: TrainingResult) -> list[RenderableType]:
+    last = f", last return {number(result.curve[-1][1])}" if result.curve else ""
+    return [f"{result.updates:,} updates{last} ({_spent(result)})", f"Policy: {result.policy}"]
+
+
+def of_validation(
+    result: ValidationResult, log: IngestResult | None = None
+) -> list[RenderableType]:
+    rows = [
+        (name, number(score.mean), span(score.low, score.high))
+        for name, score in result.scores.items()
+    ]
+    if result.log:  # Estimates are discounted, so the log's plain return would mislead.
+        rows.insert(0, ("log", number(result.log.mean), span(result.log.low, result.log.high)))
+    elif log and log.mean_return is not None:
+        rows.insert(0, ("log", number(log.mean_return), ""))
+    measure = "mean return" if result.method == "rollout" else "estimated discounted return"
+    return [table(["policy", measure, "95% interval"], rows)]
+
+
+def of_promotion(result: PromotionResult) -> list[RenderableType]:
+    verdict = f"On record: {result.reason}" if result.reused else result.reason
+    if result.policy is None:
+        return [verdict, "There is no champion yet."]
+    return [verdict, f"Champion: version {result.version}, {result.policy}"]
+
+
+def of_plan(stages: Mapping[Stage, Planned | None], total: int | None) -> list[RenderableType]:
+    def steps(count: int | None) -> str:
+        return "unknown, as episodes have no limit" if count is None else f"{count:,}"
+
+    rows = [
+        (name, "reused" if stage.reused else "would run", steps(stage.simulator_steps))
+        if stage
+        else (name, "skipped", "0")
+        for name, stage in stages.items()
+    ]
+    return [table(["stage", "", "simulator steps, at most"], [*rows, ("total", "", steps(total))])]
+
+
+def span(low: float, high: float) -> str:
+    return f"{number(low)} to {number(high)}"
+
+
+def _spent(stage: StageResult) -> str:
+    return "reused" if stage.reused else f"{stage.seconds:.1f} s"

@@ -1,0 +1,85 @@
+"""`sweep`."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Parameter, validators
+from rich.console import RenderableType
+
+from rlpipe.cli.options import Json, Overrides, Pipeline, open_run
+from rlpipe.cli.reply import Reply, reply, table
+from rlpipe.errors import InputError
+from rlpipe.operations.members import members_of, sweep_overrides
+
+if TYPE_CHECKING:
+    from rlpipe.operations.sweep import OverSeeds, SweepResult
+
+Count = Annotated[int | None, Parameter(validator=validators.Number(gt=0))]
+Repeated = Annotated[Sequence[str], Parameter(show_default=False, json_list=False)]
+
+
+def sweep(
+    pipeline: Pipeline,
+    *,
+    seeds: Annotated[Count, Parameter(help="How many seeds. Default: sweep.seeds.")] = None,
+    grid: Annotated[Repeated, Parameter(help="Values to try: dotted.key=a,b. Repeatable.")] = (),
+    variant: Annotated[
+        Repeated, Parameter(help="Settings that go together: 'name={key: value}'. Repeatable.")
+    ] = (),
+    jobs: Annotated[Count, Parameter(help="Members at once. Default: one for each core.")] = None,
+    pool: Annotated[str | None, Parameter(help="Run members on this Prefect work pool.")] = None,
+    promote: Annotated[
+        bool,
+        Parameter(help="Validate the winner afresh and send it to the gate.", show_default=False),
+    ] = False,
+    overrides: Overrides = (),
+    json: Json = False,
+) -> Reply:
+    if pool and jobs:
+        raise InputError("--jobs is for this machine. With --pool, the workers set the limit.")
+    overrides = [*overrides, *sweep_overrides(seeds, grid, variant)]
+    members, run = members_of(pipeline, overrides), open_run(pipeline, overrides)
+
+    from rlpipe.operations.parallel import run_members
+    from rlpipe.operations.sweep import check_logs, conclude
+
+    check_logs(members[0], run.progress)
+    if pool:
+        from rlpipe.flows.members import run_on_pool
+
+        outcomes = run_on_pool(run, members, pool)
+    else:
+        outcomes = run_members(members, jobs, run.progress)
+    result = conclude(run, members, outcomes, promote)
+    return reply(json, result, *_summary(result), status=1 if result.failures else 0)
+
+
+def _summary(result: "SweepResult") -> list[RenderableType]:
+    from rlpipe.cli import summary
+    from rlpipe.validation.wording import number
+
+    def cell(score: "OverSeeds | None") -> str | None:
+        if score is None:
+            return None
+        interval = f" ({summary.span(score.low, score.high)})" if len(score.values) > 1 else ""
+        return number(score.iqm) + interval
+
+    rows = [
+        (
+            row.label,
+            f"{row.seeds - row.failed} of {row.seeds}",
+            cell(row.pretrained),
+            cell(row.finetuned),
+        )
+        for row in result.rows
+    ]
+    return [
+        "Interquartile mean of the return over seeds, with its 95% bootstrap interval:",
+        table(["settings", "seeds", "pretrained", "finetuned"], rows),
+        "",
+        *(f"Failed: {each.label}, seed {each.seed}: {each.error}" for each in result.failures),
+        f"Best: {result.winner or 'none'}",
+        *(summary.of_promotion(result.promote) if result.promote else []),
+        f"CSV: {result.csv}",
+        f"Report: {result.report}",
+    ]

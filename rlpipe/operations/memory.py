@@ -1,0 +1,106 @@
+"""What a pipeline last learned from, so that `retrain` can tell whether anything is new."""
+
+import hashlib
+import logging
+from collections import Counter
+from typing import Any
+
+from pydantic import BaseModel
+
+from rlpipe.data.dataset import Dataset
+from rlpipe.envs.identity import env_identity
+from rlpipe.pipeline import CHAMPION, RunResult, route_of
+from rlpipe.stages.base import Run
+from rlpipe.store.artifact import Artifact
+from rlpipe.store.documents import DamagedError, Document, digest_of
+from rlpipe.store.gc import Pins
+
+logger = logging.getLogger(__name__)
+
+_NO_BEARING: dict[str, Any] = {
+    "store": True,
+    "runtime": True,
+    "retrain": True,
+    "sweep": True,
+    "data": {"path", "settle_seconds"},  # The logs count by their content.
+}
+
+
+class Lesson(BaseModel):
+    logs: str
+    """The dataset of the logs alone, as `stage/identity`."""
+    dataset: str
+    """What is trained on: the logs, perhaps joined by earlier experience."""
+    terms: str
+
+
+class Memory(Document):
+    finished: Lesson | None = None
+    validation: str | None = None
+    """That of the finished run."""
+    begun: Lesson | None = None
+    """A retraining that has not ended, and may have checkpoints."""
+    attempts: int = 0
+    experience: list[str] = []
+    """Fine-tuning artifacts whose frames may join the log, oldest first."""
+
+
+def terms_of(run: Run) -> str:
+    """A digest of every setting that bears on the verdict."""
+    settings = run.settings
+    start = settings.finetune.start if settings.finetune else None
+    named = route_of(run).start if start not in (None, CHAMPION) else None
+    return digest_of(
+        [
+            settings.model_dump(mode="json", exclude=_NO_BEARING),
+            env_identity(settings.env) if settings.env else None,
+            named.content if named else None,
+        ]
+    )
+
+
+def recall(run: Run) -> Memory:
+    try:
+        return run.store.load(f"{run.settings.name}/learned.json", Memory) or Memory()
+    except DamagedError as error:
+        logger.warning("%s Every log counts as new.", error)
+        return Memory()
+
+
+def keep(run: Run, memory: Memory) -> None:
+    needed = [*memory.experience, *filter(None, [memory.validation])]
+    for lesson in filter(None, [memory.finished, memory.begun]):
+        needed += [lesson.logs, lesson.dataset]
+    run.store.save(f"{run.settings.name}/pins/learned.json", Pins(artifacts=needed))
+    run.store.save(f"{run.settings.name}/learned.json", memory)
+
+
+def remember(run: Run, lesson: Lesson, result: RunResult) -> None:
+    before = recall(run)
+    experience = before.experience
+    if result.finetune:
+        experience = list(dict.fromkeys([*experience, result.finetune.artifact.reference]))
+    now = Memory(
+        finished=lesson,
+        validation=result.validate.artifact.reference if result.validate else None,
+        experience=experience[max(0, len(experience) - run.settings.retrain.keep_experience) :],
+    )
+    if now != before:
+        keep(run, now)
+
+
+def new_transitions(logs: Artifact, earlier: Artifact | None) -> int:
+    """How many transitions lie in episodes that the earlier dataset does not have."""
+    if earlier and earlier.content == logs.content:
+        return 0
+    fresh = _episodes(logs) - (_episodes(earlier) if earlier else Counter())
+    return sum(length * copies for (_, length), copies in fresh.items())
+
+
+def _episodes(artifact: Artifact) -> Counter[tuple[bytes, int]]:
+    dataset = Dataset(artifact.path)
+    spans = dataset.episodes[["start", "length"]].tolist()
+    return Counter(
+        (hashlib.sha256(dataset.table[start : start + length].data).digest(), length)
+        for start, length in spans
+    )

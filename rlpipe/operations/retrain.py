@@ -1,0 +1,121 @@
+"""One tick of a schedule: a run, if there is anything new to learn from."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from rlpipe.data.errors import NoLogsError
+from rlpipe.errors import StoppedError
+from rlpipe.operations.memory import (
+    Lesson,
+    Memory,
+    keep,
+    new_transitions,
+    recall,
+    remember,
+    terms_of,
+)
+from rlpipe.operations.run import lock_of
+from rlpipe.operations.steps import may_pass, recording
+from rlpipe.pipeline import RunResult, Step, after_ingest
+from rlpipe.stages.base import Run
+from rlpipe.stages.ingest import IngestResult, ingest
+
+logger = logging.getLogger(__name__)
+
+MOST_ATTEMPTS = 3
+"""At one retraining. After that, newer logs get their turn."""
+
+
+@dataclass(frozen=True)
+class RetrainResult(RunResult):
+    retrained: bool = False
+    reason: str = ""
+
+
+def retrain(run: Run, step: Step) -> RetrainResult:
+    with run.store.try_lock(lock_of(run)) as ours:
+        if not ours:
+            return RetrainResult(
+                reason=f"Skipped: another run of {run.settings.name} is under way."
+            )
+        with recording(run, "retrain", step) as step:
+            return _tick(run, step)
+
+
+def _tick(run: Run, step: Step) -> RetrainResult:
+    memory, terms = recall(run), terms_of(run)
+    if memory.begun and (dataset := _interrupted(run, memory, terms)):
+        lesson, reason = memory.begun, "An interrupted run goes on from its checkpoint."
+    else:
+        memory.attempts = 0
+        logs = step("ingest", lambda: _settled_logs(run))
+        if logs is None:
+            return RetrainResult(reason="Nothing new: no finished log is there yet.")
+        due, reason = _is_due(run, memory, terms, logs)
+        if not due:
+            return RetrainResult(ingest=logs, reason=reason)
+        dataset = _with_experience(run, memory, logs, step)
+        lesson = Lesson(
+            logs=logs.artifact.reference, dataset=dataset.artifact.reference, terms=terms
+        )
+    logger.info("%s", reason)
+    memory.begun, memory.attempts = lesson, memory.attempts + 1
+    keep(run, memory)
+    try:
+        result = after_ingest(run, dataset, step)
+    except Exception as error:
+        if not (isinstance(error, StoppedError) or may_pass(error, run.settings)):
+            memory.begun = None
+            keep(run, memory)
+        raise
+    remember(run, lesson, result)
+    stages = (result.pretrain, result.finetune, result.validate, result.promote)
+    if all(stage.reused for stage in stages if stage):
+        return RetrainResult(**vars(result), reason="Nothing new: every stage was in the store.")
+    return RetrainResult(**vars(result), retrained=True, reason=reason)
+
+
+def _interrupted(run: Run, memory: Memory, terms: str) -> IngestResult | None:
+    """The dataset of a retraining that was cut short. Its checkpoints fit no newer one."""
+    if memory.begun is None or memory.begun.terms != terms or memory.attempts >= MOST_ATTEMPTS:
+        return None
+    if (artifact := run.store.get(memory.begun.dataset)) is None:
+        return None
+    summary, path = artifact.manifest.summary, str(artifact.path)
+    return IngestResult(
+        path=path, reused=True, seconds=0, artifact=artifact, left_out=[], **summary
+    )
+
+
+def _settled_logs(run: Run) -> IngestResult | None:
+    try:
+        return ingest(run, settled_only=True)
+    except NoLogsError as error:
+        logger.warning("%s", error)
+        return None
+
+
+def _is_due(run: Run, memory: Memory, terms: str, logs: IngestResult) -> tuple[bool, str]:
+    last, least = memory.finished, run.settings.retrain.min_new_transitions
+    if last and last.terms != terms:
+        return True, "The settings changed since the last run."
+    new = new_transitions(logs.artifact, run.store.get(last.logs) if last else None)
+    if new == 0:
+        return False, "Nothing new: no new data and no changed setting since the last run."
+    if new < least:
+        return False, f"Too little is new: {new:,} transitions, and {least:,} are asked for."
+    return True, f"{new:,} transitions are new."
+
+
+def _with_experience(run: Run, memory: Memory, logs: IngestResult, step: Step) -> IngestResult:
+    wanted = run.settings.retrain.keep_experience
+    folders: list[Path] = []
+    for reference in memory.experience[-wanted:] if wanted else []:
+        if artifact := run.store.get(reference):
+            folders.append(artifact.path / "frames")
+        else:
+            logger.warning("The experience in %s is gone from the store.", reference)
+    if not folders:
+        return logs
+    return step("ingest", lambda: ingest(run, settled_only=True, experience=folders))

@@ -1,0 +1,62 @@
+"""Ways of carrying out a stage: recorded in the store, and tried again after a passing fault."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rlpipe.config.pipeline import PipelineSettings
+from rlpipe.data.errors import LogChangedError
+from rlpipe.errors import EnvError, StoreError
+from rlpipe.pipeline import Result, Step, directly
+from rlpipe.stages.base import Run, StageResult
+from rlpipe.store.documents import DamagedError, NewerFormatError
+from rlpipe.store.runs import record_run
+
+logger = logging.getLogger(__name__)
+
+_LONGEST_WAIT = 3600
+
+
+@contextmanager
+def recording(run: Run, command: str, step: Step = directly) -> Iterator[Step]:
+    """The same step, with the block entered in the store's history as one run."""
+    with record_run(run.store, run.settings, command) as record:
+
+        def recorded(name: str, work: Callable[[], Result]) -> Result:
+            result = step(name, work)
+            if isinstance(result, StageResult):
+                record.stage(name, result)
+            return result
+
+        yield recorded
+
+
+def may_pass(error: BaseException, settings: PipelineSettings) -> bool:
+    """Whether trying again could help. A real system that failed is left for a person."""
+    if isinstance(error, EnvError):
+        return not (settings.env and settings.env.real)
+    if isinstance(error, DamagedError | NewerFormatError):
+        return False
+    return isinstance(error, StoreError | LogChangedError | ConnectionError | TimeoutError)
+
+
+def waits(settings: PipelineSettings) -> list[float]:
+    """The seconds before each retry."""
+    first, retries = settings.retrain.retry_seconds, settings.retrain.retries
+    return [min(first * 2**retry, _LONGEST_WAIT) for retry in range(retries)]
+
+
+def retrying(settings: PipelineSettings) -> Step:
+    def step(name: str, work: Callable[[], Result]) -> Result:
+        for wait in waits(settings):
+            try:
+                return work()
+            except Exception as error:
+                if not may_pass(error, settings):
+                    raise
+                logger.warning("%s failed, and is tried again in %g s. %s", name, wait, error)
+            time.sleep(wait)
+        return work()
+
+    return step
