@@ -28,7 +28,7 @@ class ScenarioSettings(Settings):
 class FqeSettings(Settings):
     """Fitted Q evaluation, which scores policies from the log when there is no `env`."""
 
-    steps: PositiveCount = 4_000
+    steps: PositiveCount = 3_000
     """Updates of each fit. Raise it when an estimate has not settled."""
     batch_size: PositiveCount = 256
     """Transitions in each update."""

@@ -202,8 +202,7 @@ def _evaluator(trial: Trial) -> Evaluator:
     if settings.env is None:
         from rlpipe.validation.estimates import Estimates
 
-        log = Dataset(trial.dataset.path)
-        return Estimates(log, settings.gamma, validation.holdout, validation.fqe, source)
+        return Estimates(Dataset(trial.dataset.path), settings, source)
     return Rollouts(
         settings.env, validation.scenarios, validation.episodes, validation.info, source
     )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,13 +10,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rlpipe.config.validation import FqeSettings
+from rlpipe.config.network import NetworkSettings
+from rlpipe.config.pipeline import PipelineSettings
 from rlpipe.data.dataset import Dataset
-from rlpipe.policy.header import Scaling
-from rlpipe.policy.policy import Policy, load_policy
+from rlpipe.envs.play import Acts
+from rlpipe.policy.header import Header, Scaling
+from rlpipe.policy.policy import load_policy
+from rlpipe.policy.scaler import Scaler
 from rlpipe.progress import Progress
 from rlpipe.seeds import derive_seed
 from rlpipe.spaces import Floats
+from rlpipe.training.batch import Gatherer
+from rlpipe.training.plan import make_plan
+from rlpipe.training.replay import LogReplay
 from rlpipe.validation import fqe
 from rlpipe.validation.evidence import Method, Sample
 from rlpipe.validation.trial import Purpose
@@ -23,10 +30,32 @@ from rlpipe.validation.wording import number, percent
 
 MOST_GAP = 0.15
 MOST_DRIFT = 0.05
-MOST_ROWS = 500_000
 MOST_STATES = 2_000
 _NEIGHBOURS, _QUERIES, _REFERENCES = 10, 500, 20_000
-_CHUNK = 16_384
+
+
+class _Inputs(Scaler):
+    """What the critics see. It goes by the log, so every policy is fitted in the same units."""
+
+    def __init__(self, log: Dataset, network: NetworkSettings, gamma: float) -> None:
+        facts = log.statistics
+        scaling = Scaling.fit(facts.observation_mean, facts.observation_std, 0, 1)
+        super().__init__(
+            Header(
+                algorithm="fqe", spaces=log.spaces, network=network, scaling=scaling, gamma=gamma
+            )
+        )
+        self._spec = log.spaces.action
+
+    def action(self, raw: Tensor) -> Tensor:
+        if self._spec.kind == "discrete":
+            return torch.nn.functional.one_hot(raw[:, 0].long(), self._spec.size).float()
+        return super().action(raw)
+
+    def act(self, policy: Acts, observation: Tensor) -> Tensor:
+        actions = policy((observation * self.std + self.mean).numpy())
+        columns = torch.tensor(actions, dtype=torch.float32).reshape(len(observation), -1)
+        return self.action(columns - self._spec.start)
 
 
 class Estimates:
@@ -35,16 +64,21 @@ class Estimates:
     method: Method = "fqe"
     scenarios: Sequence[str] = ()
 
-    def __init__(
-        self, log: Dataset, gamma: float, holdout: float, settings: FqeSettings, source: str
-    ) -> None:
-        self._log, self._gamma, self._settings, self._source = log, gamma, settings, source
-        held_out = log.held_out(holdout)
-        self._split = bool(held_out.any() and not held_out.all())
-        self._tested = held_out if self._split else np.ones_like(held_out)
-        self._fitted = ~held_out if self._split else self._tested
-        facts = log.statistics
-        self._scaling = Scaling.fit(facts.observation_mean, facts.observation_std, 0, 1)
+    def __init__(self, log: Dataset, settings: PipelineSettings, source: str) -> None:
+        self._log, self._source = log, source
+        self._gamma, self._settings = settings.gamma, settings.validation.fqe
+        held_out = log.held_out(settings.validation.holdout)
+        self._holdout = settings.validation.holdout if 0 < held_out.mean() < 1 else 0.0
+        self._fitted = ~log.held_out(self._holdout)
+        self._tested = held_out if self._holdout else self._fitted
+        self._network = NetworkSettings(hidden=self._settings.hidden, critics=fqe.CRITICS)
+        self._inputs = _Inputs(log, self._network, self._gamma)
+        self._plan = make_plan(
+            settings.runtime.model_copy(update={"device": "cpu"}),
+            self._network,
+            rows=self._settings.batch_size,
+            updates=self._settings.steps,
+        )
 
     def logged(self) -> list[float]:
         rewards = self._log.table[:, self._log.layout.reward]
@@ -56,33 +90,32 @@ class Estimates:
     def score(
         self, policy: Path, purpose: Purpose, scenario: str | None, progress: Progress
     ) -> Sample:
-        actor, layout, steps = load_policy(policy), self._log.layout, self._settings.steps
-        seed = derive_seed(self._source, purpose)
-        random = np.random.default_rng(seed)
-        rows = self._rows(self._fitted, MOST_ROWS, random)
-        log = fqe.Transitions(
-            observation=self._scaled(rows[:, layout.observation]),
-            action=self._encoded(rows[:, layout.action]),
-            reward=torch.tensor(rows[:, layout.reward]),
-            continues=torch.tensor(1 - rows[:, layout.terminated]),
-            next_observation=self._scaled(rows[:, layout.next_observation]),
-            next_action=self._actions(actor, rows[:, layout.next_observation]),
+        return self.estimate(load_policy(policy), purpose, progress)
+
+    def estimate(self, policy: Acts, purpose: Purpose, progress: Progress) -> Sample:
+        log, steps, seed = self._log, self._settings.steps, derive_seed(self._source, purpose)
+        replay = LogReplay(
+            log,
+            Gatherer(log.layout, self._inputs, self._gamma, n_step=1),
+            batch_size=self._settings.batch_size,
+            seed=seed,
+            device=torch.device("cpu"),
+            holdout=self._holdout,
         )
-        firsts = self._log.table[self._cases(purpose)["start"], layout.observation]
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
+        with self._plan.applied(seed):
             result = fqe.fit(
-                log,
-                self._scaled(firsts),
-                self._actions(actor, firsts),
-                self._gamma,
-                self._settings,
+                replay.sample,
+                partial(self._inputs.act, policy),
+                self._split(log.table[self._cases(purpose)["start"]])[0],
+                fqe.Values.of(log, self._gamma),
+                self._network,
+                steps,
                 lambda step: progress("validate", step, steps),
             )
         diagnostics = {
             "gap": result.gap,
             "drift": result.drift,
-            **self._strays(actor, random),
+            **self._strays(policy, np.random.default_rng(seed)),
             "beyond_log": self._beyond_log(),
         }
         return Sample(
@@ -102,46 +135,27 @@ class Estimates:
             rows = np.sort(random.choice(rows, most, replace=False))
         return self._log.table[rows]
 
-    def _scaled(self, observations: Floats) -> Tensor:
-        mean, std = self._scaling.observation_mean, self._scaling.observation_std
-        return (torch.tensor(observations) - torch.tensor(mean)) / torch.tensor(std)
+    def _split(self, rows: Floats) -> tuple[Tensor, Tensor]:
+        """Observations and actions, as the critics see them."""
+        table, layout = torch.tensor(rows), self._log.layout
+        observations, actions = table[:, layout.observation], table[:, layout.action]
+        return self._inputs.observation(observations), self._inputs.action(actions)
 
-    def _encoded(self, actions: NDArray[np.generic]) -> Tensor:
-        """Actions as the log holds them, scaled to [-1, 1] or as one-hot choices."""
-        spec, values = self._log.spaces.action, torch.tensor(actions)
-        if spec.kind == "discrete":
-            return torch.nn.functional.one_hot(values[:, 0].long(), spec.size).float()
-        low, high = torch.tensor(spec.low), torch.tensor(spec.high)
-        return (2 * values.float() - low - high) / torch.where(high > low, high - low, 1.0)
-
-    def _actions(self, policy: Policy, observations: Floats) -> Tensor:
-        chunks = range(0, len(observations), _CHUNK)
-        actions = np.concatenate([policy(observations[at : at + _CHUNK]) for at in chunks])
-        return self._encoded(actions.reshape(len(observations), -1) - policy.spaces.action.start)
-
-    def _strays(self, policy: Policy, random: np.random.Generator) -> dict[str, float]:
+    def _strays(self, policy: Acts, random: np.random.Generator) -> dict[str, float]:
         """The distance from an action to the nearest that was logged in similar states."""
-        layout = self._log.layout
-        queries = self._rows(self._tested, _QUERIES, random)
-        references = self._rows(self._fitted, _REFERENCES, random)
-        distances = torch.cdist(
-            self._scaled(queries[:, layout.observation]),
-            self._scaled(references[:, layout.observation]),
-        )
+        states, taken = self._split(self._rows(self._tested, _QUERIES, random))
+        known, logged = self._split(self._rows(self._fitted, _REFERENCES, random))
+        distances = torch.cdist(states, known)
         # States that are exactly as near as the last neighbour are neighbours too.
-        reach = distances.kthvalue(min(_NEIGHBOURS, len(references)), keepdim=True).values
-        logged = self._encoded(references[:, layout.action])
+        reach = distances.kthvalue(min(_NEIGHBOURS, len(known)), keepdim=True).values
         discrete = self._log.spaces.action.kind == "discrete"
-        full = math.sqrt(2 if discrete else 4 * logged.shape[1])
+        farthest = math.sqrt(2 if discrete else 4 * logged.shape[1])
 
         def stray(actions: Tensor) -> float:
             apart = torch.cdist(actions, logged).masked_fill_(distances > reach, math.inf)
-            return float(apart.min(1).values.mean()) / full
+            return float(apart.min(1).values.mean()) / farthest
 
-        return {
-            "stray": stray(self._actions(policy, queries[:, layout.observation])),
-            "log_stray": stray(self._encoded(queries[:, layout.action])),
-        }
+        return {"stray": stray(self._inputs.act(policy, states)), "log_stray": stray(taken)}
 
     def _beyond_log(self) -> float:
         """The share of the discount's weight that falls after the log's episodes were cut off."""
@@ -151,7 +165,7 @@ class Estimates:
 
     def _doubts(self, diagnostics: dict[str, float]) -> list[str]:
         doubts = []
-        if not self._split:
+        if not self._holdout:
             doubts.append(
                 f"validation.holdout does not split the log's {len(self._tested):,} episode(s) in "
                 "two (log more episodes, or change it)"

@@ -13,28 +13,43 @@ import torch
 from torch import Tensor
 
 from rlpipe.config.network import NetworkSettings
-from rlpipe.config.validation import FqeSettings
+from rlpipe.config.optimizers import OptimizerSettings
+from rlpipe.data.dataset import Dataset
 from rlpipe.policy.agent import frozen_copy
 from rlpipe.policy.networks import Critics
+from rlpipe.training.batch import Batch
+from rlpipe.training.loss import Part, bellman_error
+from rlpipe.training.optimizers import PartOptimizer
 
 CRITICS = 4
-LEARNING_RATE = 2e-3
-POLYAK = 0.2
-OUTPUT_RANGE = 4.0
-_READINGS = 20  # Of the estimate, in each of the last two quarters of the fit.
+_LEARNING_RATE = 1e-3
+_TARGET_RATE = 0.2  # A value needs several times 1 / (1 - γ) refreshes of the target to settle.
+_OUTPUT_SPAN = 4.0
+_READINGS = 80
 
 
 @dataclass(frozen=True)
-class Transitions:
-    """Scaled observations and actions, and raw rewards."""
+class Values:
+    """The size of a log's discounted values, in raw reward units."""
 
-    observation: Tensor
-    action: Tensor
-    reward: Tensor
-    continues: Tensor
-    next_observation: Tensor
-    next_action: Tensor
-    """The evaluated policy's."""
+    level: float
+    span: float
+    """By about how much those of different states and policies differ."""
+    lowest: float
+    highest: float
+
+    @classmethod
+    def of(cls, log: Dataset, gamma: float) -> "Values":
+        rewards, episodes = log.statistics, log.episodes
+        ends = log.table[episodes["start"] + episodes["length"] - 1, log.layout.terminated]
+        ending = float(ends.sum()) / len(log.table)
+        horizon = 1 / (1 - gamma * (1 - ending))
+        level = rewards.reward_mean * horizon
+        by_endings = abs(level) * math.sqrt(horizon * ending * (1 - ending))
+        span = horizon * rewards.reward_std + by_endings
+        extremes = [rewards.reward_min, rewards.reward_max]
+        sums = [reward / (1 - gamma) for reward in extremes] + (extremes if ending else [])
+        return cls(level, span or max(abs(level), 1.0), min(sums), max(sums))
 
 
 @dataclass(frozen=True)
@@ -42,78 +57,55 @@ class Fit:
     values: Tensor
     """`(critics, states)`, in raw reward units."""
     gap: float
-    """What remains of the distance between the high and the low starts, as a share of it."""
+    """How far the critics still disagree, as a share of the distance between their starts."""
     drift: float
     """How far the estimate moved in the last quarter, as a share of the same distance."""
 
 
 def fit(
-    log: Transitions,
+    sample: Callable[[int], Batch],
+    act: Callable[[Tensor], Tensor],
     states: Tensor,
-    actions: Tensor,
-    gamma: float,
-    settings: FqeSettings,
+    scale: Values,
+    network: NetworkSettings,
+    steps: int,
     on_step: Callable[[int], None],
 ) -> Fit:
-    """The value of taking `actions` in `states` and following the policy afterwards."""
-    level, span = _scale(log, gamma)
-    unit = span / OUTPUT_RANGE
-    discount = gamma * log.continues
-    reward = (log.reward.double() + (discount.double() - 1) * level).float() / unit
-    lowest, highest = ((bound - level) / unit for bound in _possible(log, gamma))
-
-    network = NetworkSettings(hidden=settings.hidden, critics=CRITICS, layer_norm=True)
+    """The value of following `act` from `states`. Batches hold one step each, with raw rewards."""
+    # The critics learn (Q - level) / unit, which is of the order of 1.
+    unit = scale.span / _OUTPUT_SPAN
+    limits = ((scale.lowest - scale.level) / unit, (scale.highest - scale.level) / unit)
+    actions = act(states)
     critics = Critics(states.shape[1], actions.shape[1], network)
-    sides = torch.tensor([1.0, -1.0]).repeat(CRITICS // 2)
     with torch.no_grad():
-        critics.body.layer(-1)[1].copy_(OUTPUT_RANGE / 2 * sides.view(-1, 1, 1))
+        starts = critics.body.layer(-1)[1]
+        starts[0::2], starts[1::2] = _OUTPUT_SPAN / 2, -_OUTPUT_SPAN / 2
     targets = frozen_copy(critics)
-    weights, target_weights = list(critics.parameters()), list(targets.parameters())
-    optimizer = torch.optim.Adam(weights, LEARNING_RATE, fused=True)
+    part = Part(list(critics.parameters()), "cosine")
+    optimizer = PartOptimizer("critics", part, OptimizerSettings(), _LEARNING_RATE)
+    pairs = list(zip(targets.parameters(), part.parameters, strict=True))
 
     readings = []
-    every = max(1, settings.steps // (4 * _READINGS))
-    for step in range(1, settings.steps + 1):
-        rows = torch.randint(len(reward), (settings.batch_size,))
+    for step in range(steps):
+        batch = sample(step)
+        batch = batch._replace(reward=(batch.reward + (batch.discount - 1) * scale.level) / unit)
+        ahead = targets(batch.next_observation, act(batch.next_observation)).clamp(*limits)
+        loss = bellman_error(critics(batch.observation, batch.action), batch, ahead)
+        torch.autograd.backward(loss)
+        optimizer.step(0.85 * step / steps)  # At a rate of zero, any fit would look settled.
         with torch.no_grad():
-            ahead = targets(log.next_observation[rows], log.next_action[rows])
-            target = reward[rows] + discount[rows] * ahead.clamp(lowest, highest)
-        loss = (critics(log.observation[rows], log.action[rows]) - target).square().mean()
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.param_groups[0]["lr"] = LEARNING_RATE * min(1, 2.2 - 2 * step / settings.steps)
-        optimizer.step()
-        with torch.no_grad():
-            torch._foreach_lerp_(target_weights, weights, POLYAK)
-            if (settings.steps - step) % every == 0:
-                readings.append(critics(states, actions).clamp(lowest, highest))
-                on_step(step)
+            for target, weight in pairs:
+                target.lerp_(weight, _TARGET_RATE)
+            if (steps - 1 - step) % max(1, steps // _READINGS) == 0:
+                readings.append(critics(states, actions).clamp(*limits))
+                on_step(step + 1)
 
     quarter = math.ceil(len(readings) / 4)
     last = torch.stack(readings[-quarter:]).mean(0).double()
     before = torch.stack(readings[-2 * quarter :][:quarter]).mean(0)
     means = last.mean(1)
     return Fit(
-        values=level + unit * last,
-        gap=float((means.max() - means.min()) / OUTPUT_RANGE),
-        drift=float((last.mean() - before.mean()).abs() / OUTPUT_RANGE),
+        values=scale.level + unit * last,
+        gap=float(max((means[0::2] - means[1::2]).mean().abs(), means.std()) / _OUTPUT_SPAN),
+        drift=float((last.mean() - before.mean()).abs() / _OUTPUT_SPAN),
     )
-
-
-def _scale(log: Transitions, gamma: float) -> tuple[float, float]:
-    """The log's typical value, and by about how much the values of states and policies differ."""
-    reward, continues = log.reward.double(), log.continues.double()
-    horizon = 1 / (1 - gamma * float(continues.mean()))
-    level = float(reward.mean()) * horizon
-    by_rewards = horizon * float(reward.std(correction=0))
-    by_endings = math.sqrt(horizon) * abs(level) * float(continues.std(correction=0))
-    return level, by_rewards + by_endings or max(abs(level), 1.0)
-
-
-def _possible(log: Transitions, gamma: float) -> tuple[float, float]:
-    """No value lies outside what the log's rewards can add up to."""
-    rewards = [float(log.reward.min()), float(log.reward.max())]
-    values = [reward / (1 - gamma) for reward in rewards]
-    if not log.continues.all():
-        values += rewards
-    return min(values), max(values)

@@ -1,0 +1,101 @@
+import numpy as np
+import pytest
+from support.contest import Contest, random_log
+
+from rlpipe.data.dataset import Dataset, Layout
+from rlpipe.progress import silent
+from rlpipe.spaces import ActionSpec, ObservationSpec, Spaces
+from rlpipe.stages.promote import promote
+from rlpipe.stages.validate import validate
+from rlpipe.validation.estimates import Estimates
+
+LINKS, GAMMA = 4, 0.9
+KINDS = {
+    "continuous": ActionSpec(kind="continuous", size=1, low=(0,), high=(1,)),
+    "discrete": ActionSpec(kind="discrete", size=2, start=5),
+}
+
+
+def fqe(steps):
+    return "env=null", f"validation.fqe={{steps: {steps}, batch_size: 64, hidden: [32, 32]}}"
+
+
+def chain(folder, kind, steps, ends=True):
+    """Each step moves along a ring and pays 100, or 300 for action 1. The log acts at random."""
+    spaces = Spaces(observation=ObservationSpec.vector(1), action=KINDS[kind])
+    layout, rows = Layout.of(spaces), 150 * LINKS
+    random, link = np.random.default_rng(0), np.arange(rows) % LINKS
+    table = np.zeros((rows, layout.width), np.float32)
+    table[:, 0] = 1000 + link + random.uniform(0, 0.01, rows)
+    table[:, 1] = 1000 + (link + 1) % LINKS
+    table[:, 2] = random.integers(2, size=rows)
+    table[:, layout.reward] = 100 + 200 * table[:, 2]
+    table[:, layout.last] = link == LINKS - 1
+    table[:, layout.terminated] = table[:, layout.last] * ends
+    contest = Contest(folder)
+    log = Dataset(contest.dataset(spaces, table).path)
+    estimates = Estimates(log, contest.run(*fqe(steps)).settings, "chain")
+
+    def alternate(observations):
+        """Action 1 on the odd links."""
+        actions = np.round(observations) % 2
+        return spaces.action.for_env(actions)
+
+    return estimates, estimates.estimate(alternate, "test", silent)
+
+
+ONE_LAP = 100 + 300 * GAMMA + 100 * GAMMA**2 + 300 * GAMMA**3
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_chain_s_known_value_is_found_in_raw_units(tmp_path, kind):
+    estimates, sample = chain(tmp_path, kind, steps=1200)
+    assert sample.doubts == []
+    assert np.mean(sample.values) == pytest.approx(ONE_LAP, rel=0.02)
+    logged = estimates.logged()
+    assert len(logged) == len(sample.values) < 30
+    assert np.mean(logged) == pytest.approx(200 * sum(GAMMA**step for step in range(4)), rel=0.2)
+
+
+def test_a_time_limit_does_not_end_the_value(tmp_path):
+    _, sample = chain(tmp_path, "discrete", steps=1200, ends=False)
+    assert np.mean(sample.values) == pytest.approx(ONE_LAP / (1 - GAMMA**LINKS), rel=0.02)
+    assert sample.diagnostics["beyond_log"] == pytest.approx(GAMMA**LINKS)
+
+
+@pytest.mark.parametrize("steps", [1, 5, 30])
+def test_a_short_fit_says_that_it_has_not_settled(tmp_path, steps):
+    _, sample = chain(tmp_path, "continuous", steps, ends=False)
+    assert "has not settled" in sample.doubts[0]
+
+
+def judged(contest, gain, *overrides, table=None, approve=False):
+    run = contest.run(*overrides)
+    dataset = contest.dataset(table=random_log(3000) if table is None else table)
+    return promote(run, validate(run, dataset, contest.candidates(gain)), approve)
+
+
+def test_an_estimate_waits_for_approval_and_then_ranks_the_next_candidates(tmp_path):
+    contest, settings = Contest(tmp_path), (*fqe(800), "gate.min_return=1000")
+    waiting = judged(contest, 0.3, *settings)
+    assert (waiting.outcome, waiting.version) == ("awaiting_approval", None)
+    assert waiting.validation.method == "fqe"
+    approved = judged(contest, 0.3, *settings, approve=True)
+    assert approved.promoted
+    assert approved.validation.reused
+    assert judged(contest, 0.3, *settings).reused
+    assert judged(contest, 1, *settings, "gate.promote_on_estimate=true").version == 2
+
+
+@pytest.mark.parametrize(
+    ("steps", "table", "doubt"),
+    [
+        (3, None, "has not settled in 3 updates"),
+        (50, random_log(reach=0.1), "of their range from those logged in similar states"),
+        (50, random_log(episodes=1), "does not split the log"),
+    ],
+)
+def test_an_untrusted_estimate_promotes_nothing(tmp_path, steps, table, doubt):
+    result = judged(Contest(tmp_path), 5, *fqe(steps), table=table, approve=True)
+    assert (result.outcome, result.version) == ("refused", None)
+    assert doubt in result.reason
