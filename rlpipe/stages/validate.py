@@ -1,5 +1,6 @@
 """The validate stage: score the candidates and the champion on the same fresh cases."""
 
+import logging
 import re
 import time
 from collections.abc import Mapping
@@ -25,6 +26,8 @@ from rlpipe.validation.reference import normalise, reference_returns
 from rlpipe.validation.rollouts import Rollouts, variant_of
 from rlpipe.validation.summary import Summary, summary_of
 from rlpipe.validation.trial import Evaluator, hold_trial
+
+logger = logging.getLogger(__name__)
 
 _EVIDENCE = "evidence.json"
 _PRECEDENCE = ("pretrained", "finetuned")
@@ -142,6 +145,7 @@ def validate_against(trial: Trial, rival: Version | None) -> ValidationResult:
         for name, path in candidates.items():
             if problem := _misfit(path, f"the {name} policy", trial.dataset):
                 raise InputError(f"The {name} policy does not fit this pipeline: {problem}.")
+        _warn_of_blind_spots(run.settings, rival)
         evidence = hold_trial(_evaluator(trial), candidates, champion, run.progress)
         (workspace.out / _EVIDENCE).write_bytes(encode(evidence, indent=None))
         return summary_of(evidence).model_dump()
@@ -193,6 +197,16 @@ def _check_limits(settings: PipelineSettings) -> None:
                 f"gate.info.{key} limits a value that is not measured. Add `{key}: last` or "
                 f"`{key}: sum` to validation.info."
             )
+
+
+def _warn_of_blind_spots(settings: PipelineSettings, rival: Version | None) -> None:
+    if settings.env is None and (settings.validation.scenarios or settings.validation.info):
+        logger.warning("Without `env`, validation.scenarios and validation.info are not measured.")
+    if rival is not None and rival.holdout < settings.holdout:
+        logger.warning(
+            "The champion was trained with less held out, so it may have seen the episodes on "
+            "which it is scored."
+        )
 
 
 def _evaluator(trial: Trial) -> Evaluator:

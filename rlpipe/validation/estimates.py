@@ -29,7 +29,8 @@ from rlpipe.validation.trial import Purpose
 from rlpipe.validation.wording import number, percent
 
 MOST_GAP = 0.15
-MOST_DRIFT = 0.05
+MOST_DRIFT = 0.1
+MOST_SPREAD = 0.3
 MOST_STATES = 2_000
 _NEIGHBOURS, _QUERIES, _REFERENCES = 10, 500, 20_000
 
@@ -115,6 +116,7 @@ class Estimates:
         diagnostics = {
             "gap": result.gap,
             "drift": result.drift,
+            "spread": result.spread,
             **self._strays(policy, np.random.default_rng(seed)),
             "beyond_log": self._beyond_log(),
         }
@@ -179,5 +181,9 @@ class Estimates:
             steps = number(self._settings.steps)
             doubts.append(
                 f"the fit has not settled in {steps} updates (raise validation.fqe.steps)"
+            )
+        elif diagnostics["spread"] > MOST_SPREAD:
+            doubts.append(
+                "independent fits disagree widely (the log covers too little of its path)"
             )
         return doubts

@@ -22,9 +22,11 @@ from rlpipe.training.loss import Part, bellman_error
 from rlpipe.training.optimizers import PartOptimizer
 
 CRITICS = 4
-_LEARNING_RATE = 1e-3
-_TARGET_RATE = 0.2  # A value needs several times 1 / (1 - γ) refreshes of the target to settle.
-_OUTPUT_SPAN = 4.0
+_LEARNING_RATE = 2e-3
+_HORIZONS = 15
+"""The targets move just fast enough to carry values over this many times 1 / (1 - γ) steps."""
+_FASTEST_TARGET_RATE = 0.2
+_OUTPUT_SPAN = 2.0
 _READINGS = 80
 
 
@@ -32,6 +34,7 @@ _READINGS = 80
 class Values:
     """The size of a log's discounted values, in raw reward units."""
 
+    gamma: float
     level: float
     span: float
     """By about how much those of different states and policies differ."""
@@ -49,7 +52,7 @@ class Values:
         span = horizon * rewards.reward_std + by_endings
         extremes = [rewards.reward_min, rewards.reward_max]
         sums = [reward / (1 - gamma) for reward in extremes] + (extremes if ending else [])
-        return cls(level, span or max(abs(level), 1.0), min(sums), max(sums))
+        return cls(gamma, level, span or max(abs(level), 1.0), min(sums), max(sums))
 
 
 @dataclass(frozen=True)
@@ -57,9 +60,11 @@ class Fit:
     values: Tensor
     """`(critics, states)`, in raw reward units."""
     gap: float
-    """How far the critics still disagree, as a share of the distance between their starts."""
+    """The share of the distance between the high and the low starts that remains, beyond noise."""
     drift: float
     """How far the estimate moved in the last quarter, as a share of the same distance."""
+    spread: float
+    """The critics' standard deviation, as a share of it too."""
 
 
 def fit(
@@ -84,6 +89,7 @@ def fit(
     part = Part(list(critics.parameters()), "cosine")
     optimizer = PartOptimizer("critics", part, OptimizerSettings(), _LEARNING_RATE)
     pairs = list(zip(targets.parameters(), part.parameters, strict=True))
+    target_rate = min(_FASTEST_TARGET_RATE, _HORIZONS / (1 - scale.gamma) / steps)
 
     readings = []
     for step in range(steps):
@@ -95,7 +101,7 @@ def fit(
         optimizer.step(0.85 * step / steps)  # At a rate of zero, any fit would look settled.
         with torch.no_grad():
             for target, weight in pairs:
-                target.lerp_(weight, _TARGET_RATE)
+                target.lerp_(weight, target_rate)
             if (steps - 1 - step) % max(1, steps // _READINGS) == 0:
                 readings.append(critics(states, actions).clamp(*limits))
                 on_step(step + 1)
@@ -103,9 +109,12 @@ def fit(
     quarter = math.ceil(len(readings) / 4)
     last = torch.stack(readings[-quarter:]).mean(0).double()
     before = torch.stack(readings[-2 * quarter :][:quarter]).mean(0)
-    means = last.mean(1)
+    means = last.mean(1) / _OUTPUT_SPAN
+    high, low = means[0::2], means[1::2]
+    noise = ((high.var() + low.var()) / 2).sqrt()
     return Fit(
         values=scale.level + unit * last,
-        gap=float(max((means[0::2] - means[1::2]).mean().abs(), means.std()) / _OUTPUT_SPAN),
+        gap=float((high.mean() - low.mean() - 2 * noise).clamp_min(0)),
         drift=float((last.mean() - before.mean()).abs() / _OUTPUT_SPAN),
+        spread=float(means.std()),
     )

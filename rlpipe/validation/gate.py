@@ -53,8 +53,8 @@ def _showing(evidence: Evidence, gate: GateSettings, unseen: float | None) -> st
         clause += " and there is no champion to beat"
     if unseen is not None:
         return f"{clause} (a failure in up to {percent(unseen)} of episodes could have gone unseen)"
-    if gate.min_return is not None or gate.min_worst_tenth is not None:
-        return f"{clause} (limits on the return do not apply to an estimate)"
+    if gate.min_return is not None or gate.min_worst_tenth is not None or gate.info:
+        return f"{clause} (the gate's thresholds do not apply to an estimate)"
     return clause
 
 

@@ -1,6 +1,10 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
+from support.cli import rlpipe
 from support.contest import Contest, random_log
+from support.toy import tiny_pipeline
 
 from rlpipe.data.dataset import Dataset, Layout
 from rlpipe.progress import silent
@@ -67,6 +71,15 @@ def test_a_time_limit_does_not_end_the_value(tmp_path):
 def test_a_short_fit_says_that_it_has_not_settled(tmp_path, steps):
     _, sample = chain(tmp_path, "continuous", steps, ends=False)
     assert "has not settled" in sample.doubts[0]
+
+
+def test_a_fit_on_a_small_noisy_log_is_wide_but_not_refused(tmp_path):
+    settings = tiny_pipeline(tmp_path, env=None, validation={"fqe": {"steps": 1000}})
+    result = rlpipe("run", settings, "--json").json
+    assert result["validate"]["doubts"] == []
+    assert result["promote"]["outcome"] == "awaiting_approval"
+    assert "Estimates from the log" in Path(result["report"]).read_text()
+    assert rlpipe("promote", settings, "--approve", "--json").json["version"] == 1
 
 
 def judged(contest, gain, *overrides, table=None, approve=False):
