@@ -23,7 +23,11 @@ COMMANDS: dict[str, list[tuple[str, str]]] = {
         ("stages:validate", "Score the trained policies and the champion."),
         ("stages:promote", "Send the validated policy to the gate."),
     ],
-    "Logs": [],
+    "Logs": [
+        ("data:inspect", "Describe and check a log, and train nothing."),
+        ("data:record", "Write a log from a policy or from random actions."),
+        ("data:convert", "Write a log out as Minari or in another format."),
+    ],
     "Policies": [
         ("registry:policies", "List the versions and the history of verdicts."),
         ("registry:rollback", "Make an earlier version the champion again."),

@@ -1,5 +1,6 @@
 """From decoded files to a dataset: the one checker that `inspect` and ingest share."""
 
+import logging
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,8 @@ from rlpipe.data.selection import Selection, select
 from rlpipe.data.task import agree_on_task
 from rlpipe.progress import Progress, silent
 from rlpipe.spaces import Spaces
+
+logger = logging.getLogger(__name__)
 
 
 def convert(
@@ -38,7 +41,7 @@ def convert(
     chosen = select(logs, data, task, findings)
     transitions = sum(int(selection.used.sum()) for selection in chosen)
     if not transitions:
-        why = "; ".join(f"{rows:,} because {reason}" for reason, rows in findings.dropped.items())
+        why = "; ".join(f"{reason} ({rows:,})" for reason, rows in findings.dropped.items())
         findings.add("error", "empty", f"No transition is left. Rows were dropped: {why}.")
     if out:
         findings.refuse_errors()
@@ -58,6 +61,9 @@ def convert(
     spaces = Spaces(observation=task.observation, action=action)
     if writer:
         writer.finish(spaces)
+        for finding in findings.as_list():
+            if finding.level == "warning":
+                logger.warning("%s", finding.message)
     return _summarize(chosen, spaces, transitions, findings)
 
 

@@ -108,7 +108,7 @@ class Dataset:
 
     def held_out(self, share: float) -> NDArray[np.bool_]:
         """Which episodes training must not see. It goes by content, so new logs change nothing."""
-        return self.episodes["key"] / 2.0**64 < share
+        return np.asarray(self.episodes["key"] / 2.0**64 < share)
 
     def rows_of(self, chosen: NDArray[np.bool_]) -> NDArray[np.int64]:
         """The row numbers of the chosen episodes."""

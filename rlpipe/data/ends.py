@@ -28,7 +28,7 @@ def every(length: int, last: Flags, counted: Flags) -> Flags:
     """The rows that complete each `length` counted rows of an episode, if more of them follow."""
     starts = starts_of(last)
     sizes = np.diff(starts, append=len(last))
-    position = np.cumsum(counted)
+    position: Indices = np.cumsum(counted, dtype=np.int64)
     position -= np.repeat(position[starts] - counted[starts], sizes)
     more = position < np.repeat(position[last], sizes)
     complete: Flags = counted & (position % length == 0) & more
@@ -166,10 +166,10 @@ class _EndFinder:
     ) -> Flags:
         """Flagged ends that are really time limits."""
         explicit = "terminated" in self.log
-        longest = lengths == lengths.max()
+        longest: Flags = lengths == lengths.max()
         none = np.zeros_like(flagged)
         if self.limit and lengths.max() <= self.limit and (lengths == self.limit).any():
-            full = lengths == self.limit
+            full: Flags = lengths == self.limit
             # A flag of its own is believed, unless it is set whenever the limit is reached.
             if explicit and (not flagged[full].all() or (truncated.any() and full.sum() < 3)):
                 return none

@@ -77,7 +77,7 @@ class Findings:
             if seen > SHOWN_OF_A_KIND
         ]
         dropped = [
-            Finding(level="info", kind="dropped", message=f"Dropped {count(rows, 'row')}: {why}.")
+            Finding(level="info", kind="dropped", message=f"{count(rows, 'row')} dropped: {why}.")
             for why, rows in self.dropped.items()
         ]
         return sorted(self._kept + more + dropped, key=lambda found: LEVELS.index(found.level))

@@ -1,4 +1,4 @@
-"""Describing and checking logs without storing anything."""
+"""Describing and checking logs outside any store."""
 
 import tempfile
 from pathlib import Path
@@ -17,10 +17,14 @@ def inspect(
     env: EnvSettings | None = None,
     progress: Progress = silent,
     store: Path | None = None,
+    out: Path | None = None,
 ) -> LogSummary:
-    """What ingest would refuse is a finding of level `error`, if the log can be read at all."""
+    """What ingest would refuse is a finding of level `error`, if the log can be read at all.
+
+    With `out`, errors are raised as ingest raises them, and the dataset is written there.
+    """
     findings = Findings()
     sources = within_days(find_sources(data, store), data.window.days)
     with tempfile.TemporaryDirectory(prefix="rlpipe-") as scratch:
         logs = read_logs(sources, data, Path(scratch), findings, progress=progress)
-        return convert(logs, data, env, findings, None, progress)
+        return convert(logs, data, env, findings, out, progress)

@@ -43,8 +43,7 @@ class Profile:
     def __init__(self, log: Log, task: Task) -> None:
         self.log, self.task = log, task
         size, action = task.observation.size, task.action
-        limits = np.full((2, size), np.inf) * [[-1], [1]]
-        self.observations = _Range(*limits)
+        self.observations = _Range(*task.observation_range)
         bounds = [action.low, action.high] if action.kind == "continuous" else [[0], [action.size]]
         self.actions = _Range(*np.array(bounds, float))
         self.rows = 0
@@ -76,12 +75,13 @@ class Profile:
 
     def report(self, data: DataSettings, findings: Findings) -> None:
         lively = self._changes > 0.5 * (self.rows - self._longest)
-        for entry in np.flatnonzero((self._longest >= STUCK_ROWS) & lively & (self._changes > 10)):
+        stuck = (self._longest >= STUCK_ROWS) & lively & (self._changes > 10)
+        for entry in map(int, np.flatnonzero(stuck)):
             text = (
                 f"the value is stuck for the {self._longest[entry]:,} rows up to here, and "
                 "changes in most others."
             )
-            place = self.log.place(int(self._longest_ends[entry]), "observation", int(entry))
+            place = self.log.place(int(self._longest_ends[entry]), "observation", entry)
             findings.add("warning", "stuck-column", text, place)
         if self.observations.outside:
             row, entry, value = self.observations.first

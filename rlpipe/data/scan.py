@@ -6,7 +6,7 @@ import numpy as np
 
 from rlpipe.data.log import Log
 from rlpipe.data.part import Array, Flags
-from rlpipe.data.task import Task
+from rlpipe.data.task import Task, mask_entries
 
 NOT_FINITE = "a value is missing or not finite"
 
@@ -35,7 +35,7 @@ class Scan:
         wrong = wrong.reshape(len(wrong), -1)
         if not wrong.any():
             return np.zeros(len(wrong), bool)
-        rows: Flags = wrong.any(1)
+        rows = np.asarray(wrong.any(1))
         fault = self.faults.setdefault((role, text), Fault(role, text))
         fault.blocks.append((np.flatnonzero(rows) + block.start, wrong[rows].argmax(1)))
         return rows
@@ -82,7 +82,7 @@ def choices_of(actions: Array, task: Task) -> Array:
 def masks_of(rows: dict[str, Array], task: Task, prefix: str = "") -> Array | None:
     if f"{prefix}mask" in rows:
         return rows[f"{prefix}mask"] > 0
-    entries = task.mask_entries()
+    entries = mask_entries(task.observation, task.action)
     if entries and f"{prefix}observation" in rows:
         return rows[f"{prefix}observation"][:, entries] > 0
     return None
@@ -110,4 +110,5 @@ def hash_rows(values: Array) -> Array:
     words = np.ascontiguousarray(values, np.float32).view(np.uint32).astype(np.uint64)
     weights = np.random.default_rng(0).integers(0, 2**64, words.shape[1], np.uint64) | np.uint64(1)
     mixed: Array = words @ weights
-    return mixed ^ (mixed >> np.uint64(29))
+    mixed ^= mixed >> np.uint64(29)
+    return mixed

@@ -77,7 +77,7 @@ def _find_copies(cut: list[_Episodes], data: DataSettings, findings: Findings) -
         source = labels[file[original[own][copies][0]]]
         text = f"{count(copies.sum(), 'episode')} duplicate those of another file ({source})."
         if data.duplicates == "drop":
-            episodes.drop(copies, "they duplicate an episode of another file", findings)
+            episodes.drop(copies, "a copy of an episode in another file", findings)
         else:
             text += " They count twice, unless you set `data.duplicates: drop`."
         place = episodes.log.place(int(episodes.starts[copies][0]))
@@ -85,7 +85,7 @@ def _find_copies(cut: list[_Episodes], data: DataSettings, findings: Findings) -
 
 
 def _apply_window(cut: list[_Episodes], data: DataSettings, findings: Findings) -> None:
-    reason = "they lie before data.window"
+    reason = "before data.window"
     dated = [episodes for episodes in cut if episodes.log.header.dated]
     if data.window.days and dated:
         ended = [episodes.log.column("time")[episodes.last] for episodes in dated]
@@ -108,15 +108,17 @@ def _usable_rows(episodes: _Episodes, data: DataSettings, findings: Findings) ->
         if spoilt.any():
             text = f"dropped {count(spoilt.sum(), 'episode')} with bad rows."
             findings.add("warning", "dropped-episodes", text, log.place())
-        episodes.drop(spoilt, "their episode holds a bad row", findings)
+        episodes.drop(spoilt, "in an episode with a bad row", findings)
         wanted = np.repeat(episodes.kept, episodes.sizes)
     steps = wanted & episodes.acting & ~bad
     follows = ~ends.last & ~np.append(found.blind[1:], True)
     stored = "next_observation" in log and ("mask" not in log or "next_mask" in log)
     used = steps & (follows | ends.terminal | stored)
-    findings.drop((wanted & bad).sum(), "they hold a bad value")
-    findings.drop((wanted & ~episodes.acting & ~bad).sum(), "they only supply an observation")
-    findings.drop((steps & ~used).sum(), "their next observation is not known")
+    findings.drop((wanted & bad).sum(), "a bad value")
+    findings.drop(
+        (wanted & ~episodes.acting & ~bad).sum(), "only an observation, with no action or reward"
+    )
+    findings.drop((steps & ~used).sum(), "no next observation")
 
     rewards = log.column("reward") if "reward" in log else np.zeros(len(log))
     rewards = np.where(episodes.acting & ~bad, rewards, 0.0)

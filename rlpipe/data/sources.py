@@ -13,7 +13,7 @@ from rlpipe.data.errors import NoLogsError
 from rlpipe.data.names import in_natural_order
 from rlpipe.data.readers import files_of_dataset
 from rlpipe.errors import InputError
-from rlpipe.store.remote import mirror
+from rlpipe.store.remote import file_system, mirror
 from rlpipe.store.secrets import redact
 
 Stamp = tuple[int, int, int, int]
@@ -88,7 +88,11 @@ def within_days(sources: list[Source], days: float | None) -> list[Source]:
 def _sources_at(location: str, data: DataSettings, store: Path | None) -> Iterator[Source]:
     resolved = data.resolve(location)
     if is_url(resolved):
-        resolved = location = mirror(resolved)
+        file_system(resolved)  # It refuses a wrong URL, so that what remains is an empty one.
+        try:
+            resolved = location = mirror(resolved)
+        except InputError:
+            return
     path = Path(resolved)
     if path.exists():
         yield from _sources_in(path, path.parent, store, named=True)

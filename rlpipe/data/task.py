@@ -1,16 +1,19 @@
 """The spaces that the logs are read into, and whether each log and the environment agree."""
 
-import dataclasses
+import functools
+import operator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Box
 
 from rlpipe.config.data import DataSettings
 from rlpipe.config.env import EnvSettings
 from rlpipe.data.findings import Findings, some
 from rlpipe.data.log import Log
 from rlpipe.data.part import Array, Indices
-from rlpipe.envs.make import EnvFacts, describe_env
+from rlpipe.envs.make import EnvFacts, describe_env, make_env
 from rlpipe.errors import InputError
 from rlpipe.spaces import ActionSpec, ObservationPart, ObservationSpec
 
@@ -29,15 +32,18 @@ class Task:
     env_label: str
     can_terminate: bool
     masked: bool
+    observation_range: Array
+    """The lowest and the highest observation that the environment declares."""
 
-    def mask_entries(self) -> slice | None:
-        """Where the observation holds the allowed choices."""
-        start = 0
-        for part in self.observation.parts:
-            if part.path == ("action_mask",) and self.action.kind == "discrete":
-                return slice(start, start + part.size) if part.size == self.action.size else None
-            start += part.size
-        return None
+
+def mask_entries(observation: ObservationSpec, action: ActionSpec) -> slice | None:
+    """Where the observation holds the allowed choices."""
+    start = 0
+    for part in observation.parts:
+        if part.path == ("action_mask",) and action.kind == "discrete":
+            return slice(start, start + part.size) if part.size == action.size else None
+        start += part.size
+    return None
 
 
 def agree_on_task(
@@ -47,8 +53,6 @@ def agree_on_task(
     label = env.label if env else ""
     observation = _observation(logs, facts, label, findings)
     action = _action(logs, data, facts, label, findings)
-    endless = label.rsplit("-v", 1)[0] in NEVER_TERMINATE
-    task = Task(observation, action, facts, label, can_terminate=not endless, masked=False)
     for log in logs:
         if env and env.id and log.header.env and log.header.env != env.id:
             text = f"it was recorded on {log.header.env}, and the environment is {env.id}."
@@ -59,8 +63,31 @@ def agree_on_task(
                     f"{log.place()}: the action mask has {log.width(name)} entries, but actions "
                     f"are {action}. `data.columns.action_mask: []` ignores it."
                 )
-    masked = task.mask_entries() is not None or any("mask" in log for log in logs)
-    return dataclasses.replace(task, masked=masked)
+    return Task(
+        observation=observation,
+        action=action,
+        env=facts,
+        env_label=label,
+        can_terminate=label.rsplit("-v", 1)[0] not in NEVER_TERMINATE,
+        masked=bool(mask_entries(observation, action)) or any("mask" in log for log in logs),
+        observation_range=_declared_range(env, observation),
+    )
+
+
+def _declared_range(env: EnvSettings | None, spec: ObservationSpec) -> Array:
+    unbounded: Array = np.full((2, spec.size), np.inf) * [[-1], [1]]
+    if env is None or env.real:  # A real system is not connected to again for a mere hint.
+        return unbounded
+    with make_env(env) as made:
+        whole: Any = made.observation_space
+    ranges = []
+    for part in spec.parts:
+        space = functools.reduce(operator.getitem, part.path, whole)
+        bounded = isinstance(space, Box)
+        ranges.append(
+            [space.low.ravel(), space.high.ravel()] if bounded else unbounded[:, : part.size]
+        )
+    return np.asarray(np.concatenate(ranges, axis=1), float)
 
 
 def _observation(
@@ -74,7 +101,7 @@ def _observation(
     for log in logs:
         own = log.header.observation
         if own.nested and spec.nested:
-            log.permutation = _reorder(log, _labels(own), _labels(spec), owner)
+            log.permutation = _reorder(log, entry_labels(own), entry_labels(spec), owner)
         elif own.size != spec.size:
             raise InputError(
                 f"{log.place()}: observations are {own}, but {spec} in {owner}. Check that they "
@@ -93,7 +120,7 @@ def _observation(
     return spec
 
 
-def _labels(spec: ObservationSpec) -> tuple[str, ...]:
+def entry_labels(spec: ObservationSpec) -> tuple[str, ...]:
     def entries(part: ObservationPart) -> list[str]:
         return [f"{part.label}[{n}]" for n in range(part.size)] if part.size > 1 else [part.label]
 

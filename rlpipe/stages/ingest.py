@@ -72,9 +72,6 @@ class _Inputs:
                     logs.append(log)
             summary = convert(logs, data, self.run.settings.env, findings, workspace.out, progress)
         forget_unused()
-        for finding in summary.findings:
-            if finding.level == "warning":
-                logger.warning("%s", finding.message)
         return summary.model_dump(mode="json")
 
 

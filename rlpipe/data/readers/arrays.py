@@ -123,7 +123,8 @@ def add_steps(
     more than there are steps.
     """
     where = "" if episode is None else f"episode {episode}: "
-    arrays, lengths = {}, {}
+    arrays: dict[str, Any] = {}
+    lengths = {}
     for field, (name, array) in fields.items():
         if field.endswith("observation"):
             arrays[field] = Observations(array, name)

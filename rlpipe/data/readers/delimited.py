@@ -24,6 +24,7 @@ DELIMITERS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": 
 BATCH_CELLS = 400_000
 SAMPLE_ROWS = 200
 USUAL_NAMES = set(" ".join(USUAL.values()).split())
+TOTALS = re.compile(r"((grand |sub-?)?totals?|sum|summe|gesamt|average):?\s*", re.IGNORECASE)
 Row = tuple[int, list[str]]
 """A line's number and its cells."""
 
@@ -185,6 +186,9 @@ def _body(rows: Iterator[Row], dialect: Dialect, part: PartWriter) -> Iterator[R
             part.note("info", "dialect", "the header comes again further down, and is passed over.")
             continue
         if cells[0].startswith("#") and not cells[0][1:2].isupper():
+            continue
+        if cells[0][:1].isalpha() and TOTALS.fullmatch(cells[0]):
+            part.note("warning", "dialect", f"line {line} is read as totals, and passed over.")
             continue
         wordy = not (started and cells[-1]) and not any(map(_is_value, cells[:named]))
         if wordy and not started:

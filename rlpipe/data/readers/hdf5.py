@@ -61,7 +61,7 @@ class Group(Mapping[str, Any]):
         self.attributes = group.attrs
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._group)
+        yield from self._group
 
     def __len__(self) -> int:
         return len(self._group)

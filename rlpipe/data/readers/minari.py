@@ -10,7 +10,7 @@ import numpy as np
 
 from rlpipe.data.errors import IncompleteLogError
 from rlpipe.data.part import PartWriter
-from rlpipe.data.readers.arrays import add_steps, refuse_images, require
+from rlpipe.data.readers.arrays import add_steps, check_numbers, refuse_images, require
 from rlpipe.data.readers.hdf5 import Group, open_hdf5
 from rlpipe.data.readers.probe import Probe
 from rlpipe.errors import InputError
@@ -77,6 +77,14 @@ def read(path: Path, part: PartWriter) -> None:
 def _add_episode(number: int, arrays: Mapping[str, Any], part: PartWriter) -> int:
     require(arrays, *FIELDS.values(), where=f"episode {number}: ")
     fields = {field: (name, arrays[name]) for field, name in FIELDS.items()}
+    discrete = part.header.action and part.header.action.kind == "discrete"
+    infos = arrays.get("infos") if discrete else None
+    if isinstance(infos, Mapping) and "action_mask" in infos:
+        masks = infos["action_mask"]
+        check_numbers(masks, "infos/action_mask")
+        part.reserve(4 * masks.size)
+        fields["mask"] = "infos/action_mask", masks[:-1]
+        fields["next_mask"] = "infos/action_mask", masks[1:]
     add_steps(part, fields, final_observation=True, episode=number)
     return 1
 

@@ -24,11 +24,15 @@ MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-# A file that starts as ASCII may show only later that it is from Windows.
-codecs.register_error(
-    "rlpipe-windows",
-    lambda error: (error.object[error.start : error.end].decode("cp1252", "replace"), error.end),  # type: ignore[attr-defined]
-)
+
+
+def _as_windows_text(error: UnicodeError) -> tuple[str, int]:
+    """A file that starts as ASCII may show only later that it is not UTF-8."""
+    assert isinstance(error, UnicodeDecodeError)
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error("rlpipe-windows", _as_windows_text)
 
 
 def _unpacked(path: Path, opened: ExitStack) -> Any:

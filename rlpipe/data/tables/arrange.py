@@ -6,7 +6,7 @@ import numpy as np
 
 from rlpipe.config.data import DataSettings
 from rlpipe.data.ends import every
-from rlpipe.data.findings import Findings, count
+from rlpipe.data.findings import Findings, Level, count
 from rlpipe.data.log import Log
 from rlpipe.data.part import NO_ID, Array, Flags
 from rlpipe.data.selection import BAD_ROW_ADVICE
@@ -40,7 +40,7 @@ def arrange(log: Log, data: DataSettings, scratch: Path, findings: Findings) -> 
             f"{count(repeated.sum(), 'row')} come twice, as in exports that overlap: one is kept."
         )
         findings.add("info", "overlap", text, log.place(int(repeated.argmax())))
-        findings.drop(repeated.sum(), "they duplicate another row")
+        findings.drop(repeated.sum(), "a duplicate of another row")
         log.keep(~repeated)
     last = log.flag("end") | log.flag("before_unplaced")
     log.computed["end"] = last | _gaps(log, last, key, data, findings)
@@ -106,7 +106,7 @@ def _drop_unplaced(log: Log, key: str | None, data: DataSettings, findings: Find
             else:
                 findings.add("warning", "bad-rows", text, place)
     if lost.any():
-        findings.drop(lost.sum(), "they have no episode, step or time")
+        findings.drop(lost.sum(), "no episode, step or time")
         # Their episode is cut there, and counts as having a bad row.
         log.computed["before_unplaced"] = np.append(lost[1:], False)
         log.computed["spoilt"] = np.append(lost[1:], False) | np.append(False, lost[:-1])
@@ -138,8 +138,8 @@ def _gaps(log: Log, last: Flags, key: str | None, data: DataSettings, findings: 
                 "split the episodes."
             )
             text += " data.max_gap allows longer ones." if role == "time" else ""
-            level = "warning" if "episode" in log else "info"
-            findings.add(level, "gaps", text, log.place(int(found.argmax())))  # type: ignore[arg-type]
+            level: Level = "warning" if "episode" in log else "info"
+            findings.add(level, "gaps", text, log.place(int(found.argmax())))
             gaps |= found
     return gaps
 
@@ -195,5 +195,5 @@ def _end_at_terminals(log: Log, last: Flags, findings: Findings) -> None:
     closing = over & ~np.roll(over, 1)
     log.computed["idle"] = log.flag("idle") | closing
     log.computed["end"] = last | closing
-    findings.drop((over & ~closing).sum(), "they come after their episode's end by data.terminal")
+    findings.drop((over & ~closing).sum(), "after the end that data.terminal gives")
     log.keep(~over | closing)

@@ -167,6 +167,7 @@ def _identifier(text: str) -> int:
     if whole := re.fullmatch(r"(-?[0-9]{1,18})([.,]0)?", text):
         return int(whole[1])
     # Names such as run_9 and run_10 keep their order.
-    stem, number = re.fullmatch(r"(.*?)(0|[1-9][0-9]{0,8})?", text, re.DOTALL).groups()  # type: ignore[union-attr]
+    counter = re.search(r"(0|[1-9][0-9]{0,8})\Z", text)
+    stem, number = (text[: counter.start()], counter[0]) if counter else (text, "")
     digest = hashlib.sha256((stem + ("#" if number else "")).encode()).digest()
     return (int.from_bytes(digest[:8]) >> 2) + int(number or 0)

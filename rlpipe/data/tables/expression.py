@@ -141,7 +141,7 @@ class Expression:
 
     def evaluate(self, columns: Mapping[Variable, Array], last: Flags) -> tuple[Array, Flags]:
         """Each row's value, and whether its episode has the neighbouring rows that it needs."""
-        episode = np.cumsum(last) - last
+        episode: Array = np.cumsum(last) - last
         complete, spoilt = np.ones(len(last), bool), np.zeros(len(last), bool)
         for shift in self._shifts:
             rows = np.arange(len(last)) + shift

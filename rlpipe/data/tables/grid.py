@@ -88,7 +88,7 @@ def put_on_grid(log: Log, data: DataSettings, path: Path, findings: Findings) ->
             f"{count(filled, 'grid point')} have no row of their own, and repeat the last values."
         )
         findings.add("info", "grid", text, log.place())
-    findings.drop(unused.sum(), "they lie between the grid's points, or repeat another row")
+    findings.drop(unused.sum(), "between the grid's points, or a copy of another row")
     _replace(log, gridded, origins, path)
     log.computed["time"] = origin + points * data.grid
     log.computed["end"] = np.append(np.diff(episode) != 0, True)

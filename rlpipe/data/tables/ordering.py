@@ -6,7 +6,7 @@ import numpy as np
 
 from rlpipe.data.dataset import blocks
 from rlpipe.data.ends import starts_of
-from rlpipe.data.findings import Findings, count
+from rlpipe.data.findings import Findings, Level, count
 from rlpipe.data.log import Log
 from rlpipe.data.part import Array, Flags, Indices
 from rlpipe.errors import InputError
@@ -103,9 +103,9 @@ def _by_key(log: Log, ids: Array, key: str, findings: Findings) -> _Sorted:
     if restarts.sum() <= ORDERLY * len(keys):
         if restarts.any():
             text = f"{name!r} goes back {count(restarts.sum(), 'time')}, and a new episode starts."
-            level = "warning" if "episode" in log else "info"
+            level: Level = "warning" if "episode" in log else "info"
             place = log.place(order[restarts.argmax() + 1])
-            findings.add(level, "restarts", text, place)  # type: ignore[arg-type]
+            findings.add(level, "restarts", text, place)
         return _Sorted(order, last | restarts, np.zeros_like(last), together.conflicts[:0])
     if agree:
         return together

@@ -1,0 +1,205 @@
+"""The commands on logs: `inspect`, `record` and `convert`."""
+
+import json as json_text
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from cyclopts import Parameter, validators
+from rich.console import RenderableType
+
+from rlpipe.cli import terminal
+from rlpipe.cli.options import Json, Overrides
+from rlpipe.cli.reply import Reply, reply, table
+from rlpipe.errors import InputError
+
+if TYPE_CHECKING:
+    from rlpipe.config.pipeline import PipelineSettings
+    from rlpipe.data.findings import LogSummary
+
+Log = Annotated[str, Parameter(help="A file, folder, glob, URL or Minari id, or a pipeline file.")]
+Env = Annotated[str | None, Parameter(help="A Gymnasium id to check the log against.")]
+Out = Annotated[
+    Path,
+    Parameter(
+        help="A new .hdf5, .npz, .parquet, .csv or .jsonl file, or with no suffix a Minari dataset."
+    ),
+]
+
+
+def inspect(log: Log, *, env: Env = None, overrides: Overrides = (), json: Json = False) -> Reply:
+    started = time.monotonic()
+    settings = _settings(log, env, overrides)
+
+    from rlpipe.data.inspection import inspect as inspect_logs
+
+    store = Path(settings.resolve(settings.store))
+    summary = inspect_logs(settings.data, settings.env, terminal.progress, store)
+    errors = [finding.message for finding in summary.findings if finding.level == "error"]
+    data = {"path": _shown(log), "reused": False, "seconds": time.monotonic() - started}
+    data |= summary.model_dump() | ({"error": "\n".join(errors)} if errors else {})
+    if errors:
+        terminal.say(f"Error: {errors[0]}", style="red")
+    return reply(json, data, *_describe(summary), status=2 if errors else 0)
+
+
+def convert(
+    log: Log, *, out: Out, env: Env = None, overrides: Overrides = (), json: Json = False
+) -> Reply:
+    settings = _settings(log, env, overrides)
+
+    from rlpipe.data.inspection import inspect as inspect_logs
+    from rlpipe.data.writers import check_destination
+
+    check_destination(out := out.expanduser().absolute())
+    store = Path(settings.resolve(settings.store))
+    with tempfile.TemporaryDirectory(prefix="rlpipe-") as folder:
+        inspect_logs(settings.data, settings.env, terminal.progress, store, out=Path(folder))
+        return _write(Path(folder), out, settings, json)
+
+
+def record(
+    env: Annotated[str, Parameter(help="A Gymnasium id, or a pipeline file for its `env`.")],
+    *,
+    out: Out,
+    policy: Annotated[
+        str | None, Parameter(help="A checkpoint, or `champion`. Default: random actions.")
+    ] = None,
+    episodes: Annotated[int, Parameter(help="How many.", validator=validators.Number(gt=0))] = 100,
+    noise: Annotated[
+        float,
+        Parameter(
+            help="The spread of noise on the policy's actions, as a share of half their range.",
+            validator=validators.Number(gte=0, lte=10),
+        ),
+    ] = 0.0,
+    seed: Annotated[int, Parameter(help="For the resets and the actions.")] = 0,
+    overrides: Overrides = (),
+    json: Json = False,
+) -> Reply:
+    settings = _settings(env, None if _is_pipeline(env) else env, overrides)
+    if settings.env is None:
+        raise InputError(f"{_shown(env)} has no `env`, so there is nothing to record in.")
+
+    from rlpipe.data.recording import record as record_dataset
+    from rlpipe.data.writers import check_destination
+
+    check_destination(out := out.expanduser().absolute())
+    acting = _policy(policy, settings, _is_pipeline(env)) if policy else None
+    with tempfile.TemporaryDirectory(prefix="rlpipe-") as folder:
+        record_dataset(
+            Path(folder),
+            settings.env,
+            acting,
+            episodes=episodes,
+            noise=noise,
+            seed=seed,
+            progress=terminal.progress,
+        )
+        return _write(Path(folder), out, settings, json)
+
+
+def _is_pipeline(argument: str) -> bool:
+    return argument.lower().endswith((".yaml", ".yml")) or Path(argument, "pipeline.yaml").is_file()
+
+
+def _shown(argument: str) -> str:
+    from rlpipe.store.secrets import redact
+
+    return str(redact(argument))
+
+
+def _settings(log: str, env: str | None, overrides: Overrides) -> "PipelineSettings":
+    from rlpipe.config.load import load_pipeline
+
+    given = [*([f"env={json_text.dumps(env)}"] if env else []), *overrides]
+    if _is_pipeline(log):
+        return load_pipeline(log, given)
+    return _bare_settings(log, given)
+
+
+def _bare_settings(log: str, overrides: Overrides) -> "PipelineSettings":
+    from rlpipe.config.document import parse
+    from rlpipe.config.load import _validate as validate
+    from rlpipe.config.overrides import apply
+
+    document = parse("{name: log, data: {}}", "The command line")
+    document.value["data"]["path"] = log
+    for override in overrides:
+        apply(document, override)
+    return validate(document, "The command line", str(Path.cwd()))
+
+
+def _policy(name: str, settings: "PipelineSettings", has_store: bool) -> Any:
+    from rlpipe.pipeline import run_of
+    from rlpipe.policy.policy import load_policy
+    from rlpipe.store.registry import Registry
+
+    if name != "champion":
+        return load_policy(Path(name).expanduser())
+    if not has_store:
+        raise InputError(
+            "--policy champion needs a pipeline file in place of the environment's id."
+        )
+    return load_policy(Registry(run_of(settings).store, settings.name).version(None).policy)
+
+
+def _write(folder: Path, out: Path, settings: "PipelineSettings", json: bool) -> Reply:
+    from rlpipe.data.dataset import Dataset
+    from rlpipe.data.writers import write_log
+
+    dataset = Dataset(folder)
+    write_log(dataset, out, settings.env)
+    episodes, rows = len(dataset.episodes), len(dataset.table)
+    mean = float(dataset.episodes["return"].mean())
+    data = {"path": out, "episodes": episodes, "transitions": rows, "mean_return": mean}
+    text = f"Wrote {episodes:,} episodes ({rows:,} transitions, mean return {mean:.6g}) to {out}."
+    return reply(json, data, text)
+
+
+def _describe(summary: "LogSummary") -> Iterator[RenderableType]:
+    from rlpipe.data.findings import count, some
+
+    for source in summary.sources[:10]:
+        others = f" and {source.files - 1:,} more files" if source.files > 1 else ""
+        yield f"{source.file}{others}: {source.format}, {count(source.rows, 'row')}"
+        names = {"extra": "in expressions", "end": "episode end", "done": "end of either kind"}
+        roles = source.roles | ({"not used": source.unused} if source.unused else {})
+        rows = [(f"  {names.get(r, r.replace('_', ' '))}", some(c, 24)) for r, c in roles.items()]
+        yield table(["", ""], rows)
+    if len(summary.sources) > 10:
+        yield f"... and {len(summary.sources) - 10:,} more logs."
+    yield ""
+    yield table(["", ""], _figures(summary))
+    if summary.findings:
+        yield ""
+        yield from (f"{finding.level}: {finding.message}" for finding in summary.findings)
+
+
+def _figures(summary: "LogSummary") -> Iterator[tuple[str, str]]:
+    def spread(figures: dict[str, float]) -> str:
+        return ", ".join(f"{name} {value:.6g}" for name, value in figures.items())
+
+    yield "episodes", f"{summary.episodes:,}"
+    yield "transitions", f"{summary.transitions:,}, of which {summary.terminals:,} are terminal"
+    yield "observation", f"{summary.observation_size} values"
+    bounds = ""
+    if summary.action_bounds:
+        low, high = (
+            ", ".join(f"{value:.6g}" for value in (side if len(set(side)) > 1 else side[:1]))
+            for side in summary.action_bounds
+        )
+        bounds = f", from [{low}] to [{high}]"
+    yield "action", summary.action + bounds
+    if summary.mean_return is not None:
+        yield "return", spread({"mean": summary.mean_return} | summary.returns)
+    yield "length", spread(summary.lengths)
+    if summary.env:
+        yield "recorded on", summary.env
+    if summary.reference_scores:
+        yield (
+            "reference",
+            spread(dict(zip(("random", "expert"), summary.reference_scores, strict=True))),
+        )

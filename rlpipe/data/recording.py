@@ -1,0 +1,91 @@
+"""Recording a dataset in an environment, from a policy or from random actions."""
+
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+
+from rlpipe.config.env import EnvSettings
+from rlpipe.data.dataset import DatasetWriter, Layout
+from rlpipe.data.part import Array
+from rlpipe.data.task import mask_entries
+from rlpipe.envs.make import describe_env
+from rlpipe.envs.play import LONGEST_EPISODE, Acts
+from rlpipe.envs.pool import EnvPool
+from rlpipe.errors import InputError
+from rlpipe.progress import Progress, silent
+from rlpipe.seeds import derive_seed, training_reset_seed
+from rlpipe.spaces import Floats, Spaces
+
+
+def record(
+    folder: Path,
+    env: EnvSettings,
+    policy: Acts | None,
+    *,
+    episodes: int,
+    noise: float = 0.0,
+    seed: int = 0,
+    progress: Progress = silent,
+) -> None:
+    """`noise` is a standard deviation as a share of half the range, or a random choice's odds."""
+    spaces = describe_env(env).spaces
+    if policy:
+        if why := policy.spaces.mismatch(spaces, "the policy", env.label):
+            raise InputError(f"The policy does not fit the environment: {why}.")
+        spaces = policy.spaces
+    elif not np.isfinite(spaces.action.low + spaces.action.high).all():
+        raise InputError(f"{env.label} has unbounded actions, so random ones cannot be drawn.")
+    choose = _chooser(spaces, policy, noise, np.random.default_rng(derive_seed("record", seed)))
+    layout = Layout.of(spaces)
+    writer = DatasetWriter(folder, layout)
+    with closing(EnvPool(env, spaces.observation, ())) as pool:
+        for number in range(episodes):
+            reset_seed = training_reset_seed("record", seed, number)
+            while not (rows := _episode(pool, reset_seed, choose, spaces)):
+                pass  # The environment was restarted, which `env.restarts` allows only so often.
+            writer.append(np.array(rows, np.float32))
+            progress("record", number + 1, episodes)
+    writer.finish(spaces)
+
+
+def _chooser(
+    spaces: Spaces, policy: Acts | None, noise: float, random: np.random.Generator
+) -> Callable[[Floats], Array]:
+    """It gives actions as a table holds them."""
+    action, mask = spaces.action, mask_entries(spaces.observation, spaces.action)
+    low, high = np.array([action.low, action.high])
+
+    def continuous(observation: Floats) -> Array:
+        if policy is None:
+            return np.asarray(random.uniform(low, high))
+        jitter = noise * (high - low) / 2 * random.standard_normal(action.size)
+        return np.asarray(np.clip(np.ravel(policy(observation)) + jitter, low, high))
+
+    def discrete(observation: Floats) -> Array:
+        if policy is None or random.random() < noise:
+            allowed = np.flatnonzero(observation[mask]) if mask else np.arange(action.size)
+            return random.choice(allowed, 1)
+        return np.ravel(policy(observation)) - action.start
+
+    return continuous if action.kind == "continuous" else discrete
+
+
+def _episode(
+    pool: EnvPool, seed: int, choose: Callable[[Floats], Array], spaces: Spaces
+) -> list[Array]:
+    """Its packed rows, or none if the environment failed on the way."""
+    rows: list[Array] = []
+    step = pool.reset({0: seed}).get(0)
+    while step and not step.done:
+        if len(rows) >= LONGEST_EPISODE and pool.settings.max_episode_steps is None:
+            raise InputError(
+                f"An episode of {pool.settings.label} has not ended after {LONGEST_EPISODE:,} "
+                "steps. Set `env.max_episode_steps`."
+            )
+        seen, action = step.observation, choose(step.observation).astype(np.float32)
+        if step := pool.step({0: spaces.action.for_env(action[None])[0]}).get(0):
+            outcome = [step.reward, step.terminated, step.done]
+            rows.append(np.concatenate([seen, step.observation, action, outcome]))
+    return rows if step else []

@@ -1,0 +1,250 @@
+"""Writing a dataset out in other tools' formats. rlpipe reads each of them back."""
+
+import dataclasses
+import json
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlpipe.config.env import EnvSettings
+from rlpipe.data.dataset import Dataset, blocks
+from rlpipe.data.part import Array
+from rlpipe.errors import InputError
+from rlpipe.spaces import ObservationSpec
+from rlpipe.store import disk
+from rlpipe.store.secrets import redact
+
+
+def check_destination(out: Path) -> None:
+    if out.suffix.lower() not in WRITERS:
+        raise InputError(
+            f"{out.name} should end in one of {', '.join(filter(None, WRITERS))}, or have no "
+            "suffix for a Minari dataset."
+        )
+    if out.exists():
+        raise InputError(f"{out} exists already, and is not overwritten. Choose another name.")
+
+
+def write_log(dataset: Dataset, out: Path, env: EnvSettings | None = None) -> None:
+    """In the format that the suffix names. It appears whole or not at all."""
+    check_destination(out)
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        aside = Path(tempfile.mkdtemp(prefix=".", suffix=".part", dir=out.parent)).absolute()
+    except OSError as error:
+        raise InputError(f"Cannot write {out}: {error.strerror}.") from None
+    try:
+        WRITERS[out.suffix.lower()](dataset, aside / out.name, env)
+        disk.move(aside / out.name, out)
+    finally:
+        shutil.rmtree(aside, ignore_errors=True)
+
+
+def unflatten(spec: ObservationSpec, leaves: list[Any]) -> Any:
+    """The dicts and tuples of an observation, with a leaf in the place of each part."""
+
+    def build(parts: list[tuple[tuple[str | int, ...], Any]]) -> Any:
+        if not parts[0][0]:
+            return parts[0][1]
+        keys = dict.fromkeys(route[0] for route, _ in parts)
+        inner = {k: build([(r[1:], leaf) for r, leaf in parts if r[0] == k]) for k in keys}
+        if list(inner) == list(range(len(inner))):
+            return tuple(inner.values())
+        return {str(key): member for key, member in inner.items()}
+
+    return build([(part.path, leaf) for part, leaf in zip(spec.parts, leaves, strict=True)])
+
+
+def _observations(spec: ObservationSpec, flat: Array) -> Any:
+    pieces = np.split(flat, np.cumsum([part.size for part in spec.parts])[:-1], axis=1)
+    shapes = [(len(flat), *part.shape) for part in spec.parts]
+    return unflatten(spec, [piece.reshape(s) for piece, s in zip(pieces, shapes, strict=True)])
+
+
+def _steps(dataset: Dataset, rows: slice) -> dict[str, Any]:
+    """Under D4RL's names."""
+    table, layout, spaces = np.asarray(dataset.table[rows]), dataset.layout, dataset.spaces
+    terminals = table[:, layout.terminated] > 0
+    steps = {
+        "observations": _observations(spaces.observation, table[:, layout.observation]),
+        "actions": spaces.action.for_env(table[:, layout.action]),
+        "rewards": table[:, layout.reward],
+        "next_observations": _observations(spaces.observation, table[:, layout.next_observation]),
+        "terminals": terminals,
+        "timeouts": (table[:, layout.last] > 0) & ~terminals,
+    }
+    if layout.mask and layout.next_mask:
+        steps["action_mask"] = table[:, layout.mask] > 0
+        steps["next_action_mask"] = table[:, layout.next_mask] > 0
+    return steps
+
+
+def _by_route(tree: Any, route: str = "") -> Iterator[tuple[str, Array]]:
+    if isinstance(tree, tuple):
+        tree = {f"_index_{position}": member for position, member in enumerate(tree)}
+    if not isinstance(tree, dict):
+        yield route, tree
+        return
+    for key, member in tree.items():
+        yield from _by_route(member, f"{route}/{key}" if route else key)
+
+
+def _blocks(dataset: Dataset) -> Iterator[slice]:
+    return blocks(len(dataset.table), 4 * dataset.layout.width)
+
+
+def _write_hdf5(dataset: Dataset, path: Path, env: EnvSettings | None) -> None:
+    import h5py
+
+    with h5py.File(path, "w") as file:
+        for rows in _blocks(dataset):
+            for name, values in _by_route(_steps(dataset, rows)):
+                shape = (len(dataset.table), *values.shape[1:])
+                file.require_dataset(name, shape, values.dtype)[rows] = values
+
+
+def _write_npz(dataset: Dataset, path: Path, env: EnvSettings | None) -> None:
+    with path.open("wb") as file:
+        np.savez(file, allow_pickle=False, **dict(_by_route(_steps(dataset, slice(None)))))
+
+
+def _tables(dataset: Dataset) -> Iterator[Any]:
+    from rlpipe.data.saving import as_table
+
+    starts = dataset.episodes["start"]
+    for rows in _blocks(dataset):
+        numbers = np.arange(rows.start, rows.stop)
+        episode = np.searchsorted(starts, numbers, "right") - 1
+        places = {"episode": episode, "step": numbers - starts[episode]}
+        yield as_table(places | _steps(dataset, rows))
+
+
+def _write_parquet(dataset: Dataset, path: Path, env: EnvSettings | None) -> None:
+    import pyarrow.parquet as pq
+
+    with pq.ParquetWriter(path, next(_tables(dataset)).schema) as file:
+        for table in _tables(dataset):
+            file.write_table(table)
+
+
+def _write_json_lines(dataset: Dataset, path: Path, env: EnvSettings | None) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        for table in _tables(dataset):
+            file.writelines(json.dumps(row) + "\n" for row in table.to_pylist())
+
+
+def _write_csv(dataset: Dataset, path: Path, env: EnvSettings | None) -> None:
+    """Vectors become numbered columns, so no header comes from a user's text."""
+    import pyarrow as pa
+    import pyarrow.csv
+
+    layout = dataset.layout
+    vectors = {
+        "observations": ("obs", layout.observation),
+        "next_observations": ("next_obs", layout.next_observation),
+        "actions": ("action", layout.action),
+        "action_mask": ("action_mask", layout.mask),
+        "next_action_mask": ("next_action_mask", layout.next_mask),
+    }
+    with path.open("wb") as file:
+        for rows, table in zip(_blocks(dataset), _tables(dataset), strict=True):
+            columns: dict[str, Any] = {}
+            for name in table.column_names:
+                if name in vectors and pa.types.is_nested(table[name].type):
+                    prefix, entries = vectors[name]
+                    values = dataset.table[rows][:, entries].T
+                    columns |= {f"{prefix}_{n}": np.array(each) for n, each in enumerate(values)}
+                else:
+                    columns[name] = table[name]
+            options = pyarrow.csv.WriteOptions(include_header=rows.start == 0)
+            pyarrow.csv.write_csv(pa.table(columns), file, options)
+
+
+def _write_minari(dataset: Dataset, path: Path, env: EnvSettings | None) -> None:
+    import minari  # type: ignore[import-untyped]
+    from minari.dataset.minari_storage import MinariStorage  # type: ignore[import-untyped]
+
+    path.mkdir()
+    observation_space, action_space = _gym_spaces(dataset)
+    storage = MinariStorage.new(
+        path / "data", observation_space, action_space, _env_spec(env), jpeg_encoding=False
+    )
+    storage.update_episodes(_minari_episodes(dataset))
+    name = re.sub(r"[^-\w]", "_", path.name)
+    dataset_id = name if re.search(r".-v\d+$", name) else f"{name}-v0"
+    storage.update_metadata({"dataset_id": dataset_id, "minari_version": minari.__version__})
+
+
+def _env_spec(env: EnvSettings | None) -> Any:
+    """What lets Minari make the environment again, where Gymnasium's entry says all of it."""
+    from rlpipe.envs.make import registered
+
+    if env is None or env.id is None or env.frame_skip > 1:
+        return None
+    spec = registered(env)
+    if not isinstance(spec.entry_point, str):
+        return None
+    limit = env.max_episode_steps or spec.max_episode_steps
+    kwargs = redact(spec.kwargs | env.kwargs)
+    return dataclasses.replace(spec, kwargs=kwargs, max_episode_steps=limit)
+
+
+def _gym_spaces(dataset: Dataset) -> tuple[Any, Any]:
+    from gymnasium import spaces
+
+    def space_of(tree: Any) -> Any:
+        if isinstance(tree, dict):
+            return spaces.Dict({key: space_of(member) for key, member in tree.items()})
+        return spaces.Tuple(map(space_of, tree)) if isinstance(tree, tuple) else tree
+
+    observation, action = dataset.spaces.observation, dataset.spaces.action
+    boxes = [spaces.Box(-np.inf, np.inf, part.shape) for part in observation.parts]
+    if action.kind == "discrete":
+        actions: Any = spaces.Discrete(action.size, start=action.start)
+    else:
+        low, high = action.for_env(np.array([action.low, action.high]))
+        actions = spaces.Box(low, high, dtype=low.dtype)
+    return space_of(unflatten(observation, boxes)), actions
+
+
+def _minari_episodes(dataset: Dataset) -> Iterator[Any]:
+    from minari.data_collector import EpisodeBuffer  # type: ignore[import-untyped]
+
+    layout = dataset.layout
+    for start, length in dataset.episodes[["start", "length"]].tolist():
+        table = np.asarray(dataset.table[start : start + length])
+        seen, after = table[:, layout.observation], table[:, layout.next_observation]
+        # Minari stores each observation once, so an episode that jumps is written in pieces.
+        jumps = np.flatnonzero(~np.isclose(after[:-1], seen[1:], 1e-4, 1e-5).all(1)) + 1
+        for first, stop in zip([0, *jumps], [*jumps, length], strict=True):
+            steps = _steps(dataset, slice(start + first, start + stop))
+            truncations = np.append(steps["timeouts"][:-1], not steps["terminals"][-1])
+            flat = np.vstack([seen[first:stop], after[stop - 1]])
+            infos = {}
+            if "action_mask" in steps:
+                masks = [steps["action_mask"], steps["next_action_mask"][-1]]
+                infos["action_mask"] = np.vstack(masks)
+            yield EpisodeBuffer(
+                observations=_observations(dataset.spaces.observation, flat),
+                actions=steps["actions"],
+                rewards=steps["rewards"],
+                terminations=steps["terminals"],
+                truncations=truncations,
+                infos=infos,
+            )
+
+
+WRITERS: dict[str, Callable[[Dataset, Path, EnvSettings | None], None]] = {
+    "": _write_minari,
+    ".hdf5": _write_hdf5,
+    ".h5": _write_hdf5,
+    ".npz": _write_npz,
+    ".parquet": _write_parquet,
+    ".csv": _write_csv,
+    ".jsonl": _write_json_lines,
+}
