@@ -144,12 +144,12 @@ class S3Backend:
             )
         with disk.explained(self.folder):
             for name in manifest.files:
-                disk.move(source / name, self.folder / files / name)
+                disk.move(source / name, self.folder / key / name)
         return self.fetch(key, manifest)
 
     def fetch(self, key: str, manifest: Manifest) -> Path:
         files = _files_key(key, manifest)
-        folder = self.folder / files
+        folder = self.folder / key
         for name, sha256 in manifest.files.items():
             try:
                 self._download(f"{files}/{name}", folder / name, sha256)
@@ -159,8 +159,10 @@ class S3Backend:
                     self._download(f"{key}/{name}", folder / name, sha256)
                 except DamagedError:
                     raise error from None
+        copy, content = folder / MANIFEST, encode(manifest)
         with disk.explained(self.folder):
-            disk.write_whole(folder / MANIFEST, encode(manifest))
+            if not copy.is_file() or copy.read_bytes() != content:
+                disk.write_whole(copy, content)
         return folder
 
     def try_lock(self, name: str) -> Hold | None:

@@ -104,8 +104,8 @@ class Store(Objects):
         """Deal with whatever lies at the place of an artifact that cannot be used."""
         if any(map(holds_frames, self.keys(key))):
             logger.warning(
-                "Its online frames cannot be rebuilt, so what is left of %s is set aside in %s. "
-                "The stage runs again.",
+                "%s is not whole. It holds online frames, which cannot be rebuilt, so it is set "
+                "aside in %s. The stage runs again.",
                 self.describe(key),
                 self.set_aside(key),
             )
@@ -131,7 +131,7 @@ def _empty_folder(work: Path, root: Path) -> Iterator[Path]:
     except RlpipeError:
         raise
     except Exception as error:
-        if isinstance(error, OSError) and error.errno in (*disk.NO_ROOM, errno.EROFS):
+        if isinstance(error, OSError) and _is_the_disks_fault(error, out):
             raise disk.explain(error, root) from error
         # NumPy and safetensors report a full disk without its error number.
         if shutil.disk_usage(root).free < _NEARLY_FULL_BYTES:
@@ -139,6 +139,12 @@ def _empty_folder(work: Path, root: Path) -> Iterator[Path]:
         raise
     finally:
         shutil.rmtree(out, ignore_errors=True)
+
+
+def _is_the_disks_fault(error: OSError, out: Path) -> bool:
+    if error.filename is None:
+        return error.errno in disk.NO_ROOM
+    return error.errno != errno.ENOENT and Path(str(error.filename)).is_relative_to(out)
 
 
 def _backend_at(location: str) -> Backend:

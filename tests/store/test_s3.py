@@ -2,14 +2,18 @@
 
 import glob
 import http.server
+import itertools
+import math
 import os
 import shutil
+import socket
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
+from aiobotocore.client import AioBaseClient
 from support.s3 import KEY, READER_KEY, SECRET
 from support.stores import build, settings_named, writing
 
@@ -85,6 +89,51 @@ def test_a_write_whose_answer_was_lost_counts_once(bucket, monkeypatch):
     with store.lock("work"):
         store.update("count", Count, lambda old: Count(value=old.value + 1))
     assert store.load("count", Count).value == 1
+
+
+def test_a_machine_cut_off_at_any_write_is_followed_by_another(bucket, monkeypatch, tmp_path):
+    def make(workspace):
+        saved = workspace.checkpoints.latest()
+        frames = saved.frames if saved else []
+        for step in range(len(frames), 2):
+            frames.append(b"%d" % step)
+            workspace.checkpoints.save(step, b"state", frames[-1])
+        return writing({"frames/table": b"".join(frames), "weights": b"weights"})(workspace)
+
+    def machine(name, number):
+        monkeypatch.setenv("RLPIPE_CACHE", str(tmp_path / f"{name}-{number}"))
+        return open_store(f"{bucket}/{number}")
+
+    call, writes_left = AioBaseClient._make_api_call, math.inf
+
+    async def until_cut_off(client, operation, given):
+        nonlocal writes_left
+        writes_left -= operation in ("PutObject", "DeleteObject") and "probe" not in given["Key"]
+        if writes_left < 0:
+            raise OSError("the network is down")
+        return await call(client, operation, given)
+
+    monkeypatch.setattr(AioBaseClient, "_make_api_call", until_cut_off)
+    monkeypatch.setattr(leases, "_in_force", lambda *lease: False)  # spares the wait for its expiry
+    for number in itertools.count():
+        first, writes_left = machine("first", number), number
+        with suppress(StoreError):
+            first.build(RECIPE, make)
+        was_cut_off, writes_left = writes_left < 0, math.inf
+        machine("second", number).build(RECIPE, make)
+        assert (machine("third", number).find(RECIPE).path / "frames/table").read_bytes() == b"01"
+        if not was_cut_off:
+            break
+    assert number > 15
+
+
+def test_a_server_that_does_not_answer_is_explained(bucket, monkeypatch):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("AWS_ENDPOINT_URL_S3", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+        with pytest.raises(StoreError, match=f"Cannot reach {bucket}"):
+            open_store(bucket)
 
 
 def test_a_damaged_cache_is_fetched_again(bucket):

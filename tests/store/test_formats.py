@@ -1,0 +1,45 @@
+"""Stores that released versions wrote (see scripts/make_store_fixture.py) still open."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import rlpipe
+from rlpipe.data.dataset import Dataset
+from rlpipe.store.checkpoints import Checkpoints
+from rlpipe.store.gc import collect
+from rlpipe.store.registry import Registry
+from rlpipe.store.runs import list_runs
+from rlpipe.store.store import open_store
+from rlpipe.training.resume import Resumable
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+@pytest.fixture(params=["0.1.0"])
+def release(request, tmp_path):
+    return shutil.copytree(FIXTURES / request.param, tmp_path / "release")
+
+
+def test_its_champion_gives_the_same_actions(release):
+    expected = json.loads((release / "expected.json").read_text())
+    champion = Registry(open_store(str(release / "store")), "toy").champion()
+    actions = rlpipe.load_policy(champion.policy)(np.array(expected["observations"]))
+    # Not to the bit, since another processor may add in another order.
+    np.testing.assert_allclose(actions, expected["actions"], rtol=1e-5, atol=1e-4)
+
+
+def test_its_artifacts_runs_and_checkpoint_are_read(release, caplog):
+    store = open_store(str(release / "store"))
+    failed, done = list_runs(store, "toy")
+    assert (failed.state, done.state, done.promoted) == ("failed", "done", True)
+    artifacts = {name: store.get(done.stages[name].artifact) for name in ("ingest", "finetune")}
+    assert len(Dataset(artifacts["ingest"].path).table) == 100
+    assert len(Dataset(artifacts["finetune"].path / "frames").table) == 20
+    (unfinished,) = collect(store, keep_days=0, keep_runs=0).frames_kept
+    assert Resumable.latest(Checkpoints(store, unfinished.key)).step == 14
+    assert all(map(store.get, Registry(store, "toy").champion().record.lineage))
+    assert caplog.text == ""
