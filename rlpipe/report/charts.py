@@ -4,8 +4,6 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from rlpipe.validation.wording import number
-
 Point = tuple[float, float]
 _MARGIN = 0.06
 
@@ -62,5 +60,5 @@ class Plot:
 def _label(value: float, step: float) -> str:
     for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
         if step >= size and value:
-            return f"{value / size:g}{suffix}"
-    return number(value, apart_from=value + step)
+            return f"{value / size:.12g}{suffix}"
+    return f"{value:,.12g}"
