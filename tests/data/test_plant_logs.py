@@ -100,12 +100,13 @@ def test_the_window_counts_days_back_from_the_newest_row(tmp_path):
         ["01.02.2025 23:45", "02.02.2025 00:00", "02.02.2025 00:15"],
         ["31-Jan-2025 23:45", "1 February 2025 00:00", "2025/02/01 00:15"],
         ["1738367100000", "1738368000000", "1738368900000"],
+        ["45688.98958", "45689", "45689.01042"],
         ["9:45:00", "10:00:00", "10:15:00"],
     ],
 )
 def test_times_however_they_are_written(tmp_path, times):
     lines = [f"{time},{n},0.5" for n, time in enumerate(times)]
-    path = write_csv(tmp_path / "log.csv", "time,temp,valve", *reversed(lines))
+    path = write_csv(tmp_path / "log.csv", "timestamp,temp,valve", *reversed(lines))
     assert read(path, **PLANT, grid="15min").pairs == [(0, 1), (1, 2)]
 
 

@@ -106,3 +106,19 @@ def test_a_number_that_reads_both_ways_needs_the_decimal_mark(tmp_path):
 def test_a_broken_table_is_refused_with_the_cause(tmp_path, content, message):
     with pytest.raises(InputError, match=message):
         look(saved(tmp_path, content))
+
+
+STEPS = [f'{{"obs": {n}, "action": "0.5", "reward": 1}}' for n in range(3)]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "// exported today\n" + "\n\n".join(STEPS),
+        "```json\n" + "\r\n".join(STEPS) + "\n```\n",
+        "[" + ",".join(STEPS) + "]",
+        "\n".join(STEPS).replace("{", "{\n  ").encode("utf-16"),
+    ],
+)
+def test_json_as_people_save_it(tmp_path, content):
+    assert read(saved(tmp_path, content)).pairs == [(0, 1), (1, 2)]

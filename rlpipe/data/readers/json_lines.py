@@ -16,11 +16,19 @@ from rlpipe.data.readers.text import LONGEST_LINE, lines_of, open_text, sample_o
 from rlpipe.errors import InputError
 
 BATCH_ROWS = 20_000
+ASIDE = re.compile(r"[\s\x1a\ufeff]*($|//|#|```)")
+"""A line that is blank, a comment, or the fence that came along with a copy."""
 Step = tuple[int, dict[str, Any]]
 
 
 def recognises(probe: Probe) -> bool:
-    return bool(re.match(r'\s*(\[\s*)?\{\s*"', probe.text))
+    return bool(re.match(r'(\[\s*)?\{\s*"', start_of_json(probe.text)))
+
+
+def start_of_json(text: str) -> str:
+    """The text below any comments."""
+    lines = text.splitlines(keepends=True)
+    return "".join(itertools.dropwhile(ASIDE.match, lines)).lstrip()
 
 
 def read(path: Path, part: PartWriter) -> None:
@@ -42,14 +50,14 @@ def load_steps(steps: Iterator[Step], part: PartWriter) -> None:
 
 
 def objects_in(path: Path, part: PartWriter) -> Iterator[Step]:
-    sample = sample_of(path).lstrip()
+    sample = start_of_json(sample_of(path))
     with open_text(path) as stream:
         if sample.startswith("[") or re.match(r"\{\s*[\r\n]", sample):
             yield from _whole_document(stream.read(LONGEST_LINE), part)
             return
         part.header.lines = True
         for number, line in enumerate(lines_of(stream, part), 1):
-            if not line.strip(" \t\r\n\x1a\ufeff"):
+            if ASIDE.match(line):
                 continue
             try:
                 row = json.loads(line.lstrip("\ufeff"))
@@ -79,7 +87,7 @@ def _whole_document(text: str, part: PartWriter) -> Iterator[Step]:
         )
     part.reserve_text(len(text))
     part.header.format = "JSON"
-    decoder, space = json.JSONDecoder(), re.compile(r"[\s\x1a]*")
+    decoder, space = json.JSONDecoder(), re.compile(r"([\s\x1a]|(//|#|```).*)*")
     rows: list[Any] = []
     position = 0
     while (blank := space.match(text, position)) and blank.end() < len(text):

@@ -7,6 +7,7 @@ from typing import Any
 
 from rlpipe.data.findings import some
 from rlpipe.data.part import PartWriter, check_lengths
+from rlpipe.data.readers import json_lines
 from rlpipe.data.readers.json_lines import Step, load_steps, objects_in
 from rlpipe.data.readers.probe import Probe
 from rlpipe.errors import InputError
@@ -16,7 +17,7 @@ ALIGNED = ("obs", "new_obs", "actions", "rewards", "eps_id", "dones", "terminate
 
 def recognises(probe: Probe) -> bool:
     batch = r'"type"\s*:\s*"(Sample|MultiAgent)Batch"|"eps_id"\s*:\s*\['
-    return probe.text.lstrip()[:1] in ("{", "[") and bool(re.search(batch, probe.text))
+    return json_lines.recognises(probe) and bool(re.search(batch, probe.text))
 
 
 def read(path: Path, part: PartWriter) -> None:

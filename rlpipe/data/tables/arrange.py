@@ -1,5 +1,6 @@
 """From a table's rows, in any order, to episodes with rewards."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,8 @@ from rlpipe.errors import InputError
 GAP = 1.5
 """Rows this many usual steps apart have lost one between them."""
 UNIX_TIMES = (9e8, 4.2e9)
+SERIAL_DAYS = (36_526, 55_000)  # The years 2000 to 2050.
+SERIAL_1970 = 25_569
 
 
 def arrange(log: Log, data: DataSettings, scratch: Path, findings: Findings) -> None:
@@ -80,6 +83,12 @@ def _settle_times(log: Log, findings: Findings) -> None:
         if UNIX_TIMES[0] < known.min() / unit <= known.max() / unit < UNIX_TIMES[1]:
             times, log.header.dated = times / unit, True
             findings.add("info", "time", f"times are read as {name} since 1970.", log.place())
+    called_date = re.search("date|stamp", log.column_name("time"), re.IGNORECASE)
+    serial = len(known) and SERIAL_DAYS[0] < known.min() <= known.max() < SERIAL_DAYS[1]
+    if called_date and serial and not log.header.dated:
+        times, log.header.dated = np.round((times - SERIAL_1970) * 86400, 3), True
+        text = "times are read as a spreadsheet's serial dates, which count days from 1900."
+        findings.add("warning", "time", text, log.place())
     log.computed["time"] = times
 
 
