@@ -15,7 +15,7 @@ from pydantic import BaseModel, Field
 from rlpipe.config.pipeline import PipelineSettings
 from rlpipe.errors import RlpipeError, StoppedError, StoreError
 from rlpipe.store.artifact import Artifact
-from rlpipe.store.documents import DamagedError, Document
+from rlpipe.store.documents import DamagedError, Document, encode
 from rlpipe.store.objects import unique_name
 from rlpipe.store.secrets import redact
 from rlpipe.store.store import Store, before_use
@@ -105,7 +105,8 @@ class Recorder:
                     pass
 
     def _save(self) -> None:
-        self._store.save(self._record.key, self._record)
+        # On one line, which is several times quicker to encode: a run saves a dozen times.
+        self._store.write(self._record.key, encode(self._record, indent=None))
 
     def _end(self, error: BaseException | None) -> None:
         record = self._record
