@@ -21,3 +21,19 @@ def public_logs():
     if not folder.is_dir():
         pytest.skip("the public logs are not beside this checkout, in ../shared/data")
     return folder
+
+
+@pytest.fixture
+def kernel_or_skip():
+    import torch
+
+    from rlpipe.training.sparse_mlp import library
+
+    def check(kernel):
+        if kernel == "sparse" and library() is None:
+            pytest.skip("the sparse kernel needs AVX2 and a C compiler")
+        if kernel == "onednn" and not torch.backends.mkldnn.is_available():
+            pytest.skip("this build of torch has no oneDNN")
+        return kernel
+
+    return check

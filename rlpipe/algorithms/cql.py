@@ -57,9 +57,9 @@ class CQLLoss(SoftActorLoss):
         return draw(mean.expand(self.settings.samples, -1, -1), log_std)
 
     def _best_of(self, state: Tensor, actions: Tensor) -> Tensor:
-        """max_j min_i Q̄_i(s,a_j)"""
-        values = self.least_target(state.repeat(len(actions), 1), actions.flatten(0, 1))
-        return values.view(actions.shape[:2]).amax(0)
+        """min_i max_j Q̄_i(s,a_j)"""
+        values = self.target_values(state.repeat(len(actions), 1), actions.flatten(0, 1))
+        return values.unflatten(1, actions.shape[:2]).amax(1).amin(0)
 
 
 def make_trainer(job: Job[PretrainCQL | FinetuneCQL]) -> Trainer:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from rlpipe.config.base import Count, NonNegative, Number, Positive, PositiveCount, Settings
+from rlpipe.config.guard import GuardSettings
 from rlpipe.config.stage import OfflineSettings, OnlineSettings, Rate, StageSettings
 
 
@@ -45,17 +46,6 @@ class CQLSettings(SoftActorSettings, StageSettings):
     @property
     def critic_rows(self) -> int:
         return self.batch_size * (1 + 3 * self.samples)
-
-
-class GuardSettings(Settings):
-    """Keeps the actor within a radius of a proven policy. Collected returns steer the radius."""
-
-    radius: Positive = 0.05
-    """At the start: the root mean square distance, with actions scaled to [-1, 1]."""
-    loosen: Annotated[Number, Field(ge=1)] = 1.2
-    """The radius's factor after an episode whose return held or rose."""
-    tighten: Rate = 0.5
-    """Its factor after one whose return fell."""
 
 
 class PretrainIQL(IQLSettings, OfflineSettings):

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from rlpipe.config.algorithms import GuardSettings
+from rlpipe.config.guard import GuardSettings
 from rlpipe.policy.agent import frozen_copy
 from rlpipe.policy.networks import Actor
 from rlpipe.training.hooks import Hook

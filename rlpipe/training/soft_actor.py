@@ -24,17 +24,17 @@ class SoftActorLoss(Loss):
     def actor_is_due(self, update: int) -> bool:
         return (update + 1) % self._soft.actor_interval == 0
 
-    def least_target(self, state: Tensor, action: Tensor) -> Tensor:
-        """min_i Q̄_i(s,a), over all the critics or a random few."""
+    def target_values(self, state: Tensor, action: Tensor) -> Tensor:
+        """Q̄_i(s,a), of all the critics or a random few."""
         critics, few = self.agent.header.network.critics, self._soft.target_critics
         only = torch.randperm(critics, device=state.device)[:few] if few else None
         values: Tensor = self.agent.target_critics(state, action, only=only)
-        return values.amin(0)
+        return values
 
     def soft_value(self, state: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
         """V(s) = min_i Q̄_i(s,a) − α log π(a|s), with a ~ π(·|s). The second term is optional."""
         action, log_prob = draw(mean, log_std)
-        value = self.least_target(state, action)
+        value = self.target_values(state, action).amin(0)
         return value - self.log_alpha.exp() * log_prob if self._soft.entropy_backup else value
 
     def actor_terms(self, state: Tensor, mean: Tensor, log_std: Tensor) -> Terms:

@@ -1,0 +1,59 @@
+"""Short ways to a trainer, or to a stage's result, on the toy task."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+
+from rlpipe.config.load import load_pipeline
+from rlpipe.data.dataset import Dataset
+from rlpipe.envs.play import play
+from rlpipe.policy.policy import load_policy
+from rlpipe.stages.base import Run
+from rlpipe.stages.finetune import finetune
+from rlpipe.stages.ingest import ingest
+from rlpipe.stages.learn import trainer_for
+from rlpipe.stages.pretrain import pretrain
+from rlpipe.store.store import open_store
+from rlpipe.training.handoff import continued_header, fresh_header
+from support.toy import tiny_pipeline
+
+
+class Toy:
+    def __init__(self, folder, progress=None, **sections):
+        self.settings = load_pipeline(tiny_pipeline(folder, **sections))
+        store = open_store(self.settings.resolve(self.settings.store))
+        self.run = Run(self.settings, store, progress) if progress else Run(self.settings, store)
+        self.artifact = ingest(self.run).artifact
+        self.dataset = Dataset(self.artifact.path)
+
+    def pretrain(self):
+        return pretrain(self.run, self.artifact)
+
+    def finetune(self, start=None):
+        if start is None and self.settings.pretrain:
+            start = self.pretrain().checkpoint
+        return finetune(self.run, self.artifact, start)
+
+    def trainer(self, stage, start=None):
+        section = getattr(self.settings, stage)
+        if start:
+            header = continued_header(self.settings, section.algorithm, self.dataset, Path(start))
+        else:
+            header = fresh_header(self.settings, section.algorithm, self.dataset)
+        return trainer_for(self.settings, section, self.dataset, header, start)
+
+    def score(self, policy):
+        played = play(load_policy(policy), self.settings.env, range(1, 61, 2))
+        return np.mean([episode.total for episode in played])
+
+
+def same_weights(first, second):
+    first, second = load_file(first), load_file(second)
+    return first.keys() == second.keys() and all(torch.equal(first[k], second[k]) for k in first)
+
+
+def metric(result, name):
+    rows = [line.split(",") for line in (Path(result.path) / "metrics.csv").read_text().split()]
+    return [float(value) for _, key, value in rows if key == name]
