@@ -56,6 +56,10 @@ class Log:
     def flag(self, name: str) -> Array:
         return self.column(name) > 0 if name in self else np.zeros(len(self), bool)
 
+    def flagged(self) -> Array:
+        """Whether a row has an end flag of any kind."""
+        return np.asarray(self.flag("terminated") | self.flag("truncated") | self.flag("done"))
+
     def keep(self, rows: Array) -> None:
         """Narrow or reorder the log, by a mask or by row numbers."""
         self.order = (np.arange(len(self)) if self.order is None else self.order)[rows]

@@ -110,7 +110,7 @@ class PartWriter:
         check_size(characters // TEXT_PER_BYTE, self.settings)
 
     def add(self, **fields: ArrayLike) -> None:
-        arrays = {name: _shaped(name, np.asarray(values)) for name, values in fields.items()}
+        arrays = {name: shaped(name, np.asarray(values)) for name, values in fields.items()}
         layout = [(name, TYPES.get(name, "<f4"), arrays[name].shape[1:]) for name in sorted(arrays)]
         if self.header.fields and layout != self.header.fields:
             raise InputError(_change_of_layout(self.header, layout))
@@ -128,10 +128,12 @@ class PartWriter:
         self.header.rows += rows
 
 
-def _shaped(name: str, array: Array) -> Array:
+def shaped(name: str, array: Array) -> Array:
     if array.dtype.kind not in "biuf" or array.ndim == 0:
         raise InputError(f"{name} should be an array of numbers, but holds {array.dtype}.")
     width = int(np.prod(array.shape[1:]))
+    if not width:
+        raise InputError(f"{name} has no values in its rows.")
     if name in VECTORS:
         return array.reshape(len(array), width)
     if width != 1:

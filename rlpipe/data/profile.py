@@ -110,7 +110,8 @@ class Profile:
         other_bounds = np.isfinite([low, high]).all() and (abs(low + 1) + abs(high - 1) > 0.5).any()
         inside_unit = low.min() >= -1 and high.max() <= 1 and not self.actions.outside
         fills_unit = 0.5 < reach <= 1 + ROUNDING and self.rows >= 20
-        if data.normalized_actions is None and other_bounds and fills_unit and not inside_unit:
+        in_doubt = data.normalized_actions is None and not self.log.header.checked
+        if in_doubt and other_bounds and fills_unit and not inside_unit:
             text = (
                 f"every action lies in [-1, 1], although the bounds are {low.tolist()} to "
                 f"{high.tolist()}. They may be normalised, but are read as they are. Set "

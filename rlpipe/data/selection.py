@@ -89,7 +89,7 @@ def _apply_window(cut: list[_Episodes], data: DataSettings, findings: Findings) 
     dated = [episodes for episodes in cut if episodes.log.header.dated]
     if data.window.days and dated:
         ended = [episodes.log.column("time")[episodes.last] for episodes in dated]
-        oldest = max(times.max() for times in ended) - data.window.days * 86400
+        oldest = np.fmax.reduce(np.concatenate(ended)) - data.window.days * 86400
         for episodes, times in zip(dated, ended, strict=True):
             episodes.drop(times <= oldest, reason, findings)
     if (room := data.window.episodes) is not None:

@@ -1,3 +1,5 @@
+import json
+
 import minari
 import numpy as np
 import pandas as pd
@@ -11,6 +13,7 @@ from rlpipe.data.saving import save_log
 from rlpipe.data.writers import WRITERS, write_log
 from rlpipe.errors import InputError
 from rlpipe.spaces import ActionSpec, ObservationPart, ObservationSpec, Spaces
+from rlpipe.store.artifact import checksum
 
 OBSERVATIONS = [
     ObservationSpec.vector(1),
@@ -85,10 +88,15 @@ def test_minari_itself_loads_what_is_written(tmp_path, monkeypatch):
 def test_a_dataset_folder_is_a_log_whose_flags_and_actions_stand(tmp_path):
     spaces = Spaces(observation=OBSERVATIONS[1], action=ACTIONS[0])
     written = random_dataset(tmp_path / "artifact/frames", spaces, [(3, True)] * 3, seed=0)
-    (tmp_path / "artifact/manifest.json").write_text("{}")
+    table = tmp_path / "artifact/frames/table.f32"
+    manifest = {"files": {"frames/table.f32": checksum(table)}}
+    (tmp_path / "artifact/manifest.json").write_text(json.dumps(manifest))
     for path in ("artifact", "artifact/frames"):
         found = read(tmp_path / path, normalized_actions=True, ends="never")
         np.testing.assert_array_equal(found.dataset.table, written.table)
+    table.write_bytes(table.read_bytes()[::-1])
+    with pytest.raises(InputError, match=r"frames/table\.f32 is damaged"):
+        look(tmp_path / "artifact")
 
 
 def test_a_newer_dataset_is_refused(tmp_path):

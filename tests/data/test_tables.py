@@ -135,3 +135,23 @@ def test_words_in_a_column_of_numbers(tmp_path):
     write_csv(path, "obs,action,reward", "1,left,1", "2,right,1")
     with pytest.raises(InputError, match="column 'action' holds text"):
         look(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("date", ["2025-01-01"] * 6),
+        ("iteration", [7] * 6),
+        ("timestamp", [1.7e9, 1.7e9, 1.7e9 + 1, 1.7e9 + 1, 1.7e9 + 2, 1.7e9 + 2]),
+        ("time", [0, 0.011, 0.052, 0.3, 0.314, 0.323]),
+    ],
+)
+def test_a_coarse_or_unsteady_clock_does_not_break_marked_episodes(tmp_path, name, values):
+    lines = zip(without_step([HEADER, *rows()]), [name, *values], strict=True)
+    found = read(write_csv(tmp_path / "log.csv", *(f"{line},{value}" for line, value in lines)))
+    assert found.pairs == PAIRS
+
+
+def test_columns_that_pandas_numbered(tmp_path):
+    path = write_csv(tmp_path / "log.csv", ",0,1,2,action,reward", "0,1,2,3,.5,1", "1,4,5,6,.5,1")
+    assert read(path, columns={"observation": [2, 0]})["observation"].tolist() == [[3, 1]]

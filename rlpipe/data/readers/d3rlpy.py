@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rlpipe.data.dataset import blocks
-from rlpipe.data.part import PartWriter, check_lengths
+from rlpipe.data.part import PartWriter, check_lengths, shaped
 from rlpipe.data.readers.arrays import Observations, add_steps, check_numbers, require
 from rlpipe.data.readers.hdf5 import Group, open_hdf5
 from rlpipe.data.readers.probe import Probe
@@ -101,10 +101,10 @@ def _read_late_rewards(root: Group, fields: dict[str, str], part: PartWriter) ->
     for block in blocks(rows, row_bytes):
         later = slice(block.start + 1, block.stop + 1)
         size = block.stop - block.start
-        end = arrays.get("end", arrays["terminated"])[block].reshape(size) > 0
+        end = shaped("end", arrays.get("end", arrays["terminated"])[block]) > 0
         end[-1] |= block.stop == rows
         reward, terminated = (
-            np.where(end, 0, np.append(arrays[field][later], 0)[:size])
+            np.where(end, 0, np.append(shaped(field, arrays[field][later]), 0)[:size])
             for field in ("reward", "terminated")
         )
         part.add(

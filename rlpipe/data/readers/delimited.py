@@ -132,9 +132,11 @@ def _find_header(rows: list[Row], delimiter: str) -> Dialect | None:
     best: tuple[int, int, int] | None = None
     for index, (_, cells) in enumerate(rows):
         filled = _filled(cells)
-        if filled >= max(2, width - 1) and values[index] < filled / 2:
-            words = {plain(cell) for cell in cells}
-            known = sum(word.rstrip("_0123456789") in USUAL_NAMES for word in words)
+        words = {plain(cell) for cell in cells}
+        known = sum(word.rstrip("_0123456789") in USUAL_NAMES for word in words)
+        # pandas calls an array's columns 0, 1, 2.
+        numbered = best is None and {"0", "1"} <= set(cells) and known > 1
+        if filled >= max(2, width - 1) and (values[index] < filled / 2 or numbered):
             best = max(best or (-1, 0, 0), (known, len(words - {""}), -index))
         elif values[index] >= max(2, filled / 2) and filled >= width:
             break

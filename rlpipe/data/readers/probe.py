@@ -4,7 +4,7 @@ import zipfile
 from functools import cached_property
 from pathlib import Path
 
-from rlpipe.data.errors import IncompleteLogError
+from rlpipe.data.errors import IncompleteLogError, NotALogError
 from rlpipe.data.findings import some
 from rlpipe.data.readers.hdf5 import is_hdf5, open_hdf5
 from rlpipe.data.readers.text import sample_of
@@ -18,7 +18,7 @@ class Probe:
         with path.open("rb") as file:
             self.head = file.read(4096)
         if not self.head:
-            raise IncompleteLogError("the file is empty.")
+            raise NotALogError("the file is empty.")
 
     @cached_property
     def hdf5(self) -> list[str]:

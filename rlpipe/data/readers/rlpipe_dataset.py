@@ -1,10 +1,13 @@
 """A dataset that rlpipe wrote: an ingest's artifact, or the frames of a fine-tuning."""
 
+import json
 from pathlib import Path
 
 from rlpipe.data.dataset import Dataset, blocks
 from rlpipe.data.errors import IncompleteLogError
 from rlpipe.data.part import PartWriter
+from rlpipe.errors import InputError
+from rlpipe.store.artifact import checksum
 
 
 def _dataset_folder(folder: Path) -> Path:
@@ -17,8 +20,22 @@ def members(folder: Path) -> list[Path]:
     return files if all(file.is_file() for file in files) else []
 
 
+def _verify(files: list[Path]) -> None:
+    """Against the manifest of the artifact that they belong to, if there is one."""
+    folder = files[0].parent
+    artifact = folder.parent if folder.name == "frames" else folder
+    if not (artifact / "manifest.json").is_file():
+        return
+    promised = dict(json.loads((artifact / "manifest.json").read_bytes())["files"])
+    for file in files:
+        name = file.relative_to(artifact).as_posix()
+        if name in promised and promised[name] != checksum(file):
+            raise InputError(f"{name} is damaged: it does not have the checksum in its manifest.")
+
+
 def read(path: Path, part: PartWriter) -> None:
     try:
+        _verify(members(path))
         dataset = Dataset(_dataset_folder(path))
     except (ValueError, KeyError, TypeError) as error:
         raise IncompleteLogError(f"the dataset is damaged: {error}") from None

@@ -13,7 +13,7 @@ from rlpipe.data.part import NO_ID, Array, Flags
 from rlpipe.data.selection import BAD_ROW_ADVICE
 from rlpipe.data.tables.expression import expressions_of, variables_of
 from rlpipe.data.tables.grid import hold, latest, put_on_grid
-from rlpipe.data.tables.ordering import put_in_order
+from rlpipe.data.tables.ordering import is_too_coarse, put_in_order
 from rlpipe.errors import InputError
 
 GAP = 1.5
@@ -25,13 +25,10 @@ SERIAL_1970 = 25_569
 
 def arrange(log: Log, data: DataSettings, scratch: Path, findings: Findings) -> None:
     """`scratch` is a file to keep rewritten records in."""
-    if "time" in log:
-        _settle_times(log, findings)
     if "episode" in log.header.held:
         ids = log.column("episode")
         log.computed["episode"] = ids[np.maximum(latest(ids != NO_ID), 0)]
-    by_time = "time" in log and (data.grid or "step" not in log or "episode" not in log)
-    key = "time" if by_time else "step" if "step" in log else None
+    key = _choose_key(log, data, findings)
     _drop_unplaced(log, key, data, findings)
     put_in_order(log, key, findings)
     if data.grid:
@@ -55,6 +52,26 @@ def arrange(log: Log, data: DataSettings, scratch: Path, findings: Findings) -> 
         log.computed.pop(name, None)
 
 
+def _choose_key(log: Log, data: DataSettings, findings: Findings) -> str | None:
+    """The column to order the rows by."""
+    counted = "step" in log and "episode" in log
+    if "time" in log and (not counted or data.grid or data.max_gap or data.window.days):
+        _settle_times(log, findings)
+    if data.grid:
+        return "time" if "time" in log else None
+    for key in ("step", "time") if counted else ("time", "step"):
+        if key not in log or (key == "time" and "time" not in log.computed):
+            continue
+        replaceable = "episode" in log or (key == "time" and "step" in log)
+        if not (replaceable and is_too_coarse(log, key)):
+            return key
+        text = (
+            f"different rows share a value of {log.column_name(key)!r}, so it does not order them."
+        )
+        findings.add("warning", "coarse-order", text, log.place())
+    return None
+
+
 def _actionless(log: Log) -> Flags:
     missing: Flags = np.isnan(log.part.records()["action"][:, 0])
     missing = missing if log.order is None else missing[log.order]
@@ -65,7 +82,10 @@ def _actionless(log: Log) -> Flags:
 
 
 def _settle_times(log: Log, findings: Findings) -> None:
-    times, month_first = log.column("time"), log.column("month_first")
+    times, month_first = (
+        np.where(np.isinf(values), np.nan, values)
+        for values in map(log.column, ("time", "month_first"))
+    )
     lost, also_lost = np.isnan(times).sum(), np.isnan(month_first).sum()
     shifts = (times - month_first)[~np.isnan(times - month_first)]
     if also_lost < lost:
@@ -97,7 +117,7 @@ def _drop_unplaced(log: Log, key: str | None, data: DataSettings, findings: Find
     missing = {"episode": log.column("episode") == NO_ID} if "episode" in log else {}
     if key:
         missing[key] = ~np.isfinite(keys := log.column(key))
-        if missing[key].any() and "episode" in log:
+        if missing[key].any() and "episode" in log and not data.grid:
             closing = missing[key] & _actionless(log)
             log.computed[key] = np.where(closing, np.inf, keys)
             missing[key] &= ~closing
@@ -128,12 +148,13 @@ def _gaps(log: Log, last: Flags, key: str | None, data: DataSettings, findings: 
     if data.max_gap and "time" not in log:
         raise InputError(f"{log.place()}: data.max_gap needs a time column, in data.columns.time.")
     if "step" in log and key == "time" and not data.grid:
-        gaps |= np.append(np.diff(log.column("step")) < 0, False)
+        # The clock gave the order, but the counter knows better which steps are missing.
+        gaps |= np.append(np.diff(log.column(key := "step")) < 0, False)
     longest = GAP * data.grid if data.grid else data.max_gap
     for role in dict.fromkeys(filter(None, (key, "time" if longest else None))):
         with np.errstate(invalid="ignore"):
             steps = np.diff(log.column(role), append=np.nan)
-        steps[last | gaps | ~np.isfinite(steps)] = np.nan
+        steps[last | gaps | log.flagged() | ~np.isfinite(steps)] = np.nan
         if role == "time" and longest:
             found = steps > longest
         elif "next_observation" not in log:
@@ -166,6 +187,10 @@ def _unusual(log: Log, role: str, steps: Array, findings: Findings) -> Flags:
         )
         text += " data.grid makes them even." if role == "time" else ""
         findings.add("warning", "uneven-steps", text, log.place())
+    # Where episodes are marked, a clock that is not steady may only show how long a step took.
+    marked = role == "time" and ("episode" in log or log.flagged().any())
+    if marked and (np.abs(known - usual) > 0.02 * usual).mean() > 0.25:
+        return np.zeros(len(steps), bool)
     if uneven > 0.25:
         return steps > 10 * usual
     return steps > GAP * usual
@@ -176,9 +201,8 @@ def _compute(log: Log, data: DataSettings, findings: Findings) -> None:
     extra = log.column("extra") if "extra" in log else np.zeros((len(log), 0))
     columns = dict(zip(variables_of(expressions), extra.T, strict=True))
     # `next` and `prev` must not reach over any end, so all of them are fixed now.
-    flagged = log.flag("terminated") | log.flag("truncated") | log.flag("done")
     idle = log.flag("idle")
-    last = log.flag("end") | (flagged & ~np.roll(idle, -1))
+    last = log.flag("end") | (log.flagged() & ~np.roll(idle, -1))
     if data.time_limit and log.open_ended:
         last |= every(data.time_limit, last, ~idle)
     log.computed["end"], log.open_ended = last, False

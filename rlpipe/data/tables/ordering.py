@@ -46,6 +46,18 @@ def put_in_order(log: Log, key: str | None, findings: Findings) -> None:
     log.computed |= {"end": last, "repeated": repeated}
 
 
+def is_too_coarse(log: Log, key: str) -> bool:
+    """Whether different rows share a value of the key, although the file has them in its order."""
+    keys = log.column(key)
+    groups = [log.column("episode")] if "episode" in log else []
+    inside = ~_changes(log.file_numbers(), *groups)[:-1]
+    rows = np.flatnonzero(inside & (keys[1:] == keys[:-1]))
+    fields = {name: name for name in VALUES if name in log}
+    if _differ(log, rows, rows + 1, fields).sum() <= (len(keys) / 5 if key == "step" else 0):
+        return False
+    return not (inside & (keys[1:] < keys[:-1])).any()
+
+
 def _changes(*columns: Array) -> Flags:
     """Whether the following row differs in any of the columns. The last row has none."""
     changed: Flags = np.append(np.any([each[1:] != each[:-1] for each in columns], axis=0), True)
@@ -109,14 +121,16 @@ def _by_key(log: Log, ids: Array, key: str, findings: Findings) -> _Sorted:
         return _Sorted(order, last | restarts, np.zeros_like(last), together.conflicts[:0])
     if agree:
         return together
-    raise InputError(_clash(log, together, name))
+    raise InputError(_clash(log, together, key))
 
 
-def _clash(log: Log, found: _Sorted, name: str) -> str:
+def _clash(log: Log, found: _Sorted, key: str) -> str:
+    name = log.column_name(key)
     one, other = (log.place(found.order[found.conflicts[0] + n]) for n in (0, 1))
     return (
         f"{other}: it has the same {name!r} as {one}, but other values, so the order of the rows "
-        "is not known. data.columns.episode should name the columns that tell them apart."
+        "is not known. data.columns.episode should name the columns that tell them apart, or "
+        f"`data.columns.{key}: []` takes them in the file's order."
     )
 
 
@@ -132,7 +146,7 @@ def _by_date(log: Log, ids: Array, times: Array, together: _Sorted, findings: Fi
         findings.add("warning", "overlap", text, log.place())
         found = _sort(log, [files, ids], times)
     if len(found.conflicts) > max(12, len(times) / 5):
-        raise InputError(_clash(log, found, log.column_name("time")))
+        raise InputError(_clash(log, found, "time"))
     if len(found.conflicts):
         text = (
             f"{count(len(found.conflicts), 'row')} have the time of an earlier row but other "
@@ -150,7 +164,7 @@ def _by_appearance(log: Log, ids: Array, findings: Findings) -> _Sorted:
     last = _changes(ids[order])
     seams = np.flatnonzero(runs[order] & ~last)
     before, after = order[seams], order[seams + 1]
-    flagged = log.flag("terminated") | log.flag("truncated") | log.flag("done")
+    flagged = log.flagged()
     interleaved = "episode" in log and runs.sum() > ORDERLY * len(ids) and len(seams) > 0
     if "next_observation" in log:
         joined = ~_differ(log, before, after, {"next_observation": "observation"})

@@ -14,7 +14,7 @@ from rlpipe.errors import InputError
 
 DAY_AND_MONTH = r"^(\d{1,2})([/.-])\s?(\d{1,2})\2\s?(\d{4}|\d{2})(?!\d)[,T\s]*(.*)$"
 CLOCK = r"^(\d+):(\d\d)(?::(\d\d(?:\.\d+)?))?\s*([AaPp][Mm])?$"
-EPOCH = pd.Timestamp(0, tz="UTC")
+EPOCH = pd.Timestamp(0, tz="UTC").as_unit("s")  # In nanoseconds, far dates would overflow.
 
 
 def read_times(arrays: list[Any], cells: Cells, rows: Indices) -> tuple[Array, Array]:
