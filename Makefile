@@ -1,15 +1,34 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+PIP := $(BIN)/python -m pip --disable-pip-version-check
 
-.PHONY: demo test check up
+.PHONY: demo test check up pins
+
 demo: $(INSTALLED)
 	$(BIN)/rlpipe run datasets/pendulum.yaml
 
 test: $(INSTALLED)
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 check: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy rlpipe flows
+	$(BIN)/lint-imports
+
+# A Prefect server on loopback, a worker and the deployments, until Ctrl-C.
+up: $(INSTALLED)
+	$(BIN)/python -m rlpipe.flows.up
+
+# Record what .venv holds as the versions that everyone gets.
+pins:
+	$(PIP) freeze --exclude-editable | sed 's/+.*//' > constraints.txt
+
+# torch comes first and alone, so that a CPU build is kept where pip is set up to offer one.
+$(INSTALLED): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rlpipe needs Python 3.11 or later: make PYTHON=python3.11")'
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PIP) install --quiet -c constraints.txt torch
+	$(PIP) install --quiet -c constraints.txt -e '.[dev]'
+	touch $@

@@ -108,7 +108,9 @@ def shared_noise(monkeypatch):
         return drawn[-1]
 
     monkeypatch.setattr(torch, "randn_like", recording)
-    monkeypatch.setattr(torch.distributions.normal, "_standard_normal", lambda *_, **__: replay.pop(0))
+    monkeypatch.setattr(
+        torch.distributions.normal, "_standard_normal", lambda *_, **__: replay.pop(0)
+    )
     return drawn, replay
 
 
@@ -154,9 +156,15 @@ def test_iql(loss_of, batches):
 
 
 def assert_same_soft_terms(loss, oracle, ours, theirs, their_critic_loss):
-    assert_same(loss, "critics", ours["loss_critics"], their_critic_loss, oracle.qvalue_network_params)
-    assert_same(loss, "actor", ours["loss_actor"], theirs["loss_actor"], oracle.actor_network_params)
-    assert_same(loss, "temperature", ours["loss_temperature"], theirs["loss_alpha"], oracle.log_alpha)
+    assert_same(
+        loss, "critics", ours["loss_critics"], their_critic_loss, oracle.qvalue_network_params
+    )
+    assert_same(
+        loss, "actor", ours["loss_actor"], theirs["loss_actor"], oracle.actor_network_params
+    )
+    assert_same(
+        loss, "temperature", ours["loss_temperature"], theirs["loss_alpha"], oracle.log_alpha
+    )
 
 
 def test_sac(loss_of, batches, shared_noise):

@@ -1,0 +1,66 @@
+"""Random transitions and a simulator to match, for benchmarks that time and do not learn."""
+
+import time
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from rlpipe.config.pipeline import PipelineSettings
+from rlpipe.data.dataset import Dataset, Layout, write_dataset
+from rlpipe.envs.spaces import spaces_of
+
+OBSERVATIONS, ACTIONS, EPISODE = 17, 6, 1_000
+
+
+class Noise(gym.Env[Any, Any]):
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (OBSERVATIONS,))
+    action_space = gym.spaces.Box(-1, 1, (ACTIONS,))
+
+    def __init__(self, seconds: float = 0) -> None:
+        self.seconds = seconds
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        super().reset(seed=seed)
+        return self.np_random.standard_normal(OBSERVATIONS), {}
+
+    def step(self, action: Any) -> Any:
+        time.sleep(self.seconds)
+        drawn = self.np_random.standard_normal(OBSERVATIONS + 1)
+        return drawn[1:], drawn[0], False, False, {}
+
+
+def random_dataset(folder: Path, rows: int) -> Dataset:
+    spaces, random = (
+        spaces_of(Noise.observation_space, Noise.action_space),
+        np.random.default_rng(0),
+    )
+    layout = Layout.of(spaces)
+    table = random.standard_normal((rows, layout.width), np.float32)
+    table[:, layout.action] = random.uniform(-0.99, 0.99, (rows, ACTIONS))
+    table[:, layout.terminated] = table[:, layout.last] = 0
+    table[EPISODE - 1 :: EPISODE, layout.last] = 1
+    write_dataset(folder, spaces, table)
+    return Dataset(folder)
+
+
+def random_trainer(
+    dataset: Dataset, algorithm: str, width: int, step_seconds: float = 0, **section: Any
+) -> AbstractContextManager[Any]:
+    # Here, so that the simulator's subprocesses do not import torch.
+    from rlpipe.stages.learn import trainer_for
+    from rlpipe.training.handoff import fresh_header
+
+    stage = "finetune" if algorithm == "sac" else "pretrain"
+    document = {
+        "name": "timed",
+        "env": {"factory": "random_task:Noise", "kwargs": {"seconds": step_seconds}},
+        "data": {"path": str(dataset.folder)},
+        "network": {"hidden": [width, width], "layer_norm": False},
+        stage: {"algorithm": algorithm, "eval_interval": 0, **section},
+    }
+    settings = PipelineSettings.model_validate(document)
+    header = fresh_header(settings, algorithm, dataset)
+    return trainer_for(settings, getattr(settings, stage), dataset, header)

@@ -1,0 +1,140 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from support.training import Toy, same_weights
+
+from rlpipe.config.network import NetworkSettings
+from rlpipe.config.runtime import RuntimeSettings
+from rlpipe.errors import InputError
+from rlpipe.policy.layers import StackedMLP, dense_mlp
+from rlpipe.policy.policy import load_policy
+from rlpipe.training import machine, plan, sparse_mlp
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=60)
+@given(
+    members=st.integers(1, 3),
+    rows=st.sampled_from([1, 7, 8, 65, 256, 259, 530]),
+    inputs=st.sampled_from([1, 5, 8, 23, 64, 70, 300]),
+    hidden=st.lists(st.sampled_from([64, 128, 320]), min_size=1, max_size=3),
+    outputs=st.integers(1, 9),
+    layer_norm=st.booleans(),
+    frozen=st.booleans(),
+)
+def test_the_sparse_kernel_equals_torch(
+    kernel_or_skip, members, rows, inputs, hidden, outputs, layer_norm, frozen
+):
+    kernel_or_skip("sparse")
+    torch.manual_seed(0)
+    network = StackedMLP(members, inputs, hidden, outputs, layer_norm)
+    x = torch.randn(rows, inputs, requires_grad=True)
+    upstream = torch.randn(members, rows, outputs) * (torch.rand(members, rows, outputs) < 0.7)
+    results = []
+    for network.kernel in (dense_mlp, sparse_mlp.sparse_mlp):
+        y = network(x, frozen)
+        wanted = [x] if frozen else [x, *network.parameters()]
+        results.append([y, *torch.autograd.grad(y, wanted, upstream)])
+    torch.testing.assert_close(results[1][0], results[0][0], rtol=1e-4, atol=1e-5)
+    # By norm, since rounding can put one unit of one row on the other side of a ReLU's kink.
+    for expected, found in zip(*results, strict=True):
+        assert (found - expected).norm() <= 5e-3 * expected.norm()
+
+
+def test_the_sparse_kernel_does_not_hide_nan(kernel_or_skip):
+    kernel_or_skip("sparse")
+    network = StackedMLP(1, 3, [64, 64], 1, layer_norm=False).requires_grad_(False)
+    network.kernel = sparse_mlp.sparse_mlp
+    assert network(torch.tensor([[0, torch.nan, 0], [1, 1, 1]])).isnan().tolist() == [[[1], [0]]]
+
+
+def plan_for(monkeypatch, traits, width, updates=1000, rows=256, cores=2, **runtime):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    monkeypatch.setattr(plan, "cpu_traits", lambda: frozenset(traits.split()))
+    monkeypatch.setattr(plan, "available_cores", lambda: cores)
+    monkeypatch.setattr(sparse_mlp, "library", lambda: "avx2" in traits or None)
+    settings, network = (
+        RuntimeSettings(device="cpu", **runtime),
+        NetworkSettings(hidden=[width] * 2),
+    )
+    made = plan.make_plan(settings, network, rows=rows, updates=updates)
+    return made.kernel, made.precision, made.compile, made.threads
+
+
+ZEN3, ZEN4 = "AuthenticAMD avx2", "AuthenticAMD avx2 avx512f avx512_bf16"
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"traits": ZEN3, "width": 256}, ("sparse", "float32", False, 1)),
+        ({"traits": ZEN3, "width": 100}, ("blas", "float32", False, 1)),
+        ({"traits": ZEN3, "width": 512, "cores": 6}, ("blas", "float32", False, 6)),
+        ({"traits": ZEN3, "width": 256, "compile": True}, ("blas", "float32", True, 2)),
+        ({"traits": ZEN4, "width": 256}, ("onednn", "bfloat16", False, 2)),
+        ({"traits": ZEN4, "width": 256, "precision": "float32"}, ("onednn", "float32", False, 2)),
+        ({"traits": ZEN4, "width": 64}, ("sparse", "float32", False, 1)),
+        ({"traits": "", "width": 64, "updates": 10**6}, ("blas", "float32", True, 1)),
+    ],
+)
+def test_auto_goes_by_the_processor_and_the_budget(monkeypatch, given, expected):
+    assert plan_for(monkeypatch, **given) == expected
+
+
+def test_what_the_machine_cannot_do_is_refused(monkeypatch):
+    with pytest.raises(InputError, match="multiples of 64"):
+        plan_for(monkeypatch, ZEN3, 100, kernel="sparse")
+    with pytest.raises(InputError, match="cuda:99 is not available"):
+        plan.make_plan(RuntimeSettings(device="cuda:99"), NetworkSettings(), rows=1, updates=1)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "cores"),
+    [
+        ("0::/pod/task", {"pod/cpu.max": "350000 100000", "pod/task/cpu.max": "max 100000"}, 3),
+        ("0::/", {"cpu.max": "50000 100000"}, 1),
+        ("0::/", {}, 64),
+        ("4:cpu,cpuacct:/", {"cpu,cpuacct/cpu.cfs_quota_us": "400000"}, 4),
+        ("4:cpu,cpuacct:/", {"cpu,cpuacct/cpu.cfs_quota_us": "-1"}, 64),
+    ],
+)
+def test_a_containers_quota_limits_the_cores(tmp_path, monkeypatch, membership, files, cores):
+    for name, text in {
+        "cpu,cpuacct/cpu.cfs_period_us": "100000",
+        "self": membership,
+        **files,
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(machine, "CGROUPS", tmp_path)
+    monkeypatch.setattr(machine, "MEMBERSHIP", tmp_path / "self")
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
+    assert machine.available_cores() == cores
+
+
+def test_without_a_compiler_training_quietly_goes_on(tmp_path, monkeypatch, caplog):
+    sections = {"network": {"hidden": [64]}, "pretrain": {"steps": 20}}
+    plain = Toy(
+        tmp_path / "plain", runtime={"kernel": "blas", "device": "cpu"}, **sections
+    ).pretrain()
+    monkeypatch.setenv("CC", str(tmp_path / "no-compiler"))
+    monkeypatch.setattr(sparse_mlp, "library", sparse_mlp.library.__wrapped__)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
+    with torch._inductor.config.patch({"cpp.cxx": (str(tmp_path / "no-compiler"),)}):
+        for name, runtime in {"auto": {}, "compiled": {"compile": True}}.items():
+            result = Toy(
+                tmp_path / name, runtime=runtime | {"device": "cpu"}, **sections
+            ).pretrain()
+            assert result.runtime == plain.runtime
+            assert same_weights(result.policy, plain.policy)
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("compiled", [False, True])
+def test_on_a_gpu_it_learns_and_the_checkpoint_loads_on_the_cpu(tmp_path, compiled):
+    toy = Toy(tmp_path, runtime={"device": "cuda", "compile": compiled}, pretrain={"steps": 400})
+    result = toy.finetune()
+    assert (result.runtime["device"], result.runtime["compile"]) == ("cuda", compiled)
+    assert load_policy(result.policy).module.scaler.mean.device.type == "cpu"
+    assert toy.score(result.policy) > -2

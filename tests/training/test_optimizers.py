@@ -1,0 +1,59 @@
+import typing
+
+import pytest
+import torch
+from torch import nn
+
+from rlpipe.config.optimizers import OptimizerSettings
+from rlpipe.errors import InputError
+from rlpipe.training.loss import Part
+from rlpipe.training.optimizers import PartOptimizer
+from rlpipe.training.state import pack, unpack
+
+NAMES = typing.get_args(OptimizerSettings.model_fields["name"].annotation)
+
+
+def optimizer_for(weights, **settings):
+    return PartOptimizer("actor", Part([weights]), OptimizerSettings(**settings), 0.1)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_each_optimizer_is_torchs_also_across_a_checkpoint(name):
+    torch.manual_seed(0)
+    ours = nn.Parameter(torch.randn(2, 3, 4))
+    theirs = nn.Parameter(ours.detach().clone())
+    optimizer, oracle = optimizer_for(ours, name=name), getattr(torch.optim, name)([theirs], lr=0.1)
+    for _ in range(5):
+        ours.grad = torch.randn(2, 3, 4)
+        theirs.grad = ours.grad.clone()
+        with torch.no_grad():
+            optimizer.step(0)
+        oracle.step()
+        state, optimizer = pack(optimizer.state_dict()), optimizer_for(ours, name=name)
+        optimizer.load_state_dict(unpack(state))
+    torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    ("settings", "moved"),
+    [
+        ({}, [0.3, 0.4]),
+        ({"learning_rate": 1}, [3, 4]),
+        ({"clip_norm": 1}, [0.06, 0.08]),
+        ({"clip_value": 3.5}, [0.3, 0.35]),
+        ({"schedule": "linear"}, [0.2, 0.8 / 3]),
+        ({"schedule": "cosine"}, [0.225, 0.3]),
+    ],
+)
+def test_rates_schedules_and_clipping(settings, moved):
+    weights = nn.Parameter(torch.zeros(2))
+    weights.grad = -torch.tensor([3.0, 4.0])
+    optimizer = optimizer_for(weights, name="SGD", **settings)
+    assert optimizer.gradient_norm() == 5
+    optimizer.step(progress=1 / 3)
+    assert weights.tolist() == pytest.approx(moved, rel=1e-5)
+
+
+def test_an_unknown_option_is_named():
+    with pytest.raises(InputError, match=r"optimizers.actor.options.*weight_decy"):
+        optimizer_for(nn.Parameter(torch.zeros(1)), options={"weight_decy": 1})

@@ -1,0 +1,145 @@
+"""A stage that is stopped anywhere goes on to the very weights of one that never was."""
+
+import logging
+import os
+import signal
+
+import numpy as np
+import pytest
+from support.training import Toy, same_weights
+
+from rlpipe.data.dataset import Dataset
+from rlpipe.errors import DivergenceError, EnvError, StoppedError
+from rlpipe.training import resume
+
+
+def signal_at(stage, steps, number=signal.SIGTERM):
+    left = list(steps)
+
+    def progress(task, done, total, note=""):
+        if task == stage and left and done >= left[0]:
+            left.pop(0)
+            os.kill(os.getpid(), number)
+
+    return progress
+
+
+def assert_same_artifact(first, second):
+    assert first.curve == second.curve
+    assert first.artifact.manifest.files == second.artifact.manifest.files
+
+
+@pytest.mark.parametrize(
+    ("stage", "section"),
+    [
+        ("pretrain", {"algorithm": "iql"}),
+        ("pretrain", {"algorithm": "cql", "optimizers": {"actor": {"name": "RMSprop"}}}),
+        ("finetune", {"algorithm": "sac"}),
+        ("finetune", {"algorithm": "iql", "envs": 3, "updates_per_frame": 0.5}),
+    ],
+)
+def test_resuming_is_bit_for_bit(tmp_path, stage, section):
+    sections = {stage: section, "env": {"subprocesses": False}}
+    unbroken = getattr(Toy(tmp_path / "unbroken", **sections), stage)()
+    stops = [20, 60, 100, 200] if stage == "pretrain" else [3, 30, 57, 100]
+    toy = Toy(tmp_path / "broken", signal_at(stage, stops), **sections)
+    for step in stops:
+        with pytest.raises(StoppedError, match=f"SIGTERM at step {step}"):
+            getattr(toy, stage)()
+    resumed = getattr(toy, stage)()
+    assert (unbroken.resumed_from, resumed.resumed_from) == (None, stops[-1])
+    assert_same_artifact(unbroken, resumed)
+
+
+@pytest.mark.parametrize(
+    ("env", "reason"),
+    [({"real": True}, "a real system"), ({"kwargs": {"unseeded": True}}, "did not give the same")],
+)
+def test_an_episode_that_cannot_be_restored_is_cut(tmp_path, caplog, env, reason):
+    toy = Toy(tmp_path, signal_at("finetune", [25], signal.SIGINT), env=env)
+    with pytest.raises(StoppedError, match="SIGINT"):
+        toy.finetune()
+    frames = Dataset(toy.finetune().artifact.path / "frames")
+    assert reason in caplog.text
+    assert frames.episodes["length"].tolist() == [10, 10, 5, *[10] * 7, 5]
+    assert not frames.table[:, frames.layout.terminated].any()
+
+
+def test_resuming_keeps_what_auto_chose_and_names_an_upgrade(tmp_path, caplog, monkeypatch):
+    with pytest.raises(StoppedError):
+        Toy(tmp_path, signal_at("pretrain", [40]), runtime={"precision": "bfloat16"}).pretrain()
+    newer = resume._versions() | {"torch": "99.0"}
+    monkeypatch.setattr(resume, "_versions", lambda: newer)
+    with caplog.at_level(logging.WARNING):
+        assert Toy(tmp_path).pretrain().runtime["precision"] == "bfloat16"
+    assert "may differ in its bits" in caplog.text
+    assert "is now 99.0" in caplog.text
+
+
+def faulty(folder, fault, at=35, evaluate=False, **env):
+    kwargs = {"fault": fault, "fault_at": at, "once": str(folder / "failed")}
+    finetune = {"eval_interval": 10 if evaluate else 0}
+    return Toy(
+        folder, env={"kwargs": kwargs, **env}, pretrain={"eval_interval": 0}, finetune=finetune
+    )
+
+
+@pytest.mark.parametrize(
+    ("fault", "env", "error", "cause"),
+    [
+        ("raise", {}, EnvError, "the valve is stuck"),
+        ("hang", {"step_timeout": 3}, EnvError, "hung"),
+        ("die", {"subprocesses": True}, EnvError, r"died in step \(status 7\)"),
+        ("nan_reward", {}, DivergenceError, "reward that is not finite"),
+        ("nan_observation", {}, DivergenceError, "entry 1 is nan"),
+    ],
+)
+def test_a_failing_environment_is_named_and_loses_nothing(tmp_path, fault, env, error, cause):
+    toy = faulty(tmp_path / "broken", fault, **env)
+    with pytest.raises(error, match=f"step 34: .*{cause}.*checkpoint at step 34 is kept"):
+        toy.finetune()
+    resumed = toy.finetune()
+    assert resumed.resumed_from == 34
+    assert same_weights(resumed.policy, faulty(tmp_path / "unbroken", None).finetune().policy)
+
+
+def test_a_point_of_the_curve_that_failed_is_scored_on_resume(tmp_path):
+    # Each of the curve's copies takes its 25th step in the third point, at frame 20.
+    toy = faulty(tmp_path / "broken", "raise", at=25, evaluate=True)
+    with pytest.raises(EnvError, match="step 20"):
+        toy.finetune()
+    assert_same_artifact(toy.finetune(), faulty(tmp_path / "whole", None, evaluate=True).finetune())
+
+
+def test_an_environment_is_restarted_as_often_as_allowed(tmp_path, caplog):
+    def failing_every_35_steps(folder, restarts):
+        env = {"kwargs": {"fault": "raise", "fault_at": 35}, "restarts": restarts}
+        return Toy(folder, env=env, pretrain=None, finetune={"eval_interval": 0})
+
+    frames = Dataset(failing_every_35_steps(tmp_path / "a", 2).finetune().artifact.path / "frames")
+    assert frames.episodes["length"].tolist() == [10, 10, 10, 4] * 2 + [10, 10, 10, 2]
+    assert "Restart 2 of 2" in caplog.text
+    with pytest.raises(EnvError, match=r"step 68.*allows 1 restarts"):
+        failing_every_35_steps(tmp_path / "b", 1).finetune()
+
+
+def test_divergence_names_the_update_and_publishes_nothing(tmp_path):
+    sgd = {"critics": {"name": "SGD", "learning_rate": 1.0}}
+    toy = Toy(
+        tmp_path,
+        network={"layer_norm": False, "hidden": [32, 32, 32]},
+        pretrain={"optimizers": sgd, "learning_rate": 10},
+        runtime={"checkpoint_seconds": 0},
+    )
+    with pytest.raises(DivergenceError, match=r"(became (nan|inf) in|finite after) update \d+"):
+        toy.pretrain()
+    assert not list((tmp_path / "runs").rglob("policy.safetensors"))
+
+
+def test_collected_frames_are_a_log_of_whole_episodes(tmp_path):
+    toy = Toy(tmp_path, env={"subprocesses": False}, finetune={"envs": 3, "frames": 65})
+    frames = Dataset(toy.finetune().artifact.path / "frames")
+    assert frames.episodes["length"].tolist() == [10, 10, 2, 10, 10, 2, 10, 10, 1]
+    table, layout = np.array(frames.table), frames.layout
+    inside = table[:-1, layout.last] == 0
+    assert (table[:-1, layout.next_observation] == table[1:, layout.observation])[inside].all()
