@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from rlpipe.data.drift import Drift
 from rlpipe.data.findings import LogSummary
 from rlpipe.report.charts import Axis, Plot, Point
 from rlpipe.report.page import render
@@ -40,7 +41,7 @@ class RunReport:
     summary: Summary
     evidence: Evidence
     log: LogSummary
-    drift: Any
+    drift: Drift | None
     trainings: Sequence[Training]
     settings: dict[str, Any]
     lineage: Sequence[tuple[str, str]]

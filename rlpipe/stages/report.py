@@ -3,15 +3,18 @@
 import csv
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from rlpipe.data.dataset import Dataset
+from rlpipe.data.drift import Drift, measure_drift
 from rlpipe.report.charts import Point
 from rlpipe.report.page import FORMAT, kept
 from rlpipe.report.run import HEADLINES, RunReport, Training
 from rlpipe.stages.base import Run, TrainingResult
 from rlpipe.stages.ingest import IngestResult
-from rlpipe.stages.promote import PromotionResult
+from rlpipe.stages.promote import PromotionResult, registry_of
 from rlpipe.stages.validate import ValidationResult
 from rlpipe.store.documents import digest_of
 from rlpipe.store.secrets import redact
@@ -40,7 +43,7 @@ def write_report(
             summary=validation,
             evidence=validation.evidence(),
             log=ingest,
-            drift=None,
+            drift=_drift(run, validation),
             trainings=[_training(each) for each in trained],
             settings=settings,
             lineage=lineage,
@@ -88,7 +91,7 @@ def _training(result: TrainingResult) -> Training:
     with (result.artifact.path / "metrics.csv").open(newline="") as file:
         for row in csv.DictReader(file):
             metrics[row["name"]].append((int(row["step"]), float(row["value"])))
-    series = (result.curve, *metrics.values())
+    series: list[Sequence[Point]] = [result.curve, *metrics.values()]
     return Training(
         stage=manifest.stage,
         algorithm=manifest.settings[manifest.stage]["algorithm"],
@@ -97,3 +100,13 @@ def _training(result: TrainingResult) -> Training:
         metrics=metrics,
         warnings=result.warnings,
     )
+
+
+def _drift(run: Run, validation: ValidationResult) -> Drift | None:
+    """From the data of the champion that was compared, if that is other data and still stored."""
+    if validation.champion_version is None:
+        return None
+    reference = registry_of(run).read().version(validation.champion_version).dataset
+    if reference == validation.dataset.reference or not (earlier := run.store.get(reference)):
+        return None
+    return measure_drift(Dataset(validation.dataset.path), Dataset(earlier.path))

@@ -4,6 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
+import h5py
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -70,7 +71,8 @@ def promoted(pipeline):
 
 @pytest.fixture(scope="module")
 def refused(pipeline, promoted):
-    write_log(pipeline.parent / "later.hdf5", seed=1)
+    with h5py.File(write_log(pipeline.parent / "later.hdf5", seed=1), "r+") as log:
+        log["rewards"][:] -= 10
     weak = ("pretrain.steps=1", "pretrain.eval_interval=0", "finetune=null", "data.path=later.hdf5")
     return rlpipe("run", pipeline, "--json", *(f"--set={each}" for each in weak)).json
 
@@ -108,6 +110,13 @@ def test_a_refusal_says_which_check_failed(browser, refused):
     assert "below the champion" in find("#verdict .failed")[0].text
     assert "could have gone unseen" in find("#verdict")[0].text
     assert "No episodes were played" in find("#curve")[0].text
+
+
+def test_drift_from_the_champion_s_data_is_shown(browser, promoted, refused):
+    assert not show(browser, promoted["report"])("#drift")
+    find = show(browser, refused["report"])
+    assert find("#drift .warning i")[0].text == "large"
+    assert find("#drift tbody tr")[0].text.startswith("reward 1.00")
 
 
 @pytest.mark.parametrize("width", [340, 1200])
