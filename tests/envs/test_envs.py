@@ -1,9 +1,9 @@
-import os
 import signal
 import subprocess
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -129,7 +129,7 @@ pool.step({{0: numpy.float32([0, 0])}})
 
     def child_is_gone():
         with suppress(OSError):
-            return not os.readlink(f"/proc/{child}/exe")
+            return not Path(f"/proc/{child}/exe").readlink()
         return True
 
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as parent:

@@ -88,7 +88,7 @@ def test_a_policy_stands_alone_in_raw_units(tmp_path):
     trained = Toy(tmp_path / "project", pretrain={"steps": 400}).pretrain().policy
     shutil.copy(trained, tmp_path / "copy.safetensors")
     assert same_weights(trained, tmp_path / "copy.safetensors")
-    shutil.rmtree(tmp_path / "project")
+    shutil.rmtree(tmp_path / "project" / "runs")
     before = torch.get_rng_state()
     policy = load_policy(tmp_path / "copy.safetensors")
     assert torch.equal(before, torch.get_rng_state())
