@@ -69,12 +69,11 @@ class Dispatcher:
             return None
         return [outcome for _, outcome in sorted(self._outcomes.items())]
 
-    def tidy(self) -> None:
-        """Cancel the members that no worker has taken, and drop the outcomes from the store."""
+    def withdraw(self) -> None:
+        """Cancel the members that no worker has taken."""
         for number, started in self._latest.items():
             if number not in self._outcomes and started.state and started.state.is_scheduled():
                 self._client.set_flow_run_state(started.id, Cancelled(message="The sweep stopped."))
-        self._run.store.clear(_key(self._run, self._sweep, 0).rpartition("/")[0])
 
     def _advance(self, number: int) -> Outcome | None:
         member, key = self._members[number], _key(self._run, self._sweep, number)
@@ -124,5 +123,5 @@ def run_on_pool(run: Run, members: Sequence[Member], pool: str) -> list[Outcome]
             while (outcomes := dispatcher.advance()) is None:
                 time.sleep(_POLL_SECONDS + len(members) / 10)
         finally:
-            dispatcher.tidy()
+            dispatcher.withdraw()
     return outcomes

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from prefect import flow, get_client
 from prefect.client.schemas import filters
-from prefect.client.schemas.objects import StateType
+from prefect.client.schemas.objects import State, StateType
 from prefect.context import FlowRunContext
 from prefect.states import Cancelled
 
@@ -69,5 +69,7 @@ def _cancel_missed_ticks() -> None:
     with get_client(sync_client=True) as client:
         for missed in client.read_flow_runs(flow_run_filter=overdue):
             if missed.parameters == this.parameters:
-                state = Cancelled(message=f"Missed. The run {this.name} stands for it.")
+                state: State[None] = Cancelled(
+                    message=f"Missed. The run {this.name} stands for it."
+                )
                 client.set_flow_run_state(missed.id, state)

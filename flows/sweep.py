@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 from prefect import flow
 from prefect.context import FlowRunContext
 from prefect.exceptions import Pause
-from prefect.states import Scheduled
+from prefect.states import Scheduled, State
 
 from rlpipe.errors import RlpipeError
 from rlpipe.operations.members import Member, members_of, sweep_overrides
@@ -63,11 +63,10 @@ def _outcomes(run: Run, members: Sequence[Member]) -> list[Outcome]:
         variables = shared | (this.job_variables or {})
         dispatcher = Dispatcher(client, run, members, this.id, this.work_pool_name, variables)
         if (outcomes := dispatcher.advance()) is not None:
-            dispatcher.tidy()
             return outcomes
         # A parent that waited would keep a worker from its members, and die with that worker. So
         # it goes back into the queue, and looks again after a tenth of the time spent so far.
         now = datetime.now(UTC)
         pause = min(max((now - (this.start_time or now)) / 10, _SOONEST), _LATEST)
-        later = Scheduled(name="AwaitingMembers", scheduled_time=now + pause)
+        later: State[None] = Scheduled(name="AwaitingMembers", scheduled_time=now + pause)
         raise Pause(state=client.set_flow_run_state(this.id, later).state)

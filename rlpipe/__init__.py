@@ -1,18 +1,20 @@
 """Offline-to-online reinforcement learning: from a controller's logs to a validated policy."""
 
 import os
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from rlpipe.errors import InputError, RlpipeError
 
 if TYPE_CHECKING:
     from pathlib import Path
 
+    import pandas as pd
+
     from rlpipe.pipeline import RunResult
     from rlpipe.policy.policy import Policy
 
-__all__ = ["InputError", "RlpipeError", "load_policy", "run"]
+__all__ = ["InputError", "RlpipeError", "load_policy", "run", "save_log"]
 
 
 def run(pipeline: str | os.PathLike[str], overrides: Sequence[str] = ()) -> "RunResult":
@@ -36,3 +38,10 @@ def load_policy(path: "str | Path", device: str = "cpu") -> "Policy":
     from rlpipe.policy import policy
 
     return policy.load_policy(path, device)
+
+
+def save_log(path: str | os.PathLike[str], steps: "Mapping[str, Any] | pd.DataFrame") -> "Path":
+    """Write a DataFrame, or a dict of arrays with a row for each step, as a Parquet log."""
+    from rlpipe.data import saving
+
+    return saving.save_log(path, steps)

@@ -122,14 +122,14 @@ def _settings(log: str, env: str | None, overrides: Overrides) -> "PipelineSetti
 
 def _bare_settings(log: str, overrides: Overrides) -> "PipelineSettings":
     from rlpipe.config.document import parse
-    from rlpipe.config.load import _validate as validate
+    from rlpipe.config.load import check_settings
     from rlpipe.config.overrides import apply
 
     document = parse("{name: log, data: {}}", "The command line")
     document.value["data"]["path"] = log
     for override in overrides:
         apply(document, override)
-    return validate(document, "The command line", str(Path.cwd()))
+    return check_settings(document, "The command line", str(Path.cwd()))
 
 
 def _policy(name: str, settings: "PipelineSettings", has_store: bool) -> Any:

@@ -53,7 +53,7 @@ class _ShallowLoader(yaml.SafeLoader):
         # PyYAML's time grows with the square of the number of open brackets.
         if self.flow_level > MAX_DEPTH:
             raise RecursionError
-        super().fetch_flow_collection_start(token)  # type: ignore[no-untyped-call]
+        super().fetch_flow_collection_start(token)
 
 
 def dotted(path: KeyPath) -> str:

@@ -83,6 +83,8 @@ def _problem(errors: list[ErrorDetails], path: KeyPath, root: type[BaseModel]) -
         given = first["ctx"]["tag"]
         wanted = f"`{dotted((*path, key))}` should be one of {', '.join(choices)}"
         return f"{wanted}, not {_shown(given)}.{_hint(given, choices, [])}"
+    if path == ("name",) and first["type"] == "string_pattern_mismatch":
+        return "should be up to 100 letters, digits, `-`, `_` and `.`, as it names a folder."
     if raised := [error for error in errors if error["type"] == "value_error"]:
         return f"{str(raised[0]['ctx']['error']).rstrip('.')}."
     wanted = " or ".join(dict.fromkeys(map(_expected, errors)))

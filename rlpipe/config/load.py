@@ -43,7 +43,7 @@ def load_pipeline(
         overriding.apply(document, override)
     _fill_empty_sections(document)
     folder = location.rsplit("/", 1)[0] if is_url(location) else str(Path(location).parent)
-    return _validate(document, name, folder)
+    return check_settings(document, name, folder)
 
 
 def locate(path: str | os.PathLike[str]) -> str:
@@ -74,14 +74,17 @@ def _fetch(url: str, name: str) -> bytes:
     import fsspec
 
     try:
-        with fsspec.open(url, "rb") as file:
+        with fsspec.open(url, "rb", skip_instance_cache=True) as file:
             return bytes(file.read(MAX_BYTES + 1))
     except ImportError as error:
         raise InputError(f"{name} cannot be read: {error}. S3 needs `rlpipe[s3]`.") from None
-    except (FileNotFoundError, PermissionError, ValueError):
+    except FileNotFoundError:
         raise
     except Exception as error:  # Each file system has exceptions of its own.
-        raise StoreError(f"The pipeline file {name} could not be fetched: {error}") from None
+        # Its text may quote the URL, with the credentials that `name` leaves out.
+        cause = error if name == url else type(error).__name__
+        kind = InputError if isinstance(error, PermissionError | ValueError) else StoreError
+        raise kind(f"The pipeline file {name} could not be fetched: {cause}") from None
 
 
 def _fill_empty_sections(document: Document) -> None:
@@ -101,7 +104,8 @@ def _fill_empty_sections(document: Document) -> None:
             )
 
 
-def _validate(document: Document, name: str, folder: str) -> PipelineSettings:
+def check_settings(document: Document, name: str, folder: str) -> PipelineSettings:
+    """Errors call the document `name`, and its relative paths start at `folder`."""
     while True:
         try:
             return PipelineSettings.model_validate(document.value, context={"folder": folder})

@@ -5,6 +5,7 @@ import io
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -150,7 +151,7 @@ def conclude(
     )
 
 
-def flat_rows(rows: Sequence[Row]) -> list[dict[str, str | float | None]]:
+def flat_rows(rows: Sequence[Row]) -> list[dict[str, Any]]:
     return [
         {"settings": row.label, "seeds": row.seeds, "failed": row.failed}
         | {

@@ -3,6 +3,7 @@ import shutil
 import threading
 from pathlib import Path
 
+import h5py
 import pytest
 import yaml
 from support.cli import rlpipe, rlpipe_process
@@ -99,6 +100,12 @@ def test_python_gives_the_same_result_and_a_policy_that_acts(done):
     assert result.finetune.reused
     policy = api.load_policy(result.promote.policy)
     assert policy([1008.0, 0.0])[0] < policy([992.0, 0.0])[0]
+
+
+def test_python_saves_a_log_that_ingests(done):
+    with h5py.File(done.parent / "log.hdf5") as log:
+        saved = api.save_log(done.parent / "own.parquet", {name: log[name][:30] for name in log})
+    assert rlpipe("ingest", done, "--from", saved, "--json").json["episodes"] == 3
 
 
 def test_a_refusal_is_status_0_unless_promotion_is_required(done):

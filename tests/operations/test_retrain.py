@@ -17,7 +17,7 @@ from rlpipe.store.documents import DamagedError
 
 
 def pipeline(folder, **sections):
-    return tiny_pipeline(folder, data={"path": "*.hdf5"}, **sections)
+    return tiny_pipeline(folder, data={"path": "*.hdf5", "settle_seconds": 0}, **sections)
 
 
 def tick(file, *overrides):

@@ -1,0 +1,262 @@
+"""Everything that needs a Prefect server, in one file so that they share one."""
+
+# ruff: noqa: F811 - fixtures are imported by name
+import json
+import re
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import httpx
+import pytest
+from support.cli import rlpipe, rlpipe_process
+from support.orchestra import PATIENCE, Api, background, eventually, isolated, living
+from support.s3 import bucket, s3_server  # noqa: F401
+from support.stalling import CHECKPOINT_SECONDS
+from support.toy import tiny_pipeline, write_log
+
+import rlpipe as api
+from rlpipe.operations.services import prefect_command
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+PASSWORD = "tester:a-test-password"
+
+
+def stops_whole(started, number):
+    family = started.family()
+    started.process.send_signal(number)
+    assert started.process.wait(PATIENCE) == 0, started.log.read_text()
+    assert len(family) >= 3
+    eventually(lambda: not living().keys() & family, "its server and worker to end")
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    return tmp_path_factory.mktemp("up")
+
+
+@pytest.fixture(scope="module")
+def server(home):
+    """What `make up` starts. Ctrl-C has to stop all of it."""
+    environment = isolated(home) | {
+        "PREFECT_SERVER_API_PORT": "0",
+        "PREFECT_SERVER_API_AUTH_STRING": PASSWORD,
+        "PREFECT_API_AUTH_STRING": PASSWORD,
+    }
+    command = [sys.executable, "-m", "rlpipe.flows.up"]
+    with background(command, environment, home / "up.log", cwd=CHECKOUT) as up:
+        url = re.search(r"PREFECT_API_URL=(http://127\.0\.0\.1:\S+)", up.says("--watch"))[1]
+        with httpx.Client(timeout=120, trust_env=False, headers={"Connection": "close"}) as client:
+            yield Api(url, PASSWORD, client)
+        stops_whole(up, signal.SIGINT)
+
+
+def champion(folder):
+    (file,) = Path(folder).glob("**/versions/**/*.safetensors")
+    return file.read_bytes()
+
+
+def test_the_three_ways_in_give_the_same_weights(server, tmp_path):
+    files = [tiny_pipeline(tmp_path / way, name="ways") for way in ("flow", "command", "python")]
+    parameters = ["-p", f"pipeline={files[0]}", "-p", 'overrides=["seed=1"]']
+    watch = ["--watch", "--watch-interval", "1", "--watch-timeout", str(PATIENCE)]
+    command = prefect_command("deployment", "run", "offline-to-online/default", *parameters, *watch)
+    watched = subprocess.run(
+        command, env=server.environment(tmp_path), capture_output=True, text=True
+    )
+    assert watched.returncode == 0, watched.stdout + watched.stderr
+    assert "Completed" in watched.stdout
+    assert rlpipe("run", files[1], "--set", "seed=1").status == 0
+    api.run(files[2], ["seed=1"])
+    assert len({champion(file.parent) for file in files}) == 1
+
+    run = server.runs("offline-to-online/default", "COMPLETED")[-1]
+    own = {"flow_runs": {"id": {"any_": [run["id"]]}}}
+
+    def finished_tasks():
+        tasks = server.call("POST", "/task_runs/filter", own | {"sort": "EXPECTED_START_TIME_ASC"})
+        return [task["name"] for task in tasks if task["state_type"] == "COMPLETED"]
+
+    eventually(lambda: len(finished_tasks()) == 5, "the tasks' records")
+    assert finished_tasks() == ["ingest", "pretrain", "finetune", "validate", "promote"]
+    eventually(lambda: "pretrain: 200 of 200" in server.log(run), "progress in the log")
+    (event,) = eventually(lambda: server.events("ways"), "an event")
+    assert (event["event"], event["payload"]["version"]) == ("rlpipe.promoted", 1)
+    artifacts = server.call("POST", "/artifacts/filter", own)
+    assert sorted(artifact["type"] for artifact in artifacts) == ["markdown", "table"]
+
+
+def test_with_no_pipeline_the_demo_runs_into_a_lasting_store(server, home):
+    brief = ["pretrain={steps: 5, eval_interval: 0}", "finetune=null", "validation.episodes=5"]
+    run = server.start("offline-to-online/default", {"parameters": {"overrides": brief}})
+    assert server.ended(run)["state_type"] == "COMPLETED", server.log(run)
+    assert list(home.glob("data/rlpipe/demo/_artifacts/pretrain/*/policy.safetensors"))
+    (event,) = eventually(lambda: server.events("pendulum"), "an event")
+    assert event["event"] == "rlpipe.refused"
+
+
+def test_an_override_that_names_code_fails_the_run_and_is_an_event(server, tmp_path):
+    overrides = ["env.factory=toy_line:write_log"]
+    parameters = {"pipeline": str(tiny_pipeline(tmp_path)), "overrides": overrides}
+    run = server.ended(server.start("offline-to-online/default", {"parameters": parameters}))
+    assert run["state_type"] == "FAILED"
+    (event,) = eventually(lambda: server.events("default"), "an event")
+    assert event["event"] == "rlpipe.failed"
+    assert "cannot set `env.factory`" in event["payload"]["reason"]
+    assert not (tmp_path / "runs").exists()
+
+
+def test_a_task_is_retried_after_a_passing_fault_and_missed_ticks_are_dropped(server, tmp_path):
+    (schedule,) = server.deployment("retrain/default")["schedules"]
+    assert not schedule["active"]
+    fault = {"fault": "raise", "fault_at": 3, "once": str(tmp_path / "happened")}
+    file = tiny_pipeline(tmp_path, env={"kwargs": fault}, retrain={"retry_seconds": 0})
+    body = {"parameters": {"pipeline": str(file)}, "tags": ["auto-scheduled"]}
+    past = (datetime.now(UTC) - timedelta(hours=1)).isoformat()
+    # In a queue that no worker takes from, as if the worker had been away.
+    server.call("POST", "/work_pools/rlpipe/queues", {"name": "away", "is_paused": True})
+    late = {"type": "SCHEDULED", "state_details": {"scheduled_time": past}}
+    missed = server.start("retrain/default", body | {"state": late, "work_queue_name": "away"})
+    run = server.ended(server.start("retrain/default", body))
+    assert run["state_type"] == "COMPLETED", server.log(run)
+    assert (tmp_path / "happened").exists()
+    assert server.ended(missed)["state_type"] == "CANCELLED"
+
+
+def test_deploy_pins_one_pipeline_and_leaves_a_paused_schedule_paused(server, tmp_path):
+    file, environment = tiny_pipeline(tmp_path, name="pinned"), server.environment(tmp_path)
+    command = ["deploy", file, "--pool", "rlpipe", "--timezone", "Europe/Paris", "--json", "--cron"]
+    assert not rlpipe_process(*command, "0 3 29 2 *", env=environment).json["paused"]
+    first = server.deployment("retrain/pinned")
+    assert first["global_concurrency_limit"]["limit"] == 1
+    with pytest.raises(httpx.HTTPStatusError, match="409"):
+        server.start("retrain/pinned", {"parameters": {"pipeline": str(tmp_path / "other.yaml")}})
+
+    path = f"/deployments/{first['id']}/schedules/{first['schedules'][0]['id']}"
+    server.call("PATCH", path, {"active": False})
+    assert rlpipe_process(*command, "0 4 29 2 *", env=environment).json["paused"]
+    (schedule,) = server.deployment("retrain/pinned")["schedules"]
+    assert not schedule["active"]
+    assert (schedule["schedule"]["cron"], schedule["schedule"]["timezone"]) == (
+        "0 4 29 2 *",
+        "Europe/Paris",
+    )
+    automations = server.call("POST", "/automations/filter", {})
+    (guard,) = [each for each in automations if first["id"] in json.dumps(each["trigger"])]
+    assert [action["type"] for action in guard["actions"]] == [
+        "change-flow-run-state",
+        "run-deployment",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("options", "unset", "said"),
+    [
+        (["--pool", "absent", "--every", "60"], None, "no work pool 'absent'"),
+        (["--pool", "rlpipe", "--every", "60"], "PREFECT_API_AUTH_STRING", "refused the credent"),
+        (["--pool", "rlpipe", "--every", "60"], "PREFECT_API_URL", "No Prefect server"),
+        (["--pool", "rlpipe", "--cron", "nightly"], None, "minute hour day"),
+    ],
+)
+def test_deploy_names_what_is_wrong(server, tmp_path, options, unset, said):
+    environment = server.environment(tmp_path)
+    environment.pop(unset, None)
+    outcome = rlpipe_process("deploy", tiny_pipeline(tmp_path), *options, env=environment)
+    assert (outcome.status, said in outcome.err) == (2, True), outcome.err
+
+
+def test_serve_starts_a_server_of_its_own_and_stops_it(tmp_path):
+    file = tiny_pipeline(tmp_path)
+    command = [sys.executable, "-m", "rlpipe", "serve", file, "--every", "3", "--set", "store=own"]
+    with background(command, isolated(tmp_path / "home"), tmp_path / "serve.log") as serve:
+        assert "PREFECT_API_URL=http://127.0.0.1:" in serve.says("is promoted to version 1")
+        stops_whole(serve, signal.SIGTERM)
+    assert champion(tmp_path / "own")
+
+
+@contextmanager
+def two_workers(server, pool, folder, **only_east):
+    """They have only the bucket in common."""
+    with server.worker(pool, folder / "west") as west:
+        west.says("started!")
+        with server.worker(pool, folder / "east", **only_east) as east:
+            east.says("started!")
+            yield east
+
+
+def upload(s3, folder, url, name):
+    """A pipeline in the bucket. Code is never fetched from there, so it names an installed task."""
+    file = tiny_pipeline(
+        folder,
+        name=name,
+        env={"factory": "support.stalling:Stalling"},
+        data={"path": "logs/*.hdf5"},
+        pretrain={"eval_interval": 0},
+        finetune={"eval_interval": 0},
+        validation={"episodes": 5},
+        runtime={"checkpoint_seconds": CHECKPOINT_SECONDS},
+    )
+    s3.files().put_file(str(file), f"{url}/pipeline.yaml")
+    s3.files().put_file(str(folder / "log.hdf5"), f"{url}/logs/first.hdf5")
+    return f"{url}/pipeline.yaml"
+
+
+def test_a_schedule_trains_then_skips_then_retrains(server, s3_server, bucket, tmp_path):
+    def tick_that_said(text):
+        def find():
+            assert not (failed := server.runs("retrain/nightly", "FAILED")), server.log(failed[0])
+            ticks = server.runs("retrain/nightly", "COMPLETED")
+            return next((tick for tick in ticks if text in server.log(tick)), None)
+
+        return eventually(find, f"a tick that says {text!r}")
+
+    pipeline, files = upload(s3_server, tmp_path / "files", bucket, "nightly"), s3_server.files()
+    with two_workers(server, "night", tmp_path):
+        options = ["--pool", "night", "--every", "4", "--json"]
+        deployed = rlpipe_process("deploy", pipeline, *options, env=server.environment(tmp_path))
+        try:
+            first, second = tick_that_said("promoted to version 1"), tick_that_said("no new data")
+            newer = write_log(tmp_path / "second.hdf5", episodes=4, seed=1)
+            files.put_file(str(newer), f"{bucket}/logs/second.hdf5")
+            third = tick_that_said("40 transitions are new")
+        finally:
+            server.call("DELETE", f"/deployments/{deployed.json['id']}")
+    ticks = [first, second, third]
+    assert all(tick["auto_scheduled"] for tick in ticks)
+    times = [tick[moment] for tick in ticks for moment in ("start_time", "end_time")]
+    assert times == sorted(times)
+    assert "finetune: 100 of 100" in server.log(third)
+    eventually(lambda: len(server.events("nightly")) == 2, "a verdict for each training")
+    written = [files.cat(key) for key in files.find(bucket) if key.endswith((".json", ".html"))]
+    written += [server.log(tick).encode() for tick in ticks]
+    assert s3_server.environment["AWS_SECRET_ACCESS_KEY"].encode() not in b"".join(written)
+
+
+def test_a_sweep_spreads_over_workers_and_outlives_one(server, s3_server, bucket, tmp_path):
+    pipeline, files = upload(s3_server, tmp_path / "files", bucket, "toy"), s3_server.files()
+    grid, stalled = "pretrain.algorithm=iql,bc", tmp_path / "stalled"
+    shipped = server.deployment("sweep/default")
+    copied = {key: shipped[key] for key in ("flow_id", "entrypoint", "parameter_openapi_schema")}
+    with two_workers(server, "day", tmp_path, STALL=str(stalled)) as east:
+        server.call("POST", "/deployments/", copied | {"name": "day", "work_pool_name": "day"})
+        parameters = {"pipeline": pipeline, "seeds": 2, "grid": [grid]}
+        parent = server.start("sweep/day", {"parameters": parameters})
+        eventually(stalled.exists, "a member to be midway on the east worker")
+        east.kill()
+        assert server.ended(parent)["state_type"] == "COMPLETED", server.log(parent)
+
+        states = sorted(run["state_type"] for run in server.runs("sweep-member/day"))
+        assert states == [*["COMPLETED"] * 4, "CRASHED"]
+        manifests = files.cat(f"{bucket}/runs/_artifacts/finetune/*/manifest.json").values()
+        assert sum(bool(json.loads(each)["summary"]["resumed_from"]) for each in manifests) == 1
+        (spread,) = files.cat(f"{bucket}/runs/toy/sweeps/*.csv").values()
+        local = ["--set", f"store={tmp_path / 'alone'}", "--jobs", "1", "--json"]
+        alone = rlpipe("sweep", pipeline, "--seeds", "2", "--grid", grid, *local).json
+        assert spread == Path(alone["csv"]).read_bytes()
+
+        options = ["--seeds", "1", "--grid", "pretrain.algorithm=bc", "--pool", "day", "--json"]
+        again = rlpipe_process("sweep", pipeline, *options, env=server.environment(tmp_path)).json
+        assert again["members"] == [alone["members"][2] | {"reused": True}]
