@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from safetensors.torch import load_file
+from support.toy import tiny_pipeline
 
 from rlpipe.config.load import load_pipeline
 from rlpipe.data.dataset import Dataset
@@ -17,7 +18,6 @@ from rlpipe.stages.learn import trainer_for
 from rlpipe.stages.pretrain import pretrain
 from rlpipe.store.store import open_store
 from rlpipe.training.handoff import continued_header, fresh_header
-from support.toy import tiny_pipeline
 
 
 class Toy:

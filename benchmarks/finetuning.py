@@ -1,0 +1,121 @@
+"""Does fine-tuning keep what pretraining learned, and improve on it? On three MuJoCo logs.
+
+    python benchmarks/finetuning.py LOGS                      # the defaults: about 70 core-minutes
+    python benchmarks/finetuning.py LOGS --ways sac scratch --seeds 0
+    python benchmarks/finetuning.py LOGS --seeds --plot docs/finetuning.png
+
+LOGS holds halfcheetah.hdf5, hopper.hdf5 and walker2d.hdf5. Finished runs are kept under
+benchmarks/work, so several processes can share them, and the table covers all that are there.
+"""
+
+import argparse
+import csv
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import numpy as np
+
+from rlpipe.config.pipeline import PipelineSettings
+from rlpipe.pipeline import run_of
+from rlpipe.stages.finetune import finetune
+from rlpipe.stages.ingest import ingest
+from rlpipe.stages.pretrain import pretrain
+
+WORK = Path(__file__).resolve().parent / "work" / "finetuning"
+TASKS = {"halfcheetah": "HalfCheetah-v5", "hopper": "Hopper-v5", "walker2d": "Walker2d-v5"}
+WAYS: dict[str, tuple[str, dict[str, Any]]] = {
+    "default": ("rlpipe's default", {}),
+    "sac": ("plain SAC from the same start", {"recipe": "sac"}),
+    "scratch": (
+        "SAC from nothing",
+        {"recipe": "sac", "pretrain": None, "finetune": {"offline_fraction": 0}},
+    ),
+    "cql": (
+        "CQL, then the default (width 64)",
+        {"pretrain": {"algorithm": "cql", "eval_interval": 0}, "network": {"hidden": [64, 64]}},
+    ),
+}
+
+
+def measure(logs: Path, task: str, way: str, seed: int) -> None:
+    document = {
+        "name": task,
+        "seed": seed,
+        "store": str(WORK / "store"),
+        "env": TASKS[task],
+        "data": {"path": str(logs.resolve() / f"{task}.hdf5")},
+        "pretrain": {"eval_interval": 0},
+        **WAYS[way][1],
+    }
+    document["finetune"] = {"eval_interval": 1000, **document.get("finetune", {})}
+    run = run_of(PipelineSettings.model_validate(document))
+    log = ingest(run)
+    start = pretrain(run, log.artifact).checkpoint if run.settings.pretrain else None
+    tuned = finetune(run, log.artifact, start)
+    with (Path(tuned.path) / "metrics.csv").open() as file:
+        rows = [row for row in csv.DictReader(file) if row["name"] == "collected_return"]
+    collected = float(np.mean([float(row["value"]) for row in rows]))
+    result = {"log": log.mean_return, "curve": tuned.curve, "collected": collected}
+    (WORK / f"{task}-{way}-{seed}.json").write_text(json.dumps(result))
+
+
+def averaged(task: str, way: str) -> dict[str, Any] | None:
+    runs = [json.loads(file.read_text()) for file in WORK.glob(f"{task}-{way}-*.json")]
+    if not runs:
+        return None
+    return {"seeds": len(runs)} | {key: np.mean([run[key] for run in runs], 0) for key in runs[0]}
+
+
+def print_table() -> None:
+    print("| task | way | seeds | log | start | worst point | last point | collected |")
+    print("|---|---|--:|--:|--:|--:|--:|--:|")
+    for task, env in TASKS.items():
+        for way, (label, _) in WAYS.items():
+            if mean := averaged(task, way):
+                curve = mean["curve"][:, 1]
+                figures = [mean["log"], curve[0], curve.min(), curve[-1], mean["collected"]]
+                print("", env, label, mean["seeds"], *(f"{x:,.0f}" for x in figures), "", sep=" | ")
+
+
+def plot(path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(11, 3.3), layout="constrained")
+    legend = {}
+    for axes, (task, env) in zip(figure.subplots(1, 3), TASKS.items(), strict=True):
+        for way, colour in [("default", "#1769aa"), ("sac", "#d9730d"), ("scratch", "#999999")]:
+            if mean := averaged(task, way):
+                width = 2.5 if way == "default" else 1.3
+                (legend[WAYS[way][0]],) = axes.plot(*mean["curve"].T, color=colour, lw=width)
+                legend["the log"] = axes.axhline(mean["log"], color="black", ls=":", lw=1)
+        axes.set(title=env, xlabel="frames of fine-tuning", xticks=range(0, 20_001, 5_000))
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.axes[0].set_ylabel("return")
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=4, frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("logs", type=Path)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=["default"])
+    parser.add_argument("--seeds", nargs="*", type=int, default=[0, 1, 2])
+    parser.add_argument("--plot", type=Path)
+    args = parser.parse_args()
+    WORK.mkdir(parents=True, exist_ok=True)
+    for seed in args.seeds:
+        for task in args.tasks:
+            for way in args.ways:
+                measure(args.logs, task, way, seed)
+    print_table()
+    if args.plot:
+        plot(args.plot)
+
+
+if __name__ == "__main__":
+    main()
