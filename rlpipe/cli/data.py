@@ -169,6 +169,8 @@ def _describe(summary: "LogSummary") -> Iterator[RenderableType]:
         roles = source.roles | ({"not used": source.unused} if source.unused else {})
         rows = [(f"  {names.get(r, r.replace('_', ' '))}", some(c, 24)) for r, c in roles.items()]
         yield table(["", ""], rows)
+        if source.table:
+            yield "  data.columns gives a column another role."
     if len(summary.sources) > 10:
         yield f"... and {len(summary.sources) - 10:,} more logs."
     yield ""

@@ -94,6 +94,7 @@ def _summarize(
                 file=log.files[0][0],
                 files=len(log.files),
                 format=log.header.format,
+                table=log.header.table,
                 rows=log.rows_read,
                 roles=log.header.roles,
                 unused=log.header.unused,

@@ -104,6 +104,7 @@ class SourceSummary(BaseModel):
     file: str
     files: int
     format: str
+    table: bool = False
     rows: int
     roles: dict[str, list[str]]
     """The columns or arrays that each role was read from."""

@@ -122,7 +122,7 @@ def _sources_at(location: str, data: DataSettings, store: Path | None) -> Iterat
 def _sources_in(path: Path, base: Path, store: Path | None, named: bool) -> Iterator[Source]:
     if path.name == "main_data.hdf5" and files_of_dataset(path.parent):
         path, base = path.parent, min(base, path.parent.parent, key=lambda each: len(each.parts))
-    label = path.relative_to(base).as_posix()
+    label = os.fsencode(path.relative_to(base).as_posix()).decode(errors="replace")
     if not path.is_dir():
         if path.is_file():
             yield Source(path, label, named)

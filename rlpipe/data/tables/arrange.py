@@ -37,9 +37,10 @@ def arrange(log: Log, data: DataSettings, scratch: Path, findings: Findings) -> 
         hold(log, scratch)
     if (repeated := log.computed.pop("repeated")).any():
         text = (
-            f"{count(repeated.sum(), 'row')} come twice, as in exports that overlap: one is kept."
+            f"duplicates of {count(repeated.sum(), 'row')} are dropped, as where exports overlap."
         )
-        findings.add("info", "overlap", text, log.place(int(repeated.argmax())))
+        level: Level = "warning" if "episode" in log else "info"
+        findings.add(level, "overlap", text, log.place(int(repeated.argmax())))
         findings.drop(repeated.sum(), "a duplicate of another row")
         log.keep(~repeated)
     last = log.flag("end") | log.flag("before_unplaced")
