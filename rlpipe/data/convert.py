@@ -91,7 +91,7 @@ def _summarize(
         action_bounds=(list(action.low), list(action.high)) if bounded else None,
         sources=[
             SourceSummary(
-                file=log.files[0][0],
+                file=log.files[0].label,
                 files=len(log.files),
                 format=log.header.format,
                 table=log.header.table,

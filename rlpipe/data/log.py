@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,11 +11,18 @@ from rlpipe.data.findings import Place
 from rlpipe.data.part import Array, Header, Indices, Part
 
 
+class LogFile(NamedTuple):
+    label: str
+    first: int
+    """The number of its first record."""
+    lines: bool
+    """Its places are line numbers."""
+
+
 @dataclass
 class Log:
     part: Part
-    files: list[tuple[str, int]]
-    """Each file's label, and the number of its first record."""
+    files: list[LogFile]
     order: Indices | None = None
     """The records to use, where that is not all of them as they lie."""
     computed: dict[str, Array] = field(default_factory=dict)
@@ -22,8 +30,8 @@ class Log:
     open_ended: bool = False
     """`end` marks only breaks in the record, so there may be other ends between them."""
     windowed: bool = True
-    permutation: Indices | None = None
-    """Puts the observation's entries in the dataset's order."""
+    permutations: dict[str, Indices] = field(default_factory=dict)
+    """They put the entries of `observation` and `action` in the dataset's order."""
     rows_read: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -31,7 +39,7 @@ class Log:
 
     @classmethod
     def of(cls, part: Part) -> "Log":
-        return cls(part, [(part.label, 0)])
+        return cls(part, [LogFile(part.label, 0, part.header.lines)])
 
     @property
     def header(self) -> Header:
@@ -74,9 +82,9 @@ class Log:
             taken = whole[rows if self.order is None else self.order[rows]].view(records.dtype)
             fields = {name: taken[name] for name in records.dtype.names or ()}
             fields |= {name: values[rows] for name, values in self.computed.items()}
-            if self.permutation is not None:
-                for name in {"observation", "next_observation"} & fields.keys():
-                    fields[name] = fields[name][:, self.permutation]
+            for role, permutation in self.permutations.items():
+                for name in {role, f"next_{role}"} & fields.keys():
+                    fields[name] = fields[name][:, permutation]
             yield (
                 block,
                 {name: values[:-1] for name, values in fields.items()},
@@ -87,28 +95,29 @@ class Log:
         if "file" in self.computed:
             return self.computed["file"]
         records = np.arange(len(self)) if self.order is None else self.order
-        return np.searchsorted([first for _, first in self.files], records, "right") - 1
+        return np.searchsorted([file.first for file in self.files], records, "right") - 1
 
     def place(self, row: int | None = None, role: str | None = None, entry: int = 0) -> Place:
         """Where a row, and an entry of one of its fields, came from."""
         place = Place(column=self.column_name(role, entry) if role else None)
         if row is None:
             others = len(self.files) - 1
-            place.file = self.files[0][0] + (f" and {others:,} more" if others else "")
+            place.file = self.files[0].label + (f" and {others:,} more" if others else "")
             return place
         index = int(row if self.order is None else self.order[row])
-        place.file, first = next(file for file in reversed(self.files) if file[1] <= index)
         if "file" in self.computed:
-            place.file = self.files[self.computed["file"][row]][0]
+            place.file, first, lines = self.files[self.computed["file"][row]]
+        else:
+            place.file, first, lines = next(f for f in reversed(self.files) if f.first <= index)
         record = self.part.records()[index]
         number = int(record["row"]) if "row" in self else index - first
         place.episode = int(record["group"]) if "group" in self else None
-        place.line, place.row = (number, None) if self.header.lines else (None, number)
+        place.line, place.row = (number, None) if lines else (None, number)
         return place
 
     def column_name(self, role: str, entry: int = 0) -> str:
-        if self.permutation is not None and role.endswith("observation"):
-            entry = int(self.permutation[entry])
+        if (permutation := self.permutations.get(role.removeprefix("next_"))) is not None:
+            entry = int(permutation[entry])
         names = self.header.roles.get(role) or [role]
         if role in ("episode", "time"):
             return " + ".join(names)

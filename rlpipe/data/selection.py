@@ -66,7 +66,7 @@ def _find_copies(cut: list[_Episodes], data: DataSettings, findings: Findings) -
     hashes = np.concatenate([episodes.hashes for episodes in cut])
     _, first, which = np.unique(hashes, return_index=True, return_inverse=True)
     original = first[which]
-    labels = [label for episodes in cut for label, _ in episodes.log.files]
+    labels = [each.label for episodes in cut for each in episodes.log.files]
     start = 0
     for episodes in cut:
         own = slice(start, start := start + len(episodes.starts))

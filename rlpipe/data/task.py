@@ -10,12 +10,13 @@ from gymnasium.spaces import Box
 
 from rlpipe.config.data import DataSettings
 from rlpipe.config.env import EnvSettings
-from rlpipe.data.findings import Findings, some
+from rlpipe.data.alignment import align_actions, align_observations
+from rlpipe.data.findings import Findings
 from rlpipe.data.log import Log
-from rlpipe.data.part import Array, Indices
+from rlpipe.data.part import Array
 from rlpipe.envs.make import EnvFacts, describe_env, make_env
 from rlpipe.errors import InputError
-from rlpipe.spaces import ActionSpec, ObservationPart, ObservationSpec
+from rlpipe.spaces import ActionSpec, ObservationSpec
 
 # Gymnasium's tasks whose `step` never reports a termination.
 NEVER_TERMINATE = {"Pendulum", "HalfCheetah", "Swimmer", "Reacher", "Pusher", "HumanoidStandup"}
@@ -51,8 +52,9 @@ def agree_on_task(
 ) -> Task:
     facts = describe_env(env) if env else None
     label = env.label if env else ""
-    observation = _observation(logs, facts, label, findings)
+    observation = align_observations(logs, facts, label, findings)
     action = _action(logs, data, facts, label, findings)
+    align_actions(logs, findings)
     for log in logs:
         if env and env.id and log.header.env and log.header.env != env.id:
             text = f"it was recorded on {log.header.env}, and the environment is {env.id}."
@@ -88,56 +90,6 @@ def _declared_range(env: EnvSettings | None, spec: ObservationSpec) -> Array:
             [space.low.ravel(), space.high.ravel()] if bounded else unbounded[:, : part.size]
         )
     return np.asarray(np.concatenate(ranges, axis=1), float)
-
-
-def _observation(
-    logs: list[Log], facts: EnvFacts | None, label: str, findings: Findings
-) -> ObservationSpec:
-    first = logs[0].header.observation
-    spec, owner = (facts.spaces.observation, label) if facts else (first, str(logs[0].place()))
-    named = next((log for log in logs if log.header.observation.names), None)
-    if named and not spec.nested and named.header.observation.size == spec.size:
-        spec = spec.model_copy(update={"names": named.header.observation.names})
-    for log in logs:
-        own = log.header.observation
-        if own.nested and spec.nested:
-            log.permutation = _reorder(log, entry_labels(own), entry_labels(spec), owner)
-        elif own.size != spec.size:
-            raise InputError(
-                f"{log.place()}: observations are {own}, but {spec} in {owner}. Check that they "
-                "belong together; for a table, data.columns.observation chooses the columns."
-            )
-        elif own.names and spec.names and named:
-            log.permutation = _reorder(log, own.names, spec.names, str(named.place()))
-        elif own.nested or spec.nested:
-            text = f"observations are {own}, and {spec} in {owner}. They are matched in this order."
-            findings.add("warning", "observation-order", text, log.place())
-        if "next_observation" in log and log.width("next_observation") != own.size:
-            raise InputError(
-                f"{log.place()}: observations have {own.size} values, but next observations "
-                f"have {log.width('next_observation')}."
-            )
-    return spec
-
-
-def entry_labels(spec: ObservationSpec) -> tuple[str, ...]:
-    def entries(part: ObservationPart) -> list[str]:
-        return [f"{part.label}[{n}]" for n in range(part.size)] if part.size > 1 else [part.label]
-
-    return tuple(label for part in spec.parts for label in entries(part))
-
-
-def _reorder(log: Log, own: tuple[str, ...], wanted: tuple[str, ...], owner: str) -> Indices | None:
-    if own == wanted:
-        return None
-    positions = {name.casefold(): position for position, name in enumerate(own)}
-    known = {name.casefold() for name in wanted}
-    missing = [name for name in wanted if name.casefold() not in positions]
-    spare = [name for name in own if name.casefold() not in known]
-    if missing or spare:
-        fault = f"lacks {some(missing)}, which" if missing else f"has {some(spare)}, which not"
-        raise InputError(f"{log.place()}: the observation {fault} {owner} has.")
-    return np.array([positions[name.casefold()] for name in wanted])
 
 
 def _action(

@@ -289,3 +289,12 @@ def test_formats_merge_and_other_files_are_passed_over(tmp_path):
     found = read(tmp_path / "logs")
     assert found["observation"].tolist() == [0, 1, 100, 101, 200, 201, 300, 301, 400]
     assert said(found.summary, "not-a-log").count("Passed over") == 1
+
+
+@pytest.mark.parametrize(("header", "doubt"), [("obs_speed,obs_position", 0), ("obs_1,obs_0", 1)])
+def test_columns_find_the_environments_keys(tmp_path, monkeypatch, header, doubt):
+    monkeypatch.setitem(gym.registry, "Keyed-v0", gym.envs.registration.EnvSpec("Keyed-v0", Keyed))
+    path = write_csv(tmp_path / "log.csv", f"{header},action,reward", "-1,1,.5,1", "-2,2,.5,1")
+    found = read(path, "Keyed-v0")
+    assert found["observation"].tolist() == [[1, -1]]
+    assert bool(found.said("observation-order")) == doubt

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.logs import look, read, said, write_csv
 
+from rlpipe import save_log
 from rlpipe.errors import InputError
 
 HEADER = "episode,step,obs,action,reward"
@@ -155,3 +156,18 @@ def test_a_coarse_or_unsteady_clock_does_not_break_marked_episodes(tmp_path, nam
 def test_columns_that_pandas_numbered(tmp_path):
     path = write_csv(tmp_path / "log.csv", ",0,1,2,action,reward", "0,1,2,3,.5,1", "1,4,5,6,.5,1")
     assert read(path, columns={"observation": [2, 0]})["observation"].tolist() == [[3, 1]]
+
+
+def test_actions_keep_their_places_in_tables_with_other_columns(tmp_path):
+    write_csv(tmp_path / "a.csv", "obs,act_fan,act_pump,reward", "1,1.5,2.5,0", "2,1.5,2.5,0")
+    write_csv(tmp_path / "b.csv", "obs,act_pump,act_fan,reward,terminated", "3,2.5,1.5,0,1")
+    assert read(tmp_path / "*.csv")["action"].tolist() == [[1.5, 2.5], [1.5, 2.5]]
+
+
+def test_an_episode_goes_on_in_a_file_of_another_format(tmp_path):
+    write_csv(tmp_path / "a.csv", HEADER, *rows([0], [0, 1]))
+    steps = {"episode": [0, 0], "step": [2, 3], "obs": [2, 3], "action": [0.5, 0.5]}
+    save_log(tmp_path / "b.parquet", steps | {"reward": [1, float("nan")]})
+    found = read(tmp_path / "*.*", bad_rows="drop_rows")
+    assert found.pairs == [(0, 1), (1, 2), (2, 3)]
+    assert "b.parquet, row 1, column 'reward'" in found.said("bad-rows")

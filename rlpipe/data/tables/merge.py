@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from rlpipe.data.dataset import blocks
-from rlpipe.data.log import Log
+from rlpipe.data.log import Log, LogFile
 from rlpipe.data.part import Header, Part
 
 REORDERED = ("observation", "next_observation", "action", "mask", "next_mask")
@@ -25,7 +25,7 @@ def signature(header: Header) -> object:
         for field in REORDERED
         if field in fields
     ]
-    return repr((header.fields, header.dated, header.lines, columns))
+    return repr((header.fields, header.dated, columns))
 
 
 def merge(parts: list[Part], path: Path) -> Log:
@@ -47,6 +47,10 @@ def merge(parts: list[Part], path: Path) -> Log:
                     rows[field] = rows[field][:, order]
                 file.write(rows.data)
     starts = np.cumsum([0] + [part.header.rows for part in parts]).tolist()
-    header = first.header.model_copy(update={"rows": starts[-1]})
-    files = [(part.label, start) for part, start in zip(parts, starts, strict=False)]
+    formats = " and ".join(dict.fromkeys(part.header.format for part in parts))
+    header = first.header.model_copy(update={"rows": starts[-1], "format": formats})
+    files = [
+        LogFile(part.label, start, part.header.lines)
+        for part, start in zip(parts, starts, strict=False)
+    ]
     return Log(Part(first.label, header, path), files)
