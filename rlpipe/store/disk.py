@@ -29,13 +29,14 @@ def explain(error: OSError, folder: Path) -> StoreError:
             f"There is no room to write in {folder} ({cause}). What was stored is unharmed. "
             "Free some space, for example with `rlpipe gc`, and run again."
         )
-    where = error.filename or folder
+    if error.filename:
+        cause += f": {error.filename}"
     if error.errno in (errno.EROFS, errno.EACCES, errno.EPERM):
         return StoreError(
-            f"{where} is read-only or not yours ({cause}). What was stored is unharmed. "
+            f"{folder} is read-only or not yours ({cause}). What was stored is unharmed. "
             "Change its permissions, or choose a folder that you can write to."
         )
-    return StoreError(f"Cannot use {where}: {cause}.")
+    return StoreError(f"Cannot use {folder} ({cause}).")
 
 
 @contextmanager
