@@ -124,6 +124,29 @@ class Spaces(BaseModel):
     observation: ObservationSpec
     action: ActionSpec
 
+    @property
+    def mask_entries(self) -> slice | None:
+        """Where the flat observation holds the allowed choices, if it has an `action_mask` part."""
+        start = 0
+        for part in self.observation.parts:
+            if part.path == ("action_mask",) and self.action.kind == "discrete":
+                return slice(start, start + part.size) if part.size == self.action.size else None
+            start += part.size
+        return None
+
+    def allowed(self, observation: Floats, mask: Any = None) -> Floats:
+        """1 for each choice that `mask` allows, or else the flat observation, or else for all."""
+        shape = (*observation.shape[:-1], self.action.size)
+        if mask is None:
+            entries = self.mask_entries
+            mask = observation[..., entries] if entries else np.ones(shape)
+        if self.action.kind != "discrete" or np.shape(mask) not in (shape, shape[-1:]):
+            raise InputError(
+                f"An action mask of shape {np.shape(mask)} does not fit actions that are "
+                f"{self.action}, and observations of shape {observation.shape}."
+            )
+        return np.broadcast_to(np.asarray(mask) > 0, shape).astype(np.float32)
+
     def mismatch(self, other: "Spaces", mine: str, theirs: str) -> str | None:
         """Why a policy for these spaces cannot serve `other`, or None if it can."""
         ours, its = self.observation, other.observation

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from rlpipe.config.algorithms import FinetuneCQL, PretrainCQL
+from rlpipe.policy.choices import allowed_only
 from rlpipe.policy.networks import draw
 from rlpipe.training.batch import Batch
 from rlpipe.training.job import Job, assemble
-from rlpipe.training.loss import Terms, bellman_error
+from rlpipe.training.loss import Loss, Terms, bellman_error, imitate_best
 from rlpipe.training.soft_actor import SoftActorLoss
 from rlpipe.training.trainer import Trainer
 
@@ -62,5 +63,33 @@ class CQLLoss(SoftActorLoss):
         return values.unflatten(1, actions.shape[:2]).amax(1).amin(0)
 
 
+class DiscreteCQLLoss(Loss):
+    """Double Q-learning with an exact penalty. The actor imitates the critics' best choice."""
+
+    def __init__(self, job: Job[PretrainCQL | FinetuneCQL]) -> None:
+        super().__init__(job.agent)
+        self.settings = job.settings
+        self.learns("actor", self.agent.actor)
+        self.learns_critics(job.settings.target_rate)
+
+    def forward(self, batch: Batch, with_actor: bool) -> Terms:
+        agent, state, following = self.agent, batch.observation, batch.next_observation
+        with torch.no_grad():
+            next_value = agent.target_critics(following, agent.critics.act(following)).amin(0)
+        every = agent.critics.every(state)
+        q = (every * batch.action).sum(-1)
+
+        # gap = Σ_i E[logsumexp_b Q_i(s,b) − Q_i(s,a)], over the allowed b
+        pushed = every.maximum(batch.return_to_go[:, None]) if self.settings.calibrated else every
+        gap = (allowed_only(pushed, state).logsumexp(-1) - q).mean(1).sum()
+        return {
+            "loss_critics": bellman_error(q, batch, next_value) + self.settings.penalty * gap,
+            "loss_actor": imitate_best(agent, state, every),
+            "gap": gap,
+            "q": q.detach().mean(),
+        }
+
+
 def make_trainer(job: Job[PretrainCQL | FinetuneCQL]) -> Trainer:
-    return assemble(job, CQLLoss(job), needs_returns=job.settings.calibrated)
+    loss = DiscreteCQLLoss(job) if job.agent.discrete else CQLLoss(job)
+    return assemble(job, loss, needs_returns=job.settings.calibrated)

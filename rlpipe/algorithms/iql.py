@@ -4,7 +4,7 @@ import torch
 
 from rlpipe.config.algorithms import FinetuneIQL, PretrainIQL
 from rlpipe.training.batch import Batch
-from rlpipe.training.job import AnyJob, Job, assemble
+from rlpipe.training.job import Job, ReplayJob, assemble
 from rlpipe.training.loss import Loss, Terms, bellman_error
 from rlpipe.training.trainer import Trainer
 
@@ -12,7 +12,7 @@ LARGEST_WEIGHT = 100.0
 
 
 class IQLLoss(Loss):
-    def __init__(self, job: AnyJob, expectile: float, beta: float) -> None:
+    def __init__(self, job: ReplayJob, expectile: float, beta: float) -> None:
         super().__init__(job.agent)
         self.expectile = expectile
         self.beta = beta

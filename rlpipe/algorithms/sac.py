@@ -2,9 +2,10 @@
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from rlpipe.config.algorithms import FinetuneSAC
-from rlpipe.policy.agent import frozen_copy
+from rlpipe.policy.agent import Acting, frozen_copy
 from rlpipe.policy.networks import Actor
 from rlpipe.training.batch import Batch
 from rlpipe.training.collector import Collector
@@ -25,13 +26,13 @@ class SACLoss(SoftActorLoss):
             self.average = frozen_copy(actor)
             self.followers.append(Follower("actor", self.average, settings.average_rate))
         self.anchor: Anchor | None = None
-        if settings.guard and job.pretrained:
+        if settings.guard and job.pretrained and not job.agent.discrete:
             self.anchor = Anchor(actor, settings.guard.radius)
             self.parts["anchor"] = self.anchor.part
 
     @property
-    def policy(self) -> Actor:
-        return self.average or self.agent.actor
+    def policy(self) -> Acting:
+        return self.average or self.agent.policy
 
     def actor_is_due(self, update: int) -> bool:
         return update >= self._warmup and super().actor_is_due(update)
@@ -55,8 +56,48 @@ class SACLoss(SoftActorLoss):
         return terms
 
 
+class DiscreteSACLoss(SACLoss):
+    """The same losses with exact expectations over the allowed choices (Christodoulou, 2019)."""
+
+    def __init__(self, job: Job[FinetuneSAC]) -> None:
+        super().__init__(job)
+        self.settings = job.settings
+
+    def forward(self, batch: Batch, with_actor: bool) -> Terms:
+        agent, settings, state = self.agent, self.settings, batch.observation
+        alpha = self.log_alpha.detach().exp()
+        with torch.no_grad():
+            next_value = self._expected_value(batch.next_observation, alpha)
+        every = agent.critics.every(state)
+        q = (every * batch.action).sum(-1)
+        terms = {"loss_critics": bellman_error(q, batch, next_value), "q": q.detach().mean()}
+        if not with_actor:
+            return terms
+
+        log_probs = agent.actor(state)
+        probs, every = log_probs.exp(), every.detach()
+        values = every.amin(0) if settings.actor_critics == "min" else every.mean(0)
+        entropy = -(probs * log_probs).sum(-1).mean()
+        uniform = state[:, -probs.shape[1] :].sum(-1).clamp_min(1).log().mean()
+        excess = entropy.detach() - settings.choice_entropy * uniform
+        return terms | {
+            # L_π = E[Σ_a π(a|s) (α log π(a|s) − min_i Q_i(s,a))]
+            "loss_actor": -alpha * entropy - (probs * values).sum(-1).mean(),
+            "loss_temperature": self.log_alpha * excess,
+            "alpha": alpha,
+            "entropy": entropy,
+        }
+
+    def _expected_value(self, state: Tensor, alpha: Tensor) -> Tensor:
+        """V(s) = Σ_a π(a|s) (min_i Q̄_i(s,a) − α log π(a|s)). The second term is optional."""
+        log_probs: Tensor = self.agent.actor(state)
+        values: Tensor = self.agent.target_critics.every(state, self.drawn_critics()).amin(0)
+        bonus = -alpha * log_probs if self.settings.entropy_backup else 0
+        return (log_probs.exp() * (values + bonus)).sum(-1)
+
+
 def make_trainer(job: Job[FinetuneSAC]) -> Trainer:
-    loss = SACLoss(job)
+    loss = DiscreteSACLoss(job) if job.agent.discrete else SACLoss(job)
     trainer = assemble(job, loss)
     if loss.anchor and job.settings.guard and job.dataset:
         assert isinstance(trainer.collector, Collector)

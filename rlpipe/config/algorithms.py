@@ -1,15 +1,29 @@
 """Each algorithm's own settings, and the sections that they make."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from rlpipe.config.base import Count, NonNegative, Number, Positive, PositiveCount, Settings
+from rlpipe.config.base import (
+    Count,
+    Fraction,
+    NonNegative,
+    Number,
+    Positive,
+    PositiveCount,
+    Settings,
+)
+from rlpipe.config.deterministic import FinetuneDDPG, FinetuneDQN, FinetuneTD3, PretrainTD3BC
 from rlpipe.config.guard import GuardSettings
-from rlpipe.config.stage import OfflineSettings, OnlineSettings, Rate, StageSettings
+from rlpipe.config.on_policy import FinetuneA2C, FinetunePPO, FinetuneReinforce
+from rlpipe.config.stage import OfflineSettings, OffPolicySettings, Rate, StageSettings
+
+_WITH_VALUE = ("actor", "critics", "value")
 
 
 class IQLSettings(Settings):
+    learns: ClassVar[tuple[str, ...]] = _WITH_VALUE
+
     expectile: Annotated[Number, Field(gt=0, lt=1)] = 0.7
     """How optimistic V is about the logged actions: 0.5 is their mean, 1 their best."""
     beta: NonNegative = 3.0
@@ -20,7 +34,7 @@ class SoftActorSettings(Settings):
     alpha: Positive = 0.01
     """The entropy bonus's weight at the start. It is then tuned towards `target_entropy`."""
     target_entropy: Number = -1.0
-    """For each action dimension."""
+    """For each dimension of a continuous action."""
     entropy_backup: bool = False
     """Put the bonus into the critics' target too, which moves a pretrained critic's values."""
     target_critics: PositiveCount | None = None
@@ -63,13 +77,17 @@ class PretrainCQL(CQLSettings, OfflineSettings):
 class PretrainBC(OfflineSettings):
     """Behaviour cloning. Its critics learn the logged policy's values, for the handoff."""
 
+    learns: ClassVar[tuple[str, ...]] = _WITH_VALUE
+
     algorithm: Literal["bc"] = "bc"
 
 
-class FinetuneSAC(SoftActorSettings, OnlineSettings):
+class FinetuneSAC(SoftActorSettings, OffPolicySettings):
     """Soft actor-critic."""
 
     algorithm: Literal["sac"] = "sac"
+    choice_entropy: Fraction = 0.3
+    """The target for discrete actions, as a share of a uniform choice's entropy."""
     actor_interval: PositiveCount = 2
     """Updates of the critics for each one of the actor."""
     critic_warmup: Count = 1_000
@@ -77,16 +95,16 @@ class FinetuneSAC(SoftActorSettings, OnlineSettings):
     average_rate: Rate | None = 0.002
     """The policy is a running average of the actor, at this rate. `null`: the actor itself."""
     guard: GuardSettings | None = GuardSettings()
-    """`null` lets the actor go where it will."""
+    """For continuous actions. `null` lets the actor go where it will."""
 
 
-class FinetuneIQL(IQLSettings, OnlineSettings):
+class FinetuneIQL(IQLSettings, OffPolicySettings):
     """Implicit Q-learning, continued online."""
 
     algorithm: Literal["iql"] = "iql"
 
 
-class FinetuneCQL(CQLSettings, OnlineSettings):
+class FinetuneCQL(CQLSettings, OffPolicySettings):
     """Conservative Q-learning, continued online."""
 
     algorithm: Literal["cql"] = "cql"
@@ -100,8 +118,20 @@ def _algorithm_or(default: str) -> BeforeValidator:
 
 
 PretrainSettings = Annotated[
-    PretrainIQL | PretrainCQL | PretrainBC, Field(discriminator="algorithm"), _algorithm_or("iql")
+    PretrainIQL | PretrainCQL | PretrainBC | PretrainTD3BC,
+    Field(discriminator="algorithm"),
+    _algorithm_or("iql"),
 ]
 FinetuneSettings = Annotated[
-    FinetuneSAC | FinetuneIQL | FinetuneCQL, Field(discriminator="algorithm"), _algorithm_or("sac")
+    FinetuneSAC
+    | FinetuneIQL
+    | FinetuneCQL
+    | FinetuneTD3
+    | FinetuneDDPG
+    | FinetuneDQN
+    | FinetunePPO
+    | FinetuneA2C
+    | FinetuneReinforce,
+    Field(discriminator="algorithm"),
+    _algorithm_or("sac"),
 ]

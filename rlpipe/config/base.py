@@ -20,6 +20,7 @@ Count = Annotated[Integer, Field(ge=0)]
 PositiveCount = Annotated[Integer, Field(gt=0)]
 Positive = Annotated[Number, Field(gt=0)]
 NonNegative = Annotated[Number, Field(ge=0)]
+CodeName = Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")]
 Fraction = Annotated[Number, Field(ge=0, le=1)]
 
 

@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
-from rlpipe.config.base import Count, Positive, PositiveCount, Settings
+from rlpipe.config.base import CodeName, Count, Positive, PositiveCount, Settings
 
 
 class EnvSettings(Settings):
@@ -12,7 +12,7 @@ class EnvSettings(Settings):
 
     id: str | None = None
     """A Gymnasium id, such as `Pendulum-v1` or `my_module:MyEnv-v0`."""
-    factory: str | None = Field(default=None, pattern=r"^[\w.]+:[\w.]+$")
+    factory: CodeName | None = None
     """`module:function`, which returns the environment. It may lie beside the pipeline file."""
     kwargs: dict[str, JsonValue] = Field(default_factory=dict)
     """Arguments for `gymnasium.make` or the factory."""

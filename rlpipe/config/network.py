@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from rlpipe.config.base import PositiveCount, Settings
+from rlpipe.config.base import CodeName, PositiveCount, Settings
 
 
 class NetworkSettings(Settings):
@@ -14,3 +14,5 @@ class NetworkSettings(Settings):
     """How many Q networks are trained side by side."""
     layer_norm: bool = True
     """Normalise the critics' hidden layers, which bounds their values away from the data."""
+    factory: CodeName | None = None
+    """`module:function`, called as `(role, inputs, outputs)` for each network in place of ours."""

@@ -8,10 +8,12 @@ from rlpipe.config.algorithms import FinetuneSAC, FinetuneSettings, PretrainIQL,
 from rlpipe.config.base import Count, Number, Settings
 from rlpipe.config.data import DataSettings
 from rlpipe.config.env import EnvSettings
+from rlpipe.config.hooks import ValidationRewardSettings
 from rlpipe.config.network import NetworkSettings
 from rlpipe.config.recipes import RecipeName, with_recipe
 from rlpipe.config.retrain import RetrainSettings
 from rlpipe.config.runtime import RuntimeSettings
+from rlpipe.config.stage import OffPolicySettings
 from rlpipe.config.sweep import SweepSettings
 from rlpipe.config.validation import ExportSettings, GateSettings, ValidationSettings
 
@@ -54,6 +56,14 @@ class PipelineSettings(Settings):
         env, finetune = self.env, self.finetune
         if self.pretrain is None and not (env and finetune):
             raise ValueError("without pretraining, `env` and `finetune` are needed")
+        hooks = self.pretrain.hooks if self.pretrain else ()
+        if env is None and any(isinstance(hook, ValidationRewardSettings) for hook in hooks):
+            raise ValueError("the `validation_reward` hook needs `env`")
+        if env and isinstance(finetune, OffPolicySettings) and finetune.background:
+            if env.subprocesses is False:
+                raise ValueError("`finetune.background` needs `env.subprocesses`")
+            if env.real:
+                raise ValueError("`finetune.background` would leave a real system's step unwatched")
         if env and finetune and finetune.envs > 1:
             if env.real:
                 raise ValueError("`finetune.envs` must be 1, since `env.real` is set")

@@ -5,28 +5,35 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 
 from rlpipe.config.base import Count, Fraction, Number, Positive, PositiveCount, Settings
+from rlpipe.config.hooks import HookSettings
 from rlpipe.config.optimizers import Optimizers, Shape
 
 Rate = Annotated[Number, Field(gt=0, le=1)]
 
 
 class StageSettings(Settings):
+    actions: ClassVar[tuple[str, ...]] = ("continuous", "discrete")
+    """The kinds of action that the algorithm trains."""
+    learns: ClassVar[tuple[str, ...]] = ("actor", "critics")
+    """The agent's networks that it trains."""
+    greedy: ClassVar[bool] = False
+    """Whether its policy takes the critics' best choice, and not the actor's."""
+
     algorithm: str
     batch_size: PositiveCount = 256
     """Transitions in one update."""
-    n_step: Annotated[PositiveCount, Field(le=100)] = 3
-    """Rewards that a target adds up before it bootstraps."""
     learning_rate: Positive = 3e-4
     """For every part that has no rate of its own under `optimizers`."""
     optimizers: Optimizers = Optimizers()
-    target_rate: Rate = 0.005
-    """How far the target critics move towards the critics in each update."""
+    """An optimizer, schedule and clipping for each part."""
     eval_interval: Count = 2_000
     """Updates (pretrain) or frames (finetune) between the curve's points. 0 turns it off."""
     eval_episodes: PositiveCount = 10
     """Episodes for each point."""
     patience: PositiveCount | None = None
     """Stop early after this many points in a row without a new best."""
+    hooks: tuple[HookSettings, ...] = ()
+    """What else runs beside the updates, in this order."""
 
     @property
     def critic_rows(self) -> int:
@@ -34,7 +41,16 @@ class StageSettings(Settings):
         return self.batch_size
 
 
-class OfflineSettings(StageSettings):
+class ReplaySettings(StageSettings):
+    """For learners that fit critics to replayed transitions."""
+
+    n_step: Annotated[PositiveCount, Field(le=100)] = 3
+    """Rewards that a target adds up before it bootstraps."""
+    target_rate: Rate = 0.005
+    """How far the target critics move towards the critics in each update."""
+
+
+class OfflineSettings(ReplaySettings):
     stage: ClassVar[str] = "pretrain"
 
     steps: PositiveCount = 20_000
@@ -43,6 +59,9 @@ class OfflineSettings(StageSettings):
     @property
     def updates(self) -> int:
         return self.steps
+
+    def updates_due(self, ticks: int) -> int:
+        return ticks
 
 
 class FloorSettings(Settings):
@@ -63,6 +82,18 @@ class OnlineSettings(StageSettings):
     """Environment steps to collect."""
     envs: Annotated[PositiveCount, Field(le=1024)] = 1
     """Copies of the environment that collect side by side."""
+    floor: FloorSettings | None = None
+    """For systems that a bad policy can harm."""
+
+    @property
+    def updates(self) -> int:
+        return self.updates_due(self.frames)
+
+    def updates_due(self, frames: int) -> int:
+        raise NotImplementedError
+
+
+class OffPolicySettings(ReplaySettings, OnlineSettings):
     updates_per_frame: Positive = 1.0
     """Updates for each collected frame."""
     learning_starts: Count = 0
@@ -77,12 +108,8 @@ class OnlineSettings(StageSettings):
     """Frames over which the share moves. All of `frames` unless given."""
     anneal: Shape = "linear"
     """How it moves. `constant` holds `offline_fraction` throughout."""
-    floor: FloorSettings | None = None
-    """For systems that a bad policy can harm."""
-
-    @property
-    def updates(self) -> int:
-        return self.updates_due(self.frames)
+    background: bool = False
+    """Step the environment in subprocesses while the learner updates. Resume is then not exact."""
 
     def updates_due(self, frames: int) -> int:
         return int(max(frames - self.learning_starts, 0) * self.updates_per_frame)

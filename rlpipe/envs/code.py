@@ -6,6 +6,7 @@ from functools import reduce
 from typing import Any
 
 from rlpipe.config.base import Settings, is_url
+from rlpipe.config.network import NetworkSettings
 from rlpipe.errors import InputError
 
 
@@ -29,3 +30,8 @@ def import_named(name: str, key: str, settings: Settings) -> Any:
             f"{key}: cannot import {name}: {type(error).__name__}: {error}. "
             "The module must be installed, or lie beside the pipeline file."
         ) from error
+
+
+def network_factory(network: NetworkSettings) -> Any:
+    """The pipeline file's own, or None. Never give it a checkpoint's `network`."""
+    return import_named(network.factory, "network.factory", network) if network.factory else None

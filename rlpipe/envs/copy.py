@@ -20,6 +20,8 @@ class Step(NamedTuple):
     terminated: bool = False
     truncated: bool = False
     info: dict[str, float] | None = None
+    mask: Floats | None = None
+    """The choices that are allowed next, where `info` has an `action_mask`."""
 
     @property
     def done(self) -> bool:
@@ -71,8 +73,8 @@ class LocalCopy:
         return step
 
     def _reset(self, seed: int) -> Step:
-        observation, _ = self._env.reset(seed=seed)
-        return Step(self._flatten(observation).copy())
+        observation, info = self._env.reset(seed=seed)
+        return Step(self._flatten(observation).copy(), mask=_mask_in(info))
 
     def _step(self, action: Any) -> Step:
         observation, reward, terminated, truncated, info = self._env.step(action)
@@ -82,7 +84,12 @@ class LocalCopy:
             bool(terminated),
             bool(truncated),
             {key: float(info[key]) for key in self._info_keys if key in info},
+            _mask_in(info),
         )
 
     def close(self) -> None:
         self._env.close()
+
+
+def _mask_in(info: dict[str, Any]) -> Floats | None:
+    return np.array(info["action_mask"], np.float32) if info and "action_mask" in info else None

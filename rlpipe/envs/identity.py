@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from rlpipe.config.base import Settings
 from rlpipe.config.env import EnvSettings
 from rlpipe.envs.code import import_named, look_beside_pipeline
 from rlpipe.envs.make import registered
@@ -26,7 +27,7 @@ def env_identity(settings: EnvSettings) -> dict[str, Any]:
     if "mujoco" in module or "robotics" in module:
         packages.append("mujoco")
     identity["packages"] = {name: _version(name) for name in packages}
-    identity["source"] = _source_digest(module, settings)
+    identity["source"] = source_digest(module, "env", settings)
     return identity
 
 
@@ -35,14 +36,16 @@ def _plain(arguments: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in arguments.items() if isinstance(value, str | int | float)}
 
 
-def _source_digest(module: str, settings: EnvSettings) -> str | None:
+def source_digest(name: str, key: str, settings: Settings) -> str | None:
+    """Of the module in `name`. `key` is where the pipeline file names it."""
+    module = name.partition(":")[0]
     look_beside_pipeline(settings)
     try:
         spec = importlib.util.find_spec(module)
     except (ImportError, ValueError):
         spec = None
     if spec is None:
-        import_named(module, "env", settings)  # raises, unless the module has no file
+        import_named(module, key, settings)  # raises, unless the module has no file
     if spec is None or not spec.has_location:
         return None
     return hashlib.sha256(Path(str(spec.origin)).read_bytes()).hexdigest()

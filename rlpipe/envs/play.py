@@ -11,7 +11,7 @@ from rlpipe.config.env import EnvSettings
 from rlpipe.envs.copy import Step
 from rlpipe.envs.pool import EnvPool
 from rlpipe.errors import InputError
-from rlpipe.spaces import Floats, Spaces
+from rlpipe.spaces import Spaces
 
 LONGEST_EPISODE = 100_000
 """Where an episode with no `env.max_episode_steps` is taken to be endless."""
@@ -21,7 +21,7 @@ class Acts(Protocol):
     @property
     def spaces(self) -> Spaces: ...
 
-    def __call__(self, observation: Any) -> Any: ...
+    def __call__(self, observation: Any, mask: Any = None) -> Any: ...
 
 
 @dataclass
@@ -67,14 +67,13 @@ def play_in(
     waiting = list(reversed(range(len(seeds))))
     idle = list(reversed(range(1 if settings.real else settings.eval_copies)))
     playing: dict[int, int] = {}
-    observations: dict[int, Floats] = {}
+    latest: dict[int, Step] = {}
     while waiting or playing:
         if idle and waiting:
             begun = {idle.pop(): waiting.pop() for _ in range(min(len(idle), len(waiting)))}
-            firsts = pool.reset({copy: seeds[index] for copy, index in begun.items()})
-            observations |= {copy: first.observation for copy, first in firsts.items()}
+            latest |= pool.reset({copy: seeds[index] for copy, index in begun.items()})
             playing |= begun
-        actions = policy(np.stack([observations[copy] for copy in playing]))
+        actions = _act(policy, [latest[copy] for copy in playing])
         steps = pool.step(dict(zip(playing, actions, strict=True)))
         for copy, index in list(playing.items()):
             step, played = steps.get(copy), results[index]
@@ -83,7 +82,7 @@ def play_in(
                 waiting.append(index)
             else:
                 played.add(step)
-                observations[copy] = step.observation
+                latest[copy] = step
                 if not step.done:
                     _refuse_endless(played, settings)
                     continue
@@ -92,6 +91,13 @@ def play_in(
             del playing[copy]
             idle.append(copy)
     return results
+
+
+def _act(policy: Acts, steps: list[Step]) -> Any:
+    spaces, observations = policy.spaces, np.stack([step.observation for step in steps])
+    if spaces.action.kind != "discrete" or all(step.mask is None for step in steps):
+        return policy(observations)
+    return policy(observations, np.stack([spaces.allowed(s.observation, s.mask) for s in steps]))
 
 
 def _refuse_endless(played: Played, settings: EnvSettings) -> None:

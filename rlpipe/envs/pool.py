@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rlpipe.config.env import EnvSettings
@@ -36,13 +36,20 @@ class EnvPool:
         return self._call("step", actions)
 
     def _call(self, method: str, arguments: Mapping[int, Any]) -> dict[int, Step]:
+        self.ask(method, arguments)
+        return self.answers(arguments)
+
+    def ask(self, method: str, arguments: Mapping[int, Any]) -> None:
+        """Copies in subprocesses begin at once, and work until their `answers` are fetched."""
         for number, argument in arguments.items():
             if number not in self._copies:
                 apart = self.settings.subprocesses is True or self.settings.step_timeout
                 self._copies[number] = (ProcessCopy if apart else LocalCopy)(*self._arguments)
             self._copies[number].ask(method, argument)
+
+    def answers(self, numbers: Iterable[int]) -> dict[int, Step]:
         steps = {}
-        for number in arguments:
+        for number in numbers:
             try:
                 steps[number] = self._copies[number].answer()
             except EnvError as error:

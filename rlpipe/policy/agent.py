@@ -3,7 +3,7 @@
 import copy
 from itertools import pairwise
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from safetensors import SafetensorError
@@ -11,11 +11,14 @@ from safetensors.torch import load_file, save
 from torch import nn
 
 from rlpipe.errors import InputError
+from rlpipe.policy.bodies import Factory
+from rlpipe.policy.choices import ChoiceActor, ChoiceCritics, ChoiceValue
 from rlpipe.policy.header import METADATA_KEY, Header, checkpoint_file, read_header
 from rlpipe.policy.networks import Actor, Critics, Value
 from rlpipe.policy.scaler import Scaler
 
 Network = TypeVar("Network", bound=nn.Module)
+Acting = Actor | ChoiceActor | ChoiceCritics
 
 
 def frozen_copy(network: Network) -> Network:
@@ -25,15 +28,45 @@ def frozen_copy(network: Network) -> Network:
 class Agent(nn.Module):
     """The same networks serve every algorithm, so a handoff is a copy and not a translation."""
 
-    def __init__(self, header: Header) -> None:
+    # Continuous or discrete, as the header says. Each loss knows which kind it has.
+    actor: Any
+    critics: Any
+    target_critics: Any
+    value: Value
+
+    def __init__(self, header: Header, factory: Factory | None = None) -> None:
         super().__init__()
         self.header = header
         observations, actions = header.spaces.observation.size, header.spaces.action.size
         self.scaler = Scaler(header)
-        self.actor = Actor(observations, actions, header.network)
-        self.critics = Critics(observations, actions, header.network)
-        self.target_critics = frozen_copy(self.critics)
-        self.value = Value(observations, header.network)
+        network = header.network
+        factory = factory if network.factory else None
+        if network.factory and factory is None:
+            raise InputError(
+                f"This checkpoint's networks came from {network.factory}, and rlpipe imports "
+                "nothing that a checkpoint names. Name that factory again: as `network.factory` "
+                "in the pipeline file, or as `load_policy(path, factory=...)`."
+            )
+        if self.discrete:
+            self.actor = ChoiceActor(observations, actions, network, factory)
+            self.critics = ChoiceCritics(observations, actions, network, factory)
+            self.target_critics = frozen_copy(self.critics)
+            self.value = ChoiceValue(observations, actions, network, factory)
+        else:
+            self.actor = Actor(observations, actions, network, factory)
+            self.critics = Critics(observations, actions, network, factory)
+            self.target_critics = frozen_copy(self.critics)
+            self.value = Value(observations, network, factory)
+
+    @property
+    def discrete(self) -> bool:
+        return self.header.spaces.action.kind == "discrete"
+
+    @property
+    def policy(self) -> Acting:
+        """The network that acts."""
+        acting: Acting = self.critics if self.header.greedy else self.actor
+        return acting
 
     @torch.no_grad()
     def start_values_at(self, level: float) -> None:
@@ -47,7 +80,7 @@ def save_agent(path: Path, header: Header, weights: dict[str, torch.Tensor]) -> 
     path.write_bytes(save(tensors, metadata={METADATA_KEY: header.model_dump_json()}))
 
 
-def load_agent(path: str | Path) -> Agent:
+def load_agent(path: str | Path, factory: Factory | None = None) -> Agent:
     """A checkpoint's agent, on the CPU."""
     file = checkpoint_file(path)
     header = read_header(file)
@@ -55,16 +88,20 @@ def load_agent(path: str | Path) -> Agent:
         weights = load_file(file)
         _check_size(header, weights)
         with torch.random.fork_rng(devices=[]):
-            agent = Agent(header)
+            agent = Agent(header, factory)
         agent.load_state_dict(weights)
     except (SafetensorError, RuntimeError) as error:
-        raise InputError(f"{file} is damaged: {error}") from None
+        fault = "does not fit this factory's networks" if header.network.factory else "is damaged"
+        raise InputError(f"{file} {fault}: {error}") from None
     return agent
 
 
 def _check_size(header: Header, weights: dict[str, torch.Tensor]) -> None:
     """A header must not make us allocate far more than its file holds."""
-    widths = [header.spaces.observation.size, *header.network.hidden]
+    widths = [
+        header.spaces.observation.size,
+        *([1] if header.network.factory else header.network.hidden),
+    ]
     least = header.network.critics * sum(a * b for a, b in pairwise(widths))
     if max(least, header.spaces.action.size) > sum(map(torch.numel, weights.values())):
         raise RuntimeError("its header describes larger networks than it holds")

@@ -49,6 +49,14 @@ class Header(BaseModel):
     network: NetworkSettings
     scaling: Scaling
     gamma: float
+    learned: tuple[str, ...] = ("actor", "critics", "value")
+    """The networks that `algorithm` trained. The others are as an earlier stage left them."""
+    greedy: bool = False
+    """Whether the policy is the critics' best choice, and not the actor's."""
+    masked: bool = False
+    """Whether training had action masks beside the observations."""
+    steps: int = 0
+    """Pretraining's updates and fine-tuning's frames that lie behind these weights."""
 
 
 def checkpoint_file(path: str | Path) -> Path:

@@ -2,24 +2,33 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution, Independent, Normal
 from torch.nn import functional
 
 from rlpipe.config.network import NetworkSettings
-from rlpipe.policy.layers import StackedMLP
+from rlpipe.policy.bodies import Factory, make_body
 
 LOG_STD_RANGE = (-5.0, 2.0)
+_BELOW_ONE = 1 - 1e-7
 _HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
 
 
 class Actor(nn.Module):
     """A Gaussian squashed by tanh. Its best guess is `tanh(mean)`."""
 
-    def __init__(self, observations: int, actions: int, network: NetworkSettings) -> None:
+    def __init__(
+        self,
+        observations: int,
+        actions: int,
+        network: NetworkSettings,
+        factory: Factory | None = None,
+    ) -> None:
         super().__init__()
         self.actions = actions
-        self.body = StackedMLP(1, observations, network.hidden, 2 * actions, layer_norm=False)
+        self.body = make_body("actor", observations, 2 * actions, network, factory)
         self.log_std = nn.Parameter(torch.zeros(actions))
         """The spread that all states share. The body's share of it starts at zero."""
         with torch.no_grad():
@@ -33,6 +42,23 @@ class Actor(nn.Module):
 
     def act(self, observation: Tensor) -> Tensor:
         return torch.tanh(self.body(observation).squeeze(0)[:, : self.actions])
+
+    def explore(self, observation: Tensor, random: np.random.Generator) -> Tensor:
+        mean, log_std = self(observation)
+        noise = torch.from_numpy(random.standard_normal(mean.shape, np.float32)).to(mean.device)
+        return torch.tanh(torch.addcmul(mean, noise, log_std.exp()))
+
+    def at_random(self, observation: Tensor, random: np.random.Generator) -> Tensor:
+        uniform = 2 * random.random((len(observation), self.actions), np.float32) - 1
+        return torch.from_numpy(uniform).to(observation.device)
+
+    def distribution(self, observation: Tensor) -> Distribution:
+        """Of what `drawn` gives: the action before its tanh, which cancels in every ratio."""
+        mean, log_std = self(observation)
+        return Independent(Normal(mean, log_std.exp(), validate_args=False), 1, validate_args=False)
+
+    def drawn(self, action: Tensor) -> Tensor:
+        return torch.atanh(action.clamp(-_BELOW_ONE, _BELOW_ONE))
 
     def imitation_log_prob(self, observation: Tensor, action: Tensor) -> Tensor:
         """The log-density of logged actions under a plain Gaussian around the best guess.
@@ -56,10 +82,15 @@ def draw(mean: Tensor, log_std: Tensor) -> tuple[Tensor, Tensor]:
 class Critics(nn.Module):
     """Q(s, a) of every critic, as `(critics, rows)`."""
 
-    def __init__(self, observations: int, actions: int, network: NetworkSettings) -> None:
+    def __init__(
+        self,
+        observations: int,
+        actions: int,
+        network: NetworkSettings,
+        factory: Factory | None = None,
+    ) -> None:
         super().__init__()
-        inputs = observations + actions
-        self.body = StackedMLP(network.critics, inputs, network.hidden, 1, network.layer_norm)
+        self.body = make_body("critic", observations + actions, 1, network, factory)
 
     def forward(
         self, observation: Tensor, action: Tensor, frozen: bool = False, only: Tensor | None = None
@@ -71,9 +102,11 @@ class Critics(nn.Module):
 class Value(nn.Module):
     """V(s), as `(rows,)`."""
 
-    def __init__(self, observations: int, network: NetworkSettings) -> None:
+    def __init__(
+        self, observations: int, network: NetworkSettings, factory: Factory | None = None
+    ) -> None:
         super().__init__()
-        self.body = StackedMLP(1, observations, network.hidden, 1, network.layer_norm)
+        self.body = make_body("value", observations, 1, network, factory)
 
     def forward(self, observation: Tensor) -> Tensor:
         values: Tensor = self.body(observation)

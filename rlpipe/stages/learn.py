@@ -7,9 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import nn
+
+from rlpipe.config.hooks import CustomHookSettings
 from rlpipe.config.pipeline import PipelineSettings
 from rlpipe.config.stage import OfflineSettings, OnlineSettings
 from rlpipe.data.dataset import Dataset, write_dataset
+from rlpipe.envs.code import network_factory
 from rlpipe.errors import DivergenceError, EnvError, StoppedError
 from rlpipe.policy.agent import Agent, load_agent, save_agent
 from rlpipe.policy.header import POLICY_FILE, Header
@@ -17,7 +22,12 @@ from rlpipe.seeds import derive_seed
 from rlpipe.stages.base import BEST_POLICY_FILE, Run
 from rlpipe.store.store import Workspace
 from rlpipe.training.collector import Collector
+from rlpipe.training.custom_hooks import hook_class
+from rlpipe.training.handoff import not_handed_over, taken_over
 from rlpipe.training.job import Job
+from rlpipe.training.listed_hooks import Snapshots, add_listed_hooks
+from rlpipe.training.loss import Part
+from rlpipe.training.optimizers import PartOptimizer
 from rlpipe.training.plan import Plan, make_plan
 from rlpipe.training.resume import Checkpointer, Resumable
 from rlpipe.training.trainer import Trainer
@@ -35,28 +45,46 @@ def trainer_for(
     recorded: Plan | None = None,
 ) -> Iterator[Trainer]:
     """The section's trainer, to be used inside its threads and random stream."""
+    runtime = settings.runtime
+    if header.network.factory:  # our kernels compute our own layers only
+        runtime = runtime.model_copy(update={"kernel": "blas", "precision": "float32"})
     plan = make_plan(
-        settings.runtime,
+        runtime,
         header.network,
         rows=section.critic_rows,
         updates=section.updates,
         recorded=recorded,
     )
+    factory = network_factory(settings.network)
+    earlier = load_agent(start, factory) if start else None  # first: it checks the header's sizes
     with plan.applied(derive_seed(settings.seed, section.stage, "torch")):
-        agent = Agent(header)
-        if start:
-            agent.load_state_dict(load_agent(start).state_dict())
+        agent = Agent(taken_over(header, section, dataset), factory)
+        if earlier:
+            agent.load_state_dict(earlier.state_dict())
         job = Job(
             settings=section,
             agent=agent.to(plan.device),
             pretrained=start is not None,
-            dataset=dataset,
+            dataset=dataset if len(dataset.table) else None,
             env=settings.env,
             plan=plan,
             seed=settings.seed,
             holdout=settings.holdout,
         )
-        yield importlib.import_module(f"rlpipe.algorithms.{section.algorithm}").make_trainer(job)
+        algorithm = importlib.import_module(f"rlpipe.algorithms.{section.algorithm}")
+        trainer: Trainer = algorithm.make_trainer(job)
+        trainer.warnings += not_handed_over(earlier.header, section) if earlier else []
+        add_listed_hooks(job, trainer)
+        yield trainer
+
+
+def check_section(section: Section) -> None:
+    """Raise now what building a later stage's trainer would raise."""
+    for place, hook in enumerate(section.hooks):
+        if isinstance(hook, CustomHookSettings):
+            hook_class(hook, f"{section.stage}.hooks.{place}")
+    for name, optimizer in section.optimizers:
+        PartOptimizer(name, Part([nn.Parameter(torch.zeros(1, 1))]), optimizer, 1.0)
 
 
 def learn(
@@ -75,8 +103,8 @@ def learn(
             saved.restore(trainer)
         seconds = run.settings.runtime.checkpoint_seconds
         checkpointer = Checkpointer(trainer, workspace.checkpoints, seconds)
-        trainer.register_op("post_steps", checkpointer)
-        trainer.register_op("post_steps", lambda: _report(run, section.stage, trainer))
+        trainer.register_op("post_steps_log", lambda _: checkpointer())
+        trainer.register_op("post_steps_log", lambda _: _report(run, section.stage, trainer))
         _train(trainer, checkpointer, section.stage)
     return _publish(trainer, header, workspace.out) | {"resumed_from": saved and saved.step}
 
@@ -114,11 +142,15 @@ def _train(trainer: Trainer, checkpointer: Checkpointer, stage: str) -> None:
 
 def _publish(trainer: Trainer, header: Header, out: Path) -> dict[str, Any]:
     floor, curve = trainer.module("floor"), trainer.module("curve")
-    breached = floor and floor.breached
-    weights = floor.starting_weights if breached else trainer.loss_module.weights()
-    save_agent(out / POLICY_FILE, header, weights)
-    if curve:
-        save_agent(out / BEST_POLICY_FILE, header, curve.best_weights)
+    if floor and floor.breached:
+        save_agent(out / POLICY_FILE, header, floor.starting_weights)
+    else:
+        trainer.save_policy(out / POLICY_FILE)
+    if curve and curve.points:
+        best_step, _ = max(curve.points, key=lambda point: point[1])
+        save_agent(out / BEST_POLICY_FILE, trainer.header(best_step), curve.best_weights)
+    for snapshots in trainer.modules_of(Snapshots):
+        snapshots.write(out)
     trainer.metrics.write_csv(out / "metrics.csv")
     if isinstance(trainer.collector, Collector):
         write_dataset(out / "frames", header.spaces, trainer.collector.replay.by_episode())

@@ -32,6 +32,24 @@ class Batch(NamedTuple):
         return cls._make(map(tensordict.get, cls._fields))
 
 
+class Experience(NamedTuple):
+    """A batch for the on-policy learners, under TorchRL's names."""
+
+    observation: Tensor
+    action: Tensor
+    """As the actor's `distribution` draws it."""
+    action_log_prob: Tensor
+    advantage: Tensor
+    value_target: Tensor
+
+    def as_tensordict(self) -> TensorDictBase:
+        return TensorDict._new_unsafe(self._asdict(), self.action_log_prob.shape)
+
+    @classmethod
+    def of(cls, tensordict: TensorDictBase) -> "Experience":
+        return cls._make(map(tensordict.get, cls._fields))
+
+
 class Gatherer:
     """Turns row numbers into n-step transitions that never cross an episode's end."""
 
@@ -60,10 +78,12 @@ class Gatherer:
             final = table.index_select(0, rows + (steps - 1) * stride)
             power = self._gamma**steps
         return Batch(
-            scaler.observation(first[:, layout.observation]),
+            scaler.observation(first[:, layout.observation], layout.mask and first[:, layout.mask]),
             scaler.action(first[:, layout.action]),
             reward,
-            scaler.observation(final[:, layout.next_observation]),
+            scaler.observation(
+                final[:, layout.next_observation], layout.next_mask and final[:, layout.next_mask]
+            ),
             (1 - final[:, layout.terminated]) * power,
             torch.full_like(reward, -torch.inf) if returns is None else returns[rows],
         )

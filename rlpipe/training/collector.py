@@ -9,13 +9,13 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from rlpipe.config.env import EnvSettings
-from rlpipe.config.stage import OnlineSettings
+from rlpipe.config.stage import OffPolicySettings, OnlineSettings
 from rlpipe.envs.copy import Step
 from rlpipe.envs.pool import EnvPool
-from rlpipe.errors import DivergenceError
-from rlpipe.policy.agent import Agent
+from rlpipe.errors import DivergenceError, InputError
 from rlpipe.seeds import training_reset_seed
 from rlpipe.spaces import Floats
+from rlpipe.training.loss import Loss
 from rlpipe.training.replay import OnlineReplay
 
 logger = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class Collector:
 
     def __init__(
         self,
-        agent: Agent,
+        loss: Loss,
         env: EnvSettings,
         settings: OnlineSettings,
         replay: OnlineReplay,
@@ -65,40 +65,67 @@ class Collector:
         self.on_episode: list[Callable[[float, int], None]] = []
         """Each is called with a finished episode's return and length."""
         self.replay = replay
-        self._agent = agent
-        self._action = agent.header.spaces.action
-        self._settings = settings
+        self._loss = loss
+        self._spaces = loss.agent.header.spaces
+        self._action = self._spaces.action
+        self._frames = settings.frames
+        self._random_frames, self._background = 0, False
+        if isinstance(settings, OffPolicySettings):
+            self._random_frames, self._background = settings.random_frames, settings.background
+        if self._background:
+            env = env.model_copy(update={"subprocesses": True})
         self._seed = seed
-        self._pool = EnvPool(env, agent.header.spaces.observation)
+        self._pool = EnvPool(env, self._spaces.observation)
         self._begun = 0
         self._episodes: dict[int, dict[str, Any]] = {}
         """The number, length and return so far of the episode that each copy is in."""
-        self._observations: dict[int, Floats] = {}
+        self._latest: dict[int, Step] = {}
         self._cuts: list[int] = []
 
     def __iter__(self) -> Iterator[TensorDictBase]:
         self._restore()
-        while left := self._settings.frames - self.replay.size:
-            rows = self._tick(range(min(self.replay.copies, left)))
+        ahead = None
+        while self.replay.size < self._frames:
+            rows = self._finish(self._start() if ahead is None else ahead)
+            # In the background, the next steps run while the trainer updates on these.
+            ahead = self._start() if self._background and self.replay.size < self._frames else None
             yield TensorDict._new_unsafe({"row": torch.from_numpy(rows)}, torch.Size([len(rows)]))
 
-    def _tick(self, copies: range) -> Floats:
+    def _start(self) -> Floats:
+        """Set a tick's steps going. Its rows hold the observations and actions so far."""
+        count = min(self.replay.copies, self._frames - self.replay.size)
+        rows = np.zeros((count, self.replay.layout.width), np.float32)
+        self._ask(list(range(count)), rows)
+        return rows
+
+    def _ask(self, copies: list[int], rows: Floats) -> None:
         layout = self.replay.layout
-        rows = np.zeros((len(copies), layout.width), np.float32)
-        steps: dict[int, Step] = {}
-        while waiting := [copy for copy in copies if copy not in steps]:
-            self._begin([copy for copy in waiting if copy not in self._episodes])
-            observations = np.stack([self._observations[copy] for copy in waiting])
-            actions = self._explore(observations)
-            rows[waiting, layout.observation], rows[waiting, layout.action] = observations, actions
-            steps |= self._pool.step(dict(zip(waiting, self._action.for_env(actions), strict=True)))
-            for restarted in set(waiting) - steps.keys():
-                self._abandon(restarted)
-        for copy, row in zip(copies, rows, strict=True):
+        self._begin([copy for copy in copies if copy not in self._episodes])
+        observations = np.stack([self._latest[copy].observation for copy in copies])
+        masks = None
+        if layout.mask:
+            masks = np.stack([self._allowed(self._latest[copy]) for copy in copies])
+            rows[copies, layout.mask] = masks
+        actions = self._explore(observations, masks)
+        rows[copies, layout.observation], rows[copies, layout.action] = observations, actions
+        self._pool.ask("step", dict(zip(copies, self._action.for_env(actions), strict=True)))
+
+    def _finish(self, rows: Floats) -> Floats:
+        layout, copies = self.replay.layout, range(len(rows))
+        steps = self._pool.answers(copies)
+        while restarted := [copy for copy in copies if copy not in steps]:
+            for copy in restarted:
+                self._abandon(copy)
+            self._ask(restarted, rows)
+            steps |= self._pool.answers(restarted)
+        for copy, row in enumerate(rows):
             step, episode = steps[copy], self._episodes[copy]
-            row[layout.next_observation] = self._observations[copy] = step.observation
+            self._latest[copy] = step
+            row[layout.next_observation] = step.observation
             row[layout.reward], row[layout.terminated] = step.reward, step.terminated
             row[layout.last] = step.done
+            if layout.next_mask:
+                row[layout.next_mask] = self._allowed(step)
             episode["length"] += 1
             episode["return"] += step.reward
             if step.done:
@@ -108,19 +135,28 @@ class Collector:
         self.replay.extend(rows)
         return rows
 
-    def _explore(self, observations: Floats) -> Floats:
+    def _allowed(self, step: Step) -> Floats:
+        allowed = self._spaces.allowed(step.observation, step.mask)
+        if allowed.any():
+            return allowed
+        if not step.done:
+            raise InputError(
+                f"{self._pool.settings.label} allows no action, though its episode has not ended."
+            )
+        return np.ones_like(allowed)
+
+    def _explore(self, observations: Floats, masks: Floats | None) -> Floats:
         # Seeded by the frame, so a tick that failed is repeated with the same actions.
-        random = np.random.default_rng([self._seed, self.replay.size])
-        shape, scaler = (len(observations), self._action.size), self._agent.scaler
+        frames, agent = self.replay.size, self._loss.agent
+        random, scaler = np.random.default_rng([self._seed, frames]), agent.scaler
         device = scaler.mean.device
         with torch.inference_mode():
-            if self.replay.size < self._settings.random_frames:
-                scaled = torch.from_numpy(2 * random.random(shape, np.float32) - 1).to(device)
+            mask = None if masks is None else torch.from_numpy(masks).to(device)
+            state = scaler.observation(torch.from_numpy(observations).to(device), mask)
+            if frames < self._random_frames:
+                scaled = agent.actor.at_random(state, random)
             else:
-                seen = scaler.observation(torch.from_numpy(observations).to(device))
-                mean, log_std = self._agent.actor(seen)
-                noise = torch.from_numpy(random.standard_normal(shape, np.float32)).to(device)
-                scaled = torch.tanh(torch.addcmul(mean, noise, log_std.exp()))
+                scaled = self._loss.explore(state, random, frames)
             actions = scaler.raw_action(scaled).cpu().numpy()
         if not np.isfinite(actions).all():
             raise DivergenceError("The policy's action is not finite, and was not applied")
@@ -130,11 +166,10 @@ class Collector:
         if not copies:
             return
         numbers = {copy: self._begun + place for place, copy in enumerate(copies)}
-        firsts = self._pool.reset({copy: self._reset_seed(n) for copy, n in numbers.items()})
+        self._latest |= self._pool.reset({copy: self._reset_seed(n) for copy, n in numbers.items()})
         self._begun += len(copies)
-        for copy, first in firsts.items():
-            self._episodes[copy] = {"number": numbers[copy], "length": 0, "return": 0.0}
-            self._observations[copy] = first.observation
+        for copy, number in numbers.items():
+            self._episodes[copy] = {"number": number, "length": 0, "return": 0.0}
 
     def _reset_seed(self, episode: int) -> int:
         return training_reset_seed(self._seed, episode)
@@ -151,7 +186,7 @@ class Collector:
 
     def _restore(self) -> None:
         """Bring each copy back to where a checkpoint left it, by playing its actions again."""
-        for copy in sorted(self._episodes.keys() - self._observations.keys()):
+        for copy in sorted(self._episodes.keys() - self._latest.keys()):
             real = self._pool.settings.real
             if real or not self._replays(copy):
                 logger.warning(
@@ -165,15 +200,15 @@ class Collector:
     def _replays(self, copy: int) -> bool:
         layout = self.replay.layout
         seed = self._reset_seed(self._episodes[copy]["number"])
-        observation = self._pool.reset({copy: seed})[copy].observation
+        latest = self._pool.reset({copy: seed})[copy]
         for row in self.replay.rows()[self._rows_under_way(copy)]:
-            if not np.array_equal(observation, row[layout.observation]):
+            if not np.array_equal(latest.observation, row[layout.observation]):
                 return False
             step = self._pool.step({copy: self._action.for_env(row[layout.action])}).get(copy)
             if not step or step.done or (step.observation != row[layout.next_observation]).any():
                 return False
-            observation = step.observation
-        self._observations[copy] = observation
+            latest = step
+        self._latest[copy] = latest
         return True
 
     def shutdown(self) -> None:

@@ -3,21 +3,59 @@
 import logging
 from pathlib import Path
 
+from rlpipe.config import schema
 from rlpipe.config.pipeline import PipelineSettings
+from rlpipe.config.stage import OfflineSettings, OnlineSettings
 from rlpipe.data.dataset import Dataset
 from rlpipe.errors import InputError
 from rlpipe.policy.header import Header, Scaling, read_header
+from rlpipe.spaces import Spaces
 
 logger = logging.getLogger(__name__)
+
+Section = OfflineSettings | OnlineSettings
+_NAMES = {"actor": "actor", "critics": "critics", "value": "value function"}
+
+
+def check_actions(section: Section, spaces: Spaces) -> None:
+    kind = spaces.action.kind
+    if kind not in section.actions:
+        others = schema.sections_among(schema.types_at(PipelineSettings, (section.stage,)))
+        fitting = [
+            o.model_fields["algorithm"].default for o in others if kind in getattr(o, "actions", ())
+        ]
+        raise InputError(
+            f"{section.stage}.algorithm: {section.algorithm} trains {section.actions[0]} actions "
+            f"only, and these are {spaces.action}. Choose one of {', '.join(fitting)}."
+        )
+
+
+def taken_over(header: Header, section: Section, dataset: Dataset) -> Header:
+    """The header of what `section` will train."""
+    beside = dataset.layout.mask is not None and header.spaces.mask_entries is None
+    changes = {"learned": section.learns, "greedy": section.greedy}
+    return header.model_copy(update=changes | {"masked": header.masked or beside})
+
+
+def not_handed_over(start: Header, section: Section) -> list[str]:
+    """What `section` needs, and the checkpoint that it starts from does not give it."""
+    theirs, ours = start.algorithm, section.algorithm
+    notes = [
+        f"{theirs} trained no {_NAMES[part]} to hand over, so {ours} must learn that first."
+        for part in section.learns
+        if part not in start.learned
+    ]
+    if start.greedy != section.greedy:
+        acts = {True: "the critics' best choice", False: "the actor"}
+        notes.append(
+            f"{theirs} acts by {acts[start.greedy]} and {ours} by {acts[section.greedy]}, so the "
+            "policy at frame 0 may differ from the checkpoint's."
+        )
+    return notes
 
 
 def fresh_header(settings: PipelineSettings, algorithm: str, dataset: Dataset) -> Header:
     """For new networks, with their scaling fitted on the log."""
-    if dataset.spaces.action.kind != "continuous":
-        raise InputError(
-            f"The log's actions are {dataset.spaces.action}, and {algorithm} trains continuous "
-            "ones only. If they are amounts and not choices, say so under `data`."
-        )
     seen = dataset.statistics
     return Header(
         algorithm=algorithm,
@@ -45,6 +83,11 @@ def continued_header(
         raise InputError(
             f"Cannot fine-tune: {why}. Start from a checkpoint of this task, trained with the "
             "same `env` or `data.action_bounds`."
+        )
+    if header.network.factory and not settings.network.factory:
+        raise InputError(
+            f"Cannot fine-tune: the networks of {start} came from {header.network.factory}. "
+            "Name that as `network.factory` in the pipeline file."
         )
     if header.network.as_json() != settings.network.as_json():
         logger.info("The checkpoint's network holds: %s.", header.network)

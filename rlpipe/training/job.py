@@ -1,16 +1,18 @@
 """What a trainer factory is given, and the assembly that all factories share."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 import torch
 
 from rlpipe.config.env import EnvSettings
-from rlpipe.config.stage import OfflineSettings, OnlineSettings
+from rlpipe.config.stage import OfflineSettings, OffPolicySettings, OnlineSettings
 from rlpipe.data.dataset import Dataset, Layout
 from rlpipe.policy.agent import Agent
 from rlpipe.seeds import derive_seed
-from rlpipe.training.batch import Batch, Gatherer
+from rlpipe.training.batch import Batch, Experience, Gatherer
 from rlpipe.training.collector import Collector, Ticks
 from rlpipe.training.hooks import Curve, Floor, Logbook
 from rlpipe.training.kernels import use_kernels
@@ -47,40 +49,63 @@ class Job(Generic[Section]):
 
 
 AnyJob = Job[OfflineSettings | OnlineSettings]
+ReplayJob = Job[OfflineSettings | OffPolicySettings]
 
 
-def assemble(job: AnyJob, loss: Loss, *, needs_returns: bool = False) -> Trainer:
+def assemble(job: ReplayJob, loss: Loss, *, needs_returns: bool = False) -> Trainer:
     """A trainer that fits `loss` to the log or, in fine-tuning, to the log and its own frames."""
-    settings, agent = job.settings, job.agent
-    use_kernels(loss.to(job.plan.device), job.plan)
-    layout = Layout.of(agent.header.spaces)
-    gather = Gatherer(layout, agent.scaler, agent.header.gamma, settings.n_step)
-    log = _log_replay(job, gather, needs_returns)
-    if isinstance(settings, OnlineSettings):
-        trainer = _online_trainer(job, settings, loss, log, gather)
-    else:
+    settings, metrics = job.settings, Metrics()
+    log = log_replay(job, settings.n_step, needs_returns)
+    if isinstance(settings, OfflineSettings):
         assert log is not None
-        metrics = Metrics()
-        trainer = Trainer(
-            loss=loss,
-            stepper=Stepper(loss, settings, job.plan, settings.steps, metrics),
-            collector=Ticks(settings.eval_interval if job.env else 0, settings.steps),
-            total_frames=settings.steps,
-            updates_due=lambda ticks: ticks,
-            sample=lambda update, _: log.sample(update),
-            metrics=metrics,
-        )
+        ticks = Ticks(_common_interval(settings, plays=job.env is not None), settings.steps)
+        return trainer_of(job, loss, ticks, lambda update, _: log.sample(update), metrics)
+    collector = make_collector(job, loss, settings.n_step)
+
+    def sample(update: int, frames: int) -> Batch:
+        share = offline_share(settings, frames) if log else 0.0
+        metrics.add("offline_share", share)
+        return mixed(log, collector.replay, update, settings.batch_size, share)
+
+    return trainer_of(job, loss, collector, sample, metrics)
+
+
+def trainer_of(
+    job: AnyJob,
+    loss: Loss,
+    collector: Collector | Ticks,
+    sample: Callable[[int, int], Batch | Experience],
+    metrics: Metrics,
+) -> Trainer:
+    settings = job.settings
+    use_kernels(loss.to(job.plan.device), job.plan)
+    trainer = Trainer(
+        loss=loss,
+        stepper=Stepper(loss, settings, job.plan, settings.updates, metrics),
+        collector=collector,
+        total_frames=settings.frames if isinstance(settings, OnlineSettings) else settings.steps,
+        updates_due=settings.updates_due,
+        sample=sample,
+        metrics=metrics,
+    )
     _watch(job, trainer)
     return trainer
 
 
-def _log_replay(job: AnyJob, gather: Gatherer, needs_returns: bool) -> LogReplay | None:
+def _common_interval(settings: OfflineSettings, plays: bool) -> int:
+    """Ticks end wherever the curve or a hook is due."""
+    intervals = [getattr(hook, "interval", 0) for hook in settings.hooks]
+    return math.gcd(settings.eval_interval if plays else 0, *intervals)
+
+
+def log_replay(job: AnyJob, n_step: int, needs_returns: bool = False) -> LogReplay | None:
+    """Also starts a new agent's values at the log's level."""
     if job.dataset is None:
         return None
     agent, device = job.agent, torch.device(job.plan.device)
     log = LogReplay(
         job.dataset,
-        gather,
+        Gatherer(job.dataset.layout, agent.scaler, agent.header.gamma, n_step),
         batch_size=job.settings.batch_size,
         seed=job.seed_for("log"),
         device=device,
@@ -95,35 +120,21 @@ def _log_replay(job: AnyJob, gather: Gatherer, needs_returns: bool) -> LogReplay
     return log
 
 
-def _online_trainer(
-    job: AnyJob, settings: OnlineSettings, loss: Loss, log: LogReplay | None, gather: Gatherer
-) -> Trainer:
+def make_collector(job: AnyJob, loss: Loss, n_step: int) -> Collector:
+    settings, agent = job.settings, job.agent
     assert job.env is not None
-    metrics = Metrics()
-    online = OnlineReplay(
-        Layout.of(job.agent.header.spaces),
-        gather,
+    assert isinstance(settings, OnlineSettings)
+    layout = Layout.of(agent.header.spaces, masked=agent.discrete)
+    frames = OnlineReplay(
+        layout,
+        Gatherer(layout, agent.scaler, agent.header.gamma, n_step),
         capacity=settings.frames,
         copies=settings.envs,
         batch_size=settings.batch_size,
         seed=job.seed_for("frames"),
         device=torch.device(job.plan.device),
     )
-
-    def sample(update: int, frames: int) -> Batch:
-        share = offline_share(settings, frames) if log else 0.0
-        metrics.add("offline_share", share)
-        return mixed(log, online, update, settings.batch_size, share)
-
-    return Trainer(
-        loss=loss,
-        stepper=Stepper(loss, settings, job.plan, settings.updates, metrics),
-        collector=Collector(job.agent, job.env, settings, online, job.seed_for("collection")),
-        total_frames=settings.frames,
-        updates_due=settings.updates_due,
-        sample=sample,
-        metrics=metrics,
-    )
+    return Collector(loss, job.env, settings, frames, job.seed_for("collection"))
 
 
 def _watch(job: AnyJob, trainer: Trainer) -> None:

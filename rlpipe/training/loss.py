@@ -1,13 +1,15 @@
 """What an algorithm supplies: named loss terms, and the parameters that each one trains."""
 
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from rlpipe.config.optimizers import Shape
-from rlpipe.policy.agent import Agent
-from rlpipe.policy.networks import Actor
+from rlpipe.policy.agent import Acting, Agent
+from rlpipe.policy.choices import allowed_only, best_of
 from rlpipe.training.batch import Batch
 
 Terms = dict[str, Tensor]
@@ -21,6 +23,8 @@ class Part:
     schedule: Shape = "constant"
     learning_rate: float | None = None
     """In place of the stage's."""
+    clip_norm: float | None = None
+    """Unless the pipeline file gives one."""
 
 
 @dataclass
@@ -38,6 +42,10 @@ class Loss(nn.Module):
     Any other term is only logged.
     """
 
+    batch_type: ClassVar[Any] = Batch
+    compiles: ClassVar[bool] = True
+    """Whether `torch.compile` may be tried on it."""
+
     def __init__(self, agent: Agent) -> None:
         super().__init__()
         self.agent = agent
@@ -52,18 +60,24 @@ class Loss(nn.Module):
         self.followers.append(Follower("critics", self.agent.target_critics, target_rate))
 
     @property
-    def policy(self) -> Actor:
-        """The actor that is evaluated and published."""
-        return self.agent.actor
+    def policy(self) -> Acting:
+        """The network that is evaluated and published."""
+        return self.agent.policy
 
     def weights(self) -> dict[str, Tensor]:
         """The agent's, with `policy` as its actor: what a checkpoint file holds."""
-        return self.agent.state_dict() | self.policy.state_dict(prefix="actor.")
+        prefix = "critics." if self.agent.header.greedy else "actor."
+        return self.agent.state_dict() | self.policy.state_dict(prefix=prefix)
+
+    def explore(self, state: Tensor, random: np.random.Generator, frames: int) -> Tensor:
+        """The actions to collect with, after so many frames."""
+        actions: Tensor = self.agent.actor.explore(state, random)
+        return actions
 
     def actor_is_due(self, update: int) -> bool:
         return True
 
-    def forward(self, batch: Batch, with_actor: bool) -> Terms:
+    def forward(self, batch: Any, with_actor: bool) -> Terms:
         raise NotImplementedError
 
 
@@ -71,3 +85,10 @@ def bellman_error(q: Tensor, batch: Batch, next_value: Tensor) -> Tensor:
     """Σ_i E[(Q_i(s,a) − r − discount · V(s′))²]"""
     target = torch.addcmul(batch.reward, batch.discount, next_value).expand_as(q)
     return nn.functional.mse_loss(q, target, reduction="sum") / q.shape[1]
+
+
+def imitate_best(agent: Agent, state: Tensor, q: Tensor) -> Tensor:
+    """−E[log π(argmax_a mean_i Q_i(s,a) | s)], which gives a Q-learner an actor to hand over."""
+    best = best_of(allowed_only(q.detach().mean(0), state))
+    log_prob: Tensor = agent.actor.imitation_log_prob(state, best)
+    return -log_prob.mean()

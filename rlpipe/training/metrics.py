@@ -18,6 +18,14 @@ class Metrics:
         total_before, count_before = self._open.get(name, (0.0, 0))
         self._open[name] = (total_before + total, count_before + count)
 
+    def set(self, name: str, value: float) -> None:
+        """The next point's value, in place of an average."""
+        self._open[name] = (value, 1)
+
+    def record(self, step: int, name: str, value: float) -> None:
+        """A point of its own, averaged with nothing."""
+        self.points[name].append((step, value))
+
     def close_point(self, step: int) -> None:
         for name, (total, count) in self._open.items():
             self.points[name].append((step, total / count))

@@ -17,6 +17,7 @@ class PartOptimizer:
         self._settings = settings
         self._rate = settings.learning_rate or part.learning_rate or rate
         self._schedule = settings.schedule or part.schedule
+        self._clip_norm = settings.clip_norm or part.clip_norm
         plain_adam = settings.name == "Adam" and not settings.options
         try:
             self._optimizer: Any = (
@@ -36,8 +37,8 @@ class PartOptimizer:
     def step(self, progress: float) -> None:
         if self._settings.clip_value:
             nn.utils.clip_grad_value_(self.parameters, self._settings.clip_value)
-        if self._settings.clip_norm:
-            nn.utils.clip_grad_norm_(self.parameters, self._settings.clip_norm)
+        if self._clip_norm:
+            nn.utils.clip_grad_norm_(self.parameters, self._clip_norm)
         self._optimizer.param_groups[0]["lr"] = self._rate * remaining(self._schedule, progress)
         self._optimizer.step()
         for parameter in self.parameters:

@@ -134,7 +134,13 @@ class OnlineReplay:
         runs = [self.rows()[copy :: self.copies].copy() for copy in range(self.copies)]
         for run in runs:
             run[-1:, self.layout.last] = 1
-        return np.concatenate(runs)
+        return np.concatenate(runs)[:, : self.layout.width if self.masked else self.layout.last + 1]
+
+    @property
+    def masked(self) -> bool:
+        """Whether any choice has been forbidden."""
+        layout = self.layout
+        return bool(layout.mask) and not self._table[: self.size, layout.last + 1 :].all()
 
     def sample(self, update: int, count: int) -> Batch:
         number, place = divmod(update, self._draws.shape[0])
@@ -142,6 +148,12 @@ class OnlineReplay:
             self._block = number, self._draws(number)
         rows = (self._block[1][place, :count] * self.size).long()
         return self._gather(self._table[: self.size], rows, self.copies)
+
+    def latest(self, count: int) -> tuple[Batch, Tensor]:
+        """The last frames in order, and which of them end an episode."""
+        table = self._table[self.size - count : self.size]
+        rows = torch.arange(count, device=table.device)
+        return self._gather(table, rows, self.copies), table[:, self.layout.last] > 0
 
 
 def mixed(

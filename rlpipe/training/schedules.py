@@ -3,7 +3,7 @@
 import math
 
 from rlpipe.config.optimizers import Shape
-from rlpipe.config.stage import OnlineSettings
+from rlpipe.config.stage import OffPolicySettings
 
 
 def remaining(shape: Shape, progress: float) -> float:
@@ -15,6 +15,6 @@ def remaining(shape: Shape, progress: float) -> float:
     return 0.5 + 0.5 * math.cos(math.pi * min(progress, 1.0))
 
 
-def offline_share(settings: OnlineSettings, frames: int) -> float:
+def offline_share(settings: OffPolicySettings, frames: int) -> float:
     left = remaining(settings.anneal, frames / (settings.anneal_frames or settings.frames))
     return settings.offline_fraction * left + settings.final_offline_fraction * (1.0 - left)

@@ -24,11 +24,15 @@ class SoftActorLoss(Loss):
     def actor_is_due(self, update: int) -> bool:
         return (update + 1) % self._soft.actor_interval == 0
 
+    def drawn_critics(self) -> Tensor | None:
+        """The random few that make a target, or None for all."""
+        if not (few := self._soft.target_critics):
+            return None
+        return torch.randperm(self.agent.header.network.critics, device=self.log_alpha.device)[:few]
+
     def target_values(self, state: Tensor, action: Tensor) -> Tensor:
         """Q̄_i(s,a), of all the critics or a random few."""
-        critics, few = self.agent.header.network.critics, self._soft.target_critics
-        only = torch.randperm(critics, device=state.device)[:few] if few else None
-        values: Tensor = self.agent.target_critics(state, action, only=only)
+        values: Tensor = self.agent.target_critics(state, action, only=self.drawn_critics())
         return values
 
     def soft_value(self, state: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:

@@ -51,6 +51,7 @@ class Stepper(OptimizationStepper):  # type: ignore[misc]
         self._unread: list[tuple[int, tuple[str, ...], Tensor]] = []
         self._nothing = TensorDict()
         self._compiled: Callable[[Batch, bool], Evaluated] | None = None
+        plan.compile &= loss.compiles
         if plan.compile:
             mode = "default" if plan.device == "cpu" else "reduce-overhead"  # CUDA graphs
             self._compiled = torch.compile(self._evaluate, dynamic=False, mode=mode)
@@ -78,7 +79,7 @@ class Stepper(OptimizationStepper):  # type: ignore[misc]
 
     def step(self, trainer: Any, sub_batch: TensorDictBase) -> TensorDictBase:
         with_actor = self._loss.actor_is_due(self.updates)
-        names, values = self._differentiate(Batch.of(sub_batch), with_actor)
+        names, values = self._differentiate(self._loss.batch_type.of(sub_batch), with_actor)
         progress = self.updates / self._total
         self.updates += 1
         self._unread.append((self.updates, names, values))

@@ -1,17 +1,23 @@
 """The one trainer that every factory returns."""
 
+import contextlib
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 import torchrl.trainers
 from tensordict import TensorDictBase
 
-from rlpipe.training.batch import Batch
+from rlpipe.policy.agent import save_agent
+from rlpipe.policy.header import Header
+from rlpipe.training.batch import Batch, Experience
 from rlpipe.training.collector import Collector, Ticks
 from rlpipe.training.loss import Loss
 from rlpipe.training.metrics import Metrics
 from rlpipe.training.stepper import Stepper
+
+Kind = TypeVar("Kind")
 
 
 class Trainer(torchrl.trainers.Trainer):  # type: ignore[misc]
@@ -30,7 +36,7 @@ class Trainer(torchrl.trainers.Trainer):  # type: ignore[misc]
         collector: Collector | Ticks,
         total_frames: int,
         updates_due: Callable[[int], int],
-        sample: Callable[[int, int], Batch],
+        sample: Callable[[int, int], Batch | Experience],
         metrics: Metrics,
     ) -> None:
         """`updates_due` takes the frames so far, and `sample` an update's number and those."""
@@ -47,6 +53,10 @@ class Trainer(torchrl.trainers.Trainer):  # type: ignore[misc]
         self.metrics = metrics
         self.warnings: list[str] = []
         self.stopped_early = False
+        self.contexts: list[Callable[[], contextlib.AbstractContextManager[Any]]] = []
+        """What `train` runs inside."""
+        self.before_points: list[Callable[[], None]] = []
+        """Called after a tick's updates, before any hook closes the metrics' point."""
         self._updates_due = updates_due
         self._sample = sample
         self.register_module("collector", collector)
@@ -56,6 +66,9 @@ class Trainer(torchrl.trainers.Trainer):  # type: ignore[misc]
     def module(self, name: str) -> Any:
         """What was registered under this name, or None."""
         return self._modules.get(name)
+
+    def modules_of(self, kind: type[Kind]) -> list[Kind]:
+        return [module for module in self._modules.values() if isinstance(module, kind)]
 
     @property
     def finished(self) -> bool:
@@ -69,12 +82,28 @@ class Trainer(torchrl.trainers.Trainer):  # type: ignore[misc]
 
     def train(self) -> None:
         """As TorchRL's, but a stage that is resumed at its end collects nothing more."""
-        try:
+        with contextlib.ExitStack() as stack:
+            for context in self.contexts:
+                stack.enter_context(context())
+            stack.callback(super()._shutdown_hook)
             super()._setup_hook()
             if not self.finished:
                 super().train()
-        finally:
-            super()._shutdown_hook()
+
+    def save_policy(self, path: str | Path) -> None:
+        """Write the present policy as a checkpoint, for `load_policy` or `finetune.from`."""
+        self.optimization_stepper.check()
+        save_agent(Path(path), self.header(), self.loss_module.weights())
+
+    def header(self, step: int | None = None) -> Header:
+        """For the weights after `step` of this stage, or else the present ones."""
+        header = self.loss_module.agent.header
+        masks = isinstance(self.collector, Collector) and self.collector.replay.masked
+        changes = {
+            "steps": header.steps + (self.collected_frames if step is None else step),
+            "masked": header.masked or (masks and header.spaces.mask_entries is None),
+        }
+        return header.model_copy(update=changes)
 
     def _setup_hook(self) -> None:
         """`train` has done it."""
@@ -86,6 +115,8 @@ class Trainer(torchrl.trainers.Trainer):  # type: ignore[misc]
         due = self._updates_due(self.collected_frames) - self.optimization_stepper.updates
         if due:
             super().optim_steps(batch, optim_steps_per_batch=due)
+        for measure in self.before_points:
+            measure()
 
     def _process_optim_batch_hook(self, batch: TensorDictBase) -> Any:
         drawn = self._sample(self.optimization_stepper.updates, self.collected_frames)
@@ -94,6 +125,7 @@ class Trainer(torchrl.trainers.Trainer):  # type: ignore[misc]
     def _log(self, log_pbar: bool = False, **values: Any) -> None:
         # The base class would keep every value for ever.
         for name, value in values.items():
+            self._log_dict[name] = [value]  # where TorchRL's `EarlyStopping` looks
             self.metrics.add(name, float(value))
 
     def state_dict(self) -> dict[str, Any]:

@@ -115,3 +115,62 @@ def tiny_pipeline(folder, **sections):
         finetune.setdefault("average_rate", 0.05)
     (folder / "pipeline.yaml").write_text(yaml.safe_dump(document))
     return folder / "pipeline.yaml"
+
+
+class Doors(gym.Env):
+    """Open door 1, 2 or 3, whichever the sign points to. Door 4 pays most, when it is allowed.
+
+    Random choices score about 4.6, and the best policy 12.5. `masks` says where the mask is.
+    """
+
+    action_space = gym.spaces.Discrete(4, start=1)
+
+    def __init__(self, masks="info"):
+        self.masks = masks
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (2,), np.float64)
+        if masks == "observation":
+            parts = {"action_mask": gym.spaces.MultiBinary(4), "sign": self.observation_space}
+            self.observation_space = gym.spaces.Dict(parts)
+
+    def observe(self):
+        self.sign, self.open = int(self.np_random.integers(3)), self.np_random.random() < 0.25
+        sign = np.array([990.0 + 10 * self.sign, self.age / STEPS])
+        mask = np.int8([1, 1, 1, self.open])
+        if self.masks == "observation":
+            return {"action_mask": mask, "sign": sign}, {}
+        return sign, {"action_mask": mask}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.age = 0
+        return self.observe()
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        assert action != 4 or self.open, "a forbidden door was opened"
+        self.age += 1
+        reward = 2.0 if action == 4 else float(action == self.sign + 1)
+        observation, info = self.observe()
+        return observation, reward, False, self.age == STEPS, info
+
+
+def doors_pipeline(folder, masks="info", **sections):
+    """As `tiny_pipeline`, for `Doors`. Its log is a table, from a mediocre player."""
+    env, random, rows = Doors(masks), np.random.default_rng(0), []
+    for episode in range(100):
+        env.reset(seed=episode)
+        for step in range(STEPS):
+            mask, sign = [1, 1, 1, int(env.open)], [990 + 10 * env.sign, step / STEPS]
+            best = 4 if env.open else env.sign + 1
+            action = best if random.random() < 0.4 else int(random.integers(1, 4 + env.open))
+            reward = env.step(action)[1]
+            observation = mask + sign if masks == "observation" else sign + mask
+            rows.append([episode, *observation, action, reward, 0, int(step == STEPS - 1)])
+    seen = [f"obs_{index}" for index in range(6)]
+    if masks == "info":
+        seen[2:] = [f"action_mask_{index}" for index in range(4)]
+    names = ["episode", *seen, "action", "reward", "terminated", "truncated"]
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    (Path(folder) / "log.csv").write_text("\n".join(",".join(map(str, r)) for r in [names, *rows]))
+    task = {"env": {"factory": "toy_line:Doors", "kwargs": {"masks": masks}}}
+    return tiny_pipeline(folder, **task | {"data": {"path": "log.csv"}} | sections)

@@ -21,8 +21,8 @@ from rlpipe.training.handoff import continued_header, fresh_header
 
 
 class Toy:
-    def __init__(self, folder, progress=None, **sections):
-        self.settings = load_pipeline(tiny_pipeline(folder, **sections))
+    def __init__(self, folder, progress=None, pipeline=tiny_pipeline, **sections):
+        self.settings = load_pipeline(pipeline(folder, **sections))
         store = open_store(self.settings.resolve(self.settings.store))
         self.run = Run(self.settings, store, progress) if progress else Run(self.settings, store)
         self.artifact = ingest(self.run).artifact
