@@ -35,7 +35,11 @@ FINETUNERS = {
     "ppo-cartpole": ("CartPole-v1", 0.98, PPO),
     "ppo-ewma-cartpole": ("CartPole-v1", 0.98, {**PPO, "proximal_rate": 0.1}),
     "a2c-cartpole": ("CartPole-v1", 0.99, {**ON, "algorithm": "a2c", "frames": 500_000}),
-    "reinforce-cartpole": ("CartPole-v1", 0.99, {**ON, "algorithm": "reinforce", "frames": 500_000}),
+    "reinforce-cartpole": (
+        "CartPole-v1",
+        0.99,
+        {**ON, "algorithm": "reinforce", "frames": 500_000},
+    ),
 }
 # name: the environment, the log, pretraining's updates, fine-tuning's frames
 PIPELINES = {

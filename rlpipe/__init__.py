@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from rlpipe.errors import InputError, RlpipeError
 
@@ -12,9 +12,11 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from rlpipe.pipeline import RunResult
+    from rlpipe.policy.bodies import Factory
     from rlpipe.policy.policy import Policy
+    from rlpipe.training.trainer import Trainer
 
-__all__ = ["InputError", "RlpipeError", "load_policy", "run", "save_log"]
+__all__ = ["InputError", "RlpipeError", "load_policy", "make_trainer", "run", "save_log"]
 
 
 def run(pipeline: str | os.PathLike[str], overrides: Sequence[str] = ()) -> "RunResult":
@@ -30,14 +32,38 @@ def run(pipeline: str | os.PathLike[str], overrides: Sequence[str] = ()) -> "Run
     return run_pipeline(run_of(load_pipeline(pipeline, overrides)))
 
 
-def load_policy(path: "str | Path", device: str = "cpu") -> "Policy":
-    """Any stage's policy. Call it with a raw observation, or a batch, to get the action."""
+def load_policy(
+    path: "str | Path", device: str = "cpu", *, factory: "Factory | None" = None
+) -> "Policy":
+    """Any stage's policy. Call it with a raw observation, or a batch, to get the action.
+
+    A policy that was trained with `network.factory` needs that function as `factory`.
+    """
     if path is None:
         raise InputError("There is no policy to load. `promote.policy` is None with no champion.")
 
     from rlpipe.policy import policy
 
-    return policy.load_policy(path, device)
+    return policy.load_policy(path, device, factory)
+
+
+def make_trainer(
+    pipeline: str | os.PathLike[str],
+    stage: Literal["pretrain", "finetune"] = "pretrain",
+    overrides: Sequence[str] = (),
+    *,
+    start: "str | Path | None" = None,
+) -> "Trainer":
+    """One stage's TorchRL `Trainer`, with its hooks and loggers. Only the ingested log is stored.
+
+    Its networks come from the checkpoint `start`, else from `finetune.from`, else they are new.
+    Call `train()`, and then `save_policy(path)`.
+    """
+    from rlpipe.config.load import load_pipeline
+    from rlpipe.operations import trainer
+    from rlpipe.pipeline import run_of
+
+    return trainer.make_trainer(run_of(load_pipeline(pipeline, overrides)), stage, start)
 
 
 def save_log(path: str | os.PathLike[str], steps: "Mapping[str, Any] | pd.DataFrame") -> "Path":

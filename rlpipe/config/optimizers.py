@@ -20,9 +20,9 @@ class OptimizerSettings(Settings):
     learning_rate: Positive | None = None
     """In place of the stage's `learning_rate`."""
     schedule: Shape | None = None
-    """How the rate falls to zero. Constant unless given, but cosine for a pretrained actor."""
+    """How the rate falls to zero. Unless given, the algorithm's own, which is mostly constant."""
     clip_norm: Positive | None = None
-    """The largest norm of the part's gradient."""
+    """The largest norm of the part's gradient. On-policy learners take 0.5 unless given."""
     clip_value: Positive | None = None
     """The largest size of any one entry of the gradient."""
     options: dict[str, JsonValue] = {}
@@ -33,6 +33,10 @@ class Optimizers(Settings):
     """An optimizer for each part. Parts that the algorithm lacks are ignored."""
 
     actor: OptimizerSettings = OptimizerSettings()
+    """For the policy."""
     critics: OptimizerSettings = OptimizerSettings()
+    """For the Q networks."""
     value: OptimizerSettings = OptimizerSettings()
+    """For the value function of IQL, BC and the on-policy learners."""
     temperature: OptimizerSettings = OptimizerSettings()
+    """For the entropy bonus's weight in SAC and CQL."""

@@ -9,6 +9,7 @@ from rlpipe.config.base import Count, Number, Settings
 from rlpipe.config.data import DataSettings
 from rlpipe.config.env import EnvSettings
 from rlpipe.config.hooks import ValidationRewardSettings
+from rlpipe.config.loggers import LoggerSettings
 from rlpipe.config.network import NetworkSettings
 from rlpipe.config.recipes import RecipeName, with_recipe
 from rlpipe.config.retrain import RetrainSettings
@@ -42,6 +43,7 @@ class PipelineSettings(Settings):
     validation: ValidationSettings = ValidationSettings()
     gate: GateSettings = GateSettings()
     export: ExportSettings = ExportSettings()
+    loggers: LoggerSettings = LoggerSettings()
     runtime: RuntimeSettings = RuntimeSettings()
     retrain: RetrainSettings = RetrainSettings()
     sweep: SweepSettings = SweepSettings()

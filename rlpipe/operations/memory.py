@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 _NO_BEARING: dict[str, Any] = {
     "store": True,
     "runtime": True,
+    "loggers": True,
     "retrain": True,
     "sweep": True,
     "data": {"path", "settle_seconds"},  # The logs count by their content.

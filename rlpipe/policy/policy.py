@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlpipe.errors import InputError
 from rlpipe.policy.agent import Acting, load_agent
 from rlpipe.policy.bodies import Factory
 from rlpipe.policy.scaler import Scaler
@@ -49,5 +50,7 @@ class Policy:
 
 def load_policy(path: str | Path, device: str = "cpu", factory: Factory | None = None) -> Policy:
     """The deterministic policy in a checkpoint, given as its file or the folder that holds it."""
+    if not (factory is None or callable(factory)):
+        raise InputError(f"`factory` should be the function itself, not {factory!r}.")
     agent = load_agent(path, factory).requires_grad_(False).eval().to(device)
     return Policy(agent.header.spaces, agent.policy, agent.scaler)

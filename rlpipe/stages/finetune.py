@@ -7,7 +7,7 @@ from rlpipe.stages.training import curve_episodes, settings_that_matter, train
 from rlpipe.store.artifact import Artifact, Recipe
 
 
-def _section(run: Run) -> OnlineSettings:
+def section_of(run: Run) -> OnlineSettings:
     if run.settings.env is None:
         raise InputError("Fine-tuning needs an environment. Add `env` to the pipeline file.")
     if run.settings.finetune is None:
@@ -21,18 +21,18 @@ def recipe(run: Run, dataset: Artifact, start: PolicyRef | None) -> Recipe:
         inputs["start"] = start.content
         if start.origin:
             parents["start"] = start.origin
-    settings = settings_that_matter(run.settings, _section(run), fresh=start is None)
+    settings = settings_that_matter(run.settings, section_of(run), fresh=start is None)
     return Recipe("finetune", settings, inputs, parents)
 
 
 def finetune(run: Run, dataset: Artifact, start: PolicyRef | None) -> TrainingResult:
     """With no `start`, the networks begin from nothing."""
     return train(
-        run, _section(run), recipe(run, dataset, start), dataset, start.path if start else None
+        run, section_of(run), recipe(run, dataset, start), dataset, start.path if start else None
     )
 
 
 def simulator_steps(run: Run, episode_steps: int) -> int:
     """At most, if no episode is longer than `episode_steps`."""
-    section = _section(run)
+    section = section_of(run)
     return section.frames + curve_episodes(section, section.frames) * episode_steps

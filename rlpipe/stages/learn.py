@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import threading
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ from rlpipe.training.custom_hooks import hook_class
 from rlpipe.training.handoff import not_handed_over, taken_over
 from rlpipe.training.job import Job
 from rlpipe.training.listed_hooks import Snapshots, add_listed_hooks
+from rlpipe.training.loggers import add_loggers
 from rlpipe.training.loss import Part
 from rlpipe.training.optimizers import PartOptimizer
 from rlpipe.training.plan import Plan, make_plan
@@ -78,6 +80,31 @@ def trainer_for(
         yield trainer
 
 
+def free_trainer(
+    settings: PipelineSettings,
+    section: Section,
+    dataset: Dataset,
+    header: Header,
+    start: Path | None,
+) -> Trainer:
+    """A trainer that enters its threads and random stream by itself, each time it trains."""
+    with trainer_for(settings, section, dataset, header, start) as trainer:
+        plan, stream = trainer.optimization_stepper.plan, torch.get_rng_state()
+
+    @contextlib.contextmanager
+    def applied() -> Iterator[None]:
+        nonlocal stream
+        with plan.applied(derive_seed(settings.seed, section.stage, "torch")):
+            torch.set_rng_state(stream)
+            yield
+            stream = torch.get_rng_state()
+
+    trainer.contexts.append(applied)
+    label = f"{section.stage}-{uuid.uuid4().hex[:20]}"
+    add_loggers(trainer, settings.loggers, settings.name, label)
+    return trainer
+
+
 def check_section(section: Section) -> None:
     """Raise now what building a later stage's trainer would raise."""
     for place, hook in enumerate(section.hooks):
@@ -94,13 +121,15 @@ def learn(
     header: Header,
     start: Path | None,
     workspace: Workspace,
+    label: str,
 ) -> dict[str, Any]:
-    """Train, fill `workspace.out`, and return the artifact's summary."""
+    """Train, fill `workspace.out`, and return the artifact's summary. Loggers go by `label`."""
     saved = Resumable.latest(workspace.checkpoints)
     recorded = saved.plan if saved else None
     with trainer_for(run.settings, section, dataset, header, start, recorded) as trainer:
         if saved:
             saved.restore(trainer)
+        add_loggers(trainer, run.settings.loggers, run.settings.name, label)
         seconds = run.settings.runtime.checkpoint_seconds
         checkpointer = Checkpointer(trainer, workspace.checkpoints, seconds)
         trainer.register_op("post_steps_log", lambda _: checkpointer())

@@ -74,7 +74,9 @@ def train(
         if section.stage == "pretrain" and run.settings.env and run.settings.finetune:
             check_actions(run.settings.finetune, log.spaces)
             check_section(run.settings.finetune)
-        return learn(run, section, log, header, start, workspace)
+        return learn(
+            run, section, log, header, start, workspace, f"{section.stage}-{recipe.identity}"
+        )
 
     artifact, reused = run.store.build(recipe, make)
     result = result_of(artifact, reused, time.perf_counter() - began)

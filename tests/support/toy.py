@@ -172,5 +172,6 @@ def doors_pipeline(folder, masks="info", **sections):
     names = ["episode", *seen, "action", "reward", "terminated", "truncated"]
     Path(folder).mkdir(parents=True, exist_ok=True)
     (Path(folder) / "log.csv").write_text("\n".join(",".join(map(str, r)) for r in [names, *rows]))
-    task = {"env": {"factory": "toy_line:Doors", "kwargs": {"masks": masks}}}
-    return tiny_pipeline(folder, **task | {"data": {"path": "log.csv"}} | sections)
+    if (env := sections.pop("env", {})) is not None:
+        env = {"factory": "toy_line:Doors", "kwargs": {"masks": masks}} | env
+    return tiny_pipeline(folder, **{"env": env, "data": {"path": "log.csv"}} | sections)

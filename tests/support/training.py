@@ -1,5 +1,7 @@
 """Short ways to a trainer, or to a stage's result, on the toy task."""
 
+import os
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -57,3 +59,15 @@ def same_weights(first, second):
 def metric(result, name):
     rows = [line.split(",") for line in (Path(result.path) / "metrics.csv").read_text().split()]
     return [float(value) for _, key, value in rows if key == name]
+
+
+def stop_at(step):
+    """A progress callback that sends this process SIGTERM, once."""
+    left = [step]
+
+    def progress(task, done, total, note=""):
+        if task in ("pretrain", "finetune") and left and done >= left[0]:
+            left.clear()
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    return progress

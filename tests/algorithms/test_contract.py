@@ -1,0 +1,74 @@
+"""Every algorithm, on every kind of action that it takes: train, save, load, resume and export."""
+
+import numpy as np
+import onnxruntime
+import pytest
+from support.toy import doors_pipeline, tiny_pipeline
+from support.training import Toy, stop_at
+
+import rlpipe
+from rlpipe.config import schema
+from rlpipe.config.pipeline import PipelineSettings
+from rlpipe.errors import StoppedError
+from rlpipe.policy.export import to_onnx
+
+# Random actions score -5.9 and 4.6. The Doors log's own player scores 7.8.
+TASKS = {"continuous": (tiny_pipeline, -2.0), "discrete": (doors_pipeline, 10.0)}
+CASES = [
+    (stage, section.model_fields["algorithm"].default, kind)
+    for stage in ("pretrain", "finetune")
+    for section in schema.sections_among(schema.types_at(PipelineSettings, (stage,)))
+    for kind in section.actions
+]
+ON_POLICY = {"frames": 600, "rollout": 20, "envs": 4, "learning_rate": 1e-2}
+BUDGETS = {
+    "cql": {"samples": 2},
+    "td3_bc": {"value_weight": 25},
+    "td3": {"critic_warmup": 10},
+    "ddpg": {"critic_warmup": 10},
+    "ppo": {**ON_POLICY, "rollout": 60, "epochs": 3, "proximal_rate": 0.2},
+    "a2c": ON_POLICY,
+    "reinforce": ON_POLICY,
+}
+
+
+@pytest.mark.parametrize(("stage", "algorithm", "kind"), CASES)
+def test_contract(tmp_path, stage, algorithm, kind):
+    pipeline, bar = TASKS[kind]
+    section = {"algorithm": algorithm, "eval_interval": 0, "learning_rate": 5e-3}
+    section |= {"frames": 200} if stage == "finetune" else {}
+    sections = {"pretrain": None, stage: section | BUDGETS.get(algorithm, {})}
+    sections["env"] = {"subprocesses": False}
+    if (algorithm, kind) == ("bc", "continuous"):  # a clone is only as good as its log
+        pipeline = expert_pipeline
+
+    toy = Toy(tmp_path / "unbroken", pipeline=pipeline, **sections)
+    trained = getattr(toy, stage)()
+    assert toy.score(trained.policy) > bar
+
+    broken = Toy(tmp_path / "broken", stop_at(125), pipeline=pipeline, **sections)
+    with pytest.raises(StoppedError):
+        getattr(broken, stage)()
+    resumed = getattr(broken, stage)()
+    assert 125 <= resumed.resumed_from < 200
+    assert resumed.artifact.manifest.files == trained.artifact.manifest.files
+
+    layout, rows = toy.dataset.layout, np.array(toy.dataset.table)
+    inputs = {"observation": rows[:, layout.observation]}
+    if layout.mask:
+        inputs["action_mask"] = rows[:, layout.mask]
+    (exported,) = onnxruntime.InferenceSession(to_onnx(trained.policy)).run(None, inputs)
+    actions = rlpipe.load_policy(trained.policy)(*inputs.values())
+    assert exported.dtype == actions.dtype
+    np.testing.assert_allclose(exported, actions, atol=1e-3)
+
+
+def expert_pipeline(folder, **sections):
+    random = np.random.default_rng(0)
+    position, age = random.uniform(-1, 1, 1000), np.arange(1000) % 10
+    action = np.column_stack([np.clip(50 - 150 * position, 0, 100), random.uniform(-1, 1, 1000)])
+    steps = {"observation": np.column_stack([1000 + 10 * position, age / 10]), "action": action}
+    folder.mkdir()
+    ends = {"terminated": np.zeros(1000, bool), "truncated": age == 9}
+    rlpipe.save_log(folder / "log.parquet", steps | ends | {"reward": -abs(position)})
+    return tiny_pipeline(folder, data={"path": "log.parquet"}, **sections)

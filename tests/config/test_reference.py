@@ -1,0 +1,63 @@
+"""The reference page and the JSON Schema say what the settings classes say."""
+
+import json
+import runpy
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+
+from rlpipe.config import schema
+from rlpipe.config.pipeline import PipelineSettings
+
+ROOT = Path(__file__).resolve().parents[2]
+BASE = {"name": "a", "env": "Pendulum-v1", "data": {"path": "log.csv"}}
+
+
+def test_both_are_current():
+    for path, content in runpy.run_path(ROOT / "scripts/make_reference.py")["documents"]().items():
+        assert path.read_text("utf-8") == content, "Run `python scripts/make_reference.py`."
+
+
+def test_every_key_is_explained():
+    page = (ROOT / "docs/pipeline-file.md").read_text("utf-8")
+    assert [line for line in page.splitlines() if line.endswith("|  |")] == []
+    assert {
+        p[-1] for p in schema.all_paths(PipelineSettings) if f"| `{p[-1]}` |" not in page
+    } == set()
+
+
+@pytest.fixture(scope="module")
+def checker():
+    document = json.loads((ROOT / "docs/pipeline.schema.json").read_text("utf-8"))
+    jsonschema.Draft202012Validator.check_schema(document)
+    return jsonschema.Draft202012Validator(document)
+
+
+def test_the_schema_takes_our_own_pipeline_files(checker):
+    for file in [*ROOT.glob("datasets/*.yaml"), ROOT / "rlpipe/sample/pipeline.yaml"]:
+        checker.validate(yaml.safe_load(file.read_text("utf-8")))
+
+
+@pytest.mark.parametrize(
+    ("change", "valid"),
+    [
+        ({"pretrain": {"steps": 5}, "finetune": None}, True),
+        ({"recipe": "cal_ql", "finetune": {"penalty": 2}}, True),
+        ({"finetune": {"algorithm": "ppo", "hooks": [{"hook": "custom", "class": "a:B"}]}}, True),
+        ({"env": {"factory": "a:b"}, "loggers": {"mlflow": {}}}, True),
+        ({"sed": 1}, False),
+        ({"gamma": 1}, False),
+        ({"pretrain": {"steps": 0}}, False),
+        ({"finetune": {"algorithm": "ppo", "offline_fraction": 0.5}}, False),
+        ({"finetune": {"hooks": [{"hook": "nothing"}]}}, False),
+    ],
+)
+def test_the_schema_agrees_with_the_settings(checker, change, valid):
+    assert checker.is_valid(BASE | change) == valid
+    if valid:
+        PipelineSettings.model_validate(BASE | change)
+    else:
+        with pytest.raises(ValueError, match="validation error"):
+            PipelineSettings.model_validate(BASE | change)
