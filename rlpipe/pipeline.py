@@ -136,7 +136,7 @@ def after_ingest(run: Run, ingested: IngestResult, step: Step = directly) -> Run
     verdict = judge(run, dataset, trained.candidates, step)
     report = write_report(run, ingested, trained.pretrain, trained.finetune, verdict)
     return RunResult(
-        ingest=ingested,
+        ingest=ingested if run.settings.data else None,
         pretrain=trained.pretrain,
         finetune=trained.finetune,
         validate=verdict.validation,

@@ -118,6 +118,16 @@ class ActionSpec(BaseModel):
         return f"{self.kind}:{self.size}"
 
 
+def mask_entries(observation: ObservationSpec, action: ActionSpec) -> slice | None:
+    """Where the flat observation holds the allowed choices, if it has an `action_mask` part."""
+    start = 0
+    for part in observation.parts:
+        if part.path == ("action_mask",) and action.kind == "discrete":
+            return slice(start, start + part.size) if part.size == action.size else None
+        start += part.size
+    return None
+
+
 class Spaces(BaseModel):
     model_config = ConfigDict(frozen=True)
 
@@ -126,13 +136,7 @@ class Spaces(BaseModel):
 
     @property
     def mask_entries(self) -> slice | None:
-        """Where the flat observation holds the allowed choices, if it has an `action_mask` part."""
-        start = 0
-        for part in self.observation.parts:
-            if part.path == ("action_mask",) and self.action.kind == "discrete":
-                return slice(start, start + part.size) if part.size == self.action.size else None
-            start += part.size
-        return None
+        return mask_entries(self.observation, self.action)
 
     def allowed(self, observation: Floats, mask: Any = None) -> Floats:
         """1 for each choice that `mask` allows, or else the flat observation, or else for all."""

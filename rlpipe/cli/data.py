@@ -36,7 +36,7 @@ def inspect(log: Log, *, env: Env = None, overrides: Overrides = (), json: Json 
     from rlpipe.data.inspection import inspect as inspect_logs
 
     store = Path(settings.resolve(settings.store))
-    summary = inspect_logs(settings.data, settings.env, terminal.progress, store)
+    summary = inspect_logs(settings.log, settings.env, terminal.progress, store)
     errors = [finding.message for finding in summary.findings if finding.level == "error"]
     data = {"path": _shown(log), "reused": False, "seconds": time.monotonic() - started}
     data |= summary.model_dump() | ({"error": "\n".join(errors)} if errors else {})
@@ -56,7 +56,7 @@ def convert(
     check_destination(out := out.expanduser().absolute())
     store = Path(settings.resolve(settings.store))
     with tempfile.TemporaryDirectory(prefix="rlpipe-") as folder:
-        inspect_logs(settings.data, settings.env, terminal.progress, store, out=Path(folder))
+        inspect_logs(settings.log, settings.env, terminal.progress, store, out=Path(folder))
         return _write(Path(folder), out, settings, json)
 
 
@@ -133,17 +133,20 @@ def _bare_settings(log: str, overrides: Overrides) -> "PipelineSettings":
 
 
 def _policy(name: str, settings: "PipelineSettings", has_store: bool) -> Any:
+    from rlpipe.envs.code import network_factory
     from rlpipe.pipeline import run_of
     from rlpipe.policy.policy import load_policy
     from rlpipe.store.registry import Registry
 
+    factory = network_factory(settings.network)
     if name != "champion":
-        return load_policy(Path(name).expanduser())
+        return load_policy(Path(name).expanduser(), factory=factory)
     if not has_store:
         raise InputError(
             "--policy champion needs a pipeline file in place of the environment's id."
         )
-    return load_policy(Registry(run_of(settings).store, settings.name).version(None).policy)
+    champion = Registry(run_of(settings).store, settings.name).version(None)
+    return load_policy(champion.policy, factory=factory)
 
 
 def _write(folder: Path, out: Path, settings: "PipelineSettings", json: bool) -> Reply:

@@ -17,6 +17,7 @@ from rlpipe.config.runtime import RuntimeSettings
 from rlpipe.config.stage import OffPolicySettings
 from rlpipe.config.sweep import SweepSettings
 from rlpipe.config.validation import ExportSettings, GateSettings, ValidationSettings
+from rlpipe.errors import InputError
 
 
 class PipelineSettings(Settings):
@@ -32,7 +33,8 @@ class PipelineSettings(Settings):
     """A folder or an fsspec URL."""
     env: EnvSettings | None = None
     """Without it there is no fine-tuning, and validation estimates returns from the log."""
-    data: DataSettings
+    data: DataSettings | None = None
+    """Required, unless `pretrain` is null."""
     recipe: RecipeName = "guarded"
     """A named set of training settings. What the file itself says is laid over them."""
     network: NetworkSettings = NetworkSettings()
@@ -58,6 +60,8 @@ class PipelineSettings(Settings):
         env, finetune = self.env, self.finetune
         if self.pretrain is None and not (env and finetune):
             raise ValueError("without pretraining, `env` and `finetune` are needed")
+        if self.data is None and self.pretrain is not None:
+            raise ValueError("`data` is required, unless `pretrain: null` trains online alone")
         hooks = self.pretrain.hooks if self.pretrain else ()
         if env is None and any(isinstance(hook, ValidationRewardSettings) for hook in hooks):
             raise ValueError("the `validation_reward` hook needs `env`")
@@ -72,6 +76,13 @@ class PipelineSettings(Settings):
             if env.subprocesses == "auto":
                 object.__setattr__(self, "env", env.model_copy(update={"subprocesses": True}))
         return self
+
+    @property
+    def log(self) -> DataSettings:
+        """`data`, for what cannot do without it."""
+        if self.data is None:
+            raise InputError("This pipeline has no `data`, so there is no log to read.")
+        return self.data
 
     @property
     def holdout(self) -> float:

@@ -98,7 +98,11 @@ class Dataset:
         self.statistics = description.statistics
         self.layout = Layout.of(self.spaces, description.masked)
         shape = (description.rows, self.layout.width)
-        self.table: Floats = np.memmap(folder / "table.f32", "<f4", "r", shape=shape)
+        self.table: Floats = (
+            np.memmap(folder / "table.f32", "<f4", "r", shape=shape)
+            if description.rows
+            else np.empty(shape, np.float32)
+        )
 
     @cached_property
     def episodes(self) -> NDArray[np.void]:
@@ -181,3 +185,19 @@ def write_dataset(folder: Path, spaces: Spaces, table: Floats) -> None:
     for block in blocks(len(table), 4 * layout.width):
         writer.append(table[block])
     writer.finish(spaces)
+
+
+def write_empty_dataset(folder: Path, spaces: Spaces) -> None:
+    """For a pipeline with no log. Its statistics leave observations and rewards unscaled."""
+    size = spaces.observation.size
+    neutral = Statistics(
+        observation_mean=[0.0] * size,
+        observation_std=[1.0] * size,
+        reward_mean=0,
+        reward_std=0,
+        reward_min=0,
+        reward_max=0,
+    )
+    np.save(folder / "episodes.npy", np.zeros(0, EPISODE))
+    description = Description(spaces=spaces, rows=0, statistics=neutral)
+    (folder / "dataset.json").write_text(description.model_dump_json(), "utf-8")

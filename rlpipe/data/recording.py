@@ -9,14 +9,14 @@ import numpy as np
 from rlpipe.config.env import EnvSettings
 from rlpipe.data.dataset import DatasetWriter, Layout
 from rlpipe.data.part import Array
-from rlpipe.data.task import mask_entries
+from rlpipe.envs.copy import Step
 from rlpipe.envs.make import describe_env
 from rlpipe.envs.play import LONGEST_EPISODE, Acts
 from rlpipe.envs.pool import EnvPool
 from rlpipe.errors import InputError
 from rlpipe.progress import Progress, silent
 from rlpipe.seeds import derive_seed, training_reset_seed
-from rlpipe.spaces import Floats, Spaces
+from rlpipe.spaces import Spaces
 
 
 def record(
@@ -38,54 +38,61 @@ def record(
     elif not np.isfinite(spaces.action.low + spaces.action.high).all():
         raise InputError(f"{env.label} has unbounded actions, so random ones cannot be drawn.")
     choose = _chooser(spaces, policy, noise, np.random.default_rng(derive_seed("record", seed)))
-    layout = Layout.of(spaces)
-    writer = DatasetWriter(folder, layout)
+    writer: DatasetWriter | None = None
     with closing(EnvPool(env, spaces.observation, ())) as pool:
         for number in range(episodes):
             reset_seed = training_reset_seed("record", seed, number)
             while not (rows := _episode(pool, reset_seed, choose, spaces)):
                 pass  # The environment was restarted, which `env.restarts` allows only so often.
+            masked = len(rows[0]) > Layout.of(spaces).width
+            writer = writer or DatasetWriter(folder, Layout.of(spaces, masked))
             writer.append(np.array(rows, np.float32))
             progress("record", number + 1, episodes)
+    assert writer is not None
     writer.finish(spaces)
 
 
 def _chooser(
     spaces: Spaces, policy: Acts | None, noise: float, random: np.random.Generator
-) -> Callable[[Floats], Array]:
+) -> Callable[[Step], Array]:
     """It gives actions as a table holds them."""
-    action, mask = spaces.action, mask_entries(spaces.observation, spaces.action)
+    action = spaces.action
     low, high = np.array([action.low, action.high])
 
-    def continuous(observation: Floats) -> Array:
+    def continuous(step: Step) -> Array:
         if policy is None:
             return np.asarray(random.uniform(low, high))
         jitter = noise * (high - low) / 2 * random.standard_normal(action.size)
-        return np.asarray(np.clip(np.ravel(policy(observation)) + jitter, low, high))
+        return np.asarray(np.clip(np.ravel(policy(step.observation)) + jitter, low, high))
 
-    def discrete(observation: Floats) -> Array:
+    def discrete(step: Step) -> Array:
+        allowed = spaces.allowed(step.observation, step.mask)
         if policy is None or random.random() < noise:
-            allowed = np.flatnonzero(observation[mask]) if mask else np.arange(action.size)
-            return random.choice(allowed, 1)
-        return np.ravel(policy(observation)) - action.start
+            return random.choice(np.flatnonzero(allowed), 1)
+        return np.ravel(policy(step.observation, allowed)) - action.start
 
     return continuous if action.kind == "continuous" else discrete
 
 
 def _episode(
-    pool: EnvPool, seed: int, choose: Callable[[Floats], Array], spaces: Spaces
+    pool: EnvPool, seed: int, choose: Callable[[Step], Array], spaces: Spaces
 ) -> list[Array]:
     """Its packed rows, or none if the environment failed on the way."""
     rows: list[Array] = []
     step = pool.reset({0: seed}).get(0)
+    masked = spaces.action.kind == "discrete" and step is not None and step.mask is not None
     while step and not step.done:
         if len(rows) >= LONGEST_EPISODE and pool.settings.max_episode_steps is None:
             raise InputError(
                 f"An episode of {pool.settings.label} has not ended after {LONGEST_EPISODE:,} "
                 "steps. Set `env.max_episode_steps`."
             )
-        seen, action = step.observation, choose(step.observation).astype(np.float32)
+        before, action = step, choose(step).astype(np.float32)
         if step := pool.step({0: spaces.action.for_env(action[None])[0]}).get(0):
             outcome = [step.reward, step.terminated, step.done]
-            rows.append(np.concatenate([seen, step.observation, action, outcome]))
+            masks = [spaces.allowed(s.observation, s.mask) for s in (before, step) if masked]
+            masks = [mask if mask.any() else 1 + mask for mask in masks]  # as a dataset has them
+            rows.append(
+                np.concatenate([before.observation, step.observation, action, outcome, *masks])
+            )
     return rows if step else []

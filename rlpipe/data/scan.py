@@ -6,7 +6,8 @@ import numpy as np
 
 from rlpipe.data.log import Log
 from rlpipe.data.part import Array, Flags
-from rlpipe.data.task import Task, mask_entries
+from rlpipe.data.task import Task
+from rlpipe.spaces import mask_entries
 
 NOT_FINITE = "a value is missing or not finite"
 

@@ -16,7 +16,7 @@ from rlpipe.data.log import Log
 from rlpipe.data.part import Array
 from rlpipe.envs.make import EnvFacts, describe_env, make_env
 from rlpipe.errors import InputError
-from rlpipe.spaces import ActionSpec, ObservationSpec
+from rlpipe.spaces import ActionSpec, ObservationSpec, mask_entries
 
 # Gymnasium's tasks whose `step` never reports a termination.
 NEVER_TERMINATE = {"Pendulum", "HalfCheetah", "Swimmer", "Reacher", "Pusher", "HumanoidStandup"}
@@ -35,16 +35,6 @@ class Task:
     masked: bool
     observation_range: Array
     """The lowest and the highest observation that the environment declares."""
-
-
-def mask_entries(observation: ObservationSpec, action: ActionSpec) -> slice | None:
-    """Where the observation holds the allowed choices."""
-    start = 0
-    for part in observation.parts:
-        if part.path == ("action_mask",) and action.kind == "discrete":
-            return slice(start, start + part.size) if part.size == action.size else None
-        start += part.size
-    return None
 
 
 def agree_on_task(

@@ -98,6 +98,8 @@ def _settled_logs(run: Run) -> IngestResult | None:
 
 def _is_due(run: Run, memory: Memory, terms: str, logs: IngestResult) -> tuple[bool, str]:
     last, least = memory.finished, run.settings.retrain.min_new_transitions
+    if last is None and run.settings.data is None:
+        return True, "Nothing has been learned yet."
     if last and last.terms != terms:
         return True, "The settings changed since the last run."
     new = new_transitions(logs.artifact, run.store.get(last.logs) if last else None)

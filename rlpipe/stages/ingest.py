@@ -14,6 +14,7 @@ from rlpipe.data.settling import still_being_written
 from rlpipe.data.sources import Source, find_sources, within_days
 from rlpipe.envs.identity import env_identity
 from rlpipe.stages.base import ArtifactResult, Run
+from rlpipe.stages.no_log import NoLog
 from rlpipe.store.artifact import Artifact, Recipe
 from rlpipe.store.documents import digest_of
 from rlpipe.store.store import Workspace
@@ -33,8 +34,8 @@ class IngestResult(ArtifactResult, LogSummary):
 
 class _Inputs:
     def __init__(self, run: Run, sources: list[Source], experience: Sequence[Path]) -> None:
-        self.run = run
-        self.logs = within_days(sources, run.settings.data.window.days)
+        self.run, self.data = run, run.settings.log
+        self.logs = within_days(sources, run.settings.log.window.days)
         self.experience = [
             Source(folder, f"online experience {number}", named=True)
             for number, folder in enumerate(experience, 1)
@@ -42,7 +43,7 @@ class _Inputs:
         self.contents = {each.path: content_of(each) for each in self.logs + self.experience}
 
     def recipe(self) -> Recipe:
-        data, env = self.run.settings.data, self.run.settings.env
+        data, env = self.data, self.run.settings.env
         roles = {"logs": self.logs, "experience": self.experience}
         return Recipe(
             "ingest",
@@ -58,7 +59,7 @@ class _Inputs:
         from rlpipe.data.convert import convert
         from rlpipe.data.decode import read_logs
 
-        data, progress = self.run.settings.data, self.run.progress
+        data, progress = self.data, self.run.progress
         # One named file can only change as a whole, so a decoded copy would never be used again.
         may_grow = len(self.logs) > 1 or not self.logs[0].named
         remembered = {each.path: self.contents[each.path] for each in self.logs if may_grow}
@@ -76,10 +77,12 @@ class _Inputs:
 
 
 def _sources(run: Run) -> list[Source]:
-    return find_sources(run.settings.data, Path(run.store.location))
+    return find_sources(run.settings.log, Path(run.store.location))
 
 
 def recipe(run: Run, *, experience: Sequence[Path] = ()) -> Recipe:
+    if run.settings.data is None:
+        return NoLog(run.settings.env).recipe()
     return _Inputs(run, _sources(run), experience).recipe()
 
 
@@ -88,9 +91,15 @@ def ingest(
 ) -> IngestResult:
     """`experience` names dataset folders that join the log whatever the window is."""
     started = time.monotonic()
-    sources = _sources(run)
-    left = still_being_written(sources, run.settings.data.settle_seconds) if settled_only else []
-    artifact, reused = _build(run, sources, experience, left if settled_only else None)
+    left: list[Source] = []
+    if run.settings.data is None:
+        nothing = NoLog(run.settings.env)
+        artifact, reused = run.store.build(nothing.recipe(), nothing.make)
+    else:
+        sources = _sources(run)
+        if settled_only:
+            left = still_being_written(sources, run.settings.data.settle_seconds)
+        artifact, reused = _build(run, sources, experience, left if settled_only else None)
     labels = [source.label for source in left]
     if labels:
         logger.info("Left for later, as they are still being written: %s.", some(labels))

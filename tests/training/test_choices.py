@@ -4,6 +4,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from support.cli import rlpipe as command
 from support.toy import doors_pipeline
 from support.training import Toy
 
@@ -71,3 +72,10 @@ def test_fqe_values_a_discrete_policy_under_the_logs_masks(tmp_path):
     # 1.25 a step. A policy that ignored the masks would be valued at 2 a step.
     assert scores.method == "fqe"
     assert scores.scores["pretrained"].mean == pytest.approx(1.25 / (1 - 0.5), abs=0.3)
+
+
+def test_recording_honours_and_keeps_the_masks(tmp_path):
+    out = tmp_path / "recorded.csv"
+    assert command("record", doors_pipeline(tmp_path), "--out", out, "--episodes", 5).status == 0
+    log = Toy(tmp_path, pipeline=doors_pipeline, data={"path": out.name}).dataset
+    assert 0 < log.table[:, log.layout.mask][:, 3].mean() < 1
