@@ -19,32 +19,37 @@ from rlpipe.envs.play import play
 
 WORK = Path(__file__).parent / "work" / "algorithms"
 BARS = {"Pendulum-v1": -200, "CartPole-v1": 475}
-OFF = {"learning_rate": 1e-3, "random_frames": 1000, "learning_starts": 1000}
-ON = {"learning_rate": 1e-3, "envs": 8, "eval_interval": 8192}
-PPO = {**ON, "algorithm": "ppo", "frames": 100_000}
+OFF = {
+    "learning_rate": 1e-3,
+    "batch_size": 128,
+    "envs": 4,
+    "random_frames": 1000,
+    "learning_starts": 1000,
+    "eval_interval": 1000,
+}
+CHOICES = {**OFF, "frames": 50_000, "updates_per_frame": 0.5, "target_rate": 0.02}
+SAC = {"algorithm": "sac", "critic_warmup": 0, "average_rate": 0.02}
+ON = {"learning_rate": 3e-3, "envs": 8, "eval_interval": 8192, "frames": 500_000}
+PPO = {**ON, "algorithm": "ppo", "frames": 100_000, "eval_interval": 4096}
 # name: the environment, gamma, the `finetune` section
 FINETUNERS = {
-    "sac-pendulum": ("Pendulum-v1", 0.98, {**OFF, "algorithm": "sac"}),
-    "td3-pendulum": ("Pendulum-v1", 0.98, {**OFF, "algorithm": "td3"}),
-    "ddpg-pendulum": ("Pendulum-v1", 0.98, {**OFF, "algorithm": "ddpg"}),
-    "iql-pendulum": ("Pendulum-v1", 0.98, {**OFF, "algorithm": "iql"}),
-    "cql-cartpole": ("CartPole-v1", 0.99, {**OFF, "algorithm": "cql", "frames": 50_000}),
-    "sac-cartpole": ("CartPole-v1", 0.99, {**OFF, "algorithm": "sac", "frames": 50_000}),
-    "dqn-cartpole": ("CartPole-v1", 0.99, {**OFF, "algorithm": "dqn", "frames": 50_000}),
-    "ppo-pendulum": ("Pendulum-v1", 0.9, {**PPO, "batch_size": 64}),
     "ppo-cartpole": ("CartPole-v1", 0.98, PPO),
+    "a2c-cartpole": ("CartPole-v1", 0.98, {**ON, "algorithm": "a2c"}),
+    "reinforce-cartpole": ("CartPole-v1", 0.98, {**ON, "algorithm": "reinforce"}),
+    "td3-pendulum": ("Pendulum-v1", 0.98, {**OFF, "algorithm": "td3", "critic_warmup": 0}),
+    "ddpg-pendulum": ("Pendulum-v1", 0.98, {**OFF, "algorithm": "ddpg", "critic_warmup": 0}),
+    "dqn-cartpole": ("CartPole-v1", 0.99, {**CHOICES, "algorithm": "dqn"}),
+    "sac-pendulum": ("Pendulum-v1", 0.98, {**OFF, **SAC}),
+    "sac-cartpole": ("CartPole-v1", 0.99, {**CHOICES, **SAC}),
+    "ppo-pendulum": ("Pendulum-v1", 0.9, PPO),
     "ppo-ewma-cartpole": ("CartPole-v1", 0.98, {**PPO, "proximal_rate": 0.1}),
-    "a2c-cartpole": ("CartPole-v1", 0.99, {**ON, "algorithm": "a2c", "frames": 500_000}),
-    "reinforce-cartpole": (
-        "CartPole-v1",
-        0.99,
-        {**ON, "algorithm": "reinforce", "frames": 500_000},
-    ),
+    "iql-cartpole": ("CartPole-v1", 0.99, {**CHOICES, "algorithm": "iql"}),
+    "cql-cartpole": ("CartPole-v1", 0.99, {**CHOICES, "algorithm": "cql"}),
 }
 # name: the environment, the log, pretraining's updates, fine-tuning's frames
 PIPELINES = {
     "pipeline-cartpole": ("CartPole-v1", "d3rlpy/cartpole_random_v1.1.0.h5", 10_000, 20_000),
-    "pipeline-acrobot": ("Acrobot-v1", "coach/acrobot_dataset.csv", 10_000, 20_000),
+    "pipeline-acrobot": ("Acrobot-v1", "coach/acrobot_dataset.csv", 5_000, 16_000),
 }
 
 
@@ -87,7 +92,8 @@ def finetuner(name: str, seed: int) -> str:
 def pipeline(name: str, seed: int, logs: Path) -> str:
     task, log, steps, frames = PIPELINES[name]
     sections = {"pretrain": {"steps": steps}, "finetune": {"frames": frames}}
-    data = {"path": str(logs.absolute() / log)}
+    # The Acrobot log has no flag for a true end.
+    data = {"path": str(logs.absolute() / log), "ends": "short" if "acrobot" in log else "auto"}
     result = rlpipe.run(pipeline_file(name, seed, env=task, data=data, **sections))
     scores = ", ".join(f"{key} {each.mean:.1f}" for key, each in result.validate.scores.items())
     curves = [[round(p) for _, p in stage.curve] for stage in (result.pretrain, result.finetune)]

@@ -35,7 +35,6 @@ For completion and checks in an editor that uses the YAML language server, copy
 """
 # What the validators of these names accept besides the field's own type.
 SHORTHANDS: dict[str, list[dict[str, Any]]] = {
-    "_from_name": [{"type": "string"}],
     "_in_seconds": [{"type": "string", "title": "duration"}],
     "_as_names": [{"type": "string"}, {"type": "integer"}, {"type": "array"}],
 }
@@ -59,14 +58,11 @@ class _Schema(GenerateJsonSchema):
 
     def function_before_schema(self, schema: Any) -> Any:
         made = super().function_before_schema(schema)
-        others = SHORTHANDS.get(schema["function"]["function"].__name__)
+        name = schema["function"]["function"].__name__
+        if name == "_from_name":
+            return made | {"type": ["object", "string"]}
+        others = SHORTHANDS.get(name)
         return {"anyOf": [made, *others]} if others else made
-
-    def model_schema(self, schema: Any) -> Any:
-        made = super().model_schema(schema)
-        if hasattr(schema["cls"], "_from_name"):
-            made["type"] = ["object", "string"]
-        return made
 
     def tagged_union_schema(self, schema: Any) -> Any:
         """`algorithm` may be left to the default or the recipe, so several members may fit."""
@@ -126,8 +122,7 @@ class _Page:
         return "\n".join(parts)
 
     def _rows(self, model: Model) -> dict[str, str]:
-        schema = self._schemas[model.__name__]
-        properties = schema.get("properties") or schema["anyOf"][0]["properties"]
+        properties = self._schemas[model.__name__]["properties"]
         rows = {}
         for name, field in model.model_fields.items():
             key, inner = field.alias or name, _sections_in(field.annotation)

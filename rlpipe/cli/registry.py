@@ -95,15 +95,20 @@ def export(
     overrides: Overrides = (),
     json: Json = False,
 ) -> Reply:
-    chosen = _open(pipeline, overrides).version(version)
+    run = open_run(pipeline, overrides)
+
+    from rlpipe.stages.promote import registry_of
+
+    chosen = registry_of(run).version(version)
     out = out.expanduser().absolute()
     if out.is_dir():
         raise InputError(f"{out} is a folder. Give --out a file, such as {out / 'policy.onnx'}.")
 
+    from rlpipe.envs.code import network_factory
     from rlpipe.policy.export import to_onnx
     from rlpipe.store.disk import write_whole
 
-    content = to_onnx(chosen.policy)
+    content = to_onnx(chosen.policy, network_factory(run.settings.network))
     try:
         write_whole(out, content)
     except OSError as error:

@@ -3,10 +3,13 @@
 import logging
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from pydantic import Field
 
+from rlpipe.config.network import NetworkSettings
+from rlpipe.envs.code import network_factory
 from rlpipe.stages.base import Run, StageResult
 from rlpipe.stages.validate import Trial, ValidationResult, task_of, validate_against
 from rlpipe.store.documents import DamagedError
@@ -77,13 +80,14 @@ def promote(run: Run, validation: ValidationResult, approve: bool = False) -> Pr
 
 def registry_of(run: Run) -> Registry:
     """The pipeline's registry, which exports each champion if the pipeline asks."""
-    return Registry(run.store, run.settings.name, _export if run.settings.export.onnx else None)
+    export = partial(_export, run.settings.network) if run.settings.export.onnx else None
+    return Registry(run.store, run.settings.name, export)
 
 
-def _export(policy: Path) -> bytes:
+def _export(network: NetworkSettings, policy: Path) -> bytes:
     from rlpipe.policy.export import to_onnx
 
-    return to_onnx(policy)
+    return to_onnx(policy, network_factory(network))
 
 
 def _verdict(trial: Trial, validation: ValidationResult) -> Verdict:

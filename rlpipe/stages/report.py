@@ -29,7 +29,7 @@ def write_report(
 ) -> Path:
     """The report as a file on this machine. The same run and verdict get the same file."""
     trained, validation = [each for each in (pretrain, finetune) if each], promotion.validation
-    settings = redact(run.settings.as_json("store", "runtime", "retrain", "sweep"))
+    settings = redact(run.settings.as_json("store", "runtime", "loggers", "retrain", "sweep"))
     artifacts = [each.artifact.manifest for each in (ingest, *trained, validation)]
     lineage = [(manifest.stage, manifest.reference) for manifest in artifacts]
     lineage += [(f"{name} sha256", each.content) for name, each in validation.candidates.items()]
@@ -109,4 +109,5 @@ def _drift(run: Run, validation: ValidationResult) -> Drift | None:
     reference = registry_of(run).read().version(validation.champion_version).dataset
     if reference == validation.dataset.reference or not (earlier := run.store.get(reference)):
         return None
-    return measure_drift(Dataset(validation.dataset.path), Dataset(earlier.path))
+    logs = Dataset(validation.dataset.path), Dataset(earlier.path)
+    return measure_drift(*logs) if all(len(log.table) for log in logs) else None

@@ -218,7 +218,12 @@ def _evaluator(trial: Trial) -> Evaluator:
 
         return Estimates(Dataset(trial.dataset.path), settings, source)
     return Rollouts(
-        settings.env, validation.scenarios, validation.episodes, validation.info, source
+        settings.env,
+        validation.scenarios,
+        validation.episodes,
+        validation.info,
+        source,
+        settings.network,
     )
 
 

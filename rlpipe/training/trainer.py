@@ -125,7 +125,6 @@ class Trainer(torchrl.trainers.Trainer):  # type: ignore[misc]
     def _log(self, log_pbar: bool = False, **values: Any) -> None:
         # The base class would keep every value for ever.
         for name, value in values.items():
-            self._log_dict[name] = [value]  # where TorchRL's `EarlyStopping` looks
             self.metrics.add(name, float(value))
 
     def state_dict(self) -> dict[str, Any]:

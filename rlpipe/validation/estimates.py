@@ -13,6 +13,7 @@ from torch import Tensor
 from rlpipe.config.network import NetworkSettings
 from rlpipe.config.pipeline import PipelineSettings
 from rlpipe.data.dataset import Dataset
+from rlpipe.envs.code import network_factory
 from rlpipe.envs.play import Acts
 from rlpipe.policy.header import Header, Scaling
 from rlpipe.policy.policy import load_policy
@@ -47,15 +48,13 @@ class _Inputs(Scaler):
             )
         )
         self._spec = log.spaces.action
+        self._masked = log.layout.mask is not None
 
-    def action(self, raw: Tensor) -> Tensor:
-        if self._spec.kind == "discrete":
-            return torch.nn.functional.one_hot(raw[:, 0].long(), self._spec.size).float()
-        return super().action(raw)
-
-    def act(self, policy: Acts, observation: Tensor) -> Tensor:
-        actions = policy((observation * self.std + self.mean).numpy())
-        columns = torch.tensor(actions, dtype=torch.float32).reshape(len(observation), -1)
+    def act(self, policy: Acts, state: Tensor) -> Tensor:
+        raw, mask = state.tensor_split([len(self.mean)], dim=1)
+        observation = (raw * self.std + self.mean).numpy()
+        actions = policy(observation, mask.numpy()) if self._masked else policy(observation)
+        columns = torch.tensor(actions, dtype=torch.float32).reshape(len(state), -1)
         return self.action(columns - self._spec.start)
 
 
@@ -67,6 +66,7 @@ class Estimates:
 
     def __init__(self, log: Dataset, settings: PipelineSettings, source: str) -> None:
         self._log, self._source = log, source
+        self._factory = network_factory(settings.network)
         self._gamma, self._settings = settings.gamma, settings.validation.fqe
         held_out = log.held_out(settings.validation.holdout)
         self._holdout = settings.validation.holdout if 0 < held_out.mean() < 1 else 0.0
@@ -91,7 +91,7 @@ class Estimates:
     def score(
         self, policy: Path, purpose: Purpose, scenario: str | None, progress: Progress
     ) -> Sample:
-        return self.estimate(load_policy(policy), purpose, progress)
+        return self.estimate(load_policy(policy, factory=self._factory), purpose, progress)
 
     def estimate(self, policy: Acts, purpose: Purpose, progress: Progress) -> Sample:
         log, steps, seed = self._log, self._settings.steps, derive_seed(self._source, purpose)
@@ -141,7 +141,8 @@ class Estimates:
         """Observations and actions, as the critics see them."""
         table, layout = torch.tensor(rows), self._log.layout
         observations, actions = table[:, layout.observation], table[:, layout.action]
-        return self._inputs.observation(observations), self._inputs.action(actions)
+        mask = layout.mask and table[:, layout.mask]
+        return self._inputs.observation(observations, mask), self._inputs.action(actions)
 
     def _strays(self, policy: Acts, random: np.random.Generator) -> dict[str, float]:
         """The distance from an action to the nearest that was logged in similar states."""

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rlpipe.config.env import EnvSettings
+from rlpipe.config.network import NetworkSettings
 from rlpipe.config.validation import ScenarioSettings
+from rlpipe.envs.code import network_factory
 from rlpipe.errors import EnvError, InputError
 from rlpipe.progress import Progress
 from rlpipe.seeds import derive_seed
@@ -44,6 +46,7 @@ class Rollouts:
     info: Mapping[str, str]
     source: str
     """What the reset seeds derive from."""
+    network: NetworkSettings | None = None
     method: Method = "rollout"
 
     @property
@@ -65,7 +68,7 @@ class Rollouts:
             progress("validate", next(finished), self.episodes)
 
         played = play(
-            load_policy(policy),
+            load_policy(policy, factory=self.network and network_factory(self.network)),
             self.env if scenario is None else variant_of(self.env, self.variants[scenario]),
             reset_seeds(self.source, purpose, self.episodes),
             info_keys=list(self.info),

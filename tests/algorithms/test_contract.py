@@ -20,13 +20,14 @@ CASES = [
     for section in schema.sections_among(schema.types_at(PipelineSettings, (stage,)))
     for kind in section.actions
 ]
-ON_POLICY = {"frames": 600, "rollout": 20, "envs": 4, "learning_rate": 1e-2}
+ON_POLICY = {"frames": 1200, "rollout": 24, "envs": 8, "learning_rate": 3e-2}
 BUDGETS = {
-    "cql": {"samples": 2},
+    "iql": {"beta": 20},
+    "cql": {"samples": 2, "penalty": 0.3},
     "td3_bc": {"value_weight": 25},
     "td3": {"critic_warmup": 10},
     "ddpg": {"critic_warmup": 10},
-    "ppo": {**ON_POLICY, "rollout": 60, "epochs": 3, "proximal_rate": 0.2},
+    "ppo": {**ON_POLICY, "rollout": 120, "epochs": 2, "proximal_rate": 0.2},
     "a2c": ON_POLICY,
     "reinforce": ON_POLICY,
 }
@@ -35,10 +36,12 @@ BUDGETS = {
 @pytest.mark.parametrize(("stage", "algorithm", "kind"), CASES)
 def test_contract(tmp_path, stage, algorithm, kind):
     pipeline, bar = TASKS[kind]
-    section = {"algorithm": algorithm, "eval_interval": 0, "learning_rate": 5e-3}
+    section = {"algorithm": algorithm, "eval_interval": 0, "learning_rate": 1e-2}
     section |= {"frames": 200} if stage == "finetune" else {}
+    if (stage, algorithm) == ("finetune", "iql"):  # or it begins by cloning its first few frames
+        section |= {"frames": 400, "learning_starts": 100}
     sections = {"pretrain": None, stage: section | BUDGETS.get(algorithm, {})}
-    sections["env"] = {"subprocesses": False}
+    sections |= {"env": {"subprocesses": False}, "gamma": 0.5}
     if (algorithm, kind) == ("bc", "continuous"):  # a clone is only as good as its log
         pipeline = expert_pipeline
 

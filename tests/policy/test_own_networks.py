@@ -24,8 +24,14 @@ NETWORK = {"factory": "own_code:network"}
     ],
 )
 def test_they_are_trained_validated_and_exported(tmp_path, pipeline, finetune, bar):
+    pretrain = {"beta": 20, "learning_rate": 1e-2, "steps": 300, "eval_interval": 0}
     file = pipeline(
-        own_code.install(tmp_path), network=NETWORK, finetune=finetune, export={"onnx": True}
+        own_code.install(tmp_path),
+        network=NETWORK,
+        gamma=0.5,
+        pretrain=pretrain,
+        finetune=finetune,
+        export={"onnx": True},
     )
     result = rlpipe.run(file)
     assert result.validate.scores["finetuned"].mean > bar

@@ -165,6 +165,7 @@ def doors_pipeline(folder, masks="info", **sections):
             action = best if random.random() < 0.4 else int(random.integers(1, 4 + env.open))
             reward = env.step(action)[1]
             observation = mask + sign if masks == "observation" else sign + mask
+            action -= sections.get("env", {}) is None  # only the environment counts from 1
             rows.append([episode, *observation, action, reward, 0, int(step == STEPS - 1)])
     seen = [f"obs_{index}" for index in range(6)]
     if masks == "info":

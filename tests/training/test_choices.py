@@ -16,7 +16,8 @@ from rlpipe.policy.export import to_onnx
 
 def test_a_mask_inside_the_observation_needs_no_second_input(tmp_path):
     finetune = {"random_frames": 30}
-    result = rlpipe.run(doors_pipeline(tmp_path, "observation", finetune=finetune))
+    sections = {"pretrain": {"algorithm": "cql"}, "finetune": finetune}
+    result = rlpipe.run(doors_pipeline(tmp_path, "observation", **sections))
     assert result.validate.scores["finetuned"].mean > 10
     policy = rlpipe.load_policy(result.finetune.policy)
     session = onnxruntime.InferenceSession(to_onnx(result.finetune.policy))
