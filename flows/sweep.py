@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 
 from prefect import flow
+from prefect.client.schemas.objects import State
 from prefect.context import FlowRunContext
 from prefect.exceptions import Pause
-from prefect.states import Scheduled, State
+from prefect.states import Scheduled
 
 from rlpipe.errors import RlpipeError
 from rlpipe.operations.members import Member, members_of, sweep_overrides

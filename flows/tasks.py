@@ -5,11 +5,14 @@ import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+from uuid import UUID
 
-from prefect import Task, get_run_logger
+from prefect import Task, get_client, get_run_logger
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
-from prefect.exceptions import MissingContextError
+from prefect.exceptions import Abort, MissingContextError
+from prefect.runtime import flow_run
+from prefect.states import Cancelled
 
 from rlpipe.config.load import load_pipeline
 from rlpipe.config.pipeline import PipelineSettings
@@ -32,13 +35,7 @@ class AsTasks:
 
     def __call__(self, name: str, work: Callable[[], Result]) -> Result:
         def stage() -> Result:
-            try:
-                return work()
-            except StoppedError:
-                # Training took the signal to save a checkpoint. Now Prefect may have it.
-                if callable(signal.getsignal(signal.SIGTERM)):
-                    signal.raise_signal(signal.SIGTERM)
-                raise
+            return work()
 
         delays = waits(self._settings)
         task = Task(
@@ -83,6 +80,21 @@ def flow_run_of(pipeline: str | None, overrides: Sequence[str] | None) -> Iterat
             settings = load_pipeline(*resolve(pipeline, overrides))
             name = settings.name
             yield run_of(settings, ProgressLines(logging.getLogger("rlpipe").info))
+        except StoppedError:
+            _pass_the_signal_on()
+            raise
         except Exception as error:
             announce_failure(name, error)
             raise
+
+
+def _pass_the_signal_on() -> None:
+    """Training took the signal to save a checkpoint, so Prefect has not heard why the run ends."""
+    with get_client(sync_client=True) as client:
+        this = client.read_flow_run(UUID(flow_run.id))
+        if this.state and (this.state.is_cancelling() or this.state.is_cancelled()):
+            cancelled: State[None] = Cancelled(message="It stopped after saving a checkpoint.")
+            client.set_flow_run_state(this.id, cancelled)
+            raise Abort("The run was cancelled.")
+    if callable(signal.getsignal(signal.SIGTERM)):
+        signal.raise_signal(signal.SIGTERM)

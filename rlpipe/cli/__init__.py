@@ -1,5 +1,6 @@
 """The command line: arguments in, text out."""
 
+import gc
 import os
 import sys
 
@@ -12,10 +13,15 @@ def main() -> int:
     os.dup2(2, 1)
     sys.stdout = sys.stderr
 
+    gc.set_threshold(20_000)  # Imports make many lasting objects and little garbage.
+
     from rlpipe.cli.app import execute
 
     try:
         with out:
-            return execute(sys.argv[1:], out)
+            status = execute(sys.argv[1:], out)
     except BrokenPipeError:  # As under `| head`.
         return 1
+    if status == 2:
+        gc.freeze()  # The collection at exit would be a tenth of a refusal's time.
+    return status

@@ -82,7 +82,7 @@ def execute(arguments: Sequence[str], out: TextIO) -> int:
 
 def _call(arguments: Sequence[str], out: TextIO) -> Reply:
     command, bound, _ = build_app().parse_args(
-        arguments, console=terminal.console_on(out), print_error=False, exit_on_error=False
+        arguments, console=terminal.console_on(out, 100), print_error=False, exit_on_error=False
     )
     answer = command(*bound.args, **bound.kwargs)
     return answer if isinstance(answer, Reply) else Reply()

@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_PIPE_WIDTH = 200
 
 
 def printable(text: str) -> str:
@@ -23,8 +22,8 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
-def console_on(file: TextIO) -> Console:
-    width = None if file.isatty() else _PIPE_WIDTH
+def console_on(file: TextIO, piped_width: int = 200) -> Console:
+    width = None if file.isatty() else piped_width
     return Console(file=file, markup=False, emoji=False, highlight=False, width=width)
 
 

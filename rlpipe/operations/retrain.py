@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlpipe.data.errors import NoLogsError
+from rlpipe.data.sources import find_sources
 from rlpipe.errors import StoppedError
 from rlpipe.operations.memory import (
     Lesson,
@@ -92,7 +93,9 @@ def _settled_logs(run: Run) -> IngestResult | None:
     try:
         return ingest(run, settled_only=True)
     except NoLogsError as error:
-        logger.warning("%s", error)
+        # This raises if there is no log at all: a typo or a lost mount must not pass as quiet.
+        find_sources(run.settings.data, Path(run.store.location))
+        logger.info("%s", error)
         return None
 
 

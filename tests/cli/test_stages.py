@@ -71,9 +71,8 @@ def test_pretrain_takes_a_dataset_from_any_store_or_a_log(tmp_path, elsewhere):
 
 
 def test_approval_promotes_the_last_estimate_although_newer_logs_have_come(tmp_path):
-    validation = {"holdout": 0.3, "fqe": {"steps": 1500, "batch_size": 64, "hidden": [32, 32]}}
-    sections = {"env": None, "gamma": 0.3, "data": {"path": "*.hdf5"}, "validation": validation}
-    file = tiny_pipeline(tmp_path, **sections)
+    validation = {"holdout": 0.3, "fqe": {"steps": 1000}}
+    file = tiny_pipeline(tmp_path, env=None, data={"path": "*.hdf5"}, validation=validation)
     first = rlpipe("run", file, "--json").json
     assert (first["finetune"], first["validate"]["method"]) == (None, "fqe")
     assert first["promote"]["outcome"] == "awaiting_approval", first["promote"]["reason"]

@@ -126,6 +126,16 @@ def test_a_task_is_retried_after_a_passing_fault_and_missed_ticks_are_dropped(se
     assert server.ended(missed)["state_type"] == "CANCELLED"
 
 
+def test_a_cancelled_run_leaves_a_checkpoint(server, tmp_path):
+    endless = {"steps": 90_000, "eval_interval": 0}
+    file = tiny_pipeline(tmp_path, pretrain=endless, runtime={"checkpoint_seconds": 3600})
+    run = server.start("offline-to-online/default", {"parameters": {"pipeline": str(file)}})
+    eventually(lambda: "of 90,000" in server.log(run), "training to start")
+    server.call("POST", f"/flow_runs/{run['id']}/set_state", {"state": {"type": "CANCELLING"}})
+    assert server.ended(run)["state_type"] == "CANCELLED"
+    assert [path for path in tmp_path.glob("runs/_work/pretrain/*/states/*") if path.is_file()]
+
+
 def test_deploy_pins_one_pipeline_and_leaves_a_paused_schedule_paused(server, tmp_path):
     file, environment = tiny_pipeline(tmp_path, name="pinned"), server.environment(tmp_path)
     command = ["deploy", file, "--pool", "rlpipe", "--timezone", "Europe/Paris", "--json", "--cron"]

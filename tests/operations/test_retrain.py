@@ -103,10 +103,13 @@ def test_a_half_written_log_is_left_for_the_next_tick(file):
     assert tick(file)["ingest"]["episodes"] == 105
 
 
-def test_having_no_log_yet_is_said_and_is_no_failure(tmp_path):
-    outcome = rlpipe("retrain", pipeline(tmp_path), "--set", "data.path=later/*.csv", "--json")
-    assert not outcome.json["retrained"]
-    assert "later" in outcome.err
+def test_an_unfinished_first_log_is_waited_for_but_a_missing_one_is_an_error(tmp_path):
+    file, log = pipeline(tmp_path), tmp_path / "log.hdf5"
+    log.write_bytes(log.read_bytes()[:5000])
+    assert "no finished log" in tick(file)["reason"]
+    log.unlink()
+    outcome = rlpipe("retrain", file)
+    assert (outcome.status, "*.hdf5" in outcome.err) == (2, True)
 
 
 def faulty(folder, fault, **sections):
