@@ -111,7 +111,9 @@ class ActionSpec(BaseModel):
         if self.kind == "discrete":
             return actions[..., 0].astype(np.int64) + self.start
         cast = actions.astype(self.dtype)
-        inside = np.clip(cast, np.asarray(self.low, self.dtype), np.asarray(self.high, self.dtype))
+        inside: NDArray[Any] = np.clip(
+            cast, np.asarray(self.low, self.dtype), np.asarray(self.high, self.dtype)
+        )
         return inside if self.shape is None else inside.reshape(actions.shape[:-1] + self.shape)
 
     def __str__(self) -> str:

@@ -60,7 +60,7 @@ class CQLLoss(SoftActorLoss):
     def _best_of(self, state: Tensor, actions: Tensor) -> Tensor:
         """min_i max_j Q̄_i(s,a_j)"""
         values = self.target_values(state.repeat(len(actions), 1), actions.flatten(0, 1))
-        return values.unflatten(1, actions.shape[:2]).amax(1).amin(0)
+        return torch.unflatten(values, 1, actions.shape[:2]).amax(1).amin(0)
 
 
 class DiscreteCQLLoss(Loss):

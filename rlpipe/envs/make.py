@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, SupportsFloat
 
@@ -71,7 +72,7 @@ def _construct(settings: EnvSettings) -> Env:
 
 
 def describe_env(settings: EnvSettings) -> EnvFacts:
-    with make_env(settings) as env:
+    with closing(make_env(settings)) as env:
         limit = _step_limit(env)
         return EnvFacts(
             spaces_of(env.observation_space, env.action_space),

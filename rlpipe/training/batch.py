@@ -1,6 +1,6 @@
 """A batch of transitions, and how one is gathered from a packed table."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -25,7 +25,7 @@ class Batch(NamedTuple):
 
     def as_tensordict(self) -> TensorDictBase:
         """As the trainer's hooks see it: the same tensors under the same names."""
-        return TensorDict._new_unsafe(self._asdict(), self.reward.shape)
+        return TensorDict._new_unsafe(cast(Any, self._asdict()), self.reward.shape)
 
     @classmethod
     def of(cls, tensordict: TensorDictBase) -> "Batch":
@@ -43,7 +43,7 @@ class Experience(NamedTuple):
     value_target: Tensor
 
     def as_tensordict(self) -> TensorDictBase:
-        return TensorDict._new_unsafe(self._asdict(), self.action_log_prob.shape)
+        return TensorDict._new_unsafe(cast(Any, self._asdict()), self.action_log_prob.shape)
 
     @classmethod
     def of(cls, tensordict: TensorDictBase) -> "Experience":
@@ -66,6 +66,7 @@ class Gatherer:
         """An episode goes on `stride` rows further down, unless the table ends before that."""
         layout, scaler = self._layout, self._scaler
         first = final = table.index_select(0, rows)
+        power: Tensor | float
         if len(self._ahead) == 1:
             reward, power = first[:, layout.reward] * scaler.reward_scale, self._gamma
         else:

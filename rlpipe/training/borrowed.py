@@ -27,7 +27,7 @@ class StandIn(TensorDictModuleBase):
     def __init__(
         self, in_keys: list[str], out_keys: list[str], compute: Callable[..., list[Tensor]]
     ) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.in_keys, self.out_keys = list(in_keys), list(out_keys)
         self.marker = nn.Parameter(torch.ones(()))
         self._compute = compute

@@ -75,7 +75,10 @@ class ValidationReward(Hook):
         seeds = [training_reset_seed(self._seed, episode) for episode in range(settings.episodes)]
         with torch.random.fork_rng(devices=[]):  # an environment may draw from torch's stream
             played = play_in(self._pool, policy, seeds)
-        values = {"return": [p.total for p in played], "length": [p.length for p in played]}
+        values: dict[str, list[float]] = {
+            "return": [p.total for p in played],
+            "length": [p.length for p in played],
+        }
         for key in settings.info:
             values[key] = [episode.info[key] for episode in played if key in episode.info]
             if not values[key]:

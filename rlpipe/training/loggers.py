@@ -43,7 +43,7 @@ def _tensorboard(settings: TensorBoardSettings, label: Label) -> Writer:
 
     folder = _folder(settings) / label.pipeline / label.run
     # Points after the checkpoint that a stage resumes from are about to be written again.
-    writer: Any = SummaryWriter(str(folder), purge_step=label.first_step + 1, flush_secs=10)  # type: ignore[no-untyped-call]
+    writer: Any = SummaryWriter(str(folder), purge_step=label.first_step + 1, flush_secs=10)
 
     def write(points: Points) -> None:
         for step, name, value in points:

@@ -44,7 +44,7 @@ class Stepper(OptimizationStepper):  # type: ignore[misc]
             )
             for name, part in loss.parts.items()
         }
-        self._followers = [
+        self._followers: list[tuple[str, Any, Any, float]] = [
             (f.part, list(f.network.parameters()), loss.parts[f.part].parameters, f.rate)
             for f in loss.followers
         ]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -46,7 +46,7 @@ class Rollouts:
     info: Mapping[str, str]
     source: str
     """What the reset seeds derive from."""
-    network: NetworkSettings | None = None
+    network: NetworkSettings = field(default_factory=NetworkSettings)
     method: Method = "rollout"
 
     @property
@@ -68,7 +68,7 @@ class Rollouts:
             progress("validate", next(finished), self.episodes)
 
         played = play(
-            load_policy(policy, factory=self.network and network_factory(self.network)),
+            load_policy(policy, factory=network_factory(self.network)),
             self.env if scenario is None else variant_of(self.env, self.variants[scenario]),
             reset_seeds(self.source, purpose, self.episodes),
             info_keys=list(self.info),
