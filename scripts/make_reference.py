@@ -1,9 +1,11 @@
 """Write docs/pipeline-file.md and docs/pipeline.schema.json from the settings classes.
 
-Run `python scripts/make_reference.py` after changing a setting. A test holds both current.
+Run `python scripts/make_reference.py [FOLDER]` after changing a setting. A test holds both current.
 """
 
+# ruff: noqa: E402
 import json
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,11 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_jsonable_python
+
+from rlpipe.config.base import Settings
+
+# Before any section is defined. It is off otherwise, since it makes every start slower.
+Settings.model_config["use_attribute_docstrings"] = True
 
 from rlpipe.config.hooks import HookSettings
 from rlpipe.config.pipeline import PipelineSettings
@@ -183,14 +190,15 @@ def _table(heading: str, text: str | None, rows: list[str]) -> str:
     return "\n".join([*lines, "| key | type | default | meaning |", "|---|---|---|---|", *rows, ""])
 
 
-def documents() -> dict[Path, str]:
+def documents() -> dict[str, str]:
     schema = json_schema()
     return {
-        DOCS / "pipeline-file.md": _Page(schema).whole(),
-        DOCS / "pipeline.schema.json": json.dumps(schema, indent=1, ensure_ascii=False) + "\n",
+        "pipeline-file.md": _Page(schema).whole(),
+        "pipeline.schema.json": json.dumps(schema, indent=1, ensure_ascii=False) + "\n",
     }
 
 
 if __name__ == "__main__":
-    for path, content in documents().items():
-        path.write_text(content, "utf-8")
+    folder = Path(sys.argv[1]) if sys.argv[1:] else DOCS
+    for name, content in documents().items():
+        (folder / name).write_text(content, "utf-8")

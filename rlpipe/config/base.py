@@ -24,6 +24,11 @@ CodeName = Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")]
 Fraction = Annotated[Number, Field(ge=0, le=1)]
 
 
+def defaults() -> Any:
+    """A section that was left out. An instance would build a validator of its own at import."""
+    return Field(default={}, validate_default=True)
+
+
 def is_url(location: str) -> bool:
     return "://" in location
 
@@ -35,7 +40,6 @@ class Settings(BaseModel):
         extra="forbid",
         frozen=True,
         allow_inf_nan=False,
-        use_attribute_docstrings=True,
         serialize_by_alias=True,
         defer_build=True,
     )

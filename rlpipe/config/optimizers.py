@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import JsonValue
 
-from rlpipe.config.base import Positive, Settings
+from rlpipe.config.base import Positive, Settings, defaults
 
 Shape = Literal["constant", "linear", "cosine"]
 
@@ -32,11 +32,11 @@ class OptimizerSettings(Settings):
 class Optimizers(Settings):
     """An optimizer for each part. Parts that the algorithm lacks are ignored."""
 
-    actor: OptimizerSettings = OptimizerSettings()
+    actor: OptimizerSettings = defaults()
     """For the policy."""
-    critics: OptimizerSettings = OptimizerSettings()
+    critics: OptimizerSettings = defaults()
     """For the Q networks."""
-    value: OptimizerSettings = OptimizerSettings()
+    value: OptimizerSettings = defaults()
     """For the value function of IQL, BC and the on-policy learners."""
-    temperature: OptimizerSettings = OptimizerSettings()
+    temperature: OptimizerSettings = defaults()
     """For the entropy bonus's weight in SAC and CQL."""

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from rlpipe.config.algorithms import FinetuneSAC, FinetuneSettings, PretrainIQL, PretrainSettings
-from rlpipe.config.base import Count, Number, Settings
+from rlpipe.config.algorithms import FinetuneSettings, PretrainSettings
+from rlpipe.config.base import Count, Number, Settings, defaults
 from rlpipe.config.data import DataSettings
 from rlpipe.config.env import EnvSettings
 from rlpipe.config.hooks import ValidationRewardSettings
@@ -37,18 +37,18 @@ class PipelineSettings(Settings):
     """Required, unless `pretrain` is null."""
     recipe: RecipeName = "guarded"
     """A named set of training settings. What the file itself says is laid over them."""
-    network: NetworkSettings = NetworkSettings()
-    pretrain: PretrainSettings | None = PretrainIQL()
+    network: NetworkSettings = defaults()
+    pretrain: PretrainSettings | None = defaults()
     """`null` trains online from nothing."""
-    finetune: FinetuneSettings | None = FinetuneSAC()
+    finetune: FinetuneSettings | None = defaults()
     """`null` skips the stage."""
-    validation: ValidationSettings = ValidationSettings()
-    gate: GateSettings = GateSettings()
-    export: ExportSettings = ExportSettings()
-    loggers: LoggerSettings = LoggerSettings()
-    runtime: RuntimeSettings = RuntimeSettings()
-    retrain: RetrainSettings = RetrainSettings()
-    sweep: SweepSettings = SweepSettings()
+    validation: ValidationSettings = defaults()
+    gate: GateSettings = defaults()
+    export: ExportSettings = defaults()
+    loggers: LoggerSettings = defaults()
+    runtime: RuntimeSettings = defaults()
+    retrain: RetrainSettings = defaults()
+    sweep: SweepSettings = defaults()
 
     @model_validator(mode="before")
     @classmethod

@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from rlpipe.config.base import Count, Fraction, Number, Positive, PositiveCount, Settings
+from rlpipe.config.base import Count, Fraction, Number, Positive, PositiveCount, Settings, defaults
 from rlpipe.config.hooks import HookSettings
 from rlpipe.config.optimizers import Optimizers, Shape
 
@@ -24,7 +24,7 @@ class StageSettings(Settings):
     """Transitions in one update."""
     learning_rate: Positive = 3e-4
     """For every part that has no rate of its own under `optimizers`."""
-    optimizers: Optimizers = Optimizers()
+    optimizers: Optimizers = defaults()
     """An optimizer, schedule and clipping for each part."""
     eval_interval: Count = 2_000
     """Updates (pretrain) or frames (finetune) between the curve's points. 0 turns it off."""

@@ -1,7 +1,8 @@
 """The reference page and the JSON Schema say what the settings classes say."""
 
 import json
-import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import jsonschema
@@ -15,9 +16,11 @@ ROOT = Path(__file__).resolve().parents[2]
 BASE = {"name": "a", "env": "Pendulum-v1", "data": {"path": "log.csv"}}
 
 
-def test_both_are_current():
-    for path, content in runpy.run_path(ROOT / "scripts/make_reference.py")["documents"]().items():
-        assert path.read_text("utf-8") == content, "Run `python scripts/make_reference.py`."
+def test_both_are_current(tmp_path):
+    subprocess.run([sys.executable, ROOT / "scripts/make_reference.py", tmp_path], check=True)
+    for name in ("pipeline-file.md", "pipeline.schema.json"):
+        kept, fresh = ((folder / name).read_bytes() for folder in (ROOT / "docs", tmp_path))
+        assert kept == fresh, "Run `python scripts/make_reference.py`."
 
 
 def test_every_key_is_explained():
