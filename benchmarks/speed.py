@@ -28,13 +28,14 @@ from rlpipe.training.trainer import Trainer
 
 PEERS = Path(__file__).resolve().parents[2] / "shared" / "bench" / "peers.py"
 BATCH = 256
-# Like the peers: every update trains the actor, and collecting frames is not what is timed.
+# Like the peers: 1-step, with the actor in every update. Frames are few, as the peers collect none.
 PLAIN_SAC = {
     "guard": None,
     "average_rate": None,
     "critic_warmup": 0,
     "actor_interval": 1,
     "entropy_backup": True,
+    "n_step": 1,
     "frames": 1_000,
     "updates_per_frame": 20,
 }

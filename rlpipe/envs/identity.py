@@ -39,7 +39,7 @@ def _plain(arguments: dict[str, Any]) -> dict[str, Any]:
 def source_digest(name: str, key: str, settings: Settings) -> str | None:
     """Of the module in `name`. `key` is where the pipeline file names it."""
     module = name.partition(":")[0]
-    look_beside_pipeline(settings)
+    look_beside_pipeline(module, settings)
     try:
         spec = importlib.util.find_spec(module)
     except (ImportError, ValueError):

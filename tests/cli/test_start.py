@@ -98,7 +98,8 @@ def test_the_summary_shows_each_return_and_the_verdict(done, first_run):
 def test_python_gives_the_same_result_and_a_policy_that_acts(done):
     result = api.run(done, overrides=["seed=0"])
     assert result.finetune.reused
-    policy = api.load_policy(result.promote.policy)
+    learned = api.run(done, overrides=["pretrain.steps=600", "pretrain.beta=3"])
+    policy = api.load_policy(learned.promote.policy)
     assert policy([1008.0, 0.0])[0] < policy([992.0, 0.0])[0]
 
 

@@ -94,16 +94,23 @@ def test_identity_follows_the_source_and_not_the_folder(tmp_path):
         name = f"sim_{tmp_path.name}"
         settings = env_in(tmp_path / folder, factory=f"{name}:make", **env)
         (tmp_path / folder / f"{name}.py").write_text(source)
-        try:
-            return env_identity(settings)
-        finally:
-            sys.path.remove(str(tmp_path / folder))
+        return env_identity(settings)
 
     first = identity("a", "make = 1")
     assert identity("moved", "make = 1", restarts=3) == first
     assert identity("edited", "make = 2") != first
     assert identity("a", "make = 1", version=2) != first
     assert identity("a", "make = 1", kwargs={"wind": 1}) != first
+
+
+def test_one_process_gets_each_pipelines_own_simulator_as_it_is_now(tmp_path):
+    def step_limit(folder, steps):
+        settings = env_in(tmp_path / folder, factory="own_sim:make")
+        source = f"import gymnasium\nmake = lambda: gymnasium.make('Pendulum-v1', {steps})"
+        (tmp_path / folder / "own_sim.py").write_text(source)
+        return describe_env(settings).max_episode_steps
+
+    assert [step_limit("a", 5), step_limit("b", 6), step_limit("b", 70)] == [5, 6, 70]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
