@@ -50,4 +50,7 @@ class IQLLoss(Loss):
 
 
 def make_trainer(job: Job[PretrainIQL | FinetuneIQL]) -> Trainer:
-    return assemble(job, IQLLoss(job, job.settings.expectile, job.settings.beta))
+    beta = job.settings.beta
+    if beta is None:  # The paper's 3 is for one-step advantages, and ours add up `n_step` rewards.
+        beta = 3.0 if job.agent.discrete else 1.0
+    return assemble(job, IQLLoss(job, job.settings.expectile, beta))

@@ -26,8 +26,8 @@ class IQLSettings(Settings):
 
     expectile: Annotated[Number, Field(gt=0, lt=1)] = 0.7
     """How optimistic V is about the logged actions: 0.5 is their mean, 1 their best."""
-    beta: NonNegative = 3.0
-    """How sharply the actor prefers actions with a high advantage. 0 clones them all."""
+    beta: NonNegative | None = None
+    """How sharply the actor prefers a high advantage. Unless given, 1, or 3 for choices."""
 
 
 class SoftActorSettings(Settings):

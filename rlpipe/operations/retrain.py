@@ -94,7 +94,7 @@ def _settled_logs(run: Run) -> IngestResult | None:
         return ingest(run, settled_only=True)
     except NoLogsError as error:
         # This raises if there is no log at all: a typo or a lost mount must not pass as quiet.
-        find_sources(run.settings.data, Path(run.store.location))
+        find_sources(run.settings.log, Path(run.store.location))
         logger.info("%s", error)
         return None
 

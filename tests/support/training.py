@@ -24,7 +24,12 @@ from rlpipe.training.handoff import continued_header, fresh_header
 
 class Toy:
     def __init__(self, folder, progress=None, pipeline=tiny_pipeline, **sections):
-        self.settings = load_pipeline(pipeline(folder, **sections))
+        file = pipeline(folder, **sections)
+        settings = load_pipeline(file)
+        # The toy's advantages are small, so IQL needs sharper weights than its default.
+        stages = {"pretrain": settings.pretrain, "finetune": settings.finetune}
+        sharper = [f"{name}.beta=3" for name, s in stages.items() if getattr(s, "beta", 0) is None]
+        self.settings = load_pipeline(file, sharper) if sharper else settings
         store = open_store(self.settings.resolve(self.settings.store))
         self.run = Run(self.settings, store, progress) if progress else Run(self.settings, store)
         self.artifact = ingest(self.run).artifact
