@@ -1,11 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
+BASE := .venv/.base
 INSTALLED := .venv/.installed
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 
 .PHONY: demo test check up pins
 
-demo: $(INSTALLED)
+demo: $(BASE)
 	$(BIN)/rlpipe run datasets/pendulum.yaml
 
 test: $(INSTALLED)
@@ -18,7 +19,7 @@ check: $(INSTALLED)
 	$(BIN)/lint-imports
 
 # A Prefect server on loopback, a worker and the deployments, until Ctrl-C.
-up: $(INSTALLED)
+up: $(BASE)
 	$(BIN)/python -m rlpipe.flows.up
 
 # Record what .venv holds as the versions that everyone gets.
@@ -26,9 +27,13 @@ pins:
 	$(PIP) freeze --exclude-editable | sed 's/+.*//' > constraints.txt
 
 # torch comes first and alone, so that a CPU build is kept where pip is set up to offer one.
-$(INSTALLED): pyproject.toml constraints.txt
+$(BASE): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rlpipe needs Python 3.11 or later: make PYTHON=python3.11")'
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(PIP) install --quiet -c constraints.txt torch
+	$(PIP) install --quiet -c constraints.txt -e .
+	touch $@
+
+$(INSTALLED): $(BASE)
 	$(PIP) install --quiet -c constraints.txt -e '.[dev]'
 	touch $@

@@ -19,7 +19,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import numpy as np
 
-from rlpipe.config.pipeline import PipelineSettings
+from rlpipe.config.control import ControlPipeline
 from rlpipe.pipeline import run_of
 from rlpipe.stages.finetune import finetune
 from rlpipe.stages.ingest import ingest
@@ -52,7 +52,7 @@ def measure(logs: Path, task: str, way: str, seed: int) -> None:
         **WAYS[way][1],
     }
     document["finetune"] = {"eval_interval": 1000, **document.get("finetune", {})}
-    run = run_of(PipelineSettings.model_validate(document))
+    run = run_of(ControlPipeline.model_validate(document))
     log = ingest(run)
     start = pretrain(run, log.artifact).checkpoint if run.settings.pretrain else None
     tuned = finetune(run, log.artifact, start)

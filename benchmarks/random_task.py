@@ -8,9 +8,10 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from rlpipe.config.pipeline import PipelineSettings
+from rlpipe.config.control import ControlPipeline
 from rlpipe.data.dataset import Dataset, Layout, write_dataset
 from rlpipe.envs.spaces import spaces_of
+from rlpipe.kinds.lookup import kind_of
 
 OBSERVATIONS, ACTIONS, EPISODE = 17, 6, 1_000
 
@@ -49,10 +50,6 @@ def random_dataset(folder: Path, rows: int) -> Dataset:
 def random_trainer(
     dataset: Dataset, algorithm: str, width: int, step_seconds: float = 0, **section: Any
 ) -> AbstractContextManager[Any]:
-    # Here, so that the simulator's subprocesses do not import torch.
-    from rlpipe.stages.learn import trainer_for
-    from rlpipe.training.handoff import fresh_header
-
     stage = "finetune" if algorithm == "sac" else "pretrain"
     document = {
         "name": "timed",
@@ -61,6 +58,5 @@ def random_trainer(
         "network": {"hidden": [width, width], "layer_norm": False},
         stage: {"algorithm": algorithm, "eval_interval": 0, **section},
     }
-    settings = PipelineSettings.model_validate(document)
-    header = fresh_header(settings, algorithm, dataset)
-    return trainer_for(settings, getattr(settings, stage), dataset, header)
+    settings = ControlPipeline.model_validate(document)
+    return kind_of(settings).trainer(getattr(settings, stage), dataset.folder, None)

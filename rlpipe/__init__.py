@@ -13,7 +13,6 @@ if TYPE_CHECKING:
 
     from rlpipe.pipeline import RunResult
     from rlpipe.policy.bodies import Factory
-    from rlpipe.policy.policy import Policy
     from rlpipe.training.trainer import Trainer
 
 __all__ = ["InputError", "RlpipeError", "load_policy", "make_trainer", "run", "save_log"]
@@ -34,17 +33,20 @@ def run(pipeline: str | os.PathLike[str], overrides: Sequence[str] = ()) -> "Run
 
 def load_policy(
     path: "str | Path", device: str = "cpu", *, factory: "Factory | None" = None
-) -> "Policy":
+) -> Any:
     """Any stage's policy. Call it with a raw observation, or a batch, to get the action.
 
+    A team's takes and gives a dict by agent, and a language model's text.
     A policy that was trained with `network.factory` needs that function as `factory`.
     """
     if path is None:
         raise InputError("There is no policy to load. `promote.policy` is None with no champion.")
 
-    from rlpipe.policy import policy
+    from rlpipe.kinds.lookup import kind_named
+    from rlpipe.policy.header import Label, checkpoint_file, read_header
 
-    return policy.load_policy(path, device, factory)
+    file = checkpoint_file(path)
+    return kind_named(read_header(file, Label).kind).load_policy(file, device, factory)
 
 
 def make_trainer(

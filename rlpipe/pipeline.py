@@ -7,6 +7,7 @@ from typing import Protocol, TypeVar
 
 from rlpipe.config.base import is_url
 from rlpipe.config.pipeline import PipelineSettings
+from rlpipe.kinds.lookup import kind_named
 from rlpipe.progress import Progress, silent
 from rlpipe.stages import validate as validation
 from rlpipe.stages.base import PolicyRef, Run, TrainingResult, policy_at
@@ -78,6 +79,7 @@ class Trained:
 
 
 def run_of(settings: PipelineSettings, progress: Progress = silent) -> Run:
+    kind_named(settings.kind)  # Its extra may be missing.
     return Run(settings, open_store(settings.resolve(settings.store)), progress)
 
 

@@ -87,11 +87,14 @@ def _flatten_part(value: Any, part: ObservationPart) -> Floats:
 
 
 class ActionSpec(BaseModel):
-    """Continuous actions between finite bounds, or one of `size` choices counted from `start`."""
+    """Continuous actions between finite bounds, or one of `size` choices counted from `start`.
+
+    A joint action has a choice from `low` to `high` for each of the agents in `names`.
+    """
 
     model_config = ConfigDict(frozen=True)
 
-    kind: Literal["continuous", "discrete"]
+    kind: Literal["continuous", "discrete", "joint"]
     size: int
     low: tuple[float, ...] = ()
     high: tuple[float, ...] = ()
@@ -104,7 +107,7 @@ class ActionSpec(BaseModel):
     @property
     def columns(self) -> int:
         """How many numbers one action takes in a table."""
-        return self.size if self.kind == "continuous" else 1
+        return 1 if self.kind == "discrete" else self.size
 
     def for_env(self, actions: NDArray[Any]) -> NDArray[Any]:
         """Actions as a table holds them, `(..., columns)`, in the environment's shape and type."""

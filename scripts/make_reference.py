@@ -5,6 +5,7 @@ Run `python scripts/make_reference.py [FOLDER]` after changing a setting. A test
 
 # ruff: noqa: E402
 import json
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any
 
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
-from pydantic.json_schema import GenerateJsonSchema
+from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 from pydantic_core import to_jsonable_python
 
 from rlpipe.config.base import Settings
@@ -21,7 +22,7 @@ from rlpipe.config.base import Settings
 Settings.model_config["use_attribute_docstrings"] = True
 
 from rlpipe.config.hooks import HookSettings
-from rlpipe.config.pipeline import PipelineSettings
+from rlpipe.config.kinds import KINDS, pipeline_class
 from rlpipe.config.schema import alternatives, sections_among
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
@@ -80,8 +81,13 @@ class _Schema(GenerateJsonSchema):
 
 
 def json_schema() -> dict[str, Any]:
-    made = PipelineSettings.model_json_schema(schema_generator=_Schema)
-    return {"$schema": _Schema.schema_dialect, **made, "title": "rlpipe pipeline file"}
+    roots = {kind: (pipeline_class(kind), "validation") for kind in KINDS}
+    references, made = models_json_schema(list(roots.values()), schema_generator=_Schema)
+    branch = references[roots.pop("control")]
+    for kind, root in roots.items():
+        is_kind = {"properties": {"kind": {"const": kind}}, "required": ["kind"]}
+        branch = {"if": is_kind, "then": references[root], "else": branch}
+    return {"$schema": _Schema.schema_dialect, "title": "rlpipe pipeline file", **branch, **made}
 
 
 def _type_of(schema: dict[str, Any]) -> str:
@@ -116,16 +122,20 @@ def _sections_in(annotation: Any) -> list[Model]:
 
 class _Page:
     def __init__(self, schema: dict[str, Any]) -> None:
-        self._schemas = schema["$defs"] | {PipelineSettings.__name__: schema}
+        self._schemas = schema["$defs"]
         self._seen = set(_sections_in(HookSettings))
 
     def whole(self) -> str:
-        parts = [INTRODUCTION, *self._section("", [PipelineSettings])]
+        parts = [INTRODUCTION, *self._section("", [pipeline_class("control")])]
         parts.append("## Hooks\n\nThe entries of `pretrain.hooks` and `finetune.hooks`.\n")
         for hook in _sections_in(HookSettings):
             (name,) = hook.model_fields["hook"].annotation.__args__
             rows = [row for key, row in self._rows(hook).items() if key != "hook"]
             parts.append(_table(f"### `hook: {name}`", hook.__doc__, rows))
+        for kind in KINDS[1:]:
+            parts += self._section(
+                f"kind: {kind}", [pipeline_class(kind)], pipeline_class("control")
+            )
         return "\n".join(parts)
 
     def _rows(self, model: Model) -> dict[str, str]:
@@ -134,17 +144,27 @@ class _Page:
         for name, field in model.model_fields.items():
             key, inner = field.alias or name, _sections_in(field.annotation)
             text = field.description or (inner[0].__doc__ if inner else "") or ""
+            text = text or ("The only one for this kind." if key == "algorithm" else "")
             cells = [f"`{key}`", _type_of(properties[key]), _default_of(field), text]
             rows[key] = (
                 "| " + " | ".join(" ".join(c.replace("|", "\\|").split()) for c in cells) + " |"
             )
         return rows
 
-    def _section(self, path: str, models: list[Model]) -> Iterator[str]:
+    def _section(self, path: str, models: list[Model], like: Model | None = None) -> Iterator[str]:
+        """The rows that it shares with `like` are left out."""
         self._seen.update(models)
         heading = f"{'###' if '.' in path else '##'} `{path}`" if path else "## Top level"
         if len(models) == 1:
-            yield _table(heading, models[0].__doc__, list(self._rows(models[0]).values()))
+            rows, known = self._rows(models[0]), self._rows(like) if like else {}
+            text, fields = models[0].__doc__ or "", models[0].model_fields
+            for key in [key for key in known if key in fields and key != "hooks"]:
+                if not self._seen.issuperset(_sections_in(fields[key].annotation)):
+                    del known[key]
+            if shared := [f"`{key}`" for key, row in rows.items() if known.get(key) == row]:
+                text += f" As for control: {', '.join(shared)}."
+            own = [row for key, row in rows.items() if known.get(key) != row]
+            yield _table(re.sub(r"`kind: (\w+)\.(.*)", r"`\2 with `kind: \1`", heading), text, own)
         else:
             yield from self._algorithms(heading, models)
         for model in models:
@@ -158,7 +178,9 @@ class _Page:
                         > 1
                     ):
                         key = "<part>"
-                    yield from self._section(f"{path}.{key}".lstrip("."), inner)
+                    theirs = like and like.model_fields.get(name)
+                    alike = _sections_in(theirs.annotation)[0] if theirs else None
+                    yield from self._section(f"{path}.{key}".lstrip("."), inner, alike)
 
     def _algorithms(self, heading: str, models: list[Model]) -> Iterator[str]:
         """One table for each set of algorithms that share some keys."""
@@ -187,7 +209,8 @@ class _Page:
 
 def _table(heading: str, text: str | None, rows: list[str]) -> str:
     lines = [heading, "", *([" ".join(text.split()), ""] if text else [])]
-    return "\n".join([*lines, "| key | type | default | meaning |", "|---|---|---|---|", *rows, ""])
+    table = ["| key | type | default | meaning |", "|---|---|---|---|", *rows, ""] if rows else []
+    return "\n".join([*lines, *table])
 
 
 def documents() -> dict[str, str]:

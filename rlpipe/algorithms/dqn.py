@@ -14,7 +14,7 @@ from rlpipe.training.batch import Batch
 from rlpipe.training.borrowed import BorrowedLoss, Role, StandIn
 from rlpipe.training.job import Job, assemble
 from rlpipe.training.loss import Terms, imitate_best
-from rlpipe.training.schedules import remaining
+from rlpipe.training.schedules import epsilon
 from rlpipe.training.trainer import Trainer
 
 
@@ -22,9 +22,7 @@ class DQNLoss(BorrowedLoss):
     def __init__(self, job: Job[FinetuneDQN]) -> None:
         super().__init__(job.agent)
         self.settings = settings = job.settings
-        self._first_epsilon = 0.1 if job.pretrained else 1.0
-        if settings.epsilon is not None:
-            self._first_epsilon = settings.epsilon
+        self._pretrained = job.pretrained
         self.learns("actor", self.agent.actor)
         self.learns_critics(settings.target_rate)
         outputs = ["action_value", "action", "chosen_action_value"]
@@ -39,9 +37,7 @@ class DQNLoss(BorrowedLoss):
         return [values, best, (values * best).sum(-1, keepdim=True)]
 
     def epsilon(self, frames: int) -> float:
-        settings = self.settings
-        left = remaining("linear", frames / (settings.epsilon_frames or settings.frames / 5))
-        return self._first_epsilon * left + settings.final_epsilon * (1 - left)
+        return epsilon(self.settings, self._pretrained, frames)
 
     def explore(self, state: Tensor, random: np.random.Generator, frames: int) -> Tensor:
         wander = torch.from_numpy(random.random((len(state), 1)) < self.epsilon(frames))

@@ -21,7 +21,7 @@ class SACLoss(SoftActorLoss):
         settings, actor = job.settings, job.agent.actor
         super().__init__(job.agent, settings, settings.target_rate)
         self._warmup = settings.critic_warmup
-        self.average: Actor | None = None
+        self.average: Actor = actor
         if settings.average_rate:
             self.average = frozen_copy(actor)
             self.followers.append(Follower("actor", self.average, settings.average_rate))
@@ -32,7 +32,12 @@ class SACLoss(SoftActorLoss):
 
     @property
     def policy(self) -> Acting:
-        return self.average or self.agent.policy
+        return self.anchor.proven if self.anchor else self.average
+
+    def explore(self, state: Tensor, random: np.random.Generator, frames: int) -> Tensor:
+        if self.anchor:
+            return self.anchor.trial.explore(state, random)
+        return super().explore(state, random, frames)
 
     def actor_is_due(self, update: int) -> bool:
         return update >= self._warmup and super().actor_is_due(update)
@@ -51,7 +56,7 @@ class SACLoss(SoftActorLoss):
         mean, log_std = agent.actor(state)
         terms |= self.actor_terms(state, mean, log_std)
         if self.anchor:
-            penalty, anchor_terms = self.anchor(state, torch.tanh(mean))
+            penalty, anchor_terms = self.anchor(state, mean, log_std)
             terms |= {"loss_actor": terms["loss_actor"] + penalty, **anchor_terms}
         return terms
 
@@ -99,10 +104,10 @@ class DiscreteSACLoss(SACLoss):
 def make_trainer(job: Job[FinetuneSAC]) -> Trainer:
     loss = DiscreteSACLoss(job) if job.agent.discrete else SACLoss(job)
     trainer = assemble(job, loss)
-    if loss.anchor and job.settings.guard and job.dataset:
+    if loss.anchor and job.settings.guard:
         assert isinstance(trainer.collector, Collector)
-        spread = float(np.std(job.dataset.episodes["return"]))
-        guard = Guard(trainer, loss.anchor, job.settings.guard, spread)
+        spread = float(np.std(job.dataset.episodes["return"])) if job.dataset else 0.0
+        guard = Guard(trainer, loss.anchor, job.settings.guard, spread, job.settings.envs)
         guard.register(trainer, "guard")
         trainer.collector.on_episode.append(guard.saw_episode)
     return trainer

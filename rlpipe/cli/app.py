@@ -33,7 +33,7 @@ COMMANDS: dict[str, list[tuple[str, str]]] = {
         ("registry:rollback", "Make an earlier version the champion again."),
         ("registry:hold", "Put promotions on hold."),
         ("registry:release", "Allow promotions again."),
-        ("registry:export", "Write the champion as one ONNX file that needs no rlpipe."),
+        ("registry:export", "Write the champion in a form that needs no rlpipe."),
     ],
     "The store": [
         ("housekeeping:runs", "List runs with their state, settings and lineage."),

@@ -18,6 +18,7 @@ from rlpipe.errors import InputError
 if TYPE_CHECKING:
     from rlpipe.config.pipeline import PipelineSettings
     from rlpipe.data.findings import LogSummary
+    from rlpipe.kinds.base import Kind
 
 Log = Annotated[str, Parameter(help="A file, folder, glob, URL or Minari id, or a pipeline file.")]
 Env = Annotated[str | None, Parameter(help="A Gymnasium id to check the log against.")]
@@ -31,12 +32,7 @@ Out = Annotated[
 
 def inspect(log: Log, *, env: Env = None, overrides: Overrides = (), json: Json = False) -> Reply:
     started = time.monotonic()
-    settings = _settings(log, env, overrides)
-
-    from rlpipe.data.inspection import inspect as inspect_logs
-
-    store = Path(settings.resolve(settings.store))
-    summary = inspect_logs(settings.log, settings.env, terminal.progress, store)
+    summary = _kind(_settings(log, env, overrides)).inspect(None, terminal.progress)
     errors = [finding.message for finding in summary.findings if finding.level == "error"]
     data = {"path": _shown(log), "reused": False, "seconds": time.monotonic() - started}
     data |= summary.model_dump() | ({"error": "\n".join(errors)} if errors else {})
@@ -48,16 +44,11 @@ def inspect(log: Log, *, env: Env = None, overrides: Overrides = (), json: Json 
 def convert(
     log: Log, *, out: Out, env: Env = None, overrides: Overrides = (), json: Json = False
 ) -> Reply:
-    settings = _settings(log, env, overrides)
-
-    from rlpipe.data.inspection import inspect as inspect_logs
-    from rlpipe.data.writers import check_destination
-
-    check_destination(out := out.expanduser().absolute())
-    store = Path(settings.resolve(settings.store))
+    kind = _kind(_settings(log, env, overrides))
+    kind.check_destination(out := out.expanduser().absolute())
     with tempfile.TemporaryDirectory(prefix="rlpipe-") as folder:
-        inspect_logs(settings.log, settings.env, terminal.progress, store, out=Path(folder))
-        return _write(Path(folder), out, settings, json)
+        kind.inspect(Path(folder), terminal.progress)
+        return _write(Path(folder), out, kind, json)
 
 
 def record(
@@ -83,22 +74,20 @@ def record(
     if settings.env is None:
         raise InputError(f"{_shown(env)} has no `env`, so there is nothing to record in.")
 
-    from rlpipe.data.recording import record as record_dataset
-    from rlpipe.data.writers import check_destination
+    from rlpipe.kinds.base import Recording
 
-    check_destination(out := out.expanduser().absolute())
-    acting = _policy(policy, settings, _is_pipeline(env)) if policy else None
+    kind = _kind(settings)
+    kind.check_destination(out := out.expanduser().absolute())
+    checkpoint = _checkpoint(policy, settings, _is_pipeline(env)) if policy else None
     with tempfile.TemporaryDirectory(prefix="rlpipe-") as folder:
-        record_dataset(
-            Path(folder),
-            settings.env,
-            acting,
-            episodes=episodes,
-            noise=noise,
-            seed=seed,
-            progress=terminal.progress,
-        )
-        return _write(Path(folder), out, settings, json)
+        kind.record(Recording(checkpoint, episodes, noise, seed), Path(folder), terminal.progress)
+        return _write(Path(folder), out, kind, json)
+
+
+def _kind(settings: "PipelineSettings") -> "Kind[Any]":
+    from rlpipe.kinds.lookup import kind_of
+
+    return kind_of(settings)
 
 
 def _is_pipeline(argument: str) -> bool:
@@ -132,29 +121,24 @@ def _bare_settings(log: str, overrides: Overrides) -> "PipelineSettings":
     return check_settings(document, "The command line", str(Path.cwd()))
 
 
-def _policy(name: str, settings: "PipelineSettings", has_store: bool) -> Any:
-    from rlpipe.envs.code import network_factory
+def _checkpoint(name: str, settings: "PipelineSettings", has_store: bool) -> Path:
     from rlpipe.pipeline import run_of
-    from rlpipe.policy.policy import load_policy
     from rlpipe.store.registry import Registry
 
-    factory = network_factory(settings.network)
     if name != "champion":
-        return load_policy(Path(name).expanduser(), factory=factory)
+        return Path(name).expanduser()
     if not has_store:
         raise InputError(
             "--policy champion needs a pipeline file in place of the environment's id."
         )
-    champion = Registry(run_of(settings).store, settings.name).version(None)
-    return load_policy(champion.policy, factory=factory)
+    return Registry(run_of(settings).store, settings.name).version(None).policy
 
 
-def _write(folder: Path, out: Path, settings: "PipelineSettings", json: bool) -> Reply:
+def _write(folder: Path, out: Path, kind: "Kind[Any]", json: bool) -> Reply:
     from rlpipe.data.dataset import Dataset
-    from rlpipe.data.writers import write_log
 
+    kind.write_log(folder, out)
     dataset = Dataset(folder)
-    write_log(dataset, out, settings.env)
     episodes, rows = len(dataset.episodes), len(dataset.table)
     mean = float(dataset.episodes["return"].mean())
     data = {"path": out, "episodes": episodes, "transitions": rows, "mean_return": mean}
@@ -189,7 +173,10 @@ def _figures(summary: "LogSummary") -> Iterator[tuple[str, str]]:
 
     yield "episodes", f"{summary.episodes:,}"
     yield "transitions", f"{summary.transitions:,}, of which {summary.terminals:,} are terminal"
-    yield "observation", f"{summary.observation_size} values"
+    yield (
+        "observation",
+        f"{summary.observation_size} values" if summary.observation_size else "text",
+    )
     bounds = ""
     if summary.action_bounds:
         low, high = (

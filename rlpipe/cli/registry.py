@@ -90,7 +90,10 @@ def release(
 def export(
     pipeline: Pipeline,
     *,
-    out: Annotated[Path, Parameter(help="The ONNX file to write.")] = Path("policy.onnx"),
+    out: Annotated[
+        Path | None,
+        Parameter(help="Default: policy.onnx, or for a language model the folder `policy`."),
+    ] = None,
     version: Annotated[int | None, Parameter(help="Default: the champion.")] = None,
     overrides: Overrides = (),
     json: Json = False,
@@ -100,17 +103,9 @@ def export(
     from rlpipe.stages.promote import registry_of
 
     chosen = registry_of(run).version(version)
-    out = out.expanduser().absolute()
-    if out.is_dir():
-        raise InputError(f"{out} is a folder. Give --out a file, such as {out / 'policy.onnx'}.")
-
-    from rlpipe.envs.code import network_factory
-    from rlpipe.policy.export import to_onnx
-    from rlpipe.store.disk import write_whole
-
-    content = to_onnx(chosen.policy, network_factory(run.settings.network))
+    out = (out or Path(run.kind.export_name)).expanduser().absolute()
     try:
-        write_whole(out, content)
+        run.kind.export(chosen.policy, out)
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
     data = {"path": out, "version": chosen.number}

@@ -92,8 +92,8 @@ class FinetuneSAC(SoftActorSettings, OffPolicySettings):
     """Updates of the critics for each one of the actor."""
     critic_warmup: Count = 1_000
     """Updates in which only the critics learn."""
-    average_rate: Rate | None = 0.002
-    """The policy is a running average of the actor, at this rate. `null`: the actor itself."""
+    average_rate: Rate | None = 0.005
+    """Policies come from a running average of the actor, at this rate. `null`: the actor itself."""
     guard: GuardSettings | None = GuardSettings()
     """For continuous actions. `null` lets the actor go where it will."""
 

@@ -68,11 +68,30 @@ class WindowSettings(Settings):
     """Keep the last episodes, with files in the order of their names."""
 
 
-class DataSettings(Settings):
-    """The logs to learn from."""
+class FileSettings(Settings):
+    """Which logs to read, whatever they hold."""
 
     path: str | Annotated[list[str], Field(min_length=1)]
     """A file, folder, glob, URL or Minari id, or a list of them."""
+    window: WindowSettings = WindowSettings()
+    settle_seconds: NonNegative = 2.0
+    """Retraining watches a new file this long, and leaves it for later if it still changes."""
+    max_gigabytes: Positive = 32.0
+    """Refuse logs that take more than this once decoded."""
+
+    @property
+    def locations(self) -> list[str]:
+        return [self.path] if isinstance(self.path, str) else self.path
+
+    def for_identity(self) -> dict[str, Any]:
+        """The settings that decide the dataset. Defaults are left out, so new ones are free."""
+        ignored = {"path", "settle_seconds", "max_gigabytes"}
+        return self.model_dump(mode="json", exclude=ignored, exclude_defaults=True)
+
+
+class DataSettings(FileSettings):
+    """The logs to learn from."""
+
     columns: ColumnSettings = ColumnSettings()
     reward: str | None = None
     """Arithmetic over a table's columns that gives the reward: `-abs(next(temp) - target)`."""
@@ -104,23 +123,9 @@ class DataSettings(Settings):
     """The decimal mark of text tables, where a file leaves it in doubt."""
     time_format: str | None = None
     """How dates are written, such as `%d/%m/%Y %H:%M`, where a file leaves it in doubt."""
-    window: WindowSettings = WindowSettings()
-    settle_seconds: NonNegative = 2.0
-    """Retraining watches a new file this long, and leaves it for later if it still changes."""
-    max_gigabytes: Positive = 32.0
-    """Refuse logs that take more than this once decoded."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.reward is not None and self.columns.reward:
             raise ValueError("give either `reward` or `columns.reward`")
         return self
-
-    @property
-    def locations(self) -> list[str]:
-        return [self.path] if isinstance(self.path, str) else self.path
-
-    def for_identity(self) -> dict[str, Any]:
-        """The settings that decide the dataset. Defaults are left out, so new ones are free."""
-        ignored = {"path", "settle_seconds", "max_gigabytes"}
-        return self.model_dump(mode="json", exclude=ignored, exclude_defaults=True)

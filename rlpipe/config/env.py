@@ -1,14 +1,24 @@
 """The `env` section."""
 
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
 from rlpipe.config.base import CodeName, Count, Positive, PositiveCount, Settings
 
 
-class EnvSettings(Settings):
+class WorldSettings(Settings):
+    """Whatever a policy is tried in."""
+
+    version: str | int | float | None = None
+    """Change it when the environment changed in a way that rlpipe cannot see."""
+
+
+class EnvSettings(WorldSettings):
     """The simulator or real system. A plain name stands for `{id: name}`."""
+
+    adapter: ClassVar[str | None] = None
+    """The `module:function` that makes a Gymnasium environment of what the factory returns."""
 
     id: str | None = None
     """A Gymnasium id, such as `Pendulum-v1` or `my_module:MyEnv-v0`."""
@@ -16,8 +26,6 @@ class EnvSettings(Settings):
     """`module:function`, which returns the environment. It may lie beside the pipeline file."""
     kwargs: dict[str, JsonValue] = Field(default_factory=dict)
     """Arguments for `gymnasium.make` or the factory."""
-    version: str | int | float | None = None
-    """Change it when the environment changed in a way that rlpipe cannot see."""
     max_episode_steps: PositiveCount | None = None
     """End each episode after this many of the environment's steps, in place of its own limit."""
     frame_skip: PositiveCount = 1

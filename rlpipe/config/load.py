@@ -14,6 +14,7 @@ from rlpipe.config import schema
 from rlpipe.config.base import is_url
 from rlpipe.config.document import MAX_BYTES, Document, KeyPath, decode, parse
 from rlpipe.config.explain import explain, path_of
+from rlpipe.config.kinds import KINDS, pipeline_class
 from rlpipe.config.pipeline import PipelineSettings
 from rlpipe.errors import InputError, StoreError
 
@@ -87,10 +88,16 @@ def _fetch(url: str, name: str) -> bytes:
         raise kind(f"The pipeline file {name} could not be fetched: {cause}") from None
 
 
+def _class_of(document: Document) -> type[PipelineSettings]:
+    """A wrong `kind` is then named with the file's other mistakes."""
+    kind = document.value.get("kind")
+    return pipeline_class(kind if kind in KINDS else "control")
+
+
 def _fill_empty_sections(document: Document) -> None:
     """A heading whose lines are all commented out means the defaults, unless null is a choice."""
     for key, value in document.value.items():
-        types = schema.types_at(PipelineSettings, (key,))
+        types = schema.types_at(_class_of(document), (key,))
         if value is not None or not schema.sections_among(types):
             continue
         origin = document.origins.get((key,))
@@ -106,21 +113,22 @@ def _fill_empty_sections(document: Document) -> None:
 
 def check_settings(document: Document, name: str, folder: str) -> PipelineSettings:
     """Errors call the document `name`, and its relative paths start at `folder`."""
+    root = _class_of(document)
     while True:
         try:
-            return PipelineSettings.model_validate(document.value, context={"folder": folder})
+            return root.model_validate(document.value, context={"folder": folder})
         except ValidationError as failure:
             errors = failure.errors(include_url=False)
         paths = {path_of(e, document.value) for e in errors if e["type"] == "string_type"}
         if not [path for path in paths if _take_as_typed(document, path)]:
-            lines = "".join(f"\n  {line}" for line in explain(errors, document, PipelineSettings))
+            lines = "".join(f"\n  {line}" for line in explain(errors, document, root))
             raise InputError(f"{name} cannot be used:{lines}")
 
 
 def _take_as_typed(document: Document, path: KeyPath) -> bool:
     """Where only text will do, `name: 1.10` is the text 1.10 and a column `on` is not true."""
     origin = document.origins.get(path)
-    types = schema.types_at(PipelineSettings, path)
+    types = schema.types_at(_class_of(document), path)
     if origin is None or origin.typed is None or int in types or float in types:
         return False
     holder: Any = document.value

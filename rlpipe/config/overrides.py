@@ -4,7 +4,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from rlpipe.config import schema
 from rlpipe.config.document import MAX_BYTES, Document, KeyPath, Origin, dotted, parse
-from rlpipe.config.pipeline import PipelineSettings
+from rlpipe.config.kinds import any_pipeline
 from rlpipe.errors import InputError
 
 OPEN_TO_CALLERS = (
@@ -19,6 +19,8 @@ OPEN_TO_CALLERS = (
     "runtime",
     "retrain",
 )
+_NAMES_THE_ENV = {"team": "factory", "language": "reward"}
+"""The key that a plain name under `env` stands for, where that is not `id`."""
 
 
 def split(override: str) -> tuple[KeyPath, Document]:
@@ -40,7 +42,7 @@ def apply(document: Document, override: str) -> None:
     section = document.value
     for depth, key in enumerate(path[:-1], 1):
         if isinstance(section.get(key), str) and path[:depth] == ("env",):
-            section[key] = {"id": section[key]}
+            section[key] = {_NAMES_THE_ENV.get(str(section.get("kind")), "id"): section[key]}
         elif section.get(key) is None:
             section[key] = {}
             if origin := given.origins.get(()):
@@ -67,7 +69,7 @@ def check_untrusted(override: str) -> None:
 
 
 def _check(path: KeyPath, value: Any) -> None:
-    types = schema.types_at(PipelineSettings, path)
+    types = schema.types_at(any_pipeline(), path)
     name = dotted(path)
     if name == "runtime.device" or (name == "finetune.from" and value in ("champion", None)):
         return
@@ -85,7 +87,7 @@ def _check(path: KeyPath, value: Any) -> None:
 
 
 def _is_section(path: KeyPath) -> bool:
-    types = [kind for kind in schema.types_at(PipelineSettings, path) if kind is not type(None)]
+    types = [kind for kind in schema.types_at(any_pipeline(), path) if kind is not type(None)]
     return schema.sections_among(types) == types
 
 

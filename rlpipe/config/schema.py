@@ -31,9 +31,9 @@ def keys_of(section: type[BaseModel]) -> dict[str, Any]:
     return {field.alias or name: field.annotation for name, field in section.model_fields.items()}
 
 
-def types_at(root: type[BaseModel], path: KeyPath) -> list[Any]:
+def types_at(root: Any, path: KeyPath) -> list[Any]:
     """Every type that a value at `path` may have. None at all means that there is no such key."""
-    types: list[Any] = [root]
+    types = alternatives(root)
     for part in path:
         inner = [keys[str(part)] for keys in map(keys_of, sections_among(types)) if part in keys]
         for kind in types:

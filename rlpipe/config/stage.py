@@ -50,7 +50,7 @@ class ReplaySettings(StageSettings):
     """How far the target critics move towards the critics in each update."""
 
 
-class OfflineSettings(ReplaySettings):
+class PretrainStage(StageSettings):
     stage: ClassVar[str] = "pretrain"
 
     steps: PositiveCount = 20_000
@@ -64,6 +64,10 @@ class OfflineSettings(ReplaySettings):
         return ticks
 
 
+class OfflineSettings(ReplaySettings, PretrainStage):
+    """For learners that replay a log of transitions."""
+
+
 class FloorSettings(Settings):
     """Stop collecting when returns stay low, and keep the starting policy."""
 
@@ -73,17 +77,13 @@ class FloorSettings(Settings):
     """How many in a row must fall below it."""
 
 
-class OnlineSettings(StageSettings):
+class FinetuneStage(StageSettings):
     stage: ClassVar[str] = "finetune"
 
     start: str | None = Field(default=None, alias="from")
     """A checkpoint, or `champion`, to start from in place of pretraining."""
     frames: PositiveCount = 20_000
     """Environment steps to collect."""
-    envs: Annotated[PositiveCount, Field(le=1024)] = 1
-    """Copies of the environment that collect side by side."""
-    floor: FloorSettings | None = None
-    """For systems that a bad policy can harm."""
 
     @property
     def updates(self) -> int:
@@ -91,6 +91,18 @@ class OnlineSettings(StageSettings):
 
     def updates_due(self, frames: int) -> int:
         raise NotImplementedError
+
+
+Section = PretrainStage | FinetuneStage
+
+
+class OnlineSettings(FinetuneStage):
+    """For learners that step an environment."""
+
+    envs: Annotated[PositiveCount, Field(le=1024)] = 1
+    """Copies of the environment that collect side by side."""
+    floor: FloorSettings | None = None
+    """For systems that a bad policy can harm."""
 
 
 class OffPolicySettings(ReplaySettings, OnlineSettings):

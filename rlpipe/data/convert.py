@@ -1,6 +1,5 @@
 """From decoded files to a dataset: the one checker that `inspect` and ingest share."""
 
-import logging
 from pathlib import Path
 
 import numpy as np
@@ -8,17 +7,14 @@ import numpy as np
 from rlpipe.config.data import DataSettings
 from rlpipe.config.env import EnvSettings
 from rlpipe.data.dataset import DatasetWriter, Layout
-from rlpipe.data.findings import Findings, LogSummary, SourceSummary
+from rlpipe.data.findings import Findings, LogSummary, SourceSummary, spread
 from rlpipe.data.log import Log
 from rlpipe.data.packing import pack
-from rlpipe.data.part import Array
 from rlpipe.data.profile import Profile, complete_bounds, report_constants
 from rlpipe.data.selection import Selection, select
-from rlpipe.data.task import agree_on_task
+from rlpipe.data.task import Task, agree_on_task
 from rlpipe.progress import Progress, silent
 from rlpipe.spaces import Spaces
-
-logger = logging.getLogger(__name__)
 
 
 def convert(
@@ -31,18 +27,9 @@ def convert(
 ) -> LogSummary:
     """Check the logs. With `out`, refuse them on errors, or else write the dataset there."""
     task = agree_on_task(logs, data, env, findings)
-    for log in logs:
-        if "reward" not in log:
-            text = (
-                "there is no reward. Name its column in data.columns.reward, or compute it with "
-                "data.reward."
-            )
-            findings.add("error", "no-reward", text, log.place())
-    chosen = select(logs, data, task, findings)
+    chosen = choose_rows(logs, data, task, findings)
     transitions = sum(int(selection.used.sum()) for selection in chosen)
-    if not transitions:
-        why = "; ".join(f"{reason} ({rows:,})" for reason, rows in findings.dropped.items())
-        findings.add("error", "empty", f"No transition is left. Rows were dropped: {why}.")
+    require_some(transitions, findings)
     if out:
         findings.refuse_errors()
 
@@ -61,10 +48,27 @@ def convert(
     spaces = Spaces(observation=task.observation, action=action)
     if writer:
         writer.finish(spaces)
-        for finding in findings.as_list():
-            if finding.level == "warning":
-                logger.warning("%s", finding.message)
+        findings.log_warnings()
     return _summarize(chosen, spaces, transitions, findings)
+
+
+def choose_rows(
+    logs: list[Log], data: DataSettings, task: Task, findings: Findings
+) -> list[Selection]:
+    for log in logs:
+        if "reward" not in log:
+            text = (
+                "there is no reward. Name its column in data.columns.reward, or compute it with "
+                "data.reward."
+            )
+            findings.add("error", "no-reward", text, log.place())
+    return select(logs, data, task, findings)
+
+
+def require_some(transitions: int, findings: Findings) -> None:
+    if not transitions:
+        why = "; ".join(f"{reason} ({rows:,})" for reason, rows in findings.dropped.items())
+        findings.add("error", "empty", f"No transition is left. Rows were dropped: {why}.")
 
 
 def _summarize(
@@ -86,29 +90,22 @@ def _summarize(
         rows=sum(log.rows_read for log in logs),
         dropped=dict(findings.dropped),
         terminals=sum(int((each.used & each.terminal).sum()) for each in chosen),
-        returns=_spread(returns) if rewarded else {},
-        lengths=_spread(np.concatenate([selection.lengths for selection in chosen])),
+        returns=spread(returns) if rewarded else {},
+        lengths=spread(np.concatenate([selection.lengths for selection in chosen])),
         action_bounds=(list(action.low), list(action.high)) if bounded else None,
-        sources=[
-            SourceSummary(
-                file=log.files[0].label,
-                files=len(log.files),
-                format=log.header.format,
-                table=log.header.table,
-                rows=log.rows_read,
-                roles=log.header.roles,
-                unused=log.header.unused,
-            )
-            for log in logs
-        ],
+        sources=list(map(source_of, logs)),
         env=next((header.env for header in headers if header.env), None),
         reference_scores=next(filter(None, (each.reference_scores for each in headers)), None),
     )
 
 
-def _spread(values: Array) -> dict[str, float]:
-    if not len(values):
-        return {}
-    quartiles = np.quantile(values, [0, 0.25, 0.5, 0.75, 1]).tolist()
-    names = ("min", "p25", "median", "p75", "max", "std")
-    return dict(zip(names, [*quartiles, float(values.std())], strict=True))
+def source_of(log: Log) -> SourceSummary:
+    return SourceSummary(
+        file=log.files[0].label,
+        files=len(log.files),
+        format=log.header.format,
+        table=log.header.table,
+        rows=log.rows_read,
+        roles=log.header.roles,
+        unused=log.header.unused,
+    )

@@ -1,12 +1,17 @@
 """What reading a log found, and the description that `inspect` and ingest both give."""
 
+import logging
 from collections import Counter
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from rlpipe.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 Level = Literal["error", "warning", "info"]
 LEVELS = ("error", "warning", "info")
@@ -82,6 +87,11 @@ class Findings:
         ]
         return sorted(self._kept + more + dropped, key=lambda found: LEVELS.index(found.level))
 
+    def log_warnings(self) -> None:
+        for finding in self.as_list():
+            if finding.level == "warning":
+                logger.warning("%s", finding.message)
+
     def refuse_errors(self) -> None:
         errors = [found.message for found in self.as_list() if found.level == "error"]
         if errors:
@@ -112,24 +122,33 @@ class SourceSummary(BaseModel):
 
 
 class LogSummary(BaseModel):
-    episodes: int
-    transitions: int
-    mean_return: float | None
+    episodes: int = 0
+    transitions: int = 0
+    mean_return: float | None = None
     """Over every logged reward of the episodes kept, whether or not its row gave a transition."""
-    observation_size: int
+    observation_size: int | None
+    """None for text."""
     action: str
-    findings: list[Finding]
-    rows: int
+    findings: list[Finding] = []
+    rows: int = 0
     """How many were read."""
-    dropped: dict[str, int]
-    terminals: int
+    dropped: dict[str, int] = {}
+    terminals: int = 0
     """How many transitions lead to a true end."""
-    returns: dict[str, float]
+    returns: dict[str, float] = {}
     """`min`, `p25`, `median`, `p75`, `max` and `std` of the episodes' returns."""
-    lengths: dict[str, float]
-    action_bounds: tuple[list[float], list[float]] | None
-    sources: list[SourceSummary]
-    env: str | None
+    lengths: dict[str, float] = {}
+    action_bounds: tuple[list[float], list[float]] | None = None
+    sources: list[SourceSummary] = []
+    env: str | None = None
     """The environment that the log itself names. It is never made."""
-    reference_scores: tuple[float, float] | None
+    reference_scores: tuple[float, float] | None = None
     """The returns that the log's metadata gives for a random and an expert policy."""
+
+
+def spread(values: NDArray[Any]) -> dict[str, float]:
+    if not len(values):
+        return {}
+    quartiles = np.quantile(values, [0, 0.25, 0.5, 0.75, 1]).tolist()
+    names = ("min", "p25", "median", "p75", "max", "std")
+    return dict(zip(names, [*quartiles, float(values.std())], strict=True))

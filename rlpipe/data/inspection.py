@@ -1,6 +1,7 @@
-"""Describing and checking logs outside any store."""
+"""Reading logs of transitions from start to end, for `inspect` and ingest alike."""
 
 import tempfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from rlpipe.config.data import DataSettings
@@ -8,7 +9,7 @@ from rlpipe.config.env import EnvSettings
 from rlpipe.data.convert import convert
 from rlpipe.data.decode import read_logs
 from rlpipe.data.findings import Findings, LogSummary
-from rlpipe.data.sources import find_sources, within_days
+from rlpipe.data.sources import Source, find_sources, within_days
 from rlpipe.progress import Progress, silent
 
 
@@ -23,8 +24,24 @@ def inspect(
 
     With `out`, errors are raised as ingest raises them, and the dataset is written there.
     """
+    return read(within_days(find_sources(data, store), data.window.days), data, env, out, progress)
+
+
+def read(
+    sources: list[Source],
+    data: DataSettings,
+    env: EnvSettings | None,
+    out: Path | None,
+    progress: Progress,
+    experience: Sequence[Source] = (),
+    remembered: Mapping[Path, str] | None = None,
+) -> LogSummary:
     findings = Findings()
-    sources = within_days(find_sources(data, store), data.window.days)
-    with tempfile.TemporaryDirectory(prefix="rlpipe-") as scratch:
-        logs = read_logs(sources, data, Path(scratch), findings, progress=progress)
+    with tempfile.TemporaryDirectory(prefix="rlpipe-", dir=out) as folder:
+        logs = read_logs(sources, data, Path(folder), findings, remembered, progress)
+        if experience:
+            scratch = Path(tempfile.mkdtemp(dir=folder))
+            for log in read_logs(list(experience), data, scratch, findings):
+                log.windowed = False
+                logs.append(log)
         return convert(logs, data, env, findings, out, progress)

@@ -18,6 +18,7 @@ USUAL = {
         "episode_id episode episodes episode_ids eps_id ep_id ep mdp_id episode_index episode_idx "
         "episode_number traj_id traj_ids trajectory_id trajectory run_id"
     ),
+    "agent": "agent agent_id agent_name agent_index",
     "step": (
         "step steps timestep time_step step_id step_index step_idx step_number sequence_number "
         "transition_number frame_index iteration t"

@@ -12,8 +12,8 @@ A reader calls `PartWriter.add` with blocks of these fields, and decides nothing
     mask, next_mask         the allowed choices
     row, group              the place in the file, where it is not the record's own number
 
-Tables add `episode`, `step`, `time`, `month_first` (the other reading of a date such as 01/02) and
-`extra` (the columns that expressions use), and leave the cutting to `tables.arrange`.
+Tables add `episode`, `agent`, `step`, `time`, `month_first` (the other reading of a date such as
+01/02) and `extra` (the columns that expressions use), and leave the cutting to `tables.arrange`.
 """
 
 from collections.abc import Mapping
@@ -40,7 +40,7 @@ TEXT_PER_BYTE = 8
 VECTORS = ("observation", "next_observation", "action", "mask", "next_mask", "extra")
 TYPES = {
     **dict.fromkeys(("reward", "step", "time", "month_first", "extra"), "<f8"),
-    **dict.fromkeys(("row", "group", "episode"), "<i8"),
+    **dict.fromkeys(("row", "group", "episode", "agent"), "<i8"),
     "idle": "?",
 }
 

@@ -18,6 +18,8 @@ from rlpipe.progress import Progress, silent
 from rlpipe.seeds import derive_seed, training_reset_seed
 from rlpipe.spaces import Spaces
 
+Chooser = Callable[[Spaces, Acts | None, float, np.random.Generator], Callable[[Step], Array]]
+
 
 def record(
     folder: Path,
@@ -28,6 +30,7 @@ def record(
     noise: float = 0.0,
     seed: int = 0,
     progress: Progress = silent,
+    chooser: Chooser | None = None,
 ) -> None:
     """`noise` is a standard deviation as a share of half the range, or a random choice's odds."""
     spaces = describe_env(env).spaces
@@ -37,7 +40,8 @@ def record(
         spaces = policy.spaces
     elif not np.isfinite(spaces.action.low + spaces.action.high).all():
         raise InputError(f"{env.label} has unbounded actions, so random ones cannot be drawn.")
-    choose = _chooser(spaces, policy, noise, np.random.default_rng(derive_seed("record", seed)))
+    random = np.random.default_rng(derive_seed("record", seed))
+    choose = (chooser or choose_alone)(spaces, policy, noise, random)
     writer: DatasetWriter | None = None
     with closing(EnvPool(env, spaces.observation, ())) as pool:
         for number in range(episodes):
@@ -52,7 +56,7 @@ def record(
     writer.finish(spaces)
 
 
-def _chooser(
+def choose_alone(
     spaces: Spaces, policy: Acts | None, noise: float, random: np.random.Generator
 ) -> Callable[[Step], Array]:
     """It gives actions as a table holds them."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rlpipe.config.base import is_url
-from rlpipe.config.data import DataSettings
+from rlpipe.config.data import FileSettings
 from rlpipe.data.errors import NoLogsError
 from rlpipe.data.names import in_natural_order
 from rlpipe.data.readers import files_of_dataset
@@ -59,7 +59,7 @@ class Source:
         return max((stamp[1] for stamp in self.stamps.values() if stamp), default=0) / 1e9
 
 
-def find_sources(data: DataSettings, store: Path | None = None) -> list[Source]:
+def find_sources(data: FileSettings, store: Path | None = None) -> list[Source]:
     """In the order of `data.path`, and by name within a folder or pattern. `store` is skipped."""
     found: dict[Path, Source] = {}
     empty = []
@@ -85,7 +85,7 @@ def within_days(sources: list[Source], days: float | None) -> list[Source]:
     return [each for each in sources if days is None or each.modified > newest - days * 86400]
 
 
-def _sources_at(location: str, data: DataSettings, store: Path | None) -> Iterator[Source]:
+def _sources_at(location: str, data: FileSettings, store: Path | None) -> Iterator[Source]:
     resolved = data.resolve(location)
     if is_url(resolved):
         file_system(resolved)  # It refuses a wrong URL, so that what remains is an empty one.

@@ -6,6 +6,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,27 +20,39 @@ from rlpipe.spaces import ObservationSpec
 from rlpipe.store import disk
 from rlpipe.store.secrets import redact
 
+Writers = dict[str, Callable[[Dataset, Path, EnvSettings | None], None]]
 
-def check_destination(out: Path) -> None:
-    if out.suffix.lower() not in WRITERS:
+
+def check_destination(out: Path, writers: Writers | None = None) -> None:
+    writers = writers or WRITERS
+    if out.suffix.lower() not in writers:
         raise InputError(
-            f"{out.name} should end in one of {', '.join(filter(None, WRITERS))}, or have no "
-            "suffix for a Minari dataset."
+            f"{out.name} should end in one of {', '.join(filter(None, writers))}"
+            f"{', or have no suffix for a Minari dataset' if '' in writers else ''}."
         )
     if out.exists():
         raise InputError(f"{out} exists already, and is not overwritten. Choose another name.")
 
 
-def write_log(dataset: Dataset, out: Path, env: EnvSettings | None = None) -> None:
-    """In the format that the suffix names. It appears whole or not at all."""
-    check_destination(out)
+def write_log(
+    dataset: Dataset, out: Path, env: EnvSettings | None = None, writers: Writers | None = None
+) -> None:
+    """In the format that the suffix names."""
+    check_destination(out, writers)
+    with whole_or_absent(out) as aside:
+        (writers or WRITERS)[out.suffix.lower()](dataset, aside, env)
+
+
+@contextmanager
+def whole_or_absent(out: Path) -> Iterator[Path]:
+    """A path for a file or a folder, which becomes `out` if the block ends well."""
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         aside = Path(tempfile.mkdtemp(prefix=".", suffix=".part", dir=out.parent)).absolute()
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}.") from None
     try:
-        WRITERS[out.suffix.lower()](dataset, aside / out.name, env)
+        yield aside / out.name
         disk.move(aside / out.name, out)
     finally:
         shutil.rmtree(aside, ignore_errors=True)
@@ -239,7 +252,7 @@ def _minari_episodes(dataset: Dataset) -> Iterator[Any]:
             )
 
 
-WRITERS: dict[str, Callable[[Dataset, Path, EnvSettings | None], None]] = {
+WRITERS: Writers = {
     "": _write_minari,
     ".hdf5": _write_hdf5,
     ".h5": _write_hdf5,

@@ -63,10 +63,12 @@ def _construct(settings: EnvSettings) -> Env:
             arguments["max_episode_steps"] = limit
         return gym.make(registered(settings).id, **{"disable_env_checker": True, **arguments})
     env = import_named(settings.factory, "env.factory", settings)(**arguments)
+    if settings.adapter:
+        env = import_named(settings.adapter, "env", settings)(env, settings.label)
     if not isinstance(env, gym.Env):
         raise InputError(
             f"env.factory: {settings.factory} returned a {type(env).__name__}, "
-            "where a gymnasium.Env is needed."
+            "where a gymnasium.Env is needed. A PettingZoo environment needs `kind: team`."
         )
     return gym.wrappers.TimeLimit(env, limit) if limit else env
 

@@ -1,6 +1,6 @@
 """Gymnasium's spaces as rlpipe's."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from gymnasium import spaces as gym_spaces
@@ -9,18 +9,28 @@ from rlpipe.errors import InputError
 from rlpipe.spaces import ActionSpec, ObservationPart, ObservationSpec, Spaces
 
 
+class JointChoices(gym_spaces.MultiDiscrete):
+    """A choice for each agent of a team."""
+
+    def __init__(self, choices: Mapping[str, int]) -> None:
+        super().__init__(list(choices.values()))
+        self.agents = tuple(choices)
+
+
 def spaces_of(observation: gym_spaces.Space[Any], action: gym_spaces.Space[Any]) -> Spaces:
-    parts = tuple(_parts(observation, ()))
+    parts = tuple(parts_of(observation, ()))
     return Spaces(observation=ObservationSpec(parts=parts), action=_action_spec(action))
 
 
-def _parts(space: gym_spaces.Space[Any], path: tuple[str | int, ...]) -> Iterator[ObservationPart]:
+def parts_of(
+    space: gym_spaces.Space[Any], path: tuple[str | int, ...]
+) -> Iterator[ObservationPart]:
     if isinstance(space, gym_spaces.Dict):
         for key in sorted(space.spaces):
-            yield from _parts(space[key], (*path, key))
+            yield from parts_of(space[key], (*path, key))
     elif isinstance(space, gym_spaces.Tuple):
         for position, member in enumerate(space.spaces):
-            yield from _parts(member, (*path, position))
+            yield from parts_of(member, (*path, position))
     elif space.shape is None:
         raise InputError(f"Observations of the kind {space} are not supported: they have no shape.")
     elif len(space.shape) > 1 and str(space.dtype) == "uint8" and min(space.shape[:2]) > 1:
@@ -33,6 +43,15 @@ def _parts(space: gym_spaces.Space[Any], path: tuple[str | int, ...]) -> Iterato
 
 
 def _action_spec(space: gym_spaces.Space[Any]) -> ActionSpec:
+    if isinstance(space, JointChoices):
+        return ActionSpec(
+            kind="joint",
+            size=len(space.agents),
+            low=(0,) * len(space.agents),
+            high=tuple((space.nvec - 1).tolist()),
+            dtype="int64",
+            names=space.agents,
+        )
     if isinstance(space, gym_spaces.Discrete):
         return ActionSpec(kind="discrete", size=int(space.n), start=int(space.start), dtype="int64")
     if isinstance(space, gym_spaces.Box) and space.low.dtype.kind == "f":

@@ -9,13 +9,14 @@ from typing import Any
 
 from rlpipe.config import schema
 from rlpipe.config.document import KeyPath, dotted, parse
+from rlpipe.config.kinds import any_pipeline
 from rlpipe.config.load import load_pipeline, locate
 from rlpipe.config.overrides import check_untrusted
 from rlpipe.config.pipeline import PipelineSettings
 from rlpipe.errors import InputError
 
 MOST_MEMBERS = 1000
-_FIXED = ("name", "seed", "store", "sweep")
+_FIXED = ("name", "kind", "seed", "store", "sweep")
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ def _leaves(section: Mapping[str, Any], above: KeyPath) -> Iterator[tuple[str, A
     """A variant changes the keys that it names, and leaves the rest of their sections alone."""
     for key, value in section.items():
         path = (*above, *key.split("."))
-        is_section = schema.sections_among(schema.types_at(PipelineSettings, path))
+        is_section = schema.sections_among(schema.types_at(any_pipeline(), path))
         if isinstance(value, dict) and value and is_section:
             yield from _leaves(value, path)
         else:

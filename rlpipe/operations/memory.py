@@ -1,14 +1,11 @@
 """What a pipeline last learned from, so that `retrain` can tell whether anything is new."""
 
-import hashlib
 import logging
 from collections import Counter
 from typing import Any
 
 from pydantic import BaseModel
 
-from rlpipe.data.dataset import Dataset
-from rlpipe.envs.identity import env_identity
 from rlpipe.pipeline import CHAMPION, RunResult, route_of
 from rlpipe.stages.base import Run
 from rlpipe.store.artifact import Artifact
@@ -54,7 +51,7 @@ def terms_of(run: Run) -> str:
     return digest_of(
         [
             settings.model_dump(mode="json", exclude=_NO_BEARING),
-            env_identity(settings.env) if settings.env else None,
+            run.kind.env_identity(),
             named.content if named else None,
         ]
     )
@@ -90,18 +87,10 @@ def remember(run: Run, lesson: Lesson, result: RunResult) -> None:
         keep(run, now)
 
 
-def new_transitions(logs: Artifact, earlier: Artifact | None) -> int:
+def new_transitions(run: Run, logs: Artifact, earlier: Artifact | None) -> int:
     """How many transitions lie in episodes that the earlier dataset does not have."""
     if earlier and earlier.content == logs.content:
         return 0
-    fresh = _episodes(logs) - (_episodes(earlier) if earlier else Counter())
+    known = run.kind.episodes(earlier.path) if earlier else Counter()
+    fresh = run.kind.episodes(logs.path) - known
     return sum(length * copies for (_, length), copies in fresh.items())
-
-
-def _episodes(artifact: Artifact) -> Counter[tuple[bytes, int]]:
-    dataset = Dataset(artifact.path)
-    spans = dataset.episodes[["start", "length"]].tolist()
-    return Counter(
-        (hashlib.sha256(dataset.table[start : start + length].data).digest(), length)
-        for start, length in spans
-    )

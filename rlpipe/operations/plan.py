@@ -23,7 +23,7 @@ Stage = Literal["ingest", "pretrain", "finetune", "validate", "promote"]
 
 def plan(run: Run) -> dict[Stage, Planned | None]:
     """A stage that the pipeline does not have is None."""
-    route, limit = route_of(run), _episode_limit(run)
+    route, limit = route_of(run), run.kind.episode_limit()
     dataset = run.store.find(ingest.recipe(run))
     trained = trained_so_far(run, dataset, route) if dataset else Trained(route, None, None)
     offline, online = trained.pretrain is not None, trained.finetune is not None
@@ -50,11 +50,3 @@ def plan(run: Run) -> dict[Stage, Planned | None]:
     if route.finetunes:
         stages["finetune"] = planned(online, partial(finetune.simulator_steps, run))
     return stages
-
-
-def _episode_limit(run: Run) -> int | None:
-    if run.settings.env is None:
-        return 0
-    from rlpipe.envs.make import describe_env
-
-    return describe_env(run.settings.env).max_episode_steps

@@ -105,7 +105,7 @@ def _is_due(run: Run, memory: Memory, terms: str, logs: IngestResult) -> tuple[b
         return True, "Nothing has been learned yet."
     if last and last.terms != terms:
         return True, "The settings changed since the last run."
-    new = new_transitions(logs.artifact, run.store.get(last.logs) if last else None)
+    new = new_transitions(run, logs.artifact, run.store.get(last.logs) if last else None)
     if new == 0:
         return False, "Nothing new: no new data and no changed setting since the last run."
     if new < least:
@@ -118,7 +118,7 @@ def _with_experience(run: Run, memory: Memory, logs: IngestResult, step: Step) -
     folders: list[Path] = []
     for reference in memory.experience[-wanted:] if wanted else []:
         if artifact := run.store.get(reference):
-            folders.append(artifact.path / "frames")
+            folders.append(artifact.path / run.kind.frames_log)
         else:
             logger.warning("The experience in %s is gone from the store.", reference)
     if not folders:

@@ -4,11 +4,10 @@ import logging
 from pathlib import Path
 
 from rlpipe.config import schema
-from rlpipe.config.pipeline import PipelineSettings
 from rlpipe.errors import InputError
 from rlpipe.operations.memory import recall, terms_of
 from rlpipe.pipeline import CHAMPION, Route, Step, Trained, named_policy, reference_of, route_of
-from rlpipe.policy.header import read_header
+from rlpipe.policy.header import Label, read_header
 from rlpipe.stages import finetune as finetuning
 from rlpipe.stages import pretrain as pretraining
 from rlpipe.stages import validate as validation
@@ -130,8 +129,8 @@ def _candidate_at(run: Run, source: str) -> dict[str, PolicyRef]:
     if policy.origin:
         offline = policy.origin.startswith("pretrain/")
     else:
-        algorithms = schema.types_at(PipelineSettings, ("pretrain", "algorithm"))
-        offline = read_header(policy.path).algorithm in schema.choices_among(algorithms)
+        algorithms = schema.types_at(type(run.settings), ("pretrain", "algorithm"))
+        offline = read_header(policy.path, Label).algorithm in schema.choices_among(algorithms)
     return {"pretrained" if offline else "finetuned": policy}
 
 

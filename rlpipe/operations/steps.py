@@ -35,7 +35,7 @@ def recording(run: Run, command: str, step: Step = directly) -> Iterator[Step]:
 def may_pass(error: BaseException, settings: PipelineSettings) -> bool:
     """Whether trying again could help. A real system that failed is left for a person."""
     if isinstance(error, EnvError):
-        return not (settings.env and settings.env.real)
+        return not settings.real_system
     if isinstance(error, DamagedError | NewerFormatError):
         return False
     return isinstance(error, StoreError | LogChangedError | ConnectionError | TimeoutError)

@@ -2,14 +2,12 @@
 
 from pathlib import Path
 
-from rlpipe.data.dataset import Dataset
 from rlpipe.errors import InputError
 from rlpipe.pipeline import named_policy, route_of
 from rlpipe.stages import finetune, pretrain
 from rlpipe.stages.base import Run
 from rlpipe.stages.ingest import ingest
 from rlpipe.stages.learn import free_trainer
-from rlpipe.stages.training import header_for
 from rlpipe.training.trainer import Trainer
 
 
@@ -20,6 +18,4 @@ def make_trainer(run: Run, stage: str, start: str | Path | None) -> Trainer:
     policy = named_policy(run, str(start)) if start else None
     if policy is None and stage == "finetune":
         policy = route_of(run).start
-    log, path = Dataset(ingest(run).artifact.path), policy.path if policy else None
-    header = header_for(run.settings, section, log, path)
-    return free_trainer(run.settings, section, log, header, path)
+    return free_trainer(run, section, ingest(run).artifact.path, policy.path if policy else None)

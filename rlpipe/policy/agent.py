@@ -3,7 +3,7 @@
 import copy
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from safetensors import SafetensorError
@@ -13,7 +13,7 @@ from torch import nn
 from rlpipe.errors import InputError
 from rlpipe.policy.bodies import Factory
 from rlpipe.policy.choices import ChoiceActor, ChoiceCritics, ChoiceValue
-from rlpipe.policy.header import METADATA_KEY, Header, checkpoint_file, read_header
+from rlpipe.policy.header import METADATA_KEY, Header, Label, checkpoint_file, read_header
 from rlpipe.policy.networks import Actor, Critics, Value
 from rlpipe.policy.scaler import Scaler
 
@@ -28,6 +28,8 @@ def frozen_copy(network: Network) -> Network:
 class Agent(nn.Module):
     """The same networks serve every algorithm, so a handoff is a copy and not a translation."""
 
+    described_by: ClassVar[type[Header]] = Header
+
     # Continuous or discrete, as the header says. Each loss knows which kind it has.
     actor: Any
     critics: Any
@@ -37,8 +39,6 @@ class Agent(nn.Module):
     def __init__(self, header: Header, factory: Factory | None = None) -> None:
         super().__init__()
         self.header = header
-        observations, actions = header.spaces.observation.size, header.spaces.action.size
-        self.scaler = Scaler(header)
         network = header.network
         factory = factory if network.factory else None
         if network.factory and factory is None:
@@ -47,6 +47,12 @@ class Agent(nn.Module):
                 "nothing that a checkpoint names. Name that factory again: as `network.factory` "
                 "in the pipeline file, or as `load_policy(path, factory=...)`."
             )
+        self._build(factory)
+
+    def _build(self, factory: Factory | None) -> None:
+        header, network = self.header, self.header.network
+        observations, actions = header.spaces.observation.size, header.spaces.action.size
+        self.scaler = Scaler(header)
         if self.discrete:
             self.actor = ChoiceActor(observations, actions, network, factory)
             self.critics = ChoiceCritics(observations, actions, network, factory)
@@ -75,20 +81,22 @@ class Agent(nn.Module):
             network.body.layer(-1)[1].fill_(level)
 
 
-def save_agent(path: Path, header: Header, weights: dict[str, torch.Tensor]) -> None:
+def save_agent(path: Path, header: Label, weights: dict[str, torch.Tensor]) -> None:
     tensors = {name: tensor.cpu().contiguous() for name, tensor in weights.items()}
     path.write_bytes(save(tensors, metadata={METADATA_KEY: header.model_dump_json()}))
 
 
-def load_agent(path: str | Path, factory: Factory | None = None) -> Agent:
+def load_agent(
+    path: str | Path, factory: Factory | None = None, kind: type[Agent] = Agent
+) -> Agent:
     """A checkpoint's agent, on the CPU."""
     file = checkpoint_file(path)
-    header = read_header(file)
+    header = read_header(file, kind.described_by)
     try:
         weights = load_file(file)
         _check_size(header, weights)
         with torch.random.fork_rng(devices=[]):
-            agent = Agent(header, factory)
+            agent = kind(header, factory)
         agent.load_state_dict(weights)
     except (SafetensorError, RuntimeError) as error:
         fault = "does not fit this factory's networks" if header.network.factory else "is damaged"
@@ -98,10 +106,7 @@ def load_agent(path: str | Path, factory: Factory | None = None) -> Agent:
 
 def _check_size(header: Header, weights: dict[str, torch.Tensor]) -> None:
     """A header must not make us allocate far more than its file holds."""
-    widths = [
-        header.spaces.observation.size,
-        *([1] if header.network.factory else header.network.hidden),
-    ]
+    widths = [header.inputs, *([1] if header.network.factory else header.network.hidden)]
     least = header.network.critics * sum(a * b for a, b in pairwise(widths))
     if max(least, header.spaces.action.size) > sum(map(torch.numel, weights.values())):
         raise RuntimeError("its header describes larger networks than it holds")

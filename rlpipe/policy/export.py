@@ -35,7 +35,7 @@ _PROBES = 512
 
 def to_onnx(checkpoint: Path, factory: Factory | None = None) -> bytes:
     """The file's content, once onnxruntime has given the checkpoint's actions with it."""
-    header, policy = read_header(checkpoint), load_policy(checkpoint, factory=factory)
+    header, policy = read_header(checkpoint, Header), load_policy(checkpoint, factory=factory)
     model = helper.make_model(
         _graph(policy, header),
         opset_imports=[helper.make_opsetid("", _OPSET)],
@@ -50,6 +50,12 @@ def to_onnx(checkpoint: Path, factory: Factory | None = None) -> bytes:
     return content
 
 
+def session_of(content: bytes) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+
+
 def verify(content: bytes, policy: Policy, header: Header) -> None:
     scaling, action = header.scaling, header.spaces.action
     shape = (_PROBES, header.spaces.observation.size)
@@ -57,9 +63,6 @@ def verify(content: bytes, policy: Policy, header: Header) -> None:
         scaling.observation_mean, scaling.observation_std, shape
     )
     observations = probes.astype(np.float32)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
     inputs = {"observation": observations}
     if action.kind == "discrete":
         mask = (np.random.default_rng(1).random((_PROBES, action.size)) < 0.8).astype(np.float32)
@@ -67,7 +70,7 @@ def verify(content: bytes, policy: Policy, header: Header) -> None:
             observations[:, entries] = mask
         elif header.masked:
             inputs["action_mask"] = mask
-    (exported,) = session.run(None, inputs)
+    (exported,) = session_of(content).run(None, inputs)
     if action.kind == "discrete":
         errors, allowed = _regrets(exported - action.start, policy, inputs), TOLERANCE
     else:
@@ -118,7 +121,7 @@ def _graph(policy: Policy, header: Header) -> onnx.GraphProto:
     graph.then("Sub", scaler.mean.numpy())
     graph.then("Div", scaler.std.numpy())
     if not isinstance(body, StackedMLP):
-        _traced(graph, body, size)
+        _users_body(graph, body, size)
     elif header.greedy:
         _critics(graph, body, header.network.hidden)
     else:
@@ -156,26 +159,33 @@ def _critics(graph: _Builder, body: StackedMLP, hidden: tuple[int, ...]) -> None
     graph.then("ReduceMean", axes=[0], keepdims=0)
 
 
-def _traced(graph: _Builder, body: torch.nn.Module, size: int) -> None:
-    """The mean of the user's modules, which only PyTorch's exporter can write."""
+def traced(
+    module: torch.nn.Module, example: dict[str, torch.Tensor], output: str
+) -> onnx.ModelProto:
+    """By PyTorch's exporter, for inputs of these names with any number of rows."""
     file = io.BytesIO()
     try:
         with warnings.catch_warnings(action="ignore"):
             torch.onnx.export(
-                body,
-                (torch.zeros(2, size),),
+                module,
+                tuple(example.values()),
                 file,  # type: ignore[arg-type]
                 dynamo=False,
                 opset_version=_OPSET,
-                input_names=[graph.value],
-                output_names=["members"],
-                dynamic_axes={graph.value: {0: "batch"}},
+                input_names=list(example),
+                output_names=[output],
+                dynamic_axes={name: {0: "batch"} for name in example},
             )
     except Exception as error:
         raise InputError(f"The networks of network.factory cannot be exported: {error}") from error
-    traced = onnx.load_from_string(file.getvalue()).graph
-    graph.nodes += traced.node
-    graph.constants += traced.initializer
+    return onnx.load_from_string(file.getvalue())
+
+
+def _users_body(graph: _Builder, body: torch.nn.Module, size: int) -> None:
+    """The mean of the user's modules, which only PyTorch's exporter can write."""
+    members = traced(body, {graph.value: torch.zeros(2, size)}, "members").graph
+    graph.nodes += members.node
+    graph.constants += members.initializer
     graph.value = "members"
     graph.then("ReduceMean", axes=[0], keepdims=0)
 

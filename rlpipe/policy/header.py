@@ -3,11 +3,13 @@
 import json
 import math
 from pathlib import Path
+from typing import ClassVar, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError, safe_open
 
 from rlpipe.config.network import NetworkSettings
+from rlpipe.config.pipeline import KindName
 from rlpipe.errors import InputError
 from rlpipe.spaces import Spaces
 
@@ -42,9 +44,21 @@ class Scaling(BaseModel):
         return cls(observation_mean=[0.0] * size, observation_std=[1.0] * size, reward_scale=1.0)
 
 
-class Header(BaseModel):
+class Label(BaseModel):
+    """What the checkpoints of every kind of task say."""
+
+    of_kind: ClassVar[KindName | None] = None
+
     format: int = FORMAT
+    kind: KindName = "control"
     algorithm: str
+    steps: int = 0
+    """Pretraining's updates and fine-tuning's frames that lie behind these weights."""
+
+
+class Header(Label):
+    of_kind: ClassVar[KindName | None] = "control"
+
     spaces: Spaces
     network: NetworkSettings
     scaling: Scaling
@@ -55,8 +69,14 @@ class Header(BaseModel):
     """Whether the policy is the critics' best choice, and not the actor's."""
     masked: bool = False
     """Whether training had action masks beside the observations."""
-    steps: int = 0
-    """Pretraining's updates and fine-tuning's frames that lie behind these weights."""
+
+    @property
+    def inputs(self) -> int:
+        """How many observed values a network takes."""
+        return self.spaces.observation.size
+
+
+Described = TypeVar("Described", bound=Label)
 
 
 def checkpoint_file(path: str | Path) -> Path:
@@ -72,7 +92,7 @@ def checkpoint_file(path: str | Path) -> Path:
     return file
 
 
-def read_header(path: str | Path) -> Header:
+def read_header(path: str | Path, described: type[Described]) -> Described:
     file = checkpoint_file(path)
     try:
         with safe_open(file, framework="numpy") as tensors:
@@ -82,6 +102,9 @@ def read_header(path: str | Path) -> Header:
                 f"{file} has checkpoint format {document['format']}, and this rlpipe reads up to "
                 f"{FORMAT}. Upgrade rlpipe."
             )
-        return Header.model_validate(document)
+        kind = Label.model_validate(document).kind
+        if described.of_kind not in (None, kind):
+            raise InputError(f"{file} is of `kind: {kind}`, where {described.of_kind} is needed.")
+        return described.model_validate(document)
     except (SafetensorError, OSError, KeyError, TypeError, ValueError, ValidationError) as error:
         raise InputError(f"{file} is not an rlpipe checkpoint, or is damaged: {error}") from None

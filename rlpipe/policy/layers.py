@@ -24,7 +24,7 @@ def dense_mlp(
             parameters[index + 1], x, parameters[index]
         )
         if layer_norm:
-            x = functional.layer_norm(x, x.shape[-1:])
+            x = functional.layer_norm(x, [int(x.shape[-1])])  # ONNX's tracer needs a constant
         x = x.relu_()
     return torch.baddbmm(parameters[-1], x.float(), parameters[-2])
 

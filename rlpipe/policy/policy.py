@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rlpipe.errors import InputError
-from rlpipe.policy.agent import Acting, load_agent
+from rlpipe.policy.agent import Acting, Agent, load_agent
 from rlpipe.policy.bodies import Factory
 from rlpipe.policy.scaler import Scaler
 from rlpipe.spaces import Spaces
@@ -48,9 +48,15 @@ class Policy:
         return actions
 
 
-def load_policy(path: str | Path, device: str = "cpu", factory: Factory | None = None) -> Policy:
-    """The deterministic policy in a checkpoint, given as its file or the folder that holds it."""
+def frozen_agent(
+    path: str | Path, device: str, factory: Factory | None, kind: type[Agent] = Agent
+) -> Agent:
     if not (factory is None or callable(factory)):
         raise InputError(f"`factory` should be the function itself, not {factory!r}.")
-    agent = load_agent(path, factory).requires_grad_(False).eval().to(device)
+    return load_agent(path, factory, kind).requires_grad_(False).eval().to(device)
+
+
+def load_policy(path: str | Path, device: str = "cpu", factory: Factory | None = None) -> Policy:
+    """The deterministic policy in a checkpoint, given as its file or the folder that holds it."""
+    agent = frozen_agent(path, device, factory)
     return Policy(agent.header.spaces, agent.policy, agent.scaler)

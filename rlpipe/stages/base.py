@@ -1,12 +1,16 @@
 """What every stage is given, and what every stage returns."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel, Field
 
 from rlpipe.config.pipeline import PipelineSettings
-from rlpipe.policy.header import checkpoint_file, read_header
+from rlpipe.kinds.base import Kind
+from rlpipe.kinds.lookup import kind_of
+from rlpipe.policy.header import Label, checkpoint_file, read_header
 from rlpipe.progress import Progress, silent
 from rlpipe.store.artifact import Artifact, checksum
 from rlpipe.store.store import Store
@@ -19,6 +23,10 @@ class Run:
     settings: PipelineSettings
     store: Store
     progress: Progress = silent
+
+    @cached_property
+    def kind(self) -> Kind[Any]:
+        return kind_of(self.settings)
 
 
 class StageResult(BaseModel):
@@ -47,7 +55,7 @@ class PolicyRef:
 def policy_at(path: str | Path) -> PolicyRef:
     """The checkpoint that a user named, by its file or its folder."""
     file = checkpoint_file(path).absolute()
-    read_header(file)
+    read_header(file, Label)
     return PolicyRef(file, checksum(file))
 
 

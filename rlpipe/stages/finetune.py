@@ -1,13 +1,13 @@
 """Fine-tuning: a dataset, a checkpoint and the environment in, a checkpoint and its frames out."""
 
-from rlpipe.config.stage import OnlineSettings
+from rlpipe.config.stage import FinetuneStage
 from rlpipe.errors import InputError
 from rlpipe.stages.base import PolicyRef, Run, TrainingResult
 from rlpipe.stages.training import curve_episodes, settings_that_matter, train
 from rlpipe.store.artifact import Artifact, Recipe
 
 
-def section_of(run: Run) -> OnlineSettings:
+def section_of(run: Run) -> FinetuneStage:
     if run.settings.env is None:
         raise InputError("Fine-tuning needs an environment. Add `env` to the pipeline file.")
     if run.settings.finetune is None:
@@ -21,7 +21,7 @@ def recipe(run: Run, dataset: Artifact, start: PolicyRef | None) -> Recipe:
         inputs["start"] = start.content
         if start.origin:
             parents["start"] = start.origin
-    settings = settings_that_matter(run.settings, section_of(run), fresh=start is None)
+    settings = settings_that_matter(run, section_of(run), fresh=start is None)
     return Recipe("finetune", settings, inputs, parents)
 
 

@@ -1,7 +1,6 @@
 """Ingest: logs in, one checked dataset out."""
 
 import logging
-import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,12 +8,11 @@ from typing import Any
 
 from rlpipe.data.cache import content_of, forget_unused
 from rlpipe.data.errors import IncompleteLogError, NoLogsError
-from rlpipe.data.findings import Findings, LogSummary, some
+from rlpipe.data.findings import LogSummary, some
 from rlpipe.data.settling import still_being_written
 from rlpipe.data.sources import Source, find_sources, within_days
-from rlpipe.envs.identity import env_identity
+from rlpipe.kinds.base import Logs
 from rlpipe.stages.base import ArtifactResult, Run
-from rlpipe.stages.no_log import NoLog
 from rlpipe.store.artifact import Artifact, Recipe
 from rlpipe.store.documents import digest_of
 from rlpipe.store.store import Workspace
@@ -26,7 +24,7 @@ PATIENCE_SECONDS = 3600
 
 
 class IngestResult(ArtifactResult, LogSummary):
-    """`artifact.path` opens as a `Dataset`."""
+    """`artifact.path` holds the dataset, in the form of the pipeline's kind of task."""
 
     left_out: list[str]
     """Files that are still being written."""
@@ -34,8 +32,8 @@ class IngestResult(ArtifactResult, LogSummary):
 
 class _Inputs:
     def __init__(self, run: Run, sources: list[Source], experience: Sequence[Path]) -> None:
-        self.run, self.data = run, run.settings.log
-        self.logs = within_days(sources, run.settings.log.window.days)
+        self.run = run
+        self.logs = within_days(sources, run.settings.log.window.days) if sources else []
         self.experience = [
             Source(folder, f"online experience {number}", named=True)
             for number, folder in enumerate(experience, 1)
@@ -43,11 +41,11 @@ class _Inputs:
         self.contents = {each.path: content_of(each) for each in self.logs + self.experience}
 
     def recipe(self) -> Recipe:
-        data, env = self.data, self.run.settings.env
+        data = self.run.settings.data
         roles = {"logs": self.logs, "experience": self.experience}
         return Recipe(
             "ingest",
-            {"data": data.for_identity(), "env": env_identity(env) if env else None},
+            {"data": data and data.for_identity(), "env": self.run.kind.env_identity()},
             {
                 role: digest_of([self.contents[source.path] for source in sources])
                 for role, sources in roles.items()
@@ -56,22 +54,11 @@ class _Inputs:
         )
 
     def make(self, workspace: Workspace) -> dict[str, Any]:
-        from rlpipe.data.convert import convert
-        from rlpipe.data.decode import read_logs
-
-        data, progress = self.data, self.run.progress
         # One named file can only change as a whole, so a decoded copy would never be used again.
-        may_grow = len(self.logs) > 1 or not self.logs[0].named
+        may_grow = len(self.logs) > 1 or not all(each.named for each in self.logs)
         remembered = {each.path: self.contents[each.path] for each in self.logs if may_grow}
-        findings = Findings()
-        with tempfile.TemporaryDirectory(dir=workspace.out) as folder:
-            logs = read_logs(self.logs, data, Path(folder), findings, remembered, progress)
-            if self.experience:
-                scratch = Path(tempfile.mkdtemp(dir=folder))
-                for log in read_logs(self.experience, data, scratch, findings):
-                    log.windowed = False
-                    logs.append(log)
-            summary = convert(logs, data, self.run.settings.env, findings, workspace.out, progress)
+        logs = Logs(self.logs, self.experience, remembered)
+        summary = self.run.kind.read(logs, workspace.out, self.run.progress)
         forget_unused()
         return summary.model_dump(mode="json")
 
@@ -82,7 +69,7 @@ def _sources(run: Run) -> list[Source]:
 
 def recipe(run: Run, *, experience: Sequence[Path] = ()) -> Recipe:
     if run.settings.data is None:
-        return NoLog(run.settings.env).recipe()
+        return _Inputs(run, [], ()).recipe()
     return _Inputs(run, _sources(run), experience).recipe()
 
 
@@ -93,7 +80,7 @@ def ingest(
     started = time.monotonic()
     left: list[Source] = []
     if run.settings.data is None:
-        nothing = NoLog(run.settings.env)
+        nothing = _Inputs(run, [], ())
         artifact, reused = run.store.build(nothing.recipe(), nothing.make)
     else:
         sources = _sources(run)

@@ -1,7 +1,6 @@
 """One training stage from its first step or its last checkpoint to its files. Imports torch."""
 
 import contextlib
-import importlib
 import threading
 import uuid
 from collections.abc import Iterator
@@ -12,83 +11,25 @@ import torch
 from torch import nn
 
 from rlpipe.config.hooks import CustomHookSettings
-from rlpipe.config.pipeline import PipelineSettings
-from rlpipe.config.stage import OfflineSettings, OnlineSettings
-from rlpipe.data.dataset import Dataset, write_dataset
-from rlpipe.envs.code import network_factory
+from rlpipe.config.stage import Section
 from rlpipe.errors import DivergenceError, EnvError, StoppedError
-from rlpipe.policy.agent import Agent, load_agent, save_agent
-from rlpipe.policy.header import POLICY_FILE, Header
+from rlpipe.policy.header import POLICY_FILE
 from rlpipe.seeds import derive_seed
 from rlpipe.stages.base import BEST_POLICY_FILE, Run
 from rlpipe.store.store import Workspace
-from rlpipe.training.collector import Collector
 from rlpipe.training.custom_hooks import hook_class
-from rlpipe.training.handoff import not_handed_over, taken_over
-from rlpipe.training.job import Job
-from rlpipe.training.listed_hooks import Snapshots, add_listed_hooks
+from rlpipe.training.listed_hooks import Snapshots
 from rlpipe.training.loggers import add_loggers
 from rlpipe.training.loss import Part
 from rlpipe.training.optimizers import PartOptimizer
-from rlpipe.training.plan import Plan, make_plan
 from rlpipe.training.resume import Checkpointer, Resumable
 from rlpipe.training.trainer import Trainer
 
-Section = OfflineSettings | OnlineSettings
 
-
-@contextlib.contextmanager
-def trainer_for(
-    settings: PipelineSettings,
-    section: Section,
-    dataset: Dataset,
-    header: Header,
-    start: Path | None = None,
-    recorded: Plan | None = None,
-) -> Iterator[Trainer]:
-    """The section's trainer, to be used inside its threads and random stream."""
-    runtime = settings.runtime
-    if header.network.factory:  # our kernels compute our own layers only
-        runtime = runtime.model_copy(update={"kernel": "blas", "precision": "float32"})
-    plan = make_plan(
-        runtime,
-        header.network,
-        rows=section.critic_rows,
-        updates=section.updates,
-        recorded=recorded,
-    )
-    factory = network_factory(settings.network)
-    earlier = load_agent(start, factory) if start else None  # first: it checks the header's sizes
-    with plan.applied(derive_seed(settings.seed, section.stage, "torch")):
-        agent = Agent(taken_over(header, section, dataset), factory)
-        if earlier:
-            agent.load_state_dict(earlier.state_dict())
-        job = Job(
-            settings=section,
-            agent=agent.to(plan.device),
-            pretrained=start is not None,
-            dataset=dataset if len(dataset.table) else None,
-            env=settings.env,
-            plan=plan,
-            seed=settings.seed,
-            holdout=settings.holdout,
-        )
-        algorithm = importlib.import_module(f"rlpipe.algorithms.{section.algorithm}")
-        trainer: Trainer = algorithm.make_trainer(job)
-        trainer.warnings += not_handed_over(earlier.header, section) if earlier else []
-        add_listed_hooks(job, trainer)
-        yield trainer
-
-
-def free_trainer(
-    settings: PipelineSettings,
-    section: Section,
-    dataset: Dataset,
-    header: Header,
-    start: Path | None,
-) -> Trainer:
+def free_trainer(run: Run, section: Section, dataset: Path, start: Path | None) -> Trainer:
     """A trainer that enters its threads and random stream by itself, each time it trains."""
-    with trainer_for(settings, section, dataset, header, start) as trainer:
+    settings = run.settings
+    with run.kind.trainer(section, dataset, start) as trainer:
         plan, stream = trainer.optimization_stepper.plan, torch.get_rng_state()
 
     @contextlib.contextmanager
@@ -105,7 +46,7 @@ def free_trainer(
     return trainer
 
 
-def check_section(section: Section) -> None:
+def _check_section(section: Section) -> None:
     """Raise now what building a later stage's trainer would raise."""
     for place, hook in enumerate(section.hooks):
         if isinstance(hook, CustomHookSettings):
@@ -117,16 +58,17 @@ def check_section(section: Section) -> None:
 def learn(
     run: Run,
     section: Section,
-    dataset: Dataset,
-    header: Header,
+    dataset: Path,
     start: Path | None,
     workspace: Workspace,
     label: str,
 ) -> dict[str, Any]:
     """Train, fill `workspace.out`, and return the artifact's summary. Loggers go by `label`."""
+    if section.stage == "pretrain" and run.settings.env and run.settings.finetune:
+        _check_section(run.settings.finetune)
     saved = Resumable.latest(workspace.checkpoints)
     recorded = saved.plan if saved else None
-    with trainer_for(run.settings, section, dataset, header, start, recorded) as trainer:
+    with run.kind.trainer(section, dataset, start, recorded) as trainer:
         if saved:
             saved.restore(trainer)
         add_loggers(trainer, run.settings.loggers, run.settings.name, label)
@@ -135,7 +77,7 @@ def learn(
         trainer.register_op("post_steps_log", lambda _: checkpointer())
         trainer.register_op("post_steps_log", lambda _: _report(run, section.stage, trainer))
         _train(trainer, checkpointer, section.stage)
-    return _publish(trainer, header, workspace.out) | {"resumed_from": saved and saved.step}
+    return _publish(trainer, workspace.out) | {"resumed_from": saved and saved.step}
 
 
 def _report(run: Run, stage: str, trainer: Trainer) -> None:
@@ -169,20 +111,19 @@ def _train(trainer: Trainer, checkpointer: Checkpointer, stage: str) -> None:
         )
 
 
-def _publish(trainer: Trainer, header: Header, out: Path) -> dict[str, Any]:
+def _publish(trainer: Trainer, out: Path) -> dict[str, Any]:
     floor, curve = trainer.module("floor"), trainer.module("curve")
     if floor and floor.breached:
-        save_agent(out / POLICY_FILE, header, floor.starting_weights)
+        floor.save_start(out / POLICY_FILE)
     else:
         trainer.save_policy(out / POLICY_FILE)
     if curve and curve.points:
         best_step, _ = max(curve.points, key=lambda point: point[1])
-        save_agent(out / BEST_POLICY_FILE, trainer.header(best_step), curve.best_weights)
+        trainer.loss_module.save(out / BEST_POLICY_FILE, curve.best_weights, best_step)
     for snapshots in trainer.modules_of(Snapshots):
         snapshots.write(out)
     trainer.metrics.write_csv(out / "metrics.csv")
-    if isinstance(trainer.collector, Collector):
-        write_dataset(out / "frames", header.spaces, trainer.collector.replay.by_episode())
+    trainer.collector.write_frames(out / "frames")
     return {
         "updates": trainer.optimization_stepper.updates,
         "curve": curve.points if curve else [],

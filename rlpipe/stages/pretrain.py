@@ -1,13 +1,13 @@
 """Pretraining: a dataset in, a checkpoint out."""
 
-from rlpipe.config.stage import OfflineSettings
+from rlpipe.config.stage import PretrainStage
 from rlpipe.errors import InputError
 from rlpipe.stages.base import Run, TrainingResult
 from rlpipe.stages.training import curve_episodes, settings_that_matter, train
 from rlpipe.store.artifact import Artifact, Recipe
 
 
-def section_of(run: Run) -> OfflineSettings:
+def section_of(run: Run) -> PretrainStage:
     if run.settings.pretrain is None:
         raise InputError(
             "This pipeline has no pretraining: `pretrain` is null, in it or its recipe."
@@ -18,7 +18,7 @@ def section_of(run: Run) -> OfflineSettings:
 def recipe(run: Run, dataset: Artifact) -> Recipe:
     return Recipe(
         "pretrain",
-        settings_that_matter(run.settings, section_of(run), fresh=True),
+        settings_that_matter(run, section_of(run), fresh=True),
         inputs={"dataset": dataset.content},
         parents={"dataset": dataset.reference},
     )

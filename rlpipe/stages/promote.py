@@ -3,15 +3,11 @@
 import logging
 import time
 from contextlib import suppress
-from functools import partial
-from pathlib import Path
 
 from pydantic import Field
 
-from rlpipe.config.network import NetworkSettings
-from rlpipe.envs.code import network_factory
 from rlpipe.stages.base import Run, StageResult
-from rlpipe.stages.validate import Trial, ValidationResult, task_of, validate_against
+from rlpipe.stages.validate import Trial, ValidationResult, validate_against
 from rlpipe.store.documents import DamagedError
 from rlpipe.store.registry import Registry
 from rlpipe.store.registry_records import Check, Entry, Event, Ledger, Verdict, Version
@@ -80,14 +76,8 @@ def promote(run: Run, validation: ValidationResult, approve: bool = False) -> Pr
 
 def registry_of(run: Run) -> Registry:
     """The pipeline's registry, which exports each champion if the pipeline asks."""
-    export = partial(_export, run.settings.network) if run.settings.export.onnx else None
+    export = run.kind.onnx if run.settings.export.onnx else None
     return Registry(run.store, run.settings.name, export)
-
-
-def _export(network: NetworkSettings, policy: Path) -> bytes:
-    from rlpipe.policy.export import to_onnx
-
-    return to_onnx(policy, network_factory(network))
 
 
 def _verdict(trial: Trial, validation: ValidationResult) -> Verdict:
@@ -185,7 +175,7 @@ def _version(run: Run, validation: ValidationResult, ledger: Ledger) -> Version:
         replaces=ledger.champion,
         method=validation.method,
         score=validation.scores[validation.candidate].mean,
-        task=task_of(run.settings),
+        task=run.kind.task(),
         holdout=run.settings.holdout,
         origin=policy.origin,
         dataset=validation.dataset.reference,

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rlpipe.data.dataset import Dataset
-from rlpipe.data.drift import Drift, measure_drift
+from rlpipe.data.drift import Drift
 from rlpipe.report.charts import Point
 from rlpipe.report.page import FORMAT, kept
 from rlpipe.report.run import HEADLINES, RunReport, Training
@@ -109,5 +108,4 @@ def _drift(run: Run, validation: ValidationResult) -> Drift | None:
     reference = registry_of(run).read().version(validation.champion_version).dataset
     if reference == validation.dataset.reference or not (earlier := run.store.get(reference)):
         return None
-    logs = Dataset(validation.dataset.path), Dataset(earlier.path)
-    return measure_drift(*logs) if all(len(log.table) for log in logs) else None
+    return run.kind.drift(validation.dataset.path, earlier.path)

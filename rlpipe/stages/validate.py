@@ -1,7 +1,6 @@
 """The validate stage: score the candidates and the champion on the same fresh cases."""
 
 import logging
-import re
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,10 +10,8 @@ from typing import Any, Literal
 from pydantic import Field
 
 from rlpipe.config.pipeline import PipelineSettings
-from rlpipe.data.dataset import Dataset
-from rlpipe.envs.identity import env_identity
 from rlpipe.errors import InputError
-from rlpipe.policy.header import read_header
+from rlpipe.policy.header import Label, read_header
 from rlpipe.stages.base import ArtifactResult, PolicyRef, Run
 from rlpipe.store.artifact import Artifact, Recipe
 from rlpipe.store.documents import decode, digest_of, encode
@@ -22,10 +19,9 @@ from rlpipe.store.registry import Registry
 from rlpipe.store.registry_records import Ledger, Version
 from rlpipe.store.store import Workspace
 from rlpipe.validation.evidence import CHAMPION, Evidence
-from rlpipe.validation.reference import normalise, reference_returns
-from rlpipe.validation.rollouts import Rollouts, variant_of
+from rlpipe.validation.reference import normalise
 from rlpipe.validation.summary import Summary, summary_of
-from rlpipe.validation.trial import Evaluator, hold_trial
+from rlpipe.validation.trial import hold_trial
 
 logger = logging.getLogger(__name__)
 
@@ -60,20 +56,7 @@ class Trial:
 
     @property
     def protocol(self) -> dict[str, Any]:
-        """Everything but the policies that decides the scores."""
-        settings, validation = self.run.settings, self.run.settings.validation
-        if settings.env is None:
-            return {
-                "dataset": self.dataset.content,
-                "gamma": settings.gamma,
-                "holdout": validation.holdout,
-                "fqe": validation.fqe.as_json(),
-            }
-        return {
-            "env": env_identity(settings.env),
-            "episodes": validation.episodes,
-            "scenarios": {name: each.kwargs for name, each in validation.scenarios.items()},
-        }
+        return self.run.kind.protocol(self.dataset)
 
     @property
     def floors(self) -> dict[str, float]:
@@ -143,10 +126,12 @@ def validate_against(trial: Trial, rival: Version | None) -> ValidationResult:
         names = sorted(trial.candidates, key=_PRECEDENCE.index)
         candidates = {name: paths[trial.candidates[name].content] for name in names}
         for name, path in candidates.items():
-            if problem := _misfit(path, f"the {name} policy", trial.dataset):
+            if problem := _misfit(run, path, f"the {name} policy", trial.dataset):
                 raise InputError(f"The {name} policy does not fit this pipeline: {problem}.")
         _warn_of_blind_spots(run.settings, rival)
-        evidence = hold_trial(_evaluator(trial), candidates, champion, run.progress)
+        source = digest_of([trial.purpose, sorted(set(trial.contents.values()))])
+        evaluator = run.kind.evaluator(trial.dataset.path, source)
+        evidence = hold_trial(evaluator, candidates, champion, run.progress)
         (workspace.out / _EVIDENCE).write_bytes(encode(evidence, indent=None))
         return summary_of(evidence).model_dump()
 
@@ -160,14 +145,7 @@ def check(run: Run, dataset: Artifact) -> None:
     _check_limits(settings)
     if champion := ledger.reigning:
         _same_task(run, dataset, champion)
-    if settings.env is not None:
-        from rlpipe.envs.make import describe_env
-
-        for name, scenario in settings.validation.scenarios.items():
-            try:
-                describe_env(variant_of(settings.env, scenario))
-            except InputError as error:
-                raise InputError(f"validation.scenarios.{name}: {error}") from None
+    run.kind.check(dataset.path)
 
 
 def simulator_episodes(run: Run, candidates: int) -> int:
@@ -177,13 +155,6 @@ def simulator_episodes(run: Run, candidates: int) -> int:
     validation, rivals = run.settings.validation, int(_registry(run).read().champion is not None)
     samples = (candidates if candidates > 1 else 0) + candidates + rivals
     return validation.episodes * (samples + (len(validation.scenarios) + rivals) * (1 + rivals))
-
-
-def task_of(settings: PipelineSettings) -> str | None:
-    """A Gymnasium id without its module and version."""
-    if settings.env is None or settings.env.id is None:
-        return None
-    return re.sub(r"^.*:|-v\d+$", "", settings.env.id)
 
 
 def _registry(run: Run) -> Registry:
@@ -209,32 +180,16 @@ def _warn_of_blind_spots(settings: PipelineSettings, rival: Version | None) -> N
         )
 
 
-def _evaluator(trial: Trial) -> Evaluator:
-    settings = trial.run.settings
-    source = digest_of([trial.purpose, sorted(set(trial.contents.values()))])
-    validation = settings.validation
-    if settings.env is None:
-        from rlpipe.validation.estimates import Estimates
-
-        return Estimates(Dataset(trial.dataset.path), settings, source)
-    return Rollouts(
-        settings.env,
-        validation.scenarios,
-        validation.episodes,
-        validation.info,
-        source,
-        settings.network,
-    )
-
-
-def _misfit(policy: Path, label: str, dataset: Artifact) -> str | None:
-    return read_header(policy).spaces.mismatch(Dataset(dataset.path).spaces, label, "the log")
+def _misfit(run: Run, policy: Path, label: str, dataset: Artifact) -> str | None:
+    if (kind := read_header(policy, Label).kind) != run.settings.kind:
+        return f"{label} is of `kind: {kind}`, and this pipeline of `kind: {run.settings.kind}`"
+    return run.kind.misfit(policy, label, dataset.path)
 
 
 def _same_task(run: Run, dataset: Artifact, champion: Version) -> Path:
     """The champion's checkpoint, if it does this pipeline's task."""
-    policy, task = _registry(run).policy(champion), task_of(run.settings)
-    problem = _misfit(policy, "the champion", dataset)
+    policy, task = _registry(run).policy(champion), run.kind.task()
+    problem = _misfit(run, policy, "the champion", dataset)
     if task and champion.task and task != champion.task:
         problem = f"it was validated on {champion.task}, and this pipeline runs {task}"
     if problem:
@@ -259,7 +214,7 @@ def _result(
         **artifact.manifest.summary,
     )
     logged = trial.dataset.manifest.summary.get("reference_scores")
-    if reference := reference_returns(trial.run.settings, logged):
+    if reference := trial.run.kind.reference_returns(logged):
         for score in result.scores.values():
             score.normalized = normalise(score, reference)
     return result

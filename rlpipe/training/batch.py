@@ -1,6 +1,6 @@
 """A batch of transitions, and how one is gathered from a packed table."""
 
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -8,6 +8,10 @@ from torch import Tensor
 
 from rlpipe.data.dataset import Layout
 from rlpipe.policy.scaler import Scaler
+
+
+class Sampled(Protocol):
+    def as_tensordict(self) -> TensorDictBase: ...
 
 
 class Batch(NamedTuple):

@@ -1,7 +1,8 @@
-"""What drives a trainer: frames from the environment, or for pretraining empty ticks."""
+"""Collecting frames from the environment."""
 
 import logging
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,49 +11,21 @@ from tensordict import TensorDict, TensorDictBase
 
 from rlpipe.config.env import EnvSettings
 from rlpipe.config.stage import OffPolicySettings, OnlineSettings
+from rlpipe.data.dataset import write_dataset
 from rlpipe.envs.copy import Step
 from rlpipe.envs.pool import EnvPool
 from rlpipe.errors import DivergenceError, InputError
 from rlpipe.seeds import training_reset_seed
 from rlpipe.spaces import Floats
+from rlpipe.training.driver import Driver
 from rlpipe.training.loss import Loss
 from rlpipe.training.replay import OnlineReplay
 
 logger = logging.getLogger(__name__)
 
 
-class Ticks:
-    """Counts pretraining's updates as frames, so that both stages share their hooks."""
-
-    init_random_frames = 0
-    _UPDATES = 20
-
-    def __init__(self, eval_interval: int, total: int) -> None:
-        self._interval = eval_interval or total
-        self._total = total
-        self._done = 0
-
-    def __iter__(self) -> Iterator[TensorDictBase]:
-        while self._done < self._total:
-            to_next_point = self._interval - self._done % self._interval
-            count = min(self._UPDATES, to_next_point, self._total - self._done)
-            self._done += count
-            yield TensorDict(batch_size=[count])
-
-    def shutdown(self) -> None:
-        """It holds nothing that needs closing."""
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"done": self._done}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._done = state["done"]
-
-
-class Collector:
+class Collector(Driver):
     """Steps every copy once for each tick, and writes the frames into the replay."""
-
-    init_random_frames = 0
 
     def __init__(
         self,
@@ -210,6 +183,17 @@ class Collector:
             latest = step
         self._latest[copy] = latest
         return True
+
+    def frames_since(self, step: int) -> bytes:
+        return self.replay.rows(step).astype("<f4").tobytes()
+
+    def take_back(self, frames: bytes) -> None:
+        self.replay.extend(
+            np.frombuffer(frames, "<f4").reshape(-1, self.replay.layout.width).copy()
+        )
+
+    def write_frames(self, folder: Path) -> None:
+        write_dataset(folder, self._spaces, self.replay.by_episode())
 
     def shutdown(self) -> None:
         self._pool.close()

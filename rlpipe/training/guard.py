@@ -1,6 +1,7 @@
 """Fine-tuning that keeps what was learned: an anchor for the actor, steered by real returns."""
 
 import math
+from statistics import fmean
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +19,7 @@ _LEAST_RADIUS = 0.02
 _WHOLE_RANGE = 2.0
 _LEAST_TOLERANCE = 0.05
 _LEVEL_RATE = 0.2
+_PUBLISHED_RATE = 0.5
 
 
 class Anchor(nn.Module):
@@ -26,20 +28,29 @@ class Anchor(nn.Module):
     radius: Tensor
     distance: Tensor
     """In the latest update."""
+    trial: Actor
+    """What collects. It does not change during an episode."""
+    proven: Actor
+    """What is scored and published: a running mean of the anchors."""
 
     def __init__(self, actor: Actor, radius: float) -> None:
         super().__init__()
-        self.actor = frozen_copy(actor)
+        self.actor, self.trial, self.proven = (frozen_copy(actor) for _ in range(3))
         self.log_weight = nn.Parameter(torch.tensor(_FIRST_LOG_WEIGHT))
         self.register_buffer("radius", torch.tensor(radius))
         self.register_buffer("distance", torch.tensor(radius))
         self.part = Part([self.log_weight], learning_rate=0.02)
 
-    def forward(self, observation: Tensor, action: Tensor) -> tuple[Tensor, Terms]:
-        """The actor's penalty, λ E[(π(s) − π_anchor(s))²], and the term that tunes λ."""
+    def forward(self, observation: Tensor, mean: Tensor, log_std: Tensor) -> tuple[Tensor, Terms]:
+        """The actor's penalty, λ E[(a − a_anchor)²], and the term that tunes λ.
+
+        Both actions are drawn with the same noise, so that the spread is held as well.
+        """
+        noise = torch.randn_like(mean)
         with torch.no_grad():
-            anchored = self.actor.act(observation)
-        squared = nn.functional.mse_loss(action, anchored)
+            centre, log_spread = self.actor(observation)
+            anchored = torch.addcmul(centre, noise, log_spread.exp()).tanh()
+        squared = nn.functional.mse_loss(torch.addcmul(mean, noise, log_std.exp()).tanh(), anchored)
         distance = squared.detach().sqrt()
         self.distance.copy_(distance)
         excess = (distance / self.radius - 1).clamp(-1, 1)
@@ -54,34 +65,41 @@ class Anchor(nn.Module):
 
 
 class Guard(Hook):
-    """Judges each collected episode against the recent level of returns.
+    """Puts one frozen policy at a time on trial, so that a return is evidence about that policy.
 
-    The actor collects, and its running average is the policy. So a fall shows in the actor's
-    episodes before much of its cause has reached the policy.
+    A trial lasts an episode for each copy of the environment. The published policy moves only
+    towards trials that beat the recent level of returns.
     """
 
-    saved = ("level", "falls")
+    saved = ("level", "falls", "returns")
 
     def __init__(
-        self, trainer: Trainer, anchor: Anchor, settings: GuardSettings, spread: float
+        self, trainer: Trainer, anchor: Anchor, settings: GuardSettings, spread: float, copies: int
     ) -> None:
         """`spread` is the standard deviation of the log's returns."""
         super().__init__(trainer)
         self.level: float | None = None
         self.falls = 0
+        self.returns: list[float] = []
         self._anchor = anchor
         self._settings = settings
-        self._spread = spread
-        self._returns: list[float] = []
+        self._spread = spread / math.sqrt(copies)
+        self._copies = copies
+
+    def register(self, trainer: Trainer, name: str) -> None:
+        trainer.register_module(name, self)
+        trainer.before_points.append(self)
 
     def saw_episode(self, total: float, length: int) -> None:
-        self._returns.append(total)
+        self.returns.append(total)
 
     @torch.no_grad()
     def __call__(self) -> None:
         self._anchor.log_weight.clamp_(*_LOG_WEIGHT_RANGE)
-        while self._returns:
-            self._judge(self._returns.pop(0))
+        if len(self.returns) >= self._copies:
+            self._judge(fmean(self.returns))
+            self.returns = []
+            _move(self._anchor.trial, self.trainer.loss_module.average)
 
     def _judge(self, total: float) -> None:
         anchor, level = self._anchor, total if self.level is None else self.level
@@ -92,17 +110,25 @@ class Guard(Hook):
             self.falls = 0
             anchor.radius.mul_(self._settings.loosen)
             if total > level:
-                anchor.actor.load_state_dict(self.trainer.loss_module.policy.state_dict())
+                _move(anchor.actor, anchor.trial)
+                _move(anchor.proven, anchor.trial, _PUBLISHED_RATE)
         anchor.radius.clamp_(min(_LEAST_RADIUS, self._settings.radius), _WHOLE_RANGE)
         # A fall counts only up to the tolerance, or a few of them would become the new normal.
         self.level = level + _LEVEL_RATE * max(total - level, -tolerance)
 
     def _step_back(self) -> None:
         anchor, loss = self._anchor, self.trainer.loss_module
-        # From the distance really reached, since the radius may have grown far beyond it.
-        anchor.radius.copy_(anchor.radius.minimum(anchor.distance) * self._settings.tighten)
-        anchor.log_weight.fill_(_FIRST_LOG_WEIGHT)
         self.falls += 1
-        if self.falls > 1:
-            loss.policy.load_state_dict(anchor.actor.state_dict())
-        loss.agent.actor.load_state_dict(loss.policy.state_dict())
+        if self.falls == 1:
+            # From the distance really reached, since the radius may have grown far beyond it.
+            anchor.radius.copy_(anchor.radius.minimum(anchor.distance) * self._settings.tighten)
+        else:  # the anchor itself was on trial
+            _move(anchor.actor, anchor.proven)
+        anchor.log_weight.fill_(_FIRST_LOG_WEIGHT)
+        _move(loss.agent.actor, anchor.actor)
+        _move(loss.average, anchor.actor)
+
+
+def _move(network: nn.Module, towards: nn.Module, rate: float = 1.0) -> None:
+    for weight, goal in zip(network.parameters(), towards.parameters(), strict=True):
+        weight.lerp_(goal, rate)

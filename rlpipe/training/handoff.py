@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from rlpipe.config import schema
-from rlpipe.config.pipeline import PipelineSettings
+from rlpipe.config.control import ControlPipeline, EpisodicPipeline
 from rlpipe.config.stage import OfflineSettings, OnlineSettings
 from rlpipe.data.dataset import Dataset
 from rlpipe.errors import InputError
@@ -20,7 +20,7 @@ _NAMES = {"actor": "actor", "critics": "critics", "value": "value function"}
 def check_actions(section: Section, spaces: Spaces) -> None:
     kind = spaces.action.kind
     if kind not in section.actions:
-        others = schema.sections_among(schema.types_at(PipelineSettings, (section.stage,)))
+        others = schema.sections_among(schema.types_at(ControlPipeline, (section.stage,)))
         fitting = [
             o.model_fields["algorithm"].default for o in others if kind in getattr(o, "actions", ())
         ]
@@ -54,10 +54,13 @@ def not_handed_over(start: Header, section: Section) -> list[str]:
     return notes
 
 
-def fresh_header(settings: PipelineSettings, algorithm: str, dataset: Dataset) -> Header:
+def fresh_header(
+    settings: EpisodicPipeline, algorithm: str, dataset: Dataset, described: type[Header]
+) -> Header:
     """For new networks, with their scaling fitted on the log."""
     seen = dataset.statistics
-    return Header(
+    return described(
+        kind=settings.kind,
         algorithm=algorithm,
         spaces=dataset.spaces,
         network=settings.network,
@@ -69,13 +72,17 @@ def fresh_header(settings: PipelineSettings, algorithm: str, dataset: Dataset) -
 
 
 def continued_header(
-    settings: PipelineSettings, algorithm: str, dataset: Dataset, start: Path
+    settings: EpisodicPipeline,
+    algorithm: str,
+    dataset: Dataset,
+    start: Path,
+    described: type[Header],
 ) -> Header:
     """For going on from `start`, whose network and scaling hold.
 
     Ingest has fitted the dataset's spaces to the environment, so one comparison serves both.
     """
-    header = read_header(start)
+    header = read_header(start, described)
     theirs, sides = dataset.spaces, (f"the checkpoint {start}", "the log and the environment")
     if why := header.spaces.mismatch(theirs, *sides) or header.spaces.bounds_mismatch(
         theirs, *sides

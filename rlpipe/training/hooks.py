@@ -1,5 +1,7 @@
 """The hooks that watch a stage: logging, the learning curve and the floor."""
 
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -7,10 +9,11 @@ import torch
 from torchrl.trainers import TrainerHookBase
 
 from rlpipe.config.env import EnvSettings
-from rlpipe.config.stage import FloorSettings, OnlineSettings, StageSettings
+from rlpipe.config.stage import FinetuneStage, FloorSettings, StageSettings
 from rlpipe.envs.play import play_in
 from rlpipe.envs.pool import EnvPool
-from rlpipe.policy.agent import frozen_copy
+from rlpipe.policy.agent import frozen_copy, save_agent
+from rlpipe.policy.header import Header
 from rlpipe.policy.policy import Policy
 from rlpipe.seeds import training_reset_seed
 from rlpipe.training.kernels import use_kernels
@@ -53,12 +56,12 @@ class Logbook(Hook):
 
     saved = ("previous", "largest_reward", "warned")
 
-    def __init__(self, trainer: Trainer, largest_reward: float) -> None:
+    def __init__(self, trainer: Trainer, largest_reward: float, least_interval: int = 100) -> None:
         super().__init__(trainer)
         self.previous = 0
         self.largest_reward = largest_reward
         self.warned = False
-        self._interval = max(100, trainer.total_frames // MOST_POINTS)
+        self._interval = max(least_interval, trainer.total_frames // MOST_POINTS)
 
     def saw_episode(self, total: float, length: int) -> None:
         self.trainer.metrics.add("collected_return", total)
@@ -72,9 +75,9 @@ class Logbook(Hook):
         self.previous = trainer.collected_frames
         trainer.optimization_stepper.read()
         trainer.metrics.close_point(self.previous)
-        header = trainer.loss_module.agent.header
-        most = self.largest_reward / (1 - header.gamma)
         for _, scaled in trainer.metrics.points.get("q", [])[-1:]:
+            header = trainer.loss_module.agent.header
+            most = self.largest_reward / (1 - header.gamma)
             q = scaled / header.scaling.reward_scale
             if abs(q) > 3 * most > 0 and not self.warned:
                 self.warned = True
@@ -86,25 +89,23 @@ class Logbook(Hook):
 
 
 class Curve(Hook):
-    """Scores the policy in copies of the environment that are its own, and keeps the best."""
+    """Scores the policy at intervals, and keeps the best."""
 
     saved = ("points", "best_weights")
 
     def __init__(
-        self, trainer: Trainer, env: EnvSettings, settings: StageSettings, seed: int
+        self, trainer: Trainer, settings: StageSettings, mean_return: Callable[[], float]
     ) -> None:
         super().__init__(trainer)
         self.points: list[tuple[int, float]] = []
         self.best_weights: dict[str, torch.Tensor] = {}
         self._settings = settings
-        self._pool = EnvPool(env, trainer.loss_module.agent.header.spaces.observation)
-        self._seeds = [training_reset_seed(seed, "curve", i) for i in range(settings.eval_episodes)]
+        self._mean_return = mean_return
         trainer.register_op("setup", self.catch_up)
-        trainer.register_op("shutdown", self._pool.close)
 
     def catch_up(self) -> None:
         """Score frame 0 of fine-tuning, or a point that a failing environment cut short."""
-        if not self.points and isinstance(self._settings, OnlineSettings):
+        if not self.points and isinstance(self._settings, FinetuneStage):
             self._score()
         self()
 
@@ -116,12 +117,8 @@ class Curve(Hook):
     def _score(self) -> None:
         trainer, loss = self.trainer, self.trainer.loss_module
         trainer.optimization_stepper.check()
-        actor = frozen_copy(loss.policy)
-        use_kernels(actor, None)  # as the published policy will act
-        policy = Policy(loss.agent.header.spaces, actor, loss.agent.scaler)
         with torch.random.fork_rng(devices=[]):  # an environment may draw from torch's stream
-            played = play_in(self._pool, policy, self._seeds)
-        score = float(np.mean([episode.total for episode in played]))
+            score = self._mean_return()
         self.points.append((trainer.collected_frames, score))
         since_best = len(self.points) - 1 - int(np.argmax([score for _, score in self.points]))
         if since_best == 0:
@@ -133,16 +130,37 @@ class Curve(Hook):
             )
 
 
+def add_played_curve(
+    trainer: Trainer, env: EnvSettings, settings: StageSettings, seed: int
+) -> None:
+    """It plays in copies of the environment that are its own."""
+    loss = trainer.loss_module
+    pool = EnvPool(env, loss.agent.header.spaces.observation)
+    seeds = [training_reset_seed(seed, "curve", i) for i in range(settings.eval_episodes)]
+
+    def mean_return() -> float:
+        actor = frozen_copy(loss.policy)
+        use_kernels(actor, None)  # as the published policy will act
+        policy = Policy(loss.agent.header.spaces, actor, loss.agent.scaler)
+        return float(np.mean([episode.total for episode in play_in(pool, policy, seeds)]))
+
+    Curve(trainer, settings, mean_return).register(trainer, "curve")
+    trainer.register_op("shutdown", pool.close)
+
+
 class Floor(Hook):
     """Ends collection when returns stay low. The stage then publishes the policy it began with."""
 
     saved = ("below",)
 
-    def __init__(self, trainer: Trainer, settings: FloorSettings) -> None:
+    def __init__(self, trainer: Trainer, settings: FloorSettings, header: Header) -> None:
         super().__init__(trainer)
         self.below = 0
-        self.starting_weights = frozen_copy(trainer.loss_module.agent).state_dict()
+        self._start = header, frozen_copy(trainer.loss_module.agent).state_dict()
         self._settings = settings
+
+    def save_start(self, path: Path) -> None:
+        save_agent(path, *self._start)
 
     @property
     def breached(self) -> bool:

@@ -8,13 +8,15 @@ from typing import Generic, TypeVar
 import torch
 
 from rlpipe.config.env import EnvSettings
-from rlpipe.config.stage import OfflineSettings, OffPolicySettings, OnlineSettings
+from rlpipe.config.stage import OfflineSettings, OffPolicySettings, OnlineSettings, StageSettings
 from rlpipe.data.dataset import Dataset, Layout
 from rlpipe.policy.agent import Agent
+from rlpipe.policy.header import Header
 from rlpipe.seeds import derive_seed
 from rlpipe.training.batch import Batch, Experience, Gatherer
-from rlpipe.training.collector import Collector, Ticks
-from rlpipe.training.hooks import Curve, Floor, Logbook
+from rlpipe.training.collector import Collector
+from rlpipe.training.driver import Ticks
+from rlpipe.training.hooks import Floor, Logbook, add_played_curve
 from rlpipe.training.kernels import use_kernels
 from rlpipe.training.loss import Loss
 from rlpipe.training.metrics import Metrics
@@ -32,6 +34,8 @@ class Job(Generic[Section]):
     settings: Section
     agent: Agent
     """On the plan's device."""
+    handed_over: Header
+    """The agent's header before this algorithm took it over."""
     pretrained: bool
     """Whether the agent has learned anything yet."""
     dataset: Dataset | None
@@ -58,7 +62,7 @@ def assemble(job: ReplayJob, loss: Loss, *, needs_returns: bool = False) -> Trai
     log = log_replay(job, settings.n_step, needs_returns)
     if isinstance(settings, OfflineSettings):
         assert log is not None
-        ticks = Ticks(_common_interval(settings, plays=job.env is not None), settings.steps)
+        ticks = Ticks(common_interval(settings, plays=job.env is not None), settings.steps)
         return trainer_of(job, loss, ticks, lambda update, _: log.sample(update), metrics)
     collector = make_collector(job, loss, settings.n_step)
 
@@ -92,7 +96,7 @@ def trainer_of(
     return trainer
 
 
-def _common_interval(settings: OfflineSettings, plays: bool) -> int:
+def common_interval(settings: StageSettings, plays: bool) -> int:
     """Ticks end wherever the curve or a hook is due."""
     intervals = [getattr(hook, "interval", 0) for hook in settings.hooks]
     return math.gcd(settings.eval_interval if plays else 0, *intervals)
@@ -134,6 +138,7 @@ def make_collector(job: AnyJob, loss: Loss, n_step: int) -> Collector:
         seed=job.seed_for("frames"),
         device=torch.device(job.plan.device),
     )
+    loss.saw_masks = lambda: frames.masked
     return Collector(loss, job.env, settings, frames, job.seed_for("collection"))
 
 
@@ -141,7 +146,7 @@ def _watch(job: AnyJob, trainer: Trainer) -> None:
     settings, collector = job.settings, trainer.collector
     if isinstance(settings, OnlineSettings) and settings.floor:
         assert isinstance(collector, Collector)
-        floor = Floor(trainer, settings.floor)
+        floor = Floor(trainer, settings.floor, job.handed_over)
         floor.register(trainer, "floor")
         collector.on_episode.append(floor.saw_episode)
     rewards = job.dataset and job.dataset.statistics
@@ -150,4 +155,4 @@ def _watch(job: AnyJob, trainer: Trainer) -> None:
     if isinstance(collector, Collector):
         collector.on_episode.append(logbook.saw_episode)
     if job.env and settings.eval_interval:  # last, since its environment may fail
-        Curve(trainer, job.env, settings, job.seed).register(trainer, "curve")
+        add_played_curve(trainer, job.env, settings, job.seed)

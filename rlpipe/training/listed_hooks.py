@@ -16,16 +16,15 @@ from rlpipe.config.hooks import (
     SnapshotSettings,
     ValidationRewardSettings,
 )
+from rlpipe.config.stage import Section
 from rlpipe.envs.play import play_in
 from rlpipe.envs.pool import EnvPool
 from rlpipe.errors import InputError
-from rlpipe.policy.agent import save_agent
 from rlpipe.policy.policy import Policy
 from rlpipe.seeds import derive_seed, training_reset_seed
 from rlpipe.training.collector import Collector
 from rlpipe.training.custom_hooks import add_custom_hook, named_frames
 from rlpipe.training.hooks import Hook
-from rlpipe.training.job import AnyJob
 from rlpipe.training.trainer import Trainer
 
 
@@ -176,7 +175,7 @@ class Snapshots(Hook):
     def write(self, out: Path) -> None:
         (out / "snapshots").mkdir(exist_ok=True)
         for step, weights in self.kept:
-            save_agent(out / f"snapshots/{step}.safetensors", self.trainer.header(step), weights)
+            self.trainer.loss_module.save(out / f"snapshots/{step}.safetensors", weights, step)
 
 
 class EarlyStopping(Hook):
@@ -209,15 +208,17 @@ class EarlyStopping(Hook):
             )
 
 
-def add_listed_hooks(job: AnyJob, trainer: Trainer) -> None:
-    if job.settings.hooks and isinstance(trainer.collector, Collector):
+def add_listed_hooks(
+    trainer: Trainer, section: Section, env: EnvSettings | None, seed: int
+) -> None:
+    if section.hooks and isinstance(trainer.collector, Collector):
         trainer.register_op("batch_process", named_frames, layout=trainer.collector.replay.layout)
-    for place, settings in enumerate(job.settings.hooks):
+    for place, settings in enumerate(section.hooks):
         hook: Any
         match settings:
             case ValidationRewardSettings():
-                assert job.env is not None
-                hook = ValidationReward(trainer, settings, job.env, job.seed)
+                assert env is not None
+                hook = ValidationReward(trainer, settings, env, seed)
             case LogSettings():
                 hook = Log(trainer, settings)
             case SnapshotSettings():
@@ -225,6 +226,6 @@ def add_listed_hooks(job: AnyJob, trainer: Trainer) -> None:
             case EarlyStoppingSettings():
                 hook = EarlyStopping(trainer, settings)
             case _:
-                add_custom_hook(trainer, settings, f"{job.settings.stage}.hooks.{place}")
+                add_custom_hook(trainer, settings, f"{section.stage}.hooks.{place}")
                 continue
-        hook.register(trainer, f"{job.settings.stage}.hooks.{place}")
+        hook.register(trainer, f"{section.stage}.hooks.{place}")

@@ -127,7 +127,7 @@ _BACKENDS: dict[str, Any] = {"tensorboard": _tensorboard, "mlflow": _mlflow, "wa
 class _Tracker:
     def __init__(self, trainer: Trainer, settings: LoggerSettings, pipeline: str, run: str) -> None:
         self._trainer, self._settings, self._names = trainer, settings, (pipeline, run)
-        self._offset = trainer.loss_module.agent.header.steps
+        self._offset = trainer.loss_module.steps_before
         self._writers: dict[str, Callable[[Points], None]] = {}
         self._sent: dict[str, int] = {}
 

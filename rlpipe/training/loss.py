@@ -1,6 +1,8 @@
 """What an algorithm supplies: named loss terms, and the parameters that each one trains."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -8,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from rlpipe.config.optimizers import Shape
-from rlpipe.policy.agent import Acting, Agent
+from rlpipe.policy.agent import Acting, Agent, save_agent
 from rlpipe.policy.choices import allowed_only, best_of
 from rlpipe.training.batch import Batch
 
@@ -36,7 +38,7 @@ class Follower:
     rate: float
 
 
-class Loss(nn.Module):
+class Objective(nn.Module):
     """The term `loss_<part>` trains that part, and no gradient of it may reach another.
 
     Any other term is only logged.
@@ -46,11 +48,35 @@ class Loss(nn.Module):
     compiles: ClassVar[bool] = True
     """Whether `torch.compile` may be tried on it."""
 
-    def __init__(self, agent: Agent) -> None:
+    def __init__(self, steps_before: int) -> None:
+        """`steps_before` lie behind the weights that it starts from."""
         super().__init__()
-        self.agent = agent
+        self.steps_before = steps_before
         self.parts: dict[str, Part] = {}
         self.followers: list[Follower] = []
+
+    def weights(self) -> dict[str, Tensor]:
+        """What `save` needs of the present state."""
+        raise NotImplementedError
+
+    def save(self, path: Path, weights: dict[str, Tensor], step: int) -> None:
+        """Write a checkpoint of the weights that the stage had at `step`."""
+        raise NotImplementedError
+
+    def actor_is_due(self, update: int) -> bool:
+        return True
+
+    def forward(self, batch: Any, with_actor: bool) -> Terms:
+        raise NotImplementedError
+
+
+class Loss(Objective):
+    """For an agent that acts in an environment."""
+
+    def __init__(self, agent: Agent) -> None:
+        super().__init__(agent.header.steps)
+        self.agent = agent
+        self.saw_masks: Callable[[], bool] = lambda: False
 
     def learns(self, part: str, network: nn.Module, schedule: Shape = "constant") -> None:
         self.parts[part] = Part(list(network.parameters()), schedule)
@@ -69,16 +95,16 @@ class Loss(nn.Module):
         prefix = "critics." if self.agent.header.greedy else "actor."
         return self.agent.state_dict() | self.policy.state_dict(prefix=prefix)
 
+    def save(self, path: Path, weights: dict[str, Tensor], step: int) -> None:
+        header = self.agent.header
+        masked = header.masked or (header.spaces.mask_entries is None and self.saw_masks())
+        changes = {"steps": self.steps_before + step, "masked": masked}
+        save_agent(path, header.model_copy(update=changes), weights)
+
     def explore(self, state: Tensor, random: np.random.Generator, frames: int) -> Tensor:
         """The actions to collect with, after so many frames."""
         actions: Tensor = self.agent.actor.explore(state, random)
         return actions
-
-    def actor_is_due(self, update: int) -> bool:
-        return True
-
-    def forward(self, batch: Any, with_actor: bool) -> Terms:
-        raise NotImplementedError
 
 
 def bellman_error(q: Tensor, batch: Batch, next_value: Tensor) -> Tensor:

@@ -7,10 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-import numpy as np
-
 from rlpipe.store.checkpoints import Checkpoints
-from rlpipe.training.collector import Collector
 from rlpipe.training.plan import Plan
 from rlpipe.training.state import pack, unpack
 from rlpipe.training.trainer import Trainer
@@ -40,10 +37,8 @@ class Resumable:
         return cls(saved.step, plan, state["versions"], state["trainer"], saved.frames)
 
     def restore(self, trainer: Trainer) -> None:
-        if isinstance(trainer.collector, Collector):
-            replay = trainer.collector.replay
-            for chunk in self.frames:
-                replay.extend(np.frombuffer(chunk, "<f4").reshape(-1, replay.layout.width).copy())
+        for chunk in self.frames:
+            trainer.collector.take_back(chunk)
         trainer.load_state_dict(self.trainer)
         logger.info("Resuming from step %s.", f"{self.step:,}")
         then = self.versions | self.plan.model_dump()
@@ -80,8 +75,6 @@ class Checkpointer:
             "versions": _versions(),
             "trainer": trainer.state_dict(),
         }
-        frames = b""
-        if isinstance(trainer.collector, Collector):
-            frames = trainer.collector.replay.rows(self.saved_step).astype("<f4").tobytes()
+        frames = trainer.collector.frames_since(self.saved_step)
         self._checkpoints.save(trainer.collected_frames, pack(state), frames)
         self._saved_at, self.saved_step = time.monotonic(), trainer.collected_frames

@@ -2,6 +2,7 @@
 
 import math
 
+from rlpipe.config.deterministic import FinetuneDQN
 from rlpipe.config.optimizers import Shape
 from rlpipe.config.stage import OffPolicySettings
 
@@ -18,3 +19,10 @@ def remaining(shape: Shape, progress: float) -> float:
 def offline_share(settings: OffPolicySettings, frames: int) -> float:
     left = remaining(settings.anneal, frames / (settings.anneal_frames or settings.frames))
     return settings.offline_fraction * left + settings.final_offline_fraction * (1.0 - left)
+
+
+def epsilon(settings: FinetuneDQN, pretrained: bool, frames: int) -> float:
+    """The chance of a random choice."""
+    first = (0.1 if pretrained else 1.0) if settings.epsilon is None else settings.epsilon
+    left = remaining("linear", frames / (settings.epsilon_frames or settings.frames / 5))
+    return first * left + settings.final_epsilon * (1 - left)

@@ -13,7 +13,7 @@ from rlpipe.config.optimizers import OptimizerSettings
 from rlpipe.config.stage import StageSettings
 from rlpipe.errors import DivergenceError
 from rlpipe.training.batch import Batch
-from rlpipe.training.loss import Loss
+from rlpipe.training.loss import Objective
 from rlpipe.training.metrics import Metrics
 from rlpipe.training.optimizers import PartOptimizer
 from rlpipe.training.plan import Plan
@@ -28,7 +28,7 @@ Evaluated = tuple[Tensor, tuple[str, ...], Tensor]
 
 class Stepper(OptimizationStepper):  # type: ignore[misc]
     def __init__(
-        self, loss: Loss, settings: StageSettings, plan: Plan, total: int, metrics: Metrics
+        self, loss: Objective, settings: StageSettings, plan: Plan, total: int, metrics: Metrics
     ) -> None:
         self.updates = 0
         self.plan = plan

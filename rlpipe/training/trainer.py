@@ -9,11 +9,9 @@ import torch
 import torchrl.trainers
 from tensordict import TensorDictBase
 
-from rlpipe.policy.agent import save_agent
-from rlpipe.policy.header import Header
-from rlpipe.training.batch import Batch, Experience
-from rlpipe.training.collector import Collector, Ticks
-from rlpipe.training.loss import Loss
+from rlpipe.training.batch import Sampled
+from rlpipe.training.driver import Driver
+from rlpipe.training.loss import Objective
 from rlpipe.training.metrics import Metrics
 from rlpipe.training.stepper import Stepper
 
@@ -24,19 +22,20 @@ class Trainer(torchrl.trainers.Trainer):  # type: ignore[misc]
     """TorchRL's loop and hooks. `collected_frames` counts updates in pretraining."""
 
     collected_frames: int
-    collector: Collector | Ticks
-    loss_module: Loss
+    collector: Driver
+    loss_module: Any
+    """An `Objective`. Each hook knows which kind it is given."""
     optimization_stepper: Stepper
 
     def __init__(
         self,
         *,
-        loss: Loss,
+        loss: Objective,
         stepper: Stepper,
-        collector: Collector | Ticks,
+        collector: Driver,
         total_frames: int,
         updates_due: Callable[[int], int],
-        sample: Callable[[int, int], Batch | Experience],
+        sample: Callable[[int, int], Sampled],
         metrics: Metrics,
     ) -> None:
         """`updates_due` takes the frames so far, and `sample` an update's number and those."""
@@ -93,17 +92,7 @@ class Trainer(torchrl.trainers.Trainer):  # type: ignore[misc]
     def save_policy(self, path: str | Path) -> None:
         """Write the present policy as a checkpoint, for `load_policy` or `finetune.from`."""
         self.optimization_stepper.check()
-        save_agent(Path(path), self.header(), self.loss_module.weights())
-
-    def header(self, step: int | None = None) -> Header:
-        """For the weights after `step` of this stage, or else the present ones."""
-        header = self.loss_module.agent.header
-        masks = isinstance(self.collector, Collector) and self.collector.replay.masked
-        changes = {
-            "steps": header.steps + (self.collected_frames if step is None else step),
-            "masked": header.masked or (masks and header.spaces.mask_entries is None),
-        }
-        return header.model_copy(update=changes)
+        self.loss_module.save(Path(path), self.loss_module.weights(), self.collected_frames)
 
     def _setup_hook(self) -> None:
         """`train` has done it."""

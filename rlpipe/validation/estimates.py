@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rlpipe.config.control import EpisodicPipeline
 from rlpipe.config.network import NetworkSettings
-from rlpipe.config.pipeline import PipelineSettings
 from rlpipe.data.dataset import Dataset
 from rlpipe.envs.code import network_factory
 from rlpipe.envs.play import Acts
@@ -64,7 +64,7 @@ class Estimates:
     method: Method = "fqe"
     scenarios: Sequence[str] = ()
 
-    def __init__(self, log: Dataset, settings: PipelineSettings, source: str) -> None:
+    def __init__(self, log: Dataset, settings: EpisodicPipeline, source: str) -> None:
         self._log, self._source = log, source
         self._factory = network_factory(settings.network)
         self._gamma, self._settings = settings.gamma, settings.validation.fqe

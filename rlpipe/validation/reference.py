@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rlpipe.config.pipeline import PipelineSettings
+from rlpipe.config.control import EpisodicPipeline
 from rlpipe.validation.statistics import Interval
 
 # From D4RL (Fu et al., 2020), d4rl/infos.py. They were measured on Gym's older versions.
@@ -15,7 +15,7 @@ _D4RL = {
 
 
 def reference_returns(
-    settings: PipelineSettings, logged: Sequence[float] | None
+    settings: EpisodicPipeline, logged: Sequence[float] | None
 ) -> tuple[float, float] | None:
     """The user's pair, else the log's, else D4RL's for an unchanged task. None for estimates."""
     env = settings.env

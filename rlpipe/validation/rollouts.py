@@ -1,16 +1,14 @@
 """Scoring a policy by playing it."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rlpipe.config.env import EnvSettings
-from rlpipe.config.network import NetworkSettings
 from rlpipe.config.validation import ScenarioSettings
-from rlpipe.envs.code import network_factory
 from rlpipe.errors import EnvError, InputError
 from rlpipe.progress import Progress
 from rlpipe.seeds import derive_seed
@@ -18,7 +16,7 @@ from rlpipe.validation.evidence import Method, Sample
 from rlpipe.validation.trial import Purpose
 
 if TYPE_CHECKING:
-    from rlpipe.envs.play import Played
+    from rlpipe.envs.play import Acts, Played
 
 _PURPOSES: tuple[Purpose, ...] = ("selection", "test", "confirmation")
 
@@ -46,7 +44,7 @@ class Rollouts:
     info: Mapping[str, str]
     source: str
     """What the reset seeds derive from."""
-    network: NetworkSettings = field(default_factory=NetworkSettings)
+    load: Callable[[Path], "Acts"]
     method: Method = "rollout"
 
     @property
@@ -60,7 +58,6 @@ class Rollouts:
         self, policy: Path, purpose: Purpose, scenario: str | None, progress: Progress
     ) -> Sample:
         from rlpipe.envs.play import play
-        from rlpipe.policy.policy import load_policy
 
         finished = count(1)
 
@@ -68,7 +65,7 @@ class Rollouts:
             progress("validate", next(finished), self.episodes)
 
         played = play(
-            load_policy(policy, factory=network_factory(self.network)),
+            self.load(policy),
             self.env if scenario is None else variant_of(self.env, self.variants[scenario]),
             reset_seeds(self.source, purpose, self.episodes),
             info_keys=list(self.info),

@@ -8,7 +8,7 @@ from support.training import Toy, stop_at
 
 import rlpipe
 from rlpipe.config import schema
-from rlpipe.config.pipeline import PipelineSettings
+from rlpipe.config.control import ControlPipeline
 from rlpipe.errors import StoppedError
 from rlpipe.policy.export import to_onnx
 
@@ -17,7 +17,7 @@ TASKS = {"continuous": (tiny_pipeline, -2.0), "discrete": (doors_pipeline, 10.0)
 CASES = [
     (stage, section.model_fields["algorithm"].default, kind)
     for stage in ("pretrain", "finetune")
-    for section in schema.sections_among(schema.types_at(PipelineSettings, (stage,)))
+    for section in schema.sections_among(schema.types_at(ControlPipeline, (stage,)))
     for kind in section.actions
 ]
 ON_POLICY = {"frames": 1200, "rollout": 24, "envs": 8, "learning_rate": 3e-2}

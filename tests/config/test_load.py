@@ -10,10 +10,10 @@ from pydantic import Field, ValidationError
 
 from rlpipe.config import schema
 from rlpipe.config.base import Settings
+from rlpipe.config.control import ControlPipeline
 from rlpipe.config.document import MAX_BYTES, dotted, parse
 from rlpipe.config.explain import explain
 from rlpipe.config.load import load_pipeline
-from rlpipe.config.pipeline import PipelineSettings
 from rlpipe.errors import InputError
 
 BASE = "name: pump\nenv: Pendulum-v1\ndata:\n  path: café.csv\n"
@@ -130,7 +130,7 @@ def test_aliases_merge_but_cannot_multiply_without_limit(load, refusal):
 
 
 def test_a_misspelling_of_any_key_finds_that_key(refusal):
-    for path in {path for path in schema.all_paths(PipelineSettings) if len(path) == 2}:
+    for path in {path for path in schema.all_paths(ControlPipeline) if len(path) == 2}:
         message = refusal(BASE, f"{dotted(path)}{path[-1][-1]}=1")
         assert "unknown key" in message
         if path[0] not in ("pretrain", "finetune"):  # There it depends on the algorithm.
@@ -211,8 +211,8 @@ def test_a_deployments_caller_cannot_name_code_or_files(refusal, override):
 
 
 def test_no_setting_that_takes_free_text_is_open_to_a_deployments_caller(refusal):
-    for path in set(schema.all_paths(PipelineSettings)) - {("runtime", "device")}:
-        if {str, list[str], tuple[str, ...]} & set(schema.types_at(PipelineSettings, path)):
+    for path in set(schema.all_paths(ControlPipeline)) - {("runtime", "device")}:
+        if {str, list[str], tuple[str, ...]} & set(schema.types_at(ControlPipeline, path)):
             assert "cannot set" in refusal(BASE, untrusted=[f"{dotted(path)}=os:getcwd"])
 
 
@@ -254,7 +254,7 @@ def test_what_yaml_and_json_libraries_write_reads_back(value):
 def test_any_value_at_any_key_is_taken_or_explained(tmp_path_factory, value):
     file = tmp_path_factory.mktemp("any") / "pipeline.yaml"
     file.write_text(BASE)
-    for path in {path for path in schema.all_paths(PipelineSettings) if len(path) <= 2}:
+    for path in {path for path in schema.all_paths(ControlPipeline) if len(path) <= 2}:
         try:
             load_pipeline(file, [f"{dotted(path)}={json.dumps(value)}"])
         except InputError as error:

@@ -10,7 +10,8 @@ import pytest
 import yaml
 
 from rlpipe.config import schema
-from rlpipe.config.pipeline import PipelineSettings
+from rlpipe.config.control import ControlPipeline
+from rlpipe.config.kinds import KINDS, pipeline_class
 
 ROOT = Path(__file__).resolve().parents[2]
 BASE = {"name": "a", "env": "Pendulum-v1", "data": {"path": "log.csv"}}
@@ -26,9 +27,8 @@ def test_both_are_current(tmp_path):
 def test_every_key_is_explained():
     page = (ROOT / "docs/pipeline-file.md").read_text("utf-8")
     assert [line for line in page.splitlines() if line.endswith("|  |")] == []
-    assert {
-        p[-1] for p in schema.all_paths(PipelineSettings) if f"| `{p[-1]}` |" not in page
-    } == set()
+    keys = {path[-1] for kind in KINDS for path in schema.all_paths(pipeline_class(kind))}
+    assert {key for key in keys if f"| `{key}` |" not in page} == set()
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +60,7 @@ def test_the_schema_takes_our_own_pipeline_files(checker):
 def test_the_schema_agrees_with_the_settings(checker, change, valid):
     assert checker.is_valid(BASE | change) == valid
     if valid:
-        PipelineSettings.model_validate(BASE | change)
+        ControlPipeline.model_validate(BASE | change)
     else:
         with pytest.raises(ValueError, match="validation error"):
-            PipelineSettings.model_validate(BASE | change)
+            ControlPipeline.model_validate(BASE | change)

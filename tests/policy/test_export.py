@@ -67,4 +67,4 @@ def test_the_metadata_names_inputs_and_bounds(tmp_path, observation, names):
 def test_the_check_catches_an_export_with_other_actions(tmp_path):
     file, other = checkpoint(tmp_path), checkpoint(tmp_path, seed=1)
     with pytest.raises(RlpipeError, match="differs from the checkpoint"):
-        verify(to_onnx(other), load_policy(file), read_header(file))
+        verify(to_onnx(other), load_policy(file), read_header(file, Header))

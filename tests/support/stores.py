@@ -1,11 +1,11 @@
 """Small artifacts to put in a store, and ways to damage them."""
 
-from rlpipe.config.pipeline import PipelineSettings
+from rlpipe.config.control import ControlPipeline
 from rlpipe.store.artifact import Recipe
 
 
 def settings_named(name, **more):
-    return PipelineSettings.model_validate({"name": name, "data": {"path": "log.csv"}, **more})
+    return ControlPipeline.model_validate({"name": name, "data": {"path": "log.csv"}, **more})
 
 
 def writing(files):

@@ -16,10 +16,8 @@ from rlpipe.policy.policy import load_policy
 from rlpipe.stages.base import Run
 from rlpipe.stages.finetune import finetune
 from rlpipe.stages.ingest import ingest
-from rlpipe.stages.learn import trainer_for
 from rlpipe.stages.pretrain import pretrain
 from rlpipe.store.store import open_store
-from rlpipe.training.handoff import continued_header, fresh_header
 
 
 class Toy:
@@ -45,11 +43,7 @@ class Toy:
 
     def trainer(self, stage, start=None):
         section = getattr(self.settings, stage)
-        if start:
-            header = continued_header(self.settings, section.algorithm, self.dataset, Path(start))
-        else:
-            header = fresh_header(self.settings, section.algorithm, self.dataset)
-        return trainer_for(self.settings, section, self.dataset, header, start)
+        return self.run.kind.trainer(section, self.artifact.path, start and Path(start))
 
     def score(self, policy):
         played = play(load_policy(policy), self.settings.env, range(1, 61, 2))

@@ -3,31 +3,39 @@ import torch
 from support.training import Toy
 
 
-def same(first, second):
-    return all(map(torch.equal, first.parameters(), second.parameters()))
-
-
 def test_returns_steer_the_radius_the_anchor_and_the_steps_back(tmp_path):
     toy = Toy(tmp_path, finetune={"guard": {"radius": 0.2, "loosen": 1.5, "tighten": 0.5}})
     with toy.trainer("finetune", toy.pretrain().policy) as trainer:
         loss, guard = trainer.loss_module, trainer.module("guard")
-    actor, policy, anchor = loss.agent.actor, loss.policy, loss.anchor
+    anchor = loss.anchor
 
     @torch.no_grad()
-    def episode(total):
-        for network in (actor, policy):
-            network.log_std += torch.rand(2)
+    def episode(total, learned):
+        """The spreads stand for the networks. The actor and its average have reached `learned`."""
+        loss.agent.actor.log_std.fill_(learned)
+        loss.average.log_std.fill_(learned)
         anchor.distance.fill_(0.1)
         guard.saw_episode(total, 10)
         guard()
-        return anchor.radius.item(), same(anchor.actor, policy), same(actor, policy)
+        networks = (loss.policy, anchor.actor, anchor.trial, loss.agent.actor)
+        return pytest.approx([anchor.radius.item(), *(each.log_std[0].item() for each in networks)])
 
-    assert episode(-5) == (pytest.approx(0.3), False, False)  # holds
-    assert episode(-4) == (pytest.approx(0.45), True, False)  # rises: the anchor moves up
-    proven = anchor.actor.log_std.clone()
-    assert episode(-90) == (pytest.approx(0.05), False, True)  # falls: back to the average
-    assert episode(-15) == (pytest.approx(0.025), True, True)  # again: back to the anchor
-    assert torch.equal(actor.log_std, proven)
+    for network in (anchor.actor, anchor.trial, anchor.proven):
+        network.log_std.zero_()
+    # The radius, the published policy, the anchor, the next trial and the actor:
+    assert episode(-5, 2) == [0.3, 0, 0, 2, 2]  # holds
+    assert episode(-4, 4) == [0.45, 1, 2, 4, 4]  # rises: only what was on trial counts as proved
+    assert episode(-90, 6) == [0.05, 1, 2, 2, 2]  # falls: the anchor plays next
+    assert episode(-15, 8) == [0.05, 1, 1, 1, 1]  # that falls too: back to the published policy
+
+
+def test_a_trial_lasts_an_episode_for_each_copy(tmp_path):
+    toy = Toy(tmp_path, env={"subprocesses": False}, finetune={"envs": 4, "frames": 120})
+    with toy.trainer("finetune", toy.pretrain().policy) as trainer:
+        trial, seen = trainer.loss_module.anchor.trial, []
+        trainer.register_op("pre_steps_log", lambda _: seen.append(trial.log_std.tolist()))
+        trainer.train()
+    assert [tick for tick in range(1, 30) if seen[tick] != seen[tick - 1]] == [10, 20]
 
 
 def test_misleading_critics_wreck_the_policy_only_without_the_guard(tmp_path):

@@ -10,7 +10,7 @@ from support.training import Toy, same_weights
 
 from rlpipe.errors import InputError
 from rlpipe.policy.agent import load_agent
-from rlpipe.policy.header import read_header
+from rlpipe.policy.header import Header, read_header
 from rlpipe.policy.policy import load_policy
 from rlpipe.stages.base import policy_at
 
@@ -45,14 +45,14 @@ def test_a_checkpoint_from_elsewhere_keeps_its_network_and_scaling(tmp_path):
     (tmp_path / "b").mkdir()
     write_log(tmp_path / "b" / "log.hdf5", episodes=20, seed=5)
     toy = Toy(tmp_path / "b")
-    header = read_header(toy.finetune(policy_at(elsewhere.path)).policy)
+    header = read_header(toy.finetune(policy_at(elsewhere.path)).policy, Header)
     assert (header.network.hidden, header.network.critics) == ((8,), 3)
-    assert header.scaling == read_header(elsewhere.policy).scaling
-    assert header.scaling != read_header(toy.pretrain().policy).scaling
+    assert header.scaling == read_header(elsewhere.policy, Header).scaling
+    assert header.scaling != read_header(toy.pretrain().policy, Header).scaling
 
 
 def edited(source, target, change):
-    header = json.loads(read_header(source).model_dump_json())
+    header = json.loads(read_header(source, Header).model_dump_json())
     change(header)
     save_file(load_file(source), target, metadata={"rlpipe": json.dumps(header)})
     return target

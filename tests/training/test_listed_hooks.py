@@ -6,7 +6,7 @@ from support.training import Toy, metric, same_weights, stop_at
 
 from rlpipe.data.dataset import Dataset
 from rlpipe.errors import InputError, StoppedError
-from rlpipe.policy.header import read_header
+from rlpipe.policy.header import Header, read_header
 
 QUIET = {"eval_interval": 0}
 
@@ -35,7 +35,7 @@ def test_hooks_watch_without_changing_what_is_learned(tmp_path):
     assert min(metric(watched, "seconds_updating") + metric(watched, "seconds_elsewhere")) > 0
 
     snapshots = {int(file.stem): file for file in Path(watched.path).glob("snapshots/*")}
-    assert {step: read_header(file).steps for step, file in snapshots.items()} == {
+    assert {step: read_header(file, Header).steps for step, file in snapshots.items()} == {
         step: step for step in (135, 180, 200)
     }
     assert same_weights(snapshots[200], watched.policy)

@@ -7,7 +7,7 @@ from support.training import Toy
 
 from rlpipe.errors import InputError
 from rlpipe.policy.agent import load_agent
-from rlpipe.policy.header import read_header
+from rlpipe.policy.header import Header, read_header
 
 ON_POLICY = ["ppo", "a2c", "reinforce"]
 CONTINUOUS = ["sac", "iql", "cql", "td3", "ddpg", *ON_POLICY]
@@ -42,7 +42,7 @@ def test_an_on_policy_learner_has_no_critics_to_hand_over(tmp_path):
     first = Toy(tmp_path, finetune={"algorithm": "a2c", "frames": 10, "rollout": 10}).finetune()
     second = Toy(tmp_path, finetune={"frames": 5}).finetune(first.checkpoint)
     assert second.warnings == ["a2c trained no critics to hand over, so sac must learn that first."]
-    assert read_header(second.policy).steps == 200 + 10 + 5
+    assert read_header(second.policy, Header).steps == 200 + 10 + 5
 
 
 @pytest.mark.parametrize(
@@ -65,4 +65,4 @@ def test_a_breached_floor_publishes_the_policy_as_it_acted(tmp_path):
     finetune = {"algorithm": "dqn", "floor": {"min_return": 100, "episodes": 1}}
     toy = Toy(tmp_path, pipeline=doors_pipeline, pretrain={"steps": 20}, finetune=finetune)
     assert toy.score(toy.finetune().policy) == toy.score(toy.pretrain().policy)
-    assert not read_header(toy.finetune().policy).greedy
+    assert not read_header(toy.finetune().policy, Header).greedy

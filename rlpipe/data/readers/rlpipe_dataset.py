@@ -33,12 +33,16 @@ def _verify(files: list[Path]) -> None:
             raise InputError(f"{name} is damaged: it does not have the checksum in its manifest.")
 
 
-def read(path: Path, part: PartWriter) -> None:
+def opened(path: Path) -> Dataset:
     try:
         _verify(members(path))
-        dataset = Dataset(_dataset_folder(path))
+        return Dataset(_dataset_folder(path))
     except (ValueError, KeyError, TypeError) as error:
         raise IncompleteLogError(f"the dataset is damaged: {error}") from None
+
+
+def read(path: Path, part: PartWriter) -> None:
+    dataset = opened(path)
     header, layout, action = part.header, dataset.layout, dataset.spaces.action
     header.format = "rlpipe dataset"
     header.observation, header.action = dataset.spaces.observation, action

@@ -162,7 +162,7 @@ class _Batch:
         return values[:, entry or 0]
 
     def field(self, role: str, paths: list[Path]) -> Array:
-        if role == "episode":
+        if role in ("episode", "agent"):
             pieces = [identifiers(self.array(path)) for path in paths]
             combined = pieces[0]
             for piece in pieces[1:]:

@@ -44,7 +44,8 @@ def find_roles(paths: list[Path], mapped: ColumnSettings, computed_reward: bool)
     if computed_reward:
         roles.columns["reward"] = []
     # Single columns first, and `next_obs` before `obs`, so that no family swallows them.
-    for role in (*(role for role in USUAL if role not in VECTOR_ROLES), *VECTOR_ROLES):
+    known = [role for role in USUAL if role in type(mapped).model_fields]
+    for role in (*(role for role in known if role not in VECTOR_ROLES), *VECTOR_ROLES):
         if role not in roles.columns:
             taken = roles.taken
             roles.columns[role] = _usual(role, [p for p in paths if p not in taken], roles.doubts)
@@ -55,8 +56,10 @@ def find_roles(paths: list[Path], mapped: ColumnSettings, computed_reward: bool)
             _counterparts(roles.columns["observation"], roles.columns["next_observation"])
             or roles.columns["next_observation"]
         )
-    roles.columns = {role: roles.columns[role] for role in USUAL if roles.columns[role]}
-    if "episode" not in given and "episode" in roles.columns and ("agent_index",) in paths:
+    roles.columns = {role: roles.columns[role] for role in known if roles.columns[role]}
+    if "agent" in roles.columns and "episode" in roles.columns:
+        roles.columns["episode"] += roles.columns["agent"]  # Each agent's rows are read apart.
+    elif "episode" not in given and "episode" in roles.columns and ("agent_index",) in paths:
         roles.columns["episode"].append(("agent_index",))
     if missing := [role for role in ("observation", "action") if role not in roles.columns]:
         raise (NotALogError if len(missing) == 2 else InputError)(

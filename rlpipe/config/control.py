@@ -1,0 +1,75 @@
+"""The pipeline file for control from vectors, and what a team's shares with it."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import Field, model_validator
+
+from rlpipe.config.algorithms import FinetuneSettings, PretrainSettings
+from rlpipe.config.base import Number, defaults
+from rlpipe.config.data import DataSettings
+from rlpipe.config.env import EnvSettings
+from rlpipe.config.hooks import ValidationRewardSettings
+from rlpipe.config.network import NetworkSettings
+from rlpipe.config.pipeline import PipelineSettings
+from rlpipe.config.recipes import RecipeName, with_recipe
+from rlpipe.config.stage import OfflineSettings, OffPolicySettings, OnlineSettings
+
+
+class EpisodicPipeline(PipelineSettings):
+    """For tasks that are played step by step."""
+
+    env: EnvSettings | None = None
+    """Without it there is no fine-tuning, and validation estimates returns from the log."""
+    data: DataSettings | None = None
+    """Required, unless `pretrain` is null."""
+    pretrain: OfflineSettings | None = None
+    finetune: OnlineSettings | None = None
+    gamma: Annotated[Number, Field(ge=0, lt=1)] = 0.99
+    """The discount."""
+    network: NetworkSettings = defaults()
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        env, finetune = self.env, self.finetune
+        if self.pretrain is None and not (env and finetune):
+            raise ValueError("without pretraining, `env` and `finetune` are needed")
+        if self.data is None and self.pretrain is not None:
+            raise ValueError("`data` is required, unless `pretrain: null` trains online alone")
+        hooks = self.pretrain.hooks if self.pretrain else ()
+        if env is None and any(isinstance(hook, ValidationRewardSettings) for hook in hooks):
+            raise ValueError("the `validation_reward` hook needs `env`")
+        if env and isinstance(finetune, OffPolicySettings) and finetune.background:
+            if env.subprocesses is False:
+                raise ValueError("`finetune.background` needs `env.subprocesses`")
+            if env.real:
+                raise ValueError("`finetune.background` would leave a real system's step unwatched")
+        if env and finetune and finetune.envs > 1:
+            if env.real:
+                raise ValueError("`finetune.envs` must be 1, since `env.real` is set")
+            if env.subprocesses == "auto":
+                object.__setattr__(self, "env", env.model_copy(update={"subprocesses": True}))
+        return self
+
+    @property
+    def holdout(self) -> float:
+        return self.validation.holdout if self.env is None else 0.0
+
+    @property
+    def real_system(self) -> bool:
+        return bool(self.env and self.env.real)
+
+
+class ControlPipeline(EpisodicPipeline):
+    """One pipeline: a log, perhaps an environment, and how to train and judge a policy."""
+
+    pretrain: PretrainSettings | None = defaults()
+    """`null` trains online from nothing."""
+    finetune: FinetuneSettings | None = defaults()
+    """`null` skips the stage."""
+    recipe: RecipeName = "guarded"
+    """A named set of training settings. What the file itself says is laid over them."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand_recipe(cls, document: Any) -> Any:
+        return with_recipe(document) if isinstance(document, dict) else document

@@ -1,0 +1,97 @@
+"""The pipeline file for a team of cooperating agents."""
+
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from rlpipe.config.base import NonNegative, PositiveCount, defaults
+from rlpipe.config.control import EpisodicPipeline
+from rlpipe.config.data import ColumnSettings, DataSettings, Names
+from rlpipe.config.deterministic import FinetuneDQN
+from rlpipe.config.env import EnvSettings
+from rlpipe.config.network import NetworkSettings
+from rlpipe.config.stage import OfflineSettings
+
+_NOT_FOR_TEAMS = {"action_kind", "action_bounds", "normalized_actions", "grid", "hold"}
+
+
+class TeamEnv(EnvSettings):
+    """A PettingZoo parallel environment, by its `factory`. A plain name stands for that."""
+
+    adapter: ClassVar[str | None] = "rlpipe.team.env:as_one_env"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"factory": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _has_a_factory(self) -> Self:
+        if self.factory is None:
+            raise ValueError("a team needs `factory`, such as mpe2.simple_spread_v4:parallel_env")
+        return self
+
+
+class TeamColumns(ColumnSettings):
+    """Which columns play which role. A table has a row for each agent at each step."""
+
+    agent: Names | None = None
+    """The agent's name, as the environment spells it."""
+
+
+class TeamData(DataSettings):
+    """The tables to learn from. `grid`, `hold` and the keys about amounts are refused."""
+
+    columns: TeamColumns = TeamColumns()
+
+    @model_validator(mode="after")
+    def _applies(self) -> Self:
+        if given := sorted(_NOT_FOR_TEAMS & self.for_identity().keys()):
+            raise ValueError(f"`{given[0]}` does not apply to a team")
+        return self
+
+
+class TeamNetwork(NetworkSettings):
+    """The Q network that all agents share, and how their values become the team's."""
+
+    critics: PositiveCount = 1
+    """How many Q networks are trained side by side."""
+    mixer: Literal["independent", "vdn", "qmix"] = "qmix"
+    """Each agent learns the team's return alone, or their values are added, or mixed by state."""
+    mixer_width: PositiveCount = 32
+    """The hidden width of QMIX's mixing network."""
+
+
+class PretrainTeam(OfflineSettings):
+    """Conservative Q-learning, with a penalty for each agent."""
+
+    actions: ClassVar[tuple[str, ...]] = ("joint",)
+    learns: ClassVar[tuple[str, ...]] = ("critics",)
+    greedy: ClassVar[bool] = True
+
+    algorithm: Literal["cql"] = "cql"
+    penalty: NonNegative = 1.0
+    """The weight of the term that pushes down the values of choices outside the log."""
+
+
+class FinetuneTeam(FinetuneDQN):
+    """Deep Q-learning, in which each agent explores by itself."""
+
+    actions: ClassVar[tuple[str, ...]] = ("joint",)
+    learns: ClassVar[tuple[str, ...]] = ("critics",)
+
+    penalty: NonNegative = 1.0
+    """Pretraining's penalty, kept on the batch in proportion to the log's share of it."""
+
+
+class TeamPipeline(EpisodicPipeline):
+    """Agents with discrete actions, who share one return."""
+
+    env: TeamEnv = Field()
+    data: TeamData | None = None
+    """Required, unless `pretrain` is null."""
+    network: TeamNetwork = defaults()
+    pretrain: PretrainTeam | None = defaults()
+    """`null` trains online from nothing."""
+    finetune: FinetuneTeam | None = defaults()
+    """`null` skips the stage."""

@@ -1,0 +1,1 @@
+"""What the stages need to know about a kind of task, and the first kind: control from vectors."""

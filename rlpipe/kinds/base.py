@@ -1,0 +1,158 @@
+"""A kind of task, as the stages see it: its data, its learners, its evaluator and its policy.
+
+Making one imports nothing heavy, since a run that reuses everything asks it for identities alone.
+"""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+
+from rlpipe.config.hooks import CustomHookSettings
+from rlpipe.config.pipeline import PipelineSettings
+from rlpipe.config.stage import Section
+from rlpipe.data.drift import Drift
+from rlpipe.data.findings import LogSummary
+from rlpipe.data.sources import Source, find_sources, within_days
+from rlpipe.envs.identity import source_digest
+from rlpipe.errors import InputError
+from rlpipe.progress import Progress
+from rlpipe.store.artifact import Artifact
+from rlpipe.validation.trial import Evaluator
+
+if TYPE_CHECKING:
+    from rlpipe.training.plan import Plan
+    from rlpipe.training.trainer import Trainer
+
+Pipeline = TypeVar("Pipeline", bound=PipelineSettings)
+
+
+@dataclass(frozen=True)
+class Logs:
+    files: list[Source]
+    experience: list[Source] = field(default_factory=list)
+    """Earlier fine-tunings' frames, which join the log whatever the window is."""
+    contents: Mapping[Path, str] = field(default_factory=dict)
+    """The digests of the files whose decoded form is worth remembering."""
+
+
+@dataclass(frozen=True)
+class Recording:
+    policy: Path | None
+    """A checkpoint, or None for random actions."""
+    episodes: int
+    noise: float
+    seed: int
+
+
+class Kind(ABC, Generic[Pipeline]):
+    frames_log: ClassVar[str] = "frames"
+    """What in a fine-tuning's artifact can be read as a log."""
+    export_name: ClassVar[str] = "policy.onnx"
+
+    def __init__(self, settings: Pipeline) -> None:
+        self.settings = settings
+
+    # Its data
+
+    @abstractmethod
+    def env_identity(self) -> dict[str, Any] | None: ...
+
+    @abstractmethod
+    def read(self, logs: Logs, out: Path | None, progress: Progress) -> LogSummary:
+        """Check the logs. With `out`, refuse them on errors, or else write the dataset there."""
+
+    def inspect(self, out: Path | None, progress: Progress) -> LogSummary:
+        """`read`, outside any store."""
+        data, store = self.settings.log, Path(self.settings.resolve(self.settings.store))
+        files = within_days(find_sources(data, store), data.window.days)
+        return self.read(Logs(files), out, progress)
+
+    @abstractmethod
+    def episodes(self, dataset: Path) -> Counter[tuple[bytes, int]]:
+        """A digest and the length of each episode, by which retraining tells what is new."""
+
+    def drift(self, dataset: Path, earlier: Path) -> Drift | None:
+        return None
+
+    def record(self, recording: Recording, dataset: Path, progress: Progress) -> None:
+        raise InputError(f"`rlpipe record` does not apply to `kind: {self.settings.kind}`.")
+
+    def check_destination(self, out: Path) -> None:
+        """Raise unless `write_log` can write there."""
+        raise InputError(f"Logs cannot be written for `kind: {self.settings.kind}`.")
+
+    def write_log(self, dataset: Path, out: Path) -> None:
+        self.check_destination(out)
+
+    # Its learners
+
+    @abstractmethod
+    def training_identity(self, section: Section, fresh: bool) -> dict[str, Any]:
+        """What decides a stage's weights, besides its section, its inputs and the seed."""
+
+    def hooks_code(self, section: Section) -> list[str | None]:
+        return [
+            source_digest(hook.name, f"{section.stage}.hooks.{place}", self.settings)
+            for place, hook in enumerate(section.hooks)
+            if isinstance(hook, CustomHookSettings)
+        ]
+
+    @abstractmethod
+    def trainer(
+        self, section: Section, dataset: Path, start: Path | None, recorded: "Plan | None" = None
+    ) -> "AbstractContextManager[Trainer]":
+        """The section's trainer, to be used inside its threads and random stream."""
+
+    # Its evaluator
+
+    @abstractmethod
+    def protocol(self, dataset: Artifact) -> dict[str, Any]:
+        """Everything but the policies that decides the scores."""
+
+    def played_protocol(self) -> dict[str, Any]:
+        validation = self.settings.validation
+        return {
+            "env": self.env_identity(),
+            "episodes": validation.episodes,
+            "scenarios": {name: each.kwargs for name, each in validation.scenarios.items()},
+        }
+
+    @abstractmethod
+    def evaluator(self, dataset: Path, source: str) -> Evaluator:
+        """Its cases derive from `source`."""
+
+    @abstractmethod
+    def check(self, dataset: Path) -> None:
+        """Raise now what a later stage would raise after hours of training."""
+
+    @abstractmethod
+    def misfit(self, policy: Path, label: str, dataset: Path) -> str | None:
+        """Why a checkpoint of this kind cannot do this pipeline's task, or None if it can."""
+
+    @abstractmethod
+    def episode_limit(self) -> int | None:
+        """The most simulator steps in an episode, where something limits them."""
+
+    def task(self) -> str | None:
+        """A name that a champion must share."""
+        return None
+
+    def reference_returns(self, logged: Sequence[float] | None) -> tuple[float, float] | None:
+        return self.settings.validation.reference
+
+    # Its policy
+
+    @classmethod
+    @abstractmethod
+    def load_policy(cls, checkpoint: Path, device: str, factory: Any) -> Any: ...
+
+    def onnx(self, checkpoint: Path) -> bytes:
+        raise InputError(f"`kind: {self.settings.kind}` has no ONNX form.")
+
+    @abstractmethod
+    def export(self, checkpoint: Path, out: Path) -> None:
+        """Write the policy in a form that needs no rlpipe."""

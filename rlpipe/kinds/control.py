@@ -1,0 +1,192 @@
+"""Control from vectors: one policy, a Gymnasium environment, and a table of transitions."""
+
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from rlpipe.config.control import EpisodicPipeline
+from rlpipe.config.hooks import ValidationRewardSettings
+from rlpipe.config.stage import FinetuneStage, OfflineSettings, OnlineSettings, Section
+from rlpipe.data.dataset import Dataset
+from rlpipe.data.drift import Drift, measure_drift
+from rlpipe.data.findings import LogSummary
+from rlpipe.data.no_log import write_no_log
+from rlpipe.data.recording import Chooser, choose_alone, record
+from rlpipe.data.writers import WRITERS, Writers, check_destination, write_log
+from rlpipe.envs.code import network_factory
+from rlpipe.envs.identity import env_identity, source_digest
+from rlpipe.envs.make import describe_env
+from rlpipe.errors import InputError
+from rlpipe.kinds.base import Kind, Logs, Recording
+from rlpipe.policy.header import Header, read_header
+from rlpipe.progress import Progress
+from rlpipe.store.artifact import Artifact
+from rlpipe.store.disk import write_whole
+from rlpipe.training.handoff import check_actions, continued_header, fresh_header
+from rlpipe.validation.reference import reference_returns
+from rlpipe.validation.rollouts import Rollouts, variant_of
+from rlpipe.validation.trial import Evaluator
+
+if TYPE_CHECKING:
+    from rlpipe.policy.agent import Agent
+    from rlpipe.training.plan import Plan
+    from rlpipe.training.trainer import Trainer
+
+
+class Control(Kind[EpisodicPipeline]):
+    header: ClassVar[type[Header]] = Header
+    algorithms: ClassVar[str] = "rlpipe.algorithms"
+    """The package that has a module for each algorithm."""
+
+    @classmethod
+    def agent(cls) -> "type[Agent]":
+        from rlpipe.policy.agent import Agent
+
+        return Agent
+
+    def env_identity(self) -> dict[str, Any] | None:
+        return env_identity(self.settings.env) if self.settings.env else None
+
+    def read(self, logs: Logs, out: Path | None, progress: Progress) -> LogSummary:
+        data, env = self.settings.data, self.settings.env
+        if data is None:
+            assert env is not None
+            assert out is not None
+            return write_no_log(env, out)
+        from rlpipe.data.inspection import read
+
+        return read(logs.files, data, env, out, progress, logs.experience, logs.contents)
+
+    def episodes(self, dataset: Path) -> Counter[tuple[bytes, int]]:
+        log = Dataset(dataset)
+        return Counter(
+            (hashlib.sha256(log.table[start : start + length].data).digest(), length)
+            for start, length in log.episodes[["start", "length"]].tolist()
+        )
+
+    def drift(self, dataset: Path, earlier: Path) -> Drift | None:
+        logs = Dataset(dataset), Dataset(earlier)
+        return measure_drift(*logs) if all(len(log.table) for log in logs) else None
+
+    def record(self, recording: Recording, dataset: Path, progress: Progress) -> None:
+        assert self.settings.env is not None
+        record(
+            dataset,
+            self.settings.env,
+            self._policy(recording.policy) if recording.policy else None,
+            episodes=recording.episodes,
+            noise=recording.noise,
+            seed=recording.seed,
+            progress=progress,
+            chooser=self._chooser(),
+        )
+
+    def _chooser(self) -> Chooser:
+        return choose_alone
+
+    def _writers(self) -> Writers:
+        return WRITERS
+
+    def check_destination(self, out: Path) -> None:
+        check_destination(out, self._writers())
+
+    def write_log(self, dataset: Path, out: Path) -> None:
+        write_log(Dataset(dataset), out, self.settings.env, self._writers())
+
+    def training_identity(self, section: Section, fresh: bool) -> dict[str, Any]:
+        settings, factory = self.settings, self.settings.network.factory
+        plays = isinstance(section, FinetuneStage) or section.eval_interval
+        plays = plays or any(isinstance(h, ValidationRewardSettings) for h in section.hooks)
+        networks = [source_digest(factory, "network.factory", settings)] if factory else []
+        return {
+            "gamma": settings.gamma,
+            "network": settings.network.as_json() if fresh else None,
+            "env": self.env_identity() if plays else None,
+            "code": self.hooks_code(section) + networks,
+        }
+
+    def trainer(
+        self, section: Section, dataset: Path, start: Path | None, recorded: "Plan | None" = None
+    ) -> "AbstractContextManager[Trainer]":
+        assert isinstance(section, OfflineSettings | OnlineSettings)
+        settings, log = self.settings, Dataset(dataset)
+        check_actions(section, log.spaces)
+        if section.stage == "pretrain" and settings.env and settings.finetune:
+            check_actions(settings.finetune, log.spaces)
+        if start:
+            header = continued_header(settings, section.algorithm, log, start, self.header)
+        else:
+            header = fresh_header(settings, section.algorithm, log, self.header)
+        from rlpipe.training.assembly import Learners, trainer_for
+
+        learners = Learners(self.agent(), self.algorithms)
+        return trainer_for(learners, settings, section, log, header, start, recorded)
+
+    def protocol(self, dataset: Artifact) -> dict[str, Any]:
+        settings, validation = self.settings, self.settings.validation
+        if settings.env is None:
+            return {
+                "dataset": dataset.content,
+                "gamma": settings.gamma,
+                "holdout": validation.holdout,
+                "fqe": validation.fqe.as_json(),
+            }
+        return self.played_protocol()
+
+    def evaluator(self, dataset: Path, source: str) -> Evaluator:
+        env, validation = self.settings.env, self.settings.validation
+        if env is None:
+            from rlpipe.validation.estimates import Estimates
+
+            return Estimates(Dataset(dataset), self.settings, source)
+        return Rollouts(
+            env, validation.scenarios, validation.episodes, validation.info, source, self._policy
+        )
+
+    def check(self, dataset: Path) -> None:
+        if self.settings.env is None:
+            return
+        for name, scenario in self.settings.validation.scenarios.items():
+            try:
+                describe_env(variant_of(self.settings.env, scenario))
+            except InputError as error:
+                raise InputError(f"validation.scenarios.{name}: {error}") from None
+
+    def misfit(self, policy: Path, label: str, dataset: Path) -> str | None:
+        spaces = read_header(policy, self.header).spaces
+        return spaces.mismatch(Dataset(dataset).spaces, label, "the log")
+
+    def episode_limit(self) -> int | None:
+        return describe_env(self.settings.env).max_episode_steps if self.settings.env else 0
+
+    def task(self) -> str | None:
+        """A Gymnasium id without its module and version."""
+        env = self.settings.env
+        return re.sub(r"^.*:|-v\d+$", "", env.id) if env and env.id else None
+
+    def reference_returns(self, logged: Sequence[float] | None) -> tuple[float, float] | None:
+        return reference_returns(self.settings, logged)
+
+    @classmethod
+    def load_policy(cls, checkpoint: Path, device: str, factory: Any) -> Any:
+        from rlpipe.policy.policy import load_policy
+
+        return load_policy(checkpoint, device, factory)
+
+    def _policy(self, checkpoint: Path) -> Any:
+        return self.load_policy(checkpoint, "cpu", network_factory(self.settings.network))
+
+    def onnx(self, checkpoint: Path) -> bytes:
+        from rlpipe.policy.export import to_onnx
+
+        return to_onnx(checkpoint, network_factory(self.settings.network))
+
+    def export(self, checkpoint: Path, out: Path) -> None:
+        if out.is_dir():
+            example = out / self.export_name
+            raise InputError(f"{out} is a folder. Give --out a file, such as {example}.")
+        write_whole(out, self.onnx(checkpoint))

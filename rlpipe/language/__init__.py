@@ -1,0 +1,1 @@
+"""Language models that answer prompts: `kind: language`, with the `llm` extra."""

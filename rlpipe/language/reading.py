@@ -1,0 +1,181 @@
+"""From JSON lines of prompts and responses to a checked corpus."""
+
+import math
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlpipe.config.data import DataSettings
+from rlpipe.config.language import LanguagePipeline, TextData
+from rlpipe.data.errors import IncompleteLogError, LogChangedError
+from rlpipe.data.findings import (
+    Findings,
+    Level,
+    LogSummary,
+    Place,
+    SourceSummary,
+    count,
+    some,
+    spread,
+)
+from rlpipe.data.names import plain
+from rlpipe.data.part import PartWriter
+from rlpipe.data.readers import json_lines
+from rlpipe.data.readers.probe import Probe
+from rlpipe.data.sources import Source
+from rlpipe.errors import EnvError, InputError
+from rlpipe.kinds.base import Logs
+from rlpipe.language.corpus import Line, write_corpus
+from rlpipe.language.reward import Reward
+from rlpipe.progress import Progress
+
+_USUAL = {
+    "prompt": ("prompt", "question", "instruction", "query", "input"),
+    "response": ("response", "completion", "output"),
+    "reward": ("reward", "score"),
+}
+
+
+def read(
+    logs: Logs, settings: LanguagePipeline, out: Path | None, progress: Progress
+) -> LogSummary:
+    findings, reward = Findings(), Reward(settings.env)
+    files = [_File(source, settings.data, findings) for source in logs.files + logs.experience]
+    lines = [line for file in files[: len(logs.files)] for line in file.lines]
+    lines = lines[-(settings.data.window.episodes or 0) :]
+    lines += [line for file in files[len(logs.files) :] for line in file.lines]
+    if not lines:
+        findings.add("error", "empty", "No line has a prompt.")
+    if out:
+        findings.refuse_errors()
+    lines = _with_rewards(lines, reward, findings, progress)
+    rewards = np.array([line.reward for line in lines if line.response is not None])
+    if out:
+        write_corpus(out, lines)
+        findings.log_warnings()
+    return LogSummary(
+        episodes=len(rewards),
+        transitions=len(lines),
+        mean_return=rewards.mean() if len(rewards) else None,
+        observation_size=None,
+        action="text",
+        findings=findings.as_list(),
+        rows=sum(file.summary.rows for file in files),
+        dropped=dict(findings.dropped),
+        terminals=len(rewards),
+        returns=spread(rewards),
+        lengths=spread(np.ones(len(rewards))),
+        sources=[file.summary for file in files],
+    )
+
+
+def _with_rewards(
+    lines: list[Line], reward: Reward, findings: Findings, progress: Progress
+) -> list[Line]:
+    answered = [line for line in lines if line.response is not None]
+    missing = sum(line.reward is None for line in answered)
+    if missing:
+        mixed = missing < len(answered)
+        text = f"{count(missing, 'response')} without a reward are scored by env.reward."
+        text += " The logged rewards must be on its scale." if mixed else ""
+        findings.add("warning" if mixed else "info", "computed-rewards", text)
+    try:
+        for line in lines[:1]:  # A mistake in the function should not wait for training.
+            reward(line, line.response or "")
+        scored = []
+        for line in lines:
+            if line.response is not None and line.reward is None:
+                line = line._replace(reward=reward(line, line.response)["reward"])
+            scored.append(line)
+            progress("ingest", len(scored), len(lines))
+    except EnvError as error:
+        raise InputError(f"env.reward: {error}") from error
+    return scored
+
+
+class _File:
+    def __init__(self, source: Source, data: TextData, findings: Findings) -> None:
+        self._data, self._findings = data, findings
+        self._roles: defaultdict[str, dict[str, None]] = defaultdict(dict)
+        self.lines: list[Line] = []
+        self.summary = SourceSummary(
+            file=source.label, files=1, format="JSON lines", rows=0, roles={}, unused=[]
+        )
+        try:
+            self._read(source)
+        except IncompleteLogError as error:
+            raise IncompleteLogError(f"{source.label}: {error}", source.path) from None
+        except (InputError, PermissionError) as error:
+            raise InputError(f"{source.label}: {error}") from None
+        finally:
+            if source.changed():
+                raise LogChangedError.of(source.label)
+        self.summary.roles = {role: list(keys) for role, keys in self._roles.items()}
+        for role, key in data.columns:
+            if key and role not in self._roles and self.lines:
+                text = f"no line has {key!r}, which data.columns.{role} names."
+                findings.add("warning", "column-guess", text, Place(file=source.label))
+
+    def _read(self, source: Source) -> None:
+        if source.path.is_dir() or not json_lines.recognises(Probe(source.path)):
+            raise InputError('it should be JSON lines, each like {"prompt": ..., "response": ...}.')
+        data = self._data
+        limits = DataSettings(
+            path=data.path, bad_rows=data.bad_rows, max_gigabytes=data.max_gigabytes
+        )
+        with tempfile.TemporaryDirectory(prefix="rlpipe-") as scratch:
+            part = PartWriter(Path(scratch, "records"), limits)
+            for number, row in json_lines.objects_in(source.path, part):
+                self.summary.rows += 1
+                try:
+                    self.lines.append(self._line(row))
+                except ValueError as error:
+                    where = {"line" if part.header.lines else "row": number}
+                    self._refuse(str(error), Place(file=source.label, **where))
+
+    def _refuse(self, why: str, place: Place) -> None:
+        level: Level = "error" if self._data.bad_rows == "error" else "warning"
+        advice = " Mend it, or set data.bad_rows to drop_rows." if level == "error" else ""
+        self._findings.add(level, "bad-rows", why + advice, place)
+        self._findings.drop(1, "a bad value")
+
+    def _line(self, row: dict[str, Any]) -> Line:
+        fields, by_name = dict(row), {plain(key): key for key in reversed(row)}
+        values = {}
+        for role, usual in _USUAL.items():
+            given = getattr(self._data.columns, role)
+            names = [plain(given), role] if given else usual
+            key = given if given in row else next((by_name[n] for n in names if n in by_name), None)
+            if key in fields:
+                self._roles[role][key] = None
+                values[role] = fields.pop(key)
+        self._roles["passed to env.reward"].update(dict.fromkeys(list(fields)[:24]))
+        prompt, response = values.get("prompt"), values.get("response")
+        if not (isinstance(prompt, str) and prompt.strip()):
+            raise ValueError(
+                f"it has no prompt as text, among {some(list(row))}. "
+                "data.columns.prompt names the key."
+            )
+        if type(response) is int:
+            response = str(response)
+        if not isinstance(response, str | None):
+            raise ValueError("the response is not text.")
+        try:
+            (prompt + (response or "")).encode()
+        except UnicodeError:
+            raise ValueError("its text holds half of a surrogate pair.") from None
+        return Line(prompt, fields, response, _number(values.get("reward")))
+
+
+def _number(value: Any) -> float | None:
+    if value is None or value == "":
+        return None
+    try:
+        if math.isfinite(number := float(value)):
+            return number
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise ValueError(f"the reward {value!r:.40} is not a finite number.")

@@ -1,0 +1,85 @@
+"""A team as one ONNX file, which each agent can run by itself."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from torch import Tensor, nn
+
+from rlpipe.errors import RlpipeError
+from rlpipe.policy.bodies import Factory
+from rlpipe.policy.choices import FORBIDDEN
+from rlpipe.policy.export import FORMAT, TOLERANCE, session_of, traced
+from rlpipe.store.documents import checksum
+from rlpipe.team.policy import TeamPolicy, load_team
+from rlpipe.team.roster import Roster
+
+_PROBES = 128
+
+
+class _OneAgent(nn.Module):
+    def __init__(self, policy: TeamPolicy, roster: Roster) -> None:
+        super().__init__()
+        critics: Any = policy.module.actor
+        scaler = policy.module.scaler
+        self.body, self.identities = critics.body, critics.identities
+        self.mean, self.std = (
+            roster.blocks(t)[:, roster.choices :] for t in (scaler.mean, scaler.std)
+        )
+        self.own = torch.from_numpy(roster.own_choices)
+
+    def forward(self, observation: Tensor, agent: Tensor, action_mask: Tensor) -> Tensor:
+        scaled = (observation - self.mean[agent]) / self.std[agent]
+        scores: Tensor = self.body(torch.cat([scaled, self.identities[agent]], 1)).mean(0)
+        return scores.masked_fill(action_mask * self.own[agent] <= 0, FORBIDDEN).argmax(1)
+
+
+def to_onnx(checkpoint: Path, factory: Factory | None) -> bytes:
+    """The file's content, once onnxruntime has given the checkpoint's choices with it."""
+    policy = load_team(checkpoint, "cpu", factory)
+    roster = Roster.of(policy.spaces)
+    example = {
+        "observation": torch.zeros(2, roster.width),
+        "agent": torch.zeros(2, dtype=torch.int64),
+        "action_mask": torch.ones(2, roster.choices),
+    }
+    model = traced(_OneAgent(policy, roster), example, "action")
+    metadata = {
+        "format": FORMAT,
+        "agents": roster.agents,
+        "observation_sizes": roster.sizes,
+        "choices": roster.counts,
+        "checkpoint_sha256": checksum(checkpoint),
+    }
+    onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items()})
+    content: bytes = model.SerializeToString()
+    _verify(content, policy, roster)
+    return content
+
+
+def _verify(content: bytes, policy: TeamPolicy, roster: Roster) -> None:
+    critics: Any = policy.module.actor
+    scaler, random = policy.module.scaler, np.random.default_rng(0)
+    vectors = random.normal(scaler.mean, scaler.std, (_PROBES, len(scaler.mean))).astype(np.float32)
+    blocks = roster.blocks(vectors)
+    masks = blocks[..., : roster.choices]
+    masks[:] = roster.own_choices * (random.random(masks.shape) < 0.8)
+    inputs = {
+        "observation": blocks[..., roster.choices :].reshape(-1, roster.width),
+        "agent": np.tile(np.arange(len(roster.agents)), _PROBES),
+        "action_mask": masks.reshape(-1, roster.choices),
+    }
+    (choices,) = session_of(content).run(None, inputs)
+    state = scaler.observation(torch.from_numpy(vectors))
+    scores = critics.every(state).mean(0).masked_fill(~critics.allowed(state), FORBIDDEN)
+    scores = scores.flatten(0, 1).numpy()
+    best = scores.max(1)
+    # Rounding may tip a tie either way.
+    if (best - scores[np.arange(len(scores)), choices] > TOLERANCE * abs(best).clip(1)).any():
+        raise RlpipeError(
+            "The ONNX export chooses differently from the checkpoint, so it was not written. "
+            "Serve the checkpoint with `rlpipe.load_policy` instead."
+        )

@@ -1,0 +1,57 @@
+"""A team is control with a joint action, so only its logs, networks and export are its own."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from rlpipe.data.findings import LogSummary
+from rlpipe.data.recording import Chooser
+from rlpipe.data.writers import Writers
+from rlpipe.envs.code import network_factory
+from rlpipe.kinds.base import Logs
+from rlpipe.kinds.control import Control
+from rlpipe.policy.header import Header
+from rlpipe.progress import Progress
+from rlpipe.team.header import TeamHeader
+
+if TYPE_CHECKING:
+    from rlpipe.policy.agent import Agent
+
+
+class Team(Control):
+    header: ClassVar[type[Header]] = TeamHeader
+    algorithms: ClassVar[str] = "rlpipe.team"
+
+    @classmethod
+    def agent(cls) -> "type[Agent]":
+        from rlpipe.team.networks import TeamAgent
+
+        return TeamAgent
+
+    def read(self, logs: Logs, out: Path | None, progress: Progress) -> LogSummary:
+        data, env = self.settings.data, self.settings.env
+        if data is None or env is None:
+            return super().read(logs, out, progress)
+        from rlpipe.team.reading import read
+
+        return read(logs, data, env, out, progress)
+
+    def _chooser(self) -> Chooser:
+        from rlpipe.team.writing import chooser
+
+        return chooser
+
+    def _writers(self) -> Writers:
+        from rlpipe.team.writing import WRITERS
+
+        return WRITERS
+
+    @classmethod
+    def load_policy(cls, checkpoint: Path, device: str, factory: Any) -> Any:
+        from rlpipe.team.policy import load_team
+
+        return load_team(checkpoint, device, factory)
+
+    def onnx(self, checkpoint: Path) -> bytes:
+        from rlpipe.team.export import to_onnx
+
+        return to_onnx(checkpoint, network_factory(self.settings.network))

@@ -1,0 +1,55 @@
+"""Q-learning for a team: VDN (Sunehag and others, 2018), QMIX (Rashid and others, 2018), or alone.
+
+L = E[(mix(Q_i(o_i,a_i); s) − r − γ mix̄(Q̄_i(o′_i, argmax_b Q_i(o′_i,b)); s′))²] + w gap
+gap = E[mean_i(logsumexp_b Q_i(o_i,b) − Q_i(o_i,a_i))], over the allowed b
+
+A penalty for each agent costs agents × choices, where one on joint actions would cost their power.
+"""
+
+import torch
+from torch import Tensor
+
+from rlpipe.policy.agent import Agent
+from rlpipe.policy.choices import FORBIDDEN
+from rlpipe.training.batch import Batch
+from rlpipe.training.loss import Loss, Terms
+
+
+class TeamLoss(Loss):
+    compiles = False
+
+    def __init__(self, agent: Agent, target_rate: float, penalty: float, double: bool) -> None:
+        super().__init__(agent)
+        self.penalty = penalty
+        self._double = double
+        self.learns_critics(target_rate)
+        self.parts["critics"].clip_norm = 10
+
+    def forward(self, batch: Batch, with_actor: bool) -> Terms:
+        critics, state = self.agent.critics, batch.observation
+        every, allowed = critics.every(state), critics.allowed(state)
+        chosen, playing = critics.chosen(every, state, batch.action), allowed.any(-1)
+        q = critics.mixed(chosen, state)
+        target = batch.reward[:, None] + batch.discount[:, None] * self._value(
+            batch.next_observation
+        )
+        counted = playing if critics.mixer is None else torch.ones_like(playing[:, :1])
+        excess = every.masked_fill(~allowed, FORBIDDEN).logsumexp(-1) - chosen
+        gap = _mean_where(excess, playing)
+        return {
+            "loss_critics": _mean_where((q - target).square(), counted) + self.penalty * gap,
+            "gap": gap,
+            "q": _mean_where(q.detach(), counted),
+        }
+
+    @torch.no_grad()
+    def _value(self, state: Tensor) -> Tensor:
+        targets = self.agent.target_critics
+        every = targets.every(state)
+        best = self.agent.critics.act(state) if self._double else targets.best(every.mean(0), state)
+        value: Tensor = targets.mixed(targets.chosen(every, state, best), state).amin(0)
+        return value
+
+
+def _mean_where(values: Tensor, counted: Tensor) -> Tensor:
+    return values.where(counted, 0).mean(0).sum() / counted.sum().clamp_min(1)

@@ -1,0 +1,71 @@
+"""Recording a team, and writing its dataset as a table with a row for each agent at each step."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet
+
+from rlpipe.data.dataset import Dataset
+from rlpipe.data.part import Array
+from rlpipe.data.writers import Writers
+from rlpipe.envs.copy import Step
+from rlpipe.envs.play import Acts
+from rlpipe.spaces import Spaces
+from rlpipe.team.roster import Roster
+
+
+def chooser(
+    spaces: Spaces, policy: Acts | None, noise: float, random: np.random.Generator
+) -> Callable[[Step], Array]:
+    """`noise` is each agent's chance of a random choice."""
+    roster = Roster.of(spaces)
+
+    def choose(step: Step) -> Array:
+        allowed = roster.blocks(step.observation)[:, : roster.choices]
+        anything: Array = (allowed * (1 + random.random(allowed.shape))).argmax(1)
+        if policy is None:
+            return anything
+        return np.where(random.random(len(allowed)) < noise, anything, policy(step.observation))
+
+    return choose
+
+
+def _as_table(dataset: Dataset) -> Any:
+    """The dataset knows the team's reward alone, so the agents in play share it equally."""
+    roster, layout, table = Roster.of(dataset.spaces), dataset.layout, np.asarray(dataset.table)
+    now, after = (roster.blocks(table[:, s]) for s in (layout.observation, layout.next_observation))
+    playing, plays_next = (view[..., : roster.choices].any(-1) for view in (now, after))
+    row, agent = np.nonzero(playing)
+    starts = dataset.episodes["start"]
+    episode = np.searchsorted(starts, row, "right") - 1
+    columns = {
+        "episode": episode,
+        "step": row - starts[episode],
+        "agent": np.array(roster.agents)[agent],
+        "action": table[:, layout.action][playing].astype(np.int64),
+        "reward": table[row, layout.reward] * np.float32(len(roster.agents) / playing.sum(1)[row]),
+        "terminated": ~plays_next[playing],
+        "truncated": plays_next[playing] & (table[row, layout.last] > 0),
+    }
+    for prefix, view in (("", now[playing]), ("next_", after[playing])):
+        vectors = {"obs": view[:, roster.choices :], "action_mask": view[:, : roster.choices] > 0}
+        for name, values in vectors.items():
+            columns |= {f"{prefix}{name}_{n}": np.array(each) for n, each in enumerate(values.T)}
+    return pa.table(columns)
+
+
+def _write_json_lines(dataset: Dataset, path: Path, env: object) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps(row) + "\n" for row in _as_table(dataset).to_pylist())
+
+
+WRITERS: Writers = {
+    ".parquet": lambda dataset, path, _: pyarrow.parquet.write_table(_as_table(dataset), path),
+    ".csv": lambda dataset, path, _: pyarrow.csv.write_csv(_as_table(dataset), path),
+    ".jsonl": _write_json_lines,
+}

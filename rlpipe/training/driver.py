@@ -1,0 +1,52 @@
+"""What drives a trainer, one tick at a time."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tensordict import TensorDict, TensorDictBase
+
+
+class Driver:
+    """TorchRL's trainer takes it for a collector. Frames are saved once each, apart from states."""
+
+    init_random_frames = 0
+
+    def __iter__(self) -> Iterator[TensorDictBase]:
+        raise NotImplementedError
+
+    def frames_since(self, step: int) -> bytes:
+        return b""
+
+    def take_back(self, frames: bytes) -> None:
+        """Add what `frames_since` gave before a restart."""
+
+    def write_frames(self, folder: Path) -> None:
+        """As a log that a later run can read."""
+
+    def shutdown(self) -> None:
+        """Close whatever it has opened."""
+
+
+class Ticks(Driver):
+    """Counts pretraining's updates as frames, so that both stages share their hooks."""
+
+    def __init__(self, interval: int, total: int, most: int = 20) -> None:
+        """A tick has at most `most` updates, and ends at each multiple of `interval`."""
+        self._interval = interval or total
+        self._total = total
+        self._most = most
+        self._done = 0
+
+    def __iter__(self) -> Iterator[TensorDictBase]:
+        while self._done < self._total:
+            to_next_point = self._interval - self._done % self._interval
+            count = min(self._most, to_next_point, self._total - self._done)
+            self._done += count
+            yield TensorDict(batch_size=[count])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"done": self._done}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._done = state["done"]
