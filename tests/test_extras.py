@@ -24,6 +24,12 @@ def test_the_missing_extra_is_named(tmp_path, monkeypatch, example, library, ext
     assert f"pip install 'rlpipe[{extra}]'" in outcome.err
 
 
+def test_a_misspelt_kind_is_the_only_mistake_named():
+    outcome = rlpipe("run", DATASETS / "language.yaml", "--set=kind=Language")
+    assert "Did you mean `language`?" in outcome.err
+    assert "unknown key" not in outcome.err
+
+
 def test_a_control_run_imports_nothing_of_the_other_kinds(tmp_path):
     file = tiny_pipeline(tmp_path, pretrain={"steps": 1}, finetune={"frames": 1})
     script = "import sys, rlpipe; rlpipe.run(sys.argv[1]); print(*sys.modules)"

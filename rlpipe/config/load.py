@@ -89,7 +89,7 @@ def _fetch(url: str, name: str) -> bytes:
 
 
 def _class_of(document: Document) -> type[PipelineSettings]:
-    """A wrong `kind` is then named with the file's other mistakes."""
+    """Any class refuses a wrong `kind`."""
     kind = document.value.get("kind")
     return pipeline_class(kind if kind in KINDS else "control")
 
@@ -119,6 +119,8 @@ def check_settings(document: Document, name: str, folder: str) -> PipelineSettin
             return root.model_validate(document.value, context={"folder": folder})
         except ValidationError as failure:
             errors = failure.errors(include_url=False)
+        # Under a wrong kind, keys that are right would be called unknown.
+        errors = [error for error in errors if error["loc"] == ("kind",)] or errors
         paths = {path_of(e, document.value) for e in errors if e["type"] == "string_type"}
         if not [path for path in paths if _take_as_typed(document, path)]:
             lines = "".join(f"\n  {line}" for line in explain(errors, document, root))

@@ -57,6 +57,11 @@ def join(rows: Rows, roster: Roster, layout: Layout, findings: Findings) -> Join
     )
     episode, steps = keys[:, 0].astype(np.int64), steps.ravel()
     playing = _in_play(episode, steps, rows.agent[rows.acting], agents)
+    if late := int((~playing[np.diff(episode, prepend=-1) > 0].all(1)).sum()):
+        text = (
+            f"{count(late, 'episode')} begin without some of the agents, who count as not in play."
+        )
+        findings.add("warning", "late-agents", text)
     each = np.zeros((len(keys), agents, own.width), np.float32)
     usable = np.zeros_like(playing)
     where = steps[rows.used[rows.acting]], rows.agent[rows.used]

@@ -39,6 +39,7 @@ def test_shuffled_rows_and_other_names_give_the_same_steps(tmp_path):
     rows = random_rows(5)
     _, clean = ingested(tmp_path / "clean", rows)
     rows = rows.sample(frac=1, random_state=0).rename(columns={"agent": "Who"})
+    rows.loc[0, "episode"] = "run\N{NO-BREAK SPACE}0"
     _, shuffled = ingested(tmp_path / "shuffled", rows, "data.columns.agent=who")
     assert sorted(map(bytes, shuffled.table)) == sorted(map(bytes, clean.table))
 
@@ -48,6 +49,14 @@ def test_a_step_that_lacks_an_agent_is_left_out_and_cuts_the_episode(tmp_path):
     result, dataset = ingested(tmp_path, rows.drop(rows.query("step == 1").index[0]))
     assert "incomplete-steps" in [finding["kind"] for finding in result["findings"]]
     assert dataset.episodes["length"].tolist() == [1, 3, 3]
+
+
+def test_an_agent_that_is_missing_at_the_start_is_reported_and_joins(tmp_path):
+    result, dataset = ingested(tmp_path, random_rows(3).drop(0))
+    assert "late-agents" in [finding["kind"] for finding in result["findings"]]
+    first, second = dataset.table[:2]
+    assert not first[7:14].any()
+    assert (first[dataset.layout.next_observation] == second[dataset.layout.observation]).all()
 
 
 def test_files_that_reuse_episode_ids_stay_apart_and_the_window_counts_episodes(tmp_path):

@@ -158,7 +158,7 @@ def identifiers(array: Any) -> Indices:
     if "binary" in str(array.type) or pa.types.is_nested(array.type):
         array = pa.array([None if value is None else repr(value) for value in array.to_pylist()])
     texts, which = distinct(array)
-    return np.array([_identifier(tidy(text)) for text in texts], np.int64)[which]
+    return np.array([_identifier(" ".join(tidy(text).split())) for text in texts], np.int64)[which]
 
 
 def _identifier(text: str) -> int:
