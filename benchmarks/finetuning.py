@@ -78,7 +78,8 @@ def print_table() -> None:
             if mean := averaged(task, way):
                 curve = mean["curve"][:, 1]
                 figures = [mean["log"], curve[0], curve.min(), curve[-1], mean["collected"]]
-                print("", env, label, mean["seeds"], *(f"{x:,.0f}" for x in figures), "", sep=" | ")
+                cells = [env, label, str(mean["seeds"]), *(f"{x:,.0f}" for x in figures)]
+                print(f"| {' | '.join(cells)} |")
 
 
 def plot(path: Path) -> None:

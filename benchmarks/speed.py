@@ -1,6 +1,7 @@
 """rlpipe beside TorchRL's stock trainer and d3rlpy: the same work, one thread, one run.
 
     python benchmarks/speed.py --d3rlpy /path/to/d3rlpy-venv/bin/python
+    python benchmarks/speed.py --d3rlpy ... --whole halfcheetah.hdf5    # a whole run: half an hour
 
 The work is that of the peers' script: 100,000 random transitions (17 observations, 6 actions),
 batch 256, two hidden layers, two critics, no layer norm. rlpipe runs through its real trainer,
@@ -95,11 +96,34 @@ def best_rate() -> float:
     return 2 * 256**3 / statistics.median(times)
 
 
+def whole_run(log: Path, python: str, script: Path) -> None:
+    """The default pipeline, with its curves, validation and report, against d3rlpy's IQL twice."""
+    with tempfile.TemporaryDirectory() as folder:
+        document = {"name": "timed", "env": "HalfCheetah-v5", "data": {"path": str(log.resolve())}}
+        Path(folder, "pipeline.yaml").write_text(json.dumps(document))
+        began = time.perf_counter()
+        printed = subprocess.check_output([sys.executable, "-m", "rlpipe", "run", folder, "--json"])
+        ours = time.perf_counter() - began
+    stages = {name: each for name, each in json.loads(printed).items() if name != "report"}
+    print(f"rlpipe: {ours:.0f} s,", {name: round(each["seconds"]) for name, each in stages.items()})
+    command = [python, str(script), "HalfCheetah-v5", str(log)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as peer:
+        lines = (json.loads(line) for line in peer.stdout if line.startswith("{"))
+        offline, online = next(lines), next(lines)
+        peer.terminate()  # before it fine-tunes a second time
+    theirs = offline["seconds"] + online["seconds"]
+    print(f"d3rlpy: {theirs} s, {offline}, {online}\n{theirs / ours:.2f} times as fast")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--d3rlpy", required=True, help="the Python of an environment with d3rlpy")
     parser.add_argument("--peers", type=Path, default=PEERS, help="the script that times a peer")
+    parser.add_argument("--whole", type=Path, help="time a whole run on this HalfCheetah log")
     args = parser.parse_args()
+    if args.whole:
+        whole_run(args.whole, args.d3rlpy, args.peers.with_name("peer_learning.py"))
+        return
     print("| update | rlpipe, ms | TorchRL | d3rlpy | times as fast | times the floor | `auto` |")
     print("|---|--:|--:|--:|--:|--:|---|")
     with tempfile.TemporaryDirectory() as folder:

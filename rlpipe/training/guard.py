@@ -71,7 +71,7 @@ class Guard(Hook):
     towards trials that beat the recent level of returns.
     """
 
-    saved = ("level", "falls", "returns")
+    saved = ("level", "dipped", "falls", "returns")
 
     def __init__(
         self, trainer: Trainer, anchor: Anchor, settings: GuardSettings, spread: float, copies: int
@@ -79,6 +79,7 @@ class Guard(Hook):
         """`spread` is the standard deviation of the log's returns."""
         super().__init__(trainer)
         self.level: float | None = None
+        self.dipped = False
         self.falls = 0
         self.returns: list[float] = []
         self._anchor = anchor
@@ -104,14 +105,17 @@ class Guard(Hook):
     def _judge(self, total: float) -> None:
         anchor, level = self._anchor, total if self.level is None else self.level
         tolerance = max(self._spread, _LEAST_TOLERANCE * abs(level))
-        if total < level - tolerance:
+        dipped = total < level - tolerance
+        # Luck alone gives a dip in one episode of six, so it takes a deep one or two in a row.
+        if dipped and (self.dipped or total < level - 2 * tolerance):
             self._step_back()
-        else:
+        elif not dipped:
             self.falls = 0
             anchor.radius.mul_(self._settings.loosen)
             if total > level:
                 _move(anchor.actor, anchor.trial)
                 _move(anchor.proven, anchor.trial, _PUBLISHED_RATE)
+        self.dipped = dipped
         anchor.radius.clamp_(min(_LEAST_RADIUS, self._settings.radius), _WHOLE_RANGE)
         # A fall counts only up to the tolerance, or a few of them would become the new normal.
         self.level = level + _LEVEL_RATE * max(total - level, -tolerance)

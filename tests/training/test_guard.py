@@ -25,6 +25,8 @@ def test_returns_steer_the_radius_the_anchor_and_the_steps_back(tmp_path):
     # The radius, the published policy, the anchor, the next trial and the actor:
     assert episode(-5, 2) == [0.3, 0, 0, 2, 2]  # holds
     assert episode(-4, 4) == [0.45, 1, 2, 4, 4]  # rises: only what was on trial counts as proved
+    assert episode(-9, 5) == [0.45, 1, 2, 5, 5]  # dips, which may be luck
+    assert episode(-6, 5) == [0.675, 1, 2, 5, 5]
     assert episode(-90, 6) == [0.05, 1, 2, 2, 2]  # falls: the anchor plays next
     assert episode(-15, 8) == [0.05, 1, 1, 1, 1]  # that falls too: back to the published policy
 
