@@ -9,6 +9,7 @@ import pytest
 
 import rlpipe
 from rlpipe.data.dataset import Dataset
+from rlpipe.language.corpus import read_corpus
 from rlpipe.store.checkpoints import Checkpoints
 from rlpipe.store.gc import collect
 from rlpipe.store.registry import Registry
@@ -30,6 +31,17 @@ def test_its_champion_gives_the_same_actions(release):
     actions = rlpipe.load_policy(champion.policy)(np.array(expected["observations"]))
     # Not to the bit, since another processor may add in another order.
     np.testing.assert_allclose(actions, expected["actions"], rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize(("name", "rows"), [("relay", 60), ("words", 336)])
+def test_its_team_and_its_language_model_answer_the_same(release, name, rows):
+    store = open_store(str(release / "store"))
+    champion = Registry(store, name).champion()
+    policy = rlpipe.load_policy(champion.policy)
+    cases = json.loads((release / "expected.json").read_text())[name]
+    assert [[given, policy(given)] for given, _ in cases] == cases
+    dataset = store.get(champion.record.dataset).path
+    assert len(read_corpus(dataset) if name == "words" else Dataset(dataset).table) == rows
 
 
 def test_its_artifacts_runs_and_checkpoint_are_read(release, caplog):
