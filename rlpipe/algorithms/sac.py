@@ -9,11 +9,18 @@ from rlpipe.policy.agent import Acting, frozen_copy
 from rlpipe.policy.networks import Actor
 from rlpipe.training.batch import Batch
 from rlpipe.training.collector import Collector
-from rlpipe.training.guard import Anchor, Guard
+from rlpipe.training.guard import Anchor, Guard, openings
 from rlpipe.training.job import Job, assemble
 from rlpipe.training.loss import Follower, Terms, bellman_error
 from rlpipe.training.soft_actor import SoftActorLoss
 from rlpipe.training.trainer import Trainer
+
+
+def _openings(job: Job[FinetuneSAC]) -> Tensor | None:
+    if job.dataset is None:
+        return None
+    raw = openings(job.dataset, job.agent.header.gamma, job.seed_for("openings"))
+    return job.agent.scaler.observation(raw.to(job.plan.device))
 
 
 class SACLoss(SoftActorLoss):
@@ -27,7 +34,7 @@ class SACLoss(SoftActorLoss):
             self.followers.append(Follower("actor", self.average, settings.average_rate))
         self.anchor: Anchor | None = None
         if settings.guard and job.pretrained and not job.agent.discrete:
-            self.anchor = Anchor(actor, settings.guard.radius)
+            self.anchor = Anchor(actor, settings.guard.radius, _openings(job))
             self.parts["anchor"] = self.anchor.part
 
     @property
@@ -56,7 +63,7 @@ class SACLoss(SoftActorLoss):
         mean, log_std = agent.actor(state)
         terms |= self.actor_terms(state, mean, log_std)
         if self.anchor:
-            penalty, anchor_terms = self.anchor(state, mean, log_std)
+            penalty, anchor_terms = self.anchor(agent.actor, state, mean, log_std)
             terms |= {"loss_actor": terms["loss_actor"] + penalty, **anchor_terms}
         return terms
 

@@ -3,10 +3,12 @@
 import math
 from statistics import fmean
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from rlpipe.config.guard import GuardSettings
+from rlpipe.data.dataset import Dataset
 from rlpipe.policy.agent import frozen_copy
 from rlpipe.policy.networks import Actor
 from rlpipe.training.hooks import Hook
@@ -18,13 +20,27 @@ _LOG_WEIGHT_RANGE = (math.log(0.01), math.log(1000))
 _LEAST_RADIUS = 0.02
 _WHOLE_RANGE = 2.0
 _LEAST_TOLERANCE = 0.05
-_LEVEL_RATE = 0.2
+_LEVEL_RISES, _LEVEL_FALLS = 0.5, 0.2
+_OPENINGS, _OPENINGS_AN_UPDATE = 8192, 128
 _PUBLISHED_RATE = 0.5
+
+
+def openings(dataset: Dataset, gamma: float, seed: int) -> Tensor:
+    """Raw observations, from step t of the log's episodes with a chance that falls as γ^t.
+
+    Every episode must pass through its first states, yet in long ones they are few. Unwatched,
+    they take the largest changes, and a walker then falls before it has found its gait.
+    """
+    random = np.random.default_rng(seed)
+    episodes = random.choice(dataset.episodes, _OPENINGS)
+    steps = (random.geometric(1 - gamma, _OPENINGS) - 1) % episodes["length"]
+    return torch.tensor(dataset.table[episodes["start"] + steps][:, dataset.layout.observation])
 
 
 class Anchor(nn.Module):
     """Holds an actor within a radius of a proven one, with a weight λ that finds its own size."""
 
+    openings: Tensor | None
     radius: Tensor
     distance: Tensor
     """In the latest update."""
@@ -33,24 +49,24 @@ class Anchor(nn.Module):
     proven: Actor
     """What is scored and published: a running mean of the anchors."""
 
-    def __init__(self, actor: Actor, radius: float) -> None:
+    def __init__(self, actor: Actor, radius: float, openings: Tensor | None) -> None:
+        """`openings` are scaled observations that are held besides each batch's."""
         super().__init__()
+        self.register_buffer("openings", openings, persistent=False)
         self.actor, self.trial, self.proven = (frozen_copy(actor) for _ in range(3))
         self.log_weight = nn.Parameter(torch.tensor(_FIRST_LOG_WEIGHT))
         self.register_buffer("radius", torch.tensor(radius))
         self.register_buffer("distance", torch.tensor(radius))
         self.part = Part([self.log_weight], learning_rate=0.02)
 
-    def forward(self, observation: Tensor, mean: Tensor, log_std: Tensor) -> tuple[Tensor, Terms]:
-        """The actor's penalty, λ E[(a − a_anchor)²], and the term that tunes λ.
-
-        Both actions are drawn with the same noise, so that the spread is held as well.
-        """
-        noise = torch.randn_like(mean)
-        with torch.no_grad():
-            centre, log_spread = self.actor(observation)
-            anchored = torch.addcmul(centre, noise, log_spread.exp()).tanh()
-        squared = nn.functional.mse_loss(torch.addcmul(mean, noise, log_std.exp()).tanh(), anchored)
+    def forward(
+        self, actor: Actor, observation: Tensor, mean: Tensor, log_std: Tensor
+    ) -> tuple[Tensor, Terms]:
+        """The actor's penalty, λ E[(a − a_anchor)²], and the term that tunes λ."""
+        squared = held = self._apart(observation, mean, log_std)
+        if self.openings is not None:
+            rows = torch.randint(len(self.openings), (_OPENINGS_AN_UPDATE,), device=mean.device)
+            held = held + self._apart(self.openings[rows], *actor(self.openings[rows]))
         distance = squared.detach().sqrt()
         self.distance.copy_(distance)
         excess = (distance / self.radius - 1).clamp(-1, 1)
@@ -61,7 +77,15 @@ class Anchor(nn.Module):
             "anchor_radius": self.radius,
             "anchor_weight": weight,
         }
-        return weight * squared, terms
+        return weight * held, terms
+
+    def _apart(self, observation: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
+        """Both actions are drawn with the same noise, so that the spread is held as well."""
+        noise = torch.randn_like(mean)
+        with torch.no_grad():
+            centre, log_spread = self.actor(observation)
+            anchored = torch.addcmul(centre, noise, log_spread.exp()).tanh()
+        return nn.functional.mse_loss(torch.addcmul(mean, noise, log_std.exp()).tanh(), anchored)
 
 
 class Guard(Hook):
@@ -118,7 +142,8 @@ class Guard(Hook):
         self.dipped = dipped
         anchor.radius.clamp_(min(_LEAST_RADIUS, self._settings.radius), _WHOLE_RANGE)
         # A fall counts only up to the tolerance, or a few of them would become the new normal.
-        self.level = level + _LEVEL_RATE * max(total - level, -tolerance)
+        change = max(total - level, -tolerance)
+        self.level = level + (_LEVEL_RISES if change > 0 else _LEVEL_FALLS) * change
 
     def _step_back(self) -> None:
         anchor, loss = self._anchor, self.trainer.loss_module

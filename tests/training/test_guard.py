@@ -2,6 +2,8 @@ import pytest
 import torch
 from support.training import Toy
 
+from rlpipe.training.guard import openings
+
 
 def test_returns_steer_the_radius_the_anchor_and_the_steps_back(tmp_path):
     toy = Toy(tmp_path, finetune={"guard": {"radius": 0.2, "loosen": 1.5, "tighten": 0.5}})
@@ -29,6 +31,12 @@ def test_returns_steer_the_radius_the_anchor_and_the_steps_back(tmp_path):
     assert episode(-6, 5) == [0.675, 1, 2, 5, 5]
     assert episode(-90, 6) == [0.05, 1, 2, 2, 2]  # falls: the anchor plays next
     assert episode(-15, 8) == [0.05, 1, 1, 1, 1]  # that falls too: back to the published policy
+
+
+def test_openings_are_drawn_as_the_discount_weighs_an_episodes_steps(tmp_path):
+    ages = openings(Toy(tmp_path).dataset, 0.5, seed=0)[:, 1] * 10
+    shares = torch.bincount(ages.round().long()) / len(ages)
+    assert shares[:4].tolist() == pytest.approx([0.5, 0.25, 0.125, 0.0625], abs=0.02)
 
 
 def test_a_trial_lasts_an_episode_for_each_copy(tmp_path):
