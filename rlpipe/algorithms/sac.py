@@ -43,7 +43,7 @@ class SACLoss(SoftActorLoss):
 
     def explore(self, state: Tensor, random: np.random.Generator, frames: int) -> Tensor:
         if self.anchor:
-            return self.anchor.trial.explore(state, random)
+            return self.anchor.collect(state, random)
         return super().explore(state, random, frames)
 
     def actor_is_due(self, update: int) -> bool:

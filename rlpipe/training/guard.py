@@ -22,7 +22,6 @@ _WHOLE_RANGE = 2.0
 _LEAST_TOLERANCE = 0.05
 _LEVEL_RISES, _LEVEL_FALLS = 0.5, 0.2
 _OPENINGS, _OPENINGS_AN_UPDATE = 8192, 128
-_PUBLISHED_RATE = 0.5
 
 
 def openings(dataset: Dataset, gamma: float, seed: int) -> Tensor:
@@ -47,7 +46,7 @@ class Anchor(nn.Module):
     trial: Actor
     """What collects. It does not change during an episode."""
     proven: Actor
-    """What is scored and published: a running mean of the anchors."""
+    """What is scored and published: the last anchor that also held without noise."""
 
     def __init__(self, actor: Actor, radius: float, openings: Tensor | None) -> None:
         """`openings` are scaled observations that are held besides each batch's."""
@@ -57,7 +56,18 @@ class Anchor(nn.Module):
         self.log_weight = nn.Parameter(torch.tensor(_FIRST_LOG_WEIGHT))
         self.register_buffer("radius", torch.tensor(radius))
         self.register_buffer("distance", torch.tensor(radius))
+        self.examined = False
+        """Whether the trial is of the anchor, acting as it would if it were published."""
         self.part = Part([self.log_weight], learning_rate=0.02)
+
+    def get_extra_state(self) -> bool:
+        return self.examined
+
+    def set_extra_state(self, state: bool) -> None:
+        self.examined = state
+
+    def collect(self, state: Tensor, random: np.random.Generator) -> Tensor:
+        return self.trial.act(state) if self.examined else self.trial.explore(state, random)
 
     def forward(
         self, actor: Actor, observation: Tensor, mean: Tensor, log_std: Tensor
@@ -91,8 +101,8 @@ class Anchor(nn.Module):
 class Guard(Hook):
     """Puts one frozen policy at a time on trial, so that a return is evidence about that policy.
 
-    A trial lasts an episode for each copy of the environment. The published policy moves only
-    towards trials that beat the recent level of returns.
+    A trial lasts an episode for each copy of the environment. One that beats the recent level
+    of returns becomes the anchor, and plays again without noise before it is published.
     """
 
     saved = ("level", "dipped", "falls", "returns")
@@ -110,6 +120,7 @@ class Guard(Hook):
         self._settings = settings
         self._spread = spread / math.sqrt(copies)
         self._copies = copies
+        self._first_log_alpha = trainer.loss_module.log_alpha.item()
 
     def register(self, trainer: Trainer, name: str) -> None:
         trainer.register_module(name, self)
@@ -121,43 +132,49 @@ class Guard(Hook):
     @torch.no_grad()
     def __call__(self) -> None:
         self._anchor.log_weight.clamp_(*_LOG_WEIGHT_RANGE)
+        # A held actor may never reach its target entropy, and α would grow without end.
+        self.trainer.loss_module.log_alpha.clamp_(max=self._first_log_alpha)
         if len(self.returns) >= self._copies:
             self._judge(fmean(self.returns))
             self.returns = []
-            _move(self._anchor.trial, self.trainer.loss_module.average)
+            if not self._anchor.examined:
+                _copy(self._anchor.trial, self.trainer.loss_module.average)
 
     def _judge(self, total: float) -> None:
         anchor, level = self._anchor, total if self.level is None else self.level
         tolerance = max(self._spread, _LEAST_TOLERANCE * abs(level))
         dipped = total < level - tolerance
+        examined, anchor.examined = anchor.examined, False
         # Luck alone gives a dip in one episode of six, so it takes a deep one or two in a row.
         if dipped and (self.dipped or total < level - 2 * tolerance):
-            self._step_back()
+            self._step_back(anchor_fell=examined or self.falls > 0)
         elif not dipped:
             self.falls = 0
             anchor.radius.mul_(self._settings.loosen)
-            if total > level:
-                _move(anchor.actor, anchor.trial)
-                _move(anchor.proven, anchor.trial, _PUBLISHED_RATE)
+            if examined:
+                _copy(anchor.proven, anchor.trial)
+            elif total > level:
+                _copy(anchor.actor, anchor.trial)
+                anchor.examined = True
         self.dipped = dipped
         anchor.radius.clamp_(min(_LEAST_RADIUS, self._settings.radius), _WHOLE_RANGE)
-        # A fall counts only up to the tolerance, or a few of them would become the new normal.
-        change = max(total - level, -tolerance)
-        self.level = level + (_LEVEL_RISES if change > 0 else _LEVEL_FALLS) * change
+        if not examined:  # The level is that of episodes with noise.
+            # A fall counts only up to the tolerance, or a few would become the new normal.
+            change = max(total - level, -tolerance)
+            self.level = level + (_LEVEL_RISES if change > 0 else _LEVEL_FALLS) * change
 
-    def _step_back(self) -> None:
+    def _step_back(self, anchor_fell: bool) -> None:
         anchor, loss = self._anchor, self.trainer.loss_module
         self.falls += 1
-        if self.falls == 1:
+        if anchor_fell:
+            _copy(anchor.actor, anchor.proven)
+        else:
             # From the distance really reached, since the radius may have grown far beyond it.
             anchor.radius.copy_(anchor.radius.minimum(anchor.distance) * self._settings.tighten)
-        else:  # the anchor itself was on trial
-            _move(anchor.actor, anchor.proven)
         anchor.log_weight.fill_(_FIRST_LOG_WEIGHT)
-        _move(loss.agent.actor, anchor.actor)
-        _move(loss.average, anchor.actor)
+        _copy(loss.agent.actor, anchor.actor)
+        _copy(loss.average, anchor.actor)
 
 
-def _move(network: nn.Module, towards: nn.Module, rate: float = 1.0) -> None:
-    for weight, goal in zip(network.parameters(), towards.parameters(), strict=True):
-        weight.lerp_(goal, rate)
+def _copy(network: nn.Module, source: nn.Module) -> None:
+    network.load_state_dict(source.state_dict())

@@ -37,7 +37,8 @@ def test_cloning_copies_the_logged_controller_whatever_it_earned(tmp_path):
 def test_each_recipe_improves_a_barely_trained_policy(tmp_path, recipe):
     finetune = {"frames": 400, "eval_interval": 400, "learning_starts": 20, "updates_per_frame": 1}
     finetune |= {
-        "guarded": {"critic_warmup": 50, "average_rate": 0.05},
+        # It spends episodes on evidence, and the toy's returns depend much on luck.
+        "guarded": {"frames": 1500, "critic_warmup": 50, "average_rate": 0.05},
         "sac": {"alpha": 0.1},
         "rlpd": {"random_frames": 20, "actor_interval": 1, "alpha": 0.1},
     }.get(recipe, {})
@@ -48,7 +49,7 @@ def test_each_recipe_improves_a_barely_trained_policy(tmp_path, recipe):
     assert result.curve[0][0] == 0
     assert result.curve[0][1] < -3
     assert toy.score(result.policy) > -2
-    assert result.updates == 380
+    assert result.updates == finetune["frames"] - 20
     assert metric(result, "gradient_norm_critics")
 
 

@@ -61,7 +61,10 @@ def pipeline(tmp_path_factory):
         "reference": [-6, 0],
     }
     env = {"version": "https://ann:hunter2secret@example.org/sim"}
-    return tiny_pipeline(folder, data={"path": f"{HOSTILE}.hdf5"}, validation=validation, env=env)
+    sections = {"data": {"path": f"{HOSTILE}.hdf5"}, "env": env}
+    return tiny_pipeline(
+        folder, pretrain={"steps": 600, "beta": 3}, validation=validation, **sections
+    )
 
 
 @pytest.fixture(scope="module")
