@@ -42,6 +42,7 @@ FINETUNERS = {
     "sac-pendulum": ("Pendulum-v1", 0.98, {**OFF, **SAC}),
     "sac-cartpole": ("CartPole-v1", 0.99, {**CHOICES, **SAC}),
     "ppo-pendulum": ("Pendulum-v1", 0.9, {**PPO, "batch_size": 64, "learning_rate": 1e-3}),
+    "iql-pendulum": ("Pendulum-v1", 0.98, {**OFF, "algorithm": "iql", "beta": 10}),
     "ppo-ewma-cartpole": ("CartPole-v1", 0.98, {**PPO, "proximal_rate": 0.1}),
     "iql-cartpole": ("CartPole-v1", 0.99, {**CHOICES, "algorithm": "iql"}),
     "cql-cartpole": ("CartPole-v1", 0.99, {**CHOICES, "algorithm": "cql"}),
@@ -49,7 +50,7 @@ FINETUNERS = {
 # name: the environment, the log, pretraining's updates, fine-tuning's frames
 PIPELINES = {
     "pipeline-cartpole": ("CartPole-v1", "d3rlpy/cartpole_random_v1.1.0.h5", 10_000, 20_000),
-    "pipeline-acrobot": ("Acrobot-v1", "coach/acrobot_dataset.csv", 5_000, 16_000),
+    "pipeline-acrobot": ("Acrobot-v1", "coach/acrobot_dataset.csv", 10_000, 30_000),
 }
 
 

@@ -32,6 +32,7 @@ from rlpipe.language.corpus import Line, write_corpus
 from rlpipe.language.reward import Reward
 from rlpipe.progress import Progress
 
+_FIELDS = "passed to env.reward"
 _USUAL = {
     "prompt": ("prompt", "question", "instruction", "query", "input"),
     "response": ("response", "completion", "output"),
@@ -113,8 +114,15 @@ class _File:
         finally:
             if source.changed():
                 raise LogChangedError.of(source.label)
-        self.summary.roles = {role: list(keys) for role, keys in self._roles.items()}
+        self.summary.roles = {role: list(keys) for role, keys in self._roles.items() if keys}
         for role, key in data.columns:
+            rivals = [name for name in self._roles[_FIELDS] if plain(name) in _USUAL[role]]
+            if rivals and not key:
+                text = (
+                    f"the {role} is read from {some(list(self._roles[role]))} alone, although "
+                    f"{some(rivals)} could be meant. data.columns.{role} decides."
+                )
+                findings.add("warning", "column-guess", text, Place(file=source.label))
             if key and role not in self._roles and self.lines:
                 text = f"no line has {key!r}, which data.columns.{role} names."
                 findings.add("warning", "column-guess", text, Place(file=source.label))
@@ -152,7 +160,7 @@ class _File:
             if key in fields:
                 self._roles[role][key] = None
                 values[role] = fields.pop(key)
-        self._roles["passed to env.reward"].update(dict.fromkeys(list(fields)[:24]))
+        self._roles[_FIELDS].update(dict.fromkeys(list(fields)[:24]))
         prompt, response = values.get("prompt"), values.get("response")
         if not (isinstance(prompt, str) and prompt.strip()):
             raise ValueError(

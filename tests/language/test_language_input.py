@@ -45,6 +45,13 @@ def test_lines_keep_their_text_and_get_their_rewards(tmp_path):
         assert corpus(file) == expected
 
 
+def test_a_second_key_that_could_be_the_prompt_is_reported(tmp_path):
+    file = words_pipeline(tmp_path)
+    write(tmp_path, {"instruction": "a", "input": "b", "answer": "c"})
+    (finding,) = rlpipe("inspect", file, "--json").json["findings"]
+    assert "read from 'instruction' alone, although 'input'" in finding["message"]
+
+
 @pytest.mark.parametrize(
     ("row", "message"),
     [
