@@ -42,7 +42,6 @@ FINETUNERS = {
     "sac-pendulum": ("Pendulum-v1", 0.98, {**OFF, **SAC}),
     "sac-cartpole": ("CartPole-v1", 0.99, {**CHOICES, **SAC}),
     "ppo-pendulum": ("Pendulum-v1", 0.9, {**PPO, "batch_size": 64, "learning_rate": 1e-3}),
-    "iql-pendulum": ("Pendulum-v1", 0.98, {**OFF, "algorithm": "iql", "beta": 10}),
     "ppo-ewma-cartpole": ("CartPole-v1", 0.98, {**PPO, "proximal_rate": 0.1}),
     "iql-cartpole": ("CartPole-v1", 0.99, {**CHOICES, "algorithm": "iql"}),
     "cql-cartpole": ("CartPole-v1", 0.99, {**CHOICES, "algorithm": "cql"}),

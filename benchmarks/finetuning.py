@@ -1,7 +1,8 @@
 """Does fine-tuning keep what pretraining learned, and improve on it? On three MuJoCo logs.
 
-    python benchmarks/finetuning.py LOGS                      # the defaults: about 70 core-minutes
+    python benchmarks/finetuning.py LOGS                      # the defaults: about 80 core-minutes
     python benchmarks/finetuning.py LOGS --ways sac scratch --seeds 0
+    python benchmarks/finetuning.py LOGS --ways cql --tasks hopper --seeds 0
     python benchmarks/finetuning.py LOGS --seeds --plot docs/finetuning.png
 
 LOGS holds halfcheetah.hdf5, hopper.hdf5 and walker2d.hdf5. Finished runs are kept under
@@ -35,8 +36,11 @@ WAYS: dict[str, tuple[str, dict[str, Any]]] = {
         {"recipe": "sac", "pretrain": None, "finetune": {"offline_fraction": 0}},
     ),
     "cql": (
-        "CQL, then the default (width 64)",
-        {"pretrain": {"algorithm": "cql", "eval_interval": 0}, "network": {"hidden": [64, 64]}},
+        "CQL (width 64, 10,000 updates, `penalty: 5`), then the default",
+        {
+            "pretrain": {"algorithm": "cql", "penalty": 5, "steps": 10_000, "eval_interval": 0},
+            "network": {"hidden": [64, 64]},
+        },
     ),
 }
 

@@ -23,6 +23,16 @@ _BF16 = {"avx512_bf16", "amx_bf16"}
 _ROWS_THAT_REPAY_COMPILING = 256 * 100_000
 
 
+@contextmanager
+def threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 class Plan(BaseModel):
     device: str
     threads: int
@@ -33,15 +43,12 @@ class Plan(BaseModel):
     @contextmanager
     def applied(self, seed: int) -> Iterator[None]:
         """Train inside this. The caller's threads and random state come back afterwards."""
-        device, threads = torch.device(self.device), torch.get_num_threads()
+        device = torch.device(self.device)
         keep_freed_memory()
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
             torch.manual_seed(seed)
-            torch.set_num_threads(self.threads)
-            try:
+            with threads(self.threads):
                 yield
-            finally:
-                torch.set_num_threads(threads)
 
 
 def make_plan(

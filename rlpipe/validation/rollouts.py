@@ -58,19 +58,22 @@ class Rollouts:
         self, policy: Path, purpose: Purpose, scenario: str | None, progress: Progress
     ) -> Sample:
         from rlpipe.envs.play import play
+        from rlpipe.training.plan import threads
 
         finished = count(1)
 
         def advance(*_: Any) -> None:
             progress("validate", next(finished), self.episodes)
 
-        played = play(
-            self.load(policy),
-            self.env if scenario is None else variant_of(self.env, self.variants[scenario]),
-            reset_seeds(self.source, purpose, self.episodes),
-            info_keys=list(self.info),
-            on_episode=advance,
-        )
+        # A few rows gain nothing from more threads, which on a busy machine wait for each other.
+        with threads(1):
+            played = play(
+                self.load(policy),
+                self.env if scenario is None else variant_of(self.env, self.variants[scenario]),
+                reset_seeds(self.source, purpose, self.episodes),
+                info_keys=list(self.info),
+                on_episode=advance,
+            )
         return Sample(
             values=[episode.total for episode in played],
             info={key: self._info_values(played, key) for key in self.info},
