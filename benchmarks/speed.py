@@ -115,11 +115,31 @@ def whole_run(log: Path, python: str, script: Path) -> None:
     print(f"d3rlpy: {theirs} s, {offline}, {online}\n{theirs / ours:.2f} times as fast")
 
 
+def compare(dataset: Dataset, algorithm: str, width: int, args: argparse.Namespace) -> str:
+    """A row of the table. The three take turns, since a shared machine's pace drifts."""
+    rounds = []
+    for _ in range(args.rounds):
+        torchrl = time_peer(sys.executable, args.peers, "torchrl", algorithm, width)
+        ours, plan = time_rlpipe(dataset, algorithm, width)
+        floor = 1000 * operations(algorithm, width) / best_rate()
+        d3rlpy = time_peer(args.d3rlpy, args.peers, "d3rlpy", algorithm, width)
+        rounds.append((ours, torchrl, d3rlpy, min(torchrl, d3rlpy) / ours, ours / floor))
+    ours, torchrl, d3rlpy, ratio, above = map(statistics.median, zip(*rounds, strict=True))
+    ratios = [each[3] for each in rounds]
+    return (
+        f"| {algorithm.upper()} {width} | {ours:.2f} | {torchrl:.1f} | {d3rlpy:.1f} "
+        f"| {ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f}) | {above:.2f} | {plan} |"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--d3rlpy", required=True, help="the Python of an environment with d3rlpy")
     parser.add_argument("--peers", type=Path, default=PEERS, help="the script that times a peer")
     parser.add_argument("--whole", type=Path, help="time a whole run on this HalfCheetah log")
+    parser.add_argument("--rounds", type=int, default=3, help="each figure is their median")
+    parser.add_argument("--algorithms", nargs="+", default=["iql", "sac", "cql"])
+    parser.add_argument("--widths", nargs="+", type=int, default=[256, 64])
     args = parser.parse_args()
     if args.whole:
         whole_run(args.whole, args.d3rlpy, args.peers.with_name("peer_learning.py"))
@@ -128,17 +148,9 @@ def main() -> None:
     print("|---|--:|--:|--:|--:|--:|---|")
     with tempfile.TemporaryDirectory() as folder:
         dataset = random_dataset(Path(folder), 100_000)
-        for width in (256, 64):
-            for algorithm in ("iql", "sac", "cql"):
-                torchrl = time_peer(sys.executable, args.peers, "torchrl", algorithm, width)
-                ours, plan = time_rlpipe(dataset, algorithm, width)
-                floor = 1000 * operations(algorithm, width) / best_rate()
-                d3rlpy = time_peer(args.d3rlpy, args.peers, "d3rlpy", algorithm, width)
-                print(
-                    f"| {algorithm.upper()} {width} | {ours:.2f} | {torchrl:.1f} | {d3rlpy:.1f} "
-                    f"| {min(torchrl, d3rlpy) / ours:.2f} | {ours / floor:.2f} | {plan} |",
-                    flush=True,
-                )
+        for width in args.widths:
+            for algorithm in args.algorithms:
+                print(compare(dataset, algorithm, width, args), flush=True)
 
 
 if __name__ == "__main__":

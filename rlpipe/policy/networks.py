@@ -16,6 +16,10 @@ _BELOW_ONE = 1 - 1e-7
 _HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
 
 
+def _in_range(log_std: Tensor) -> Tensor:
+    return functional.hardtanh(log_std, *LOG_STD_RANGE)  # `clamp`, with a cheaper backward pass
+
+
 class Actor(nn.Module):
     """A Gaussian squashed by tanh. Its best guess is `tanh(mean)`."""
 
@@ -38,7 +42,7 @@ class Actor(nn.Module):
     def forward(self, observation: Tensor) -> tuple[Tensor, Tensor]:
         """The Gaussian's mean and log standard deviation."""
         mean, log_std = self.body(observation).squeeze(0).chunk(2, dim=-1)
-        return mean, (log_std + self.log_std).clamp(*LOG_STD_RANGE)
+        return mean, _in_range(log_std + self.log_std)
 
     def act(self, observation: Tensor) -> Tensor:
         return torch.tanh(self.body(observation).squeeze(0)[:, : self.actions])
@@ -46,7 +50,7 @@ class Actor(nn.Module):
     def explore(self, observation: Tensor, random: np.random.Generator) -> Tensor:
         mean, log_std = self(observation)
         noise = torch.from_numpy(random.standard_normal(mean.shape, np.float32)).to(mean.device)
-        return torch.tanh(torch.addcmul(mean, noise, log_std.exp()))
+        return squash(mean, log_std, noise)
 
     def at_random(self, observation: Tensor, random: np.random.Generator) -> Tensor:
         uniform = 2 * random.random((len(observation), self.actions), np.float32) - 1
@@ -65,18 +69,29 @@ class Actor(nn.Module):
 
         The squashed density would be ruled by the actions that lie on the bounds.
         """
-        log_std = self.log_std.clamp(*LOG_STD_RANGE)
+        log_std = _in_range(self.log_std)
         error = (action - self.act(observation)) * torch.exp(-log_std)
         return -0.5 * error.square().sum(-1) - (log_std.sum() + self.actions * _HALF_LOG_TAU)
 
 
+def noise_for(mean: Tensor) -> Tensor:
+    return torch.randn_like(mean, memory_format=torch.contiguous_format)
+
+
+def squash(mean: Tensor, log_std: Tensor, noise: Tensor) -> Tensor:
+    return torch.tanh(torch.addcmul(mean, noise, log_std.exp()))
+
+
 def draw(mean: Tensor, log_std: Tensor) -> tuple[Tensor, Tensor]:
     """Reparameterised actions, and their log-density."""
-    noise = torch.randn_like(mean, memory_format=torch.contiguous_format)
+    noise = noise_for(mean)
     raw = torch.addcmul(mean, noise, log_std.exp())
-    # log(1 - tanh(x)^2) = 2 (log 2 - x - softplus(-2x)), which stays finite for any x.
-    log_prob = 2 * (raw + functional.softplus(-2 * raw)) - log_std - 0.5 * noise.square()
-    return torch.tanh(raw), log_prob.sum(-1) - mean.shape[-1] * (_HALF_LOG_TAU + 2 * math.log(2))
+    # log π = log N(noise) − log σ − log(1 − tanh(x)²). The last is 2 (log 2 + x − log(1 + e^2x)),
+    # which stays finite for any x. Each operation costs more than its arithmetic, so they are few.
+    constant = mean.new_full((), -_HALF_LOG_TAU - 2 * math.log(2))
+    gaussian = torch.addcmul(constant, noise, noise, value=-0.5) - log_std
+    log_prob = gaussian.sub(raw, alpha=2).add(functional.softplus(raw, beta=2), alpha=4)
+    return torch.tanh(raw), log_prob.sum(-1)
 
 
 class Critics(nn.Module):

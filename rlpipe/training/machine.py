@@ -56,8 +56,8 @@ def read_ahead(table: Floats) -> None:
 
 def keep_freed_memory() -> None:
     """Stop glibc from unmapping an update's large temporaries, only to map them again."""
-    trim_threshold, mmap_threshold = -1, -3
+    trim_threshold, most_mappings = -1, -4
     with contextlib.suppress(OSError, AttributeError):
         mallopt = ctypes.CDLL("libc.so.6").mallopt
         mallopt(trim_threshold, 1 << 30)
-        mallopt(mmap_threshold, 1 << 25)
+        mallopt(most_mappings, 0)  # a threshold cannot exceed 32 MB, and CQL's buffers do

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from rlpipe.config.algorithms import SoftActorSettings
 from rlpipe.policy.agent import Agent
-from rlpipe.policy.networks import draw
+from rlpipe.policy.networks import draw, noise_for, squash
 from rlpipe.training.loss import Loss, Part, Terms
 
 
@@ -37,20 +37,21 @@ class SoftActorLoss(Loss):
 
     def soft_value(self, state: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
         """V(s) = min_i Q̄_i(s,a) − α log π(a|s), with a ~ π(·|s). The second term is optional."""
+        if not self._soft.entropy_backup:
+            return self.target_values(state, squash(mean, log_std, noise_for(mean))).amin(0)
         action, log_prob = draw(mean, log_std)
-        value = self.target_values(state, action).amin(0)
-        return value - self.log_alpha.exp() * log_prob if self._soft.entropy_backup else value
+        return self.target_values(state, action).amin(0) - self.log_alpha.exp() * log_prob
 
     def actor_terms(self, state: Tensor, mean: Tensor, log_std: Tensor) -> Terms:
         action, log_prob = draw(mean, log_std)
         q = self.agent.critics(state, action, frozen=True)
         q = q.amin(0) if self._soft.actor_critics == "min" else q.mean(0)
-        alpha, entropy = self.log_alpha.detach().exp(), -log_prob.mean()
+        alpha, entropy = self.log_alpha.detach().exp(), -log_prob.detach().mean()
         return {
             # L_π = E[α log π(a|s) − min_i Q_i(s,a)], with a ~ π(·|s)
-            "loss_actor": -alpha * entropy - q.mean(),
+            "loss_actor": (alpha * log_prob - q).mean(),
             # L_α = log α (H(π) − target entropy)
-            "loss_temperature": self.log_alpha * (entropy.detach() - self._target_entropy),
+            "loss_temperature": self.log_alpha * (entropy - self._target_entropy),
             "alpha": alpha,
             "entropy": entropy,
         }

@@ -9,6 +9,9 @@
 #include <stdint.h>
 #include <string.h>
 
+/* For functions whose strides and choices must be constants where they are used. */
+#define INLINE static inline __attribute__((always_inline))
+
 enum {
     TILE = 64,   /* a TILE x TILE panel stays in the first-level cache */
     BLOCK = 256, /* rows that pass through all the layers together */
@@ -16,17 +19,17 @@ enum {
 };
 
 typedef struct {
-    const float *at;
-    int64_t down, across; /* one of the two is 1 */
+    float *at;
+    int64_t down, across; /* one of the two is 1, or 0 to repeat a row or a number */
 } Matrix;
 
 typedef struct {
     int64_t members, rows, layers, layer_norm;
     const int64_t *sizes; /* of the input, then of each layer's output */
-    const float *input;
-    float *const *parameters; /* each layer's weight, then its bias, with the members first */
-    float *hidden;            /* values before the ReLU, by member, block, layer and row */
+    float *input;
+    float *hidden; /* values before the ReLU, by member, block, layer and row */
     float *scratch;
+    float *parameters[]; /* each layer's weight, then its bias, with the members first */
 } Network;
 
 static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -36,74 +39,107 @@ static float total(__m256 v) {
     return (half[0] + half[2]) + (half[1] + half[3]);
 }
 
-/* Which of eight entries count: not the zeros, nor the negatives if `relu`. NaN always counts. */
-static __m256 counting(const float *x, int relu) {
+typedef enum { ALL, NONZERO, POSITIVE } Entries; /* which entries of a factor count */
+
+/* Which of eight entries count. NaN always does. */
+static __m256 counting(const float *x, Entries entries) {
     __m256 v = _mm256_loadu_ps(x), zero = _mm256_setzero_ps();
-    return relu ? _mm256_cmp_ps(v, zero, _CMP_NLE_UQ) : _mm256_cmp_ps(v, zero, _CMP_NEQ_UQ);
+    return entries == POSITIVE ? _mm256_cmp_ps(v, zero, _CMP_NLE_UQ)
+                               : _mm256_cmp_ps(v, zero, _CMP_NEQ_UQ);
 }
 
-/* For each row, a bit for each of its first `depth` entries that counts. */
-static void find_entries(uint64_t *masks, Matrix x, int64_t rows, int64_t depth, int relu) {
-    int64_t r = 0;
-    for (; x.across == 1 && depth == TILE && r < rows; r++) {
-        masks[r] = 0;
+/* For each row, a bit for each entry that counts. x is a hidden layer's, or its transpose. */
+INLINE void find_entries(uint64_t *masks, Matrix x, int64_t rows, int64_t depth, Entries entries) {
+    for (int64_t r = 0; x.across == 1 && r < rows; r++) {
+        uint64_t mask = 0;
         for (int k = 0; k < TILE; k += 8)
-            masks[r] |= (uint64_t)_mm256_movemask_ps(counting(x.at + r * x.down + k, relu)) << k;
+            mask |= (uint64_t)_mm256_movemask_ps(counting(x.at + r * x.down + k, entries)) << k;
+        masks[r] = mask;
     }
-    for (; x.down == 1 && r + 8 <= rows; r += 8) {
-        __m256i halves[2] = {{0}};
-        for (int k = 0; k < depth; k++)
-            halves[k / 32] |= _mm256_castps_si256(counting(x.at + k * x.across + r, relu)) &
-                              _mm256_set1_epi32(1u << k % 32);
-        for (int i = 0; i < 8; i++)
-            masks[r + i] = ((__v8su)halves[0])[i] | (uint64_t)((__v8su)halves[1])[i] << 32;
-    }
-    for (; r < rows; r++) {
-        masks[r] = 0;
-        for (int k = 0; k < depth; k++) {
-            float value = x.at[r * x.down + k * x.across];
-            masks[r] |= (uint64_t)(relu ? !(value <= 0) : value != 0) << k;
-        }
+    for (int64_t r = 0; x.across != 1 && r < rows; r += 32) {
+        __m256i halves[2][4] = {{{0}}};
+        for (int half = 0; half < 2; half++)
+            for (int64_t k = least(depth, 32 * half + 32) - 1; k >= 32 * half; k--)
+                for (int i = 0; i < 4; i++) /* a true comparison is -1 */
+                    halves[half][i] = _mm256_sub_epi32(
+                        _mm256_slli_epi32(halves[half][i], 1),
+                        _mm256_castps_si256(counting(x.at + k * x.across + r + 8 * i, entries)));
+        for (int i = 0; i < 32; i++)
+            masks[r + i] = ((__v8su)halves[0][i / 8])[i % 8] |
+                           (uint64_t)((__v8su)halves[1][i / 8])[i % 8] << 32;
     }
 }
 
-static void pack(float panel[TILE][TILE], Matrix w, int64_t depth) {
-    if (w.across == 1)
-        for (int k = 0; k < depth; k++) memcpy(panel[k], w.at + k * w.down, sizeof panel[k]);
-    else
-        for (int n = 0; n < TILE; n++)
-            for (int k = 0; k < depth; k++) panel[k][n] = w.at[n * w.across + k];
+INLINE void pack(float panel[TILE][TILE], Matrix w, int64_t depth) {
+    for (int k = 0; w.across == 1 && k < depth; k++)
+        for (int n = 0; n < TILE; n += 8)
+            _mm256_store_ps(panel[k] + n, _mm256_loadu_ps(w.at + k * w.down + n));
+    for (int n = 0; w.across != 1 && n < TILE; n += 4)
+        for (int k = 0; k < TILE; k += 4) {
+            __m128 square[4];
+            for (int i = 0; i < 4; i++) square[i] = _mm_loadu_ps(w.at + (n + i) * w.across + k);
+            _MM_TRANSPOSE4_PS(square[0], square[1], square[2], square[3]);
+            for (int i = 0; i < 4; i++) _mm_store_ps(panel[k + i] + n, square[i]);
+        }
 }
 
 static Matrix from(Matrix m, int64_t row, int64_t column) {
     return (Matrix){m.at + row * m.down + column * m.across, m.down, m.across};
 }
 
-/* y += x w, or relu(x) w, for x of rows x inner and w of inner x columns. */
-static void add_product(float *y, int64_t y_down, Matrix x, int relu, Matrix w, int64_t rows,
-                        int64_t inner, int64_t columns) {
+/* y = start + x panel, from the entries of x that the masks name. */
+INLINE void sparse_tile(Matrix y, Matrix start, Matrix x, const uint64_t *masks,
+                        float panel[TILE][TILE], int64_t rows) {
+    for (int64_t r = 0; r < rows; r++) {
+        const float *row = x.at + r * x.down;
+        __m256 sums[TILE / 8];
+        for (int i = 0; i < TILE / 8; i++)
+            sums[i] = _mm256_loadu_ps(start.at + r * start.down + 8 * i);
+        for (uint64_t mask = masks[r]; mask; mask &= mask - 1) {
+            uint64_t k = _tzcnt_u64(mask);
+            __m256 entry = _mm256_broadcast_ss(row + k * x.across);
+            const __m256 *weights = (__m256 *)panel[k];
+            __asm__("" : "+r"(weights), "+r"(row)); /* keeps the addressing to one register each */
+            for (int i = 0; i < TILE / 8; i++) sums[i] = _mm256_fmadd_ps(entry, weights[i], sums[i]);
+        }
+        for (int i = 0; i < TILE / 8; i++) _mm256_storeu_ps(y.at + r * y.down + 8 * i, sums[i]);
+    }
+}
+
+/* The same from all entries. Six rows share each load, and the last row fills up a short six. */
+INLINE void dense_tile(Matrix y, Matrix start, Matrix x, int64_t depth, float panel[TILE][TILE],
+                       int64_t rows) {
+    for (int64_t first = 0; first < rows; first += 6)
+        for (int n = 0; n < TILE; n += 16) {
+            int64_t r[6];
+            __m256 sums[12];
+            for (int i = 0; i < 6; i++) r[i] = least(first + i, rows - 1);
+            for (int i = 0; i < 12; i++)
+                sums[i] = _mm256_loadu_ps(start.at + r[i / 2] * start.down + n + i % 2 * 8);
+            for (int64_t k = 0; k < depth; k++)
+                for (int i = 0; i < 12; i++)
+                    sums[i] = _mm256_fmadd_ps(_mm256_set1_ps(x.at[r[i / 2] * x.down + k * x.across]),
+                                              _mm256_load_ps(panel[k] + n + i % 2 * 8), sums[i]);
+            for (int i = 0; i < 12; i++)
+                _mm256_storeu_ps(y.at + r[i / 2] * y.down + n + i % 2 * 8, sums[i]);
+        }
+}
+
+/* y = start + x w, for x of rows x inner and w of inner x columns. `start` may be y. */
+INLINE void product(Matrix y, Matrix start, Matrix x, Entries entries, Matrix w, int64_t rows,
+                    int64_t inner, int64_t columns) {
     _Alignas(64) float panel[TILE][TILE];
     uint64_t masks[BLOCK];
     for (int64_t r0 = 0; r0 < rows; r0 += BLOCK)
         for (int64_t k0 = 0; k0 < inner; k0 += TILE) {
             int64_t height = least(BLOCK, rows - r0), depth = least(TILE, inner - k0);
             Matrix part = from(x, r0, k0);
-            find_entries(masks, part, height, depth, relu);
+            if (entries != ALL) find_entries(masks, part, height, depth, entries);
             for (int64_t n0 = 0; n0 < columns; n0 += TILE) {
+                Matrix out = from(y, r0, n0), before = k0 ? out : from(start, r0, n0);
                 pack(panel, from(w, k0, n0), depth);
-                for (int64_t r = 0; r < height; r++) {
-                    float *out = y + (r0 + r) * y_down + n0;
-                    const float *row = part.at + r * part.down;
-                    __m256 sums[TILE / 8];
-                    for (int i = 0; i < TILE / 8; i++) sums[i] = _mm256_loadu_ps(out + 8 * i);
-                    for (uint64_t mask = masks[r]; mask; mask &= mask - 1) {
-                        int64_t k = __builtin_ctzll(mask);
-                        __m256 entry = _mm256_broadcast_ss(row + k * part.across);
-                        for (int i = 0; i < TILE / 8; i++)
-                            sums[i] = _mm256_fmadd_ps(entry, ((__m256 *)panel[k])[i], sums[i]);
-                    }
-                    for (int i = 0; i < TILE / 8; i++) _mm256_storeu_ps(out + 8 * i, sums[i]);
-                }
+                if (entries == ALL) dense_tile(out, before, part, depth, panel, height);
+                else sparse_tile(out, before, part, masks, panel, height);
             }
         }
 }
@@ -127,12 +163,14 @@ static float mean(const float *x, int64_t size) {
 /* x, where z is positive, and zero elsewhere. */
 static void gate(float *out, const float *x, const float *z, int64_t size) {
     for (int64_t k = 0; k < size; k += 8)
-        _mm256_storeu_ps(out + k, _mm256_and_ps(_mm256_loadu_ps(x + k), counting(z + k, 1)));
+        _mm256_storeu_ps(out + k, _mm256_and_ps(_mm256_loadu_ps(x + k), counting(z + k, POSITIVE)));
 }
 
 static void add_scaled(float *restrict y, float factor, const float *restrict x, int64_t size) {
     for (int64_t k = 0; k < size; k++) y[k] += factor * x[k];
 }
+
+static void clear(float *x, int64_t size) { memset(x, 0, size * sizeof *x); }
 
 static void transpose(float *out, const float *in, int64_t rows, int64_t columns) {
     for (int64_t c = 0; c < columns; c++)
@@ -170,9 +208,9 @@ static float *values(const Network *net, int64_t member, int64_t first, int64_t 
            least(BLOCK, net->rows - first) * before;
 }
 
-static Matrix layer_input(const Network *net, int64_t member, int64_t first, int64_t layer) {
-    if (layer == 0) return (Matrix){net->input + first * net->sizes[0], net->sizes[0], 1};
-    return (Matrix){values(net, member, first, layer - 1), net->sizes[layer] + PAD, 1};
+INLINE Matrix layer_input(const Network *net, int64_t member, int64_t first, int64_t layer) {
+    float *at = layer ? values(net, member, first, layer - 1) : net->input + first * net->sizes[0];
+    return (Matrix){at, net->sizes[layer] + (layer ? PAD : 0), 1};
 }
 
 void forward(const Network *net, float *output) {
@@ -185,11 +223,10 @@ void forward(const Network *net, float *output) {
             for (int64_t l = 0; l < last; l++) {
                 int64_t size = net->sizes[l + 1], down = size + PAD;
                 float *z = values(net, m, first, l);
-                for (int64_t r = 0; r < rows; r++)
-                    memcpy(z + r * down, bias(net, net->parameters, m, l), size * sizeof *z);
+                Matrix x = layer_input(net, m, first, l), y = {z, down, 1};
                 Matrix w = {weight(net, net->parameters, m, l), size, 1};
-                add_product(z, down, layer_input(net, m, first, l), l > 0, w, rows, net->sizes[l],
-                            size);
+                Matrix b = {bias(net, net->parameters, m, l), 0, 1};
+                product(y, b, x, l ? POSITIVE : ALL, w, rows, net->sizes[l], size);
                 for (int64_t r = 0; net->layer_norm && r < rows; r++) normalise(z + r * down, size);
             }
             Matrix z = layer_input(net, m, first, last);
@@ -203,33 +240,41 @@ void forward(const Network *net, float *output) {
     }
 }
 
-/* Adds to the gradients that are not NULL: the parameters', laid out as they are, or the input's. */
-void backward(const Network *net, const float *output_gradient, float *const *gradients,
-              float *input_gradient, int64_t widest) {
+/* Writes the gradients that are not NULL: the parameters', laid out as they are, or the input's. */
+void backward(const Network *net, float *output_gradient, float *const *gradients,
+              float *input_gradient) {
     int64_t last = net->layers - 1, width = net->sizes[last], outputs = net->sizes[last + 1];
-    int64_t down = widest + PAD, inputs = net->sizes[0];
+    int64_t down = 0, inputs = net->sizes[0];
+    for (int64_t l = 1; l <= last; l++)
+        if (net->sizes[l] + PAD > down) down = net->sizes[l] + PAD;
+    for (int64_t l = 0; gradients && l <= last; l++) {
+        clear(weight(net, gradients, 0, l), net->members * net->sizes[l] * net->sizes[l + 1]);
+        clear(bias(net, gradients, 0, l), net->members * net->sizes[l + 1]);
+    }
+    if (input_gradient) clear(input_gradient, net->rows * inputs);
     float *here = net->scratch, *below = here + BLOCK * down, *active = below + BLOCK * down;
+    float zeros[TILE] = {0};
+    Matrix nothing = {zeros, 0, 0};
     float *head = active + width, *head_gradient = head + width * outputs;
     for (int64_t m = 0; m < net->members; m++) {
         transpose(head, weight(net, net->parameters, m, last), width, outputs);
-        memset(head_gradient, 0, width * outputs * sizeof(float));
+        clear(head_gradient, width * outputs);
         for (int64_t first = 0; first < net->rows; first += BLOCK) {
             int64_t rows = least(BLOCK, net->rows - first);
             Matrix top = layer_input(net, m, first, last);
-            memset(here, 0, rows * down * sizeof(float));
-            for (int64_t r = 0; r < rows; r++, output_gradient += outputs) {
-                if (gradients) gate(active, top.at + r * top.down, top.at + r * top.down, width);
+            Matrix given = {output_gradient + (m * net->rows + first) * outputs, outputs, 1};
+            product((Matrix){here, down, 1}, nothing, given, ALL, (Matrix){head, width, 1}, rows,
+                    outputs, width);
+            for (int64_t r = 0; gradients && r < rows; r++) {
+                gate(active, top.at + r * top.down, top.at + r * top.down, width);
                 for (int64_t j = 0; j < outputs; j++) {
-                    if (output_gradient[j] == 0) continue;
-                    add_scaled(here + r * down, output_gradient[j], head + j * width, width);
-                    if (!gradients) continue;
-                    add_scaled(head_gradient + j * width, output_gradient[j], active, width);
-                    bias(net, gradients, m, last)[j] += output_gradient[j];
+                    add_scaled(head_gradient + j * width, given.at[r * outputs + j], active, width);
+                    bias(net, gradients, m, last)[j] += given.at[r * outputs + j];
                 }
             }
             for (int64_t l = last - 1; l >= 0; l--) {
                 int64_t fan_in = net->sizes[l], size = net->sizes[l + 1];
-                const float *w = weight(net, net->parameters, m, l);
+                float *w = weight(net, net->parameters, m, l);
                 const float *z = values(net, m, first, l);
                 for (int64_t r = 0; r < rows; r++, z += size + PAD) {
                     float *row = here + r * down;
@@ -240,12 +285,13 @@ void backward(const Network *net, const float *output_gradient, float *const *gr
                         input_gradient[(first + r) * inputs + i] += dot(row, w + i * size, size);
                 }
                 Matrix x = layer_input(net, m, first, l), gradient = {here, down, 1};
-                if (gradients)
-                    add_product(weight(net, gradients, m, l), size, (Matrix){x.at, 1, x.down},
-                                l > 0, gradient, fan_in, rows, size);
+                if (gradients) {
+                    Matrix sum = {weight(net, gradients, m, l), size, 1}, turned = {x.at, 1, x.down};
+                    product(sum, sum, turned, l ? POSITIVE : ALL, gradient, fan_in, rows, size);
+                }
                 if (l == 0) break;
-                memset(below, 0, rows * down * sizeof(float));
-                add_product(below, down, gradient, 0, (Matrix){w, 1, size}, rows, size, fan_in);
+                product((Matrix){below, down, 1}, nothing, gradient,
+                        net->layer_norm ? ALL : NONZERO, (Matrix){w, 1, size}, rows, size, fan_in);
                 float *done = here;
                 here = below, below = done;
             }

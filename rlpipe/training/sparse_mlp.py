@@ -4,6 +4,7 @@ import ctypes
 import logging
 import os
 import platform
+import struct
 import subprocess
 from collections.abc import Sequence
 from functools import cache
@@ -20,16 +21,6 @@ from rlpipe.training.machine import cpu_traits
 logger = logging.getLogger(__name__)
 
 TILE, _BLOCK, _PAD = 64, 256, 16  # as in the C file
-
-
-class _Network(ctypes.Structure):
-    _fields_ = [
-        *((name, ctypes.c_int64) for name in ("members", "rows", "layers", "layer_norm")),
-        *(
-            (name, ctypes.c_void_p)
-            for name in ("sizes", "input", "parameters", "hidden", "scratch")
-        ),
-    ]
 
 
 def _built() -> Path:
@@ -56,12 +47,29 @@ def library() -> ctypes.CDLL | None:
         return None
     pointer = ctypes.c_void_p
     loaded.forward.argtypes = [pointer, pointer]
-    loaded.backward.argtypes = [pointer, pointer, pointer, pointer, ctypes.c_int64]
+    loaded.backward.argtypes = [pointer, pointer, pointer, pointer]
     return loaded
 
 
-def _addresses(tensors: Sequence[Tensor]) -> "ctypes.Array[ctypes.c_void_p]":
-    return (ctypes.c_void_p * len(tensors))(*[tensor.data_ptr() for tensor in tensors])
+def _words(*numbers: int) -> bytes:
+    """As C reads an array or a structure of 64-bit numbers and addresses."""
+    return struct.pack(f"{len(numbers)}q", *numbers)
+
+
+def _addresses(tensors: Sequence[Tensor]) -> bytes:
+    return _words(*[tensor.data_ptr() for tensor in tensors])
+
+
+@cache
+def _layout(*shapes: torch.Size) -> tuple["ctypes.Array[ctypes.c_int64]", int, int]:
+    """From the weights' shapes: the layers' sizes, the floats saved for a row, and the scratch."""
+    *hidden, outputs = [shape[2] for shape in shapes]
+    members, inputs, _ = shapes[0]
+    return (
+        (ctypes.c_int64 * (len(hidden) + 2))(inputs, *hidden, outputs),
+        members * (sum(hidden) + _PAD * len(hidden)),
+        2 * _BLOCK * (max(hidden) + _PAD) + (1 + 2 * outputs) * hidden[-1],
+    )
 
 
 class _Pass:
@@ -71,46 +79,35 @@ class _Pass:
         self._kernel: Any = library()
         self._inputs = inputs = inputs.contiguous()
         self._parameters = parameters
-        members, fan_in, _ = parameters[0].shape
-        *hidden, outputs = [bias.shape[2] for bias in parameters[1::2]]
-        if inputs.shape[1:] != (fan_in,) or inputs.dtype != torch.float32:
-            raise ValueError(f"Expected float32 rows of {fan_in}: {inputs.dtype} {inputs.shape}")
-        rows, self._widest = inputs.shape[0], max(hidden)
-        saved = members * rows * (sum(hidden) + _PAD * len(hidden))
-        scratch = 2 * _BLOCK * (self._widest + _PAD) + (1 + 2 * outputs) * hidden[-1]
-        self._buffer = torch.empty(saved + scratch)
-        self._sizes = (ctypes.c_int64 * (len(hidden) + 2))(fan_in, *hidden, outputs)
-        self._pointers = _addresses(parameters)
-        self._network = _Network(
-            members,
-            rows,
-            len(hidden) + 1,
-            layer_norm,
-            ctypes.addressof(self._sizes),
-            inputs.data_ptr(),
-            ctypes.addressof(self._pointers),
-            self._buffer.data_ptr(),
-            self._buffer.data_ptr() + 4 * saved,
-        )
-        self._shape = (members, rows, outputs)
+        shapes = [weight.shape for weight in parameters[::2]]
+        sizes, saved, scratch = _layout(*shapes)
+        if inputs.shape[1:] != (sizes[0],) or inputs.dtype != torch.float32:
+            raise ValueError(f"Expected float32 rows of {sizes[0]}: {inputs.dtype} {inputs.shape}")
+        members, rows = shapes[0][0], inputs.shape[0]
+        self._shape = (members, rows, sizes[-1])
+        self._buffer = torch.empty(rows * saved + scratch)
+        start = self._buffer.data_ptr()
+        self._network = _words(
+            *(members, rows, len(shapes), layer_norm, ctypes.addressof(sizes), inputs.data_ptr()),
+            *(start, start + 4 * rows * saved),
+        ) + _addresses(parameters)
 
     def forward(self) -> Tensor:
-        output = torch.empty(self._shape)
-        self._kernel.forward(ctypes.addressof(self._network), output.data_ptr())
+        output = torch.empty(*self._shape)
+        self._kernel.forward(self._network, output.data_ptr())
         return output
 
     def backward(
         self, gradient: Tensor, for_inputs: bool, for_weights: bool
     ) -> list[Tensor | None]:
         gradient = gradient.contiguous()
-        inputs = torch.zeros_like(self._inputs) if for_inputs else None
-        weights = [torch.zeros_like(p) for p in self._parameters] if for_weights else []
+        inputs = torch.empty_like(self._inputs) if for_inputs else None
+        weights = [torch.empty_like(p) for p in self._parameters] if for_weights else []
         self._kernel.backward(
-            ctypes.addressof(self._network),
+            self._network,
             gradient.data_ptr(),
             _addresses(weights) if weights else None,
             None if inputs is None else inputs.data_ptr(),
-            self._widest,
         )
         return [inputs, *weights]
 
