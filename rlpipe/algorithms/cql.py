@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from rlpipe.config.algorithms import FinetuneCQL, PretrainCQL
+from rlpipe.config.optimizers import Shape
 from rlpipe.policy.choices import allowed_only
 from rlpipe.policy.networks import draw
 from rlpipe.training.batch import Batch
@@ -17,8 +18,11 @@ from rlpipe.training.trainer import Trainer
 
 class CQLLoss(SoftActorLoss):
     def __init__(self, job: Job[PretrainCQL | FinetuneCQL]) -> None:
-        super().__init__(job.agent, job.settings, job.settings.target_rate)
+        # At a constant rate the actor keeps swinging, and the last one is a matter of luck.
+        schedule: Shape = "constant" if job.online else "cosine"
+        super().__init__(job.agent, job.settings, job.settings.target_rate, schedule)
         self.settings = job.settings
+        self.penalty = 3.0 if job.settings.penalty is None else job.settings.penalty
 
     def forward(self, batch: Batch, with_actor: bool) -> Terms:
         agent, settings, state = self.agent, self.settings, batch.observation
@@ -50,7 +54,7 @@ class CQLLoss(SoftActorLoss):
         gap = (torch.logsumexp(drawn - log_density, dim=1) - q).mean(1).sum()
 
         # L_Q = Σ_i E[(Q_i(s,a) − r − γ V(s′))²] + w gap
-        loss_critics = bellman_error(q, batch, next_value) + settings.penalty * gap
+        loss_critics = bellman_error(q, batch, next_value) + self.penalty * gap
         terms = {"loss_critics": loss_critics, "gap": gap, "q": q.detach().mean()}
         return terms | self.actor_terms(state, *here) if with_actor else terms
 
@@ -69,6 +73,7 @@ class DiscreteCQLLoss(Loss):
     def __init__(self, job: Job[PretrainCQL | FinetuneCQL]) -> None:
         super().__init__(job.agent)
         self.settings = job.settings
+        self.penalty = 1.0 if job.settings.penalty is None else job.settings.penalty
         self.learns("actor", self.agent.actor)
         self.learns_critics(job.settings.target_rate)
 
@@ -83,7 +88,7 @@ class DiscreteCQLLoss(Loss):
         pushed = every.maximum(batch.return_to_go[:, None]) if self.settings.calibrated else every
         gap = (allowed_only(pushed, state).logsumexp(-1) - q).mean(1).sum()
         return {
-            "loss_critics": bellman_error(q, batch, next_value) + self.settings.penalty * gap,
+            "loss_critics": bellman_error(q, batch, next_value) + self.penalty * gap,
             "loss_actor": imitate_best(agent, state, every),
             "gap": gap,
             "q": q.detach().mean(),

@@ -6,10 +6,10 @@ from torch import Tensor
 
 from rlpipe.config.algorithms import FinetuneSAC
 from rlpipe.policy.agent import Acting, frozen_copy
-from rlpipe.policy.networks import Actor
+from rlpipe.training.anchor import Anchor, AnyActor, Outputs, openings
 from rlpipe.training.batch import Batch
 from rlpipe.training.collector import Collector
-from rlpipe.training.guard import Anchor, Guard, openings
+from rlpipe.training.guard import Guard
 from rlpipe.training.job import Job, assemble
 from rlpipe.training.loss import Follower, Terms, bellman_error
 from rlpipe.training.soft_actor import SoftActorLoss
@@ -19,21 +19,20 @@ from rlpipe.training.trainer import Trainer
 def _openings(job: Job[FinetuneSAC]) -> Tensor | None:
     if job.dataset is None:
         return None
-    raw = openings(job.dataset, job.agent.header.gamma, job.seed_for("openings"))
-    return job.agent.scaler.observation(raw.to(job.plan.device))
+    return openings(job.dataset, job.agent.scaler, job.agent.header.gamma, job.seed_for("openings"))
 
 
 class SACLoss(SoftActorLoss):
     def __init__(self, job: Job[FinetuneSAC]) -> None:
         settings, actor = job.settings, job.agent.actor
-        super().__init__(job.agent, settings, settings.target_rate)
+        super().__init__(job.agent, settings, settings.target_rate, "constant")
         self._warmup = settings.critic_warmup
-        self.average: Actor = actor
+        self.average: AnyActor = actor
         if settings.average_rate:
             self.average = frozen_copy(actor)
             self.followers.append(Follower("actor", self.average, settings.average_rate))
         self.anchor: Anchor | None = None
-        if settings.guard and job.pretrained and not job.agent.discrete:
+        if settings.guard and job.pretrained:
             self.anchor = Anchor(actor, settings.guard.radius, _openings(job))
             self.parts["anchor"] = self.anchor.part
 
@@ -61,11 +60,14 @@ class SACLoss(SoftActorLoss):
             return terms
 
         mean, log_std = agent.actor(state)
-        terms |= self.actor_terms(state, mean, log_std)
-        if self.anchor:
-            penalty, anchor_terms = self.anchor(agent.actor, state, mean, log_std)
-            terms |= {"loss_actor": terms["loss_actor"] + penalty, **anchor_terms}
-        return terms
+        return self.anchored(terms | self.actor_terms(state, mean, log_std), state, (mean, log_std))
+
+    def anchored(self, terms: Terms, state: Tensor, outputs: Outputs) -> Terms:
+        """With the guard, the actor's loss gains the anchor's penalty."""
+        if not self.anchor:
+            return terms
+        penalty, anchor_terms = self.anchor(self.agent.actor, state, outputs)
+        return terms | {"loss_actor": terms["loss_actor"] + penalty, **anchor_terms}
 
 
 class DiscreteSACLoss(SACLoss):
@@ -92,13 +94,14 @@ class DiscreteSACLoss(SACLoss):
         entropy = -(probs * log_probs).sum(-1).mean()
         uniform = state[:, -probs.shape[1] :].sum(-1).clamp_min(1).log().mean()
         excess = entropy.detach() - settings.choice_entropy * uniform
-        return terms | {
+        terms |= {
             # L_π = E[Σ_a π(a|s) (α log π(a|s) − min_i Q_i(s,a))]
             "loss_actor": -alpha * entropy - (probs * values).sum(-1).mean(),
             "loss_temperature": self.log_alpha * excess,
             "alpha": alpha,
             "entropy": entropy,
         }
+        return self.anchored(terms, state, log_probs)
 
     def _expected_value(self, state: Tensor, alpha: Tensor) -> Tensor:
         """V(s) = Σ_a π(a|s) (min_i Q̄_i(s,a) − α log π(a|s)). The second term is optional."""

@@ -48,8 +48,8 @@ class SoftActorSettings(Settings):
 class CQLSettings(SoftActorSettings, StageSettings):
     alpha: Positive = 0.1
     """The entropy bonus's weight at the start. It is then tuned towards `target_entropy`."""
-    penalty: NonNegative = 1.0
-    """The weight of the term that pushes down the values of actions outside the log."""
+    penalty: NonNegative | None = None
+    """How hard unlogged actions' values are pushed down. Unless given, 3, or 1 for choices."""
     samples: PositiveCount = 10
     """Actions drawn for the penalty from each of its three sources."""
     max_backup: bool = False
@@ -72,6 +72,8 @@ class PretrainCQL(CQLSettings, OfflineSettings):
     """Conservative Q-learning."""
 
     algorithm: Literal["cql"] = "cql"
+    learning_rate: Positive = 1e-3
+    """For every part that has no rate of its own under `optimizers`."""
 
 
 class PretrainBC(OfflineSettings):
@@ -95,7 +97,7 @@ class FinetuneSAC(SoftActorSettings, OffPolicySettings):
     average_rate: Rate | None = 0.005
     """Policies come from a running average of the actor, at this rate. `null`: the actor itself."""
     guard: GuardSettings | None = GuardSettings()
-    """For continuous actions. `null` lets the actor go where it will."""
+    """`null` lets the actor go where it will."""
 
 
 class FinetuneIQL(IQLSettings, OffPolicySettings):

@@ -57,6 +57,11 @@ class PretrainStage(StageSettings):
     """Updates."""
 
     @property
+    def ticks(self) -> int:
+        """The budget, in what the stage's trainer counts."""
+        return self.steps
+
+    @property
     def updates(self) -> int:
         return self.steps
 
@@ -84,6 +89,10 @@ class FinetuneStage(StageSettings):
     """A checkpoint, or `champion`, to start from in place of pretraining."""
     frames: PositiveCount = 20_000
     """Environment steps to collect."""
+
+    @property
+    def ticks(self) -> int:
+        return self.frames
 
     @property
     def updates(self) -> int:

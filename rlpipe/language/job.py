@@ -71,7 +71,7 @@ def assemble(
         loss=loss,
         stepper=AccumulatingStepper(loss, section, job.plan, section.updates, metrics),
         collector=driver,
-        total_frames=section.steps if isinstance(section, PretrainSFT) else section.frames,
+        total_frames=section.ticks,
         updates_due=section.updates_due,
         sample=sample,
         metrics=metrics,

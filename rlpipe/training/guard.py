@@ -1,124 +1,82 @@
-"""Fine-tuning that keeps what was learned: an anchor for the actor, steered by real returns."""
+"""Fine-tuning that keeps what was learned: real returns steer the actor's anchor."""
 
 import math
-from statistics import fmean
+from dataclasses import asdict, dataclass, field
+from statistics import fmean, median
+from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from rlpipe.config.guard import GuardSettings
-from rlpipe.data.dataset import Dataset
-from rlpipe.policy.agent import frozen_copy
-from rlpipe.policy.networks import Actor
+from rlpipe.training.anchor import Anchor
 from rlpipe.training.hooks import Hook
-from rlpipe.training.loss import Part, Terms
 from rlpipe.training.trainer import Trainer
 
-_FIRST_LOG_WEIGHT = math.log(100)
-_LOG_WEIGHT_RANGE = (math.log(0.01), math.log(1000))
 _LEAST_RADIUS = 0.02
 _WHOLE_RANGE = 2.0
 _LEAST_TOLERANCE = 0.05
 _LEVEL_RISES, _LEVEL_FALLS = 0.5, 0.2
-_OPENINGS, _OPENINGS_AN_UPDATE = 8192, 128
+_FEWEST_MISSES, _MOST_MISSES = 4, 12
 
 
-def openings(dataset: Dataset, gamma: float, seed: int) -> Tensor:
-    """Raw observations, from step t of the log's episodes with a chance that falls as γ^t.
+@dataclass
+class Level:
+    """What returns have been lately, and how far luck alone moves them."""
 
-    Every episode must pass through its first states, yet in long ones they are few. Unwatched,
-    they take the largest changes, and a walker then falls before it has found its gait.
-    """
-    random = np.random.default_rng(seed)
-    episodes = random.choice(dataset.episodes, _OPENINGS)
-    steps = (random.geometric(1 - gamma, _OPENINGS) - 1) % episodes["length"]
-    return torch.tensor(dataset.table[episodes["start"] + steps][:, dataset.layout.observation])
+    logged_spread: float
+    value: float | None = None
+    misses: list[float] = field(default_factory=list)
+    """How far the latest returns lay from the level."""
 
+    @property
+    def tolerance(self) -> float:
+        """The log's spread, as far as our own returns bear it out.
 
-class Anchor(nn.Module):
-    """Holds an actor within a radius of a proven one, with a weight λ that finds its own size."""
+        A log of many controllers overstates luck, and one of a poor controller understates it.
+        The lower bound is a median, so that a few real falls do not pass for luck.
+        """
+        spread = self.logged_spread
+        if len(self.misses) >= _FEWEST_MISSES:
+            most = 2 * math.sqrt(fmean(miss**2 for miss in self.misses))
+            spread = min(max(spread, 1.5 * median(self.misses)), most)
+        return max(spread, _LEAST_TOLERANCE * abs(self.value or 0))
 
-    openings: Tensor | None
-    radius: Tensor
-    distance: Tensor
-    """In the latest update."""
-    trial: Actor
-    """What collects. It does not change during an episode."""
-    proven: Actor
-    """What is scored and published: the last anchor that also held without noise."""
-
-    def __init__(self, actor: Actor, radius: float, openings: Tensor | None) -> None:
-        """`openings` are scaled observations that are held besides each batch's."""
-        super().__init__()
-        self.register_buffer("openings", openings, persistent=False)
-        self.actor, self.trial, self.proven = (frozen_copy(actor) for _ in range(3))
-        self.log_weight = nn.Parameter(torch.tensor(_FIRST_LOG_WEIGHT))
-        self.register_buffer("radius", torch.tensor(radius))
-        self.register_buffer("distance", torch.tensor(radius))
-        self.examined = False
-        """Whether the trial is of the anchor, acting as it would if it were published."""
-        self.part = Part([self.log_weight], learning_rate=0.02)
-
-    def get_extra_state(self) -> bool:
-        return self.examined
-
-    def set_extra_state(self, state: bool) -> None:
-        self.examined = state
-
-    def collect(self, state: Tensor, random: np.random.Generator) -> Tensor:
-        return self.trial.act(state) if self.examined else self.trial.explore(state, random)
-
-    def forward(
-        self, actor: Actor, observation: Tensor, mean: Tensor, log_std: Tensor
-    ) -> tuple[Tensor, Terms]:
-        """The actor's penalty, λ E[(a − a_anchor)²], and the term that tunes λ."""
-        squared = held = self._apart(observation, mean, log_std)
-        if self.openings is not None:
-            rows = torch.randint(len(self.openings), (_OPENINGS_AN_UPDATE,), device=mean.device)
-            held = held + self._apart(self.openings[rows], *actor(self.openings[rows]))
-        distance = squared.detach().sqrt()
-        self.distance.copy_(distance)
-        excess = (distance / self.radius - 1).clamp(-1, 1)
-        weight = self.log_weight.detach().exp()
-        terms = {
-            "loss_anchor": -self.log_weight * excess,
-            "anchor_distance": distance,
-            "anchor_radius": self.radius,
-            "anchor_weight": weight,
-        }
-        return weight * held, terms
-
-    def _apart(self, observation: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
-        """Both actions are drawn with the same noise, so that the spread is held as well."""
-        noise = torch.randn_like(mean)
-        with torch.no_grad():
-            centre, log_spread = self.actor(observation)
-            anchored = torch.addcmul(centre, noise, log_spread.exp()).tanh()
-        return nn.functional.mse_loss(torch.addcmul(mean, noise, log_std.exp()).tanh(), anchored)
+    def place(self, total: float) -> float:
+        """Move towards a return, and tell how many tolerances above the level it lay."""
+        if self.value is None:
+            self.value = total
+            return 0.0
+        gain, tolerance = total - self.value, self.tolerance
+        self.misses = [*self.misses, abs(gain)][-_MOST_MISSES:]
+        # A fall counts only up to the tolerance, or a few would become the new normal.
+        self.value += _LEVEL_RISES * gain if gain > 0 else _LEVEL_FALLS * max(gain, -tolerance)
+        return gain / max(tolerance, 1e-12)
 
 
 class Guard(Hook):
     """Puts one frozen policy at a time on trial, so that a return is evidence about that policy.
 
     A trial lasts an episode for each copy of the environment. One that beats the recent level
-    of returns becomes the anchor, and plays again without noise before it is published.
+    of returns becomes the anchor, and plays again without noise before it is published. Noise
+    can help or harm, so episodes with and without it each have a level of their own.
     """
 
-    saved = ("level", "dipped", "falls", "returns")
+    saved = ("dipped", "stepped_back", "published", "returns")
 
     def __init__(
         self, trainer: Trainer, anchor: Anchor, settings: GuardSettings, spread: float, copies: int
     ) -> None:
         """`spread` is the standard deviation of the log's returns."""
         super().__init__(trainer)
-        self.level: float | None = None
+        self.noisy, self.noiseless = (Level(spread / math.sqrt(copies)) for _ in range(2))
         self.dipped = False
-        self.falls = 0
+        self.stepped_back = False
+        self.published = 0
+        """How many policies, counting the one that it started from."""
         self.returns: list[float] = []
         self._anchor = anchor
         self._settings = settings
-        self._spread = spread / math.sqrt(copies)
         self._copies = copies
         self._first_log_alpha = trainer.loss_module.log_alpha.item()
 
@@ -131,7 +89,7 @@ class Guard(Hook):
 
     @torch.no_grad()
     def __call__(self) -> None:
-        self._anchor.log_weight.clamp_(*_LOG_WEIGHT_RANGE)
+        self._anchor.bound_weight()
         # A held actor may never reach its target entropy, and α would grow without end.
         self.trainer.loss_module.log_alpha.clamp_(max=self._first_log_alpha)
         if len(self.returns) >= self._copies:
@@ -139,41 +97,56 @@ class Guard(Hook):
             self.returns = []
             if not self._anchor.examined:
                 _copy(self._anchor.trial, self.trainer.loss_module.average)
+        if self.trainer.finished and self.published < 2:
+            self.trainer.warnings.append(
+                "The guard saw no new policy prove itself, so the result acts as the start did. "
+                "That takes four episodes at least: raise `finetune.frames`, shorten episodes "
+                "with `env.max_episode_steps`, or set `finetune.guard: null`."
+            )
 
     def _judge(self, total: float) -> None:
-        anchor, level = self._anchor, total if self.level is None else self.level
-        tolerance = max(self._spread, _LEAST_TOLERANCE * abs(level))
-        dipped = total < level - tolerance
+        anchor = self._anchor
         examined, anchor.examined = anchor.examined, False
+        gain = (self.noiseless if examined else self.noisy).place(total)
+        dipped = gain < -1
         # Luck alone gives a dip in one episode of six, so it takes a deep one or two in a row.
-        if dipped and (self.dipped or total < level - 2 * tolerance):
-            self._step_back(anchor_fell=examined or self.falls > 0)
+        if dipped and (self.dipped or gain < -2):
+            self._step_back(anchor_fell=examined or self.stepped_back)
         elif not dipped:
-            self.falls = 0
+            self.stepped_back = False
             anchor.radius.mul_(self._settings.loosen)
             if examined:
                 _copy(anchor.proven, anchor.trial)
-            elif total > level:
+                self.published += 1
+            elif gain > 0 and not _same(anchor.trial, anchor.proven):
                 _copy(anchor.actor, anchor.trial)
                 anchor.examined = True
         self.dipped = dipped
         anchor.radius.clamp_(min(_LEAST_RADIUS, self._settings.radius), _WHOLE_RANGE)
-        if not examined:  # The level is that of episodes with noise.
-            # A fall counts only up to the tolerance, or a few would become the new normal.
-            change = max(total - level, -tolerance)
-            self.level = level + (_LEVEL_RISES if change > 0 else _LEVEL_FALLS) * change
 
     def _step_back(self, anchor_fell: bool) -> None:
         anchor, loss = self._anchor, self.trainer.loss_module
-        self.falls += 1
+        self.stepped_back = True
         if anchor_fell:
             _copy(anchor.actor, anchor.proven)
         else:
             # From the distance really reached, since the radius may have grown far beyond it.
             anchor.radius.copy_(anchor.radius.minimum(anchor.distance) * self._settings.tighten)
-        anchor.log_weight.fill_(_FIRST_LOG_WEIGHT)
+        anchor.reset_weight()
         _copy(loss.agent.actor, anchor.actor)
         _copy(loss.average, anchor.actor)
+
+    def state_dict(self) -> dict[str, Any]:
+        levels = {"noisy": asdict(self.noisy), "noiseless": asdict(self.noiseless)}
+        return super().state_dict() | levels
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self.noisy, self.noiseless = Level(**state_dict["noisy"]), Level(**state_dict["noiseless"])
+
+
+def _same(network: nn.Module, other: nn.Module) -> bool:
+    return all(map(torch.equal, network.parameters(), other.parameters()))
 
 
 def _copy(network: nn.Module, source: nn.Module) -> None:

@@ -87,7 +87,7 @@ def trainer_of(
         loss=loss,
         stepper=Stepper(loss, settings, job.plan, settings.updates, metrics),
         collector=collector,
-        total_frames=settings.frames if isinstance(settings, OnlineSettings) else settings.steps,
+        total_frames=settings.ticks,
         updates_due=settings.updates_due,
         sample=sample,
         metrics=metrics,

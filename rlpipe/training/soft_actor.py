@@ -6,18 +6,22 @@ import torch
 from torch import Tensor, nn
 
 from rlpipe.config.algorithms import SoftActorSettings
+from rlpipe.config.optimizers import Shape
 from rlpipe.policy.agent import Agent
 from rlpipe.policy.networks import draw, noise_for, squash
 from rlpipe.training.loss import Loss, Part, Terms
 
 
 class SoftActorLoss(Loss):
-    def __init__(self, agent: Agent, settings: SoftActorSettings, target_rate: float) -> None:
+    def __init__(
+        self, agent: Agent, settings: SoftActorSettings, target_rate: float, schedule: Shape
+    ) -> None:
+        """`schedule` is that of the actor's learning rate."""
         super().__init__(agent)
         self._soft = settings
         self._target_entropy = settings.target_entropy * agent.header.spaces.action.size
         self.log_alpha = nn.Parameter(torch.tensor(math.log(settings.alpha)))
-        self.learns("actor", agent.actor)
+        self.learns("actor", agent.actor, schedule)
         self.learns_critics(target_rate)
         self.parts["temperature"] = Part([self.log_alpha])
 

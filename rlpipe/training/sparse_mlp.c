@@ -100,7 +100,8 @@ INLINE void sparse_tile(Matrix y, Matrix start, Matrix x, const uint64_t *masks,
             __m256 entry = _mm256_broadcast_ss(row + k * x.across);
             const __m256 *weights = (__m256 *)panel[k];
             __asm__("" : "+r"(weights), "+r"(row)); /* keeps the addressing to one register each */
-            for (int i = 0; i < TILE / 8; i++) sums[i] = _mm256_fmadd_ps(entry, weights[i], sums[i]);
+            for (int i = 0; i < TILE / 8; i++)
+                sums[i] = _mm256_fmadd_ps(entry, weights[i], sums[i]);
         }
         for (int i = 0; i < TILE / 8; i++) _mm256_storeu_ps(y.at + r * y.down + 8 * i, sums[i]);
     }
@@ -117,9 +118,10 @@ INLINE void dense_tile(Matrix y, Matrix start, Matrix x, int64_t depth, float pa
             for (int i = 0; i < 12; i++)
                 sums[i] = _mm256_loadu_ps(start.at + r[i / 2] * start.down + n + i % 2 * 8);
             for (int64_t k = 0; k < depth; k++)
-                for (int i = 0; i < 12; i++)
-                    sums[i] = _mm256_fmadd_ps(_mm256_set1_ps(x.at[r[i / 2] * x.down + k * x.across]),
-                                              _mm256_load_ps(panel[k] + n + i % 2 * 8), sums[i]);
+                for (int i = 0; i < 12; i++) {
+                    __m256 entry = _mm256_set1_ps(x.at[r[i / 2] * x.down + k * x.across]);
+                    sums[i] = _mm256_fmadd_ps(entry, *(__m256 *)&panel[k][n + i % 2 * 8], sums[i]);
+                }
             for (int i = 0; i < 12; i++)
                 _mm256_storeu_ps(y.at + r[i / 2] * y.down + n + i % 2 * 8, sums[i]);
         }
@@ -286,7 +288,8 @@ void backward(const Network *net, float *output_gradient, float *const *gradient
                 }
                 Matrix x = layer_input(net, m, first, l), gradient = {here, down, 1};
                 if (gradients) {
-                    Matrix sum = {weight(net, gradients, m, l), size, 1}, turned = {x.at, 1, x.down};
+                    Matrix sum = {weight(net, gradients, m, l), size, 1};
+                    Matrix turned = {x.at, 1, x.down};
                     product(sum, sum, turned, l ? POSITIVE : ALL, gradient, fan_in, rows, size);
                 }
                 if (l == 0) break;

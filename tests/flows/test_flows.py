@@ -14,9 +14,11 @@ import httpx
 import pytest
 from support.cli import rlpipe, rlpipe_process
 from support.orchestra import PATIENCE, Api, background, eventually, isolated, living
+from support.relay import relay_pipeline
 from support.s3 import bucket, s3_server  # noqa: F401
 from support.stalling import CHECKPOINT_SECONDS
 from support.toy import tiny_pipeline, write_log
+from support.words import words_pipeline
 
 import rlpipe as api
 from rlpipe.operations.services import prefect_command
@@ -96,6 +98,15 @@ def test_with_no_pipeline_the_demo_runs_into_a_lasting_store(server, home):
     assert list(home.glob("data/rlpipe/demo/_artifacts/pretrain/*/policy.safetensors"))
     (event,) = eventually(lambda: server.events("pendulum"), "an event")
     assert event["event"] == "rlpipe.refused"
+
+
+@pytest.mark.parametrize("pipeline", [relay_pipeline, words_pipeline])
+def test_teams_and_language_models_go_through_the_same_flow(server, tmp_path, pipeline):
+    file = pipeline(tmp_path, gate={"min_return": -100})
+    run = server.start("offline-to-online/default", {"parameters": {"pipeline": str(file)}})
+    assert server.ended(run)["state_type"] == "COMPLETED", server.log(run)
+    assert list(tmp_path.glob("runs/**/versions/**/*.safetensors"))
+    assert api.run(file).finetune.reused
 
 
 def test_an_override_that_names_code_fails_the_run_and_is_an_event(server, tmp_path):
