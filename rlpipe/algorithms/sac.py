@@ -38,7 +38,7 @@ class SACLoss(SoftActorLoss):
 
     @property
     def policy(self) -> Acting:
-        return self.anchor.proven if self.anchor else self.average
+        return self.anchor.actor if self.anchor else self.average
 
     def explore(self, state: Tensor, random: np.random.Generator, frames: int) -> Tensor:
         if self.anchor:
@@ -116,8 +116,8 @@ def make_trainer(job: Job[FinetuneSAC]) -> Trainer:
     trainer = assemble(job, loss)
     if loss.anchor and job.settings.guard:
         assert isinstance(trainer.collector, Collector)
-        spread = float(np.std(job.dataset.episodes["return"])) if job.dataset else 0.0
-        guard = Guard(trainer, loss.anchor, job.settings.guard, spread, job.settings.envs)
+        returns = job.dataset.episodes["return"].tolist() if job.dataset else []
+        guard = Guard(trainer, loss.anchor, job.settings.guard, returns, job.settings.envs)
         guard.register(trainer, "guard")
         trainer.collector.on_episode.append(guard.saw_episode)
     return trainer

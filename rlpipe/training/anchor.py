@@ -52,19 +52,19 @@ class Anchor(nn.Module):
     """In the latest update."""
     trial: AnyActor
     """What collects. It does not change during an episode."""
-    proven: AnyActor
-    """What is scored and published: the last anchor that also held without noise."""
+    actor: AnyActor
+    """The proven one, which is also what is scored and published."""
 
     def __init__(self, actor: AnyActor, radius: float, openings: Tensor | None) -> None:
         """`openings` are states that are held besides each batch's."""
         super().__init__()
         self.register_buffer("openings", openings, persistent=False)
-        self.actor, self.trial, self.proven = (frozen_copy(actor) for _ in range(3))
+        self.actor, self.trial = frozen_copy(actor), frozen_copy(actor)
         self.log_weight = nn.Parameter(torch.tensor(_FIRST_LOG_WEIGHT))
         self.register_buffer("radius", torch.tensor(radius))
         self.register_buffer("distance", torch.tensor(radius))
         self.examined = True
-        """Whether the trial is of the anchor, acting as it would if it were published."""
+        """Whether the trial acts without noise, as it would if it were published."""
         self.part = Part([self.log_weight], learning_rate=0.02)
 
     def get_extra_state(self) -> bool:

@@ -1,10 +1,12 @@
 """Fine-tuning that keeps what was learned: real returns steer the actor's anchor."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from statistics import fmean, median
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -13,11 +15,11 @@ from rlpipe.training.anchor import Anchor
 from rlpipe.training.hooks import Hook
 from rlpipe.training.trainer import Trainer
 
-_LEAST_RADIUS = 0.02
 _WHOLE_RANGE = 2.0
-_LEAST_TOLERANCE = 0.05
+_LEAST_TOLERANCE, _MOST_TOLERANCE = 0.05, 0.5
 _LEVEL_RISES, _LEVEL_FALLS = 0.5, 0.2
 _FEWEST_MISSES, _MOST_MISSES = 4, 12
+_MOST_EXAMS = 3
 
 
 @dataclass
@@ -25,56 +27,74 @@ class Level:
     """What returns have been lately, and how far luck alone moves them."""
 
     logged_spread: float
+    """The standard deviation of the log's returns."""
+    logged_share: float = _MOST_TOLERANCE
+    """That as a share of their mean."""
     value: float | None = None
     misses: list[float] = field(default_factory=list)
     """How far the latest returns lay from the level."""
+
+    @classmethod
+    def of(cls, returns: Sequence[float], copies: int) -> "Level":
+        """For means of `copies` episodes, from the log's returns."""
+        if len(returns) < _FEWEST_MISSES:
+            return cls(0.0)
+        spread = float(np.std(returns)) / math.sqrt(copies)
+        return cls(spread, min(spread / (abs(fmean(returns)) or 1e-12), _MOST_TOLERANCE))
 
     @property
     def tolerance(self) -> float:
         """The log's spread, as far as our own returns bear it out.
 
         A log of many controllers overstates luck, and one of a poor controller understates it.
-        The lower bound is a median, so that a few real falls do not pass for luck.
+        It grows only in step with the level, or frequent falls would come to pass for luck.
         """
-        spread = self.logged_spread
+        spread, size = self.logged_spread, abs(self.value or 0)
         if len(self.misses) >= _FEWEST_MISSES:
+            least = min(1.5 * median(self.misses), self.logged_share * size)
             most = 2 * math.sqrt(fmean(miss**2 for miss in self.misses))
-            spread = min(max(spread, 1.5 * median(self.misses)), most)
-        return max(spread, _LEAST_TOLERANCE * abs(self.value or 0))
+            spread = min(max(spread, least), most)
+        return max(spread, _LEAST_TOLERANCE * size)
 
-    def place(self, total: float) -> float:
-        """Move towards a return, and tell how many tolerances above the level it lay."""
+    def gain(self, total: float) -> float:
+        """How many tolerances above the level a return lies."""
+        return 0.0 if self.value is None else (total - self.value) / max(self.tolerance, 1e-12)
+
+    def follow(self, total: float) -> None:
         if self.value is None:
             self.value = total
-            return 0.0
-        gain, tolerance = total - self.value, self.tolerance
-        self.misses = [*self.misses, abs(gain)][-_MOST_MISSES:]
+            return
         # A fall counts only up to the tolerance, or a few would become the new normal.
-        self.value += _LEVEL_RISES * gain if gain > 0 else _LEVEL_FALLS * max(gain, -tolerance)
-        return gain / max(tolerance, 1e-12)
+        change = max(total - self.value, -self.tolerance)
+        self.misses = [*self.misses, abs(total - self.value)][-_MOST_MISSES:]
+        self.value += (_LEVEL_RISES if change > 0 else _LEVEL_FALLS) * change
 
 
 class Guard(Hook):
     """Puts one frozen policy at a time on trial, so that a return is evidence about that policy.
 
     A trial lasts an episode for each copy of the environment. One that beats the recent level
-    of returns becomes the anchor, and plays again without noise before it is published. Noise
+    of returns is examined without noise, and becomes the anchor if it does better then too. Noise
     can help or harm, so episodes with and without it each have a level of their own.
     """
 
-    saved = ("dipped", "stepped_back", "published", "returns")
+    saved = ("dipped", "published", "returns", "exams")
 
     def __init__(
-        self, trainer: Trainer, anchor: Anchor, settings: GuardSettings, spread: float, copies: int
+        self,
+        trainer: Trainer,
+        anchor: Anchor,
+        settings: GuardSettings,
+        logged_returns: Sequence[float],
+        copies: int,
     ) -> None:
-        """`spread` is the standard deviation of the log's returns."""
         super().__init__(trainer)
-        self.noisy, self.noiseless = (Level(spread / math.sqrt(copies)) for _ in range(2))
+        self.noisy, self.noiseless = (Level.of(logged_returns, copies) for _ in range(2))
         self.dipped = False
-        self.stepped_back = False
-        self.published = 0
-        """How many policies, counting the one that it started from."""
+        self.published = False
         self.returns: list[float] = []
+        self.exams: list[float] = []
+        """The returns so far of the policy that is being examined."""
         self._anchor = anchor
         self._settings = settings
         self._copies = copies
@@ -97,7 +117,7 @@ class Guard(Hook):
             self.returns = []
             if not self._anchor.examined:
                 _copy(self._anchor.trial, self.trainer.loss_module.average)
-        if self.trainer.finished and self.published < 2:
+        if self.trainer.finished and not self.published:
             self.trainer.warnings.append(
                 "The guard saw no new policy prove itself, so the result acts as the start did. "
                 "That takes four episodes at least: raise `finetune.frames`, shorten episodes "
@@ -105,36 +125,44 @@ class Guard(Hook):
             )
 
     def _judge(self, total: float) -> None:
-        anchor = self._anchor
-        examined, anchor.examined = anchor.examined, False
-        gain = (self.noiseless if examined else self.noisy).place(total)
+        anchor, new = self._anchor, not _same(self._anchor.trial, self._anchor.actor)
+        level = self.noiseless if anchor.examined else self.noisy
+        gain = level.gain(total)
+        if anchor.examined and new:
+            self._examine(total)
+        else:
+            level.follow(total)
+            anchor.examined = new and gain > 0
         dipped = gain < -1
         # Luck alone gives a dip in one episode of six, so it takes a deep one or two in a row.
-        if dipped and (self.dipped or gain < -2):
-            self._step_back(anchor_fell=examined or self.stepped_back)
+        if new and dipped and (self.dipped or gain < -2):
+            self._step_back()
         elif not dipped:
-            self.stepped_back = False
             anchor.radius.mul_(self._settings.loosen)
-            if examined:
-                _copy(anchor.proven, anchor.trial)
-                self.published += 1
-            elif gain > 0 and not _same(anchor.trial, anchor.proven):
-                _copy(anchor.actor, anchor.trial)
-                anchor.examined = True
         self.dipped = dipped
-        anchor.radius.clamp_(min(_LEAST_RADIUS, self._settings.radius), _WHOLE_RANGE)
+        anchor.radius.clamp_(self._settings.radius, _WHOLE_RANGE)
 
-    def _step_back(self, anchor_fell: bool) -> None:
+    def _examine(self, total: float) -> None:
+        """A clear lead settles it at once. A small one may hide rare falls, so it must last."""
+        anchor = self._anchor
+        self.exams.append(total)
+        lead = sum(map(self.noiseless.gain, self.exams))
+        if -0.5 < lead < 1 and len(self.exams) < _MOST_EXAMS:
+            return
+        if lead > 0:
+            _copy(anchor.actor, anchor.trial)
+            self.published = True
+        self.noiseless.follow(fmean(self.exams))
+        self.exams, anchor.examined = [], False
+
+    def _step_back(self) -> None:
         anchor, loss = self._anchor, self.trainer.loss_module
-        self.stepped_back = True
-        if anchor_fell:
-            _copy(anchor.actor, anchor.proven)
-        else:
-            # From the distance really reached, since the radius may have grown far beyond it.
-            anchor.radius.copy_(anchor.radius.minimum(anchor.distance) * self._settings.tighten)
+        # From the distance really reached, since the radius may have grown far beyond it.
+        anchor.radius.copy_(anchor.radius.minimum(anchor.distance) * self._settings.tighten)
         anchor.reset_weight()
-        _copy(loss.agent.actor, anchor.actor)
-        _copy(loss.average, anchor.actor)
+        for network in (loss.agent.actor, loss.average, anchor.trial):
+            _copy(network, anchor.actor)
+        self.exams, anchor.examined = [], True
 
     def state_dict(self) -> dict[str, Any]:
         levels = {"noisy": asdict(self.noisy), "noiseless": asdict(self.noiseless)}

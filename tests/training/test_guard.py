@@ -10,72 +10,86 @@ from rlpipe.training.anchor import openings, squared_distance
 from rlpipe.training.guard import Level
 
 
-def test_returns_steer_the_radius_the_anchor_and_the_steps_back(tmp_path):
-    toy = Toy(tmp_path, finetune={"guard": {"radius": 0.2, "loosen": 1.5, "tighten": 0.5}})
+@pytest.fixture
+def episode(tmp_path):
+    """Tells the guard a return. The networks' spreads stand for them, and the tolerance is 3."""
+    toy = Toy(tmp_path, finetune={"guard": {"radius": 0.1, "loosen": 2, "tighten": 0.5}})
     with toy.trainer("finetune", toy.pretrain().policy) as trainer:
         loss, guard = trainer.loss_module, trainer.module("guard")
-    anchor = loss.anchor
+    anchor, state = loss.anchor, torch.zeros(1, 2)
+    guard.noisy.logged_spread = guard.noiseless.logged_spread = 3
 
     @torch.no_grad()
-    def episode(total, learned):
-        """The spreads stand for the networks. The actor and its average have reached `learned`."""
+    def play(total, learned):
+        """Gives the radius, the published policy, the next trial, the actor, and if it is noisy."""
         loss.agent.actor.log_std.fill_(learned)
         loss.average.log_std.fill_(learned)
-        anchor.distance.fill_(0.1)
+        anchor.distance.fill_(0.6)
         guard.saw_episode(total, 10)
         guard()
-        networks = (loss.policy, anchor.actor, anchor.trial, loss.agent.actor)
-        return pytest.approx([anchor.radius.item(), *(each.log_std[0].item() for each in networks)])
+        spreads = [each.log_std[0].item() for each in (loss.policy, anchor.trial, loss.agent.actor)]
+        action = loss.explore(state, np.random.default_rng(0), 0)
+        noisy = not torch.equal(action, anchor.trial.act(state))
+        return [round(anchor.radius.item(), 3), *spreads, noisy]
 
-    def plays_without_noise():
-        state = torch.zeros(1, 2)
-        return torch.equal(
-            loss.explore(state, np.random.default_rng(0), 0), anchor.trial.act(state)
-        )
-
-    for network in (anchor.actor, anchor.trial, anchor.proven):
+    for network in (anchor.actor, anchor.trial):
         network.log_std.zero_()
-    guard.noisy.logged_spread = guard.noiseless.logged_spread = 3
-    # The radius, the published policy, the anchor, the next trial and the actor:
-    assert plays_without_noise()
-    assert episode(-20, 0) == [0.3, 0, 0, 0, 0]  # the start, which does worse without noise
-    assert episode(-5, 1) == [0.45, 0, 0, 1, 1]  # holds
-    assert episode(-4, 2) == [0.675, 0, 1, 1, 2]  # rises: it is the anchor, and plays again
-    assert plays_without_noise()
-    assert episode(-19, 3) == [1.0125, 1, 1, 3, 3]  # and holds against the start: published
-    assert not plays_without_noise()
-    assert episode(-9, 4) == [1.0125, 1, 1, 4, 4]  # dips, which may be luck
-    assert episode(-3, 5) == [1.51875, 1, 4, 4, 5]
-    assert episode(-90, 6) == [1.51875, 1, 1, 1, 1]  # fails without noise: it is the anchor no more
-    assert episode(-3, 7) == [2, 1, 1, 7, 7]  # the published policy needs no second exam
-    assert episode(-90, 8) == [0.05, 1, 1, 1, 1]  # falls: tighter, and the anchor plays next
-    assert episode(-90, 9) == [0.05, 1, 1, 1, 1]
+    assert anchor.examined
+    assert play(-20, 0) == [0.2, 0, 0, 0, True]  # the start, which does worse without noise
+    assert play(-5, 1) == [0.4, 0, 1, 1, True]  # holds
+    assert play(-4, 2) == [0.8, 0, 1, 2, False]  # rises, so it is examined
+    return play
 
 
-@pytest.mark.parametrize("logged_spread", [0, 10, 5000])
-def test_the_tolerance_comes_to_fit_luck_whatever_the_log_says(logged_spread):
-    level, tolerances = Level(logged_spread), []
-    for total in np.random.default_rng(0).normal(0, 100, 200):
-        level.place(total)
+def test_a_clear_lead_over_the_published_policy_is_published_at_once(episode):
+    assert episode(-16, 3) == [1.6, 1, 3, 3, True]
+
+
+def test_a_small_lead_has_to_last(episode):
+    assert episode(-19.5, 3) == [1.6, 0, 1, 3, False]
+    assert episode(-20.5, 4) == [2, 0, 1, 4, False]
+    assert episode(-19.5, 5) == [2, 1, 5, 5, True]
+
+
+def test_a_policy_that_only_holds_is_not_published(episode):
+    assert episode(-22, 3) == [1.6, 0, 3, 3, True]
+
+
+def test_a_fall_tightens_and_steps_back_but_one_dip_may_be_luck(episode):
+    assert episode(-90, 3) == [0.3, 0, 0, 0, False]
+    assert episode(-90, 4) == [0.3, 0, 4, 4, True]  # the published policy's own fall
+    assert episode(-5, 5) == [0.6, 0, 5, 5, True]
+    assert episode(-9, 6) == [0.6, 0, 6, 6, True]
+    assert episode(-9, 7) == [0.3, 0, 0, 0, False]
+
+
+@pytest.mark.parametrize(
+    "logged", [[], [700], [900, 1100] * 5, [10, 30] * 5, [-4000, 6000] * 5], ids=str
+)
+def test_the_tolerance_comes_to_fit_luck_whatever_the_log_says(logged):
+    level, tolerances = Level.of(logged, copies=1), []
+    for total in np.random.default_rng(0).normal(1000, 100, 200):
+        level.follow(total)
         tolerances.append(level.tolerance)
     assert 80 < np.median(tolerances) < 260
 
 
-def test_a_few_falls_do_not_pass_for_luck():
-    level = Level(logged_spread=100)
-    gains = [level.place(total) for total in [1000, 1020, 990, 100] * 10]
-    assert max(gains[3::4]) < -2
+@pytest.mark.parametrize("totals", [[1000, 1020, 990, 100], [1000, 100, 100]])
+def test_falls_do_not_come_to_pass_for_luck(totals):
+    level = Level.of([900, 1100] * 5, copies=1)
+    for total in totals * 10:
+        level.follow(total)
+        assert level.gain(100) < -2
 
 
 @given(st.lists(st.floats(-1e6, 1e6), min_size=2, max_size=30), st.floats(0, 1e6))
 def test_the_level_never_falls_by_more_than_the_tolerance(totals, logged_spread):
     level = Level(logged_spread)
-    level.place(totals[0])
+    level.follow(totals[0])
     for total in totals[1:]:
         before, tolerance = level.value, level.tolerance
-        gain = level.place(total)
+        level.follow(total)
         assert before - tolerance <= level.value <= max(before, total)
-        assert gain * (total - before) >= 0
 
 
 def test_the_distance_between_choices_runs_from_0_to_1():
