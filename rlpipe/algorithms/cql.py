@@ -16,13 +16,19 @@ from rlpipe.training.soft_actor import SoftActorLoss
 from rlpipe.training.trainer import Trainer
 
 
+def _penalty(job: Job[PretrainCQL | FinetuneCQL]) -> float:
+    if job.settings.penalty is not None:
+        return job.settings.penalty
+    return 1.0 if job.online or job.agent.discrete else 3.0
+
+
 class CQLLoss(SoftActorLoss):
     def __init__(self, job: Job[PretrainCQL | FinetuneCQL]) -> None:
         # At a constant rate the actor keeps swinging, and the last one is a matter of luck.
         schedule: Shape = "constant" if job.online else "cosine"
         super().__init__(job.agent, job.settings, job.settings.target_rate, schedule)
         self.settings = job.settings
-        self.penalty = 3.0 if job.settings.penalty is None else job.settings.penalty
+        self.penalty = _penalty(job)
 
     def forward(self, batch: Batch, with_actor: bool) -> Terms:
         agent, settings, state = self.agent, self.settings, batch.observation
@@ -73,7 +79,7 @@ class DiscreteCQLLoss(Loss):
     def __init__(self, job: Job[PretrainCQL | FinetuneCQL]) -> None:
         super().__init__(job.agent)
         self.settings = job.settings
-        self.penalty = 1.0 if job.settings.penalty is None else job.settings.penalty
+        self.penalty = _penalty(job)
         self.learns("actor", self.agent.actor)
         self.learns_critics(job.settings.target_rate)
 

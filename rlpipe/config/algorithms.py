@@ -49,7 +49,7 @@ class CQLSettings(SoftActorSettings, StageSettings):
     alpha: Positive = 0.1
     """The entropy bonus's weight at the start. It is then tuned towards `target_entropy`."""
     penalty: NonNegative | None = None
-    """How hard unlogged actions' values are pushed down. Unless given, 3, or 1 for choices."""
+    """On unlogged actions' values. Unless given, 1, or 3 when pretraining continuous actions."""
     samples: PositiveCount = 10
     """Actions drawn for the penalty from each of its three sources."""
     max_backup: bool = False

@@ -16,6 +16,8 @@ _SLOW_ACTOR = {"actor": {"learning_rate": 1e-4}, "temperature": {"learning_rate"
 _CAL_QL = {
     "algorithm": "cql",
     "calibrated": True,
+    "penalty": 1.0,
+    "learning_rate": 3e-4,
     "max_backup": True,
     "n_step": 1,
     "optimizers": _SLOW_ACTOR,

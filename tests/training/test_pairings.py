@@ -40,7 +40,7 @@ def test_every_pairing_hands_over_the_networks_and_says_what_it_lacks(
 
 def test_an_on_policy_learner_has_no_critics_to_hand_over(tmp_path):
     first = Toy(tmp_path, finetune={"algorithm": "a2c", "frames": 10, "rollout": 10}).finetune()
-    second = Toy(tmp_path, finetune={"frames": 5}).finetune(first.checkpoint)
+    second = Toy(tmp_path, finetune={"frames": 5, "guard": None}).finetune(first.checkpoint)
     assert second.warnings == ["a2c trained no critics to hand over, so sac must learn that first."]
     assert read_header(second.policy, Header).steps == 200 + 10 + 5
 
