@@ -1,8 +1,8 @@
 """Does fine-tuning keep what pretraining learned, and improve on it? On three MuJoCo logs.
 
-    python benchmarks/finetuning.py LOGS                      # the defaults: about 80 core-minutes
+    python benchmarks/finetuning.py LOGS                      # the defaults: about 65 core-minutes
     python benchmarks/finetuning.py LOGS --ways sac scratch --seeds 0
-    python benchmarks/finetuning.py LOGS --ways cql bfloat16 --tasks halfcheetah
+    python benchmarks/finetuning.py LOGS --ways cql --tasks halfcheetah
     python benchmarks/finetuning.py LOGS --seeds --plot docs/finetuning.png
 
 LOGS holds halfcheetah.hdf5, hopper.hdf5 and walker2d.hdf5. Finished runs are kept under
@@ -19,15 +19,12 @@ from typing import Any
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import numpy as np
-import torch
 
 from rlpipe.config.control import ControlPipeline
 from rlpipe.pipeline import run_of
 from rlpipe.stages.finetune import finetune
 from rlpipe.stages.ingest import ingest
 from rlpipe.stages.pretrain import pretrain
-from rlpipe.training import kernels
-from rlpipe.training.machine import cpu_traits
 
 WORK = Path(__file__).resolve().parent / "work" / "finetuning"
 TASKS = {"halfcheetah": "HalfCheetah-v5", "hopper": "Hopper-v5", "walker2d": "Walker2d-v5"}
@@ -42,13 +39,7 @@ WAYS: dict[str, tuple[str, dict[str, Any]]] = {
         "CQL at width 64, then the default",
         {"pretrain": {"algorithm": "cql", "eval_interval": 0}, "network": {"hidden": [64, 64]}},
     ),
-    "bfloat16": ("the default in bfloat16", {"runtime": {"precision": "bfloat16"}}),
 }
-
-
-def rounded_product(*operands: torch.Tensor) -> torch.Tensor:
-    """What bfloat16 hardware computes. Without it, torch's own product is 30 times slower."""
-    return torch.baddbmm(*(each.bfloat16().float() for each in operands)).bfloat16()
 
 
 def measure(logs: Path, task: str, way: str, seed: int) -> None:
@@ -118,8 +109,6 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="*", type=int, default=[0, 1, 2])
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
-    if not {"avx512_bf16", "amx_bf16"} & cpu_traits():
-        kernels._bfloat16 = rounded_product
     WORK.mkdir(parents=True, exist_ok=True)
     for seed in args.seeds:
         for task in args.tasks:
