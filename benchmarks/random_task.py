@@ -28,7 +28,8 @@ class Noise(gym.Env[Any, Any]):
         return self.np_random.standard_normal(OBSERVATIONS), {}
 
     def step(self, action: Any) -> Any:
-        time.sleep(self.seconds)
+        if self.seconds:  # even a sleep of 0 gives the core away
+            time.sleep(self.seconds)
         drawn = self.np_random.standard_normal(OBSERVATIONS + 1)
         return drawn[1:], drawn[0], False, False, {}
 
