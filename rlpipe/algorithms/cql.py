@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from rlpipe.config.algorithms import FinetuneCQL, PretrainCQL
-from rlpipe.config.optimizers import Shape
 from rlpipe.policy.choices import allowed_only
 from rlpipe.policy.networks import draw
 from rlpipe.training.batch import Batch
@@ -24,9 +23,7 @@ def _penalty(job: Job[PretrainCQL | FinetuneCQL]) -> float:
 
 class CQLLoss(SoftActorLoss):
     def __init__(self, job: Job[PretrainCQL | FinetuneCQL]) -> None:
-        # At a constant rate the actor keeps swinging, and the last one is a matter of luck.
-        schedule: Shape = "constant" if job.online else "cosine"
-        super().__init__(job.agent, job.settings, job.settings.target_rate, schedule)
+        super().__init__(job.agent, job.settings, job.settings.target_rate, job.actor_schedule)
         self.settings = job.settings
         self.penalty = _penalty(job)
 

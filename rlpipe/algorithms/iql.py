@@ -16,7 +16,7 @@ class IQLLoss(Loss):
         super().__init__(job.agent)
         self.expectile = expectile
         self.beta = beta
-        self.learns("actor", self.agent.actor, "constant" if job.online else "cosine")
+        self.learns("actor", self.agent.actor, job.actor_schedule)
         self.learns("value", self.agent.value)
         self.learns_critics(job.settings.target_rate)
 

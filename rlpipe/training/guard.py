@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from torch import nn
 
-from rlpipe.config.guard import GuardSettings
+from rlpipe.config.guard import LARGEST_RADIUS, GuardSettings
 from rlpipe.training.anchor import Anchor
 from rlpipe.training.hooks import Hook
 from rlpipe.training.trainer import Trainer
 
-_WHOLE_RANGE = 2.0
 _LEAST_TOLERANCE, _MOST_TOLERANCE = 0.05, 0.5
 _LEVEL_RISES, _LEVEL_FALLS = 0.5, 0.2
 _FEWEST_MISSES, _MOST_MISSES = 4, 12
+_FEWEST_LOGGED_EPISODES = 4
 _MOST_EXAMS = 3
 
 
@@ -37,7 +37,7 @@ class Level:
     @classmethod
     def of(cls, returns: Sequence[float], copies: int) -> "Level":
         """For means of `copies` episodes, from the log's returns."""
-        if len(returns) < _FEWEST_MISSES:
+        if len(returns) < _FEWEST_LOGGED_EPISODES:
             return cls(0.0)
         spread = float(np.std(returns)) / math.sqrt(copies)
         return cls(spread, min(spread / (abs(fmean(returns)) or 1e-12), _MOST_TOLERANCE))
@@ -140,7 +140,7 @@ class Guard(Hook):
         elif not dipped:
             anchor.radius.mul_(self._settings.loosen)
         self.dipped = dipped
-        anchor.radius.clamp_(self._settings.radius, _WHOLE_RANGE)
+        anchor.radius.clamp_(self._settings.radius, LARGEST_RADIUS)
 
     def _examine(self, total: float) -> None:
         """A clear lead settles it at once. A small one may hide rare falls, so it must last."""

@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 import torch
 
 from rlpipe.config.env import EnvSettings
+from rlpipe.config.optimizers import Shape
 from rlpipe.config.stage import OfflineSettings, OffPolicySettings, OnlineSettings, StageSettings
 from rlpipe.data.dataset import Dataset, Layout
 from rlpipe.policy.agent import Agent
@@ -47,6 +48,11 @@ class Job(Generic[Section]):
     @property
     def online(self) -> bool:
         return isinstance(self.settings, OnlineSettings)
+
+    @property
+    def actor_schedule(self) -> Shape:
+        """Offline, an actor at a constant rate keeps swinging, and the last one is luck."""
+        return "constant" if self.online else "cosine"
 
     def seed_for(self, purpose: str) -> int:
         return derive_seed(self.seed, self.settings.stage, purpose)
