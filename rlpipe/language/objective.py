@@ -16,6 +16,7 @@ from rlpipe.config.language import LoraSettings
 from rlpipe.language.model import LanguageModel, save_model
 from rlpipe.language.tokens import Texts
 from rlpipe.policy.agent import frozen_copy
+from rlpipe.training.gradients import Values
 from rlpipe.training.loss import Objective, Part
 from rlpipe.training.plan import Plan
 from rlpipe.training.stepper import Stepper
@@ -25,7 +26,7 @@ class TextObjective(Objective):
     """Each term is a mean over the responses' tokens. Only the weights that it trains are saved."""
 
     batch_type: ClassVar[Any] = Texts
-    compiles = False
+    traceable = False
 
     def __init__(
         self, model: LanguageModel, lora: LoraSettings | None, plan: Plan, micro_batch: int
@@ -94,7 +95,7 @@ class TextObjective(Objective):
 class AccumulatingStepper(Stepper):
     _loss: TextObjective
 
-    def _differentiate(self, batch: Any, with_actor: bool) -> tuple[tuple[str, ...], Tensor]:
+    def _differentiate(self, batch: Any, with_actor: bool) -> Values:
         totals: defaultdict[str, Any] = defaultdict(float)
         for piece in batch.split(self._loss.micro_batch):
             share = piece.response_mask.sum() / batch.response_mask.sum()

@@ -18,7 +18,9 @@ def allowed_only(scores: Tensor, state: Tensor) -> Tensor:
 
 
 def best_of(scores: Tensor) -> Tensor:
-    return nn.functional.one_hot(scores.argmax(-1), scores.shape[-1]).float()
+    """As `one_hot`, whose check of the values would rule out a tape."""
+    choices = torch.arange(scores.shape[-1], device=scores.device)
+    return (scores.argmax(-1, keepdim=True) == choices).float()
 
 
 def _draw(logits: Tensor, random: np.random.Generator) -> Tensor:

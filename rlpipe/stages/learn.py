@@ -31,6 +31,7 @@ def free_trainer(run: Run, section: Section, dataset: Path, start: Path | None) 
     settings = run.settings
     with run.kind.trainer(section, dataset, start) as trainer:
         plan, stream = trainer.optimization_stepper.plan, torch.get_rng_state()
+    trainer.optimization_stepper.expect_changes()
 
     @contextlib.contextmanager
     def applied() -> Iterator[None]:

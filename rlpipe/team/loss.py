@@ -16,7 +16,7 @@ from rlpipe.training.loss import Loss, Terms
 
 
 class TeamLoss(Loss):
-    compiles = False
+    traceable = False
 
     def __init__(self, agent: Agent, target_rate: float, penalty: float, double: bool) -> None:
         super().__init__(agent)

@@ -50,7 +50,7 @@ class StandIn(TensorDictModuleBase):
 class BorrowedLoss(Loss):
     """A loss whose terms come from one of TorchRL's, `theirs`."""
 
-    compiles = False
+    traceable = False
     theirs: Any
 
     def borrow(self, theirs: LossModule) -> None:

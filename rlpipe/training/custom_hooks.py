@@ -29,6 +29,7 @@ def hook_class(settings: CustomHookSettings, place: str) -> Any:
 
 def add_custom_hook(trainer: Trainer, settings: CustomHookSettings, place: str) -> None:
     kind = hook_class(settings, place)
+    trainer.optimization_stepper.expect_changes()
     try:
         hook = kind(**settings.kwargs)
         hook.register(trainer, place)

@@ -45,8 +45,8 @@ class Objective(nn.Module):
     """
 
     batch_type: ClassVar[Any] = Batch
-    compiles: ClassVar[bool] = True
-    """Whether `torch.compile` may be tried on it."""
+    traceable: ClassVar[bool] = True
+    """Whether `forward` may be compiled or taped. Then only tensors' contents may change."""
 
     def __init__(self, steps_before: int) -> None:
         """`steps_before` lie behind the weights that it starts from."""

@@ -17,6 +17,7 @@ from torch import Tensor
 from rlpipe.store.artifact import digest_of
 from rlpipe.store.disk import cache_folder, replacing
 from rlpipe.training.machine import cpu_traits
+from rlpipe.training.tape import call_on_tape
 
 logger = logging.getLogger(__name__)
 
@@ -94,7 +95,7 @@ class _Pass:
 
     def forward(self) -> Tensor:
         output = torch.empty(*self._shape)
-        self._kernel.forward(self._network, output.data_ptr())
+        call_on_tape(self._kernel.forward, self._network, output.data_ptr())
         return output
 
     def backward(
@@ -103,7 +104,8 @@ class _Pass:
         gradient = gradient.contiguous()
         inputs = torch.empty_like(self._inputs) if for_inputs else None
         weights = [torch.empty_like(p) for p in self._parameters] if for_weights else []
-        self._kernel.backward(
+        call_on_tape(
+            self._kernel.backward,
             self._network,
             gradient.data_ptr(),
             _addresses(weights) if weights else None,

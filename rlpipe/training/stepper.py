@@ -1,7 +1,5 @@
 """One update: the loss's terms, one backward pass, each part's optimizer, and the followers."""
 
-import logging
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,18 +10,14 @@ from torchrl.trainers.trainers import OptimizationStepper
 from rlpipe.config.optimizers import OptimizerSettings
 from rlpipe.config.stage import StageSettings
 from rlpipe.errors import DivergenceError
-from rlpipe.training.batch import Batch
+from rlpipe.training.gradients import Gradients, TapedGradients, Values, gradients_for
 from rlpipe.training.loss import Objective
 from rlpipe.training.metrics import Metrics
 from rlpipe.training.optimizers import PartOptimizer
 from rlpipe.training.plan import Plan
 
-logger = logging.getLogger(__name__)
-
 _READ_EVERY = 100
 """Updates between looks at the logged values, each of which makes a GPU wait."""
-
-Evaluated = tuple[Tensor, tuple[str, ...], Tensor]
 
 
 class Stepper(OptimizationStepper):  # type: ignore[misc]
@@ -50,32 +44,15 @@ class Stepper(OptimizationStepper):  # type: ignore[misc]
         ]
         self._unread: list[tuple[int, tuple[str, ...], Tensor]] = []
         self._nothing = TensorDict()
-        self._compiled: Callable[[Batch, bool], Evaluated] | None = None
-        plan.compile &= loss.compiles
-        if plan.compile:
-            mode = "default" if plan.device == "cpu" else "reduce-overhead"  # CUDA graphs
-            self._compiled = torch.compile(self._evaluate, dynamic=False, mode=mode)
+        self._gradients = gradients_for(loss, plan)
 
-    def _evaluate(self, batch: Batch, with_actor: bool) -> Evaluated:
-        terms = self._loss(batch, with_actor)
-        losses = [term for name, term in terms.items() if name.startswith("loss_")]
-        values = torch.stack([term.detach() for term in terms.values()])
-        return sum(losses[1:], losses[0]), tuple(terms), values
+    def expect_changes(self) -> None:
+        """A user's code may change the loss or freeze a network, which a tape would miss."""
+        if isinstance(self._gradients, TapedGradients):
+            self._gradients = Gradients(self._loss)
 
-    def _differentiate(self, batch: Batch, with_actor: bool) -> tuple[tuple[str, ...], Tensor]:
-        if self._compiled:
-            try:
-                torch.compiler.cudagraph_mark_step_begin()  # type: ignore[no-untyped-call]
-                total, names, values = self._compiled(batch, with_actor)
-                total.backward()  # type: ignore[no-untyped-call]
-                return names, values.clone()
-            except torch._dynamo.exc.TorchDynamoException as error:
-                logger.debug("Going on without torch.compile: %s", error)
-                self._compiled, self.plan.compile = None, False
-                self._loss.zero_grad()
-        total, names, values = self._evaluate(batch, with_actor)
-        total.backward()  # type: ignore[no-untyped-call]
-        return names, values
+    def _differentiate(self, batch: Any, with_actor: bool) -> Values:
+        return self._gradients(batch, with_actor)
 
     def step(self, trainer: Any, sub_batch: TensorDictBase) -> TensorDictBase:
         with_actor = self._loss.actor_is_due(self.updates)

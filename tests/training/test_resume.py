@@ -38,8 +38,9 @@ def assert_same_artifact(first, second):
         ("finetune", {"algorithm": "iql", "envs": 3, "updates_per_frame": 0.5}),
     ],
 )
-def test_resuming_is_bit_for_bit(tmp_path, stage, section):
-    sections = {stage: section, "env": {"subprocesses": False}}
+@pytest.mark.parametrize("width", [16, 64], ids=["blas", "sparse where it runs"])
+def test_resuming_is_bit_for_bit(tmp_path, stage, section, width):
+    sections = {stage: section, "env": {"subprocesses": False}, "network": {"hidden": [width] * 2}}
     unbroken = getattr(Toy(tmp_path / "unbroken", **sections), stage)()
     stops = [20, 60, 100, 200] if stage == "pretrain" else [3, 30, 57, 100]
     toy = Toy(tmp_path / "broken", signal_at(stage, stops), **sections)

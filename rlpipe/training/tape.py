@@ -1,0 +1,113 @@
+"""The operations of a forward and backward pass, recorded once and then run on the same memory.
+
+This is to a CPU what a CUDA graph is to a GPU. With small networks, Python, autograd, views and
+allocation take longer than the arithmetic, and a tape holds only the arithmetic. So the results
+are the same to the last bit, but only tensors' contents may change between runs.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+_aten = torch.ops.aten
+_ALLOCATIONS = {_aten.empty.memory_format, _aten.empty_like.default, _aten.new_empty.default}
+_recording: ContextVar["Tape | None"] = ContextVar("recording", default=None)
+
+
+class Tape(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.playable = True
+        """False once Python has read a tensor's value, or a shape has depended on one."""
+        self._calls: list[Callable[[], object]] = []
+        self._memory: list[Any] = []
+        """Keeps every tensor alive, since calls outside torch hold only addresses."""
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        token = _recording.set(self)
+        try:
+            with self:
+                yield
+        finally:
+            _recording.reset(token)
+
+    def play(self) -> None:
+        """The tensors that the recorded work made take their new values."""
+        with torch.inference_mode():
+            for call in self._calls:
+                call()
+
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = op(*args, **(kwargs or {}))
+        # Aliases, since autograd copies a gradient that anything else refers to.
+        args, kwargs, made = tree_map_only(Tensor, Tensor.detach, (args, kwargs or {}, result))
+        self._memory.append((args, made))
+        given, outputs = _tensors((args, kwargs)), _tensors(made)
+        if not outputs or _shape_depends_on_values(op, given):
+            self.playable = False
+        elif op in _ALLOCATIONS or torch.Tag.inplace_view in op.tags:
+            pass
+        elif op._schema.is_mutable:
+            self._calls.append(partial(op, *args, **kwargs))
+        elif _storage(outputs[0]) not in map(_storage, given):  # else a view, which stays true
+            self._calls.append(_writing(outputs, op, args, kwargs))
+        return result
+
+
+def call_on_tape(function: Callable[..., object], *args: Any) -> None:
+    """For work that torch does not see, which is given the addresses of its tensors."""
+    function(*args)
+    if tape := _recording.get():
+        tape._calls.append(partial(function, *args))
+
+
+def _tensors(nested: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _shape_depends_on_values(op: OpOverload, given: list[Tensor]) -> bool:
+    if op is _aten.index.Tensor:
+        return any(index.dtype == torch.bool for index in given[1:])
+    return torch.Tag.dynamic_output_shape in op.tags
+
+
+def _writing(outputs: list[Tensor], op: OpOverload, args: Any, kwargs: Any) -> Callable[[], object]:
+    """A call that puts the operation's results into `outputs`."""
+    if variant := _out_variant(op):
+        names = [argument.name for argument in variant._schema.arguments if argument.is_out]
+        return partial(variant, *args, **kwargs, **dict(zip(names, outputs, strict=True)))
+    return partial(_copying, op, outputs, args, kwargs)
+
+
+def _copying(op: OpOverload, outputs: list[Tensor], args: Any, kwargs: Any) -> None:
+    made = op(*args, **kwargs)
+    for output, value in zip(outputs, [made] if isinstance(made, Tensor) else made, strict=True):
+        output.copy_(value)
+
+
+@cache
+def _out_variant(op: OpOverload) -> OpOverload | None:
+    def inputs(each: OpOverload) -> list[tuple[str, str]]:
+        return [(a.name, str(a.type)) for a in each._schema.arguments if not a.is_out]
+
+    # Others may resize `out`, as `mse_loss` does, and so move it.
+    if not (op is _aten.cat.default or {torch.Tag.pointwise, torch.Tag.reduction} & {*op.tags}):
+        return None
+    packet = op.overloadpacket
+    others = (getattr(packet, name) for name in packet.overloads())
+    return next((each for each in others if each is not op and inputs(each) == inputs(op)), None)
