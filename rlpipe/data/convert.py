@@ -7,7 +7,7 @@ import numpy as np
 from rlpipe.config.data import DataSettings
 from rlpipe.config.env import EnvSettings
 from rlpipe.data.dataset import DatasetWriter, Layout
-from rlpipe.data.findings import Findings, LogSummary, SourceSummary, spread
+from rlpipe.data.findings import Findings, LogSummary, SourceSummary, log_warnings, spread
 from rlpipe.data.log import Log
 from rlpipe.data.packing import pack
 from rlpipe.data.profile import Profile, complete_bounds, report_constants
@@ -48,7 +48,7 @@ def convert(
     spaces = Spaces(observation=task.observation, action=action)
     if writer:
         writer.finish(spaces)
-        findings.log_warnings()
+        log_warnings(findings.as_list())
     return _summarize(chosen, spaces, transitions, findings)
 
 

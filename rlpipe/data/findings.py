@@ -87,15 +87,16 @@ class Findings:
         ]
         return sorted(self._kept + more + dropped, key=lambda found: LEVELS.index(found.level))
 
-    def log_warnings(self) -> None:
-        for finding in self.as_list():
-            if finding.level == "warning":
-                logger.warning("%s", finding.message)
-
     def refuse_errors(self) -> None:
         errors = [found.message for found in self.as_list() if found.level == "error"]
         if errors:
             raise InputError("\n".join(errors))
+
+
+def log_warnings(findings: Sequence[Finding]) -> None:
+    for finding in findings:
+        if finding.level == "warning":
+            logger.warning("%s", finding.message)
 
 
 def count(number: int, noun: str) -> str:

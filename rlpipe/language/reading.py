@@ -18,6 +18,7 @@ from rlpipe.data.findings import (
     Place,
     SourceSummary,
     count,
+    log_warnings,
     some,
     spread,
 )
@@ -56,7 +57,7 @@ def read(
     rewards = np.array([line.reward for line in lines if line.response is not None])
     if out:
         write_corpus(out, lines)
-        findings.log_warnings()
+        log_warnings(findings.as_list())
     return LogSummary(
         episodes=len(rewards),
         transitions=len(lines),

@@ -6,7 +6,7 @@ from rlpipe.operations.memory import Lesson, remember, terms_of
 from rlpipe.operations.steps import recording
 from rlpipe.pipeline import RunResult, Step, after_ingest, directly
 from rlpipe.stages.base import Run
-from rlpipe.stages.ingest import ingest
+from rlpipe.stages.ingest import ingest_and_remind
 
 
 def lock_of(run: Run) -> str:
@@ -22,7 +22,7 @@ def turn(run: Run) -> AbstractContextManager[object]:
 def run_pipeline(run: Run, step: Step = directly) -> RunResult:
     with turn(run), recording(run, "run", step) as step:
         terms = terms_of(run)
-        logs = step("ingest", lambda: ingest(run))
+        logs = step("ingest", lambda: ingest_and_remind(run))
         result = after_ingest(run, logs, step)
         reference = logs.artifact.reference
         remember(run, Lesson(logs=reference, dataset=reference, terms=terms), result)

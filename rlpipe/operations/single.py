@@ -12,7 +12,7 @@ from rlpipe.stages import finetune as finetuning
 from rlpipe.stages import pretrain as pretraining
 from rlpipe.stages import validate as validation
 from rlpipe.stages.base import PolicyRef, Run, TrainingResult
-from rlpipe.stages.ingest import IngestResult, ingest
+from rlpipe.stages.ingest import IngestResult, ingest_and_remind
 from rlpipe.stages.promote import PromotionResult, promote
 from rlpipe.stages.training import result_of
 from rlpipe.store.artifact import Artifact
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 def ingest_alone(run: Run, step: Step) -> IngestResult:
-    return step("ingest", lambda: ingest(run))
+    return step("ingest", lambda: ingest_and_remind(run))
 
 
 def pretrain_alone(run: Run, step: Step, source: str | None) -> TrainingResult:

@@ -8,7 +8,7 @@ from typing import Any
 
 from rlpipe.data.cache import content_of, forget_unused
 from rlpipe.data.errors import IncompleteLogError, NoLogsError
-from rlpipe.data.findings import LogSummary, some
+from rlpipe.data.findings import LogSummary, log_warnings, some
 from rlpipe.data.settling import still_being_written
 from rlpipe.data.sources import Source, find_sources, within_days
 from rlpipe.kinds.base import Logs
@@ -98,6 +98,14 @@ def ingest(
         left_out=labels,
         **artifact.manifest.summary,
     )
+
+
+def ingest_and_remind(run: Run) -> IngestResult:
+    """A reused dataset's warnings are given again, since they bear on what is learned from it."""
+    result = ingest(run)
+    if result.reused:
+        log_warnings(result.findings)
+    return result
 
 
 def _build(

@@ -15,7 +15,15 @@ from rlpipe.data.alignment import align_observations
 from rlpipe.data.convert import choose_rows, require_some, source_of
 from rlpipe.data.dataset import Dataset, Layout, write_dataset
 from rlpipe.data.decode import read_logs
-from rlpipe.data.findings import Findings, LogSummary, SourceSummary, count, some, spread
+from rlpipe.data.findings import (
+    Findings,
+    LogSummary,
+    SourceSummary,
+    count,
+    log_warnings,
+    some,
+    spread,
+)
 from rlpipe.data.log import Log
 from rlpipe.data.packing import pack
 from rlpipe.data.part import Array, Indices
@@ -59,7 +67,7 @@ def read(
     if out:
         findings.refuse_errors()
         write_dataset(out, facts.spaces, whole.table)
-        findings.log_warnings()
+        log_warnings(findings.as_list())
     return LogSummary(
         episodes=len(whole.returns),
         transitions=len(whole.table),

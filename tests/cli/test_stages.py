@@ -88,3 +88,9 @@ def test_every_command_has_help_and_asks_for_its_argument(target):
     command = target.partition(":")[2].replace("_", "-")
     assert f"Usage: rlpipe {command}" in rlpipe(command, "--help").out
     assert rlpipe(command).status == 2
+
+
+def test_the_logs_warnings_are_given_once_whether_or_not_it_is_read_again(tmp_path):
+    file = tiny_pipeline(tmp_path, env={"max_episode_steps": 5}, finetune=None)
+    for command in ("ingest", "ingest", "run"):
+        assert " ".join(rlpipe(command, file).err.split()).count("cannot be compared") == 1
