@@ -31,6 +31,8 @@ def make_trainer(job: Job[FinetunePPO]) -> Trainer:
         entropy_coeff=settings.entropy_weight,
         log_explained_variance=False,
     )
+    # TorchRL's own looks whether it is finite, for which a GPU would have to wait. Ours always is.
+    loss.theirs._get_entropy = lambda drawn, adv_shape: drawn.entropy()[..., None]
     if rate:
         loss.followers.append(Follower("actor", loss.proximal, rate))
     return assemble_on_policy(job, loss)

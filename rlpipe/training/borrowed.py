@@ -59,8 +59,10 @@ class BorrowedLoss(Loss):
         for name, weights in theirs.named_children():
             if name.startswith("target_"):
                 weights.data.zero_()
-        # Not as a submodule: it holds nothing to save.
-        self.__dict__["theirs"] = theirs.to(self.agent.scaler.mean.device)
+        # The stand-ins' weights stay on the CPU, where reading them makes no GPU wait.
+        for name, buffer in theirs.named_buffers(recurse=False):
+            theirs.register_buffer(name, buffer.to(self.agent.scaler.mean.device))
+        self.__dict__["theirs"] = theirs  # not as a submodule: it holds nothing to save
 
     def transitions(self, batch: Batch, for_each_critic: bool = False) -> TensorDictBase:
         """The batch under TorchRL's keys. Its estimator gets each row's own n-step discount."""

@@ -82,7 +82,8 @@ class Rollouts:
             if epoch % settings.epochs == 0:
                 self._rollout = self._estimate()
             order = np.random.default_rng([self._seed, epoch]).permutation(settings.rollout)
-            self._batches = list(torch.from_numpy(order).tensor_split(settings.batches))
+            rows = torch.from_numpy(order).to(self._agent.scaler.mean.device)
+            self._batches = list(rows.tensor_split(settings.batches))
         assert self._rollout is not None
         return Experience._make(field[self._batches[place]] for field in self._rollout)
 
