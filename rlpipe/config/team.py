@@ -9,6 +9,7 @@ from rlpipe.config.control import EpisodicPipeline
 from rlpipe.config.data import ColumnSettings, DataSettings, Names
 from rlpipe.config.deterministic import FinetuneDQN
 from rlpipe.config.env import EnvSettings
+from rlpipe.config.hooks import ValidationRewardSettings
 from rlpipe.config.network import NetworkSettings
 from rlpipe.config.stage import OfflineSettings
 
@@ -72,6 +73,15 @@ class PretrainTeam(OfflineSettings):
     algorithm: Literal["cql"] = "cql"
     penalty: NonNegative = 1.0
     """The weight of the term that pushes down the values of choices outside the log."""
+
+    @model_validator(mode="after")
+    def _does_not_explore(self) -> Self:
+        for hook in self.hooks:
+            if isinstance(hook, ValidationRewardSettings) and hook.exploration == "random":
+                raise ValueError(
+                    "a team explores only in fine-tuning, so `exploration: random` belongs there"
+                )
+        return self
 
 
 class FinetuneTeam(FinetuneDQN):

@@ -16,7 +16,7 @@ from rlpipe.training.loss import Loss, Terms
 
 
 class TeamLoss(Loss):
-    traceable = False
+    traceable = False  # fine-tuning changes `penalty`
 
     def __init__(self, agent: Agent, target_rate: float, penalty: float, double: bool) -> None:
         super().__init__(agent)

@@ -125,3 +125,13 @@ def test_the_champion_serves_each_agent_alone_from_python_and_onnx(tmp_path):
         assert session.run(None, inputs)[0].tolist() == [env.signs["base"], env.signs["rover"]]
     with pytest.raises(rlpipe.InputError, match="base observes 3 values"):
         policy({"base": np.zeros(3)})
+
+
+def test_hooks_can_watch_a_team_explore_but_only_in_fine_tuning(tmp_path):
+    hooks = [{"hook": "validation_reward", "exploration": "random", "interval": 20}]
+    refused = command("run", relay_pipeline(tmp_path, pretrain={"hooks": hooks}))
+    assert refused.status == 2
+    assert "explores only in fine-tuning" in " ".join(refused.err.split())
+    finetune = {"hooks": hooks, "frames": 40}
+    toy = Toy(tmp_path, pipeline=relay_pipeline, pretrain={"steps": 5}, finetune=finetune)
+    assert len(metric(toy.finetune(), "validation_return")) == 3
