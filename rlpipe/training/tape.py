@@ -26,7 +26,7 @@ class Tape(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.playable = True
-        """False once Python has read a tensor's value, or a shape has depended on one."""
+        """False once `item`, `float` or `bool` has read a value, or a shape has depended on one."""
         self._calls: list[Callable[[], object]] = []
         self._memory: list[Any] = []
         """Keeps every tensor alive, since calls outside torch hold only addresses."""
