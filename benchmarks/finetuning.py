@@ -3,6 +3,7 @@
     python benchmarks/finetuning.py LOGS                      # the defaults: about 65 core-minutes
     python benchmarks/finetuning.py LOGS --ways sac scratch --seeds 0
     python benchmarks/finetuning.py LOGS --ways cql --tasks halfcheetah
+    python benchmarks/finetuning.py LOGS --ways bfloat16      # emulated: about 2 core-hours
     python benchmarks/finetuning.py LOGS --seeds --plot docs/finetuning.png
 
 LOGS holds halfcheetah.hdf5, hopper.hdf5 and walker2d.hdf5. Finished runs are kept under
@@ -19,12 +20,14 @@ from typing import Any
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import numpy as np
+import torch
 
 from rlpipe.config.control import ControlPipeline
 from rlpipe.pipeline import run_of
 from rlpipe.stages.finetune import finetune
 from rlpipe.stages.ingest import ingest
 from rlpipe.stages.pretrain import pretrain
+from rlpipe.training import kernels
 
 WORK = Path(__file__).resolve().parent / "work" / "finetuning"
 TASKS = {"halfcheetah": "HalfCheetah-v5", "hopper": "Hopper-v5", "walker2d": "Walker2d-v5"}
@@ -39,7 +42,27 @@ WAYS: dict[str, tuple[str, dict[str, Any]]] = {
         "CQL at width 64, then the default",
         {"pretrain": {"algorithm": "cql", "eval_interval": 0}, "network": {"hidden": [64, 64]}},
     ),
+    # A store of its own, since the precision is no part of what identifies a result.
+    "bfloat16": (
+        "the default in bfloat16",
+        {"runtime": {"precision": "bfloat16"}, "store": str(WORK / "store-bfloat16")},
+    ),
 }
+LINES: dict[str, dict[str, Any]] = {
+    "default": {"color": "#1769aa", "lw": 2.5},
+    "bfloat16": {"color": "#1769aa", "ls": "--"},
+    "sac": {"color": "#d9730d"},
+    "scratch": {"color": "#999999"},
+}
+
+
+def emulated_bfloat16(*operands: torch.Tensor) -> torch.Tensor:
+    """What a processor with bfloat16 computes: rounded operands, float32 sums, a rounded result.
+
+    Gradients are rounded at the same places. Without such a processor, torch's own product
+    takes 30 times as long.
+    """
+    return torch.baddbmm(*(operand.bfloat16().float() for operand in operands)).bfloat16()
 
 
 def measure(logs: Path, task: str, way: str, seed: int) -> None:
@@ -89,15 +112,14 @@ def plot(path: Path) -> None:
     figure = Figure(figsize=(11, 3.3), layout="constrained")
     legend = {}
     for axes, (task, env) in zip(figure.subplots(1, 3), TASKS.items(), strict=True):
-        for way, colour in [("default", "#1769aa"), ("sac", "#d9730d"), ("scratch", "#999999")]:
+        for way, line in LINES.items():
             if mean := averaged(task, way):
-                width = 2.5 if way == "default" else 1.3
-                (legend[WAYS[way][0]],) = axes.plot(*mean["curve"].T, color=colour, lw=width)
+                (legend[WAYS[way][0]],) = axes.plot(*mean["curve"].T, **{"lw": 1.3} | line)
                 legend["the log"] = axes.axhline(mean["log"], color="black", ls=":", lw=1)
         axes.set(title=env, xlabel="frames of fine-tuning", xticks=range(0, 20_001, 5_000))
         axes.spines[["top", "right"]].set_visible(False)
     figure.axes[0].set_ylabel("return")
-    figure.legend(legend.values(), legend, loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=5, frameon=False)
     figure.savefig(path, dpi=110)
 
 
@@ -110,6 +132,7 @@ def main() -> None:
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
     WORK.mkdir(parents=True, exist_ok=True)
+    kernels._bfloat16 = emulated_bfloat16
     for seed in args.seeds:
         for task in args.tasks:
             for way in args.ways:
