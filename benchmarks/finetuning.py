@@ -3,7 +3,7 @@
     python benchmarks/finetuning.py LOGS                      # the defaults: about 65 core-minutes
     python benchmarks/finetuning.py LOGS --ways sac scratch --seeds 0
     python benchmarks/finetuning.py LOGS --ways cql --tasks halfcheetah
-    python benchmarks/finetuning.py LOGS --ways bfloat16      # emulated: about 2 core-hours
+    python benchmarks/finetuning.py LOGS --ways bfloat16      # 2 core-hours where it is emulated
     python benchmarks/finetuning.py LOGS --seeds --plot docs/finetuning.png
 
 LOGS holds halfcheetah.hdf5, hopper.hdf5 and walker2d.hdf5. Finished runs are kept under
@@ -28,6 +28,8 @@ from rlpipe.stages.finetune import finetune
 from rlpipe.stages.ingest import ingest
 from rlpipe.stages.pretrain import pretrain
 from rlpipe.training import kernels
+from rlpipe.training.machine import cpu_traits
+from rlpipe.training.plan import BF16_TRAITS
 
 WORK = Path(__file__).resolve().parent / "work" / "finetuning"
 TASKS = {"halfcheetah": "HalfCheetah-v5", "hopper": "Hopper-v5", "walker2d": "Walker2d-v5"}
@@ -132,7 +134,8 @@ def main() -> None:
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
     WORK.mkdir(parents=True, exist_ok=True)
-    kernels._bfloat16 = emulated_bfloat16
+    if not BF16_TRAITS & cpu_traits():
+        kernels._bfloat16 = emulated_bfloat16
     for seed in args.seeds:
         for task in args.tasks:
             for way in args.ways:

@@ -19,7 +19,7 @@ _WIDE = 128
 _WORK_FOR_A_THREAD = 256 * 256 * 128
 """Multiplications in a layer, below which one more thread costs more than it gives."""
 _MOST_THREADS = 8
-_BF16 = {"avx512_bf16", "amx_bf16"}
+BF16_TRAITS = {"avx512_bf16", "amx_bf16"}
 _ROWS_THAT_REPAY_COMPILING = 256 * 100_000
 
 
@@ -69,7 +69,7 @@ def make_plan(
         if _obstacle(plan, network) is None:
             return plan
     on_cpu, wide, traits = device == "cpu", min(network.hidden) >= _WIDE, cpu_traits()
-    has_bf16 = on_cpu and bool(_BF16 & traits) and "kernel" not in chosen
+    has_bf16 = on_cpu and bool(BF16_TRAITS & traits) and "kernel" not in chosen
     # MKL leaves AVX-512 unused on AMD's processors, and oneDNN does not.
     mkl_is_slow = on_cpu and {"AuthenticAMD", "avx512f"} <= traits
     plan = Plan(
@@ -95,7 +95,7 @@ def plan_for_a_model(runtime: RuntimeSettings, recorded: Plan | None) -> Plan:
     """For a large network that is not ours, to which `kernel` and `compile` do not apply."""
     device = _device(runtime.device, recorded)
     on_cpu = device == "cpu"
-    has_bf16 = bool(_BF16 & cpu_traits()) if on_cpu else torch.cuda.is_bf16_supported(False)
+    has_bf16 = bool(BF16_TRAITS & cpu_traits()) if on_cpu else torch.cuda.is_bf16_supported(False)
     plan = Plan(
         device=device,
         threads=_threads(_MOST_THREADS * _WORK_FOR_A_THREAD) if on_cpu else 1,
