@@ -11,7 +11,7 @@ from rlpipe.config.language import FinetuneGRPO, LanguagePipeline, PretrainSFT
 from rlpipe.language.corpus import Line, prompts_for, read_corpus
 from rlpipe.language.evaluator import judged, some_of
 from rlpipe.language.model import LanguageModel, from_source, load_model
-from rlpipe.language.objective import AccumulatingStepper, TextObjective
+from rlpipe.language.objective import AccumulatedGradients, TextObjective
 from rlpipe.language.policy import LanguagePolicy
 from rlpipe.language.reward import Reward
 from rlpipe.language.tokens import Texts, prompt_ids
@@ -21,6 +21,7 @@ from rlpipe.training.hooks import Curve, Logbook
 from rlpipe.training.listed_hooks import add_listed_hooks
 from rlpipe.training.metrics import Metrics
 from rlpipe.training.plan import Plan, plan_for_a_model
+from rlpipe.training.stepper import Stepper
 from rlpipe.training.trainer import Trainer
 
 TextSection = PretrainSFT | FinetuneGRPO
@@ -69,7 +70,7 @@ def assemble(
 ) -> Trainer:
     trainer = Trainer(
         loss=loss,
-        stepper=AccumulatingStepper(loss, section, job.plan, section.updates, metrics),
+        stepper=Stepper(loss, AccumulatedGradients(loss), section, job.plan, metrics),
         collector=driver,
         total_frames=section.ticks,
         updates_due=section.updates_due,

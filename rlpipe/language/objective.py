@@ -16,10 +16,9 @@ from rlpipe.config.language import LoraSettings
 from rlpipe.language.model import LanguageModel, save_model
 from rlpipe.language.tokens import Texts
 from rlpipe.policy.agent import frozen_copy
-from rlpipe.training.gradients import Values
+from rlpipe.training.gradients import Gradients, Values
 from rlpipe.training.loss import Objective, Part
 from rlpipe.training.plan import Plan
-from rlpipe.training.stepper import Stepper
 
 
 class TextObjective(Objective):
@@ -92,10 +91,10 @@ class TextObjective(Objective):
         save_model(path, header, plain, self.model.tokenizer)
 
 
-class AccumulatingStepper(Stepper):
+class AccumulatedGradients(Gradients):
     _loss: TextObjective
 
-    def _differentiate(self, batch: Any, with_actor: bool) -> Values:
+    def __call__(self, batch: Any, with_actor: bool) -> Values:
         totals: defaultdict[str, Any] = defaultdict(float)
         for piece in batch.split(self._loss.micro_batch):
             share = piece.response_mask.sum() / batch.response_mask.sum()

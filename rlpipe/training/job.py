@@ -17,6 +17,7 @@ from rlpipe.seeds import derive_seed
 from rlpipe.training.batch import Batch, Experience, Gatherer
 from rlpipe.training.collector import Collector
 from rlpipe.training.driver import Ticks
+from rlpipe.training.gradients import gradients_for
 from rlpipe.training.hooks import Floor, Logbook, add_played_curve
 from rlpipe.training.kernels import use_kernels
 from rlpipe.training.loss import Loss
@@ -91,7 +92,7 @@ def trainer_of(
     use_kernels(loss.to(job.plan.device), job.plan)
     trainer = Trainer(
         loss=loss,
-        stepper=Stepper(loss, settings, job.plan, settings.updates, metrics),
+        stepper=Stepper(loss, gradients_for(loss, job.plan), settings, job.plan, metrics),
         collector=collector,
         total_frames=settings.ticks,
         updates_due=settings.updates_due,

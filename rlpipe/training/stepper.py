@@ -8,9 +8,9 @@ from torch import Tensor
 from torchrl.trainers.trainers import OptimizationStepper
 
 from rlpipe.config.optimizers import OptimizerSettings
-from rlpipe.config.stage import StageSettings
+from rlpipe.config.stage import Section
 from rlpipe.errors import DivergenceError
-from rlpipe.training.gradients import Gradients, TapedGradients, Values, gradients_for
+from rlpipe.training.gradients import Gradients, TapedGradients
 from rlpipe.training.loss import Objective
 from rlpipe.training.metrics import Metrics
 from rlpipe.training.optimizers import PartOptimizer
@@ -22,12 +22,18 @@ _READ_EVERY = 100
 
 class Stepper(OptimizationStepper):  # type: ignore[misc]
     def __init__(
-        self, loss: Objective, settings: StageSettings, plan: Plan, total: int, metrics: Metrics
+        self,
+        loss: Objective,
+        gradients: Gradients,
+        settings: Section,
+        plan: Plan,
+        metrics: Metrics,
     ) -> None:
         self.updates = 0
         self.plan = plan
         self._loss = loss
-        self._total = total
+        self._gradients = gradients
+        self._total = settings.updates
         self._metrics = metrics
         self._optimizers = {
             name: PartOptimizer(
@@ -44,19 +50,15 @@ class Stepper(OptimizationStepper):  # type: ignore[misc]
         ]
         self._unread: list[tuple[int, tuple[str, ...], Tensor]] = []
         self._nothing = TensorDict()
-        self._gradients = gradients_for(loss, plan)
 
     def expect_changes(self) -> None:
         """A user's code may change the loss or freeze a network, which a tape would miss."""
         if isinstance(self._gradients, TapedGradients):
             self._gradients = Gradients(self._loss)
 
-    def _differentiate(self, batch: Any, with_actor: bool) -> Values:
-        return self._gradients(batch, with_actor)
-
     def step(self, trainer: Any, sub_batch: TensorDictBase) -> TensorDictBase:
         with_actor = self._loss.actor_is_due(self.updates)
-        names, values = self._differentiate(self._loss.batch_type.of(sub_batch), with_actor)
+        names, values = self._gradients(self._loss.batch_type.of(sub_batch), with_actor)
         progress = self.updates / self._total
         self.updates += 1
         self._unread.append((self.updates, names, values))
