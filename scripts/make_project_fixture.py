@@ -1,0 +1,91 @@
+"""Write a user's folder as this release leaves it: python scripts/make_project_fixture.py
+
+It holds pipeline files, their code and logs, and a store with finished runs and stages that were
+stopped half-way. `surface.json` lists the names that the release offers. Every later version must
+go on from all that, so a released fixture is never replaced.
+"""
+
+import json
+import shutil
+import sys
+import tempfile
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import yaml
+
+import rlpipe
+from rlpipe.config.load import load_pipeline
+from rlpipe.errors import StoppedError
+from rlpipe.operations.run import run_pipeline
+from rlpipe.pipeline import run_of
+
+TESTS = Path(__file__).resolve().parents[1] / "tests"
+sys.path.insert(0, str(TESTS))
+
+from support.surface import surface  # noqa: E402
+from support.toy import tiny_pipeline, write_log  # noqa: E402
+from support.training import stop_at  # noqa: E402
+
+OBSERVATIONS = [[990.0, 0.0], [997.5, 0.3], [1000.0, 0.5], [1004.0, 0.9], [1015.0, 1.0]]
+HOOKS = [
+    {"hook": "validation_reward", "interval": 20, "episodes": 2},
+    {"hook": "early_stopping", "patience": 50},
+    {"hook": "log", "timings": False},
+    {"hook": "snapshots", "interval": 20, "keep": 1},
+]
+FINISHED = {
+    "played": {},
+    "continued": {"finetune": {"from": "champion"}},
+    "estimated": {"env": None, "validation": {"holdout": 0.3, "fqe": {"steps": 50}}},
+}
+PPO = {"algorithm": "ppo", "rollout": 20, "batch_size": 10, "epochs": 2, "proximal_rate": 0.1}
+STOPPED = {
+    "sac": (55, {"finetune": {"hooks": HOOKS, "floor": {"min_return": -100}}}),
+    "td3": (55, {"finetune": {"algorithm": "td3", "critic_warmup": 10}}),
+    "ppo": (55, {"finetune": PPO}),
+    "cql": (20, {"pretrain": {"algorithm": "cql", "steps": 60}, "finetune": None}),
+}
+
+
+def write_pipeline(folder: Path, name: str, sections: dict) -> Path:
+    small = {"network": {"hidden": [8]}, "pretrain": {"steps": 40}, "validation": {"episodes": 4}}
+    file = tiny_pipeline(folder, name=name, **small | sections)
+    document = yaml.safe_load(file.read_text())
+    file.unlink()
+    file = folder / f"{name}.yaml"
+    file.write_text(yaml.safe_dump(document))
+    return file
+
+
+def main() -> None:
+    target = TESTS / "releases" / "fixtures" / version("rlpipe")
+    nameless = mock.patch("socket.gethostname", return_value="fixture")
+    expected = {}
+    with tempfile.TemporaryDirectory() as name, nameless:
+        folder = Path(name)
+        write_log(folder / "log.hdf5", episodes=20)
+        for name, sections in FINISHED.items():
+            rlpipe.run(write_pipeline(folder, name, sections))
+        for name, (step, sections) in STOPPED.items():
+            file = write_pipeline(folder, name, sections)
+            unbroken = rlpipe.run(file, ["store=unbroken"])
+            last = unbroken.finetune or unbroken.pretrain
+            actions = rlpipe.load_policy(last.policy)(np.array(OBSERVATIONS)).tolist()
+            expected[name] = {"actions": actions, "curve": last.curve}
+            with suppress(StoppedError):
+                run_pipeline(run_of(load_pipeline(file), stop_at(step)))
+        shutil.rmtree(target, ignore_errors=True)
+        unwanted = shutil.ignore_patterns("*.html", "unbroken", "__pycache__")
+        shutil.copytree(folder, target, ignore=unwanted)
+    expected = {"observations": OBSERVATIONS, "stopped": expected}
+    (target / "expected.json").write_text(json.dumps(expected) + "\n")
+    (target / "surface.json").write_text(json.dumps(surface(), indent=0) + "\n")
+    print(target)
+
+
+if __name__ == "__main__":
+    main()

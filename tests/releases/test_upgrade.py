@@ -1,0 +1,59 @@
+"""A user's folder from an earlier release (see scripts/make_project_fixture.py) goes on working."""
+
+import json
+import runpy
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support.cli import rlpipe as command
+from support.surface import surface
+
+import rlpipe
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+@pytest.fixture(params=["0.1.0"])
+def folder(request, tmp_path):
+    return shutil.copytree(FIXTURES / request.param, tmp_path / request.param)
+
+
+def test_every_name_that_it_offered_is_still_there(folder):
+    now = surface()
+    for part, names in json.loads((folder / "surface.json").read_text()).items():
+        assert [name for name in names if name not in now[part]] == []
+
+
+def test_a_program_written_against_it_runs(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    program = runpy.run_path(str(Path(__file__).parent / f"program_{folder.name}.py"))
+    assert program["main"](command) == "done"
+
+
+@pytest.mark.parametrize("name", ["sac", "td3", "ppo", "cql"])
+def test_a_half_finished_stage_resumes_to_that_releases_result(folder, name):
+    expected = json.loads((folder / "expected.json").read_text())
+    result = rlpipe.run(folder / f"{name}.yaml")
+    stage, unbroken = result.finetune or result.pretrain, expected["stopped"][name]
+    assert stage.resumed_from == (20 if name == "cql" else 55)
+    actions = rlpipe.load_policy(stage.policy)(np.array(expected["observations"]))
+    # Not to the bit, since another processor may add in another order.
+    np.testing.assert_allclose(actions, unbroken["actions"], atol=0.01)
+    np.testing.assert_allclose(stage.curve, unbroken["curve"], atol=0.01)
+
+
+@pytest.mark.parametrize("name", ["played", "continued", "estimated"])
+def test_a_schedule_finds_nothing_new(folder, name):
+    tick = command("retrain", folder / f"{name}.yaml", "--json").json
+    assert not tick["retrained"]
+    assert tick["pretrain"] is tick["finetune"] is None
+
+
+@pytest.mark.parametrize("name", ["played", "estimated"])
+def test_its_training_is_reused(folder, name):
+    result = rlpipe.run(folder / f"{name}.yaml")
+    assert result.pretrain.reused
+    assert name == "estimated" or result.finetune.reused
+    assert result.promote.version == (1 if name == "played" else None)
