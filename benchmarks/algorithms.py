@@ -15,7 +15,7 @@ import yaml
 
 import rlpipe
 from rlpipe.config.env import EnvSettings
-from rlpipe.envs.play import play
+from rlpipe.envs.rollout import play
 
 WORK = Path(__file__).parent / "work" / "algorithms"
 BARS = {"Pendulum-v1": -200, "CartPole-v1": 475}

@@ -27,9 +27,9 @@ from rlpipe.pipeline import run_of
 from rlpipe.stages.finetune import finetune
 from rlpipe.stages.ingest import ingest
 from rlpipe.stages.pretrain import pretrain
-from rlpipe.training import kernels
-from rlpipe.training.machine import cpu_traits
-from rlpipe.training.plan import BF16_TRAITS
+from rlpipe.training.compute import kernels
+from rlpipe.training.compute.machine import cpu_traits
+from rlpipe.training.compute.plan import BF16_TRAITS
 
 WORK = Path(__file__).resolve().parent / "work" / "finetuning"
 TASKS = {"halfcheetah": "HalfCheetah-v5", "hopper": "Hopper-v5", "walker2d": "Walker2d-v5"}

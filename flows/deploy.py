@@ -23,7 +23,7 @@ from pydantic import BaseModel, ValidationError
 from rlpipe.errors import InputError, RlpipeError
 from rlpipe.store.secrets import redact
 
-from .pins import pin
+from .parameters import pin
 from .pipeline import retrain
 
 logger = logging.getLogger(__name__)

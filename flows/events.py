@@ -9,7 +9,7 @@ from prefect.artifacts import create_markdown_artifact, create_table_artifact
 from prefect.events import emit_event
 from prefect.runtime import deployment
 
-from rlpipe.operations.sweep import SweepResult, describe, flat_rows
+from rlpipe.operations.sweep.sweep import SweepResult, describe, flat_rows
 from rlpipe.stages.promote import PromotionResult
 from rlpipe.stages.report import score_rows, verdict_markdown
 from rlpipe.store.secrets import redact

@@ -12,12 +12,12 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.objects import FlowRun
 from prefect.states import Cancelled, Crashed
 
-from rlpipe.operations.members import Member
-from rlpipe.operations.sweep import Outcome, play_member
+from rlpipe.operations.sweep.runs import SweepRun
+from rlpipe.operations.sweep.sweep import Outcome, play_member
 from rlpipe.stages.base import Run
 
 from .deploy import connected, existing, register
-from .pins import pin
+from .parameters import pin
 from .tasks import AsTasks, flow_run_of
 
 logger = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class Dispatcher:
         self,
         client: SyncPrefectClient,
         run: Run,
-        members: Sequence[Member],
+        members: Sequence[SweepRun],
         sweep: uuid.UUID,
         pool: str,
         job_variables: Mapping[str, Any],
@@ -115,7 +115,7 @@ class Dispatcher:
         )
 
 
-def run_on_pool(run: Run, members: Sequence[Member], pool: str) -> list[Outcome]:
+def run_on_pool(run: Run, members: Sequence[SweepRun], pool: str) -> list[Outcome]:
     """From a process that is no flow run, and so holds no worker while it waits."""
     with connected() as client:
         dispatcher = Dispatcher(client, run, members, uuid.uuid4(), pool, {})

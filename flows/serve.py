@@ -12,7 +12,7 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 from prefect.workers.process import ProcessWorker
 
 from rlpipe.operations import services
-from rlpipe.operations.places import data_folder
+from rlpipe.operations.paths import data_folder
 from rlpipe.store.documents import digest_of
 
 from .deploy import Schedule, configured_server, connected, deploy_retraining

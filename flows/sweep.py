@@ -10,15 +10,15 @@ from prefect.exceptions import Pause
 from prefect.states import Scheduled
 
 from rlpipe.errors import RlpipeError
-from rlpipe.operations.members import Member, members_of, sweep_overrides
-from rlpipe.operations.parallel import run_members
-from rlpipe.operations.sweep import Outcome, SweepResult, conclude
+from rlpipe.operations.sweep.parallel import run_members
+from rlpipe.operations.sweep.runs import SweepRun, members_of, sweep_overrides
+from rlpipe.operations.sweep.sweep import Outcome, SweepResult, conclude
 from rlpipe.stages.base import Run
 
 from .deploy import connected
 from .events import announce_sweep
 from .members import Dispatcher
-from .pins import resolve
+from .parameters import resolve
 from .tasks import AsTasks, flow_run_of
 
 _SOONEST, _LATEST = timedelta(seconds=10), timedelta(minutes=5)
@@ -54,7 +54,7 @@ def sweep(
     return result
 
 
-def _outcomes(run: Run, members: Sequence[Member]) -> list[Outcome]:
+def _outcomes(run: Run, members: Sequence[SweepRun]) -> list[Outcome]:
     context = FlowRunContext.get()
     this = context.flow_run if context else None
     if this is None or this.deployment_id is None or this.work_pool_name is None:

@@ -23,7 +23,7 @@ from rlpipe.pipeline import Result, run_of
 from rlpipe.stages.base import Run
 
 from .events import announce_failure
-from .pins import resolve
+from .parameters import resolve
 
 
 class AsTasks:

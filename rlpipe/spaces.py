@@ -178,3 +178,10 @@ class Spaces(BaseModel):
             f"actions run from {list(ours.low)} to {list(ours.high)} in {mine}, "
             f"but from {list(its.low)} to {list(its.high)} in {theirs}"
         )
+
+
+def entry_labels(spec: ObservationSpec) -> tuple[str, ...]:
+    def entries(part: ObservationPart) -> list[str]:
+        return [f"{part.label}[{n}]" for n in range(part.size)] if part.size > 1 else [part.label]
+
+    return tuple(label for part in spec.parts for label in entries(part))

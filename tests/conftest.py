@@ -32,7 +32,7 @@ def public_logs():
 def kernel_or_skip():
     import torch
 
-    from rlpipe.training.sparse_mlp import library
+    from rlpipe.training.compute.sparse_mlp import library
 
     def check(kernel):
         if kernel == "sparse" and library() is None:

@@ -5,9 +5,9 @@ L_π = −E[A log π(a|s)] − w H(π),  L_V = E[(V(s) − λ-return)²]
 
 from torchrl import objectives
 
+from rlpipe.algorithms.on_policy import OnPolicyLoss, assemble_on_policy
 from rlpipe.config.on_policy import FinetuneA2C
 from rlpipe.training.job import Job
-from rlpipe.training.on_policy import OnPolicyLoss, assemble_on_policy
 from rlpipe.training.trainer import Trainer
 
 

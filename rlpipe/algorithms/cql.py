@@ -5,13 +5,13 @@ import math
 import torch
 from torch import Tensor
 
+from rlpipe.algorithms.soft_actor import SoftActorLoss
 from rlpipe.config.algorithms import FinetuneCQL, PretrainCQL
-from rlpipe.policy.choices import allowed_only
+from rlpipe.policy.discrete import allowed_only
 from rlpipe.policy.networks import draw
-from rlpipe.training.batch import Batch
+from rlpipe.training.experience.batch import Batch
 from rlpipe.training.job import Job, assemble
 from rlpipe.training.loss import Loss, Terms, bellman_error, imitate_best
-from rlpipe.training.soft_actor import SoftActorLoss
 from rlpipe.training.trainer import Trainer
 
 

@@ -7,9 +7,9 @@ Each critic has its own target, with no minimum. `network.critics: 1` is the pap
 
 from torchrl import objectives
 
+from rlpipe.algorithms.deterministic import DeterministicLoss
 from rlpipe.config.deterministic import FinetuneDDPG
-from rlpipe.training.batch import Batch
-from rlpipe.training.deterministic import DeterministicLoss
+from rlpipe.training.experience.batch import Batch
 from rlpipe.training.job import Job, assemble
 from rlpipe.training.loss import Terms
 from rlpipe.training.trainer import Trainer

@@ -9,9 +9,9 @@ from torch import Tensor
 from torchrl import objectives
 
 from rlpipe.config.deterministic import FinetuneDQN
-from rlpipe.policy.choices import allowed_only, best_of
-from rlpipe.training.batch import Batch
+from rlpipe.policy.discrete import allowed_only, best_of
 from rlpipe.training.borrowed import BorrowedLoss, Role, StandIn
+from rlpipe.training.experience.batch import Batch
 from rlpipe.training.job import Job, assemble
 from rlpipe.training.loss import Terms, imitate_best
 from rlpipe.training.schedules import epsilon

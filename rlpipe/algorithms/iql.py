@@ -3,7 +3,7 @@
 import torch
 
 from rlpipe.config.algorithms import FinetuneIQL, PretrainIQL
-from rlpipe.training.batch import Batch
+from rlpipe.training.experience.batch import Batch
 from rlpipe.training.job import Job, ReplayJob, assemble
 from rlpipe.training.loss import Loss, Terms, bellman_error
 from rlpipe.training.trainer import Trainer

@@ -9,11 +9,11 @@ The proximal policy is the one that collected or, as in PPO-EWMA (Hilton, Cobbe 
 
 from torchrl import objectives
 
+from rlpipe.algorithms.on_policy import OnPolicyLoss, assemble_on_policy
 from rlpipe.config.on_policy import FinetunePPO
 from rlpipe.policy.agent import frozen_copy
 from rlpipe.training.job import Job
-from rlpipe.training.loss import Follower
-from rlpipe.training.on_policy import OnPolicyLoss, assemble_on_policy
+from rlpipe.training.loss import TargetNetwork
 from rlpipe.training.trainer import Trainer
 
 LARGEST_RATIO = 100.0
@@ -34,5 +34,5 @@ def make_trainer(job: Job[FinetunePPO]) -> Trainer:
     # TorchRL's own looks whether it is finite, for which a GPU would have to wait. Ours always is.
     loss.theirs._get_entropy = lambda drawn, adv_shape: drawn.entropy()[..., None]
     if rate:
-        loss.followers.append(Follower("actor", loss.proximal, rate))
+        loss.followers.append(TargetNetwork("actor", loss.proximal, rate))
     return assemble_on_policy(job, loss)

@@ -5,9 +5,9 @@ L_π = −E[(G − V(s)) log π(a|s)],  L_V = E[(V(s) − G)²], with G bootstra
 
 from torchrl import objectives
 
+from rlpipe.algorithms.on_policy import OnPolicyLoss, assemble_on_policy
 from rlpipe.config.on_policy import FinetuneReinforce
 from rlpipe.training.job import Job
-from rlpipe.training.on_policy import OnPolicyLoss, assemble_on_policy
 from rlpipe.training.trainer import Trainer
 
 

@@ -4,15 +4,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlpipe.algorithms.guard.anchor import Anchor, AnyActor, Outputs, openings
+from rlpipe.algorithms.guard.guard import Guard
+from rlpipe.algorithms.soft_actor import SoftActorLoss
 from rlpipe.config.algorithms import FinetuneSAC
 from rlpipe.policy.agent import Acting, frozen_copy
-from rlpipe.training.anchor import Anchor, AnyActor, Outputs, openings
-from rlpipe.training.batch import Batch
-from rlpipe.training.collector import Collector
-from rlpipe.training.guard import Guard
+from rlpipe.training.experience.batch import Batch
+from rlpipe.training.experience.collector import Collector
 from rlpipe.training.job import Job, assemble
-from rlpipe.training.loss import Follower, Terms, bellman_error
-from rlpipe.training.soft_actor import SoftActorLoss
+from rlpipe.training.loss import TargetNetwork, Terms, bellman_error
 from rlpipe.training.trainer import Trainer
 
 
@@ -30,7 +30,7 @@ class SACLoss(SoftActorLoss):
         self.average: AnyActor = actor
         if settings.average_rate:
             self.average = frozen_copy(actor)
-            self.followers.append(Follower("actor", self.average, settings.average_rate))
+            self.followers.append(TargetNetwork("actor", self.average, settings.average_rate))
         self.anchor: Anchor | None = None
         if settings.guard and job.pretrained:
             self.anchor = Anchor(actor, settings.guard.radius, _openings(job))

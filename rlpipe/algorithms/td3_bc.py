@@ -6,9 +6,9 @@ L_π = −α E[Q_1(s, π(s))] / E[|Q_1|] + E[(π(s) − a)²]
 import torch
 from torchrl import objectives
 
+from rlpipe.algorithms.deterministic import TwinDelayedLoss
 from rlpipe.config.deterministic import PretrainTD3BC
-from rlpipe.training.batch import Batch
-from rlpipe.training.deterministic import TwinDelayedLoss
+from rlpipe.training.experience.batch import Batch
 from rlpipe.training.job import Job, assemble
 from rlpipe.training.loss import Terms
 from rlpipe.training.trainer import Trainer

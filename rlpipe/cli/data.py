@@ -17,7 +17,7 @@ from rlpipe.errors import InputError
 
 if TYPE_CHECKING:
     from rlpipe.config.pipeline import PipelineSettings
-    from rlpipe.data.findings import LogSummary
+    from rlpipe.ingest.findings import LogSummary
     from rlpipe.kinds.base import Kind
 
 Log = Annotated[str, Parameter(help="A file, folder, glob, URL or Minari id, or a pipeline file.")]
@@ -147,7 +147,8 @@ def _write(folder: Path, out: Path, kind: "Kind[Any]", json: bool) -> Reply:
 
 
 def _describe(summary: "LogSummary") -> Iterator[RenderableType]:
-    from rlpipe.data.findings import count, some
+    from rlpipe.ingest.findings import some
+    from rlpipe.text import count
 
     for source in summary.sources[:10]:
         others = f" and {source.files - 1:,} more files" if source.files > 1 else ""

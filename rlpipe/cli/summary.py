@@ -11,7 +11,7 @@ from rlpipe.stages.base import StageResult, TrainingResult
 from rlpipe.stages.ingest import IngestResult
 from rlpipe.stages.promote import PromotionResult
 from rlpipe.stages.validate import ValidationResult
-from rlpipe.validation.wording import number
+from rlpipe.validation.formatting import number
 
 
 def of_run(result: RunResult) -> list[RenderableType]:

@@ -9,10 +9,10 @@ from rich.console import RenderableType
 from rlpipe.cli.options import Json, Overrides, Pipeline, open_run
 from rlpipe.cli.reply import Reply, reply, table
 from rlpipe.errors import InputError
-from rlpipe.operations.members import members_of, sweep_overrides
+from rlpipe.operations.sweep.runs import members_of, sweep_overrides
 
 if TYPE_CHECKING:
-    from rlpipe.operations.sweep import OverSeeds, SweepResult
+    from rlpipe.operations.sweep.sweep import OverSeeds, SweepResult
 
 Count = Annotated[int | None, Parameter(validator=validators.Number(gt=0))]
 Repeated = Annotated[Sequence[str], Parameter(show_default=False, json_list=False)]
@@ -40,8 +40,8 @@ def sweep(
     overrides = [*overrides, *sweep_overrides(seeds, grid, variant)]
     members, run = members_of(pipeline, overrides), open_run(pipeline, overrides)
 
-    from rlpipe.operations.parallel import run_members
-    from rlpipe.operations.sweep import check_logs, conclude
+    from rlpipe.operations.sweep.parallel import run_members
+    from rlpipe.operations.sweep.sweep import check_logs, conclude
 
     check_logs(members[0], run.progress)
     if pool:
@@ -56,7 +56,7 @@ def sweep(
 
 def _summary(result: "SweepResult") -> list[RenderableType]:
     from rlpipe.cli import summary
-    from rlpipe.validation.wording import number
+    from rlpipe.validation.formatting import number
 
     def cell(score: "OverSeeds | None") -> str | None:
         if score is None:

@@ -1,1 +1,1 @@
-"""Logs in, one checked and packed dataset out."""
+"""A dataset on disk, and the ways to record, compare and write one."""

@@ -5,10 +5,10 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel
 
-from rlpipe.data.alignment import entry_labels
+from rlpipe.data.arrays import Array, Flags
 from rlpipe.data.dataset import Dataset
-from rlpipe.data.findings import count
-from rlpipe.data.part import Array, Flags
+from rlpipe.spaces import entry_labels
+from rlpipe.text import count
 
 SAMPLE_ROWS = 20_000
 SAMPLE_EPISODES = 400

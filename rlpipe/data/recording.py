@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from rlpipe.config.env import EnvSettings
+from rlpipe.data.arrays import Array
 from rlpipe.data.dataset import DatasetWriter, Layout
-from rlpipe.data.part import Array
-from rlpipe.envs.copy import Step
 from rlpipe.envs.make import describe_env
-from rlpipe.envs.play import LONGEST_EPISODE, Acts
 from rlpipe.envs.pool import EnvPool
+from rlpipe.envs.rollout import LONGEST_EPISODE, Acts
+from rlpipe.envs.worker import Step
 from rlpipe.errors import InputError
 from rlpipe.progress import Progress, silent
 from rlpipe.seeds import derive_seed, training_reset_seed

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rlpipe.data.part import check_lengths
+from rlpipe.data.arrays import check_lengths
 from rlpipe.errors import InputError
 from rlpipe.store.disk import replacing
 

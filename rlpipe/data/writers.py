@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from rlpipe.config.env import EnvSettings
+from rlpipe.data.arrays import Array
 from rlpipe.data.dataset import Dataset, blocks
-from rlpipe.data.part import Array
 from rlpipe.errors import InputError
 from rlpipe.spaces import ObservationSpec
 from rlpipe.store import disk

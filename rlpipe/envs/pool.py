@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rlpipe.config.env import EnvSettings
-from rlpipe.envs.copy import Copy, LocalCopy, Step
-from rlpipe.envs.process import ProcessCopy
+from rlpipe.envs.process import ProcessWorker
+from rlpipe.envs.worker import EnvWorker, LocalWorker, Step
 from rlpipe.errors import EnvError
 from rlpipe.spaces import ObservationSpec
 
@@ -22,7 +22,7 @@ class EnvPool:
     ) -> None:
         self.settings = settings
         self._arguments = (settings, observation, info_keys)
-        self._copies: dict[int, Copy] = {}
+        self._copies: dict[int, EnvWorker] = {}
         self._restarts = 0
 
     def reset(self, seeds: Mapping[int, int]) -> dict[int, Step]:
@@ -44,7 +44,7 @@ class EnvPool:
         for number, argument in arguments.items():
             if number not in self._copies:
                 apart = self.settings.subprocesses is True or self.settings.step_timeout
-                self._copies[number] = (ProcessCopy if apart else LocalCopy)(*self._arguments)
+                self._copies[number] = (ProcessWorker if apart else LocalWorker)(*self._arguments)
             self._copies[number].ask(method, argument)
 
     def answers(self, numbers: Iterable[int]) -> dict[int, Step]:

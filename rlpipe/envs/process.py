@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from rlpipe.config.env import EnvSettings
-from rlpipe.envs.copy import LocalCopy, Step
+from rlpipe.envs.worker import LocalWorker, Step
 from rlpipe.errors import EnvError, RlpipeError
 from rlpipe.spaces import ObservationSpec
 
@@ -21,7 +21,7 @@ _CLOSE_SECONDS = 5
 _CHILD = "import sys; sys.path = sys.argv[2:]; from rlpipe.envs.process import serve; serve()"
 
 
-class ProcessCopy:
+class ProcessWorker:
     def __init__(
         self, settings: EnvSettings, observation: ObservationSpec, info_keys: Sequence[str]
     ) -> None:
@@ -86,7 +86,7 @@ def serve() -> None:
     connection = Connection(int(sys.orig_argv[3]))
     with contextlib.suppress(EOFError, OSError):
         try:
-            copy = LocalCopy(*connection.recv())
+            copy = LocalWorker(*connection.recv())
         except RlpipeError as error:
             connection.send(error)
             return

@@ -15,16 +15,16 @@ from rlpipe.config.hooks import CustomHookSettings
 from rlpipe.config.pipeline import PipelineSettings
 from rlpipe.config.stage import Section
 from rlpipe.data.drift import Drift
-from rlpipe.data.findings import LogSummary
-from rlpipe.data.sources import Source, find_sources, within_days
 from rlpipe.envs.identity import source_digest
 from rlpipe.errors import InputError
+from rlpipe.ingest.findings import LogSummary
+from rlpipe.ingest.sources import Source, find_sources, within_days
 from rlpipe.progress import Progress
 from rlpipe.store.artifact import Artifact
 from rlpipe.validation.trial import Evaluator
 
 if TYPE_CHECKING:
-    from rlpipe.training.plan import Plan
+    from rlpipe.training.compute.plan import ResolvedRuntime
     from rlpipe.training.trainer import Trainer
 
 Pipeline = TypeVar("Pipeline", bound=PipelineSettings)
@@ -103,7 +103,11 @@ class Kind(ABC, Generic[Pipeline]):
 
     @abstractmethod
     def trainer(
-        self, section: Section, dataset: Path, start: Path | None, recorded: "Plan | None" = None
+        self,
+        section: Section,
+        dataset: Path,
+        start: Path | None,
+        recorded: "ResolvedRuntime | None" = None,
     ) -> "AbstractContextManager[Trainer]":
         """The section's trainer, to be used inside its threads and random stream."""
 

@@ -13,14 +13,14 @@ from rlpipe.config.hooks import ValidationRewardSettings
 from rlpipe.config.stage import FinetuneStage, OfflineSettings, OnlineSettings, Section
 from rlpipe.data.dataset import Dataset
 from rlpipe.data.drift import Drift, measure_drift
-from rlpipe.data.findings import LogSummary
-from rlpipe.data.no_log import write_no_log
 from rlpipe.data.recording import Chooser, choose_alone, record
 from rlpipe.data.writers import WRITERS, Writers, check_destination, write_log
 from rlpipe.envs.code import network_factory
 from rlpipe.envs.identity import env_identity, source_digest
 from rlpipe.envs.make import describe_env
 from rlpipe.errors import InputError
+from rlpipe.ingest.findings import LogSummary
+from rlpipe.ingest.no_log import write_no_log
 from rlpipe.kinds.base import Kind, Logs, Recording
 from rlpipe.policy.header import Header, read_header
 from rlpipe.progress import Progress
@@ -33,7 +33,7 @@ from rlpipe.validation.trial import Evaluator
 
 if TYPE_CHECKING:
     from rlpipe.policy.agent import Agent
-    from rlpipe.training.plan import Plan
+    from rlpipe.training.compute.plan import ResolvedRuntime
     from rlpipe.training.trainer import Trainer
 
 
@@ -57,7 +57,7 @@ class Control(Kind[EpisodicPipeline]):
             assert env is not None
             assert out is not None
             return write_no_log(env, out)
-        from rlpipe.data.inspection import read
+        from rlpipe.ingest.inspection import read
 
         return read(logs.files, data, env, out, progress, logs.experience, logs.contents)
 
@@ -110,7 +110,11 @@ class Control(Kind[EpisodicPipeline]):
         }
 
     def trainer(
-        self, section: Section, dataset: Path, start: Path | None, recorded: "Plan | None" = None
+        self,
+        section: Section,
+        dataset: Path,
+        start: Path | None,
+        recorded: "ResolvedRuntime | None" = None,
     ) -> "AbstractContextManager[Trainer]":
         assert isinstance(section, OfflineSettings | OnlineSettings)
         settings, log = self.settings, Dataset(dataset)

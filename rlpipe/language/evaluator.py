@@ -11,7 +11,7 @@ from rlpipe.language.policy import BATCH, LanguagePolicy
 from rlpipe.language.reward import Reward
 from rlpipe.progress import Progress
 from rlpipe.seeds import derive_seed
-from rlpipe.training.plan import plan_for_a_model
+from rlpipe.training.compute.plan import plan_for_a_model
 from rlpipe.validation.evidence import Method, Sample
 from rlpipe.validation.trial import Purpose
 

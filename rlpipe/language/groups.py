@@ -17,7 +17,7 @@ from rlpipe.language.objective import TextObjective
 from rlpipe.language.reward import Reward
 from rlpipe.language.tokens import Texts, log_probs, prompt_ids, respond, text_of
 from rlpipe.seeds import derive_seed
-from rlpipe.training.driver import Driver
+from rlpipe.training.experience.driver import Driver
 from rlpipe.training.metrics import Metrics
 
 RESPONSES = "responses.jsonl"

@@ -16,11 +16,11 @@ from rlpipe.language.policy import LanguagePolicy
 from rlpipe.language.reward import Reward
 from rlpipe.language.tokens import Texts, prompt_ids
 from rlpipe.seeds import derive_seed
-from rlpipe.training.driver import Driver
-from rlpipe.training.hooks import Curve, Logbook
-from rlpipe.training.listed_hooks import add_listed_hooks
+from rlpipe.training.compute.plan import ResolvedRuntime, plan_for_a_model
+from rlpipe.training.experience.driver import Driver
+from rlpipe.training.hooks.base import Curve, Logbook
+from rlpipe.training.hooks.listed import add_listed_hooks
 from rlpipe.training.metrics import Metrics
-from rlpipe.training.plan import Plan, plan_for_a_model
 from rlpipe.training.stepper import Stepper
 from rlpipe.training.trainer import Trainer
 
@@ -33,7 +33,7 @@ class TextJob:
     model: LanguageModel
     lines: list[Line]
     """The held-out ones too."""
-    plan: Plan
+    plan: ResolvedRuntime
     seed: int
 
 
@@ -43,7 +43,7 @@ def trainer_for(
     section: TextSection,
     dataset: Path,
     start: Path | None,
-    recorded: Plan | None,
+    recorded: ResolvedRuntime | None,
 ) -> Iterator[Trainer]:
     plan, lines = plan_for_a_model(settings.runtime, recorded), read_corpus(dataset)
     with plan.applied(derive_seed(settings.seed, section.stage, "torch")):

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from rlpipe.config.language import FinetuneGRPO, LanguagePipeline, PretrainSFT
 from rlpipe.config.stage import Section
-from rlpipe.data.cache import content_of
-from rlpipe.data.findings import LogSummary
-from rlpipe.data.sources import Source
 from rlpipe.envs.identity import source_digest
 from rlpipe.errors import InputError
+from rlpipe.ingest.cache import content_of
+from rlpipe.ingest.findings import LogSummary
+from rlpipe.ingest.sources import Source
 from rlpipe.kinds.base import Kind, Logs
 from rlpipe.language.corpus import PURPOSES, prompts_for, read_corpus
 from rlpipe.language.header import MODEL_FILES, model_folder
@@ -22,7 +22,7 @@ from rlpipe.store.artifact import Artifact
 from rlpipe.validation.trial import Evaluator
 
 if TYPE_CHECKING:
-    from rlpipe.training.plan import Plan
+    from rlpipe.training.compute.plan import ResolvedRuntime
     from rlpipe.training.trainer import Trainer
 
 
@@ -63,7 +63,11 @@ class Language(Kind[LanguagePipeline]):
         return {"files": contents, "chat_template": network.chat_template}
 
     def trainer(
-        self, section: Section, dataset: Path, start: Path | None, recorded: "Plan | None" = None
+        self,
+        section: Section,
+        dataset: Path,
+        start: Path | None,
+        recorded: "ResolvedRuntime | None" = None,
     ) -> "AbstractContextManager[Trainer]":
         from rlpipe.language.job import trainer_for
 

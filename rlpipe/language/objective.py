@@ -16,9 +16,9 @@ from rlpipe.config.language import LoraSettings
 from rlpipe.language.model import LanguageModel, save_model
 from rlpipe.language.tokens import Texts
 from rlpipe.policy.agent import frozen_copy
-from rlpipe.training.gradients import Gradients, Values
-from rlpipe.training.loss import Objective, Part
-from rlpipe.training.plan import Plan
+from rlpipe.training.compute.gradients import Gradients, Values
+from rlpipe.training.compute.plan import ResolvedRuntime
+from rlpipe.training.loss import Objective, ParameterGroup
 
 
 class TextObjective(Objective):
@@ -28,7 +28,11 @@ class TextObjective(Objective):
     traceable = False
 
     def __init__(
-        self, model: LanguageModel, lora: LoraSettings | None, plan: Plan, micro_batch: int
+        self,
+        model: LanguageModel,
+        lora: LoraSettings | None,
+        plan: ResolvedRuntime,
+        micro_batch: int,
     ) -> None:
         super().__init__(model.header.steps)
         self.model, self.micro_batch, self._plan = model, micro_batch, plan
@@ -46,7 +50,7 @@ class TextObjective(Objective):
         }
         self._names = [name for name, weight in network.named_parameters() if weight.requires_grad]
         self.trained = torch.nn.ParameterList(map(network.get_parameter, self._names))
-        self.parts["actor"] = Part(list(self.trained), clip_norm=1.0)
+        self.parts["actor"] = ParameterGroup(list(self.trained), clip_norm=1.0)
         self._start: list[Any] = []  # in a list, to be no submodule
 
     def precision(self) -> contextlib.AbstractContextManager[Any]:

@@ -10,28 +10,28 @@ import numpy as np
 
 from rlpipe.config.data import DataSettings
 from rlpipe.config.language import LanguagePipeline, TextData
-from rlpipe.data.errors import IncompleteLogError, LogChangedError
-from rlpipe.data.findings import (
+from rlpipe.errors import EnvError, InputError
+from rlpipe.ingest.decoded import DecodedFileWriter
+from rlpipe.ingest.errors import IncompleteLogError, LogChangedError
+from rlpipe.ingest.findings import (
     Findings,
     Level,
     LogSummary,
     Place,
     SourceSummary,
-    count,
     log_warnings,
     some,
     spread,
 )
-from rlpipe.data.names import plain
-from rlpipe.data.part import PartWriter
-from rlpipe.data.readers import json_lines
-from rlpipe.data.readers.probe import Probe
-from rlpipe.data.sources import Source
-from rlpipe.errors import EnvError, InputError
+from rlpipe.ingest.names import plain
+from rlpipe.ingest.readers import json_lines
+from rlpipe.ingest.readers.probe import Probe
+from rlpipe.ingest.sources import Source
 from rlpipe.kinds.base import Logs
 from rlpipe.language.corpus import Line, write_corpus
 from rlpipe.language.reward import Reward
 from rlpipe.progress import Progress
+from rlpipe.text import count
 
 _FIELDS = "passed to env.reward"
 _USUAL = {
@@ -136,7 +136,7 @@ class _File:
             path=data.path, bad_rows=data.bad_rows, max_gigabytes=data.max_gigabytes
         )
         with tempfile.TemporaryDirectory(prefix="rlpipe-") as scratch:
-            part = PartWriter(Path(scratch, "records"), limits)
+            part = DecodedFileWriter(Path(scratch, "records"), limits)
             for number, row in json_lines.objects_in(source.path, part):
                 self.summary.rows += 1
                 try:

@@ -11,7 +11,7 @@ from rlpipe.language.corpus import Line, lines_for
 from rlpipe.language.job import TextJob, assemble
 from rlpipe.language.objective import TextObjective
 from rlpipe.language.tokens import Texts, check_length, log_probs, prompt_ids, response_ids
-from rlpipe.training.driver import Ticks
+from rlpipe.training.experience.driver import Ticks
 from rlpipe.training.loss import Terms
 from rlpipe.training.metrics import Metrics
 from rlpipe.training.trainer import Trainer

@@ -4,12 +4,12 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from rlpipe.data.errors import NoLogsError
-from rlpipe.data.sources import find_sources
 from rlpipe.errors import StoppedError
-from rlpipe.operations.memory import (
-    Lesson,
-    Memory,
+from rlpipe.ingest.errors import NoLogsError
+from rlpipe.ingest.sources import find_sources
+from rlpipe.operations.retrain_state import (
+    RetrainInputs,
+    RetrainState,
     keep,
     new_transitions,
     recall,
@@ -57,7 +57,7 @@ def _tick(run: Run, step: Step) -> RetrainResult:
         if not due:
             return RetrainResult(ingest=logs, reason=reason)
         dataset = _with_experience(run, memory, logs, step)
-        lesson = Lesson(
+        lesson = RetrainInputs(
             logs=logs.artifact.reference, dataset=dataset.artifact.reference, terms=terms
         )
     logger.info("%s", reason)
@@ -77,7 +77,7 @@ def _tick(run: Run, step: Step) -> RetrainResult:
     return RetrainResult(**vars(result), retrained=True, reason=reason)
 
 
-def _interrupted(run: Run, memory: Memory, terms: str) -> IngestResult | None:
+def _interrupted(run: Run, memory: RetrainState, terms: str) -> IngestResult | None:
     """The dataset of a retraining that was cut short. Its checkpoints fit no newer one."""
     if memory.begun is None or memory.begun.terms != terms or memory.attempts >= MOST_ATTEMPTS:
         return None
@@ -99,7 +99,7 @@ def _settled_logs(run: Run) -> IngestResult | None:
         return None
 
 
-def _is_due(run: Run, memory: Memory, terms: str, logs: IngestResult) -> tuple[bool, str]:
+def _is_due(run: Run, memory: RetrainState, terms: str, logs: IngestResult) -> tuple[bool, str]:
     last, least = memory.finished, run.settings.retrain.min_new_transitions
     if last is None and run.settings.data is None:
         return True, "Nothing has been learned yet."
@@ -113,7 +113,9 @@ def _is_due(run: Run, memory: Memory, terms: str, logs: IngestResult) -> tuple[b
     return True, f"{new:,} transitions are new."
 
 
-def _with_experience(run: Run, memory: Memory, logs: IngestResult, step: Step) -> IngestResult:
+def _with_experience(
+    run: Run, memory: RetrainState, logs: IngestResult, step: Step
+) -> IngestResult:
     wanted = run.settings.retrain.keep_experience
     folders: list[Path] = []
     for reference in memory.experience[-wanted:] if wanted else []:

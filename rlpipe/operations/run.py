@@ -2,7 +2,7 @@
 
 from contextlib import AbstractContextManager
 
-from rlpipe.operations.memory import Lesson, remember, terms_of
+from rlpipe.operations.retrain_state import RetrainInputs, remember, terms_of
 from rlpipe.operations.steps import recording
 from rlpipe.pipeline import RunResult, Step, after_ingest, directly
 from rlpipe.stages.base import Run
@@ -25,5 +25,5 @@ def run_pipeline(run: Run, step: Step = directly) -> RunResult:
         logs = step("ingest", lambda: ingest_and_remind(run))
         result = after_ingest(run, logs, step)
         reference = logs.artifact.reference
-        remember(run, Lesson(logs=reference, dataset=reference, terms=terms), result)
+        remember(run, RetrainInputs(logs=reference, dataset=reference, terms=terms), result)
     return result

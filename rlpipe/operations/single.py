@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rlpipe.config import schema
 from rlpipe.errors import InputError
-from rlpipe.operations.memory import recall, terms_of
+from rlpipe.operations.retrain_state import recall, terms_of
 from rlpipe.pipeline import CHAMPION, Route, Step, Trained, named_policy, reference_of, route_of
 from rlpipe.policy.header import Label, read_header
 from rlpipe.stages import finetune as finetuning

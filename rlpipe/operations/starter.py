@@ -12,7 +12,7 @@ from rlpipe.config.base import is_url
 from rlpipe.config.data import DataSettings
 from rlpipe.config.env import EnvSettings
 from rlpipe.errors import InputError
-from rlpipe.operations.places import SAMPLE
+from rlpipe.operations.paths import SAMPLE
 
 logger = logging.getLogger(__name__)
 
@@ -52,9 +52,9 @@ def write_starter(folder: Path, log: str | None, env: str | None) -> Path:
 
 
 def _for_log(folder: Path, log: str, env: str | None) -> str:
-    from rlpipe.data.inspection import inspect
-    from rlpipe.data.sources import find_sources
     from rlpipe.envs.make import describe_env
+    from rlpipe.ingest.inspection import inspect
+    from rlpipe.ingest.sources import find_sources
 
     data, settings = DataSettings(path=log), EnvSettings(id=env) if env else None
     find_sources(data, folder / "runs")

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rlpipe.config.pipeline import PipelineSettings
-from rlpipe.data.errors import LogChangedError
 from rlpipe.errors import EnvError, StoreError
+from rlpipe.ingest.errors import LogChangedError
 from rlpipe.pipeline import Result, Step, directly
 from rlpipe.stages.base import Run, StageResult
 from rlpipe.store.documents import DamagedError, NewerFormatError

@@ -12,13 +12,13 @@ from torch import nn
 
 from rlpipe.errors import InputError
 from rlpipe.policy.bodies import Factory
-from rlpipe.policy.choices import ChoiceActor, ChoiceCritics, ChoiceValue
+from rlpipe.policy.discrete import DiscreteActor, DiscreteCritics, DiscreteValue
 from rlpipe.policy.header import METADATA_KEY, Header, Label, checkpoint_file, read_header
 from rlpipe.policy.networks import Actor, Critics, Value
 from rlpipe.policy.scaler import Scaler
 
 Network = TypeVar("Network", bound=nn.Module)
-Acting = Actor | ChoiceActor | ChoiceCritics
+Acting = Actor | DiscreteActor | DiscreteCritics
 
 
 def frozen_copy(network: Network) -> Network:
@@ -54,10 +54,10 @@ class Agent(nn.Module):
         observations, actions = header.spaces.observation.size, header.spaces.action.size
         self.scaler = Scaler(header)
         if self.discrete:
-            self.actor = ChoiceActor(observations, actions, network, factory)
-            self.critics = ChoiceCritics(observations, actions, network, factory)
+            self.actor = DiscreteActor(observations, actions, network, factory)
+            self.critics = DiscreteCritics(observations, actions, network, factory)
             self.target_critics = frozen_copy(self.critics)
-            self.value = ChoiceValue(observations, actions, network, factory)
+            self.value = DiscreteValue(observations, actions, network, factory)
         else:
             self.actor = Actor(observations, actions, network, factory)
             self.critics = Critics(observations, actions, network, factory)

@@ -19,7 +19,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from rlpipe.errors import InputError, RlpipeError
 from rlpipe.policy.bodies import Factory
-from rlpipe.policy.choices import FORBIDDEN
+from rlpipe.policy.discrete import FORBIDDEN
 from rlpipe.policy.header import Header, checkpoint_file, read_header
 from rlpipe.policy.layers import StackedMLP
 from rlpipe.policy.policy import Policy, load_policy

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from rlpipe.data.drift import Drift
-from rlpipe.data.findings import LogSummary
+from rlpipe.ingest.findings import LogSummary
 from rlpipe.report.charts import Axis, Plot, Point
 from rlpipe.report.page import render
 from rlpipe.store.registry_records import Entry

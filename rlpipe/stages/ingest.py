@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rlpipe.data.cache import content_of, forget_unused
-from rlpipe.data.errors import IncompleteLogError, NoLogsError
-from rlpipe.data.findings import LogSummary, log_warnings, some
-from rlpipe.data.settling import still_being_written
-from rlpipe.data.sources import Source, find_sources, within_days
+from rlpipe.ingest.cache import content_of, forget_unused
+from rlpipe.ingest.errors import IncompleteLogError, NoLogsError
+from rlpipe.ingest.findings import LogSummary, log_warnings, some
+from rlpipe.ingest.open_files import still_being_written
+from rlpipe.ingest.sources import Source, find_sources, within_days
 from rlpipe.kinds.base import Logs
 from rlpipe.stages.base import ArtifactResult, Run
 from rlpipe.store.artifact import Artifact, Recipe

@@ -17,11 +17,11 @@ from rlpipe.policy.header import POLICY_FILE
 from rlpipe.seeds import derive_seed
 from rlpipe.stages.base import BEST_POLICY_FILE, Run
 from rlpipe.store.store import Workspace
-from rlpipe.training.custom_hooks import hook_class
-from rlpipe.training.listed_hooks import Snapshots
-from rlpipe.training.loggers import add_loggers
-from rlpipe.training.loss import Part
-from rlpipe.training.optimizers import PartOptimizer
+from rlpipe.training.hooks.custom import hook_class
+from rlpipe.training.hooks.listed import Snapshots
+from rlpipe.training.hooks.loggers import add_loggers
+from rlpipe.training.loss import ParameterGroup
+from rlpipe.training.optimizers import GroupOptimizer
 from rlpipe.training.resume import Checkpointer, Resumable
 from rlpipe.training.trainer import Trainer
 
@@ -53,7 +53,7 @@ def _check_section(section: Section) -> None:
         if isinstance(hook, CustomHookSettings):
             hook_class(hook, f"{section.stage}.hooks.{place}")
     for name, optimizer in section.optimizers:
-        PartOptimizer(name, Part([nn.Parameter(torch.zeros(1, 1))]), optimizer, 1.0)
+        GroupOptimizer(name, ParameterGroup([nn.Parameter(torch.zeros(1, 1))]), optimizer, 1.0)
 
 
 def learn(

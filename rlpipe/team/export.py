@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from rlpipe.errors import RlpipeError
 from rlpipe.policy.bodies import Factory
-from rlpipe.policy.choices import FORBIDDEN
+from rlpipe.policy.discrete import FORBIDDEN
 from rlpipe.policy.export import FORMAT, TOLERANCE, session_of, traced
 from rlpipe.store.documents import checksum
 from rlpipe.team.policy import TeamPolicy, load_team

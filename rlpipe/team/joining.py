@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rlpipe.data.arrays import Array, Flags, Indices
 from rlpipe.data.dataset import Layout
-from rlpipe.data.findings import Findings, count
-from rlpipe.data.part import Array, Flags, Indices
+from rlpipe.ingest.findings import Findings
 from rlpipe.spaces import Floats
 from rlpipe.team.roster import Roster
+from rlpipe.text import count
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from rlpipe.data.findings import LogSummary
 from rlpipe.data.recording import Chooser
 from rlpipe.data.writers import Writers
 from rlpipe.envs.code import network_factory
+from rlpipe.ingest.findings import LogSummary
 from rlpipe.kinds.base import Logs
 from rlpipe.kinds.control import Control
 from rlpipe.policy.header import Header

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from rlpipe.policy.agent import Agent
-from rlpipe.policy.choices import FORBIDDEN
-from rlpipe.training.batch import Batch
+from rlpipe.policy.discrete import FORBIDDEN
+from rlpipe.training.experience.batch import Batch
 from rlpipe.training.loss import Loss, Terms
 
 

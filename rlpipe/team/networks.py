@@ -9,7 +9,7 @@ from torchrl.modules import QMixer, VDNMixer
 
 from rlpipe.policy.agent import Agent, frozen_copy
 from rlpipe.policy.bodies import Factory, make_body
-from rlpipe.policy.choices import FORBIDDEN
+from rlpipe.policy.discrete import FORBIDDEN
 from rlpipe.policy.header import Header
 from rlpipe.policy.scaler import Scaler
 from rlpipe.team.header import TeamHeader

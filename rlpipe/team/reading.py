@@ -11,35 +11,28 @@ import pyarrow as pa
 
 from rlpipe.config.data import DataSettings
 from rlpipe.config.env import EnvSettings
-from rlpipe.data.alignment import align_observations
-from rlpipe.data.convert import choose_rows, require_some, source_of
+from rlpipe.data.arrays import Array, Indices
 from rlpipe.data.dataset import Dataset, Layout, write_dataset
-from rlpipe.data.decode import read_logs
-from rlpipe.data.findings import (
-    Findings,
-    LogSummary,
-    SourceSummary,
-    count,
-    log_warnings,
-    some,
-    spread,
-)
-from rlpipe.data.log import Log
-from rlpipe.data.packing import pack
-from rlpipe.data.part import Array, Indices
-from rlpipe.data.profile import Profile, report_constants
-from rlpipe.data.readers.rlpipe_dataset import opened
-from rlpipe.data.selection import Selection
-from rlpipe.data.sources import Source
-from rlpipe.data.tables.cells import identifiers
-from rlpipe.data.task import Task
 from rlpipe.envs.make import EnvFacts, describe_env
 from rlpipe.errors import InputError
+from rlpipe.ingest.checks.alignment import align_observations
+from rlpipe.ingest.checks.profile import Profile, report_constants
+from rlpipe.ingest.checks.selection import Selection
+from rlpipe.ingest.checks.task import Task
+from rlpipe.ingest.convert import choose_rows, require_some, source_of
+from rlpipe.ingest.decode import read_logs
+from rlpipe.ingest.findings import Findings, LogSummary, SourceSummary, log_warnings, some, spread
+from rlpipe.ingest.log import Log
+from rlpipe.ingest.packing import pack
+from rlpipe.ingest.readers.rlpipe_dataset import opened
+from rlpipe.ingest.sources import Source
+from rlpipe.ingest.tables.cells import identifiers
 from rlpipe.kinds.base import Logs
 from rlpipe.progress import Progress
 from rlpipe.spaces import ActionSpec, ObservationSpec, Spaces
 from rlpipe.team.joining import Joined, Rows, join
 from rlpipe.team.roster import Roster
+from rlpipe.text import count
 
 
 def read(

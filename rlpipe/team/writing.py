@@ -10,11 +10,11 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 
+from rlpipe.data.arrays import Array
 from rlpipe.data.dataset import Dataset
-from rlpipe.data.part import Array
 from rlpipe.data.writers import Writers
-from rlpipe.envs.copy import Step
-from rlpipe.envs.play import Acts
+from rlpipe.envs.rollout import Acts
+from rlpipe.envs.worker import Step
 from rlpipe.spaces import Spaces
 from rlpipe.team.roster import Roster
 

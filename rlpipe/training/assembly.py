@@ -13,10 +13,10 @@ from rlpipe.envs.code import network_factory
 from rlpipe.policy.agent import Agent, load_agent
 from rlpipe.policy.header import Header
 from rlpipe.seeds import derive_seed
+from rlpipe.training.compute.plan import ResolvedRuntime, make_plan
 from rlpipe.training.handoff import not_handed_over, taken_over
+from rlpipe.training.hooks.listed import add_listed_hooks
 from rlpipe.training.job import Job
-from rlpipe.training.listed_hooks import add_listed_hooks
-from rlpipe.training.plan import Plan, make_plan
 from rlpipe.training.trainer import Trainer
 
 
@@ -35,7 +35,7 @@ def trainer_for(
     dataset: Dataset,
     header: Header,
     start: Path | None,
-    recorded: Plan | None,
+    recorded: ResolvedRuntime | None,
 ) -> Iterator[Trainer]:
     runtime = settings.runtime
     if header.network.factory:  # our kernels compute our own layers only

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torchrl.objectives import LossModule
 
 from rlpipe.policy.agent import Agent
-from rlpipe.training.batch import Batch
+from rlpipe.training.experience.batch import Batch
 from rlpipe.training.loss import Loss
 
 Role = Literal["live", "frozen", "target"]

@@ -14,16 +14,16 @@ from rlpipe.data.dataset import Dataset, Layout
 from rlpipe.policy.agent import Agent
 from rlpipe.policy.header import Header
 from rlpipe.seeds import derive_seed
-from rlpipe.training.batch import Batch, Experience, Gatherer
-from rlpipe.training.collector import Collector
-from rlpipe.training.driver import Ticks
-from rlpipe.training.gradients import gradients_for
-from rlpipe.training.hooks import Floor, Logbook, add_played_curve
-from rlpipe.training.kernels import use_kernels
+from rlpipe.training.compute.gradients import gradients_for
+from rlpipe.training.compute.kernels import use_kernels
+from rlpipe.training.compute.plan import ResolvedRuntime
+from rlpipe.training.experience.batch import Batch, BatchBuilder, Experience
+from rlpipe.training.experience.collector import Collector
+from rlpipe.training.experience.driver import Ticks
+from rlpipe.training.experience.replay import LogReplay, OnlineReplay, mixed, returns_to_go
+from rlpipe.training.hooks.base import Floor, Logbook, add_played_curve
 from rlpipe.training.loss import Loss
 from rlpipe.training.metrics import Metrics
-from rlpipe.training.plan import Plan
-from rlpipe.training.replay import LogReplay, OnlineReplay, mixed, returns_to_go
 from rlpipe.training.schedules import offline_share
 from rlpipe.training.stepper import Stepper
 from rlpipe.training.trainer import Trainer
@@ -42,7 +42,7 @@ class Job(Generic[Section]):
     """Whether the agent has learned anything yet."""
     dataset: Dataset | None
     env: EnvSettings | None
-    plan: Plan
+    plan: ResolvedRuntime
     seed: int
     holdout: float = 0.0
 
@@ -116,7 +116,7 @@ def log_replay(job: AnyJob, n_step: int, needs_returns: bool = False) -> LogRepl
     agent, device = job.agent, torch.device(job.plan.device)
     log = LogReplay(
         job.dataset,
-        Gatherer(job.dataset.layout, agent.scaler, agent.header.gamma, n_step),
+        BatchBuilder(job.dataset.layout, agent.scaler, agent.header.gamma, n_step),
         batch_size=job.settings.batch_size,
         seed=job.seed_for("log"),
         device=device,
@@ -138,7 +138,7 @@ def make_collector(job: AnyJob, loss: Loss, n_step: int) -> Collector:
     layout = Layout.of(agent.header.spaces, masked=agent.discrete)
     frames = OnlineReplay(
         layout,
-        Gatherer(layout, agent.scaler, agent.header.gamma, n_step),
+        BatchBuilder(layout, agent.scaler, agent.header.gamma, n_step),
         capacity=settings.frames,
         copies=settings.envs,
         batch_size=settings.batch_size,

@@ -11,14 +11,14 @@ from torch import Tensor, nn
 
 from rlpipe.config.optimizers import Shape
 from rlpipe.policy.agent import Acting, Agent, save_agent
-from rlpipe.policy.choices import allowed_only, best_of
-from rlpipe.training.batch import Batch
+from rlpipe.policy.discrete import allowed_only, best_of
+from rlpipe.training.experience.batch import Batch
 
 Terms = dict[str, Tensor]
 
 
 @dataclass
-class Part:
+class ParameterGroup:
     """Parameters with an optimizer of their own."""
 
     parameters: list[nn.Parameter]
@@ -30,7 +30,7 @@ class Part:
 
 
 @dataclass
-class Follower:
+class TargetNetwork:
     """A copy of a part's network that moves a little towards it after each of its updates."""
 
     part: str
@@ -52,8 +52,8 @@ class Objective(nn.Module):
         """`steps_before` lie behind the weights that it starts from."""
         super().__init__()
         self.steps_before = steps_before
-        self.parts: dict[str, Part] = {}
-        self.followers: list[Follower] = []
+        self.parts: dict[str, ParameterGroup] = {}
+        self.followers: list[TargetNetwork] = []
 
     def weights(self) -> dict[str, Tensor]:
         """What `save` needs of the present state."""
@@ -79,11 +79,11 @@ class Loss(Objective):
         self.saw_masks: Callable[[], bool] = lambda: False
 
     def learns(self, part: str, network: nn.Module, schedule: Shape = "constant") -> None:
-        self.parts[part] = Part(list(network.parameters()), schedule)
+        self.parts[part] = ParameterGroup(list(network.parameters()), schedule)
 
     def learns_critics(self, target_rate: float) -> None:
         self.learns("critics", self.agent.critics)
-        self.followers.append(Follower("critics", self.agent.target_critics, target_rate))
+        self.followers.append(TargetNetwork("critics", self.agent.target_critics, target_rate))
 
     @property
     def policy(self) -> Acting:

@@ -7,12 +7,14 @@ from torch import Tensor, nn
 
 from rlpipe.config.optimizers import OptimizerSettings
 from rlpipe.errors import InputError
-from rlpipe.training.loss import Part
+from rlpipe.training.loss import ParameterGroup
 from rlpipe.training.schedules import remaining
 
 
-class PartOptimizer:
-    def __init__(self, name: str, part: Part, settings: OptimizerSettings, rate: float) -> None:
+class GroupOptimizer:
+    def __init__(
+        self, name: str, part: ParameterGroup, settings: OptimizerSettings, rate: float
+    ) -> None:
         self.parameters = part.parameters
         self._settings = settings
         self._rate = settings.learning_rate or part.learning_rate or rate

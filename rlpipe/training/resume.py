@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from rlpipe.store.checkpoints import Checkpoints
-from rlpipe.training.plan import Plan
+from rlpipe.training.compute.plan import ResolvedRuntime
 from rlpipe.training.state import pack, unpack
 from rlpipe.training.trainer import Trainer
 
@@ -23,7 +23,7 @@ def _versions() -> dict[str, str]:
 @dataclass(frozen=True)
 class Resumable:
     step: int
-    plan: Plan
+    plan: ResolvedRuntime
     versions: dict[str, str]
     trainer: dict[str, Any]
     frames: list[bytes]
@@ -33,7 +33,7 @@ class Resumable:
         if (saved := checkpoints.latest()) is None:
             return None
         state = unpack(saved.state)
-        plan = Plan.model_validate(state["plan"])
+        plan = ResolvedRuntime.model_validate(state["plan"])
         return cls(saved.step, plan, state["versions"], state["trainer"], saved.frames)
 
     def restore(self, trainer: Trainer) -> None:

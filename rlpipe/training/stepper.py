@@ -10,11 +10,11 @@ from torchrl.trainers.trainers import OptimizationStepper
 from rlpipe.config.optimizers import OptimizerSettings
 from rlpipe.config.stage import Section
 from rlpipe.errors import DivergenceError
-from rlpipe.training.gradients import Gradients, TapedGradients
+from rlpipe.training.compute.gradients import Gradients, TapedGradients
+from rlpipe.training.compute.plan import ResolvedRuntime
 from rlpipe.training.loss import Objective
 from rlpipe.training.metrics import Metrics
-from rlpipe.training.optimizers import PartOptimizer
-from rlpipe.training.plan import Plan
+from rlpipe.training.optimizers import GroupOptimizer
 
 _READ_EVERY = 100
 """Updates between looks at the logged values, each of which makes a GPU wait."""
@@ -26,7 +26,7 @@ class Stepper(OptimizationStepper):  # type: ignore[misc]
         loss: Objective,
         gradients: Gradients,
         settings: Section,
-        plan: Plan,
+        plan: ResolvedRuntime,
         metrics: Metrics,
     ) -> None:
         self.updates = 0
@@ -36,7 +36,7 @@ class Stepper(OptimizationStepper):  # type: ignore[misc]
         self._total = settings.updates
         self._metrics = metrics
         self._optimizers = {
-            name: PartOptimizer(
+            name: GroupOptimizer(
                 name,
                 part,
                 getattr(settings.optimizers, name, OptimizerSettings()),

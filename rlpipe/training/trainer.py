@@ -9,8 +9,8 @@ import torch
 import torchrl.trainers
 from tensordict import TensorDictBase
 
-from rlpipe.training.batch import Sampled
-from rlpipe.training.driver import Driver
+from rlpipe.training.experience.batch import Sampled
+from rlpipe.training.experience.driver import Driver
 from rlpipe.training.loss import Objective
 from rlpipe.training.metrics import Metrics
 from rlpipe.training.stepper import Stepper

@@ -14,20 +14,20 @@ from rlpipe.config.control import EpisodicPipeline
 from rlpipe.config.network import NetworkSettings
 from rlpipe.data.dataset import Dataset
 from rlpipe.envs.code import network_factory
-from rlpipe.envs.play import Acts
+from rlpipe.envs.rollout import Acts
 from rlpipe.policy.header import Header, Scaling
 from rlpipe.policy.policy import load_policy
 from rlpipe.policy.scaler import Scaler
 from rlpipe.progress import Progress
 from rlpipe.seeds import derive_seed
 from rlpipe.spaces import Floats
-from rlpipe.training.batch import Gatherer
-from rlpipe.training.plan import make_plan
-from rlpipe.training.replay import LogReplay
+from rlpipe.training.compute.plan import make_plan
+from rlpipe.training.experience.batch import BatchBuilder
+from rlpipe.training.experience.replay import LogReplay
 from rlpipe.validation import fqe
 from rlpipe.validation.evidence import Method, Sample
+from rlpipe.validation.formatting import number, percent
 from rlpipe.validation.trial import Purpose
-from rlpipe.validation.wording import number, percent
 
 MOST_GAP = 0.15
 MOST_DRIFT = 0.1
@@ -97,7 +97,7 @@ class Estimates:
         log, steps, seed = self._log, self._settings.steps, derive_seed(self._source, purpose)
         replay = LogReplay(
             log,
-            Gatherer(log.layout, self._inputs, self._gamma, n_step=1),
+            BatchBuilder(log.layout, self._inputs, self._gamma, n_step=1),
             batch_size=self._settings.batch_size,
             seed=seed,
             device=torch.device("cpu"),

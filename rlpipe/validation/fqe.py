@@ -17,9 +17,9 @@ from rlpipe.config.optimizers import OptimizerSettings
 from rlpipe.data.dataset import Dataset
 from rlpipe.policy.agent import frozen_copy
 from rlpipe.policy.networks import Critics
-from rlpipe.training.batch import Batch
-from rlpipe.training.loss import Part, bellman_error
-from rlpipe.training.optimizers import PartOptimizer
+from rlpipe.training.experience.batch import Batch
+from rlpipe.training.loss import ParameterGroup, bellman_error
+from rlpipe.training.optimizers import GroupOptimizer
 
 CRITICS = 4
 _LEARNING_RATE = 2e-3
@@ -86,8 +86,8 @@ def fit(
         starts = critics.body.layer(-1)[1]
         starts[0::2], starts[1::2] = _OUTPUT_SPAN / 2, -_OUTPUT_SPAN / 2
     targets = frozen_copy(critics)
-    part = Part(list(critics.parameters()), "cosine")
-    optimizer = PartOptimizer("critics", part, OptimizerSettings(), _LEARNING_RATE)
+    part = ParameterGroup(list(critics.parameters()), "cosine")
+    optimizer = GroupOptimizer("critics", part, OptimizerSettings(), _LEARNING_RATE)
     pairs = list(zip(targets.parameters(), part.parameters, strict=True))
     target_rate = min(_FASTEST_TARGET_RATE, _HORIZONS / (1 - scale.gamma) / steps)
 

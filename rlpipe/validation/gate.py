@@ -8,7 +8,7 @@ from rlpipe.config.validation import GateSettings
 from rlpipe.store.registry_records import Check
 from rlpipe.validation import statistics
 from rlpipe.validation.evidence import CHAMPION, Evidence, Round, Sample
-from rlpipe.validation.wording import number, percent
+from rlpipe.validation.formatting import number, percent
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from rlpipe.validation.evidence import Method, Sample
 from rlpipe.validation.trial import Purpose
 
 if TYPE_CHECKING:
-    from rlpipe.envs.play import Acts, Played
+    from rlpipe.envs.rollout import Acts, Played
 
 _PURPOSES: tuple[Purpose, ...] = ("selection", "test", "confirmation")
 
@@ -57,8 +57,8 @@ class Rollouts:
     def score(
         self, policy: Path, purpose: Purpose, scenario: str | None, progress: Progress
     ) -> Sample:
-        from rlpipe.envs.play import play
-        from rlpipe.training.plan import threads
+        from rlpipe.envs.rollout import play
+        from rlpipe.training.compute.plan import threads
 
         finished = count(1)
 

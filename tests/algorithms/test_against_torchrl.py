@@ -12,7 +12,7 @@ from torchrl import objectives
 from torchrl.data import Bounded
 from torchrl.modules import IndependentNormal, ProbabilisticActor, TanhNormal, ValueOperator
 
-from rlpipe.training.batch import Batch
+from rlpipe.training.experience.batch import Batch
 
 ROWS, GAMMA, SAMPLES = 48, 0.9, 4
 pytestmark = pytest.mark.filterwarnings("ignore:No target network updater")

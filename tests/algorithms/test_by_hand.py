@@ -7,7 +7,7 @@ from support.toy import doors_pipeline, tiny_pipeline
 from support.training import Toy
 from torch.testing import assert_close
 
-from rlpipe.training.batch import Batch
+from rlpipe.training.experience.batch import Batch
 
 ROWS = 16
 

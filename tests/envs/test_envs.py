@@ -11,10 +11,10 @@ import pytest
 from support.toy import Line, tiny_pipeline
 
 from rlpipe.config.load import load_pipeline
-from rlpipe.envs import play as playing
+from rlpipe.envs import rollout as playing
 from rlpipe.envs.identity import env_identity
 from rlpipe.envs.make import describe_env
-from rlpipe.envs.play import play
+from rlpipe.envs.rollout import play
 from rlpipe.envs.spaces import spaces_of
 from rlpipe.errors import InputError
 

@@ -8,8 +8,8 @@ from support.cli import rlpipe, rlpipe_process
 from support.toy import STEPS, tiny_pipeline, write_log
 
 from rlpipe.config.load import load_pipeline
-from rlpipe.data.errors import LogChangedError
 from rlpipe.errors import DivergenceError, EnvError, InputError, StoppedError, StoreError
+from rlpipe.ingest.errors import LogChangedError
 from rlpipe.operations.run import turn
 from rlpipe.operations.steps import retrying
 from rlpipe.pipeline import run_of

@@ -9,7 +9,7 @@ from support.toy import tiny_pipeline
 
 from rlpipe.config.load import load_pipeline
 from rlpipe.errors import InputError
-from rlpipe.operations.members import members_of, sweep_overrides
+from rlpipe.operations.sweep.runs import members_of, sweep_overrides
 
 GRID = ["--seeds", "4", "--grid", "finetune.frames=40,60"]
 

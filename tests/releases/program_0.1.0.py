@@ -121,7 +121,8 @@ def from_the_command_line(command):
     assert whole.keys() >= {*KEYS, "report"}
     assert whole["promote"]["version"] == 1
     assert on_file("run", "--set", "gate.min_return=1", "--set", "seed=1").status == 0
-    assert on_file("run", "--set", "name=none", "--set", "gate.min_return=1", "--require-promotion").status == 3  # fmt: skip
+    out_of_reach = ["--set", "name=none", "--set", "gate.min_return=1"]
+    assert on_file("run", *out_of_reach, "--require-promotion").status == 3
     refused = on_file("run", "--set", "gamma=2")
     assert (refused.status, list(json.loads(refused.out))) == (2, ["error"])
     for name in ("policies", "hold", "release", "runs", "gc", "retrain"):

@@ -10,10 +10,10 @@ from support.logs import steps, write_csv, write_hdf5
 from support.s3 import bucket, s3_server  # noqa: F401
 
 from rlpipe.config.load import load_pipeline
-from rlpipe.data import cache, readers
 from rlpipe.data.dataset import Dataset
-from rlpipe.data.errors import LogChangedError, NoLogsError
 from rlpipe.errors import InputError
+from rlpipe.ingest import cache, readers
+from rlpipe.ingest.errors import LogChangedError, NoLogsError
 from rlpipe.pipeline import run_of
 from rlpipe.stages.ingest import ingest, recipe
 from rlpipe.store.remote import file_system

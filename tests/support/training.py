@@ -11,7 +11,7 @@ from support.toy import tiny_pipeline
 
 from rlpipe.config.load import load_pipeline
 from rlpipe.data.dataset import Dataset
-from rlpipe.envs.play import play
+from rlpipe.envs.rollout import play
 from rlpipe.policy.policy import load_policy
 from rlpipe.stages.base import Run
 from rlpipe.stages.finetune import finetune

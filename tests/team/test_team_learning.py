@@ -14,7 +14,7 @@ from torchrl.objectives import QMixerLoss, SoftUpdate
 
 import rlpipe
 from rlpipe.errors import StoppedError
-from rlpipe.training.batch import Batch
+from rlpipe.training.experience.batch import Batch
 
 
 @pytest.mark.parametrize("mixer", ["independent", "vdn", "qmix"])

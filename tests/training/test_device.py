@@ -11,7 +11,7 @@ from support.relay import relay_pipeline
 from support.toy import doors_pipeline, tiny_pipeline
 from support.training import Toy
 
-from rlpipe.training import plan
+from rlpipe.training.compute import plan
 
 ROLLOUT = {"rollout": 50, "epochs": 12}
 FOR_BOTH = [

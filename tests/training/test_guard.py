@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from support.toy import doors_pipeline, tiny_pipeline
 from support.training import Toy
 
-from rlpipe.training.anchor import openings, squared_distance
-from rlpipe.training.guard import Level
+from rlpipe.algorithms.guard.anchor import openings, squared_distance
+from rlpipe.algorithms.guard.guard import ReturnBaseline
 
 
 @pytest.fixture
@@ -67,7 +67,7 @@ def test_a_fall_tightens_and_steps_back_but_one_dip_may_be_luck(episode):
     "logged", [[], [700], [900, 1100] * 5, [10, 30] * 5, [-4000, 6000] * 5], ids=str
 )
 def test_the_tolerance_comes_to_fit_luck_whatever_the_log_says(logged):
-    level, tolerances = Level.of(logged, copies=1), []
+    level, tolerances = ReturnBaseline.of(logged, copies=1), []
     for total in np.random.default_rng(0).normal(1000, 100, 200):
         level.follow(total)
         tolerances.append(level.tolerance)
@@ -76,7 +76,7 @@ def test_the_tolerance_comes_to_fit_luck_whatever_the_log_says(logged):
 
 @pytest.mark.parametrize("totals", [[1000, 1020, 990, 100], [1000, 100, 100]])
 def test_falls_do_not_come_to_pass_for_luck(totals):
-    level = Level.of([900, 1100] * 5, copies=1)
+    level = ReturnBaseline.of([900, 1100] * 5, copies=1)
     for total in totals * 10:
         level.follow(total)
         assert level.gain(100) < -2
@@ -84,7 +84,7 @@ def test_falls_do_not_come_to_pass_for_luck(totals):
 
 @given(st.lists(st.floats(-1e6, 1e6), min_size=2, max_size=30), st.floats(0, 1e6))
 def test_the_level_never_falls_by_more_than_the_tolerance(totals, logged_spread):
-    level = Level(logged_spread)
+    level = ReturnBaseline(logged_spread)
     level.follow(totals[0])
     for total in totals[1:]:
         before, tolerance = level.value, level.tolerance

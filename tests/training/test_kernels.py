@@ -9,7 +9,7 @@ from rlpipe.config.runtime import RuntimeSettings
 from rlpipe.errors import InputError
 from rlpipe.policy.layers import StackedMLP, dense_mlp
 from rlpipe.policy.policy import load_policy
-from rlpipe.training import machine, plan, sparse_mlp
+from rlpipe.training.compute import machine, plan, sparse_mlp
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=60)

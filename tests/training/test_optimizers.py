@@ -6,15 +6,15 @@ from torch import nn
 
 from rlpipe.config.optimizers import OptimizerSettings
 from rlpipe.errors import InputError
-from rlpipe.training.loss import Part
-from rlpipe.training.optimizers import PartOptimizer
+from rlpipe.training.loss import ParameterGroup
+from rlpipe.training.optimizers import GroupOptimizer
 from rlpipe.training.state import pack, unpack
 
 NAMES = typing.get_args(OptimizerSettings.model_fields["name"].annotation)
 
 
 def optimizer_for(weights, **settings):
-    return PartOptimizer("actor", Part([weights]), OptimizerSettings(**settings), 0.1)
+    return GroupOptimizer("actor", ParameterGroup([weights]), OptimizerSettings(**settings), 0.1)
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -14,8 +14,8 @@ from rlpipe.data.dataset import Dataset, Layout, write_dataset
 from rlpipe.policy.header import Header, Scaling
 from rlpipe.policy.scaler import Scaler
 from rlpipe.spaces import ActionSpec, ObservationSpec, Spaces
-from rlpipe.training.batch import Gatherer
-from rlpipe.training.replay import LogReplay, returns_to_go
+from rlpipe.training.experience.batch import BatchBuilder
+from rlpipe.training.experience.replay import LogReplay, returns_to_go
 from rlpipe.training.schedules import offline_share
 
 SPACES = Spaces(
@@ -45,7 +45,7 @@ def test_n_steps_never_cross_an_episodes_end_or_the_tables(episodes, n_step, cop
     runs = [table_of(episodes, 10 * copy) for copy in range(copies)]
     table = np.stack(runs, 1).reshape(-1, LAYOUT.width)
     table = table[: max(len(table) - unwritten, 1)]
-    gather = Gatherer(LAYOUT, SCALER, 0.5, n_step)
+    gather = BatchBuilder(LAYOUT, SCALER, 0.5, n_step)
     batch = gather(torch.from_numpy(table), torch.arange(len(table)), copies)
     for row in range(len(table)):
         reward, discount = 0.0, 1.0
@@ -61,7 +61,7 @@ def test_n_steps_never_cross_an_episodes_end_or_the_tables(episodes, n_step, cop
 def test_held_out_episodes_are_never_drawn_and_all_others_are(tmp_path):
     write_dataset(tmp_path, SPACES, table_of([(3 + e % 4, False) for e in range(40)]))
     dataset = Dataset(tmp_path)
-    gather, cpu = Gatherer(LAYOUT, SCALER, 0.5, 1), torch.device("cpu")
+    gather, cpu = BatchBuilder(LAYOUT, SCALER, 0.5, 1), torch.device("cpu")
     replay = LogReplay(dataset, gather, batch_size=64, seed=0, device=cpu, holdout=0.3)
     drawn = {x for u in range(200) for x in replay.sample(u).observation[:, 0].tolist()}
     allowed = dataset.table[dataset.rows_of(~dataset.held_out(0.3)), 0]

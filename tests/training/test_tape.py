@@ -10,7 +10,7 @@ from support.training import Toy
 
 import rlpipe
 from rlpipe.algorithms import iql
-from rlpipe.training.tape import Tape
+from rlpipe.training.compute.tape import Tape
 
 STEPS = [
     lambda x: x.t().contiguous().t(),

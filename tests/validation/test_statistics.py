@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from rlpipe.validation import statistics
 from rlpipe.validation.evidence import Sample
-from rlpipe.validation.wording import number
+from rlpipe.validation.formatting import number
 
 scores = st.lists(st.floats(-1e6, 1e6), min_size=1, max_size=40)
 

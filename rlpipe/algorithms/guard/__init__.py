@@ -1,0 +1,1 @@
+"""Fine-tuning that stays near a proven policy."""

@@ -1,0 +1,102 @@
+"""The penalty that holds an actor near a proven one, and the frozen policies of the guard."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlpipe.data.dataset import Dataset
+from rlpipe.policy.agent import frozen_copy
+from rlpipe.policy.discrete import DiscreteActor
+from rlpipe.policy.networks import Actor, noise_for, squash
+from rlpipe.policy.scaler import Scaler
+from rlpipe.training.loss import ParameterGroup, Terms
+
+_FIRST_LOG_WEIGHT = math.log(100)
+_LOG_WEIGHT_RANGE = (math.log(0.01), math.log(1000))
+_OPENINGS, _OPENINGS_AN_UPDATE = 8192, 128
+
+AnyActor = Actor | DiscreteActor
+Outputs = tuple[Tensor, Tensor] | Tensor
+"""An actor's: a Gaussian's mean and log spread, or the choices' log-probabilities."""
+
+
+def openings(dataset: Dataset, scaler: Scaler, gamma: float, seed: int) -> Tensor:
+    """States from step t of the log's episodes, with a chance that falls as γ^t.
+
+    Every episode must pass through its first states, yet in long ones they are few. Unwatched,
+    they take the largest changes, and a walker then falls before it has found its gait.
+    """
+    random, layout = np.random.default_rng(seed), dataset.layout
+    episodes = random.choice(dataset.episodes, _OPENINGS)
+    steps = (random.geometric(1 - gamma, _OPENINGS) - 1) % episodes["length"]
+    rows = torch.tensor(dataset.table[episodes["start"] + steps], device=scaler.mean.device)
+    return scaler.observation(rows[:, layout.observation], layout.mask and rows[:, layout.mask])
+
+
+def squared_distance(one: Outputs, other: Outputs) -> Tensor:
+    """Between actions drawn with the same noise, which holds the spread too, or between chances."""
+    if isinstance(one, Tensor) and isinstance(other, Tensor):
+        return (one.exp() - other.exp()).square().sum(-1).mean() / 2
+    noise = noise_for(one[0])
+    return nn.functional.mse_loss(squash(one[0], one[1], noise), squash(other[0], other[1], noise))
+
+
+class Anchor(nn.Module):
+    """Holds an actor within a radius of a proven one, with a weight λ that finds its own size."""
+
+    openings: Tensor | None
+    radius: Tensor
+    distance: Tensor
+    """In the latest update."""
+    trial: AnyActor
+    """What collects. It does not change during an episode."""
+    actor: AnyActor
+    """The proven one, which is also what is scored and published."""
+
+    def __init__(self, actor: AnyActor, radius: float, openings: Tensor | None) -> None:
+        """`openings` are states that are held besides each batch's."""
+        super().__init__()
+        self.register_buffer("openings", openings, persistent=False)
+        self.actor, self.trial = frozen_copy(actor), frozen_copy(actor)
+        self.log_weight = nn.Parameter(torch.tensor(_FIRST_LOG_WEIGHT))
+        self.register_buffer("radius", torch.tensor(radius))
+        self.register_buffer("distance", torch.tensor(radius))
+        self.examined = True
+        """Whether the trial acts without noise, as it would if it were published."""
+        self.part = ParameterGroup([self.log_weight], learning_rate=0.02)
+
+    def get_extra_state(self) -> bool:
+        return self.examined
+
+    def set_extra_state(self, state: bool) -> None:
+        self.examined = state
+
+    def collect(self, state: Tensor, random: np.random.Generator) -> Tensor:
+        return self.trial.act(state) if self.examined else self.trial.explore(state, random)
+
+    def bound_weight(self) -> None:
+        self.log_weight.clamp_(*_LOG_WEIGHT_RANGE)
+
+    def reset_weight(self) -> None:
+        self.log_weight.fill_(_FIRST_LOG_WEIGHT)
+
+    def forward(self, actor: AnyActor, state: Tensor, outputs: Outputs) -> tuple[Tensor, Terms]:
+        """The actor's penalty, λ E[(a − a_anchor)²], and the term that tunes λ."""
+        squared = held = squared_distance(outputs, self.actor(state))
+        if self.openings is not None:
+            rows = torch.randint(len(self.openings), (_OPENINGS_AN_UPDATE,), device=state.device)
+            early = self.openings[rows]
+            held = held + squared_distance(actor(early), self.actor(early))
+        distance = squared.detach().sqrt()
+        self.distance.copy_(distance)
+        excess = (distance / self.radius - 1).clamp(-1, 1)
+        weight = self.log_weight.detach().exp()
+        terms = {
+            "loss_anchor": -self.log_weight * excess,
+            "anchor_distance": distance,
+            "anchor_radius": self.radius,
+            "anchor_weight": weight,
+        }
+        return weight * held, terms

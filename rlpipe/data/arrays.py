@@ -1,0 +1,22 @@
+"""The arrays that hold a log's fields."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlpipe.errors import InputError
+
+Array = NDArray[Any]
+Flags = NDArray[np.bool_]
+Indices = NDArray[np.int64]
+
+
+def check_lengths(lengths: Mapping[str, int], expected: int, where: str = "") -> None:
+    for name, length in lengths.items():
+        if length != expected:
+            raise InputError(
+                f"{where}{name} has {length:,} rows, where {expected:,} are needed to match the "
+                "other fields. The log is incomplete or its fields are not aligned."
+            )

@@ -1,0 +1,1 @@
+"""Logs in, one checked and packed dataset out."""

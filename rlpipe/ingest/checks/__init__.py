@@ -1,0 +1,1 @@
+"""What is checked in a log, and which of its rows become transitions."""

@@ -1,0 +1,115 @@
+"""The first pass over a log: which rows are bad, and which lead to the next."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rlpipe.data.arrays import Array, Flags
+from rlpipe.ingest.checks.task import Task
+from rlpipe.ingest.log import Log
+from rlpipe.spaces import mask_entries
+
+NOT_FINITE = "a value is missing or not finite"
+
+
+@dataclass
+class Fault:
+    role: str
+    text: str
+    blocks: list[tuple[Array, Array]] = field(default_factory=list)
+    """Rows that have it, and the first entry of each that does."""
+
+
+@dataclass
+class Scan:
+    blind: Flags
+    """The row's observation cannot be used, not even as the row before's next one."""
+    bad: Flags
+    lost_next: Flags
+    """The stored next observation cannot be used."""
+    jumps: Flags
+    """The stored next observation is not the following row's observation."""
+    hashes: Array
+    faults: dict[tuple[str, str], Fault] = field(default_factory=dict)
+
+    def record(self, block: slice, role: str, text: str, wrong: Flags) -> Flags:
+        wrong = wrong.reshape(len(wrong), -1)
+        if not wrong.any():
+            return np.zeros(len(wrong), bool)
+        rows = np.asarray(wrong.any(1))
+        fault = self.faults.setdefault((role, text), Fault(role, text))
+        fault.blocks.append((np.flatnonzero(rows) + block.start, wrong[rows].argmax(1)))
+        return rows
+
+
+def scan(log: Log, task: Task) -> Scan:
+    blind, bad, lost_next, jumps = np.zeros((4, len(log)), bool)
+    found = Scan(blind, bad, lost_next, jumps, np.zeros(len(log), np.uint64))
+    for block, rows, following in log.blocks():
+        acting = ~rows["idle"] if "idle" in rows else np.ones(len(rows["action"]), bool)
+        for role in ("observation", "mask"):
+            if role in rows:
+                blind[block] |= found.record(block, role, NOT_FINITE, ~np.isfinite(rows[role]))
+        for role in ("action", "reward", "terminated", "truncated", "done"):
+            if role in rows:
+                values = rows[role].reshape(len(acting), -1)
+                wrong = ~(np.abs(values) <= np.finfo(np.float32).max) & acting[:, None]
+                bad[block] |= found.record(block, role, NOT_FINITE, wrong)
+                if role not in ("action", "reward"):
+                    wrong = (values != 0) & (values != 1) & np.isfinite(values)
+                    bad[block] |= found.record(block, role, "a flag is neither 0 nor 1", wrong)
+        if task.action.kind == "discrete":
+            for text, wrong in _wrong_choices(rows, task):
+                bad[block] |= found.record(block, "action", text, wrong & acting & ~bad[block])
+        if "next_observation" in rows:
+            stored, seen = rows["next_observation"], following["observation"]
+            wrong = ~np.isfinite(stored) & acting[:, None]
+            lost_next[block] = found.record(block, "next_observation", NOT_FINITE, wrong)
+            differs = np.flatnonzero((stored != seen).any(1))
+            with np.errstate(invalid="ignore"):
+                apart = np.abs(stored[differs] - seen[differs]) > 1e-5 + 1e-4 * abs(seen[differs])
+            jumps[block][differs] = apart.any(1)
+        found.hashes[block] = hash_rows(rows["observation"]) * np.uint64(31)
+        found.hashes[block] += hash_rows(rows["action"])
+    bad |= blind
+    return found
+
+
+def choices_of(actions: Array, task: Task) -> Array:
+    """Discrete actions counted from 0, whether they are logged as numbers or one-hot."""
+    return actions.argmax(1) if actions.shape[1] > 1 else actions[:, 0] - task.action.start
+
+
+def masks_of(rows: dict[str, Array], task: Task, prefix: str = "") -> Array | None:
+    if f"{prefix}mask" in rows:
+        return rows[f"{prefix}mask"] > 0
+    entries = mask_entries(task.observation, task.action)
+    if entries and f"{prefix}observation" in rows:
+        return rows[f"{prefix}observation"][:, entries] > 0
+    return None
+
+
+def _wrong_choices(rows: dict[str, Array], task: Task) -> list[tuple[str, Flags]]:
+    actions, spec = rows["action"], task.action
+    choices = choices_of(actions, task)
+    if actions.shape[1] > 1:
+        valid = ((actions == 1).sum(1) == 1) & ((actions == 0).sum(1) == spec.size - 1)
+        faults = [("an action is not one-hot", ~valid)]
+    else:
+        valid = (choices == np.round(choices)) & (choices >= 0) & (choices < spec.size)
+        owner = f" of {task.env_label}" if task.env else ""
+        span = f"{spec.start} to {spec.start + spec.size - 1}"
+        faults = [(f"an action is not one of the choices{owner}, {span}", ~valid)]
+    if (masks := masks_of(rows, task)) is not None:
+        allowed = masks[np.arange(len(masks)), np.where(valid, choices, 0).astype(int)]
+        faults.append(("an action is one that its mask forbids", valid & ~allowed))
+    return faults
+
+
+def hash_rows(values: Array) -> Array:
+    """A quick 64-bit hash of each row's values, to find copies. It is not stored."""
+    words = np.ascontiguousarray(values, np.float32).view(np.uint32).astype(np.uint64)
+    weights = np.random.default_rng(0).integers(0, 2**64, words.shape[1], np.uint64) | np.uint64(1)
+    mixed: Array = words @ weights
+    mixed ^= mixed >> np.uint64(29)
+    return mixed

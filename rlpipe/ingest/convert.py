@@ -1,0 +1,111 @@
+"""From decoded files to a dataset: the one checker that `inspect` and ingest share."""
+
+from pathlib import Path
+
+import numpy as np
+
+from rlpipe.config.data import DataSettings
+from rlpipe.config.env import EnvSettings
+from rlpipe.data.dataset import DatasetWriter, Layout
+from rlpipe.ingest.checks.profile import Profile, complete_bounds, report_constants
+from rlpipe.ingest.checks.selection import Selection, select
+from rlpipe.ingest.checks.task import Task, agree_on_task
+from rlpipe.ingest.findings import Findings, LogSummary, SourceSummary, log_warnings, spread
+from rlpipe.ingest.log import Log
+from rlpipe.ingest.packing import pack
+from rlpipe.progress import Progress, silent
+from rlpipe.spaces import Spaces
+
+
+def convert(
+    logs: list[Log],
+    data: DataSettings,
+    env: EnvSettings | None,
+    findings: Findings,
+    out: Path | None,
+    progress: Progress = silent,
+) -> LogSummary:
+    """Check the logs. With `out`, refuse them on errors, or else write the dataset there."""
+    task = agree_on_task(logs, data, env, findings)
+    chosen = choose_rows(logs, data, task, findings)
+    transitions = sum(int(selection.used.sum()) for selection in chosen)
+    require_some(transitions, findings)
+    if out:
+        findings.refuse_errors()
+
+    layout = Layout.of(Spaces(observation=task.observation, action=task.action), task.masked)
+    writer = DatasetWriter(out, layout) if out else None
+    profiles = [Profile(log, task) for log in logs]
+    done = 0
+    for selection, profile in zip(chosen, profiles, strict=True):
+        for rows in pack(selection, layout, data, task, profile):
+            if writer:
+                writer.append(rows)
+            progress("ingest", done := done + len(rows), transitions)
+        profile.report(data, findings)
+    report_constants(profiles, findings)
+    action = complete_bounds(task.action, profiles, findings) if transitions else task.action
+    spaces = Spaces(observation=task.observation, action=action)
+    if writer:
+        writer.finish(spaces)
+        log_warnings(findings.as_list())
+    return _summarize(chosen, spaces, transitions, findings)
+
+
+def choose_rows(
+    logs: list[Log], data: DataSettings, task: Task, findings: Findings
+) -> list[Selection]:
+    for log in logs:
+        if "reward" not in log:
+            text = (
+                "there is no reward. Name its column in data.columns.reward, or compute it with "
+                "data.reward."
+            )
+            findings.add("error", "no-reward", text, log.place())
+    return select(logs, data, task, findings)
+
+
+def require_some(transitions: int, findings: Findings) -> None:
+    if not transitions:
+        why = "; ".join(f"{reason} ({rows:,})" for reason, rows in findings.dropped.items())
+        findings.add("error", "empty", f"No transition is left. Rows were dropped: {why}.")
+
+
+def _summarize(
+    chosen: list[Selection], spaces: Spaces, transitions: int, findings: Findings
+) -> LogSummary:
+    logs = [selection.log for selection in chosen]
+    returns = np.concatenate([selection.returns for selection in chosen])
+    rewarded = len(returns) > 0 and all("reward" in log for log in logs)
+    headers = [log.header for log in logs]
+    action = spaces.action
+    bounded = action.kind == "continuous" and transitions > 0
+    return LogSummary(
+        episodes=len(returns),
+        transitions=transitions,
+        mean_return=returns.mean() if rewarded else None,
+        observation_size=spaces.observation.size,
+        action=str(action),
+        findings=findings.as_list(),
+        rows=sum(log.rows_read for log in logs),
+        dropped=dict(findings.dropped),
+        terminals=sum(int((each.used & each.terminal).sum()) for each in chosen),
+        returns=spread(returns) if rewarded else {},
+        lengths=spread(np.concatenate([selection.lengths for selection in chosen])),
+        action_bounds=(list(action.low), list(action.high)) if bounded else None,
+        sources=list(map(source_of, logs)),
+        env=next((header.env for header in headers if header.env), None),
+        reference_scores=next(filter(None, (each.reference_scores for each in headers)), None),
+    )
+
+
+def source_of(log: Log) -> SourceSummary:
+    return SourceSummary(
+        file=log.files[0].label,
+        files=len(log.files),
+        format=log.header.format,
+        table=log.header.table,
+        rows=log.rows_read,
+        roles=log.header.roles,
+        unused=log.header.unused,
+    )

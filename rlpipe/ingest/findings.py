@@ -1,0 +1,152 @@
+"""What reading a log found, and the description that `inspect` and ingest both give."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel
+
+from rlpipe.errors import InputError
+from rlpipe.text import count
+
+logger = logging.getLogger(__name__)
+
+Level = Literal["error", "warning", "info"]
+LEVELS = ("error", "warning", "info")
+SHOWN_OF_A_KIND = 5
+
+
+class Place(BaseModel):
+    """Where something is. Rows count from 0 in arrays; a text file's lines count from 1."""
+
+    file: str | None = None
+    episode: int | None = None
+    row: int | None = None
+    line: int | None = None
+    column: str | None = None
+
+    def __str__(self) -> str:
+        numbers = {"episode": self.episode, "row": self.row, "line": self.line}
+        words = [self.file] if self.file else []
+        words += [f"{name} {number}" for name, number in numbers.items() if number is not None]
+        return ", ".join(words + ([f"column {self.column!r}"] if self.column else []))
+
+
+class Finding(BaseModel):
+    level: Level
+    kind: str
+    """A short name that stays the same when the wording changes."""
+    message: str
+    """Whole in itself: it starts with the place."""
+    file: str | None = None
+    row: int | None = None
+    column: str | None = None
+
+
+class Findings:
+    """Collects findings, and keeps a thousand alike files from giving a thousand lines."""
+
+    def __init__(self) -> None:
+        self._kept: list[Finding] = []
+        self._seen: Counter[tuple[Level, str]] = Counter()
+        self.dropped: Counter[str] = Counter()
+        """How many rows were left out, by reason."""
+
+    def add(self, level: Level, kind: str, text: str, place: Place | None = None) -> None:
+        self._seen[level, kind] += 1
+        if self._seen[level, kind] > SHOWN_OF_A_KIND:
+            return
+        place = place or Place()
+        self._kept.append(
+            Finding(
+                level=level,
+                kind=kind,
+                message=f"{place}: {text}" if str(place) else text,
+                file=place.file,
+                row=place.row if place.line is None else place.line,
+                column=place.column,
+            )
+        )
+
+    def drop(self, rows: int, reason: str) -> None:
+        if rows:
+            self.dropped[reason] += int(rows)
+
+    def as_list(self) -> list[Finding]:
+        """The gravest first."""
+        more = [
+            Finding(level=level, kind=kind, message=f"{seen - SHOWN_OF_A_KIND:,} more like {kind}.")
+            for (level, kind), seen in self._seen.items()
+            if seen > SHOWN_OF_A_KIND
+        ]
+        dropped = [
+            Finding(level="info", kind="dropped", message=f"{count(rows, 'row')} dropped: {why}.")
+            for why, rows in self.dropped.items()
+        ]
+        return sorted(self._kept + more + dropped, key=lambda found: LEVELS.index(found.level))
+
+    def refuse_errors(self) -> None:
+        errors = [found.message for found in self.as_list() if found.level == "error"]
+        if errors:
+            raise InputError("\n".join(errors))
+
+
+def log_warnings(findings: Sequence[Finding]) -> None:
+    for finding in findings:
+        if finding.level == "warning":
+            logger.warning("%s", finding.message)
+
+
+def some(names: Sequence[str], most: int = 12) -> str:
+    """A list for a message, cut short."""
+    shown = ", ".join(map(repr, names[:most]))
+    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+
+
+class SourceSummary(BaseModel):
+    """One file, or several that were read as one table."""
+
+    file: str
+    files: int
+    format: str
+    table: bool = False
+    rows: int
+    roles: dict[str, list[str]]
+    """The columns or arrays that each role was read from."""
+    unused: list[str]
+
+
+class LogSummary(BaseModel):
+    episodes: int = 0
+    transitions: int = 0
+    mean_return: float | None = None
+    """Over every logged reward of the episodes kept, whether or not its row gave a transition."""
+    observation_size: int | None
+    """None for text."""
+    action: str
+    findings: list[Finding] = []
+    rows: int = 0
+    """How many were read."""
+    dropped: dict[str, int] = {}
+    terminals: int = 0
+    """How many transitions lead to a true end."""
+    returns: dict[str, float] = {}
+    """`min`, `p25`, `median`, `p75`, `max` and `std` of the episodes' returns."""
+    lengths: dict[str, float] = {}
+    action_bounds: tuple[list[float], list[float]] | None = None
+    sources: list[SourceSummary] = []
+    env: str | None = None
+    """The environment that the log itself names. It is never made."""
+    reference_scores: tuple[float, float] | None = None
+    """The returns that the log's metadata gives for a random and an expert policy."""
+
+
+def spread(values: NDArray[Any]) -> dict[str, float]:
+    if not len(values):
+        return {}
+    quartiles = np.quantile(values, [0, 0.25, 0.5, 0.75, 1]).tolist()
+    names = ("min", "p25", "median", "p75", "max", "std")
+    return dict(zip(names, [*quartiles, float(values.std())], strict=True))

@@ -1,0 +1,47 @@
+"""Reading logs of transitions from start to end, for `inspect` and ingest alike."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from rlpipe.config.data import DataSettings
+from rlpipe.config.env import EnvSettings
+from rlpipe.ingest.convert import convert
+from rlpipe.ingest.decode import read_logs
+from rlpipe.ingest.findings import Findings, LogSummary
+from rlpipe.ingest.sources import Source, find_sources, within_days
+from rlpipe.progress import Progress, silent
+
+
+def inspect(
+    data: DataSettings,
+    env: EnvSettings | None = None,
+    progress: Progress = silent,
+    store: Path | None = None,
+    out: Path | None = None,
+) -> LogSummary:
+    """What ingest would refuse is a finding of level `error`, if the log can be read at all.
+
+    With `out`, errors are raised as ingest raises them, and the dataset is written there.
+    """
+    return read(within_days(find_sources(data, store), data.window.days), data, env, out, progress)
+
+
+def read(
+    sources: list[Source],
+    data: DataSettings,
+    env: EnvSettings | None,
+    out: Path | None,
+    progress: Progress,
+    experience: Sequence[Source] = (),
+    remembered: Mapping[Path, str] | None = None,
+) -> LogSummary:
+    findings = Findings()
+    with tempfile.TemporaryDirectory(prefix="rlpipe-", dir=out) as folder:
+        logs = read_logs(sources, data, Path(folder), findings, remembered, progress)
+        if experience:
+            scratch = Path(tempfile.mkdtemp(dir=folder))
+            for log in read_logs(list(experience), data, scratch, findings):
+                log.windowed = False
+                logs.append(log)
+        return convert(logs, data, env, findings, out, progress)

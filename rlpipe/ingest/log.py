@@ -1,0 +1,128 @@
+"""A log in order: the records of one file, or of several that make one table."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from rlpipe.data.arrays import Array, Indices
+from rlpipe.data.dataset import blocks
+from rlpipe.ingest.decoded import DecodedFile, FileInfo
+from rlpipe.ingest.findings import Place
+
+
+class LogFile(NamedTuple):
+    label: str
+    first: int
+    """The number of its first record."""
+    lines: bool
+    """Its places are line numbers."""
+
+
+@dataclass
+class Log:
+    part: DecodedFile
+    files: list[LogFile]
+    order: Indices | None = None
+    """The records to use, where that is not all of them as they lie."""
+    computed: dict[str, Array] = field(default_factory=dict)
+    """Fields that are in order already, and that stand in for the records' own."""
+    open_ended: bool = False
+    """`end` marks only breaks in the record, so there may be other ends between them."""
+    windowed: bool = True
+    permutations: dict[str, Indices] = field(default_factory=dict)
+    """They put the entries of `observation` and `action` in the dataset's order."""
+    rows_read: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.rows_read = self.header.rows
+
+    @classmethod
+    def of(cls, part: DecodedFile) -> "Log":
+        return cls(part, [LogFile(part.label, 0, part.header.lines)])
+
+    @property
+    def header(self) -> FileInfo:
+        return self.part.header
+
+    def __len__(self) -> int:
+        return self.header.rows if self.order is None else len(self.order)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.computed or name in (self.part.dtype.names or ())
+
+    def width(self, name: str) -> int:
+        return int(self.part.dtype[name].shape[0])
+
+    def column(self, name: str) -> Array:
+        """One narrow field of every row."""
+        if name in self.computed:
+            return self.computed[name]
+        values = self.part.records()[name]
+        return np.array(values) if self.order is None else values[self.order]
+
+    def flag(self, name: str) -> Array:
+        return self.column(name) > 0 if name in self else np.zeros(len(self), bool)
+
+    def flagged(self) -> Array:
+        """Whether a row has an end flag of any kind."""
+        return np.asarray(self.flag("terminated") | self.flag("truncated") | self.flag("done"))
+
+    def keep(self, rows: Array) -> None:
+        """Narrow or reorder the log, by a mask or by row numbers."""
+        self.order = (np.arange(len(self)) if self.order is None else self.order)[rows]
+        self.computed = {name: values[rows] for name, values in self.computed.items()}
+
+    def blocks(self) -> Iterator[tuple[slice, dict[str, Array], dict[str, Array]]]:
+        """Each block's place, its fields, and those of the rows one later (or of the last row)."""
+        records = self.part.records()
+        whole = records.view(f"V{records.itemsize}")  # Gathering plain bytes is far quicker.
+        for block in blocks(len(self), records.itemsize):
+            rows = np.minimum(np.arange(block.start, block.stop + 1), len(self) - 1)
+            taken = whole[rows if self.order is None else self.order[rows]].view(records.dtype)
+            fields = {name: taken[name] for name in records.dtype.names or ()}
+            fields |= {name: values[rows] for name, values in self.computed.items()}
+            for role, permutation in self.permutations.items():
+                for name in {role, f"next_{role}"} & fields.keys():
+                    fields[name] = fields[name][:, permutation]
+            yield (
+                block,
+                {name: values[:-1] for name, values in fields.items()},
+                {name: values[1:] for name, values in fields.items()},
+            )
+
+    def file_numbers(self) -> Indices:
+        if "file" in self.computed:
+            return self.computed["file"]
+        records = np.arange(len(self)) if self.order is None else self.order
+        return np.searchsorted([file.first for file in self.files], records, "right") - 1
+
+    def place(self, row: int | None = None, role: str | None = None, entry: int = 0) -> Place:
+        """Where a row, and an entry of one of its fields, came from."""
+        place = Place(column=self.column_name(role, entry) if role else None)
+        if row is None:
+            others = len(self.files) - 1
+            place.file = self.files[0].label + (f" and {others:,} more" if others else "")
+            return place
+        index = int(row if self.order is None else self.order[row])
+        if "file" in self.computed:
+            place.file, first, lines = self.files[self.computed["file"][row]]
+        else:
+            place.file, first, lines = next(f for f in reversed(self.files) if f.first <= index)
+        record = self.part.records()[index]
+        number = int(record["row"]) if "row" in self else index - first
+        place.episode = int(record["group"]) if "group" in self else None
+        place.line, place.row = (number, None) if lines else (None, number)
+        return place
+
+    def column_name(self, role: str, entry: int = 0) -> str:
+        if (permutation := self.permutations.get(role.removeprefix("next_"))) is not None:
+            entry = int(permutation[entry])
+        names = self.header.roles.get(role) or [role]
+        if role in ("episode", "time"):
+            return " + ".join(names)
+        shape = () if role in self.computed else self.part.dtype[role].shape
+        if len(names) == (shape[0] if shape else 1):
+            return names[entry]
+        return f"{names[0] if len(names) == 1 else role}[{entry}]"

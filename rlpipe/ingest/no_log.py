@@ -1,0 +1,21 @@
+"""What stands in for the log of a pipeline without `data`: the environment's spaces, no rows."""
+
+import math
+from pathlib import Path
+
+from rlpipe.config.env import EnvSettings
+from rlpipe.data.dataset import write_empty_dataset
+from rlpipe.envs.make import describe_env
+from rlpipe.errors import InputError
+from rlpipe.ingest.findings import LogSummary
+
+
+def write_no_log(env: EnvSettings, out: Path) -> LogSummary:
+    spaces = describe_env(env).spaces
+    if not all(map(math.isfinite, spaces.action.low + spaces.action.high)):
+        raise InputError(
+            f"{env.label} has unbounded actions, and there is no log to take bounds from. Give "
+            "its action space finite ones."
+        )
+    write_empty_dataset(out, spaces)
+    return LogSummary(observation_size=spaces.observation.size, action=str(spaces.action))

@@ -1,0 +1,73 @@
+"""The second pass over a log: its chosen rows, packed as the dataset holds them."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from rlpipe.config.data import DataSettings
+from rlpipe.data.arrays import Array
+from rlpipe.data.dataset import Layout
+from rlpipe.ingest.checks.profile import Profile
+from rlpipe.ingest.checks.scan import choices_of, masks_of
+from rlpipe.ingest.checks.selection import Selection
+from rlpipe.ingest.checks.task import Task
+from rlpipe.spaces import Floats
+
+
+def pack(
+    chosen: Selection, layout: Layout, data: DataSettings, task: Task, profile: Profile
+) -> Iterator[Floats]:
+    normalized = bool(data.normalized_actions) and not chosen.log.header.checked
+    for block, rows, following in chosen.log.blocks():
+        used, terminal = chosen.used[block], chosen.terminal[block]
+        if not used.any():
+            continue
+        table = np.empty((len(used), layout.width), np.float32)
+        table[:, layout.observation] = rows["observation"]
+        after = table[:, layout.next_observation]
+        after[:] = rows.get("next_observation", following["observation"])
+        # What follows a true end has no value, but it must be finite and of this episode.
+        unknown = np.flatnonzero(terminal)
+        stored = "next_observation" in rows
+        closed = following["idle"][unknown] if "idle" in rows else False
+        unknown = unknown[~((stored | closed) & np.isfinite(after[unknown]).all(1))]
+        after[unknown] = rows["observation"][unknown]
+        table[:, layout.action] = _actions(rows["action"], normalized, task)
+        with np.errstate(over="ignore"):  # Only in bad rows, which are not used.
+            table[:, layout.reward] = rows.get("reward", 0.0)
+        table[:, layout.terminated] = terminal
+        table[:, layout.last] = chosen.last[block]
+        if layout.mask and layout.next_mask:
+            table[:, layout.mask], table[:, layout.next_mask] = _masks(
+                rows, following, terminal, task
+            )
+        if not used.all():
+            table = table[used]
+        numbers = np.flatnonzero(used) + block.start
+        profile.add(numbers, table[:, layout.observation], table[:, layout.action])
+        if task.action.kind == "continuous":
+            actions = table[:, layout.action]
+            np.clip(actions, task.action.low, task.action.high, out=actions)
+        yield table
+
+
+def _actions(actions: Array, normalized: bool, task: Task) -> Array:
+    if task.action.kind == "discrete":
+        return choices_of(actions, task)[:, None]
+    if normalized:
+        low, high = np.array([task.action.low, task.action.high])
+        scaled: Array = (low + high) / 2 + actions * (high - low) / 2
+        return scaled
+    return actions
+
+
+def _masks(
+    rows: dict[str, Array], following: dict[str, Array], terminal: Array, task: Task
+) -> tuple[Array, Array]:
+    everything = np.ones((len(terminal), task.action.size), bool)
+    now, after = masks_of(rows, task), masks_of(rows, task, "next_")
+    if after is None:
+        after = masks_of(following, task)
+    if now is None or after is None:
+        return everything, everything
+    return now, after | (terminal | ~after.any(1))[:, None]

@@ -1,0 +1,101 @@
+"""JSON with one step on each line, or one array of steps."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlpipe.errors import InputError
+from rlpipe.ingest.decoded import DecodedFileWriter
+from rlpipe.ingest.errors import IncompleteLogError, NotALogError
+from rlpipe.ingest.readers.probe import Probe
+from rlpipe.ingest.readers.text import LONGEST_LINE, lines_of, open_text, sample_of
+
+BATCH_ROWS = 20_000
+ASIDE = re.compile(r"[\s\x1a\ufeff]*($|//|#|```)")
+"""A line that is blank, a comment, or the fence that came along with a copy."""
+Step = tuple[int, dict[str, Any]]
+
+
+def recognises(probe: Probe) -> bool:
+    return bool(re.match(r'(\[\s*)?\{\s*"', start_of_json(probe.text)))
+
+
+def start_of_json(text: str) -> str:
+    """The text below any comments."""
+    lines = text.splitlines(keepends=True)
+    return "".join(itertools.dropwhile(ASIDE.match, lines)).lstrip()
+
+
+def read(path: Path, part: DecodedFileWriter) -> None:
+    part.header.format = "JSON lines"
+    load_steps(objects_in(path, part), part)
+
+
+def load_steps(steps: Iterator[Step], part: DecodedFileWriter) -> None:
+    from rlpipe.ingest.tables.columns import flatten_values
+    from rlpipe.ingest.tables.loader import TableLoader
+
+    loader = TableLoader(part)
+    try:
+        while batch := list(itertools.islice(steps, BATCH_ROWS)):
+            places, rows = zip(*batch, strict=True)
+            loader.add(flatten_values((), list(rows)), np.array(places))
+    except RecursionError:
+        raise InputError("its JSON is nested too deeply.") from None
+
+
+def objects_in(path: Path, part: DecodedFileWriter) -> Iterator[Step]:
+    sample = start_of_json(sample_of(path))
+    with open_text(path) as stream:
+        if sample.startswith("[") or re.match(r"\{\s*[\r\n]", sample):
+            yield from _whole_document(stream.read(LONGEST_LINE), part)
+            return
+        part.header.lines = True
+        for number, line in enumerate(lines_of(stream, part), 1):
+            if ASIDE.match(line):
+                continue
+            try:
+                row = json.loads(line.lstrip("\ufeff"))
+            except ValueError as error:
+                _broken_line(number, line, error, part)
+                row = {}
+            if not isinstance(row, dict):
+                raise InputError(
+                    f"line {number} should be a JSON object, with a key for each field."
+                )
+            yield number, row
+
+
+def _broken_line(number: int, line: str, error: ValueError, part: DecodedFileWriter) -> None:
+    text = f"line {number} is not JSON ({getattr(error, 'msg', error)})."
+    if part.settings.bad_rows == "error":
+        failure = InputError if line.endswith("\n") else IncompleteLogError
+        raise failure(f"{text} Mend it, or set data.bad_rows to drop_rows.")
+    part.note("warning", "bad-rows", text)
+
+
+def _whole_document(text: str, part: DecodedFileWriter) -> Iterator[Step]:
+    """An array of objects, or indented objects one after another."""
+    if len(text) == LONGEST_LINE:
+        raise InputError(
+            "it is too large to read as one JSON document. Write one step on each line."
+        )
+    part.reserve_text(len(text))
+    part.header.format = "JSON"
+    decoder, space = json.JSONDecoder(), re.compile(r"([\s\x1a]|(//|#|```).*)*")
+    rows: list[Any] = []
+    position = 0
+    while (blank := space.match(text, position)) and blank.end() < len(text):
+        try:
+            value, position = decoder.raw_decode(text, blank.end())
+        except ValueError as error:
+            raise IncompleteLogError(f"the JSON is cut short or damaged: {error}.") from None
+        rows += value if isinstance(value, list) else [value]
+    if not all(isinstance(row, dict) for row in rows):
+        raise NotALogError("its JSON should be a list of objects, one for each step.")
+    yield from enumerate(rows)

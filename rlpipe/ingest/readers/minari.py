@@ -1,0 +1,190 @@
+"""Minari 0.4 and 0.5, read without Minari, which would import the code that the metadata names."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlpipe.errors import InputError
+from rlpipe.ingest.decoded import DecodedFileWriter
+from rlpipe.ingest.errors import IncompleteLogError
+from rlpipe.ingest.readers.arrays import add_steps, check_numbers, refuse_images, require
+from rlpipe.ingest.readers.hdf5 import Group, open_hdf5
+from rlpipe.ingest.readers.probe import Probe
+from rlpipe.spaces import ActionSpec
+
+FIELDS = {
+    "observation": "observations",
+    "action": "actions",
+    "reward": "rewards",
+    "terminated": "terminations",
+    "truncated": "truncations",
+}
+EPISODE = re.compile(r"episode_([0-9]+)")
+METADATA = ("observation_space", "action_space", "env_spec", "ref_min_score", "ref_max_score")
+
+
+def recognises(probe: Probe) -> bool:
+    return any(EPISODE.fullmatch(name) for name in probe.hdf5)
+
+
+def members(folder: Path) -> list[Path]:
+    data = _data_folder(folder)
+    if (data / "main_data.hdf5").is_file():
+        return sorted(path for path in data.iterdir() if path.suffix in (".hdf5", ".json"))
+    if (data / "metadata.json").is_file() and (episodes := _episode_files(data)):
+        return [data / "metadata.json", *(path for _, files in episodes for path in files)]
+    return []
+
+
+def _data_folder(folder: Path) -> Path:
+    return folder / "data" if (folder / "data").is_dir() else folder
+
+
+def _episode_files(data: Path) -> list[tuple[int, list[Path]]]:
+    numbered = [path for path in data.iterdir() if path.name.isdecimal() and path.is_dir()]
+    episodes = [(int(path.name), sorted(path.glob("part-*"))) for path in numbered]
+    return sorted(episode for episode in episodes if episode[1])
+
+
+def read(path: Path, part: DecodedFileWriter) -> None:
+    data = _data_folder(path) if path.is_dir() else None
+    metadata = _read_metadata(data / "metadata.json") if data else {}
+    episodes = 0
+    if data and not (data / "main_data.hdf5").is_file():
+        _declare(metadata, part)
+        for number, arrays in _arrow_episodes(data, metadata, part):
+            episodes += _add_episode(number, arrays, part)
+    else:
+        part.header.format = f"Minari {'0.5' if metadata else '0.4'} HDF5"
+        with open_hdf5(data / "main_data.hdf5" if data else path, data) as root:
+            stored = [name for name in (*METADATA, "total_episodes") if name in root.attributes]
+            metadata = {name: root.attributes[name] for name in stored} | metadata
+            _declare(metadata, part)
+            for number in sorted(int(m[1]) for name in root if (m := EPISODE.fullmatch(name))):
+                group = root.get(f"episode_{number}")
+                if not isinstance(group, Group):
+                    raise InputError(f"episode_{number} should be a group of arrays.")
+                episodes += _add_episode(number, group, part)
+    if (promised := metadata.get("total_episodes", episodes)) != episodes:
+        text = f"its metadata counts {promised} episodes, but there are {episodes}."
+        part.note("warning", "episodes-missing", text)
+
+
+def _add_episode(number: int, arrays: Mapping[str, Any], part: DecodedFileWriter) -> int:
+    require(arrays, *FIELDS.values(), where=f"episode {number}: ")
+    fields = {field: (name, arrays[name]) for field, name in FIELDS.items()}
+    discrete = part.header.action and part.header.action.kind == "discrete"
+    infos = arrays.get("infos") if discrete else None
+    if isinstance(infos, Mapping) and "action_mask" in infos:
+        masks = infos["action_mask"]
+        check_numbers(masks, "infos/action_mask")
+        part.reserve(4 * masks.size)
+        fields["mask"] = "infos/action_mask", masks[:-1]
+        fields["next_mask"] = "infos/action_mask", masks[1:]
+    add_steps(part, fields, final_observation=True, episode=number)
+    return 1
+
+
+def _read_metadata(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+    except (ValueError, TypeError) as error:
+        raise IncompleteLogError(f"metadata.json cannot be read: {error}.") from None
+
+
+def _nested(metadata: dict[str, Any], name: str) -> dict[str, Any]:
+    value = metadata.get(name) or {}
+    return dict((json.loads(value) if isinstance(value, str | bytes) else value) or {})
+
+
+def _declare(metadata: dict[str, Any], part: DecodedFileWriter) -> None:
+    header = part.header
+    try:
+        _refuse_unsupported(_nested(metadata, "observation_space"))
+        header.action = _action_spec(_nested(metadata, "action_space"))
+        spec = _nested(metadata, "env_spec")
+        header.env = str(spec["id"]) if spec.get("id") else None
+        header.time_limit = int(spec.get("max_episode_steps") or 0) or None
+        scores = metadata.get("ref_min_score"), metadata.get("ref_max_score")
+        if scores[0] is not None and scores[1] is not None:
+            header.reference_scores = float(scores[0]), float(scores[1])
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise InputError(f"its metadata cannot be understood: {error!r}.") from None
+
+
+def _subspaces(space: dict[str, Any]) -> dict[str, Any]:
+    inner = space.get("subspaces") or {}
+    return inner if isinstance(inner, dict) else {str(n): each for n, each in enumerate(inner)}
+
+
+def _refuse_unsupported(space: dict[str, Any]) -> None:
+    if space.get("type") == "Text":
+        raise InputError("its observations hold text, which is not supported.")
+    refuse_images(tuple(space.get("shape", ())), space.get("dtype", ""), "the observation")
+    for inner in _subspaces(space).values():
+        _refuse_unsupported(inner)
+
+
+def _action_spec(space: dict[str, Any]) -> ActionSpec | None:
+    match space.get("type"):
+        case None:
+            return None
+        case "Discrete":
+            start = space.get("start", 0)
+            return ActionSpec(kind="discrete", size=space["n"], start=start, dtype="int64")
+        case "Box":
+            low, high = (tuple(np.ravel(space[side]).tolist()) for side in ("low", "high"))
+            if len(low) != len(high):
+                raise ValueError("the action space's bounds differ in length")
+            shape = tuple(space["shape"]) if len(space["shape"]) != 1 else None
+            dtype = "float64" if space["dtype"] == "float64" else "float32"
+            return ActionSpec(
+                kind="continuous", size=len(low), low=low, high=high, shape=shape, dtype=dtype
+            )
+    raise InputError(f"its actions are a {space['type']} space; only Box and Discrete are read.")
+
+
+def _arrow_episodes(
+    data: Path, metadata: dict[str, Any], part: DecodedFileWriter
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    import pyarrow as pa
+
+    from rlpipe.ingest.readers.arrow import batches_of
+
+    for number, files in _episode_files(data):
+        part.header.format = f"Minari 0.5 {files[0].suffix[1:].title()}"
+        batches = [batch for file in files for batch in batches_of(file, part, FIELDS.values())]
+        if not batches:
+            continue
+        table = pa.Table.from_batches(batches)
+        space = _nested(metadata, "observation_space")
+        # Every column has the observations' length: the last row of the others is padding.
+        yield (
+            number,
+            {
+                name: _from_arrow(table[name].combine_chunks(), space)
+                if name == "observations"
+                else _from_arrow(table[name].combine_chunks()[:-1], {})
+                for name in table.column_names
+            },
+        )
+
+
+def _from_arrow(array: Any, space: dict[str, Any]) -> Any:
+    import pyarrow as pa
+
+    if pa.types.is_struct(array.type):
+        inner = _subspaces(space)
+        members = {
+            field.name: _from_arrow(array.field(field.name), inner.get(field.name, {}))
+            for field in array.type
+        }
+        return tuple(members.values()) if space.get("type") == "Tuple" else members
+    if pa.types.is_fixed_size_list(array.type):
+        values = array.flatten().to_numpy(zero_copy_only=False)
+        return values.reshape(-1, array.type.list_size)
+    return array.to_numpy(zero_copy_only=False)

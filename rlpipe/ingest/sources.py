@@ -1,0 +1,137 @@
+"""Finding the logs that `data.path` names."""
+
+import glob
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rlpipe.config.base import is_url
+from rlpipe.config.data import FileSettings
+from rlpipe.errors import InputError
+from rlpipe.ingest.errors import NoLogsError
+from rlpipe.ingest.names import in_natural_order
+from rlpipe.ingest.readers import files_of_dataset
+from rlpipe.store.remote import file_system, mirror
+from rlpipe.store.secrets import redact
+
+Stamp = tuple[int, int, int, int]
+PASSED_OVER = re.compile(
+    r"^([._~]|readme|licen[cs]e|namespace_metadata\.json$)"
+    r"|(~|\.(part|partial|tmp|temp|crdownload|filepart|lock|crc|md|ya?ml|py|png|html|pdf))$",
+    re.IGNORECASE,
+)
+"""Names in a folder that are not logs, or not yet."""
+
+
+def stamp_of(path: Path) -> Stamp | None:
+    """It differs after any write, even one that restores the size and the date."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+
+
+@dataclass
+class Source:
+    """A file, or a folder that is one dataset, as it was when it was found."""
+
+    path: Path
+    label: str
+    named: bool
+    """The user named it, and did not merely name a folder or pattern that holds it."""
+    stamps: dict[Path, Stamp | None] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.stamps = self._look()
+
+    def _look(self) -> dict[Path, Stamp | None]:
+        files = files_of_dataset(self.path) if self.path.is_dir() else [self.path]
+        return {file: stamp_of(file) for file in files or []}
+
+    def changed(self) -> bool:
+        return self._look() != self.stamps
+
+    @property
+    def modified(self) -> float:
+        return max((stamp[1] for stamp in self.stamps.values() if stamp), default=0) / 1e9
+
+
+def find_sources(data: FileSettings, store: Path | None = None) -> list[Source]:
+    """In the order of `data.path`, and by name within a folder or pattern. `store` is skipped."""
+    found: dict[Path, Source] = {}
+    empty = []
+    for location in data.locations:
+        try:
+            sources = list(_sources_at(location, data, store))
+        except OSError as error:
+            raise InputError(
+                f"data.path: cannot read {error.filename}: {error.strerror}."
+            ) from None
+        for source in sources:
+            found.setdefault(source.path.resolve(), source)
+        if not sources:
+            empty.append(redact(data.resolve(location)))
+    if not found:
+        raise NoLogsError(f"data.path: there is no log in {' or '.join(empty)}.")
+    return list(found.values())
+
+
+def within_days(sources: list[Source], days: float | None) -> list[Source]:
+    """Counted back from the newest file and not from now, so the clock alone changes nothing."""
+    newest = max(source.modified for source in sources)
+    return [each for each in sources if days is None or each.modified > newest - days * 86400]
+
+
+def _sources_at(location: str, data: FileSettings, store: Path | None) -> Iterator[Source]:
+    resolved = data.resolve(location)
+    if is_url(resolved):
+        file_system(resolved)  # It refuses a wrong URL, so that what remains is an empty one.
+        try:
+            resolved = location = mirror(resolved)
+        except InputError:
+            return
+    path = Path(resolved)
+    if path.exists():
+        yield from _sources_in(path, path.parent, store, named=True)
+    elif glob.has_magic(location):
+        # The pipeline's own folder may have brackets in its name.
+        root = Path(data.resolve("."))
+        matches = glob.glob(os.path.expanduser(location), root_dir=root, recursive=True)  # noqa: PTH207, PTH111
+        paths = [root / match for match in sorted(matches, key=in_natural_order)]
+        base = Path(os.path.commonpath([match.parent for match in paths] or [root]))
+        covered: set[Path] = set()
+        for match in paths:
+            if not PASSED_OVER.search(match.name) and covered.isdisjoint(match.parents):
+                covered.add(match)
+                yield from _sources_in(match, base, store, named=False)
+    else:
+        root = Path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")).expanduser()
+        is_id = re.fullmatch(r"(\w[\w-]*/)*\w[\w-]*-v\d+", location)
+        if not (is_id and (root / location).is_dir()):
+            also = (
+                f", nor is it a Minari dataset in {root}. Nothing is downloaded: `minari download "
+                f"{location}` fetches it, and MINARI_DATASETS_PATH names another folder"
+            )
+            raise NoLogsError(f"data.path: {path} does not exist{also if is_id else ''}.")
+        yield from _sources_in(root / location, root, store, named=True)
+
+
+def _sources_in(path: Path, base: Path, store: Path | None, named: bool) -> Iterator[Source]:
+    if path.name == "main_data.hdf5" and files_of_dataset(path.parent):
+        path, base = path.parent, min(base, path.parent.parent, key=lambda each: len(each.parts))
+    label = os.fsencode(path.relative_to(base).as_posix()).decode(errors="replace")
+    if not path.is_dir():
+        if path.is_file():
+            yield Source(path, label, named)
+        elif named:
+            raise InputError(f"data.path: {path} is not a regular file. Save the log to one first.")
+    elif files_of_dataset(path):
+        yield Source(path, label, named)
+    elif named or not (store and path.resolve() == store.resolve()):
+        for child in sorted(path.iterdir(), key=lambda each: in_natural_order(each.name)):
+            loops = child.is_symlink() and path.resolve().is_relative_to(child.resolve())
+            if not PASSED_OVER.search(child.name) and not loops:
+                yield from _sources_in(child, base, store, named=False)

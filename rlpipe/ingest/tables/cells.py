@@ -1,0 +1,174 @@
+"""A table's columns as numbers. An empty cell becomes NaN, and a wrong one infinity."""
+
+import hashlib
+import re
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rlpipe.data.arrays import Array, Indices
+from rlpipe.errors import InputError
+from rlpipe.ingest.decoded import NO_ID, DecodedFileWriter
+from rlpipe.ingest.readers.arrays import refuse_images
+from rlpipe.ingest.tables.spelling import EITHER, MISSING, AmbiguousNumberError, parse_number, tidy
+
+PACKED = "BCJNG"
+"""How base64 starts an LZ4 frame, in which RLlib packs a pickle."""
+
+
+def is_text(array: Any) -> bool:
+    return array.type in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def is_list(array: Any) -> bool:
+    kind = array.type
+    return bool(
+        pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+    )
+
+
+def distinct(array: Any) -> tuple[list[str], Indices]:
+    """The different texts, and which of them each row has."""
+    encoded = pc.fill_null(array.cast(pa.large_string()), "").dictionary_encode()
+    return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+
+
+class Cells:
+    """Reads one column, a batch at a time, and notes what is odd about it."""
+
+    def __init__(self, name: str, part: DecodedFileWriter, decimal: str | None) -> None:
+        self.name, self.part, self.decimal = name, part, decimal
+        self.width = 0
+        self._noted: set[str] = set()
+
+    def _where(self, row: int) -> str:
+        return f"{'line' if self.part.header.lines else 'row'} {row}, column {self.name!r}"
+
+    def _note(self, kind: str, row: int, text: str) -> None:
+        if kind not in self._noted:
+            self._noted.add(kind)
+            self.part.note("warning", kind, f"{self._where(row)}: {text}")
+
+    def numbers(self, array: Any, rows: Indices) -> Array:
+        """As many numbers for each row as the column's first batch had."""
+        if array.null_count == len(array):
+            self.width = self.width or 1
+            return np.full((len(array), self.width), np.nan)
+        if is_text(array):
+            array = self._lists_in_text(array, rows)
+        sizes, shape = np.ones(len(array), np.int64), []
+        while is_list(array):
+            lengths = pc.fill_null(pc.list_value_length(array), 0).to_numpy()
+            running = np.concatenate([[0], np.cumsum(lengths)])
+            sizes = np.diff(running[np.cumsum(sizes)], prepend=0)
+            shape.append(int(lengths.max(initial=0)))
+            array = array.flatten()
+        refuse_images(tuple(shape), str(array.type), f"column {self.name!r}")
+        values = self._scalars(array, np.repeat(rows, sizes) if is_text(array) else rows)
+        self.width = self.width or int(np.bincount(sizes[sizes > 0], minlength=2)[1:].argmax()) + 1
+        whole = sizes == self.width
+        if whole.all():
+            return values.reshape(len(sizes), self.width)
+        if (odd := ~whole & (sizes > 0)).any():
+            text = f"there are {sizes[odd][0]} values, where other rows have {self.width}."
+            self._note("lengths-disagree", rows[odd][0], text)
+        self.part.reserve(8 * len(sizes) * self.width)
+        table = np.repeat(np.where(odd, np.inf, np.nan)[:, None], self.width, axis=1)
+        table[whole] = values[np.repeat(whole, sizes)].reshape(-1, self.width)
+        return table
+
+    def _lists_in_text(self, array: Any, rows: Indices) -> Any:
+        """`[1, 2]`, and NumPy's `[1. 2.]` and `array([1., 2.])`, as lists."""
+        filled = array.filter(pc.not_equal(array, ""))
+        first = filled[0].as_py().strip() if len(filled) else ""
+        if first.startswith(PACKED):
+            raise InputError(
+                f"column {self.name!r} is packed by RLlib as a pickle, which is never loaded "
+                "because that can run code. Export the data again with "
+                "`output_compress_columns=[]`."
+            )
+        if not re.match(r"\[|\(.*[, ]|(array|tensor)\(", first) or (
+            parse_number(first, ".") is not None
+        ):
+            return array
+        if (shortened := pc.index(pc.match_substring(array, "..."), True).as_py()) >= 0:
+            raise InputError(
+                f"{self._where(rows[shortened])}: the list was shortened with '...' when it was "
+                "printed, so values are lost. Save it with .tolist(), or as Parquet."
+            )
+        wrapping = r"dtype=[\w.]+|np\.[a-z]+\d*|array|tensor|[\[\](),;]"
+        self.decimal = "."
+        items = pc.utf8_trim_whitespace(pc.replace_substring_regex(array, wrapping, " "))
+        return pc.utf8_split_whitespace(pc.if_else(pc.equal(items, ""), None, items))
+
+    def _scalars(self, array: Any, rows: Indices) -> Array:
+        kind = array.type
+        if is_text(array):
+            return self._parse(array.cast(pa.large_string()), rows)
+        if kind == pa.float32():
+            return np.asarray(array.to_numpy(zero_copy_only=False))
+        if pa.types.is_nested(kind) or "binary" in str(kind) or pa.types.is_temporal(kind):
+            images = " Image observations are not supported." if "binary" in str(kind) else ""
+            raise InputError(f"column {self.name!r} holds {kind}, not numbers.{images}")
+        return np.asarray(array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
+
+    def _parse(self, array: Any, rows: Indices) -> Array:
+        quick = pc.if_else(pc.equal(array, ""), None, array)
+        if self.decimal == "." or not pc.any(pc.match_substring(array, ".")).as_py():
+            if self.decimal == ",":
+                quick = pc.replace_substring(quick, ",", ".")
+            try:
+                return np.asarray(quick.cast(pa.float64()).to_numpy(zero_copy_only=False))
+            except pa.ArrowInvalid:
+                pass  # Some cell is spelt in another way, so each is looked at.
+        texts, which = distinct(array)
+        first_rows = rows[np.unique(which, return_index=True)[1]]
+        values = np.array([self._one(*cell) for cell in zip(texts, first_rows, strict=True)])
+        wrong = np.isinf(values)
+        if not self.width and not np.isfinite(values).any() and wrong[which].sum() > 1:
+            raise InputError(
+                f"column {self.name!r} holds text, such as {texts[wrong.argmax()][:60]!r}, where "
+                "numbers are needed. Give it as numbers, or choose other columns in data.columns."
+            )
+        return np.asarray(values[which])
+
+    def _one(self, text: str, row: int) -> float:
+        try:
+            value = parse_number(text, self.decimal)
+        except AmbiguousNumberError:
+            raise InputError(
+                f"{self._where(row)}: {text!r} may hold a decimal mark or a thousands separator. "
+                "Set data.decimal to '.' or ','."
+            ) from None
+        if value is None:
+            self._note("not-a-number", row, f"{text[:60]!r} is not a number.")
+            return np.inf
+        if "%" in text:
+            self._note("percent", row, f"{text!r} is read as {value:g}, and so are others like it.")
+        elif (either := EITHER.fullmatch(text)) and either[1] != self.decimal:
+            self._note("thousands", row, f"{text!r} is read as {value:g}. See data.decimal.")
+        return value
+
+
+def identifiers(array: Any) -> Indices:
+    """A number for each name of an episode, the same in any file and in any type of column."""
+    if pa.types.is_integer(array.type):
+        return np.asarray(pc.fill_null(array.cast(pa.int64(), safe=False), NO_ID).to_numpy())
+    if "binary" in str(array.type) or pa.types.is_nested(array.type):
+        array = pa.array([None if value is None else repr(value) for value in array.to_pylist()])
+    texts, which = distinct(array)
+    return np.array([_identifier(" ".join(tidy(text).split())) for text in texts], np.int64)[which]
+
+
+def _identifier(text: str) -> int:
+    if text.casefold() in MISSING:
+        return NO_ID
+    if whole := re.fullmatch(r"(-?[0-9]{1,18})([.,]0)?", text):
+        return int(whole[1])
+    # Names such as run_9 and run_10 keep their order.
+    counter = re.search(r"(0|[1-9][0-9]{0,8})\Z", text)
+    stem, number = (text[: counter.start()], counter[0]) if counter else (text, "")
+    digest = hashlib.sha256((stem + ("#" if number else "")).encode()).digest()
+    return (int.from_bytes(digest[:8]) >> 2) + int(number or 0)

@@ -1,0 +1,154 @@
+"""Plant logs: holding values that are logged only on change, and putting rows on a time grid."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from rlpipe.config.data import DataSettings
+from rlpipe.data.arrays import Array, Flags, Indices
+from rlpipe.errors import InputError
+from rlpipe.ingest.checks.ends import starts_of
+from rlpipe.ingest.decoded import DecodedFile, FileInfo, check_size
+from rlpipe.ingest.findings import Findings
+from rlpipe.ingest.log import Log
+from rlpipe.text import count
+
+MEASURED = ("observation", "action", "reward", "mask", "extra")
+PHASES = 20
+
+
+def latest(known: Flags) -> Indices:
+    """For each row, the last known one up to it, or -1."""
+    return np.maximum.accumulate(np.where(known, np.arange(len(known)), -1))
+
+
+def _columns(records: Array, header: FileInfo) -> Iterator[tuple[Array, bool]]:
+    """A view of each column of values, and whether it is held."""
+    for name in MEASURED:
+        if name in (records.dtype.names or ()):
+            values = records[name] if records[name].ndim > 1 else records[name][:, None]
+            held = header.held.get(name) or [False] * values.shape[1]
+            yield from zip(values.T, held, strict=True)
+
+
+def _in_memory(log: Log) -> Array:
+    records = log.part.records()
+    return np.array(records) if log.order is None else records[log.order]
+
+
+def _replace(log: Log, records: Array, origins: Indices, path: Path) -> None:
+    """Give the log new records, each of which stands for the row in `origins`."""
+    computed = log.computed | {"file": log.file_numbers()}
+    log.computed = {name: values[origins] for name, values in computed.items()}
+    path.write_bytes(records.data)
+    log.part = DecodedFile(
+        log.part.label, log.header.model_copy(update={"rows": len(records)}), path
+    )
+    log.order = None
+
+
+def hold(log: Log, path: Path) -> None:
+    records, last = _in_memory(log), log.flag("end")
+    first = latest(np.roll(last, 1))
+    for values, held in _columns(records, log.header):
+        if held:
+            source = latest(~np.isnan(values))
+            values[:] = np.where(source >= first, values[source], np.nan)
+    _replace(log, records, np.arange(len(records)), path)
+
+
+def put_on_grid(log: Log, data: DataSettings, path: Path, findings: Findings) -> None:
+    assert data.grid
+    if "time" not in log:
+        raise InputError(f"{log.place()}: data.grid needs a time column, in data.columns.time.")
+    for role in ("next_observation", "terminated", "truncated", "done"):
+        if role in log:
+            raise InputError(
+                f"{log.place()}: data.grid moves rows, so it cannot use {log.column_name(role)!r}. "
+                f"Leave out the grid, or set `data.columns.{role}: []`."
+            )
+    records, last = _in_memory(log), log.flag("end")
+    origin = _phase(log.column("time"), data.grid)
+    ticks = (log.column("time") - origin) / data.grid
+    pieces, size = [], 0
+    for start, stop in zip(starts_of(last), np.flatnonzero(last) + 1, strict=True):
+        sampler = _Sampler(records[start:stop], ticks[start:stop], log.header, data)
+        points = sampler.points(size)
+        sampled, origins, present = sampler.sample(points)
+        pieces.append((sampled[present], start + origins[present], points[present]))
+        size += pieces[-1][0].nbytes
+    gridded, origins, points = (np.concatenate(arrays) for arrays in zip(*pieces, strict=True))
+    if len(gridded) < 2:
+        raise InputError(
+            f"{log.place()}: a grid of {data.grid:g} leaves {count(len(gridded), 'row')}. It is in "
+            "seconds for dates, and otherwise in the time column's own units."
+        )
+    episode = (np.cumsum(last) - last)[origins]
+    unused = np.ones(len(records), bool)
+    unused[origins] = False
+    if filled := len(origins) - len(np.unique(origins)):
+        text = (
+            f"{count(filled, 'grid point')} have no row of their own, and repeat the last values."
+        )
+        findings.add("info", "grid", text, log.place())
+    findings.drop(unused.sum(), "between the grid's points, or a copy of another row")
+    _replace(log, gridded, origins, path)
+    log.computed["time"] = origin + points * data.grid
+    log.computed["end"] = np.append(np.diff(episode) != 0, True)
+    log.computed["repeated"] = np.zeros(len(gridded), bool)
+
+
+def _phase(times: Array, spacing: float) -> float:
+    """Where the grid starts: on round times, unless the log keeps to others."""
+    phases = np.round(times / spacing % 1 * PHASES).astype(int) % PHASES
+    counts = np.bincount(phases, minlength=PHASES)
+    return 0.0 if 2 * counts[0] >= counts.max() else counts.argmax() / PHASES * spacing
+
+
+class _Sampler:
+    """One unbroken record, with its times counted in grid steps."""
+
+    def __init__(self, records: Array, ticks: Array, header: FileInfo, data: DataSettings) -> None:
+        self.records, self.ticks, self.header, self.data = records, ticks, header, data
+        self.all_held = all(held for _, held in _columns(records, header))
+        self.bridge = np.inf if self.all_held else 0.0
+        """The longest gap that is filled with the values before it."""
+        if data.max_gap and data.grid:
+            self.bridge = data.max_gap / data.grid + 1e-9
+
+    def points(self, spent: int) -> Array:
+        own = np.floor(self.ticks + 0.5)
+        steps = np.append(np.where(np.diff(self.ticks) <= self.bridge, np.diff(own), 1), 1)
+        check_size(spent + int(steps.sum()) * self.records.itemsize, self.data)
+        repeats = steps.astype(np.int64)
+        offsets = np.arange(repeats.sum()) - np.repeat(np.cumsum(repeats) - repeats, repeats)
+        return np.unique(np.repeat(own, repeats) + offsets)
+
+    def _source(self, known: Flags, points: Array) -> Indices:
+        """The nearest known row within half a step, else the one before a short gap, else -1."""
+        rows = np.flatnonzero(known)
+        rows = rows[np.append(np.diff(self.ticks[rows]) > 0, True)[: len(rows)]]
+        ticks = np.concatenate([[-np.inf], self.ticks[rows], [np.inf]])
+        after = np.searchsorted(ticks, points, "right")
+        back, ahead = points - ticks[after - 1], ticks[after] - points
+        take_next = (ahead < back) & (ahead <= 0.5)
+        found = take_next | (back < 0.5) | (back + ahead <= self.bridge)
+        return np.where(found, np.concatenate([[-1], rows, [-1]])[after - 1 + take_next], -1)
+
+    def sample(self, points: Array) -> tuple[Array, Indices, Flags]:
+        """The rows at the points, the row that each is nearest to, and which have any value."""
+        columns = list(_columns(self.records, self.header))
+        measured = np.zeros(len(self.records), bool)
+        for values, held in columns:
+            measured |= ~np.isnan(values) & (self.all_held or not held)
+        origins = self._source(measured, points)
+        # A held value that changes in a row which is a little late belongs to that row.
+        moments = points + 1e-6 if self.all_held else np.maximum(points + 1e-6, self.ticks[origins])
+        before = np.searchsorted(self.ticks, moments, "right") - 1
+        sampled = self.records[origins]
+        for (values, held), (into, _) in zip(columns, _columns(sampled, self.header), strict=True):
+            known = ~np.isnan(values)
+            source = np.append(latest(known), -1)[before] if held else self._source(known, points)
+            into[:] = np.where(source >= 0, values[source], np.nan)
+        return sampled, origins, (origins >= 0) & (before >= 0)

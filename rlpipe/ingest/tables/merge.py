@@ -1,0 +1,56 @@
+"""Files with the same columns make one table, since an episode may go on in the next file."""
+
+from pathlib import Path
+
+import numpy as np
+
+from rlpipe.data.dataset import blocks
+from rlpipe.ingest.decoded import DecodedFile, FileInfo
+from rlpipe.ingest.log import Log, LogFile
+
+REORDERED = ("observation", "next_observation", "action", "mask", "next_mask")
+
+
+def _names(header: FileInfo, field: str) -> list[str]:
+    """A name for each entry of the field, if it has a column for each."""
+    names = [name.casefold() for name in header.roles.get(field, [])]
+    return names if np.dtype(header.fields)[field].shape == (len(names),) else []
+
+
+def signature(header: FileInfo) -> object:
+    """Equal for files that differ at most in the order and case of their columns."""
+    fields = [name for name, _, _ in header.fields]
+    columns = [
+        sorted(_names(header, field)) or [name.casefold() for name in header.roles[field]]
+        for field in REORDERED
+        if field in fields
+    ]
+    return repr((header.fields, header.dated, columns))
+
+
+def merge(parts: list[DecodedFile], path: Path) -> Log:
+    first = parts[0]
+    if len(parts) == 1:
+        return Log.of(first)
+    fields = [field for field in REORDERED if field in (first.dtype.names or ())]
+    with path.open("wb") as file:
+        for part in parts:
+            records = part.records()
+            orders = {
+                field: [own.index(name) for name in wanted]
+                for field in fields
+                if (own := _names(part.header, field)) != (wanted := _names(first.header, field))
+            }
+            for block in blocks(len(records), records.itemsize):
+                rows = np.array(records[block])
+                for field, order in orders.items():
+                    rows[field] = rows[field][:, order]
+                file.write(rows.data)
+    starts = np.cumsum([0] + [part.header.rows for part in parts]).tolist()
+    formats = " and ".join(dict.fromkeys(part.header.format for part in parts))
+    header = first.header.model_copy(update={"rows": starts[-1], "format": formats})
+    files = [
+        LogFile(part.label, start, part.header.lines)
+        for part, start in zip(parts, starts, strict=False)
+    ]
+    return Log(DecodedFile(first.label, header, path), files)

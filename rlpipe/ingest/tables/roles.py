@@ -1,0 +1,202 @@
+"""Which columns of a table play which role."""
+
+import difflib
+import fnmatch
+import re
+from dataclasses import dataclass, field
+
+from rlpipe.config.data import ColumnSettings
+from rlpipe.errors import InputError
+from rlpipe.ingest.errors import NotALogError
+from rlpipe.ingest.findings import some
+from rlpipe.ingest.names import USUAL, in_natural_order, plain, usual
+
+Path = tuple[str, ...]
+"""A column's name, and the keys that lead into it if it holds maps."""
+
+VECTOR_ROLES = ("next_action_mask", "action_mask", "next_observation", "observation", "action")
+SEVERAL_COLUMNS = (*VECTOR_ROLES, "episode", "time")
+# What learners log about an action, which is no part of it.
+ABOUT_ACTIONS = re.compile(r"_(prob|log_?p|logit|dist|mask|noise|name|type|space|next|prev)")
+UNIT = re.compile(r"\s*[(\[][^\d()\[\]][^()\[\]]*[)\]]$")
+
+
+def label(path: Path) -> str:
+    return ".".join(path)
+
+
+@dataclass
+class Roles:
+    columns: dict[str, list[Path]] = field(default_factory=dict)
+    doubts: list[str] = field(default_factory=list)
+
+    @property
+    def taken(self) -> set[Path]:
+        return {path for paths in self.columns.values() for path in paths}
+
+
+def find_roles(paths: list[Path], mapped: ColumnSettings, computed_reward: bool) -> Roles:
+    roles = Roles()
+    given: dict[str, list[str]] = mapped.model_dump(exclude_none=True)
+    exact = {path for names in given.values() for name in names for path in named(name, paths)}
+    for role, patterns in given.items():
+        roles.columns[role] = _mapped(role, patterns, paths, exact, given)
+    if computed_reward:
+        roles.columns["reward"] = []
+    # Single columns first, and `next_obs` before `obs`, so that no family swallows them.
+    known = [role for role in USUAL if role in type(mapped).model_fields]
+    for role in (*(role for role in known if role not in VECTOR_ROLES), *VECTOR_ROLES):
+        if role not in roles.columns:
+            taken = roles.taken
+            roles.columns[role] = _usual(role, [p for p in paths if p not in taken], roles.doubts)
+    if "next_observation" not in given:
+        _pair_next_observation(roles, paths, observation_mapped="observation" in given)
+    elif not any(named(name, paths) for name in given["next_observation"]):
+        roles.columns["next_observation"] = (
+            _counterparts(roles.columns["observation"], roles.columns["next_observation"])
+            or roles.columns["next_observation"]
+        )
+    roles.columns = {role: roles.columns[role] for role in known if roles.columns[role]}
+    if "agent" in roles.columns and "episode" in roles.columns:
+        roles.columns["episode"] += roles.columns["agent"]  # Each agent's rows are read apart.
+    elif "episode" not in given and "episode" in roles.columns and ("agent_index",) in paths:
+        roles.columns["episode"].append(("agent_index",))
+    if missing := [role for role in ("observation", "action") if role not in roles.columns]:
+        raise (NotALogError if len(missing) == 2 else InputError)(
+            f"no column has a usual name for the {' or the '.join(missing)}. Map them, as in "
+            f"`data.columns: {{{missing[0]}: [name, other_*]}}`. The columns are "
+            f"{some([label(path) for path in paths], 40)}."
+        )
+    return roles
+
+
+def named(name: str, paths: list[Path]) -> list[Path]:
+    """The column with this name, or the keys of the map with it. Spelling counts only in a tie."""
+    for fold in (str, lambda text: " ".join(text.casefold().split()), plain):
+        wanted = fold(name)
+        if fold is plain and re.search(r"[*?]", name):
+            break
+        found = [
+            path
+            for path in paths
+            if any(fold(label(path[:depth])) == wanted for depth in range(1, len(path) + 1))
+        ]
+        if found and wanted:
+            return _in_order(found)
+    return []
+
+
+def unknown_column(name: str, paths: list[Path]) -> str:
+    labels = [label(path) for path in paths]
+    close = difflib.get_close_matches(name, labels, 1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    return f"no column matches {name!r}.{hint} The columns are {some(labels, 40)}."
+
+
+def _mapped(
+    role: str, patterns: list[str], paths: list[Path], exact: set[Path], given: dict[str, list[str]]
+) -> list[Path]:
+    found: list[Path] = []
+    for pattern in patterns:
+        matches = named(pattern, paths) or [p for p in globbed(pattern, paths) if p not in exact]
+        if not matches and not globbed(pattern, paths):
+            names = [name for names in given.values() for name in names]
+            some_fit = exact or any(globbed(name, paths) for name in names)
+            raise (InputError if some_fit else NotALogError)(
+                f"data.columns.{role}: {unknown_column(pattern, paths)}"
+            )
+        found += [path for path in matches if path not in found]
+    if len(found) > 1 and role not in SEVERAL_COLUMNS:
+        labels = some(list(map(label, found)))
+        raise InputError(f"data.columns.{role} should be one column, but matches {labels}.")
+    return found
+
+
+def globbed(pattern: str, paths: list[Path]) -> list[Path]:
+    # Headers hold brackets more often than patterns do, so they are first taken literally.
+    for glob in (pattern.replace("[", "[[]"), pattern):
+        found = [p for p in paths if fnmatch.fnmatchcase(label(p).casefold(), glob.casefold())]
+        if found:
+            return _in_order(found)
+    return []
+
+
+def _in_order(paths: list[Path]) -> list[Path]:
+    """Numbered columns by their numbers, and others as the file has them."""
+    stems = {re.sub(r"\d+", "", label(path).casefold()) for path in paths}
+    return sorted(paths, key=lambda p: in_natural_order(label(p))) if len(stems) == 1 else paths
+
+
+def _usual(role: str, paths: list[Path], doubts: list[str]) -> list[Path]:
+    stems = {path: plain(UNIT.sub("", path[0])) for path in paths}
+    families = [found for name in usual(role) if (found := _family(role, name, stems))]
+    if not families:
+        return []
+    # A column with the very name beats columns that only start with another name.
+    families.sort(key=lambda found: not _is_exact(role, stems[found[0]]))
+    chosen = families[0]
+    if role == "time" and stems[chosen[0]] == "time":
+        return [path for path in paths if stems[path] == "date"][:1] + chosen[:1]
+    if role not in VECTOR_ROLES:
+        chosen = chosen[:1]
+    rivals = [label(found[0]) for found in families if not set(found) <= set(chosen)]
+    if rivals and role != "time":
+        doubts.append(
+            f"the {role.replace('_', ' ')} is read from {some(list(map(label, chosen)), 3)}, "
+            f"although {some(rivals)} could be meant. data.columns.{role} decides."
+        )
+    return chosen
+
+
+def _is_exact(role: str, stem: str) -> bool:
+    return re.sub(r"(_\d+)+$", "", stem) in usual(role)
+
+
+def _family(role: str, name: str, stems: dict[Path, str]) -> list[Path]:
+    if exact := [path for path, stem in stems.items() if stem == name]:
+        return _in_order(exact)
+    if role not in VECTOR_ROLES:
+        return []
+    prefixed = [path for path, stem in stems.items() if stem.startswith(f"{name}_")]
+    numbered = [path for path in prefixed if re.fullmatch(r"(_\d+)+", stems[path][len(name) :])]
+    if len(name) == 1 or role.endswith("mask") or (numbered and role == "action"):
+        return _in_order(numbered)
+    if role == "action":
+        return [path for path in prefixed if not ABOUT_ACTIONS.search(stems[path])]
+    if role == "observation":
+        prefixed = [path for path in prefixed if not re.search("_(next|prev)$", stems[path])]
+        prefixed = [path for path in prefixed if not re.match("state_(in|out)_", stems[path])]
+    return _in_order(prefixed)
+
+
+def _pair_next_observation(roles: Roles, paths: list[Path], observation_mapped: bool) -> None:
+    """Put the next observation's columns in the order of the observation's."""
+    seen, guessed = roles.columns["observation"], roles.columns["next_observation"]
+    marked = [path for path in paths if {"next", "new"} & set(plain(label(path)).split("_"))]
+    if paired := _counterparts(seen, [path for path in marked if path not in seen]):
+        roles.columns["next_observation"] = paired
+    elif observation_mapped and guessed:
+        roles.columns["next_observation"] = []
+        roles.doubts.append(
+            f"{some(list(map(label, guessed)), 3)} do not match the observation's columns, and "
+            "are not used. data.columns.next_observation can name them."
+        )
+    elif len(guessed) > 1:
+        by_tail = {_tail(path, "next_observation"): path for path in guessed}
+        tails = [_tail(path, "observation") for path in seen]
+        if sorted(tails) == sorted(by_tail):
+            roles.columns["next_observation"] = [by_tail[tail] for tail in tails]
+
+
+def _tail(path: Path, role: str) -> str:
+    names = "|".join(sorted(usual(role), key=len, reverse=True))
+    return re.sub(f"^({names})_", "", plain(label(path)))
+
+
+def _counterparts(seen: list[Path], candidates: list[Path]) -> list[Path]:
+    by_name = {
+        re.sub(r"(^|_)(next|new)(?=_|$)", "", plain(label(path)), count=1).strip("_"): path
+        for path in candidates
+    }
+    paired = [by_name[name] for path in seen if (name := plain(label(path))) in by_name]
+    return paired if len(paired) == len(seen) else []

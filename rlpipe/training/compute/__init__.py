@@ -1,0 +1,1 @@
+"""How an update is computed on this machine."""

@@ -1,0 +1,141 @@
+"""The `runtime` section with each `auto` resolved, from the machine and the budget."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+import torch
+from pydantic import BaseModel
+
+from rlpipe.config.network import NetworkSettings
+from rlpipe.config.runtime import RuntimeSettings
+from rlpipe.errors import InputError
+from rlpipe.training.compute import sparse_mlp
+from rlpipe.training.compute.machine import available_cores, cpu_traits, keep_freed_memory
+
+_WIDE = 128
+"""From this width on, matrix products take more of an update than bookkeeping does."""
+_WORK_FOR_A_THREAD = 256 * 256 * 128
+"""Multiplications in a layer, below which one more thread costs more than it gives."""
+_MOST_THREADS = 8
+BF16_TRAITS = {"avx512_bf16", "amx_bf16"}
+_ROWS_THAT_REPAY_COMPILING = 256 * 100_000
+
+
+@contextmanager
+def threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+class ResolvedRuntime(BaseModel):
+    device: str
+    threads: int
+    precision: Literal["float32", "bfloat16"]
+    kernel: Literal["blas", "onednn", "sparse"]
+    compile: bool
+
+    @contextmanager
+    def applied(self, seed: int) -> Iterator[None]:
+        """Train inside this. The caller's threads and random state come back afterwards."""
+        device = torch.device(self.device)
+        keep_freed_memory()
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            torch.manual_seed(seed)
+            with threads(self.threads):
+                yield
+
+
+def make_plan(
+    runtime: RuntimeSettings,
+    network: NetworkSettings,
+    *,
+    rows: int,
+    updates: int,
+    recorded: ResolvedRuntime | None = None,
+) -> ResolvedRuntime:
+    """`rows` pass through a critic in each update. A `recorded` plan settles what is `auto`."""
+    device = _device(runtime.device, recorded)
+    chosen = {
+        k: v for k, v in runtime.as_json("device", "checkpoint_seconds").items() if v != "auto"
+    }
+    if recorded and recorded.device == device:
+        plan = recorded.model_copy(update=chosen)
+        if _obstacle(plan, network) is None:
+            return plan
+    on_cpu, wide, traits = device == "cpu", min(network.hidden) >= _WIDE, cpu_traits()
+    has_bf16 = on_cpu and bool(BF16_TRAITS & traits) and "kernel" not in chosen
+    # MKL leaves AVX-512 unused on AMD's processors, and oneDNN does not.
+    mkl_is_slow = on_cpu and {"AuthenticAMD", "avx512f"} <= traits
+    plan = ResolvedRuntime(
+        device=device,
+        threads=_threads(rows * max(network.hidden) ** 2) if on_cpu else 1,
+        precision="bfloat16" if wide and has_bf16 else "float32",
+        kernel="onednn" if wide and mkl_is_slow else "blas",
+        compile=rows * updates >= _ROWS_THAT_REPAY_COMPILING and chosen.get("kernel") != "sparse",
+    ).model_copy(update=chosen)
+    # The sparse kernel has one thread and AVX2's width, so wider or more cores can overtake it.
+    if plan.threads <= 2 and not (wide and "avx512f" in traits):
+        sparse = plan.model_copy(
+            update={"kernel": "sparse", "compile": False, "threads": 1} | chosen
+        )
+        if sparse.kernel == "sparse" and _obstacle(sparse, network) is None:
+            return sparse
+    if obstacle := _obstacle(plan, network):
+        raise InputError(f"runtime.kernel: `{plan.kernel}` {obstacle}. Use `auto` or `blas`.")
+    return plan
+
+
+def plan_for_a_model(runtime: RuntimeSettings, recorded: ResolvedRuntime | None) -> ResolvedRuntime:
+    """For a large network that is not ours, to which `kernel` and `compile` do not apply."""
+    device = _device(runtime.device, recorded)
+    on_cpu = device == "cpu"
+    has_bf16 = bool(BF16_TRAITS & cpu_traits()) if on_cpu else torch.cuda.is_bf16_supported(False)
+    plan = ResolvedRuntime(
+        device=device,
+        threads=_threads(_MOST_THREADS * _WORK_FOR_A_THREAD) if on_cpu else 1,
+        precision="bfloat16" if has_bf16 else "float32",
+        kernel="blas",
+        compile=False,
+    )
+    given = {"threads": runtime.threads, "precision": runtime.precision}
+    chosen = {key: value for key, value in given.items() if value != "auto"}
+    return (recorded if recorded and recorded.device == device else plan).model_copy(update=chosen)
+
+
+def _obstacle(plan: ResolvedRuntime, network: NetworkSettings) -> str | None:
+    if plan.kernel == "blas":
+        return None
+    if plan.device != "cpu":
+        return "runs on a CPU only"
+    if plan.kernel == "onednn":
+        available = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+        return None if available else "is not in this build of torch"
+    if plan.compile or plan.precision != "float32":
+        return "is float32 and compiled already, so `precision` and `compile` do not apply"
+    if any(width % sparse_mlp.TILE for width in network.hidden):
+        return f"needs hidden widths that are multiples of {sparse_mlp.TILE}"
+    return None if sparse_mlp.library() else "needs Linux, a processor with AVX2 and a C compiler"
+
+
+def _device(wanted: str, recorded: ResolvedRuntime | None) -> str:
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if wanted == "auto":
+        return "cuda" if gpus and not (recorded and recorded.device == "cpu") else "cpu"
+    if wanted != "cpu" and (torch.device(wanted).index or 0) >= gpus:
+        raise InputError(
+            f"runtime.device: {wanted} is not available, since torch sees {gpus} GPUs. "
+            "Use `auto` or `cpu`."
+        )
+    return wanted
+
+
+def _threads(work: int) -> int:
+    limit = os.environ.get("OMP_NUM_THREADS", "")
+    cores = min(available_cores(), int(limit) if limit.isdigit() else _MOST_THREADS)
+    return max(1, min(cores, work // _WORK_FOR_A_THREAD))

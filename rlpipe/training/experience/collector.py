@@ -1,0 +1,208 @@
+"""Collecting frames from the environment."""
+
+import logging
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+
+from rlpipe.config.env import EnvSettings
+from rlpipe.config.stage import OffPolicySettings, OnlineSettings
+from rlpipe.data.dataset import write_dataset
+from rlpipe.envs.pool import EnvPool
+from rlpipe.envs.worker import Step
+from rlpipe.errors import DivergenceError, InputError
+from rlpipe.seeds import training_reset_seed
+from rlpipe.spaces import Floats
+from rlpipe.training.experience.driver import Driver
+from rlpipe.training.experience.replay import OnlineReplay
+from rlpipe.training.loss import Loss
+
+logger = logging.getLogger(__name__)
+
+
+class Collector(Driver):
+    """Steps every copy once for each tick, and writes the frames into the replay."""
+
+    def __init__(
+        self,
+        loss: Loss,
+        env: EnvSettings,
+        settings: OnlineSettings,
+        replay: OnlineReplay,
+        seed: int,
+    ) -> None:
+        self.on_episode: list[Callable[[float, int], None]] = []
+        """Each is called with a finished episode's return and length."""
+        self.replay = replay
+        self._loss = loss
+        self._spaces = loss.agent.header.spaces
+        self._action = self._spaces.action
+        self._frames = settings.frames
+        self._random_frames, self._background = 0, False
+        if isinstance(settings, OffPolicySettings):
+            self._random_frames, self._background = settings.random_frames, settings.background
+        if self._background:
+            env = env.model_copy(update={"subprocesses": True})
+        self._seed = seed
+        self._pool = EnvPool(env, self._spaces.observation)
+        self._begun = 0
+        self._episodes: dict[int, dict[str, Any]] = {}
+        """The number, length and return so far of the episode that each copy is in."""
+        self._latest: dict[int, Step] = {}
+        self._cuts: list[int] = []
+
+    def __iter__(self) -> Iterator[TensorDictBase]:
+        self._restore()
+        ahead = None
+        while self.replay.size < self._frames:
+            rows = self._finish(self._start() if ahead is None else ahead)
+            # In the background, the next steps run while the trainer updates on these.
+            ahead = self._start() if self._background and self.replay.size < self._frames else None
+            yield TensorDict._new_unsafe({"row": torch.from_numpy(rows)}, torch.Size([len(rows)]))
+
+    def _start(self) -> Floats:
+        """Set a tick's steps going. Its rows hold the observations and actions so far."""
+        count = min(self.replay.copies, self._frames - self.replay.size)
+        rows = np.zeros((count, self.replay.layout.width), np.float32)
+        self._ask(list(range(count)), rows)
+        return rows
+
+    def _ask(self, copies: list[int], rows: Floats) -> None:
+        layout = self.replay.layout
+        self._begin([copy for copy in copies if copy not in self._episodes])
+        observations = np.stack([self._latest[copy].observation for copy in copies])
+        masks = None
+        if layout.mask:
+            masks = np.stack([self._allowed(self._latest[copy]) for copy in copies])
+            rows[copies, layout.mask] = masks
+        actions = self._explore(observations, masks)
+        rows[copies, layout.observation], rows[copies, layout.action] = observations, actions
+        self._pool.ask("step", dict(zip(copies, self._action.for_env(actions), strict=True)))
+
+    def _finish(self, rows: Floats) -> Floats:
+        layout, copies = self.replay.layout, range(len(rows))
+        steps = self._pool.answers(copies)
+        while restarted := [copy for copy in copies if copy not in steps]:
+            for copy in restarted:
+                self._abandon(copy)
+            self._ask(restarted, rows)
+            steps |= self._pool.answers(restarted)
+        for copy, row in enumerate(rows):
+            step, episode = steps[copy], self._episodes[copy]
+            self._latest[copy] = step
+            row[layout.next_observation] = step.observation
+            row[layout.reward], row[layout.terminated] = step.reward, step.terminated
+            row[layout.last] = step.done
+            if layout.next_mask:
+                row[layout.next_mask] = self._allowed(step)
+            episode["length"] += 1
+            episode["return"] += step.reward
+            if step.done:
+                del self._episodes[copy]
+                for listener in self.on_episode:
+                    listener(episode["return"], episode["length"])
+        self.replay.extend(rows)
+        return rows
+
+    def _allowed(self, step: Step) -> Floats:
+        allowed = self._spaces.allowed(step.observation, step.mask)
+        if allowed.any():
+            return allowed
+        if not step.done:
+            raise InputError(
+                f"{self._pool.settings.label} allows no action, though its episode has not ended."
+            )
+        return np.ones_like(allowed)
+
+    def _explore(self, observations: Floats, masks: Floats | None) -> Floats:
+        # Seeded by the frame, so a tick that failed is repeated with the same actions.
+        frames, agent = self.replay.size, self._loss.agent
+        random, scaler = np.random.default_rng([self._seed, frames]), agent.scaler
+        device = scaler.mean.device
+        with torch.inference_mode():
+            mask = None if masks is None else torch.from_numpy(masks).to(device)
+            state = scaler.observation(torch.from_numpy(observations).to(device), mask)
+            if frames < self._random_frames:
+                scaled = agent.actor.at_random(state, random)
+            else:
+                scaled = self._loss.explore(state, random, frames)
+            actions = scaler.raw_action(scaled).cpu().numpy()
+        if not np.isfinite(actions).all():
+            raise DivergenceError("The policy's action is not finite, and was not applied")
+        return actions
+
+    def _begin(self, copies: list[int]) -> None:
+        if not copies:
+            return
+        numbers = {copy: self._begun + place for place, copy in enumerate(copies)}
+        self._latest |= self._pool.reset({copy: self._reset_seed(n) for copy, n in numbers.items()})
+        self._begun += len(copies)
+        for copy, number in numbers.items():
+            self._episodes[copy] = {"number": number, "length": 0, "return": 0.0}
+
+    def _reset_seed(self, episode: int) -> int:
+        return training_reset_seed(self._seed, episode)
+
+    def _rows_under_way(self, copy: int) -> range:
+        rows = range(copy, self.replay.size, self.replay.copies)
+        return rows[len(rows) - self._episodes[copy]["length"] :]
+
+    def _abandon(self, copy: int) -> None:
+        for row in self._rows_under_way(copy)[-1:]:
+            self._cuts.append(row)
+            self.replay.cut(row)
+        del self._episodes[copy]
+
+    def _restore(self) -> None:
+        """Bring each copy back to where a checkpoint left it, by playing its actions again."""
+        for copy in sorted(self._episodes.keys() - self._latest.keys()):
+            real = self._pool.settings.real
+            if real or not self._replays(copy):
+                logger.warning(
+                    "The episode under way at the checkpoint ends there and a new one begins: %s.",
+                    "the environment is a real system"
+                    if real
+                    else "the same seed and actions did not give the same observations",
+                )
+                self._abandon(copy)
+
+    def _replays(self, copy: int) -> bool:
+        layout = self.replay.layout
+        seed = self._reset_seed(self._episodes[copy]["number"])
+        latest = self._pool.reset({copy: seed})[copy]
+        for row in self.replay.rows()[self._rows_under_way(copy)]:
+            if not np.array_equal(latest.observation, row[layout.observation]):
+                return False
+            step = self._pool.step({copy: self._action.for_env(row[layout.action])}).get(copy)
+            if not step or step.done or (step.observation != row[layout.next_observation]).any():
+                return False
+            latest = step
+        self._latest[copy] = latest
+        return True
+
+    def frames_since(self, step: int) -> bytes:
+        return self.replay.rows(step).astype("<f4").tobytes()
+
+    def take_back(self, frames: bytes) -> None:
+        self.replay.extend(
+            np.frombuffer(frames, "<f4").reshape(-1, self.replay.layout.width).copy()
+        )
+
+    def write_frames(self, folder: Path) -> None:
+        write_dataset(folder, self._spaces, self.replay.by_episode())
+
+    def shutdown(self) -> None:
+        self._pool.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        """All but the frames, which are saved once each."""
+        return {"begun": self._begun, "episodes": self._episodes, "cuts": self._cuts}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._begun, self._episodes, self._cuts = state["begun"], state["episodes"], state["cuts"]
+        for row in self._cuts:
+            self.replay.cut(row)

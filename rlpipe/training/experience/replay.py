@@ -1,0 +1,187 @@
+"""Where batches come from: the mapped log, the frames collected so far, or a mix of both.
+
+An update's rows depend on the seed and the update's number alone, so nothing here needs saving.
+"""
+
+import logging
+import warnings
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlpipe.data.dataset import Dataset, Layout
+from rlpipe.errors import InputError
+from rlpipe.spaces import Floats
+from rlpipe.training.compute.machine import available_memory, read_ahead
+from rlpipe.training.experience.batch import Batch, BatchBuilder
+
+logger = logging.getLogger(__name__)
+
+_ROWS_A_BLOCK = 8192
+"""Rows are drawn for many updates at once, since each call costs more than its work."""
+
+
+class _Draws:
+    """Uniform numbers in [0, 1) for a block of updates."""
+
+    def __init__(self, seed: int, batch_size: int, device: torch.device) -> None:
+        self._seed = seed
+        self._device = device
+        self.shape = (max(_ROWS_A_BLOCK // batch_size, 1), batch_size)
+
+    def __call__(self, block: int) -> Tensor:
+        uniform = np.random.default_rng([self._seed, block]).random(self.shape)
+        return torch.from_numpy(uniform).to(self._device)
+
+
+class LogReplay:
+    def __init__(
+        self,
+        dataset: Dataset,
+        gather: BatchBuilder,
+        *,
+        batch_size: int,
+        seed: int,
+        device: torch.device,
+        holdout: float = 0.0,
+    ) -> None:
+        self._gather = gather
+        self._draws = _Draws(seed, batch_size, device)
+        self._table = _on_device(dataset.table, device)
+        self._block: tuple[int, Batch] | None = None
+        self.returns: Tensor | None = None
+        """Each row's scaled return-to-go, for the losses that need it."""
+        # Episodes are kept as ranges, which cost nothing for each row.
+        episodes = dataset.episodes[~dataset.held_out(holdout)]
+        if not len(episodes):
+            raise InputError(
+                "Every episode of the log is held out for validation, so none is left to train "
+                "on. Add episodes, or lower `validation.holdout`."
+            )
+        ends = np.cumsum(episodes["length"])
+        self._size = int(ends[-1])
+        self._ends = torch.tensor(ends, device=device)
+        self._shifts = torch.tensor(episodes["start"] + episodes["length"] - ends, device=device)
+
+    def block(self, number: int) -> Batch:
+        """The transitions of many updates."""
+        if self._block is None or self._block[0] != number:
+            rows = (self._draws(number).view(-1) * self._size).long()
+            if self._size < len(self._table):
+                rows += self._shifts[torch.searchsorted(self._ends, rows, right=True)]
+            self._block = number, self._gather(self._table, rows, returns=self.returns)
+        return self._block[1]
+
+    def sample(self, update: int, count: int | None = None) -> Batch:
+        updates, batch_size = self._draws.shape
+        number, place = divmod(update, updates)
+        rows = slice(place * batch_size, place * batch_size + (count or batch_size))
+        return Batch._make(field[rows] for field in self.block(number))
+
+
+def _on_device(table: Floats, device: torch.device) -> Tensor:
+    with warnings.catch_warnings(action="ignore"):  # that the mapping is read-only
+        mapped = torch.from_numpy(table)
+    if device.type != "cpu":
+        return mapped.to(device)
+    if table.nbytes > available_memory():
+        logger.warning(
+            "The log's table takes %.1f GB, more than this machine can keep in memory. "
+            "Updates will wait for the disk.",
+            table.nbytes / 1e9,
+        )
+    else:
+        read_ahead(table)
+    return mapped
+
+
+class OnlineReplay:
+    """Every collected frame, as a dataset's rows. The copies of the environment take turns."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        gather: BatchBuilder,
+        *,
+        capacity: int,
+        copies: int,
+        batch_size: int,
+        seed: int,
+        device: torch.device,
+    ) -> None:
+        self.layout = layout
+        self.copies = copies
+        self.size = 0
+        self._gather = gather
+        self._table = torch.empty(capacity, layout.width, device=device)
+        self._draws = _Draws(seed, batch_size, device)
+        self._block = (-1, torch.empty(0))
+
+    def extend(self, rows: Floats) -> None:
+        self._table[self.size : self.size + len(rows)] = torch.from_numpy(rows)
+        self.size += len(rows)
+
+    def cut(self, row: int) -> None:
+        """End an episode at `row`, as a time limit would."""
+        self._table[row, self.layout.last] = 1
+
+    def rows(self, start: int = 0) -> Floats:
+        return self._table[start : self.size].cpu().numpy()
+
+    def by_episode(self) -> Floats:
+        """A copy in which each episode's rows follow each other, and the last ones are cut."""
+        runs = [self.rows()[copy :: self.copies].copy() for copy in range(self.copies)]
+        for run in runs:
+            run[-1:, self.layout.last] = 1
+        return np.concatenate(runs)[:, : self.layout.width if self.masked else self.layout.last + 1]
+
+    @property
+    def masked(self) -> bool:
+        """Whether any choice has been forbidden."""
+        layout = self.layout
+        return bool(layout.mask) and not self._table[: self.size, layout.last + 1 :].all()
+
+    def sample(self, update: int, count: int) -> Batch:
+        number, place = divmod(update, self._draws.shape[0])
+        if self._block[0] != number:
+            self._block = number, self._draws(number)
+        rows = (self._block[1][place, :count] * self.size).long()
+        return self._gather(self._table[: self.size], rows, self.copies)
+
+    def latest(self, count: int) -> tuple[Batch, Tensor]:
+        """The last frames in order, and which of them end an episode."""
+        table = self._table[self.size - count : self.size]
+        rows = torch.arange(count, device=table.device)
+        return self._gather(table, rows, self.copies), table[:, self.layout.last] > 0
+
+
+def mixed(
+    log: LogReplay | None, online: OnlineReplay, update: int, size: int, share: float
+) -> Batch:
+    """Exactly `round(share * size)` logged transitions, and then collected ones."""
+    logged = round(share * size)
+    if log is None or logged == 0:
+        return online.sample(update, size)
+    if logged == size:
+        return log.sample(update)
+    pairs = zip(log.sample(update, logged), online.sample(update, size - logged), strict=True)
+    return Batch._make(map(torch.cat, pairs))
+
+
+def returns_to_go(dataset: Dataset, gamma: float) -> Floats:
+    """Each row's discounted rewards to come, in raw units.
+
+    Past a time limit, the episode's least reward is taken to go on. Adding nothing there would
+    overstate the value wherever rewards are negative.
+    """
+    from scipy.signal import lfilter
+
+    returns = np.empty(len(dataset.table), np.float32)
+    for start, length in dataset.episodes[["start", "length"]].tolist():
+        rows = dataset.table[start : start + length]
+        rewards = rows[::-1, dataset.layout.reward].astype(np.float64)
+        if not rows[-1, dataset.layout.terminated]:
+            rewards[0] += gamma * min(rewards.min(), 0) / (1 - gamma)
+        returns[start : start + length] = lfilter([1], [1, -gamma], rewards)[::-1]
+    return returns
