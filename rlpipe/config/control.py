@@ -1,17 +1,20 @@
 """The pipeline file for control from vectors, and what a team's shares with it."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from rlpipe.config.algorithms import FinetuneSettings, PretrainSettings
-from rlpipe.config.base import Number, defaults
+from rlpipe.config.base import Number, PositiveCount, added, defaults
 from rlpipe.config.data import DataSettings
 from rlpipe.config.env import EnvSettings
 from rlpipe.config.hooks import ValidationRewardSettings
+from rlpipe.config.limits import LimitSettings
 from rlpipe.config.network import NetworkSettings
 from rlpipe.config.pipeline import PipelineSettings
 from rlpipe.config.recipes import RecipeName, with_recipe
+from rlpipe.config.service import ServiceSettings
+from rlpipe.config.simulator import SimulatorSettings
 from rlpipe.config.stage import OfflineSettings, OffPolicySettings, OnlineSettings
 
 
@@ -68,6 +71,13 @@ class ControlPipeline(EpisodicPipeline):
     """`null` skips the stage."""
     recipe: RecipeName = "guarded"
     """A named set of training settings. What the file itself says is laid over them."""
+    history: Literal["auto"] | Annotated[PositiveCount, Field(le=256)] = added(1)
+    """How many steps the policy sees. `auto` finds that from the log."""
+    limits: dict[str, LimitSettings] = added({})
+    """Limits on actions and readings, by name: `{valve: {max_move: 5}, temp: {max: 85}}`."""
+    simulator: SimulatorSettings | None = added(None)
+    """`{}` learns a simulator from the log, in which policies are trained and judged."""
+    service: ServiceSettings = added({})
 
     @model_validator(mode="before")
     @classmethod

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from rlpipe.config.base import NonNegative, Number, Positive, PositiveCount, Settings
+from rlpipe.config.base import NonNegative, Number, Positive, PositiveCount, Settings, added
 
 SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "min": 60, "h": 3600, "d": 86400}
 
@@ -37,6 +37,8 @@ class ColumnSettings(Settings):
     """What the controller saw."""
     action: Names | None = None
     """What it then did."""
+    exogenous: Names | None = added(None)
+    """Observations that no action moves, such as setpoints and loads: names, globs or positions."""
     reward: Names | None = None
     """The reward for this row's action."""
     next_observation: Names | None = None

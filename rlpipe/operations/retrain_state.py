@@ -20,6 +20,7 @@ _NO_BEARING: dict[str, Any] = {
     "loggers": True,
     "retrain": True,
     "sweep": True,
+    "service": True,
     "data": {"path", "settle_seconds"},  # The logs count by their content.
 }
 
