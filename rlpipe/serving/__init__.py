@@ -1,0 +1,1 @@
+"""The champion in service. Nothing here imports torch or Prefect."""

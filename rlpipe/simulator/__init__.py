@@ -1,0 +1,1 @@
+"""A simulator that is learned from a log."""
