@@ -46,10 +46,13 @@ class Recipe:
     """A digest of each input's content, by role."""
     parents: dict[str, str] = field(default_factory=dict)
     """The artifacts that the inputs came from, as `stage/identity`. Lineage only."""
+    revision: int = 0
+    """Raise it when a change to the stage's code corrects its results, to have them made again."""
 
     @property
     def identity(self) -> str:
-        return digest_of([self.stage, self.settings, self.inputs])[:20]
+        revised = [self.revision] if self.revision else []
+        return digest_of([self.stage, self.settings, self.inputs, *revised])[:20]
 
     @property
     def reference(self) -> str:
