@@ -12,6 +12,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from rlpipe.errors import InputError, RlpipeError, StoreError
+from rlpipe.extras import install_hint
 from rlpipe.store import disk
 from rlpipe.store.artifact import is_relative_key
 from rlpipe.store.documents import DamagedError, Document, decode, digest_of, encode
@@ -45,7 +46,7 @@ def file_system(url: str) -> tuple[Any, str]:
             return _s3(digest_of(aws)), url.partition("://")[2]
         fs, path = fsspec.url_to_fs(url, use_listings_cache=False)
     except ImportError as error:
-        remedy = "Run `pip install 'rlpipe[s3]'`." if url.startswith(_S3) else redact(str(error))
+        remedy = install_hint("s3") if url.startswith(_S3) else redact(str(error))
         raise InputError(f"{redact(url)} needs a package that is missing. {remedy}") from None
     except ValueError as error:
         raise InputError(redact(f"{url} is not a URL that fsspec knows: {error}")) from None

@@ -13,6 +13,7 @@ from typing import Any
 from rlpipe.config.base import is_url
 from rlpipe.config.loggers import LoggerSettings, MLflowSettings, TensorBoardSettings, WandbSettings
 from rlpipe.errors import InputError
+from rlpipe.extras import install_hint
 from rlpipe.store.secrets import redact
 from rlpipe.training.trainer import Trainer
 
@@ -146,7 +147,7 @@ class _Tracker:
 
     def _open(self, stack: contextlib.ExitStack, name: str, backend: Any) -> None:
         if importlib.util.find_spec(name) is None:
-            raise InputError(f"loggers.{name} needs its library: pip install 'rlpipe[{name}]'.")
+            raise InputError(f"loggers.{name} needs its library. {install_hint(name)}")
         try:
             self._writers[name] = backend.__enter__()
         except Exception as error:
