@@ -88,7 +88,10 @@ class FileSettings(Settings):
     def for_identity(self) -> dict[str, Any]:
         """The settings that decide the dataset. Defaults are left out, so new ones are free."""
         ignored = {"path", "settle_seconds", "max_gigabytes"}
-        return self.model_dump(mode="json", exclude=ignored, exclude_defaults=True)
+        settings = self.model_dump(mode="json", exclude=ignored, exclude_defaults=True)
+        columns = settings.pop("columns", {})
+        columns.pop("exogenous", None)  # It is for the simulator, and changes no row.
+        return settings | ({"columns": columns} if columns else {})
 
 
 class DataSettings(FileSettings):

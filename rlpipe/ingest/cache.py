@@ -63,7 +63,8 @@ def _checksum(source: Source, file: Path, stamp: Stamp | None) -> str:
 
 class DecodedFiles:
     def __init__(self, data: DataSettings) -> None:
-        self._settings = [version("rlpipe"), data.model_dump(mode="json", include=DECODING)]
+        used = {name: value for name, value in data.for_identity().items() if name in DECODING}
+        self._settings = [version("rlpipe"), used]
 
     def _entry(self, content: str) -> Path:
         return _folder("decoded") / digest_of([content, self._settings])[:32]

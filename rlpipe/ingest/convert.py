@@ -12,6 +12,7 @@ from rlpipe.ingest.checks.selection import Selection, select
 from rlpipe.ingest.checks.task import Task, agree_on_task
 from rlpipe.ingest.findings import Findings, LogSummary, SourceSummary, log_warnings, spread
 from rlpipe.ingest.log import Log
+from rlpipe.ingest.names import TIME_UNITS, plain
 from rlpipe.ingest.packing import pack
 from rlpipe.progress import Progress, silent
 from rlpipe.spaces import Spaces
@@ -92,11 +93,31 @@ def _summarize(
         terminals=sum(int((each.used & each.terminal).sum()) for each in chosen),
         returns=spread(returns) if rewarded else {},
         lengths=spread(np.concatenate([selection.lengths for selection in chosen])),
+        period=_period(chosen),
         action_bounds=(list(action.low), list(action.high)) if bounded else None,
         sources=list(map(source_of, logs)),
         env=next((header.env for header in headers if header.env), None),
         reference_scores=next(filter(None, (each.reference_scores for each in headers)), None),
     )
+
+
+def _period(chosen: list[Selection]) -> float | None:
+    steps = [
+        np.diff(each.log.column("time"))[(each.used & ~each.log.flag("end"))[:-1]] * unit
+        for each in chosen
+        if (unit := _seconds_per_unit(each.log))
+    ]
+    known = np.concatenate([[], *steps])
+    known = known[np.isfinite(known) & (known > 0)]
+    return round(float(np.median(known)), 6) if len(known) else None
+
+
+def _seconds_per_unit(log: Log) -> float | None:
+    if log.header.dated:
+        return 1
+    if "time" not in log.computed:
+        return None
+    return TIME_UNITS.get(plain(log.column_name("time")).split("_")[-1], 1)
 
 
 def source_of(log: Log) -> SourceSummary:

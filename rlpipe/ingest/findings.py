@@ -136,6 +136,9 @@ class LogSummary(BaseModel):
     returns: dict[str, float] = {}
     """`min`, `p25`, `median`, `p75`, `max` and `std` of the episodes' returns."""
     lengths: dict[str, float] = {}
+    period: float | None = None
+    """The usual seconds from one row to the next. Plain numbers count as seconds, unless their
+    column's name ends in another unit. None without a time column."""
     action_bounds: tuple[list[float], list[float]] | None = None
     sources: list[SourceSummary] = []
     env: str | None = None

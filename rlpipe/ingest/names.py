@@ -29,6 +29,13 @@ USUAL = {
 }
 FIELDS = {"action_mask": "mask", "next_action_mask": "next_mask"}
 """The roles whose field in a record has another name."""
+TIME_UNITS = {
+    **dict.fromkeys(("ms", "msec", "millis", "milliseconds"), 0.001),
+    **dict.fromkeys(("min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
+    **dict.fromkeys(("d", "day", "days"), 86400),
+}
+"""The seconds in a unit that ends a time column's name, as in `Time (min)`."""
 
 
 def plain(name: str) -> str:

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from support.logs import look, read, said, write_csv
 
+from rlpipe.config.data import DataSettings
 from rlpipe.errors import InputError
 
 PLANT = {"columns": {"observation": "temp", "action": "valve"}, "reward": "-temp"}
@@ -166,3 +167,25 @@ def test_only_arithmetic_over_columns_is_accepted(runs, reward):
 def test_a_reward_that_is_not_finite_is_a_bad_row(runs, reward):
     summary = look(runs, columns=PLANT["columns"], reward=reward)
     assert "line 2, column 'data.reward'" in said(summary, "bad-rows")
+
+
+def test_exogenous_columns_change_neither_the_dataset_nor_its_identity(tmp_path):
+    path = export(tmp_path / "log.csv", *quarters(0, 3))
+    marked = PLANT | {"columns": PLANT["columns"] | {"exogenous": ["temp", 0]}}
+    assert read(path, **marked).pairs == read(path, **PLANT).pairs
+    assert DataSettings(path="a", columns={"exogenous": "x"}).for_identity() == {}
+
+
+@pytest.mark.parametrize(
+    ("name", "times", "period"),
+    [
+        ("timestamp", [f"2025-03-01 00:{minute:02}" for minute in (0, 5, 10, 40, 45)], 300),
+        ("Time (s)", [0, 0.5, 1, 1.5], 0.5),
+        ("Time [min]", [0, 2, 4, 6], 120),
+        ("step", [0, 1, 2, 3], None),
+    ],
+)
+def test_the_summary_gives_the_usual_period(tmp_path, name, times, period):
+    lines = [f"{time},{n},0.5" for n, time in enumerate(times)]
+    path = write_csv(tmp_path / "log.csv", f"{name},temp,valve", *lines)
+    assert look(path, **PLANT).period == period

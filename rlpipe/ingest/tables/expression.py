@@ -3,8 +3,10 @@
 import ast
 import functools
 import math
+import operator
 import re
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,35 +16,49 @@ from rlpipe.errors import InputError
 
 LONGEST = 2000
 SHIFTS = {"next": 1, "prev": -1, "last": -1}
-OPERATORS: dict[type, Callable[..., Any]] = {
-    ast.Add: np.add,
-    ast.Sub: np.subtract,
-    ast.Mult: np.multiply,
-    ast.Div: np.divide,
-    ast.Mod: np.mod,
-    ast.Pow: np.power,
-    ast.USub: np.negative,
-    ast.UAdd: np.positive,
-    ast.Not: np.logical_not,
-    ast.And: np.logical_and,
-    ast.Or: np.logical_or,
-    ast.Lt: np.less,
-    ast.LtE: np.less_equal,
-    ast.Gt: np.greater,
-    ast.GtE: np.greater_equal,
-    ast.Eq: np.equal,
-    ast.NotEq: np.not_equal,
+OPERATORS: dict[type, str] = {
+    ast.Add: "add",
+    ast.Sub: "subtract",
+    ast.Mult: "multiply",
+    ast.Div: "divide",
+    ast.Mod: "remainder",
+    ast.Pow: "pow",
+    ast.USub: "negative",
+    ast.UAdd: "positive",
+    ast.Not: "logical_not",
+    ast.And: "logical_and",
+    ast.Or: "logical_or",
+    ast.Lt: "less",
+    ast.LtE: "less_equal",
+    ast.Gt: "greater",
+    ast.GtE: "greater_equal",
+    ast.Eq: "equal",
+    ast.NotEq: "not_equal",
 }
-FUNCTIONS: dict[str, tuple[Callable[..., Any], int]] = {
-    **{name: (getattr(np, name), 1) for name in ("abs", "sqrt", "exp", "log", "sign", "tanh")},
-    "sin": (np.sin, 1),
-    "cos": (np.cos, 1),
-    "atan2": (np.arctan2, 2),
-    "min": (np.minimum, 2),
-    "max": (np.maximum, 2),
-    "clip": (np.clip, 3),
-    "where": (np.where, 3),
+FUNCTIONS: dict[str, tuple[str, int]] = {
+    **{name: (name, 1) for name in ("abs", "sqrt", "exp", "log", "sign", "tanh", "sin", "cos")},
+    "atan2": ("atan2", 2),
+    "min": ("minimum", 2),
+    "max": ("maximum", 2),
+    "clip": ("clip", 3),
+    "where": ("where", 3),
 }
+"""What each is called in NumPy and torch, and how many arguments it takes."""
+
+Functions = Mapping[str, Callable[..., Any]]
+
+
+def functions_of(library: ModuleType, as_float: Callable[[Any], Any]) -> Functions:
+    """NumPy's or torch's. `as_float` makes an array of floats from a number or from any array."""
+    names = [*OPERATORS.values(), *(name for name, _ in FUNCTIONS.values())]
+    return {name: getattr(library, name) for name in names} | {
+        "as_float": as_float,
+        "equal": operator.eq,  # torch.equal compares whole tensors.
+        "where": lambda test, yes, no: library.where(test != 0, yes, no),
+    }
+
+
+NUMPY = functions_of(np, lambda values: np.asarray(values, float))
 
 
 class Variable(NamedTuple):
@@ -51,25 +67,39 @@ class Variable(NamedTuple):
     """Which value of a list."""
 
 
-Lookup = Callable[[Variable, int], Array]
-Term = Callable[[Lookup], Any]
+Lookup = Callable[[Variable, int], Any]
+"""A variable's values this many rows later: 1 under `next`, and -1 under `prev`."""
+Term = Callable[[Lookup, Functions], Any]
 
 
 class Expression:
     def __init__(self, text: str, setting: str) -> None:
-        self.setting = setting
+        self.text, self.setting = text, setting
         self.variables: list[Variable] = []
-        self._shifts = {0}
+        self.reads: list[tuple[Variable, int]] = []
+        """Each variable and shift that it looks up."""
         self._quoted: dict[str, str] = {}
         if len(text) > LONGEST:
             raise self._refusal(f"it is longer than {LONGEST:,} characters")
         source = " ".join(re.sub(r"`([^`]+)`", self._stand_in, text).split())
         try:
-            self._term = self._compile(ast.parse(source, mode="eval").body, 0)
+            self._tree = ast.parse(source, mode="eval").body
+            self._term = self._compile(self._tree, 0)
         except (SyntaxError, ValueError, OverflowError) as error:
             raise self._refusal(f"it cannot be read ({getattr(error, 'msg', error)})") from None
         except (RecursionError, MemoryError):
             raise self._refusal("it is nested too deeply") from None
+
+    def value(self, lookup: Lookup, functions: Functions = NUMPY) -> Any:
+        """An array of floats, which has no dimensions if the expression names no column."""
+        return self._term(lookup, functions)
+
+    def terms(self) -> list["Expression"]:
+        """The parts that add up to it, each with its sign."""
+        return [Expression(self._written(node), self.setting) for node in _summands(self._tree)]
+
+    def _written(self, node: ast.expr) -> str:
+        return re.sub(r"_quoted_\d+", lambda m: f"`{self._quoted.get(m[0])}`", ast.unparse(node))
 
     def _stand_in(self, match: re.Match[str]) -> str:
         name = f"_quoted_{len(self._quoted)}"
@@ -84,15 +114,14 @@ class Expression:
         )
 
     def _compile(self, node: ast.expr, shift: int) -> Term:
-        def apply(function: Callable[..., Any], *nodes: ast.expr) -> Term:
+        def apply(function: str, *nodes: ast.expr) -> Term:
             return _applied(function, [self._compile(each, shift) for each in nodes])
 
         match node:
             case ast.Constant(value=int() | float() as value):
-                number = float(value)
-                return lambda _: number
+                return _constant(float(value))
             case ast.Name(id="pi"):
-                return lambda _: math.pi
+                return _constant(math.pi)
             case ast.Name() | ast.Attribute() | ast.Constant(value=str()):
                 return self._variable(Variable(self._name(node), None), shift)
             case ast.Subscript(value=column, slice=ast.Constant(value=int() as entry)):
@@ -102,26 +131,25 @@ class Expression:
             case ast.BinOp(op=op, left=left, right=right) if type(op) in OPERATORS:
                 return apply(OPERATORS[type(op)], left, right)
             case ast.BoolOp(op=op, values=values):
-                return apply(_folded(OPERATORS[type(op)]), *values)
+                return _folded(OPERATORS[type(op)], [self._compile(v, shift) for v in values])
             case ast.Compare(ops=ops) if all(type(op) in OPERATORS for op in ops):
                 sides = [self._compile(side, shift) for side in (node.left, *node.comparators)]
                 tests = [
                     _applied(OPERATORS[type(op)], sides[n : n + 2]) for n, op in enumerate(ops)
                 ]
-                return _applied(_folded(np.logical_and), tests)
+                return _folded("logical_and", tests)
             case ast.IfExp():
-                return apply(np.where, node.test, node.body, node.orelse)
+                return apply("where", node.test, node.body, node.orelse)
             case ast.Call(func=ast.Name(id=name), args=[inner], keywords=[]) if name in SHIFTS:
                 return self._compile(inner, shift + SHIFTS[name])
             case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]) if name in FUNCTIONS:
                 function, arity = FUNCTIONS[name]
                 if name in ("min", "max") and len(arguments) > 2:
-                    return apply(_folded(function), *arguments)
+                    return _folded(function, [self._compile(each, shift) for each in arguments])
                 if len(arguments) != arity:
                     raise self._refusal(f"{name} takes {arity} arguments, not {len(arguments)}")
                 return apply(function, *arguments)
-        shown = re.sub(r"_quoted_\d+", lambda m: f"`{self._quoted.get(m[0])}`", ast.unparse(node))
-        raise self._refusal(f"{shown!r} is not allowed")
+        raise self._refusal(f"{self._written(node)!r} is not allowed")
 
     def _name(self, node: ast.expr) -> str:
         match node:
@@ -136,14 +164,15 @@ class Expression:
     def _variable(self, variable: Variable, shift: int) -> Term:
         if variable not in self.variables:
             self.variables.append(variable)
-        self._shifts.add(shift)
-        return lambda lookup: lookup(variable, shift)
+        if (variable, shift) not in self.reads:
+            self.reads.append((variable, shift))
+        return lambda lookup, _: lookup(variable, shift)
 
     def evaluate(self, columns: Mapping[Variable, Array], last: Flags) -> tuple[Array, Flags]:
         """Each row's value, and whether its episode has the neighbouring rows that it needs."""
         episode: Array = np.cumsum(last) - last
         complete, spoilt = np.ones(len(last), bool), np.zeros(len(last), bool)
-        for shift in self._shifts:
+        for shift in {shift for _, shift in self.reads}:
             rows = np.arange(len(last)) + shift
             complete &= (rows >= 0) & (rows < len(last)) & (np.roll(episode, -shift) == episode)
 
@@ -154,16 +183,44 @@ class Expression:
             return values
 
         with np.errstate(all="ignore"):
-            values = self._term(lookup)
+            values = self.value(lookup)
         return np.where(spoilt, np.nan, values), complete
 
 
-def _applied(function: Callable[..., Any], terms: list[Term]) -> Term:
-    return lambda lookup: np.asarray(function(*(term(lookup) for term in terms)), float)
+def _constant(number: float) -> Term:
+    return lambda _, functions: functions["as_float"](number)
 
 
-def _folded(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *values: functools.reduce(function, values)
+def _applied(name: str, terms: list[Term]) -> Term:
+    return lambda lookup, functions: functions["as_float"](
+        functions[name](*(term(lookup, functions) for term in terms))
+    )
+
+
+def _folded(name: str, terms: list[Term]) -> Term:
+    return lambda lookup, functions: functions["as_float"](
+        functools.reduce(functions[name], (term(lookup, functions) for term in terms))
+    )
+
+
+def _summands(node: ast.expr) -> list[ast.expr]:
+    match node:
+        case ast.BinOp(op=ast.Add(), left=left, right=right):
+            return _summands(left) + _summands(right)
+        case ast.BinOp(op=ast.Sub(), left=left, right=right):
+            return _summands(left) + list(map(_negated, _summands(right)))
+        case ast.UnaryOp(op=ast.USub(), operand=operand):
+            return list(map(_negated, _summands(operand)))
+    return [node]
+
+
+def _negated(node: ast.expr) -> ast.expr:
+    match node:
+        case ast.UnaryOp(op=ast.USub(), operand=operand):
+            return operand
+        case ast.BinOp(op=ast.Mult() | ast.Div() as op, left=left, right=right):
+            return ast.BinOp(_negated(left), op, right)
+    return ast.UnaryOp(ast.USub(), node)
 
 
 def expressions_of(reward: str | None, terminal: str | None) -> dict[str, Expression]:

@@ -37,7 +37,7 @@ class Roles:
 
 def find_roles(paths: list[Path], mapped: ColumnSettings, computed_reward: bool) -> Roles:
     roles = Roles()
-    given: dict[str, list[str]] = mapped.model_dump(exclude_none=True)
+    given: dict[str, list[str]] = mapped.model_dump(exclude_none=True, exclude={"exogenous"})
     exact = {path for names in given.values() for name in names for path in named(name, paths)}
     for role, patterns in given.items():
         roles.columns[role] = _mapped(role, patterns, paths, exact, given)
