@@ -71,7 +71,7 @@ def promotions(case: str, episodes: int, trials: int) -> tuple[float, float]:
     """The percentage of trials that promote, without and with `gate.return_bounds`."""
     evaluator = Synthetic(CASES[case], episodes, np.random.default_rng(episodes))
     gates = (GateSettings(), GateSettings(return_bounds=BOUNDS))
-    evidence = (hold_trial(evaluator, CANDIDATES, CHAMPION) for _ in range(trials))
+    evidence = (hold_trial(evaluator, CANDIDATES, {"champion": CHAMPION}) for _ in range(trials))
     plain, cautious = np.mean(
         [[judge(each, gate).passed for gate in gates] for each in evidence], 0
     )

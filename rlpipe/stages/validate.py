@@ -131,7 +131,9 @@ def validate_against(trial: Trial, rival: Version | None) -> ValidationResult:
         _warn_of_blind_spots(run.settings, rival)
         source = digest_of([trial.purpose, sorted(set(trial.contents.values()))])
         evaluator = run.kind.evaluator(trial.dataset.path, source)
-        evidence = hold_trial(evaluator, candidates, champion, run.progress)
+        evidence = hold_trial(
+            evaluator, candidates, {CHAMPION: champion} if champion else {}, run.progress
+        )
         (workspace.out / _EVIDENCE).write_bytes(encode(evidence, indent=None))
         return summary_of(evidence).model_dump()
 

@@ -1,13 +1,15 @@
 """What validation measured: paired scores, whatever the kind of task and however they were got."""
 
-from typing import Literal
-
 from pydantic import BaseModel
 
 from rlpipe.store.documents import Document
+from rlpipe.validation.limits import Excursions
+from rlpipe.validation.plant import PlantView
 
 CHAMPION = "champion"
-Method = Literal["rollout", "fqe"]
+BASELINE = "baseline"
+Method = str
+"""`rollout` for episodes that were played, or else the estimator's name."""
 
 
 class Sample(BaseModel):
@@ -16,10 +18,24 @@ class Sample(BaseModel):
     values: list[float]
     info: dict[str, list[float]] = {}
     error: float = 0.0
-    """The standard error of the method itself, which more cases would not shrink."""
+    """The standard error of the method itself, which more cases would not shrink.
+
+    A lead's error is the root of the sum of both policies' squares. So a method that knows the
+    error of each policy's lead over the log gives that, and 0 for the log itself.
+    """
     diagnostics: dict[str, float] = {}
     doubts: list[str] = []
     """Why these scores cannot be trusted, each as a clause."""
+    advice: list[str] = []
+    """What would remove the doubts, such as what to log, each as a sentence."""
+    excursions: dict[str, Excursions] = {}
+    """For each reading that has limits."""
+    at_bounds: float | None = None
+    """The share of continuous actions that lay on a bound."""
+    lengths: list[int] = []
+    """The steps of each episode that was played."""
+    terminated: list[bool] = []
+    """Whether each of them came to a true end, and was not cut off."""
 
 
 Round = dict[str, Sample]
@@ -36,20 +52,33 @@ class Evidence(Document):
     scenarios: dict[str, Round] = {}
     logged: list[float] = []
     """What the log itself earned in the test's cases, where the method can tell."""
+    plant: PlantView | None = None
 
     @property
     def estimated(self) -> bool:
-        """Whether the scores are estimates of discounted values, and not observed returns."""
+        """Whether the scores are estimates, and not observed returns."""
         return self.method != "rollout"
 
     @property
     def doubts(self) -> list[str]:
         """Everything that speaks against the samples on which a verdict would rest."""
-        found = (
-            f"for the {name} policy, {doubt}"
+        doubted: dict[str, set[str]] = {}
+        for name, sample in self._finalists():
+            for doubt in sample.doubts:
+                doubted.setdefault(doubt, set()).add(name)
+        return [
+            doubt if len(names) > 1 else f"for the {min(names)} policy, {doubt}"
+            for doubt, names in doubted.items()
+        ]
+
+    @property
+    def advice(self) -> list[str]:
+        return list(dict.fromkeys(line for _, each in self._finalists() for line in each.advice))
+
+    def _finalists(self) -> list[tuple[str, Sample]]:
+        return [
+            (name, scores[name])
             for scores in (self.test, self.confirmation)
-            for name in (self.candidate, CHAMPION)
+            for name in (self.candidate, BASELINE, CHAMPION)
             if name in scores
-            for doubt in scores[name].doubts
-        )
-        return list(dict.fromkeys(found))
+        ]

@@ -3,12 +3,20 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Literal, Protocol
+from typing import Final, Literal, Protocol, runtime_checkable
 
 from rlpipe.progress import Progress, silent
 from rlpipe.validation.evidence import CHAMPION, Evidence, Method, Round, Sample
+from rlpipe.validation.own_controller import OwnController
+from rlpipe.validation.plant import PlantView
 
 Purpose = Literal["selection", "test", "confirmation"]
+LOG: Final = "log"
+Player = Path | OwnController | Literal["log"]
+"""A checkpoint, the user's own controller, or the controller that wrote the log.
+
+Only an estimator is asked to score the last, since no environment can play it.
+"""
 
 
 class Evaluator(Protocol):
@@ -23,45 +31,64 @@ class Evaluator(Protocol):
     def logged(self) -> list[float]: ...
 
     def score(
-        self, policy: Path, purpose: Purpose, scenario: str | None, progress: Progress
+        self, policy: Player, purpose: Purpose, scenario: str | None, progress: Progress
     ) -> Sample: ...
+
+
+@runtime_checkable
+class ShowsPlant(Protocol):
+    """An evaluator that can show how the finalists ran the plant in the test."""
+
+    def view(self, finalists: Mapping[str, Player]) -> PlantView: ...
 
 
 def hold_trial(
     evaluator: Evaluator,
     candidates: Mapping[str, Path],
-    champion: Path | None,
+    rivals: Mapping[str, Player],
     progress: Progress = silent,
+    *,
+    confirm: bool = False,
 ) -> Evidence:
-    """Choose a candidate on one set of cases, then measure it on others. A tie takes the first."""
-    rival = {} if champion is None else {CHAMPION: champion}
-    choosing = candidates if len(candidates) > 1 else {}
-    finals = len(evaluator.scenarios) + len(rival)
-    samples = len(choosing) + len(candidates) + len(rival) + finals * (1 + len(rival))
+    """Choose a candidate on one set of cases, then measure it on others. A tie takes the first.
+
+    A second test is held against a champion, and with `confirm` even where there is none.
+    """
+    confirm = confirm or CHAMPION in rivals
+    samples = samples_in(len(candidates), len(rivals), len(evaluator.scenarios), confirm)
     finished = 0
 
-    def play(policies: Mapping[str, Path], purpose: Purpose, scenario: str | None = None) -> Round:
+    def play(players: Mapping[str, Player], purpose: Purpose, scenario: str | None = None) -> Round:
         nonlocal finished
-        scores: dict[Path, Sample] = {}
-        for name, path in policies.items():
-            if path not in scores:
-                part = _part_of(progress, finished, samples, f"{scenario or purpose}: {name}")
-                scores[path] = evaluator.score(path, purpose, scenario, part)
+        scores: Round = {}
+        for name, player in players.items():
+            twin = next((other for other in scores if players[other] == player), None)
+            part = _part_of(progress, finished, samples, f"{scenario or purpose}: {name}")
+            scores[name] = (
+                scores[twin] if twin else evaluator.score(player, purpose, scenario, part)
+            )
             finished += 1
-        return {name: scores[path] for name, path in policies.items()}
+        return scores
 
-    selection = play(choosing, "selection")
+    selection = play(candidates if len(candidates) > 1 else {}, "selection")
     chosen = max(candidates, key=lambda name: fmean(selection[name].values) if selection else 0)
-    finalists = {chosen: candidates[chosen], **rival}
+    finalists = {chosen: candidates[chosen], **rivals}
     return Evidence(
         method=evaluator.method,
         candidate=chosen,
         selection=selection,
-        test=play({**candidates, **rival}, "test"),
-        confirmation=play(finalists, "confirmation") if rival else {},
+        test=play({**candidates, **rivals}, "test"),
+        confirmation=play(finalists, "confirmation") if confirm else {},
         scenarios={name: play(finalists, "test", name) for name in evaluator.scenarios},
         logged=evaluator.logged(),
+        plant=evaluator.view(finalists) if isinstance(evaluator, ShowsPlant) else None,
     )
+
+
+def samples_in(candidates: int, rivals: int, scenarios: int, confirm: bool) -> int:
+    """How many times a trial scores a policy."""
+    selection = candidates if candidates > 1 else 0
+    return selection + candidates + rivals + (scenarios + confirm) * (1 + rivals)
 
 
 def _part_of(progress: Progress, index: int, parts: int, label: str) -> Progress:

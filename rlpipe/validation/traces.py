@@ -1,0 +1,140 @@
+"""From the steps that policies played on the same stretches to a table and trends."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlpipe.config.limits import LimitSettings
+from rlpipe.spaces import Spaces
+from rlpipe.validation.evidence import BASELINE
+from rlpipe.validation.limits import action_names, excursions, limited_readings, reading_names
+from rlpipe.validation.plant import Figure, Stretch, Trend
+
+Array = NDArray[Any]
+_MOST_TAGS = 6
+
+
+@dataclass(frozen=True)
+class Traces:
+    """One policy's steps. Each array starts `(stretches, steps)`, with NaN after an early end."""
+
+    readings: Array
+    """`(stretches, steps, observed values)`: what followed each action."""
+    actions: Array
+    """`(stretches, steps, action columns)`."""
+    rewards: Array
+    terms: Mapping[str, Array] = field(default_factory=dict)
+    """Each term of the reward formula with its sign, by its text."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    spaces: Spaces
+    traces: Mapping[str, Traces]
+    """By the policy's name, the candidate first."""
+    limits: Mapping[str, LimitSettings]
+    setpoints: Mapping[int, int | float] = field(default_factory=dict)
+    """For a reading's column, its setpoint: a column if an int, and a constant if a float."""
+
+    def figures(self) -> list[Figure]:
+        return [*self._rewards(), *self._errors(), *self._travel(), *self._excursions()]
+
+    def stretches(self) -> list[Stretch]:
+        """Where the candidate's lead over the baseline is the median, and where it is least."""
+        returns = {name: np.nansum(each.rewards, axis=1) for name, each in self.traces.items()}
+        order = np.argsort(next(iter(returns.values())) - returns.get(BASELINE, 0), kind="stable")
+        chosen: dict[int, Literal["typical", "worst"]] = {order[len(order) // 2]: "typical"}
+        chosen.setdefault(order[0], "worst")
+        return [
+            Stretch(
+                which=which,
+                returns={name: values[stretch] for name, values in returns.items()},
+                trends=self._trends(stretch),
+            )
+            for stretch, which in chosen.items()
+        ]
+
+    def _mean(
+        self, label: str, better: Literal["higher", "lower"], of: Callable[..., Array], *key: Any
+    ) -> Figure:
+        values = {name: np.nanmean(of(each, *key)) for name, each in self.traces.items()}
+        return Figure(label=label, values=values, better=better)
+
+    def _rewards(self) -> Iterator[Figure]:
+        yield self._mean("reward per step", "higher", lambda each: each.rewards)
+        terms = next(iter(self.traces.values())).terms
+        for text in terms if len(terms) > 1 else ():
+            yield self._mean(f"of which {text}", "higher", lambda each, at: each.terms[at], text)
+
+    def _errors(self) -> Iterator[Figure]:
+        def error(each: Traces, column: int) -> Array:
+            return np.asarray(abs(each.readings[..., column] - self._setpoint(each, column)))
+
+        for column in self.setpoints:
+            label = f"mean error of {reading_names(self.spaces)[column]}"
+            yield self._mean(label, "lower", error, column)
+
+    def _travel(self) -> Iterator[Figure]:
+        continuous = self.spaces.action.kind == "continuous"
+
+        def moves(each: Traces, column: int) -> Array:
+            sizes = np.abs(np.diff(each.actions[..., column], axis=1))
+            return np.asarray(sizes if continuous else np.sign(sizes))
+
+        for column, tag in enumerate(action_names(self.spaces)):
+            label = f"{'travel' if continuous else 'changes'} of {tag} per step"
+            yield self._mean(label, "lower", moves, column)
+
+    def _excursions(self) -> Iterator[Figure]:
+        found = {
+            name: excursions(self.spaces, self.limits, each.readings)
+            for name, each in self.traces.items()
+        }
+        for tag in limited_readings(self.spaces, self.limits):
+            shares = {name: each[tag].share for name, each in found.items()}
+            label = f"time with {tag} outside its limits"
+            yield Figure(label=label, values=shares, better="lower", is_share=True)
+            for extreme, limit in (
+                ("lowest", self.limits[tag].min),
+                ("highest", self.limits[tag].max),
+            ):
+                if limit is not None:
+                    values = {name: getattr(each[tag], extreme) for name, each in found.items()}
+                    yield Figure(label=f"{extreme} {tag}", values=values, better=None)
+
+    def _setpoint(self, each: Traces, column: int) -> Array:
+        setpoint = self.setpoints[column]
+        if isinstance(setpoint, float):
+            return np.full(each.rewards.shape, setpoint)
+        return each.readings[..., setpoint]
+
+    def _trends(self, stretch: int) -> list[Trend]:
+        """The readings with a setpoint or limits, or else the first few, and then the actions."""
+        first, readings = next(iter(self.traces.values())), reading_names(self.spaces)
+        watched = [*self.setpoints, *limited_readings(self.spaces, self.limits).values()]
+        trends = []
+        for column in list(dict.fromkeys(watched) or range(len(readings)))[:_MOST_TAGS]:
+            trend = self._trend(readings[column], "readings", stretch, column)
+            if column in self.setpoints:
+                trend.setpoint = _short(self._setpoint(first, column)[stretch])
+            trends.append(trend)
+        actions = enumerate(action_names(self.spaces)[:_MOST_TAGS])
+        return trends + [self._trend(tag, "actions", stretch, column) for column, tag in actions]
+
+    def _trend(self, tag: str, role: str, stretch: int, column: int) -> Trend:
+        limit = self.limits.get(tag, LimitSettings())
+        return Trend(
+            tag=tag,
+            lines={
+                name: _short(getattr(each, role)[stretch, :, column])
+                for name, each in self.traces.items()
+            },
+            limits=[edge for edge in (limit.min, limit.max) if edge is not None],
+        )
+
+
+def _short(values: Array) -> list[float]:
+    return [float(f"{value:.6g}") for value in values[np.isfinite(values)]]
