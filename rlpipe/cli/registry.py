@@ -1,7 +1,7 @@
 """The commands on a pipeline's versions: `policies`, `rollback`, `hold`, `release`, `export`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from cyclopts import Parameter
 
@@ -21,7 +21,7 @@ _WHEN = "%Y-%m-%d %H:%M"
 
 def policies(pipeline: Pipeline, *, overrides: Overrides = (), json: Json = False) -> Reply:
     registry = _open(pipeline, overrides)
-    ledger = registry.read()
+    ledger = registry.repair()
     data = {
         "champion": ledger.champion,
         "on_hold": ledger.hold is not None,
@@ -52,6 +52,8 @@ def policies(pipeline: Pipeline, *, overrides: Overrides = (), json: Json = Fals
     lines = [f"{entry.at:{_WHEN}}  {entry.reason}" for entry in shown]
     if earlier := len(ledger.history) - len(shown):
         lines.insert(0, f"({earlier} earlier entries are in --json.)")
+    if ledger.versions and ledger.champion is None:
+        lines += ["", "There is no champion: the baseline is in charge."]
     if ledger.hold:
         lines += ["", "Promotions are on hold until `rlpipe release`."]
     return reply(json, data, versions if ledger.versions else "No version yet.", "", *lines)
@@ -61,8 +63,12 @@ def rollback(
     pipeline: Pipeline,
     *,
     to: Annotated[
-        int | None,
-        Parameter(help="The version to restore. Default: the one the champion replaced."),
+        int | Literal["baseline"] | None,
+        Parameter(
+            help="The version to restore, or `baseline` for no champion. Default: the one the "
+            "champion replaced.",
+            show_choices=False,
+        ),
     ] = None,
     reason: Reason = "",
     overrides: Overrides = (),
@@ -70,8 +76,8 @@ def rollback(
 ) -> Reply:
     registry = _open(pipeline, overrides)
     entry = registry.rollback(to, reason)
-    restored = registry.version(entry.champion)
-    data = {"version": restored.number, "policy": restored.policy, "reason": entry.reason}
+    policy = None if entry.champion is None else registry.version(entry.champion).policy
+    data = {"version": entry.champion, "policy": policy, "reason": entry.reason}
     return reply(json, data, entry.reason)
 
 
@@ -95,21 +101,33 @@ def export(
         Parameter(help="Default: policy.onnx, or for a language model the folder `policy`."),
     ] = None,
     version: Annotated[int | None, Parameter(help="Default: the champion.")] = None,
+    source: Annotated[
+        str | None,
+        Parameter(name="--from", help="A candidate's checkpoint, which is not promoted by this."),
+    ] = None,
     overrides: Overrides = (),
     json: Json = False,
 ) -> Reply:
     run = open_run(pipeline, overrides)
 
+    from rlpipe.pipeline import named_policy
     from rlpipe.stages.promote import registry_of
 
-    chosen = registry_of(run).version(version)
+    if source is None:
+        chosen = registry_of(run).version(version)
+        policy, version, what = chosen.policy, chosen.number, f"Version {chosen.number}"
+    elif version is None:
+        policy, what = named_policy(run, source).path, source
+    else:
+        raise InputError("Give either --from or --version.")
     out = (out or Path(run.kind.export_name)).expanduser().absolute()
+    if out.exists() and out.samefile(policy):
+        raise InputError(f"{out} is the checkpoint itself. Choose another --out.")
     try:
-        run.kind.export(chosen.policy, out)
+        run.kind.export(policy, out)
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
-    data = {"path": out, "version": chosen.number}
-    return reply(json, data, f"Version {chosen.number} is exported to {out}.")
+    return reply(json, {"path": out, "version": version}, f"{what} is exported to {out}.")
 
 
 def _open(pipeline: str, overrides: Overrides) -> "Registry":

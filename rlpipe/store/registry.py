@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
+from typing import Literal
 
 from rlpipe.errors import InputError, StoreError
 from rlpipe.store.documents import DamagedError, encode
@@ -101,6 +102,29 @@ class Registry:
             "file from a backup, or choose another version with `rlpipe rollback`."
         )
 
+    def repair(self) -> Ledger:
+        """Put right the champion's files and `champion.json`, or raise if that cannot be done."""
+        ledger, mended = self.read(), []
+        if ledger.reigning:
+            self.policy(ledger.reigning)
+        if not self._in_step(ledger):
+            ledger = self.change(lambda _: None)
+            mended.append(self._champion_key)
+        champion = ledger.reigning
+        # A bucket's object may be damaged while this machine's copy of it is whole.
+        for kind, checksum in champion.checksums.items() if champion else ():
+            assert champion is not None
+            key = self._key_of(champion, kind)
+            if sha256(self.store.read(key) or b"").hexdigest() != checksum:
+                self.store.write(key, self.store.local(key, checksum).read_bytes())
+                mended.append(key)
+        for key in mended:
+            logger.warning(
+                "%s did not agree with the registry, and is written again.",
+                self.store.describe(key),
+            )
+        return ledger
+
     def change(self, edit: Callable[[Ledger], None], checkpoint: Path | None = None) -> Ledger:
         """Apply `edit` to the latest ledger, and return the outcome.
 
@@ -126,33 +150,57 @@ class Registry:
                     self.store.write(key, content)
         return ledger
 
-    def rollback(self, to: int | None = None, why: str = "") -> Entry:
-        """Make version `to` the champion, or else the one that the champion replaced."""
+    def rollback(self, to: int | Literal["baseline"] | None = None, why: str = "") -> Entry:
+        """Make version `to` the champion, or none, or else the one that the champion replaced."""
         known = self.read()
-        left = self._existing(known, None)
-        if to is None and known.history[-1].event == "rollback" and not self._published(known):
-            to = left.number  # A crash cut that rollback off: finish it, and go no further back.
-        target = self._existing(known, to) if to is not None else self._predecessor(known, left)
-        reason = f"Version {target.number} is the champion again, in place of version {left.number}"
+        if isinstance(to, int):
+            return self._go_back(known, self._existing(known, to).number, why)
+        if to == "baseline":
+            return self._go_back(known, None, why)
+        if not self._cut_off(known) and _predecessor(known, self._existing(known, None)) is None:
+            raise InputError(
+                f"Version {known.champion} of {self.name!r} has no earlier version to go back to. "
+                "`rlpipe policies` lists the versions, and `--to` names one. `--to baseline` "
+                "leaves no champion."
+            )
+        return self.fall_back(why)
+
+    def fall_back(self, why: str = "") -> Entry:
+        """Go back to the version that the champion replaced, or else to having no champion."""
+        known = self.read()
+        if known.reigning is None or self._cut_off(known):
+            return self._go_back(known, known.champion, why)
+        return self._go_back(known, _predecessor(known, known.reigning), why)
+
+    def _cut_off(self, ledger: Ledger) -> bool:
+        """Whether a crash left a rollback half done. It is finished, and goes no further back."""
+        last = ledger.history[-1].event if ledger.history else None
+        return last == "rollback" and not self._published(ledger)
+
+    def _go_back(self, known: Ledger, target: int | None, why: str) -> Entry:
+        left = known.champion
+        state = f"Version {target} is the champion" if target else "The baseline is in charge"
+        reason = f"{state} again, in place of " + (f"version {left}" if left else "the baseline")
 
         def edit(ledger: Ledger) -> None:
-            if ledger.champion == target.number:
+            if ledger.champion == target:
                 return
-            if ledger.champion != left.number:
+            if ledger.champion != left:
                 raise StoreError(
-                    f"Version {ledger.champion} became the champion during the rollback, so "
-                    "nothing was changed. See `rlpipe policies`, and try again."
+                    "The champion changed during the rollback, so nothing was changed. See "
+                    "`rlpipe policies`, and try again."
                 )
-            ledger.version(left.number).rolled_back = target.number < left.number
-            ledger.version(target.number).rolled_back = False
-            entry = Entry(event="rollback", reason=_because(reason, why), champion=target.number)
+            if left:
+                ledger.version(left).rolled_back = (target or 0) < left
+            if target:
+                ledger.version(target).rolled_back = False
+            entry = Entry(event="rollback", reason=_because(reason, why), champion=target)
             ledger.history.append(entry)
 
-        last = self.change(edit).history[-1]
-        if last.event == "rollback":
-            return last
-        already = f"Version {target.number} is the champion already."
-        return Entry(event="rollback", reason=already, champion=target.number)
+        history = self.change(edit).history
+        if history and history[-1].event == "rollback":
+            return history[-1]
+        return Entry(event="rollback", reason=f"{state} already.", champion=target)
 
     def set_hold(self, held: bool, why: str = "") -> Entry:
         reason = _because("Promotions are on hold" if held else "Promotions are allowed", why)
@@ -165,26 +213,20 @@ class Registry:
         return self.change(edit).hold or entry
 
     def _existing(self, ledger: Ledger, number: int | None) -> Version:
-        if ledger.reigning is None:
+        if not ledger.versions:
             raise InputError(
                 f"{self.name!r} has no champion yet. `rlpipe run` makes one if a policy passes the "
                 "gate, and `rlpipe policies` shows the verdicts so far."
             )
-        if number is not None and not 1 <= number <= len(ledger.versions):
+        if number is None and (number := ledger.champion) is None:
+            raise InputError(
+                f"{self.name!r} has no champion since it was rolled back to the baseline. "
+                "`rlpipe policies` lists its versions."
+            )
+        if not 1 <= number <= len(ledger.versions):
             raise InputError(
                 f"{self.name!r} has no version {number}: its latest is {len(ledger.versions)}. "
                 "See `rlpipe policies`."
-            )
-        return ledger.reigning if number is None else ledger.version(number)
-
-    def _predecessor(self, ledger: Ledger, champion: Version) -> Version:
-        number = champion.replaces
-        while number is not None and ledger.version(number).rolled_back:
-            number = ledger.version(number).replaces
-        if number is None:
-            raise InputError(
-                f"Version {champion.number} of {self.name!r} has no earlier version to go back to. "
-                "`rlpipe policies` lists the versions, and `--to` names one."
             )
         return ledger.version(number)
 
@@ -233,13 +275,14 @@ class Registry:
     def _derived(self, ledger: Ledger) -> dict[str, bytes]:
         """The objects that follow from the ledger, in the order in which they are written."""
         objects = {self._copy_key: encode(ledger)} if ledger.history else {}
-        if champion := ledger.reigning:
+        if ledger.versions:  # With no champion it stays, so that a watcher can tell that from loss.
+            champion = ledger.reigning
             pointer = {
                 "format": CHAMPION_FORMAT,
                 "name": self.name,
-                "version": champion.number,
-                "files": champion.files,
-                "checksums": champion.checksums,
+                "version": ledger.champion,
+                "files": champion.files if champion else {},
+                "checksums": champion.checksums if champion else {},
             }
             objects[self._champion_key] = json.dumps(pointer, indent=2).encode() + b"\n"
         return objects
@@ -250,6 +293,13 @@ def needed_artifacts(store: Store) -> set[str]:
     copies = (Path(key).stem for key in store.keys(_COPIES))
     ledgers = [Registry(store, name).read() for name in sorted({*store.pipelines(), *copies})]
     return {each for ledger in ledgers for version in ledger.versions for each in version.lineage}
+
+
+def _predecessor(ledger: Ledger, champion: Version) -> int | None:
+    number = champion.replaces
+    while number is not None and ledger.version(number).rolled_back:
+        number = ledger.version(number).replaces
+    return number
 
 
 def _edited(ledger: Ledger, edit: Callable[[Ledger], None]) -> Ledger:

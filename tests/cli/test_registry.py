@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -58,3 +60,51 @@ def test_commands_before_any_promotion(tmp_path):
         assert outcome.status == 2
         assert "no champion yet" in outcome.err
     assert not (tmp_path / "runs").exists()
+
+
+def test_a_candidate_is_exported_without_being_promoted(tmp_path):
+    contest, out = Contest(tmp_path), tmp_path / "candidate.onnx"
+    checkpoint = contest.policy(2).path
+    answer = rlpipe("export", contest.file, "--from", checkpoint.parent, "--out", out, "--json")
+    assert answer.json == {"path": str(out), "version": None}
+    (actions,) = onnxruntime.InferenceSession(out).run(["action"], {"observation": OBSERVATIONS})
+    np.testing.assert_allclose(actions, np.tanh(2 * OBSERVATIONS), atol=1e-5)
+    assert contest.registry.read().history == []
+    for wrong, message in (
+        (("--from", checkpoint, "--version", 1), "either --from or --version"),
+        (("--from", checkpoint, "--out", checkpoint), "the checkpoint itself"),
+        (("--from", contest.file), "not an rlpipe checkpoint"),
+    ):
+        outcome = rlpipe("export", contest.file, *wrong)
+        assert outcome.status == 2
+        assert message in outcome.err
+
+
+def test_a_rollback_to_the_baseline_leaves_no_champion(contest):
+    answer = rlpipe("rollback", contest.file, "--to", "baseline", "--json").json
+    assert (answer["version"], answer["policy"]) == (None, None)
+    pointer = json.loads((contest.folder / "runs/follow/champion.json").read_text())
+    assert pointer == {"format": 1, "name": "follow", "version": None, "files": {}, "checksums": {}}
+    assert "the baseline is in charge" in rlpipe("policies", contest.file).out
+    out = contest.folder / "policy.onnx"
+    assert "rolled back to the baseline" in rlpipe("export", contest.file, "--out", out).err
+    assert rlpipe("export", contest.file, "--out", out, "--version", 2).status == 0
+    assert "version 2, which was rolled back" in contest.judge(4).reason
+    assert rlpipe("rollback", contest.file, "--to", 2, "--json").json["version"] == 2
+
+
+def test_policies_repairs_the_champion_or_fails(contest):
+    pointer, champion = contest.folder / "runs/follow/champion.json", contest.registry.champion()
+    whole = pointer.read_bytes(), champion.policy.read_bytes()
+    pointer.unlink()
+    champion.policy.write_bytes(whole[1][:-1] + bytes([whole[1][-1] ^ 1]))
+    outcome = rlpipe("policies", contest.file)
+    assert (pointer.read_bytes(), champion.policy.read_bytes()) == whole
+    assert "written again" in outcome.err
+    assert "restored from its origin" in outcome.err
+
+    for file in (champion.policy, contest.policy(4).path):
+        file.write_bytes(b"scratched")
+    outcome = rlpipe("policies", contest.file)
+    assert outcome.status == 1
+    assert "cannot be rebuilt" in outcome.err

@@ -49,6 +49,13 @@ def test_a_rollback_can_be_undone_by_naming_the_version(three):
     assert not any(version.rolled_back for version in ledger.versions)
 
 
+def test_falling_back_ends_at_the_baseline_and_a_new_champion_can_follow(three):
+    registry = three.registry
+    assert [registry.fall_back().champion for _ in range(4)] == [2, 1, None, None]
+    assert len(registry.read().history) == 6
+    assert three.judge(0.5).version == pointer(three)["version"] == 4
+
+
 @pytest.mark.parametrize("number", [0, -1, 4])
 def test_an_unknown_version_is_named(three, number):
     with pytest.raises(InputError, match=f"no version {number}: its latest is 3"):
@@ -132,6 +139,7 @@ def test_a_crash_before_any_rename_recovers_to_the_unbroken_registry(tmp_path, m
         lambda contest: contest.judge(1, "export.onnx=true"),
         lambda contest: contest.judge(4, "export.onnx=true"),
         lambda contest: contest.registry.rollback(),
+        lambda contest: contest.registry.rollback("baseline"),
     ]
     replace = os.replace
 
@@ -165,6 +173,10 @@ def test_a_bucket_keeps_the_same_registry(tmp_path, bucket):  # noqa: F811
     contest.registry.rollback()
     assert pointer(contest)["version"] == 1
     assert checksum(contest.registry.champion().policy) == contest.policy(1).content
-    contest.run().store.delete("follow/registry.json")
+    store, key = contest.run().store, "follow/" + pointer(contest)["files"]["policy"]
+    store.write(key, b"scratched")
+    contest.registry.repair()
+    assert store.read(key) == contest.policy(1).path.read_bytes()
+    store.delete("follow/registry.json")
     with pytest.raises(StoreError, match="is missing"):
         contest.judge(20)
