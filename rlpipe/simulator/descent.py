@@ -1,0 +1,25 @@
+"""Gradient descent for the simulator's small networks, which take seconds to fit."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+
+def descend(
+    parameters: Iterable[Tensor],
+    loss: Callable[[int], Tensor],
+    steps: int,
+    rate: float,
+    decay: float = 0.0,
+) -> Iterator[int]:
+    """AdamW on a cosine schedule. It yields each step's number once that step is taken."""
+    trained = [tensor.requires_grad_() for tensor in parameters]
+    optimizer = torch.optim.AdamW(trained, rate, (0.9, 0.99), weight_decay=decay, fused=True)
+    for step in range(steps):
+        optimizer.param_groups[0]["lr"] = rate * (1 + math.cos(math.pi * step / steps)) / 2
+        optimizer.zero_grad()
+        torch.autograd.backward(loss(step))
+        optimizer.step()
+        yield step

@@ -1,0 +1,94 @@
+"""The linear part of a model: ridge regression on lagged changes, from sums over blocks of rows."""
+
+import torch
+from torch import Tensor
+
+from rlpipe.simulator.ensemble import inputs_of
+from rlpipe.simulator.log import Log, spread_of, thinned
+
+BLOCKS = 30
+MOST_ROWS = 60_000
+_FOLDS = 5
+_PENALTIES = (1e-3, 0.1, 1.0, 10.0, 100.0)
+
+
+class Regression:
+    """Features are the present levels and the changes at each lag, each with unit spread."""
+
+    def __init__(self, log: Log, lags: int, rows: Tensor) -> None:
+        self.log, self.lags, self.rows = log, lags, thinned(rows, MOST_ROWS)
+        mean = log.frames.mean(0)
+        self.centre = torch.cat([mean.repeat(lags), mean[log.readings :]])
+        self.inputs = inputs_of(log.windows(self.rows, lags), log.actions[self.rows]) - self.centre
+        self.series = self._series()
+        changes = [each[1:] - each[:-1] for each in self.series]
+        self.lag = torch.cat(
+            [torch.zeros(len(changes))] + [torch.arange(len(c), 0, -1) for c in changes]
+        )
+        basis = torch.cat([each[-1:] for each in self.series] + changes).T
+        features = self.inputs @ basis
+        spread = spread_of(features)
+        self.basis = basis / spread
+        self.features = torch.cat([features / spread, torch.ones(len(features), 1)], 1)
+        self.lag = torch.cat([self.lag, torch.zeros(1)])
+        change = (log.next_frames[self.rows] - log.frames[self.rows])[:, log.predicted]
+        self.scale = spread_of(change)
+        self.targets = change / self.scale
+        self.block = torch.arange(len(change)) * BLOCKS // len(change)
+        self._grams = self._sums(self.features)
+
+    def _series(self) -> list[Tensor]:
+        """For each column that the model sees, what picks its values from the inputs."""
+        log, picks = self.log, torch.eye(len(self.centre))
+        series = []
+        for column in range(log.width):
+            slots = list(range(column, self.lags * log.width, log.width))
+            if column >= log.readings:
+                slots.append(self.lags * log.width + column - log.readings)
+            if column not in log.roles.setpoints and log.high[column] > log.low[column]:
+                series.append(picks[slots])
+        return series or [picks[:1]]
+
+    def _sums(self, values: Tensor) -> Tensor:
+        sizes = self.block.bincount(minlength=BLOCKS).tolist()
+        pairs = zip(self.features.split(sizes), values.split(sizes), strict=True)
+        return torch.stack([one.double().T @ other.double() for one, other in pairs])
+
+    def _prior(self, penalty: float) -> Tensor:
+        """Older changes are expected to matter less."""
+        return (penalty * (0.01 + self.lag / 4)).double()
+
+    def cross_validate(self, targets: Tensor, lags: int) -> tuple[Tensor, Tensor]:
+        """With so many lags, each target's least held-out squared error, and its penalty."""
+        used = self.lag <= lags - (lags == 1)
+        fold = torch.eye(_FOLDS).double()[:, torch.arange(BLOCKS) * _FOLDS // BLOCKS]
+        grams = torch.tensordot(fold, self._grams[:, used][:, :, used], 1)
+        sums = torch.tensordot(fold, self._sums(targets)[:, used], 1)
+        errors = []
+        for penalty in _PENALTIES:
+            others = grams.sum(0) - grams + self._prior(penalty)[used].diag()
+            weights = torch.linalg.solve(others, sums.sum(0) - sums)
+            errors.append((weights * (grams @ weights - 2 * sums)).sum((0, 1)))
+        least, which = torch.stack(errors).min(0)
+        mean = (least + targets.double().square().sum(0)) / len(targets)
+        return mean.clamp_min(1e-12), torch.tensor(_PENALTIES)[which]
+
+    def solve(self, counts: Tensor, targets: Tensor, draws: bool = False) -> Tensor:
+        """Weights for each member, which counts each block so many times. `targets` are its own.
+
+        With `draws`, the prior is centred on a random draw from itself. Members then differ
+        wherever the log leaves a weight open, which resampling alone would not show.
+        """
+        noise, penalties = self.cross_validate(targets.mean(0), self.lags)
+        weights = torch.zeros(len(counts), len(self.lag), len(noise))
+        for member, count in enumerate(counts.double()):
+            gram = torch.tensordot(count, self._grams, 1)
+            sums = (self.features.T @ (targets[member] * counts[member, self.block, None])).double()
+            for penalty in penalties.unique():
+                prior, own = self._prior(float(penalty)), penalties == penalty
+                drawn = (prior[:, None] * noise[own]).sqrt() * torch.randn(
+                    len(prior), int(own.sum())
+                )
+                solved = torch.linalg.solve(gram + prior.diag(), sums[:, own] + draws * drawn)
+                weights[member, :, own] = solved.float()
+        return weights

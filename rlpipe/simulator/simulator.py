@@ -1,0 +1,93 @@
+"""Playing a controller in an ensemble, against the setpoints, loads and noise of the log."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from rlpipe.policy.agent import Agent
+from rlpipe.simulator.clone import seen_by, steps_of
+from rlpipe.simulator.ensemble import Ensemble, inputs_of
+from rlpipe.simulator.log import Log
+from rlpipe.simulator.reward import PAST, Reward
+
+
+@dataclass(frozen=True)
+class Player:
+    act: Callable[[Tensor, int], Tensor]
+    """From windows and the step's number to actions, as a frame holds them."""
+    steps: int = 1
+    """Of the windows that it needs."""
+
+
+def player_of(agent: Agent, soft: bool = False) -> Player:
+    """With `soft`, a discrete choice is drawn, and carries the gradient of its probabilities."""
+
+    def act(window: Tensor, step: int) -> Tensor:
+        seen = seen_by(agent, window)
+        features = agent.scaler.observation(seen)
+        if soft and agent.discrete:
+            return torch.nn.functional.gumbel_softmax(agent.policy.scores(features), hard=True)
+        scaled: Tensor = agent.policy.act(features)
+        return scaled if agent.discrete else agent.scaler.raw_action(scaled, seen)
+
+    return Player(act, steps_of(agent))
+
+
+@dataclass(frozen=True)
+class Simulator:
+    ensemble: Ensemble
+    reward: Reward
+    log: Log
+
+    @cached_property
+    def residuals(self) -> Tensor:
+        return self.ensemble.residuals(self.log)
+
+    @cached_property
+    def _walls(self) -> tuple[Tensor, Tensor]:
+        """Far outside the log, but near enough that an unstable play stays finite."""
+        low, high = self.log.low[: self.log.readings], self.log.high[: self.log.readings]
+        return low - 2 * (high - low), high + 2 * (high - low)
+
+    def with_ensemble(self, ensemble: Ensemble) -> "Simulator":
+        return replace(self, ensemble=ensemble)
+
+    def step(self, window: Tensor, action: Tensor, added: Tensor) -> Tensor:
+        """The next frame. Rows come by member, and `added` is `(members, rows, readings)`."""
+        lags = self.ensemble.lags
+        inputs = inputs_of(window if window.shape[1] == lags else window[:, -lags:], action)
+        readings = self.ensemble(inputs.view(len(added), -1, inputs.shape[1])) + added
+        return torch.cat([readings.clamp(*self._walls).flatten(0, 1), action], 1)
+
+    def play(self, player: Player, starts: Tensor, steps: int, noisy: bool = True) -> Tensor:
+        """Frames `(members, plays, PAST + steps, width)`, from each member's own `starts`.
+
+        A member's residuals are added as they came, so the logged actions would give the log back.
+        Without `noisy`, only the replayed readings come from the log.
+        """
+        log, rows = self.log, self.log.following(starts, steps)
+        if noisy:
+            added = self.residuals[torch.arange(len(starts))[:, None, None], rows]
+        else:
+            added = log.next_frames[rows][..., : log.readings]
+            added[..., log.predicted] = 0
+        window = log.windows(starts.flatten(), max(self.ensemble.lags, player.steps))
+        frames = list(log.windows(starts.flatten(), PAST).unbind(1))
+        for step, each in enumerate(added.unbind(2)):
+            frames.append(self.step(window, player.act(window, step), each))
+            window = torch.cat([window[:, 1:], frames[-1][:, None]], 1)
+        return torch.stack(frames, 1).unflatten(0, starts.shape)
+
+    def within_log(self, starts: Tensor, steps: int) -> Tensor:
+        """Which steps of each play count. A gap ends a play, and a true end in the log does not."""
+        left = self.log.left[starts]
+        fell = self.log.terminated[starts + left - 1] > 0
+        return (torch.arange(steps) < left[..., None]) | fell[..., None]
+
+    def outside(self, frames: Tensor) -> Tensor:
+        """How far each value lies outside the logged range, as a share of that range."""
+        low, high = self.log.low, self.log.high
+        return (frames - frames.clamp(low, high)).abs() / torch.where(high > low, high - low, 1.0)
