@@ -1,7 +1,97 @@
 """The `service` section."""
 
-from rlpipe.config.base import Settings
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from rlpipe.config.base import Count, NonNegative, PositiveCount, Settings, defaults, is_url
+from rlpipe.config.data import Duration, Names
+
+
+def _endpoint(url: str) -> str:
+    if not url.startswith("opc.tcp://"):
+        raise ValueError("should start with opc.tcp://")
+    if "@" in url:
+        raise ValueError(
+            "must hold no user or password. Set RLPIPE_OPCUA_USER and RLPIPE_OPCUA_PASSWORD"
+        )
+    return url
+
+
+def _local(folder: str) -> str:
+    if is_url(folder):
+        raise ValueError("should be a folder on the machine that serves")
+    return folder
+
+
+class SecuritySettings(Settings):
+    """Certificates are DER or PEM files. RLPIPE_OPCUA_KEY_PASSWORD opens an encrypted key."""
+
+    certificate: str
+    """This client's, which the server must trust."""
+    private_key: str
+    server_certificate: str
+    """Only a server that holds its key is talked to."""
+    policy: Literal["Basic256Sha256", "Aes128Sha256RsaOaep", "Aes256Sha256RsaPss"] = (
+        "Basic256Sha256"
+    )
+    mode: Literal["SignAndEncrypt", "Sign"] = "SignAndEncrypt"
+
+
+class OpcUaSettings(Settings):
+    """The server of `rlpipe connect`. A node is written as `ns=2;s=TT101` or `nsu=URI;i=7`."""
+
+    url: Annotated[str, AfterValidator(_endpoint)]
+    nodes: Annotated[dict[str, str], Field(min_length=1)]
+    """The node of each reading and action, by its name in the log. Further tags are only logged."""
+    write: dict[str, str] = Field(default={})
+    """The node that an action is written to, if not the one that it is read from."""
+    enable: str | None = None
+    """The plant's own switch. `--write` writes only while it is true."""
+    heartbeat: str | None = None
+    """A counter that `--write` advances while the champion has control."""
+    stale_after: Duration | None = None
+    """A reading with an older timestamp is stale. By default five periods."""
+    steady: Names = Field(default=[])
+    """Readings that may go unchanged for ever, besides `data.hold` and `exogenous` columns."""
+    clock: str | None = None
+    """A node with the plant's own time, which then sets the pace, as a fast simulator needs."""
+    security: SecuritySettings | None = None
+
+
+class RecordSettings(Settings):
+    """How `retrain` judges the champion by the service's log."""
+
+    min_steps: Annotated[Count, Field(ge=20)] = 200
+    """Fewer steps in control give no verdict."""
+    window: PositiveCount = 10_000
+    """The verdict rests on this many of the latest steps."""
+    shortfall: NonNegative = 0.1
+    """How far the real improvement may lie below validation's interval: 0.1 is ten points."""
+    rollback: bool = False
+    """Roll back a champion that is shown to be worse than the baseline."""
+
+    @model_validator(mode="after")
+    def _room(self) -> Self:
+        if self.window < self.min_steps:
+            raise ValueError("`window` must be at least `min_steps`")
+        return self
 
 
 class ServiceSettings(Settings):
     """How `rlpipe host` and `rlpipe connect` put the champion into service."""
+
+    log: Annotated[str, AfterValidator(_local)] | None = "service/{name}"
+    """The folder in which every step is logged, with the pipeline's name. `null` logs nothing."""
+    new_file_after: Duration = 3600
+    """How long one log file is written. Ingest reads a file once it is finished."""
+    period: Duration | None = None
+    """The time between two steps. By default that of the log which the policy learned from."""
+    poll: Duration = 1
+    """How often the store is asked for a new champion."""
+    max_units: PositiveCount = 10_000
+    """How many units `host` keeps a history for."""
+    forget_after: Duration | None = None
+    """A silent unit then starts afresh. By default five periods, and at least a minute."""
+    opcua: OpcUaSettings | None = None
+    record: RecordSettings = defaults()

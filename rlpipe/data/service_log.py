@@ -1,0 +1,50 @@
+"""The layout of the service's log, which the service writes and ingest reads."""
+
+import fcntl
+from dataclasses import dataclass
+from pathlib import Path
+
+SUFFIX = ".service.csv"
+TIME, UNIT, EPISODE, STEP = "service.time", "service.unit", "service.episode", "service.step"
+MODE, VERSION, POLICY = "service.mode", "service.version", "service.policy"
+STATUS, REASON = "service.status", "service.reason"
+REWARD, TERMINATED = "service.last_reward", "service.terminated"
+ABOUT = (TIME, UNIT, EPISODE, STEP, MODE, VERSION, POLICY, STATUS, REASON, REWARD, TERMINATED)
+PROPOSED, POSITION = "proposed.", "position."
+
+CONTROL, SHADOW, HANDED_BACK = "control", "shadow", "handed back"
+"""Who acted: the policy, the plant's own controller, or that one in place of the policy."""
+
+
+@dataclass(frozen=True)
+class Tags:
+    readings: tuple[str, ...]
+    actions: tuple[str, ...]
+    """Their columns hold what was applied."""
+    others: tuple[str, ...] = ()
+    """Logged, but not seen by the policy."""
+
+    @property
+    def header(self) -> list[str]:
+        twins = [prefix + name for prefix in (PROPOSED, POSITION) for name in self.actions]
+        return [*ABOUT, *self.readings, *self.actions, *twins, *self.others]
+
+    @classmethod
+    def of(cls, header: list[str]) -> "Tags":
+        tags = header[len(ABOUT) :]
+        first = next(n for n, name in enumerate(tags) if name.startswith(PROPOSED))
+        size = sum(name.startswith(PROPOSED) for name in tags)
+        parts = tags[: first - size], tags[first - size : first], tags[first + 2 * size :]
+        return cls(*map(tuple, parts))
+
+
+def being_written(path: Path) -> bool:
+    """Whether it is the log of a running service, which holds a lock on it."""
+    if not path.name.endswith(SUFFIX):
+        return False
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
