@@ -185,3 +185,17 @@ def entry_labels(spec: ObservationSpec) -> tuple[str, ...]:
         return [f"{part.label}[{n}]" for n in range(part.size)] if part.size > 1 else [part.label]
 
     return tuple(label for part in spec.parts for label in entries(part))
+
+
+def reading_names(spec: ObservationSpec) -> tuple[str, ...]:
+    """The log's names, or else ones such as `observation[0]`."""
+    return spec.names or tuple(
+        part.label if part.shape == () else f"{part.label}[{index}]"
+        for part in spec.parts
+        for index in range(part.size)
+    )
+
+
+def action_names(logged: tuple[str, ...] | None, columns: int) -> tuple[str, ...]:
+    """The log's names, or else ones such as `action[0]`."""
+    return logged or tuple(f"action[{index}]" for index in range(columns))

@@ -1,6 +1,6 @@
 """Playing whole episodes, with one policy call for all the copies that are under way."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -11,10 +11,17 @@ from rlpipe.config.env import EnvSettings
 from rlpipe.envs.pool import EnvPool
 from rlpipe.envs.worker import Step
 from rlpipe.errors import InputError
-from rlpipe.spaces import Spaces
+from rlpipe.spaces import Floats, Spaces
 
 LONGEST_EPISODE = 100_000
 """Where an episode with no `env.max_episode_steps` is taken to be endless."""
+
+
+OnStep = Callable[[int, int, Floats, Any, Step], None]
+"""Called with the seed's index, the step's number, the observation, the action and what came of it.
+
+An episode whose environment was restarted begins again at step 0.
+"""
 
 
 class Acts(Protocol):
@@ -22,6 +29,34 @@ class Acts(Protocol):
     def spaces(self) -> Spaces: ...
 
     def __call__(self, observation: Any, mask: Any = None) -> Any: ...
+
+
+class Actors:
+    """One policy in several episodes at once. If it has a history, each episode has its own."""
+
+    def __init__(self, policy: Acts) -> None:
+        self._policy: Any = policy
+        self._states: dict[int, Floats] = {}
+
+    def begin(self, worker: int) -> None:
+        if getattr(self._policy, "history", None):
+            self._states[worker] = self._policy.blank_state(1)[0]
+
+    def __call__(self, steps: Mapping[int, Step], position: Floats | None = None) -> Any:
+        """An action for each worker. `position` has the last ones, where others were applied."""
+        spaces, observations = (
+            self._policy.spaces,
+            np.stack([s.observation for s in steps.values()]),
+        )
+        masks = []
+        if spaces.action.kind == "discrete" and any(s.mask is not None for s in steps.values()):
+            masks = [np.stack([spaces.allowed(s.observation, s.mask) for s in steps.values()])]
+        if not self._states:
+            return self._policy(observations, *masks)
+        before = np.stack([self._states[worker] for worker in steps])
+        actions, after, _ = self._policy.step(observations, before, position, *masks)
+        self._states |= zip(steps, after, strict=True)
+        return actions
 
 
 @dataclass
@@ -50,10 +85,11 @@ def play(
     *,
     info_keys: Sequence[str] = (),
     on_episode: Callable[[Played], None] | None = None,
+    on_step: OnStep | None = None,
 ) -> list[Played]:
     """One episode from each reset seed, in the order of the seeds."""
     with closing(EnvPool(env, policy.spaces.observation, info_keys)) as pool:
-        return play_in(pool, policy, seeds, on_episode)
+        return play_in(pool, policy, seeds, on_episode, on_step)
 
 
 def play_in(
@@ -61,43 +97,43 @@ def play_in(
     policy: Acts,
     seeds: Sequence[int],
     on_episode: Callable[[Played], None] | None = None,
+    on_step: OnStep | None = None,
 ) -> list[Played]:
-    settings = pool.settings
+    settings, act = pool.settings, Actors(policy)
     results = [Played() for _ in seeds]
     waiting = list(reversed(range(len(seeds))))
     idle = list(reversed(range(1 if settings.real else settings.eval_copies)))
-    playing: dict[int, int] = {}
+    running: dict[int, int] = {}
     latest: dict[int, Step] = {}
-    while waiting or playing:
+    while waiting or running:
         if idle and waiting:
             begun = {idle.pop(): waiting.pop() for _ in range(min(len(idle), len(waiting)))}
-            latest |= pool.reset({copy: seeds[index] for copy, index in begun.items()})
-            playing |= begun
-        actions = _act(policy, [latest[copy] for copy in playing])
-        steps = pool.step(dict(zip(playing, actions, strict=True)))
-        for copy, index in list(playing.items()):
-            step, played = steps.get(copy), results[index]
+            latest |= pool.reset({worker: seeds[index] for worker, index in begun.items()})
+            running |= begun
+            for worker in begun:
+                act.begin(worker)
+        actions = dict(
+            zip(running, act({worker: latest[worker] for worker in running}), strict=True)
+        )
+        steps = pool.step(actions)
+        for worker, index in list(running.items()):
+            step, played = steps.get(worker), results[index]
             if step is None:
                 results[index] = Played()
                 waiting.append(index)
             else:
+                if on_step:
+                    on_step(index, played.length, latest[worker].observation, actions[worker], step)
                 played.add(step)
-                latest[copy] = step
+                latest[worker] = step
                 if not step.done:
                     _refuse_endless(played, settings)
                     continue
                 if on_episode:
                     on_episode(played)
-            del playing[copy]
-            idle.append(copy)
+            del running[worker]
+            idle.append(worker)
     return results
-
-
-def _act(policy: Acts, steps: list[Step]) -> Any:
-    spaces, observations = policy.spaces, np.stack([step.observation for step in steps])
-    if spaces.action.kind != "discrete" or all(step.mask is None for step in steps):
-        return policy(observations)
-    return policy(observations, np.stack([spaces.allowed(s.observation, s.mask) for s in steps]))
 
 
 def _refuse_endless(played: Played, settings: EnvSettings) -> None:

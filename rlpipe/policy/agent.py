@@ -13,6 +13,7 @@ from torch import nn
 from rlpipe.errors import InputError
 from rlpipe.policy.bodies import Factory
 from rlpipe.policy.discrete import DiscreteActor, DiscreteCritics, DiscreteValue
+from rlpipe.policy.feedback import FeedbackActor
 from rlpipe.policy.header import METADATA_KEY, Header, Label, checkpoint_file, read_header
 from rlpipe.policy.networks import Actor, Critics, Value
 from rlpipe.policy.scaler import Scaler
@@ -51,7 +52,7 @@ class Agent(nn.Module):
 
     def _build(self, factory: Factory | None) -> None:
         header, network = self.header, self.header.network
-        observations, actions = header.spaces.observation.size, header.spaces.action.size
+        observations, actions = header.inputs, header.spaces.action.size
         self.scaler = Scaler(header)
         if self.discrete:
             self.actor = DiscreteActor(observations, actions, network, factory)
@@ -59,7 +60,11 @@ class Agent(nn.Module):
             self.target_critics = frozen_copy(self.critics)
             self.value = DiscreteValue(observations, actions, network, factory)
         else:
-            self.actor = Actor(observations, actions, network, factory)
+            if (history := header.history) and history.feedback:
+                sizes = {"levels": history.levels, "errors": len(history.pairs)}
+                self.actor = FeedbackActor(observations, actions, network, factory, **sizes)
+            else:
+                self.actor = Actor(observations, actions, network, factory)
             self.critics = Critics(observations, actions, network, factory)
             self.target_critics = frozen_copy(self.critics)
             self.value = Value(observations, network, factory)

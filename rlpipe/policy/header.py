@@ -3,17 +3,20 @@
 import json
 import math
 from pathlib import Path
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, field_serializer, model_validator
 from safetensors import SafetensorError, safe_open
 
+from rlpipe.config.base import added
 from rlpipe.config.network import NetworkSettings
 from rlpipe.config.pipeline import KindName
 from rlpipe.errors import InputError
+from rlpipe.policy.history import History, Limits
 from rlpipe.spaces import Spaces
 
-FORMAT = 1
+FORMAT = 2
+"""A checkpoint with no history and no limits is written in format 1."""
 POLICY_FILE = "policy.safetensors"
 METADATA_KEY = "rlpipe"
 
@@ -24,6 +27,8 @@ class Scaling(BaseModel):
     observation_mean: list[float]
     observation_std: list[float]
     reward_scale: float
+    action_range: tuple[tuple[float, ...], tuple[float, ...]] | None = added(None)
+    """What [-1, 1] stands for, if not the bounds. Later limits clamp it, and do not shift it."""
 
     @classmethod
     def fit(
@@ -49,7 +54,7 @@ class Label(BaseModel):
 
     of_kind: ClassVar[KindName | None] = None
 
-    format: int = FORMAT
+    format: int = 1
     kind: KindName = "control"
     algorithm: str
     steps: int = 0
@@ -69,11 +74,41 @@ class Header(Label):
     """Whether the policy is the critics' best choice, and not the actor's."""
     masked: bool = False
     """Whether training had action masks beside the observations."""
+    history: History | None = added(None)
+    limits: Limits | None = added(None)
+
+    @field_serializer("format")
+    def _oldest_format(self, _: Any) -> int:
+        """An older reader would act without these, so it must refuse the file."""
+        return 2 if self.history or self.limits or self.scaling.action_range else 1
+
+    @model_validator(mode="after")
+    def _fits_the_spaces(self) -> Self:
+        history, limits = self.history, self.limits
+        readings, action = self.spaces.observation.size, self.spaces.action
+        if history and (history.readings, len(history.rest)) != (readings, action.size):
+            raise ValueError("its history does not fit its spaces")
+        if limits and (
+            {len(each) for each in (limits.low, limits.high, limits.max_move)} != {len(action.low)}
+            or not all(0 <= each.entry < readings for each in limits.readings)
+            or (any(limits.max_move) and not (history and history.moves))
+        ):
+            raise ValueError("its limits do not fit its spaces")
+        return self
+
+    @property
+    def action_range(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        bounded = self.limits or self.spaces.action
+        return bounded.low, bounded.high
+
+    @property
+    def max_move(self) -> tuple[float | None, ...]:
+        return self.limits.max_move if self.limits else (None,) * len(self.spaces.action.low)
 
     @property
     def inputs(self) -> int:
         """How many observed values a network takes."""
-        return self.spaces.observation.size
+        return self.history.size if self.history else self.spaces.observation.size
 
 
 Described = TypeVar("Described", bound=Label)

@@ -1,51 +1,114 @@
 """A trained policy as a plain function of observations."""
 
+import logging
+from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from numpy.typing import NDArray
+from torch import Tensor
 
-from rlpipe.errors import InputError
-from rlpipe.policy.agent import Acting, Agent, load_agent
+from rlpipe.errors import DivergenceError, InputError
+from rlpipe.policy.agent import Agent, load_agent
 from rlpipe.policy.bodies import Factory
+from rlpipe.policy.controller import Controller
+from rlpipe.policy.graphs import RawUnits, Stateful, Stateless
 from rlpipe.policy.scaler import Scaler
-from rlpipe.spaces import Spaces
+from rlpipe.policy.signature import Signature
+from rlpipe.spaces import Floats, Spaces
 
-
-class RawUnits(nn.Module):
-    """An actor with its scaling: flat raw observations in, actions as a table holds them out."""
-
-    def __init__(self, actor: Acting, scaler: Scaler) -> None:
-        super().__init__()
-        self.actor = actor
-        self.scaler = scaler
-
-    def forward(self, observation: Tensor, mask: Tensor | None = None) -> Tensor:
-        return self.scaler.raw_action(self.actor.act(self.scaler.observation(observation, mask)))
+logger = logging.getLogger(__name__)
 
 
 class Policy:
     """Call it with one raw observation or a batch. It gives the environment's own action."""
 
-    def __init__(self, spaces: Spaces, actor: Acting, scaler: Scaler) -> None:
+    def __init__(self, spaces: Spaces, actor: Any, scaler: Scaler) -> None:
+        """`actor.act` maps features to scaled actions."""
         self.spaces = spaces
         self.module = RawUnits(actor, scaler)
+        self.history, self.limits = scaler.history, scaler.limits
+        self._warned = False
 
     def __call__(self, observation: Any, mask: Any = None) -> Any:
         """`mask` marks the allowed choices, where the observation has no `action_mask` part."""
+        if self.history:
+            raise InputError(
+                "This policy has `history` or `max_move`, so its action depends on earlier steps. "
+                "Load it with `rlpipe.load_controller`, which keeps them."
+            )
         flat = self.spaces.observation.flatten(observation)
+        if not (self._warned or np.isfinite(flat).all()):
+            logger.warning("An observation is not finite. Such values count as the log's mean.")
+            self._warned = True
         arrays = [flat] if mask is None else [flat, self.spaces.allowed(flat, mask)]
-        device = self.module.scaler.mean.device
-        rows = [torch.tensor(a.reshape(-1, a.shape[-1]).copy(), device=device) for a in arrays]
-        with torch.inference_mode():
-            actions = self._act(*rows).cpu().numpy()
+        actions = self.on_windows(*(array.reshape(-1, array.shape[-1]) for array in arrays))
         action = self.spaces.action
         return action.for_env(actions.reshape(*flat.shape[:-1], action.columns))
+
+    def on_windows(self, seen: Floats, mask: Floats | None = None) -> Floats:
+        """Actions as a table holds them, for windows or else flat observations. No fallbacks."""
+        with torch.inference_mode():
+            tensors = [self._tensor(array) for array in (seen, mask) if array is not None]
+            actions: Floats = self._act(*tensors).cpu().numpy()
+        if not np.isfinite(actions).all():
+            raise DivergenceError("The policy's action is not finite, and was not applied")
+        return actions
 
     def _act(self, observation: Tensor, mask: Tensor | None = None) -> Tensor:
         actions: Tensor = self.module(observation, mask)
         return actions
+
+    def _tensor(self, array: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(np.array(array, np.float32)).to(self.module.scaler.mean.device)
+
+    @cached_property
+    def graph(self) -> Stateful | Stateless:
+        """What the ONNX file holds."""
+        return (Stateful if self.history else Stateless)(self.module, self.spaces)
+
+    @cached_property
+    def signature(self) -> Signature:
+        more: dict[str, Any] = {}
+        if limits := self.limits:
+            more = {"action_low": limits.low, "action_high": limits.high}
+            more["max_move"] = limits.max_move
+        if self.history and isinstance(self.graph, Stateful):
+            low, high = self.graph.known_range or (None, None)
+            more |= {"format": 2, "history": self.history.steps}
+            more |= {"known_low": low, "known_high": high}
+        return Signature.of(self.spaces, **more)
+
+    def run(self, inputs: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+        """The ONNX file's outputs, from its inputs."""
+        with torch.inference_mode():
+            outputs = self.graph(**{name: self._tensor(array) for name, array in inputs.items()})
+        if not self.history:
+            return {"action": outputs.cpu().numpy()}
+        names = ("action", "next_state", "status")
+        return {name: each.cpu().numpy() for name, each in zip(names, outputs, strict=True)}
+
+    def blank_state(self, rows: int) -> Floats:
+        return np.zeros((rows, *self.signature.state_shape), np.float32)
+
+    def step(
+        self,
+        observation: Floats,
+        state: Floats,
+        position: Floats | None = None,
+        mask: Floats | None = None,
+    ) -> tuple[NDArray[Any], Floats, NDArray[np.int64]]:
+        """For a batch and a policy with a history: the actions, next states and statuses."""
+        action = self.spaces.action
+        if position is None:
+            position = np.full((len(state), action.columns), np.nan, np.float32)
+        inputs = {"observation": observation, "position": position, "state": state}
+        outputs = self.run(inputs if mask is None else inputs | {"action_mask": mask})
+        columns = outputs["action"].reshape(len(state), -1) - action.start
+        return action.for_env(columns), outputs["next_state"], outputs["status"]
 
 
 def frozen_agent(
@@ -60,3 +123,7 @@ def load_policy(path: str | Path, device: str = "cpu", factory: Factory | None =
     """The deterministic policy in a checkpoint, given as its file or the folder that holds it."""
     agent = frozen_agent(path, device, factory)
     return Policy(agent.header.spaces, agent.policy, agent.scaler)
+
+
+def load_controller(path: str | Path, factory: Factory | None = None) -> Controller:
+    return Controller(load_policy(path, factory=factory))

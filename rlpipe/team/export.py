@@ -1,19 +1,17 @@
 """A team as one ONNX file, which each agent can run by itself."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 import torch
 from torch import Tensor, nn
 
 from rlpipe.errors import RlpipeError
 from rlpipe.policy.bodies import Factory
 from rlpipe.policy.discrete import FORBIDDEN
-from rlpipe.policy.export import FORMAT, TOLERANCE, session_of, traced
-from rlpipe.store.documents import checksum
+from rlpipe.policy.export import TOLERANCE, traced
+from rlpipe.policy.exported import session_of
 from rlpipe.team.policy import TeamPolicy, load_team
 from rlpipe.team.roster import Roster
 
@@ -46,16 +44,13 @@ def to_onnx(checkpoint: Path, factory: Factory | None) -> bytes:
         "agent": torch.zeros(2, dtype=torch.int64),
         "action_mask": torch.ones(2, roster.choices),
     }
-    model = traced(_OneAgent(policy, roster), example, "action")
     metadata = {
-        "format": FORMAT,
+        "format": 1,
         "agents": roster.agents,
         "observation_sizes": roster.sizes,
         "choices": roster.counts,
-        "checkpoint_sha256": checksum(checkpoint),
     }
-    onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items()})
-    content: bytes = model.SerializeToString()
+    content = traced(_OneAgent(policy, roster), example, ["action"], metadata, checkpoint)
     _verify(content, policy, roster)
     return content
 

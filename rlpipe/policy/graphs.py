@@ -1,0 +1,124 @@
+"""A policy in raw units, as the modules that both Python and the ONNX export run."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlpipe.policy.scaler import Scaler
+from rlpipe.policy.signature import Status
+from rlpipe.spaces import Spaces
+
+LARGEST_FEATURE = 1e6
+"""Far beyond any sound input, and small enough that no layer overflows."""
+
+
+def finite(values: Tensor) -> Tensor:
+    return values.abs() < math.inf  # two ONNX nodes, where `isfinite` takes five
+
+
+class RawUnits(nn.Module):
+    """An actor with its scaling: what it has seen in, actions as a table holds them out."""
+
+    def __init__(self, actor: Any, scaler: Scaler) -> None:
+        super().__init__()
+        self.actor = actor
+        self.scaler = scaler
+
+    def features(self, seen: Tensor, mask: Tensor | None = None) -> Tensor:
+        """A reading that is not finite counts as the log's mean."""
+        features = self.scaler.observation(seen, mask)
+        return features.where(finite(features), 0).clamp(-LARGEST_FEATURE, LARGEST_FEATURE)
+
+    def forward(self, seen: Tensor, mask: Tensor | None = None) -> Tensor:
+        return self.scaler.raw_action(self.actor.act(self.features(seen, mask)), seen)
+
+
+class _Graph(nn.Module):
+    def __init__(self, raw_units: RawUnits, spaces: Spaces) -> None:
+        super().__init__()
+        self.raw_units, self.scaler = raw_units, raw_units.scaler
+        self._action = spaces.action
+
+    def _for_env(self, raw: Tensor) -> Tensor:
+        action = self._action
+        if action.kind == "discrete":
+            return raw[:, 0].long() + action.start
+        return raw if action.shape is None else raw.reshape(-1, *action.shape)
+
+
+class Stateless(_Graph):
+    """For a policy with no history. It has nothing to hold, so its last resort is mid-range."""
+
+    def seen(self, observation: Tensor) -> Tensor:
+        return observation
+
+    def forward(self, observation: Tensor, action_mask: Tensor | None = None) -> Tensor:
+        scaled = self.raw_units.actor.act(self.raw_units.features(observation, action_mask))
+        return self._for_env(self.scaler.raw_action(scaled.where(finite(scaled), 0)))
+
+
+class Stateful(_Graph):
+    """One step of a policy with a history, with its fallbacks.
+
+    The state is the next window but for its last readings, with a flag on each step that is known.
+    So zeros are a fresh start, and steps before a start or a gap are filled as at rest.
+    """
+
+    def __init__(self, raw_units: RawUnits, spaces: Spaces) -> None:
+        super().__init__(raw_units, spaces)
+        history = self.scaler.history
+        assert history is not None
+        self._history = history
+        cloned = bool(getattr(raw_units.actor, "has_clone", False))
+        self.known_range = history.known_range() if cloned else None
+
+    def forward(
+        self,
+        observation: Tensor,
+        position: Tensor,
+        state: Tensor,
+        action_mask: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The action, the next state and a `Status`. `position` is NaN where it is not known."""
+        scaler, actor = self.scaler, self.raw_units.actor
+        sound = finite(observation)
+        observation = observation.where(sound, scaler.mean[: scaler.readings])
+        window = self.seen(observation, position, state)
+        features = self.raw_units.features(window, action_mask)
+        scaled = actor.act(features)
+        status = torch.zeros_like(observation[:, :1], dtype=torch.int64)
+        if self.known_range:
+            low, high = (observation.new_tensor(each) for each in self.known_range)
+            far = ((observation < low) | (observation > high)).any(1, keepdim=True)
+            scaled = actor.clone(features).where(far, scaled)
+            status = status.masked_fill(far, int(Status.CLONE))
+        acts = torch.cat([sound, finite(scaled)], 1).all(1, keepdim=True)
+        action = scaler.raw_action(scaled, window)
+        action = action.where(acts, self._held(action, window, features))
+        steps = scaler.advance(window, action, torch.zeros_like(observation))
+        # A step that was held is a gap, after which only the position is known.
+        last = torch.arange(self._history.steps, device=state.device) == self._history.steps - 1
+        return (
+            self._for_env(action),
+            torch.cat([steps, (acts | last).float()[:, :, None]], 2),
+            status.masked_fill(~acts, int(Status.HELD))[:, 0],
+        )
+
+    def seen(self, observation: Tensor, position: Tensor, state: Tensor) -> Tensor:
+        scaler = self.scaler
+        steps = state[:, :, :-1]
+        known = (state[:, :, -1:] > 0) & finite(steps).all(2, keepdim=True)
+        remembered = steps[:, -1, scaler.readings :].where(known[:, -1], scaler.rest)
+        told = scaler.as_position(position - self._action.start)
+        now = torch.cat([observation, told.where(finite(position), remembered)], 1)[:, None]
+        return torch.cat([steps.where(known, now)[:, :-1], now], 1)
+
+    def _held(self, action: Tensor, window: Tensor, features: Tensor) -> Tensor:
+        """Where the actuator stands, as far as the range or the mask allows that."""
+        scaler, position = self.scaler, self.scaler.position(window)
+        if not scaler.choices:
+            return position.clamp(scaler.low, scaler.high)
+        allowed = position * features[:, -scaler.choices :]
+        return scaler.raw_action(allowed).where(allowed.sum(1, keepdim=True) > 0, action)

@@ -1,0 +1,145 @@
+"""What a policy with a history sees, and the limits that it keeps. Plain data, with no torch.
+
+A window is `(rows, steps, readings + actions)` in raw units, oldest step first. Each step holds its
+readings and the action that was applied before them, so the last action is where the actuator
+stands. A discrete action is one-hot.
+"""
+
+from typing import Annotated, Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+FAR = 0.25
+"""A reading is far outside the logged range when it is this share of the range beyond it."""
+Positive = Annotated[float, Field(gt=0)]
+
+
+class _Stored(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Pair(_Stored):
+    """A reading and its setpoint, which is another reading or else the constant `level`."""
+
+    reading: int
+    setpoint: int | None = None
+    level: float = 0.0
+
+
+class History(_Stored):
+    """A linear map from a window to features, and what the network's action means.
+
+    First come the levels: the present readings and the actuator's position. The rest is zero at
+    rest: each pair's error, and then for each lag, newest first, the readings' changes and moves.
+    """
+
+    steps: Annotated[int, Field(ge=1, le=256)]
+    pairs: tuple[Pair, ...] = ()
+    mean: tuple[float, ...]
+    """Of each level."""
+    spread: tuple[Positive, ...]
+    """Of each level, each error, and the change of each level in one step."""
+    rest: tuple[float, ...]
+    """Where the actuator is taken to stand before an episode, if nothing says otherwise."""
+    move_scale: tuple[Positive, ...] | None = None
+    """With it, the network's action in [-1, 1] is a share of this move."""
+    feedback: bool = False
+    """Whether the actor is a correction to a linear clone of the logging controller."""
+    logged_low: tuple[float, ...] | None = None
+    logged_high: tuple[float, ...] | None = None
+    """The range of each reading in the log."""
+
+    @model_validator(mode="after")
+    def _sizes_agree(self) -> Self:
+        named = [each for pair in self.pairs for each in (pair.reading, pair.setpoint or 0)]
+        ranges = (self.logged_low, self.logged_high)
+        if (
+            len(self.spread) != 2 * self.levels + len(self.pairs)
+            or not all(0 <= entry < self.readings for entry in named)
+            or len(self.move_scale or self.rest) != len(self.rest)
+            or {len(each or ()) for each in ranges} not in ({0}, {self.readings})
+        ):
+            raise ValueError("the sizes of its history disagree")
+        return self
+
+    @property
+    def levels(self) -> int:
+        """How many numbers one step of a window holds."""
+        return len(self.mean)
+
+    @property
+    def readings(self) -> int:
+        return self.levels - len(self.rest)
+
+    @property
+    def size(self) -> int:
+        """How many features there are."""
+        return self.steps * self.levels + len(self.pairs)
+
+    @property
+    def moves(self) -> bool:
+        return self.move_scale is not None
+
+    def known_range(self) -> tuple[list[float], list[float]] | None:
+        """The readings that are not far outside the log. A constant may be off by a hundredth."""
+        if not (self.logged_low and self.logged_high):
+            return None
+        low, high = np.array([self.logged_low, self.logged_high])
+        margin = np.where(high > low, FAR * (high - low), 0.01 * np.maximum(abs(high), 1))
+        return (low - margin).tolist(), (high + margin).tolist()
+
+    def terms(self) -> dict[str, NDArray[Any]]:
+        """Features are `(flat[plus] - weight * flat[minus] - mean) / std` of the flat window."""
+        width, errors = self.levels, len(self.pairs)
+        places = np.arange(self.steps * width).reshape(self.steps, width)[::-1]
+        now = places[0]
+        # An error is (reading - setpoint) / -spread, which also serves a constant setpoint.
+        follows = np.array([pair.setpoint is not None for pair in self.pairs], bool)
+        readings = now[[pair.reading for pair in self.pairs]]
+        setpoints = now[[pair.setpoint or 0 for pair in self.pairs]]
+        spread, lagged = np.array(self.spread), (self.steps - 1) * width
+        spread[width : width + errors] *= -1
+        return {
+            "plus": np.concatenate([now, readings, places[:-1].ravel()]),
+            "minus": np.concatenate([now, setpoints, places[1:].ravel()]),
+            "weight": np.concatenate([np.zeros(width), follows, np.ones(lagged)]),
+            "mean": np.concatenate([self.mean, [p.level for p in self.pairs], np.zeros(lagged)]),
+            "std": np.concatenate([spread[:-width], np.tile(spread[-width:], self.steps - 1)]),
+        }
+
+    def affine(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """The same map as `flat @ matrix + offset`."""
+        plus, minus, weight, mean, std = self.terms().values()
+        identity = np.eye(self.steps * self.levels)
+        return (identity[:, plus] - weight * identity[:, minus]) / std, -mean / std
+
+
+class ReadingLimit(_Stored):
+    name: str
+    entry: int
+    """Its place in the flat observation."""
+    low: float | None = None
+    high: float | None = None
+    scale: Positive = 1.0
+    """The size of a usual deviation, by which an excess is penalised."""
+
+
+class Limits(_Stored):
+    """An action's hold whatever the network says. A reading's are penalised in training."""
+
+    low: tuple[float, ...] = ()
+    high: tuple[float, ...] = ()
+    """Each continuous action's range, inside the bounds of its space."""
+    max_move: tuple[Positive | None, ...] = ()
+    readings: tuple[ReadingLimit, ...] = ()
+
+    def outside(self, observation: NDArray[np.float32]) -> list[str]:
+        """The names of the readings that are beyond their limits."""
+        return [
+            limit.name
+            for limit in self.readings
+            if (limit.low is not None and observation[limit.entry] < np.float32(limit.low))
+            or (limit.high is not None and observation[limit.entry] > np.float32(limit.high))
+        ]

@@ -1,0 +1,75 @@
+"""What a policy takes and gives, which is also an ONNX file's metadata. It needs no torch."""
+
+from enum import IntEnum
+from functools import cached_property
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from rlpipe.spaces import ObservationPart, ObservationSpec, Spaces, action_names, reading_names
+
+FORMAT = 2
+"""A policy with no history is written in format 1."""
+
+
+class Status(IntEnum):
+    OK = 0
+    HELD = 1
+    """A reading or the network's action was not finite, so the actuator stays where it is."""
+    CLONE = 2
+    """A reading was far outside the log's range, so the logging controller's clone acted."""
+
+
+class Signature(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    format: int = 1
+    observation_names: tuple[str, ...]
+    observation_parts: tuple[ObservationPart, ...]
+    action_kind: Literal["continuous", "discrete"]
+    action_names: tuple[str, ...] | None
+    """The log's, if it had any."""
+    action_low: tuple[float, ...]
+    action_high: tuple[float, ...]
+    max_move: tuple[float | None, ...] | None = None
+    choices: tuple[int, ...] | None = None
+    """The first and the last discrete action."""
+    history: int | None = None
+    """How many steps the state holds, if there is one."""
+    known_low: tuple[float, ...] | None = None
+    known_high: tuple[float, ...] | None = None
+    """The readings beyond which the clone acts, if there is one."""
+
+    @classmethod
+    def of(cls, spaces: Spaces, **more: object) -> "Signature":
+        action = spaces.action
+        discrete = action.kind == "discrete"
+        plain = {
+            "observation_names": reading_names(spaces.observation),
+            "observation_parts": spaces.observation.parts,
+            "action_kind": action.kind,
+            "action_names": action.names,
+            "action_low": action.low,
+            "action_high": action.high,
+            "choices": (action.start, action.start + action.size - 1) if discrete else None,
+        }
+        return cls.model_validate(plain | more)
+
+    @cached_property
+    def observation(self) -> ObservationSpec:
+        return ObservationSpec(parts=self.observation_parts)
+
+    @property
+    def discrete(self) -> bool:
+        return self.action_kind == "discrete"
+
+    @cached_property
+    def actions(self) -> tuple[str, ...]:
+        """A name for each action, such as `action[0]` where the log had none."""
+        return action_names(self.action_names, len(self.action_low) or 1)
+
+    @property
+    def state_shape(self) -> tuple[int, int]:
+        """Each step has the readings, the action before them, and 1 if the step is known."""
+        actions = self.choices[1] - self.choices[0] + 1 if self.choices else len(self.action_low)
+        return self.history or 0, len(self.observation_names) + actions + 1
