@@ -122,3 +122,12 @@ STEPS = [f'{{"obs": {n}, "action": "0.5", "reward": 1}}' for n in range(3)]
 )
 def test_json_as_people_save_it(tmp_path, content):
     assert read(saved(tmp_path, content)).pairs == [(0, 1), (1, 2)]
+
+
+def named_episodes(tmp_path, name):
+    rows = [f"{each},{10 * n + k},.5,1" for n, each in enumerate(["a", name, "b"]) for k in (0, 1)]
+    return read(saved(tmp_path, "\n".join(["episode,obs,action,reward", *rows]))).pairs
+
+
+def test_an_episode_whose_name_starts_with_a_hash_is_no_comment(tmp_path):
+    assert named_episodes(tmp_path, "#2") == [(0, 1), (10, 11), (20, 21)]

@@ -177,6 +177,10 @@ def _body(rows: Iterator[Row], dialect: Dialect, part: DecodedFileWriter) -> Ite
     """The rows of values, each as wide as the header."""
     width = len(dialect.names)
     named = max(number for number, name in enumerate(dialect.names, 1) if name)
+    labelled = bool(
+        {"episode", "agent"} & {r for r, c in part.header.roles.items() if dialect.names[0] in c}
+    )
+    usual = width - 1
     header: list[str] = []
     odd: list[Row] = []
     started = False
@@ -187,7 +191,8 @@ def _body(rows: Iterator[Row], dialect: Dialect, part: DecodedFileWriter) -> Ite
         if cells == header:
             part.note("info", "dialect", "the header comes again further down, and is passed over.")
             continue
-        if cells[0].startswith("#") and not cells[0][1:2].isupper():
+        is_row = labelled and _filled(cells) >= usual and any(map(_is_value, cells[1:]))
+        if cells[0].startswith("#") and not cells[0][1:2].isupper() and not is_row:
             continue
         if cells[0][:1].isalpha() and TOTALS.fullmatch(cells[0]):
             part.note("warning", "dialect", f"line {line} is read as totals, and passed over.")
