@@ -131,3 +131,7 @@ def named_episodes(tmp_path, name):
 
 def test_an_episode_whose_name_starts_with_a_hash_is_no_comment(tmp_path):
     assert named_episodes(tmp_path, "#2") == [(0, 1), (10, 11), (20, 21)]
+
+
+def test_an_episode_called_sum_is_no_row_of_totals(tmp_path):
+    assert named_episodes(tmp_path, "Sum") == [(0, 1), (10, 11), (20, 21)]

@@ -194,7 +194,7 @@ def _body(rows: Iterator[Row], dialect: Dialect, part: DecodedFileWriter) -> Ite
         is_row = labelled and _filled(cells) >= usual and any(map(_is_value, cells[1:]))
         if cells[0].startswith("#") and not cells[0][1:2].isupper() and not is_row:
             continue
-        if cells[0][:1].isalpha() and TOTALS.fullmatch(cells[0]):
+        if cells[0][:1].isalpha() and TOTALS.fullmatch(cells[0]) and not is_row:
             part.note("warning", "dialect", f"line {line} is read as totals, and passed over.")
             continue
         wordy = not (started and cells[-1]) and not any(map(_is_value, cells[:named]))
