@@ -189,3 +189,9 @@ def test_the_summary_gives_the_usual_period(tmp_path, name, times, period):
     lines = [f"{time},{n},0.5" for n, time in enumerate(times)]
     path = write_csv(tmp_path / "log.csv", f"{name},temp,valve", *lines)
     assert look(path, **PLANT).period == period
+
+
+def test_a_year_of_two_digits_may_lie_in_the_last_century(tmp_path):
+    lines = ["01/01/00 00:00,2,.5", "31/12/99 23:00,1,.5", "31/12/99 22:00,0,.5"]
+    path = write_csv(tmp_path / "log.csv", "timestamp,temp,valve", *lines)
+    assert read(path, **PLANT).pairs == [(0, 1), (1, 2)]

@@ -68,13 +68,13 @@ def _parse(texts: "pd.Series[str]", part: DecodedFileWriter) -> tuple[Array, Arr
     day_first[~short] = _any_spelling(texts[~short])
     month_first = day_first.copy()
     if short.any():
-        one, mark, other, year, rest_of = (
-            column for _, column in texts[short].str.extract(DAY_AND_MONTH).items()
+        one, mark, other, year, clock = (
+            c for _, c in texts[short].str.extract(DAY_AND_MONTH).items()
         )
-        year = year.where(year.str.len() == 4, "20" + year)
-        for seconds, day, month in ((day_first, one, other), (month_first, other, one)):
-            written = year + "-" + month.str.zfill(2) + "-" + day.str.zfill(2) + " " + rest_of
-            seconds[short] = _any_spelling(written.where(month.astype(float) <= 12).str.strip())
+        dates = one + "/" + other + "/" + year
+        for seconds, order in ((day_first, "%d/%m"), (month_first, "%m/%d")):
+            days = np.fmax(_seconds(dates, f"{order}/%Y"), _seconds(dates, f"{order}/%y"))
+            seconds[short] = days + _any_spelling(("1970-01-01 " + clock).str.strip())
         # Nobody puts the month first with dots.
         dotted = np.flatnonzero(short)[(mark == ".").to_numpy()]
         month_first[dotted] = day_first[dotted]
