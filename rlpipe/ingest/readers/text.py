@@ -1,16 +1,17 @@
 """Text files, whatever their compression and encoding."""
 
-import bz2
 import codecs
-import gzip
 import io
 import lzma
+import os
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
+
+from xopen import xopen
 
 from rlpipe.errors import InputError
 from rlpipe.ingest.decoded import DecodedFileWriter
@@ -36,25 +37,15 @@ codecs.register_error("rlpipe-windows", _as_windows_text)
 
 
 def _unpacked(path: Path, opened: ExitStack) -> Any:
-    file = opened.enter_context(path.open("rb"))
-    head = file.read(6)
-    file.seek(0)
-    if head.startswith(b"\x1f\x8b"):
-        return gzip.GzipFile(fileobj=file)
-    if head.startswith(b"BZh") and head[4:] in (b"1A", b"\x17r"):
-        return bz2.BZ2File(file)
-    if head == b"\xfd7zXZ\x00":
-        return lzma.LZMAFile(file)
-    if head.startswith(b"\x28\xb5\x2f\xfd"):
-        import pyarrow as pa
-
-        return io.BufferedReader(pa.CompressedInputStream(file, "zstd"))
-    if head.startswith(b"PK\x03\x04"):
+    # Without the file's name, xopen goes by its content.
+    file = opened.enter_context(os.fdopen(os.open(path, os.O_RDONLY), "rb"))
+    if file.peek(4).startswith(b"PK\x03\x04"):
         archive = opened.enter_context(zipfile.ZipFile(file))
         names = [n for n in archive.namelist() if not n.endswith("/") and "__MACOSX" not in n]
         if len(names) == 1:
             return archive.open(names[0])
-    return file
+        file.seek(0)
+    return opened.enter_context(xopen(file, "rb", threads=0))
 
 
 @contextmanager
