@@ -1,5 +1,20 @@
 """Text on its way in and out."""
 
+ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+"""Given a free choice, chardet takes a few accents among digits for some other script."""
+
+
+def encoding_of(data: bytes) -> str:
+    """Python's name for it. What is no text at all counts as UTF-8."""
+    if data.isascii() and b"\0" not in data:
+        return "utf-8"  # Most files, which need not wait for chardet to load.
+    import chardet
+
+    found = chardet.detect(
+        data, max_bytes=len(data), include_encodings=ENCODINGS, compat_names=False
+    )
+    return found["encoding"] or "utf-8"
+
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

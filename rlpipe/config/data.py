@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from rlpipe.config.base import NonNegative, Number, Positive, PositiveCount, Settings, added
 
@@ -23,6 +23,14 @@ def _as_names(value: Any) -> Any:
     # YAML reads a column called 0 as a number.
     names = value if isinstance(value, list | tuple) else [value]
     return [str(name) if type(name) is int else name for name in names]
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError("should be an encoding, such as cp1251, shift_jis or gb18030") from None
+    return name
 
 
 Duration = Annotated[Positive, BeforeValidator(_in_seconds)]
@@ -80,6 +88,8 @@ class FileSettings(Settings):
     """Retraining watches a new file this long, and leaves it for later if it still changes."""
     max_gigabytes: Positive = 32.0
     """Refuse logs that take more than this once decoded."""
+    encoding: Annotated[str, AfterValidator(_known_encoding)] | None = added(None)
+    """That of text files, such as `cp1251`, if it is not UTF-8, -16, -32 or Windows-1252."""
 
     @property
     def locations(self) -> list[str]:

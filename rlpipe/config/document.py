@@ -1,6 +1,5 @@
 """YAML as people type and save it, read into plain values that remember where they stood."""
 
-import codecs
 import logging
 import re
 from dataclasses import dataclass, field
@@ -9,6 +8,7 @@ from typing import Any
 import yaml
 
 from rlpipe.errors import InputError
+from rlpipe.text import encoding_of
 
 logger = logging.getLogger(__name__)
 
@@ -67,25 +67,15 @@ def decode(content: bytes, name: str) -> str:
             f"{name} is over {MAX_BYTES // 1024} KiB, the limit for a pipeline file. "
             "If it is a log, `rlpipe init DIR --data LOG` writes a pipeline file for it."
         )
-    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif (content[0:1] == b"\0") != (content[1:2] == b"\0"):
-        encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
-    try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
-        if "\0" not in text:
-            logger.warning("%s is not UTF-8, so it was read as Windows-1252.", name)
+    encoding = encoding_of(content := content.rstrip(b"\x1a"))
+    text = content.decode(encoding, errors="replace")
     if "\0" in text:
         raise InputError(
             f"{name} is not a text file, and a pipeline file is YAML. "
             "If it is a log, `rlpipe init DIR --data LOG` writes a pipeline file for it."
         )
+    if encoding == "cp1252":
+        logger.warning("%s is not UTF-8, so it was read as Windows-1252.", name)
     return re.sub(r"\r\n?", "\n", text).rstrip("\x1a")
 
 

@@ -24,6 +24,7 @@ from rlpipe.store.documents import digest_of
 FORMAT = 1
 KEPT_DAYS = 30
 DECODING = {"columns", "reward", "terminal", "hold", "decimal", "time_format", "bad_rows"}
+DECODING |= {"encoding"}
 """The settings that a reader may use."""
 
 

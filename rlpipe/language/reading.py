@@ -129,11 +129,16 @@ class _File:
                 findings.add("warning", "column-guess", text, Place(file=source.label))
 
     def _read(self, source: Source) -> None:
-        if source.path.is_dir() or not json_lines.recognises(Probe(source.path)):
+        if source.path.is_dir() or not json_lines.recognises(
+            Probe(source.path, self._data.encoding)
+        ):
             raise InputError('it should be JSON lines, each like {"prompt": ..., "response": ...}.')
         data = self._data
         limits = DataSettings(
-            path=data.path, bad_rows=data.bad_rows, max_gigabytes=data.max_gigabytes
+            path=data.path,
+            bad_rows=data.bad_rows,
+            max_gigabytes=data.max_gigabytes,
+            encoding=data.encoding,
         )
         with tempfile.TemporaryDirectory(prefix="rlpipe-") as scratch:
             part = DecodedFileWriter(Path(scratch, "records"), limits)

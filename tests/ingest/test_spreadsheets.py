@@ -2,6 +2,7 @@ import bz2
 import gzip
 import lzma
 import re
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
@@ -135,3 +136,31 @@ def test_an_episode_whose_name_starts_with_a_hash_is_no_comment(tmp_path):
 
 def test_an_episode_called_sum_is_no_row_of_totals(tmp_path):
     assert named_episodes(tmp_path, "Sum") == [(0, 1), (10, 11), (20, 21)]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "name"), [("cp1251", "obs_Температура"), ("shift_jis", "obs_温度")]
+)
+def test_another_encoding_is_reported_until_it_is_named(tmp_path, encoding, name):
+    path = saved(tmp_path, f"{name},action,reward\n1,.5,1\n2,.5,1\n".encode(encoding))
+    assert "cp1252. If names look wrong, set data.encoding" in read(path).said("encoding")
+    found = read(path, encoding=encoding)
+    assert (found.dataset.spaces.observation.names, found.said("encoding")) == ((name,), "")
+
+
+@pytest.mark.parametrize("rows", [2, 30_000])
+def test_rows_appended_in_windows_1252_leave_a_utf_8_header_alone(tmp_path, rows):
+    content = ("obs (°C),action,reward,note\n" + "1,.5,1,schön\n" * rows).encode()
+    found = read(saved(tmp_path, content + "2,.5,1,geändert\n3,.5,1,\n".encode("cp1252")))
+    assert found.summary.sources[0].roles["observation"] == ["obs (°C)"]
+    assert found.pairs[-2:] == [(1, 2), (2, 3)]
+
+
+@pytest.mark.parametrize("form", ["gzip", "bzip2", "xz", "zstd"])
+def test_a_damaged_archive_is_refused_wherever_the_damage_lies(tmp_path, form):
+    whole = SAVED[form]
+    for place in range(6, len(whole), 7):
+        with suppress(InputError):
+            look(saved(tmp_path, whole[:place] + b"\xff\xff" + whole[place + 2 :]))
+    with pytest.raises(InputError, match="cut short or damaged"):
+        look(saved(tmp_path, whole[:-12]))

@@ -53,7 +53,7 @@ def read(path: Path, part: DecodedFileWriter) -> None:
     if path.is_dir():
         next(reader for reader in FOLDER_READERS if reader.members(path)).read(path, part)
         return
-    probe = Probe(path)
+    probe = Probe(path, part.settings.encoding)
     reader = next((reader for reader in FILE_READERS if reader.recognises(probe)), None)
     if reader is None:
         raise NotALogError(probe.what_else())

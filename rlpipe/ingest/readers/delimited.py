@@ -48,7 +48,7 @@ def read(path: Path, part: DecodedFileWriter) -> None:
     from rlpipe.ingest.tables.columns import flatten_arrow
     from rlpipe.ingest.tables.loader import TableLoader
 
-    dialect = _sniff(sample_of(path), part)
+    dialect = _sniff(sample_of(path, part.settings.encoding), part)
     part.header.format = "TSV" if dialect.delimiter == "\t" else "CSV"
     part.header.lines = True
     loader = TableLoader(part, _decimal_mark(dialect, part))
@@ -58,7 +58,7 @@ def read(path: Path, part: DecodedFileWriter) -> None:
     needed = set(names) if has_maps else loader.choose([(name,) for name in dict.fromkeys(names)])
     if twice := [name for name, times in Counter(names).items() if times > 1 and name in needed]:
         raise InputError(f"line {dialect.header_line}: several columns are called {some(twice)}.")
-    with open_text(path) as stream:
+    with open_text(path, part.settings.encoding) as stream:
         rows = _body(_rows(lines_of(stream, part), dialect.delimiter), dialect, part)
         while batch := list(itertools.islice(rows, max(1, BATCH_CELLS // len(names)))):
             numbers, cells = zip(*batch, strict=True)

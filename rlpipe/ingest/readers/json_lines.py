@@ -50,8 +50,8 @@ def load_steps(steps: Iterator[Step], part: DecodedFileWriter) -> None:
 
 
 def objects_in(path: Path, part: DecodedFileWriter) -> Iterator[Step]:
-    sample = start_of_json(sample_of(path))
-    with open_text(path) as stream:
+    sample = start_of_json(sample_of(path, part.settings.encoding))
+    with open_text(path, part.settings.encoding) as stream:
         if sample.startswith("[") or re.match(r"\{\s*[\r\n]", sample):
             yield from _whole_document(stream.read(LONGEST_LINE), part)
             return

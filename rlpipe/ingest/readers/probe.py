@@ -13,8 +13,8 @@ FORMATS = "Minari, D4RL, d3rlpy, npz, RLlib, CSV, TSV, Parquet, Arrow and JSON l
 
 
 class Probe:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, encoding: str | None = None) -> None:
+        self.path, self._encoding = path, encoding
         with path.open("rb") as file:
             self.head = file.read(4096)
         if not self.head:
@@ -47,7 +47,9 @@ class Probe:
     @cached_property
     def text(self) -> str:
         """The start of the text, if it is text once it is unpacked."""
-        return "" if self._pickled or self.hdf5 or self.npz else sample_of(self.path)
+        return (
+            "" if self._pickled or self.hdf5 or self.npz else sample_of(self.path, self._encoding)
+        )
 
     @property
     def _pickled(self) -> bool:

@@ -1,87 +1,89 @@
 """Text files, whatever their compression and encoding."""
 
-import codecs
 import io
-import lzma
 import os
+import re
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from xopen import xopen
 
 from rlpipe.errors import InputError
 from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.errors import IncompleteLogError
+from rlpipe.text import encoding_of
 
 SAMPLE_BYTES = 1 << 18
 LONGEST_LINE = 1 << 28
-MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
-
-def _as_windows_text(error: UnicodeError) -> tuple[str, int]:
-    """A file that starts as ASCII may show only later that it is not UTF-8."""
-    assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-codecs.register_error("rlpipe-windows", _as_windows_text)
-
-
-def _unpacked(path: Path, opened: ExitStack) -> Any:
-    # Without the file's name, xopen goes by its content.
-    file = opened.enter_context(os.fdopen(os.open(path, os.O_RDONLY), "rb"))
-    if file.peek(4).startswith(b"PK\x03\x04"):
-        archive = opened.enter_context(zipfile.ZipFile(file))
-        names = [n for n in archive.namelist() if not n.endswith("/") and "__MACOSX" not in n]
-        if len(names) == 1:
-            return archive.open(names[0])
-        file.seek(0)
-    return opened.enter_context(xopen(file, "rb", threads=0))
+FIRST_ACCENTS = re.compile(rb"[\x01-\x7f]*+[^\r\n\0]+[\r\n]")
+"""Up to the end of the first line that is not ASCII. Another program may have appended the rest."""
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[IO[str]]:
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Each of xopen's decompressors has errors of its own.
+        if isinstance(error, OSError) and error.errno:
+            raise
+        raise IncompleteLogError(f"the file is cut short or damaged ({error}).") from None
+
+
+class _Unpacked(io.RawIOBase):
+    @_explained()
+    def __init__(self, path: Path, opened: ExitStack) -> None:
+        # Without the file's name, xopen goes by its content.
+        file: Any = opened.enter_context(os.fdopen(os.open(path, os.O_RDONLY), "rb"))
+        if file.peek(4).startswith(b"PK\x03\x04"):
+            archive = opened.enter_context(zipfile.ZipFile(file))
+            names = [n for n in archive.namelist() if not n.endswith("/") and "__MACOSX" not in n]
+            file.seek(0)
+            file = archive.open(names[0]) if len(names) == 1 else file
+        self._file: Any = opened.enter_context(xopen(file, "rb", threads=0))
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        with _explained():
+            return int(self._file.readinto(buffer))
+
+
+@contextmanager
+def open_text(path: Path, encoding: str | None) -> Iterator[io.TextIOWrapper]:
+    """Bytes that the encoding lacks are escaped, as in `\\xe4`."""
     with ExitStack() as opened:
+        file = io.BufferedReader(_Unpacked(path, opened), SAMPLE_BYTES)
+        if encoding is None:
+            head = file.peek().split(bytes(8))[0]  # A logger that loses power leaves NULs.
+            encoding = encoding_of(first[0] if (first := FIRST_ACCENTS.match(head)) else head)
         try:
-            encoding = _encoding(_unpacked(path, opened).read(4096))
-            errors = "rlpipe-windows" if encoding == "utf-8-sig" else "replace"
-            stream = io.TextIOWrapper(_unpacked(path, opened), encoding, errors, newline="")
-            yield opened.enter_context(stream)
-        except (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
-            if isinstance(error, OSError) and error.errno:
-                raise
-            raise IncompleteLogError(f"the file is cut short or damaged ({error}).") from None
+            yield opened.enter_context(io.TextIOWrapper(file, encoding, "backslashreplace", ""))
+        except UnicodeError as error:
+            raise InputError(f"it is not {encoding} ({error}). See data.encoding.") from None
 
 
-def _encoding(head: bytes) -> str:
-    if marked := next((name for mark, name in MARKS if head.startswith(mark)), None):
-        return marked
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 4 > 10 * min(even, odd):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8-sig"
+def note_encoding(stream: io.TextIOWrapper, writer: DecodedFileWriter) -> None:
+    if not (writer.settings.encoding or stream.encoding.startswith("utf-8")):
+        text = f"it is read as {stream.encoding}. If names look wrong, set data.encoding."
+        writer.note("warning" if stream.encoding == "cp1252" else "info", "encoding", text)
 
 
-def sample_of(path: Path) -> str:
+def sample_of(path: Path, encoding: str | None) -> str:
     """The start of the text, or nothing if the file is not text."""
-    with open_text(path) as stream:
+    with open_text(path, encoding) as stream:
         sample = stream.read(SAMPLE_BYTES)
-    head = sample[:4096].rstrip("\0")
-    controls = sum(letter < "\t" or "\r" < letter < "\x1a" for letter in head)
-    return "" if controls > len(head) / 200 else sample
+    head = re.sub("\0{4,}", "", sample[:4096]).rstrip("\0")
+    controls = len(re.findall("[\0-\x08\x0e-\x19]", head))
+    return "" if controls > max(2, len(head) / 200) else sample
 
 
-def lines_of(stream: IO[str], part: DecodedFileWriter) -> Iterator[str]:
+def lines_of(stream: io.TextIOWrapper, part: DecodedFileWriter) -> Iterator[str]:
     """Within the size limit, which a small compressed file can pass."""
+    note_encoding(stream, part)
     size = checked = 0
     while line := stream.readline(LONGEST_LINE):
         size += len(line)
