@@ -21,7 +21,7 @@ from rlpipe.store.artifact import checksum
 from rlpipe.store.disk import cache_folder
 from rlpipe.store.documents import digest_of
 
-FORMAT = 1
+FORMAT = 2
 KEPT_DAYS = 30
 DECODING = {"columns", "reward", "terminal", "hold", "decimal", "time_format", "bad_rows"}
 DECODING |= {"encoding"}
@@ -98,7 +98,7 @@ class DecodedFiles:
 
 def forget_unused() -> None:
     oldest = time.time() - KEPT_DAYS * 86400
-    for entry in (*_folder("checksums").glob("*"), *_folder("decoded").glob("*")):
+    for entry in (*cache_folder().glob("checksums-*/*"), *cache_folder().glob("decoded-*/*")):
         with suppress(OSError):
             if entry.stat().st_mtime < oldest:
                 shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
