@@ -79,18 +79,18 @@ class DecodedFiles:
                 return DecodedFile(label, FileInfo.model_validate(header), entry / "records")
         return None
 
-    def keep(self, content: str, part: DecodedFile) -> None:
+    def keep(self, content: str, decoded: DecodedFile) -> None:
         entry = self._entry(content)
         aside = entry.with_name(uuid.uuid4().hex)
         with suppress(OSError):
             aside.mkdir(parents=True)
             try:
-                os.link(part.path, aside / "records")
+                os.link(decoded.path, aside / "records")
             except OSError:
-                shutil.copyfile(part.path, aside / "records")
-            document = [checksum(part.path), part.header.model_dump()]
+                shutil.copyfile(decoded.path, aside / "records")
+            document = [checksum(decoded.path), decoded.header.model_dump()]
             (aside / "header.json").write_text(json.dumps(document))
-            if not self.find(content, part.label):
+            if not self.find(content, decoded.label):
                 shutil.rmtree(entry, ignore_errors=True)
                 aside.rename(entry)
         shutil.rmtree(aside, ignore_errors=True)

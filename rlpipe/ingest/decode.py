@@ -36,9 +36,9 @@ def read_logs(
     spent = 0
     for number, source in enumerate(sources):
         content = (remembered or {}).get(source.path)
-        if not (part := cache.find(content, source.label) if content else None):
+        if not (decoded := cache.find(content, source.label) if content else None):
             try:
-                part = _decode(source, data, scratch / f"{number}.records", spent)
+                decoded = _decode(source, data, scratch / f"{number}.records", spent)
             except NotALogError as error:
                 if source.named:
                     raise
@@ -46,16 +46,18 @@ def read_logs(
                 findings.add("warning", "not-a-log", f"Passed over {error}")
                 continue
             if content:
-                cache.keep(content, part)
-        check_size(spent := spent + part.header.rows * part.dtype.itemsize, data)
-        groups.setdefault(signature(part.header) if part.header.table else number, []).append(part)
-        for level, kind, text in part.header.notes:
-            findings.add(level, kind, text, Place(file=part.label))
+                cache.keep(content, decoded)
+        check_size(spent := spent + decoded.header.rows * decoded.dtype.itemsize, data)
+        groups.setdefault(signature(decoded.header) if decoded.header.table else number, []).append(
+            decoded
+        )
+        for level, kind, text in decoded.header.notes:
+            findings.add(level, kind, text, Place(file=decoded.label))
         if len(sources) > 1:
             progress("read logs", number + 1, len(sources))
     if not groups:
         raise passed_over[0]
-    logs = [merge(parts, scratch / f"{n}.merged") for n, parts in enumerate(groups.values())]
+    logs = [merge(members, scratch / f"{n}.merged") for n, members in enumerate(groups.values())]
     unused = sorted(FOR_TABLES & data.for_identity().keys())
     for number, log in enumerate(logs):
         if log.header.table:

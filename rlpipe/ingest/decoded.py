@@ -81,7 +81,7 @@ class DecodedFile:
         return np.dtype(self.header.fields)
 
     def records(self) -> Array:
-        """Mapped anew on each call, so that a thousand parts hold no thousand files open."""
+        """Mapped anew on each call, so that a thousand files are not all held open."""
         return np.asarray(np.memmap(self.path, self.dtype, "r", shape=(self.header.rows,)))
 
 

@@ -22,7 +22,7 @@ class LogFile(NamedTuple):
 
 @dataclass
 class Log:
-    part: DecodedFile
+    decoded: DecodedFile
     files: list[LogFile]
     order: Indices | None = None
     """The records to use, where that is not all of them as they lie."""
@@ -39,27 +39,27 @@ class Log:
         self.rows_read = self.header.rows
 
     @classmethod
-    def of(cls, part: DecodedFile) -> "Log":
-        return cls(part, [LogFile(part.label, 0, part.header.lines)])
+    def of(cls, decoded: DecodedFile) -> "Log":
+        return cls(decoded, [LogFile(decoded.label, 0, decoded.header.lines)])
 
     @property
     def header(self) -> FileInfo:
-        return self.part.header
+        return self.decoded.header
 
     def __len__(self) -> int:
         return self.header.rows if self.order is None else len(self.order)
 
     def __contains__(self, name: str) -> bool:
-        return name in self.computed or name in (self.part.dtype.names or ())
+        return name in self.computed or name in (self.decoded.dtype.names or ())
 
     def width(self, name: str) -> int:
-        return int(self.part.dtype[name].shape[0])
+        return int(self.decoded.dtype[name].shape[0])
 
     def column(self, name: str) -> Array:
         """One narrow field of every row."""
         if name in self.computed:
             return self.computed[name]
-        values = self.part.records()[name]
+        values = self.decoded.records()[name]
         return np.array(values) if self.order is None else values[self.order]
 
     def flag(self, name: str) -> Array:
@@ -76,7 +76,7 @@ class Log:
 
     def blocks(self) -> Iterator[tuple[slice, dict[str, Array], dict[str, Array]]]:
         """Each block's place, its fields, and those of the rows one later (or of the last row)."""
-        records = self.part.records()
+        records = self.decoded.records()
         whole = records.view(f"V{records.itemsize}")  # Gathering plain bytes is far quicker.
         for block in blocks(len(self), records.itemsize):
             rows = np.minimum(np.arange(block.start, block.stop + 1), len(self) - 1)
@@ -110,7 +110,7 @@ class Log:
             place.file, first, lines = self.files[self.computed["file"][row]]
         else:
             place.file, first, lines = next(f for f in reversed(self.files) if f.first <= index)
-        record = self.part.records()[index]
+        record = self.decoded.records()[index]
         number = int(record["row"]) if "row" in self else index - first
         place.episode = int(record["group"]) if "group" in self else None
         place.line, place.row = (number, None) if lines else (None, number)
@@ -122,7 +122,7 @@ class Log:
         names = self.header.roles.get(role) or [role]
         if role in ("episode", "time"):
             return " + ".join(names)
-        shape = () if role in self.computed else self.part.dtype[role].shape
+        shape = () if role in self.computed else self.decoded.dtype[role].shape
         if len(names) == (shape[0] if shape else 1):
             return names[entry]
         return f"{names[0] if len(names) == 1 else role}[{entry}]"

@@ -141,13 +141,13 @@ class _File:
             encoding=data.encoding,
         )
         with tempfile.TemporaryDirectory(prefix="rlpipe-") as scratch:
-            part = DecodedFileWriter(Path(scratch, "records"), limits)
-            for number, row in json_lines.objects_in(source.path, part):
+            writer = DecodedFileWriter(Path(scratch, "records"), limits)
+            for number, row in json_lines.objects_in(source.path, writer):
                 self.summary.rows += 1
                 try:
                     self.lines.append(self._line(row))
                 except ValueError as error:
-                    where = {"line" if part.header.lines else "row": number}
+                    where = {"line" if writer.header.lines else "row": number}
                     self._refuse(str(error), Place(file=source.label, **where))
 
     def _refuse(self, why: str, place: Place) -> None:

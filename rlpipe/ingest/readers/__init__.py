@@ -21,14 +21,14 @@ from rlpipe.ingest.readers.probe import Probe
 
 class FileReader(Protocol):
     def recognises(self, probe: Probe) -> bool: ...
-    def read(self, path: Path, part: DecodedFileWriter) -> None: ...
+    def read(self, path: Path, writer: DecodedFileWriter) -> None: ...
 
 
 class FolderReader(Protocol):
     def members(self, folder: Path) -> list[Path]:
         """The files that make up the dataset, or none if the folder is not one."""
 
-    def read(self, path: Path, part: DecodedFileWriter) -> None: ...
+    def read(self, path: Path, writer: DecodedFileWriter) -> None: ...
 
 
 # The first that recognises a file reads it, so the general ones come last.
@@ -49,12 +49,12 @@ def files_of_dataset(folder: Path) -> list[Path]:
     return next(filter(None, (reader.members(folder) for reader in FOLDER_READERS)), [])
 
 
-def read(path: Path, part: DecodedFileWriter) -> None:
+def read(path: Path, writer: DecodedFileWriter) -> None:
     if path.is_dir():
-        next(reader for reader in FOLDER_READERS if reader.members(path)).read(path, part)
+        next(reader for reader in FOLDER_READERS if reader.members(path)).read(path, writer)
         return
-    probe = Probe(path, part.settings.encoding)
+    probe = Probe(path, writer.settings.encoding)
     reader = next((reader for reader in FILE_READERS if reader.recognises(probe)), None)
     if reader is None:
         raise NotALogError(probe.what_else())
-    reader.read(path, part)
+    reader.read(path, writer)

@@ -112,7 +112,7 @@ def has_steps(names: list[str]) -> bool:
 
 
 def add_steps(
-    part: DecodedFileWriter,
+    writer: DecodedFileWriter,
     fields: Mapping[str, tuple[str, Any]],
     *,
     final_observation: bool = False,
@@ -133,7 +133,7 @@ def add_steps(
         else:
             check_numbers(array, where + name)
             arrays[field], lengths[field] = array, {name: array.shape[0]}
-        part.header.roles.setdefault(field, [name])
+        writer.header.roles.setdefault(field, [name])
     # The length that most fields have is taken as right, so that the odd one is named.
     sizes = [
         size - (final_observation and field == "observation")
@@ -145,9 +145,9 @@ def add_steps(
         check_lengths(own, steps + (final_observation and field == "observation"), where)
 
     observations = arrays["observation"]
-    _describe(part, observations, arrays["action"], where)
+    _describe(writer, observations, arrays["action"], where)
     row_bytes = 4 * (2 * observations.spec.size + prod(arrays["action"].shape[1:]) + 4)
-    part.reserve(max(steps, 1) * row_bytes)
+    writer.reserve(max(steps, 1) * row_bytes)
     observations.check_written()
     for block in blocks(steps, row_bytes):
         values = {field: array[block] for field, array in arrays.items() if field != "observation"}
@@ -157,13 +157,13 @@ def add_steps(
         if episode is not None:
             rows = np.arange(block.start, block.stop)
             values |= {"row": rows, "group": np.full(len(rows), episode), "end": rows == steps - 1}
-        part.add(observation=seen, **values)
+        writer.add(observation=seen, **values)
 
 
 def _describe(
-    part: DecodedFileWriter, observations: Observations, actions: Any, where: str
+    writer: DecodedFileWriter, observations: Observations, actions: Any, where: str
 ) -> None:
-    header = part.header
+    header = writer.header
     if header.observation.parts and header.observation != observations.spec:
         raise InputError(
             f"{where}observations are {observations.spec}, but {header.observation} before."
@@ -174,21 +174,21 @@ def _describe(
         header.action_kind = "discrete"
 
 
-def read_flat(arrays: Mapping[str, Any], part: DecodedFileWriter) -> None:
+def read_flat(arrays: Mapping[str, Any], writer: DecodedFileWriter) -> None:
     """Arrays with one row for each step, under their usual names."""
     roles = find_roles(list(arrays))
     if not has_steps(list(arrays)):
         raise NotALogError(
             f"observations and actions are needed, but there are {some(list(arrays))}."
         )
-    part.header.unused = [name for name in arrays if name not in roles.values()]
+    writer.header.unused = [name for name in arrays if name not in roles.values()]
     fields = {FIELDS.get(role, role): (name, arrays[name]) for role, name in roles.items()}
     if "episode" in fields:
         name, ids = fields.pop("episode")
-        part.reserve(8 * prod(np.shape(ids)))
+        writer.reserve(8 * prod(np.shape(ids)))
         ids = np.asarray(ids).reshape(-1)
         fields["end"] = name, np.append(ids[1:] != ids[:-1], True)
         if fields["end"][1].sum() > len(np.unique(ids)):
             text = f"values of {name} come back after others; each run is an episode of its own."
-            part.note("warning", "episode-ids", text)
-    add_steps(part, fields)
+            writer.note("warning", "episode-ids", text)
+    add_steps(writer, fields)

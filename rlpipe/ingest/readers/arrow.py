@@ -41,12 +41,12 @@ def schema_of(path: Path) -> Any:
 
 
 def batches_of(
-    path: Path, part: DecodedFileWriter, columns: Collection[str] | None = None
+    path: Path, writer: DecodedFileWriter, columns: Collection[str] | None = None
 ) -> Iterator[Any]:
     """Record batches with those of `columns` that the file has."""
     with _explained():
         if is_parquet(path):
-            yield from _parquet_batches(path, part, columns)
+            yield from _parquet_batches(path, writer, columns)
             return
         with pa.OSFile(str(path)) as source:
             reader = _open_arrow(source)
@@ -60,7 +60,7 @@ def batches_of(
 
 
 def _parquet_batches(
-    path: Path, part: DecodedFileWriter, columns: Collection[str] | None
+    path: Path, writer: DecodedFileWriter, columns: Collection[str] | None
 ) -> Iterator[Any]:
     # With its defaults, pyarrow's memory grows with the file.
     with pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 18) as file:
@@ -76,6 +76,6 @@ def _parquet_batches(
             for chunk in chunks
             if not wanted.isdisjoint((chunk.path_in_schema, chunk.path_in_schema.split(".")[0]))
         )
-        part.reserve(4 * values)
+        writer.reserve(4 * values)
         rows = max(1, BATCH_VALUES * metadata.num_rows // max(values, 1))
         yield from file.iter_batches(min(rows, 65536), columns=names, use_threads=False)

@@ -13,7 +13,7 @@ def recognises(probe: Probe) -> bool:
     return probe.head.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"))
 
 
-def read(path: Path, part: DecodedFileWriter) -> None:
+def read(path: Path, writer: DecodedFileWriter) -> None:
     import pyarrow as pa
 
     from rlpipe.ingest.readers.arrow import batches_of, is_parquet, schema_of
@@ -27,14 +27,14 @@ def read(path: Path, part: DecodedFileWriter) -> None:
             "`output_write_episodes=False` and `output_compress_columns=[]`."
         )
     container = "Parquet" if is_parquet(path) else "Arrow"
-    part.header.format = f"RLlib {container}" if "eps_id" in schema.names else container
-    loader = TableLoader(part)
+    writer.header.format = f"RLlib {container}" if "eps_id" in schema.names else container
+    loader = TableLoader(writer)
     needed = None
     # Maps show their keys only in their rows, so a table with any is read whole.
     if "map<" not in str(schema.types):
         empty = [(field.name, pa.nulls(0, field.type)) for field in schema]
         needed = loader.choose(list(flatten_arrow(empty)))
     start = 0
-    for batch in batches_of(path, part, needed):
+    for batch in batches_of(path, writer, needed):
         columns = flatten_arrow(zip(batch.schema.names, batch.columns, strict=True))
         loader.add(columns, np.arange(start, start := start + len(batch)))

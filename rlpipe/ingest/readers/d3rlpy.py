@@ -19,15 +19,15 @@ def recognises(probe: Probe) -> bool:
     return bool(names & {"discrete_action", "episode_terminals"}) or "num_episodes" in names
 
 
-def read(path: Path, part: DecodedFileWriter) -> None:
+def read(path: Path, writer: DecodedFileWriter) -> None:
     with open_hdf5(path) as root:
         if "num_episodes" in root:
-            _read_episodes(root, part)
+            _read_episodes(root, writer)
             return
         require(root, "observations", "actions", "rewards", "terminals")
         if "discrete_action" in root:
             discrete = _scalar(root, "discrete_action")
-            part.header.action_kind = "discrete" if discrete else "continuous"
+            writer.header.action_kind = "discrete" if discrete else "continuous"
         fields = {
             "observation": "observations",
             "action": "actions",
@@ -38,10 +38,10 @@ def read(path: Path, part: DecodedFileWriter) -> None:
             fields["end"] = "episode_terminals"
         # Only the library writes `discrete_action`, so a file without it follows no old rule.
         if "version" in root or "discrete_action" not in root:
-            part.header.format = "d3rlpy 1.1 HDF5"
-            add_steps(part, {field: (name, root[name]) for field, name in fields.items()})
+            writer.header.format = "d3rlpy 1.1 HDF5"
+            add_steps(writer, {field: (name, root[name]) for field, name in fields.items()})
         else:
-            _read_late_rewards(root, fields, part)
+            _read_late_rewards(root, fields, writer)
 
 
 def _scalar(root: Group, name: str) -> int:
@@ -51,13 +51,13 @@ def _scalar(root: Group, name: str) -> int:
     return int(np.asarray(value[()]).item())
 
 
-def _read_episodes(root: Group, part: DecodedFileWriter) -> None:
-    part.header.format = "d3rlpy 2 HDF5"
+def _read_episodes(root: Group, writer: DecodedFileWriter) -> None:
+    writer.header.format = "d3rlpy 2 HDF5"
     for number in range(_scalar(root, "num_episodes")):
         require(root, f"actions_{number}", f"rewards_{number}", f"terminated_{number}")
         actions = root[f"actions_{number}"]
         check_numbers(actions, f"actions_{number}")
-        part.reserve(len(actions))
+        writer.reserve(len(actions))
         terminated = np.zeros(len(actions), bool)
         terminated[-1:] = _scalar(root, f"terminated_{number}")
         fields = {
@@ -66,7 +66,7 @@ def _read_episodes(root: Group, part: DecodedFileWriter) -> None:
             "reward": ("rewards", root[f"rewards_{number}"]),
             "terminated": ("terminated", terminated),
         }
-        add_steps(part, fields, episode=number)
+        add_steps(writer, fields, episode=number)
 
 
 def _episode_observations(root: Group, number: int) -> Any:
@@ -79,17 +79,17 @@ def _episode_observations(root: Group, number: int) -> Any:
     return root[f"observations_{number}"]
 
 
-def _read_late_rewards(root: Group, fields: dict[str, str], part: DecodedFileWriter) -> None:
+def _read_late_rewards(root: Group, fields: dict[str, str], writer: DecodedFileWriter) -> None:
     """Up to 1.0, a row holds the reward and flag that came with its observation."""
-    part.header.format = "d3rlpy 1.0 HDF5"
-    part.header.roles = {field: [name] for field, name in fields.items()}
+    writer.header.format = "d3rlpy 1.0 HDF5"
+    writer.header.roles = {field: [name] for field, name in fields.items()}
     text = (
         "d3rlpy 1.0 stores each reward one row late, so rewards and terminals are moved up a row, "
         "and each episode's last row only supplies the final observation."
     )
-    part.note("info", "late-rewards", text)
+    writer.note("info", "late-rewards", text)
     observations = Observations(root["observations"], "observations")
-    part.header.observation = observations.spec
+    writer.header.observation = observations.spec
     arrays = {field: root[name] for field, name in fields.items() if field != "observation"}
     for field, array in arrays.items():
         check_numbers(array, fields[field])
@@ -97,7 +97,7 @@ def _read_late_rewards(root: Group, fields: dict[str, str], part: DecodedFileWri
     lengths = {fields[field]: len(array) for field, array in arrays.items()}
     check_lengths(observations.lengths | lengths, rows)
     row_bytes = 4 * (observations.spec.size + arrays["action"].size // max(rows, 1) + 5)
-    part.reserve(rows * row_bytes)
+    writer.reserve(rows * row_bytes)
     observations.check_written()
     for block in blocks(rows, row_bytes):
         later = slice(block.start + 1, block.stop + 1)
@@ -108,7 +108,7 @@ def _read_late_rewards(root: Group, fields: dict[str, str], part: DecodedFileWri
             np.where(end, 0, np.append(shaped(field, arrays[field][later]), 0)[:size])
             for field in ("reward", "terminated")
         )
-        part.add(
+        writer.add(
             observation=observations[block],
             action=arrays["action"][block],
             reward=reward,

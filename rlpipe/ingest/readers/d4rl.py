@@ -12,7 +12,7 @@ def recognises(probe: Probe) -> bool:
     return has_steps(probe.hdf5)
 
 
-def read(path: Path, part: DecodedFileWriter) -> None:
-    part.header.format = "D4RL HDF5"
+def read(path: Path, writer: DecodedFileWriter) -> None:
+    writer.header.format = "D4RL HDF5"
     with open_hdf5(path) as root:
-        read_flat(root, part)
+        read_flat(root, writer)

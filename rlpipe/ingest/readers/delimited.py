@@ -42,24 +42,24 @@ class Dialect:
     """The first rows below the header."""
 
 
-def read(path: Path, part: DecodedFileWriter) -> None:
+def read(path: Path, writer: DecodedFileWriter) -> None:
     import pyarrow as pa
 
     from rlpipe.ingest.tables.columns import flatten_arrow
     from rlpipe.ingest.tables.loader import TableLoader
 
-    dialect = _sniff(sample_of(path, part.settings.encoding), part)
-    part.header.format = "TSV" if dialect.delimiter == "\t" else "CSV"
-    part.header.lines = True
-    loader = TableLoader(part, _decimal_mark(dialect, part))
+    dialect = _sniff(sample_of(path, writer.settings.encoding), writer)
+    writer.header.format = "TSV" if dialect.delimiter == "\t" else "CSV"
+    writer.header.lines = True
+    loader = TableLoader(writer, _decimal_mark(dialect, writer))
     names = [name or f"column {number}" for number, name in enumerate(dialect.names, 1)]
     # A column of maps shows its keys only in its cells.
     has_maps = any(cell.startswith("{") for row in dialect.body[:20] for cell in row)
     needed = set(names) if has_maps else loader.choose([(name,) for name in dict.fromkeys(names)])
     if twice := [name for name, times in Counter(names).items() if times > 1 and name in needed]:
         raise InputError(f"line {dialect.header_line}: several columns are called {some(twice)}.")
-    with open_text(path, part.settings.encoding) as stream:
-        rows = _body(_rows(lines_of(stream, part), dialect.delimiter), dialect, part)
+    with open_text(path, writer.settings.encoding) as stream:
+        rows = _body(_rows(lines_of(stream, writer), dialect.delimiter), dialect, writer)
         while batch := list(itertools.islice(rows, max(1, BATCH_CELLS // len(names)))):
             numbers, cells = zip(*batch, strict=True)
             columns = zip(names, zip(*cells, strict=True), strict=True)
@@ -84,7 +84,7 @@ def _rows(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
         raise InputError(f"line {line}: {error}. A quotation mark may not be closed.") from None
 
 
-def _sniff(sample: str, part: DecodedFileWriter) -> Dialect:
+def _sniff(sample: str, writer: DecodedFileWriter) -> Dialect:
     stated = re.match(r'"?sep=(.)', sample, re.IGNORECASE)
     candidates = []
     for delimiter in [stated[1]] if stated else DELIMITERS:
@@ -105,10 +105,10 @@ def _sniff(sample: str, part: DecodedFileWriter) -> Dialect:
         text = (
             f"cells are separated by {DELIMITERS.get(dialect.delimiter, repr(dialect.delimiter))}."
         )
-        part.note("info", "dialect", text)
+        writer.note("info", "dialect", text)
     if dialect.header_line > 1:
         text = f"the header is on line {dialect.header_line}, and what is above it is passed over."
-        part.note("info", "dialect", text)
+        writer.note("info", "dialect", text)
     return dialect
 
 
@@ -159,13 +159,13 @@ def _plausibility(dialect: Dialect) -> tuple[bool, bool, int]:
     )
 
 
-def _decimal_mark(dialect: Dialect, part: DecodedFileWriter) -> str | None:
-    if part.settings.decimal:
-        return part.settings.decimal
+def _decimal_mark(dialect: Dialect, writer: DecodedFileWriter) -> str | None:
+    if writer.settings.decimal:
+        return writer.settings.decimal
     cells = [cell for row in dialect.body for cell in row]
     marks = decimal_marks(cells)
     if marks == {","}:
-        part.note("info", "dialect", "numbers have decimal commas. data.decimal says otherwise.")
+        writer.note("info", "dialect", "numbers have decimal commas. data.decimal says otherwise.")
     if len(marks) == 1:
         return marks.pop()
     # With no other evidence, only a file without commas in its numbers is beyond doubt.
@@ -173,12 +173,12 @@ def _decimal_mark(dialect: Dialect, part: DecodedFileWriter) -> str | None:
     return None if marks or commas or dialect.delimiter == ";" else "."
 
 
-def _body(rows: Iterator[Row], dialect: Dialect, part: DecodedFileWriter) -> Iterator[Row]:
+def _body(rows: Iterator[Row], dialect: Dialect, writer: DecodedFileWriter) -> Iterator[Row]:
     """The rows of values, each as wide as the header."""
     width = len(dialect.names)
     named = max(number for number, name in enumerate(dialect.names, 1) if name)
     labelled = bool(
-        {"episode", "agent"} & {r for r, c in part.header.roles.items() if dialect.names[0] in c}
+        {"episode", "agent"} & {r for r, c in writer.header.roles.items() if dialect.names[0] in c}
     )
     usual = width - 1
     header: list[str] = []
@@ -189,17 +189,19 @@ def _body(rows: Iterator[Row], dialect: Dialect, part: DecodedFileWriter) -> Ite
             header = cells
             continue
         if cells == header:
-            part.note("info", "dialect", "the header comes again further down, and is passed over.")
+            writer.note(
+                "info", "dialect", "the header comes again further down, and is passed over."
+            )
             continue
         is_row = labelled and _filled(cells) >= usual and any(map(_is_value, cells[1:]))
         if cells[0].startswith("#") and not cells[0][1:2].isupper() and not is_row:
             continue
         if cells[0][:1].isalpha() and TOTALS.fullmatch(cells[0]) and not is_row:
-            part.note("warning", "dialect", f"line {line} is read as totals, and passed over.")
+            writer.note("warning", "dialect", f"line {line} is read as totals, and passed over.")
             continue
         wordy = not (started and cells[-1]) and not any(map(_is_value, cells[:named]))
         if wordy and not started:
-            part.note("info", "dialect", f"line {line} holds no number, and is passed over.")
+            writer.note("info", "dialect", f"line {line} holds no number, and is passed over.")
             continue
         if len(cells) > width and any(cell.strip() for cell in cells[width:]):
             raise InputError(
@@ -214,20 +216,20 @@ def _body(rows: Iterator[Row], dialect: Dialect, part: DecodedFileWriter) -> Ite
             yield from ((number, _padded(short, width)) for number, short in odd)
             odd = []
         yield line, cells if len(cells) == width else _padded(cells, width)
-    yield from _tail(odd, dialect, part)
+    yield from _tail(odd, dialect, writer)
 
 
 def _padded(cells: list[str], width: int) -> list[str]:
     return (cells + [""] * width)[:width]
 
 
-def _tail(rows: list[Row], dialect: Dialect, part: DecodedFileWriter) -> Iterator[Row]:
+def _tail(rows: list[Row], dialect: Dialect, writer: DecodedFileWriter) -> Iterator[Row]:
     width = len(dialect.names)
     often_short = sum(len(cells) < width for cells in dialect.body) > 2
     for line, cells in rows:
         if not _is_value(cells[0]) and sum(map(_is_value, cells)) <= 1:
-            part.note("info", "dialect", f"line {line} is read as a footer, and passed over.")
-        elif often_short or part.settings.bad_rows != "error":
+            writer.note("info", "dialect", f"line {line} is read as a footer, and passed over.")
+        elif often_short or writer.settings.bad_rows != "error":
             yield line, _padded(cells, width)
         else:
             raise IncompleteLogError(

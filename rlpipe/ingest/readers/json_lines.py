@@ -31,16 +31,16 @@ def start_of_json(text: str) -> str:
     return "".join(itertools.dropwhile(ASIDE.match, lines)).lstrip()
 
 
-def read(path: Path, part: DecodedFileWriter) -> None:
-    part.header.format = "JSON lines"
-    load_steps(objects_in(path, part), part)
+def read(path: Path, writer: DecodedFileWriter) -> None:
+    writer.header.format = "JSON lines"
+    load_steps(objects_in(path, writer), writer)
 
 
-def load_steps(steps: Iterator[Step], part: DecodedFileWriter) -> None:
+def load_steps(steps: Iterator[Step], writer: DecodedFileWriter) -> None:
     from rlpipe.ingest.tables.columns import flatten_values
     from rlpipe.ingest.tables.loader import TableLoader
 
-    loader = TableLoader(part)
+    loader = TableLoader(writer)
     try:
         while batch := list(itertools.islice(steps, BATCH_ROWS)):
             places, rows = zip(*batch, strict=True)
@@ -49,20 +49,20 @@ def load_steps(steps: Iterator[Step], part: DecodedFileWriter) -> None:
         raise InputError("its JSON is nested too deeply.") from None
 
 
-def objects_in(path: Path, part: DecodedFileWriter) -> Iterator[Step]:
-    sample = start_of_json(sample_of(path, part.settings.encoding))
-    with open_text(path, part.settings.encoding) as stream:
+def objects_in(path: Path, writer: DecodedFileWriter) -> Iterator[Step]:
+    sample = start_of_json(sample_of(path, writer.settings.encoding))
+    with open_text(path, writer.settings.encoding) as stream:
         if sample.startswith("[") or re.match(r"\{\s*[\r\n]", sample):
-            yield from _whole_document(stream.read(LONGEST_LINE), part)
+            yield from _whole_document(stream.read(LONGEST_LINE), writer)
             return
-        part.header.lines = True
-        for number, line in enumerate(lines_of(stream, part), 1):
+        writer.header.lines = True
+        for number, line in enumerate(lines_of(stream, writer), 1):
             if ASIDE.match(line):
                 continue
             try:
                 row = json.loads(line.lstrip("\ufeff"))
             except ValueError as error:
-                _broken_line(number, line, error, part)
+                _broken_line(number, line, error, writer)
                 row = {}
             if not isinstance(row, dict):
                 raise InputError(
@@ -71,22 +71,22 @@ def objects_in(path: Path, part: DecodedFileWriter) -> Iterator[Step]:
             yield number, row
 
 
-def _broken_line(number: int, line: str, error: ValueError, part: DecodedFileWriter) -> None:
+def _broken_line(number: int, line: str, error: ValueError, writer: DecodedFileWriter) -> None:
     text = f"line {number} is not JSON ({getattr(error, 'msg', error)})."
-    if part.settings.bad_rows == "error":
+    if writer.settings.bad_rows == "error":
         failure = InputError if line.endswith("\n") else IncompleteLogError
         raise failure(f"{text} Mend it, or set data.bad_rows to drop_rows.")
-    part.note("warning", "bad-rows", text)
+    writer.note("warning", "bad-rows", text)
 
 
-def _whole_document(text: str, part: DecodedFileWriter) -> Iterator[Step]:
+def _whole_document(text: str, writer: DecodedFileWriter) -> Iterator[Step]:
     """An array of objects, or indented objects one after another."""
     if len(text) == LONGEST_LINE:
         raise InputError(
             "it is too large to read as one JSON document. Write one step on each line."
         )
-    part.reserve_text(len(text))
-    part.header.format = "JSON"
+    writer.reserve_text(len(text))
+    writer.header.format = "JSON"
     decoder, space = json.JSONDecoder(), re.compile(r"([\s\x1a]|(//|#|```).*)*")
     rows: list[Any] = []
     position = 0

@@ -50,42 +50,42 @@ def _episode_files(data: Path) -> list[tuple[int, list[Path]]]:
     return sorted(episode for episode in episodes if episode[1])
 
 
-def read(path: Path, part: DecodedFileWriter) -> None:
+def read(path: Path, writer: DecodedFileWriter) -> None:
     data = _data_folder(path) if path.is_dir() else None
     metadata = _read_metadata(data / "metadata.json") if data else {}
     episodes = 0
     if data and not (data / "main_data.hdf5").is_file():
-        _declare(metadata, part)
-        for number, arrays in _arrow_episodes(data, metadata, part):
-            episodes += _add_episode(number, arrays, part)
+        _declare(metadata, writer)
+        for number, arrays in _arrow_episodes(data, metadata, writer):
+            episodes += _add_episode(number, arrays, writer)
     else:
-        part.header.format = f"Minari {'0.5' if metadata else '0.4'} HDF5"
+        writer.header.format = f"Minari {'0.5' if metadata else '0.4'} HDF5"
         with open_hdf5(data / "main_data.hdf5" if data else path, data) as root:
             stored = [name for name in (*METADATA, "total_episodes") if name in root.attributes]
             metadata = {name: root.attributes[name] for name in stored} | metadata
-            _declare(metadata, part)
+            _declare(metadata, writer)
             for number in sorted(int(m[1]) for name in root if (m := EPISODE.fullmatch(name))):
                 group = root.get(f"episode_{number}")
                 if not isinstance(group, Group):
                     raise InputError(f"episode_{number} should be a group of arrays.")
-                episodes += _add_episode(number, group, part)
+                episodes += _add_episode(number, group, writer)
     if (promised := metadata.get("total_episodes", episodes)) != episodes:
         text = f"its metadata counts {promised} episodes, but there are {episodes}."
-        part.note("warning", "episodes-missing", text)
+        writer.note("warning", "episodes-missing", text)
 
 
-def _add_episode(number: int, arrays: Mapping[str, Any], part: DecodedFileWriter) -> int:
+def _add_episode(number: int, arrays: Mapping[str, Any], writer: DecodedFileWriter) -> int:
     require(arrays, *FIELDS.values(), where=f"episode {number}: ")
     fields = {field: (name, arrays[name]) for field, name in FIELDS.items()}
-    discrete = part.header.action and part.header.action.kind == "discrete"
+    discrete = writer.header.action and writer.header.action.kind == "discrete"
     infos = arrays.get("infos") if discrete else None
     if isinstance(infos, Mapping) and "action_mask" in infos:
         masks = infos["action_mask"]
         check_numbers(masks, "infos/action_mask")
-        part.reserve(4 * masks.size)
+        writer.reserve(4 * masks.size)
         fields["mask"] = "infos/action_mask", masks[:-1]
         fields["next_mask"] = "infos/action_mask", masks[1:]
-    add_steps(part, fields, final_observation=True, episode=number)
+    add_steps(writer, fields, final_observation=True, episode=number)
     return 1
 
 
@@ -101,8 +101,8 @@ def _nested(metadata: dict[str, Any], name: str) -> dict[str, Any]:
     return dict((json.loads(value) if isinstance(value, str | bytes) else value) or {})
 
 
-def _declare(metadata: dict[str, Any], part: DecodedFileWriter) -> None:
-    header = part.header
+def _declare(metadata: dict[str, Any], writer: DecodedFileWriter) -> None:
+    header = writer.header
     try:
         _refuse_unsupported(_nested(metadata, "observation_space"))
         header.action = _action_spec(_nested(metadata, "action_space"))
@@ -149,15 +149,15 @@ def _action_spec(space: dict[str, Any]) -> ActionSpec | None:
 
 
 def _arrow_episodes(
-    data: Path, metadata: dict[str, Any], part: DecodedFileWriter
+    data: Path, metadata: dict[str, Any], writer: DecodedFileWriter
 ) -> Iterator[tuple[int, dict[str, Any]]]:
     import pyarrow as pa
 
     from rlpipe.ingest.readers.arrow import batches_of
 
     for number, files in _episode_files(data):
-        part.header.format = f"Minari 0.5 {files[0].suffix[1:].title()}"
-        batches = [batch for file in files for batch in batches_of(file, part, FIELDS.values())]
+        writer.header.format = f"Minari 0.5 {files[0].suffix[1:].title()}"
+        batches = [batch for file in files for batch in batches_of(file, writer, FIELDS.values())]
         if not batches:
             continue
         table = pa.Table.from_batches(batches)

@@ -32,25 +32,28 @@ def recognises(probe: Probe) -> bool:
     return has_steps(list({name.split("/")[0] for name in probe.npz}))
 
 
-def read(path: Path, part: DecodedFileWriter) -> None:
-    with zipfile.ZipFile(path) as file, tempfile.TemporaryDirectory(dir=part.path.parent) as folder:
-        archive = _Archive(file, Path(folder), part)
+def read(path: Path, writer: DecodedFileWriter) -> None:
+    with (
+        zipfile.ZipFile(path) as file,
+        tempfile.TemporaryDirectory(dir=writer.path.parent) as folder,
+    ):
+        archive = _Archive(file, Path(folder), writer)
         if "acts" in archive and "indices" in archive:
-            _read_imitation(archive, part)
+            _read_imitation(archive, writer)
         elif "episode_starts" in archive:
-            _read_baselines(archive, part)
+            _read_baselines(archive, writer)
         else:
-            part.header.format = "npz"
-            read_flat(archive, part)
+            writer.header.format = "npz"
+            read_flat(archive, writer)
 
 
 class _Archive(Mapping[str, Any]):
     """Unpacks an array to disk when it is asked for. `obs/position` is a key of the dict `obs`."""
 
     def __init__(
-        self, file: zipfile.ZipFile, folder: Path, part: DecodedFileWriter, prefix: str = ""
+        self, file: zipfile.ZipFile, folder: Path, writer: DecodedFileWriter, prefix: str = ""
     ) -> None:
-        self._file, self._folder, self._part, self._prefix = file, folder, part, prefix
+        self._file, self._folder, self._writer, self._prefix = file, folder, writer, prefix
         members = [name for name in file.namelist() if name.startswith(prefix)]
         names = [name[len(prefix) : -4].split("/")[0] for name in members if name.endswith(".npy")]
         self._names = dict.fromkeys(names)
@@ -69,7 +72,7 @@ class _Archive(Mapping[str, Any]):
             raise KeyError(name)
         name = self._prefix + name
         if f"{name}.npy" not in self._file.namelist():
-            return _Archive(self._file, self._folder, self._part, f"{name}/")
+            return _Archive(self._file, self._folder, self._writer, f"{name}/")
         try:
             return self._unpack(name)
         except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
@@ -86,7 +89,7 @@ class _Archive(Mapping[str, Any]):
                     "can run code. Save it as an array of numbers."
                 )
             size = math.prod(shape) * dtype.itemsize
-            self._part.reserve(max(size, self._file.getinfo(f"{name}.npy").file_size))
+            self._writer.reserve(max(size, self._file.getinfo(f"{name}.npy").file_size))
             if not size:
                 return np.zeros(shape, dtype)
             with tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as copy:
@@ -94,8 +97,8 @@ class _Archive(Mapping[str, Any]):
         return np.asarray(np.memmap(copy.name, dtype, "r", 0, shape, "F" if fortran else "C"))
 
 
-def _read_baselines(archive: _Archive, part: DecodedFileWriter) -> None:
-    part.header.format = "Stable-Baselines npz"
+def _read_baselines(archive: _Archive, writer: DecodedFileWriter) -> None:
+    writer.header.format = "Stable-Baselines npz"
     roles = find_roles(list(archive))
     starts = archive["episode_starts"]
     check_numbers(starts, "episode_starts")
@@ -111,16 +114,16 @@ def _read_baselines(archive: _Archive, part: DecodedFileWriter) -> None:
     fields = {role: (roles[role], archive[roles[role]]) for role in wanted if role in roles}
     fields["end"] = "episode_starts", np.append(starts.reshape(-1)[1:] > 0, True)
     used = {name for name, _ in fields.values()}
-    part.header.unused = [name for name in archive if name not in used]
-    add_steps(part, fields)
+    writer.header.unused = [name for name in archive if name not in used]
+    add_steps(writer, fields)
 
 
-def _read_imitation(archive: _Archive, part: DecodedFileWriter) -> None:
+def _read_imitation(archive: _Archive, writer: DecodedFileWriter) -> None:
     """`obs` has one row more for each episode, and `terminal` is also set at time limits."""
-    part.header.format = "imitation npz"
+    writer.header.format = "imitation npz"
     require(archive, "obs", "terminal")
     names = {"observation": "obs", "action": "acts", "reward": "rews", "done": "terminal"}
-    part.header.unused = [name for name in archive if name not in (*names.values(), "indices")]
+    writer.header.unused = [name for name in archive if name not in (*names.values(), "indices")]
     arrays = {field: archive[name] for field, name in names.items() if name in archive}
     for field, array in arrays.items():
         check_numbers(array, names[field])
@@ -137,4 +140,4 @@ def _read_imitation(archive: _Archive, part: DecodedFileWriter) -> None:
         own["observation"] = arrays["observation"][start + number : stop + number + 1]
         own["done"] = (np.arange(start, stop) == stop - 1) & (arrays["done"][number] > 0)
         fields = {field: (names[field], array) for field, array in own.items()}
-        add_steps(part, fields, final_observation=True, episode=number)
+        add_steps(writer, fields, final_observation=True, episode=number)

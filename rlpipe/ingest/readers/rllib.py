@@ -21,13 +21,13 @@ def recognises(probe: Probe) -> bool:
     return json_lines.recognises(probe) and bool(re.search(batch, probe.text))
 
 
-def read(path: Path, part: DecodedFileWriter) -> None:
-    load_steps(_steps(path, part), part)
-    part.header.format = "RLlib JSON"
+def read(path: Path, writer: DecodedFileWriter) -> None:
+    load_steps(_steps(path, writer), writer)
+    writer.header.format = "RLlib JSON"
 
 
-def _steps(path: Path, part: DecodedFileWriter) -> Iterator[Step]:
-    for line, batch in objects_in(path, part):
+def _steps(path: Path, writer: DecodedFileWriter) -> Iterator[Step]:
+    for line, batch in objects_in(path, writer):
         if batch.get("type") == "MultiAgentBatch":
             policies = batch.get("policy_batches")
             if not isinstance(policies, dict) or len(policies) != 1:

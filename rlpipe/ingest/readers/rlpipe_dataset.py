@@ -41,17 +41,17 @@ def opened(path: Path) -> Dataset:
         raise IncompleteLogError(f"the dataset is damaged: {error}") from None
 
 
-def read(path: Path, part: DecodedFileWriter) -> None:
+def read(path: Path, writer: DecodedFileWriter) -> None:
     dataset = opened(path)
-    header, layout, action = part.header, dataset.layout, dataset.spaces.action
+    header, layout, action = writer.header, dataset.layout, dataset.spaces.action
     header.format = "rlpipe dataset"
     header.observation, header.action = dataset.spaces.observation, action
     header.checked = True
-    part.reserve(dataset.table.nbytes)
+    writer.reserve(dataset.table.nbytes)
     for block in blocks(len(dataset.table), 4 * layout.width):
         rows = dataset.table[block]
         masks = {"mask": layout.mask, "next_mask": layout.next_mask}
-        part.add(
+        writer.add(
             observation=rows[:, layout.observation],
             next_observation=rows[:, layout.next_observation],
             action=rows[:, layout.action] + action.start,

@@ -81,14 +81,14 @@ def sample_of(path: Path, encoding: str | None) -> str:
     return "" if controls > max(2, len(head) / 200) else sample
 
 
-def lines_of(stream: io.TextIOWrapper, part: DecodedFileWriter) -> Iterator[str]:
+def lines_of(stream: io.TextIOWrapper, writer: DecodedFileWriter) -> Iterator[str]:
     """Within the size limit, which a small compressed file can pass."""
-    note_encoding(stream, part)
+    note_encoding(stream, writer)
     size = checked = 0
     while line := stream.readline(LONGEST_LINE):
         size += len(line)
         if size - checked > 1 << 20:
-            part.reserve_text(checked := size)
+            writer.reserve_text(checked := size)
             if len(line) == LONGEST_LINE:
                 raise InputError(f"a line is longer than {LONGEST_LINE:,} characters.")
         yield line

@@ -76,11 +76,11 @@ def _choose_key(log: Log, data: DataSettings, findings: Findings) -> str | None:
 
 
 def _actionless(log: Log) -> Flags:
-    missing: Flags = np.isnan(log.part.records()["action"][:, 0])
+    missing: Flags = np.isnan(log.decoded.records()["action"][:, 0])
     missing = missing if log.order is None else missing[log.order]
     rows = np.flatnonzero(missing)
     records = rows if log.order is None else log.order[rows]
-    missing[rows] = np.isnan(log.part.records()["action"][records]).all(1)
+    missing[rows] = np.isnan(log.decoded.records()["action"][records]).all(1)
     return missing
 
 

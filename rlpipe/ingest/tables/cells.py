@@ -38,18 +38,18 @@ def distinct(array: Any) -> tuple[list[str], Indices]:
 class Cells:
     """Reads one column, a batch at a time, and notes what is odd about it."""
 
-    def __init__(self, name: str, part: DecodedFileWriter, decimal: str | None) -> None:
-        self.name, self.part, self.decimal = name, part, decimal
+    def __init__(self, name: str, writer: DecodedFileWriter, decimal: str | None) -> None:
+        self.name, self.writer, self.decimal = name, writer, decimal
         self.width = 0
         self._noted: set[str] = set()
 
     def _where(self, row: int) -> str:
-        return f"{'line' if self.part.header.lines else 'row'} {row}, column {self.name!r}"
+        return f"{'line' if self.writer.header.lines else 'row'} {row}, column {self.name!r}"
 
     def _note(self, kind: str, row: int, text: str) -> None:
         if kind not in self._noted:
             self._noted.add(kind)
-            self.part.note("warning", kind, f"{self._where(row)}: {text}")
+            self.writer.note("warning", kind, f"{self._where(row)}: {text}")
 
     def numbers(self, array: Any, rows: Indices) -> Array:
         """As many numbers for each row as the column's first batch had."""
@@ -74,7 +74,7 @@ class Cells:
         if (odd := ~whole & (sizes > 0)).any():
             text = f"there are {sizes[odd][0]} values, where other rows have {self.width}."
             self._note("lengths-disagree", rows[odd][0], text)
-        self.part.reserve(8 * len(sizes) * self.width)
+        self.writer.reserve(8 * len(sizes) * self.width)
         table = np.repeat(np.where(odd, np.inf, np.nan)[:, None], self.width, axis=1)
         table[whole] = values[np.repeat(whole, sizes)].reshape(-1, self.width)
         return table

@@ -33,7 +33,7 @@ def _columns(records: Array, header: FileInfo) -> Iterator[tuple[Array, bool]]:
 
 
 def _in_memory(log: Log) -> Array:
-    records = log.part.records()
+    records = log.decoded.records()
     return np.array(records) if log.order is None else records[log.order]
 
 
@@ -42,8 +42,8 @@ def _replace(log: Log, records: Array, origins: Indices, path: Path) -> None:
     computed = log.computed | {"file": log.file_numbers()}
     log.computed = {name: values[origins] for name, values in computed.items()}
     path.write_bytes(records.data)
-    log.part = DecodedFile(
-        log.part.label, log.header.model_copy(update={"rows": len(records)}), path
+    log.decoded = DecodedFile(
+        log.decoded.label, log.header.model_copy(update={"rows": len(records)}), path
     )
     log.order = None
 

@@ -21,19 +21,19 @@ FLAG_ROLES = ("terminated", "truncated", "done")
 
 
 class TableLoader:
-    def __init__(self, part: DecodedFileWriter, decimal: str | None = ".") -> None:
-        self.part = part
+    def __init__(self, writer: DecodedFileWriter, decimal: str | None = ".") -> None:
+        self.writer = writer
         self._decimal = decimal
         self._paths: list[Path] = []
         self._roles: dict[str, list[Path]] = {}
         self._extra: list[tuple[Path, int | None]] = []
         self._held: set[Path] = set()
         self._cells: dict[Path, Cells] = {}
-        part.header.table = True
+        writer.header.table = True
 
     def choose(self, paths: list[Path]) -> set[str]:
         """Give the columns their roles, and return the names of those that are needed."""
-        settings, header = self.part.settings, self.part.header
+        settings, header = self.writer.settings, self.writer.header
         self._paths = paths
         roles = find_roles(paths, settings.columns, settings.reward is not None)
         self._roles = roles.columns
@@ -52,7 +52,7 @@ class TableLoader:
         used = roles.taken | {path for path, _ in self._extra}
         header.unused = [label(path) for path in paths if path not in used]
         for doubt in roles.doubts:
-            self.part.note("warning", "column-guess", doubt)
+            self.writer.note("warning", "column-guess", doubt)
         return {path[0] for path in used}
 
     def _column_of(self, variable: Variable) -> tuple[Path, int | None]:
@@ -87,17 +87,17 @@ class TableLoader:
             fields["time"], fields["month_first"] = read_times(arrays, self.cells(paths[0]), rows)
         if self._extra:
             fields["extra"] = np.stack([batch.entry(*each) for each in self._extra], axis=1)
-        if not self.part.header.rows:
+        if not self.writer.header.rows:
             self._describe()
-        self.part.add(row=rows, **fields)
+        self.writer.add(row=rows, **fields)
 
     def cells(self, path: Path) -> Cells:
         if path not in self._cells:
-            self._cells[path] = Cells(label(path), self.part, self._decimal)
+            self._cells[path] = Cells(label(path), self.writer, self._decimal)
         return self._cells[path]
 
     def _refuse_late_roles(self, late: list[Path], rows: Indices) -> None:
-        settings = self.part.settings
+        settings = self.writer.settings
         self._paths = self._paths + late
         roles = find_roles(self._paths, settings.columns, settings.reward is not None)
         if needed := [label(path) for path in late if path in roles.taken]:
@@ -106,7 +106,7 @@ class TableLoader:
             )
 
     def _describe(self) -> None:
-        header, paths = self.part.header, self._roles["observation"]
+        header, paths = self.writer.header, self._roles["observation"]
         widths = [self.cells(path).width for path in paths]
         one_map = len({path[0] for path in paths}) == 1 and all(len(path) > 1 for path in paths)
         numbered = all(re.fullmatch(r"[a-z_]+(_\d+)*", plain(label(path))) for path in paths) and (
@@ -121,7 +121,7 @@ class TableLoader:
             ]
             header.observation = ObservationSpec(parts=tuple(parts))
         else:
-            mapped = self.part.settings.columns.observation is not None
+            mapped = self.writer.settings.columns.observation is not None
             names = tuple(self._entries("observation")) if mapped or not numbered else None
             header.observation = ObservationSpec.vector(sum(widths), names)
         sources = {FIELDS.get(role, role): paths for role, paths in self._roles.items()}
@@ -173,6 +173,6 @@ class _Batch:
         values = np.concatenate([self._numbers(path).T for path in paths]).T
         if role in FLAG_ROLES and (empty := np.isnan(values)).any():
             text = f"empty cells of {label(paths[0])!r} are read as false."
-            self._loader.part.note("info", "empty-flags", text)
+            self._loader.writer.note("info", "empty-flags", text)
             return np.where(empty, 0, values)
         return values

@@ -28,29 +28,29 @@ def signature(header: FileInfo) -> object:
     return repr((header.fields, header.dated, columns))
 
 
-def merge(parts: list[DecodedFile], path: Path) -> Log:
-    first = parts[0]
-    if len(parts) == 1:
+def merge(members: list[DecodedFile], path: Path) -> Log:
+    first = members[0]
+    if len(members) == 1:
         return Log.of(first)
     fields = [field for field in REORDERED if field in (first.dtype.names or ())]
     with path.open("wb") as file:
-        for part in parts:
-            records = part.records()
+        for decoded in members:
+            records = decoded.records()
             orders = {
                 field: [own.index(name) for name in wanted]
                 for field in fields
-                if (own := _names(part.header, field)) != (wanted := _names(first.header, field))
+                if (own := _names(decoded.header, field)) != (wanted := _names(first.header, field))
             }
             for block in blocks(len(records), records.itemsize):
                 rows = np.array(records[block])
                 for field, order in orders.items():
                     rows[field] = rows[field][:, order]
                 file.write(rows.data)
-    starts = np.cumsum([0] + [part.header.rows for part in parts]).tolist()
-    formats = " and ".join(dict.fromkeys(part.header.format for part in parts))
+    starts = np.cumsum([0] + [decoded.header.rows for decoded in members]).tolist()
+    formats = " and ".join(dict.fromkeys(decoded.header.format for decoded in members))
     header = first.header.model_copy(update={"rows": starts[-1], "format": formats})
     files = [
-        LogFile(part.label, start, part.header.lines)
-        for part, start in zip(parts, starts, strict=False)
+        LogFile(decoded.label, start, decoded.header.lines)
+        for decoded, start in zip(members, starts, strict=False)
     ]
     return Log(DecodedFile(first.label, header, path), files)

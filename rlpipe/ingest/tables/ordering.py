@@ -67,7 +67,7 @@ def _changes(*columns: Array) -> Flags:
 
 def _differ(log: Log, rows: Indices, others: Indices, pairs: dict[str, str]) -> Flags:
     """Whether fields of `rows` and of `others` disagree. An empty cell agrees with anything."""
-    records = log.part.records()
+    records = log.decoded.records()
     if log.order is not None:
         rows, others = log.order[rows], log.order[others]
     differ = np.zeros(len(rows), bool)

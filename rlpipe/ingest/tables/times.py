@@ -20,22 +20,22 @@ EPOCH = pd.Timestamp(0, tz="UTC").as_unit("s")  # In nanoseconds, far dates woul
 
 def read_times(arrays: list[Any], cells: Cells, rows: Indices) -> tuple[Array, Array]:
     """The times with the day before the month, and with the month first. Mostly they are equal."""
-    part, array = cells.part, arrays[0]
+    writer, array = cells.writer, arrays[0]
     if len(arrays) == 1 and pa.types.is_temporal(array.type) and not pa.types.is_time(array.type):
         dated = not pa.types.is_duration(array.type)
         values = array.to_pandas()
-        part.header.dated |= dated
+        writer.header.dated |= dated
         spans = pd.to_datetime(values, utc=True) - EPOCH if dated else values
         seconds = spans.dt.total_seconds().to_numpy(float)
         return seconds, seconds
-    if len(arrays) == 1 and not part.settings.time_format and _is_numeric(array):
+    if len(arrays) == 1 and not writer.settings.time_format and _is_numeric(array):
         seconds = cells.numbers(array, rows)[:, 0].astype(float)
         return seconds, seconds
     pieces = [np.array([tidy(t) for t in texts], object)[at] for texts, at in map(distinct, arrays)]
     texts = pd.Series(pieces[0], dtype="str")
     for piece in pieces[1:]:
         texts = texts + " " + pd.Series(piece, dtype="str")
-    return _parse(texts.str.strip(), part)
+    return _parse(texts.str.strip(), writer)
 
 
 def _is_numeric(array: Any) -> bool:
@@ -45,9 +45,9 @@ def _is_numeric(array: Any) -> bool:
     return 2 * sum(parse_number(text, ".") is not None for text in texts) >= len(texts)
 
 
-def _parse(texts: "pd.Series[str]", part: DecodedFileWriter) -> tuple[Array, Array]:
-    if pattern := part.settings.time_format:
-        part.header.dated = True
+def _parse(texts: "pd.Series[str]", writer: DecodedFileWriter) -> tuple[Array, Array]:
+    if pattern := writer.settings.time_format:
+        writer.header.dated = True
         try:
             seconds = _seconds(texts, pattern)
         except ValueError as error:
@@ -62,7 +62,7 @@ def _parse(texts: "pd.Series[str]", part: DecodedFileWriter) -> tuple[Array, Arr
         hours = np.where(half.isna(), hours, hours % 12 + 12 * (half == "pm").to_numpy())
         seconds = 3600 * hours + 60 * minutes + np.nan_to_num(rest)
         return seconds, seconds
-    part.header.dated = True
+    writer.header.dated = True
     short = texts.str.match(r"\d{1,2}[/.-]\s?\d{1,2}[/.-]").to_numpy()
     day_first = np.full(len(texts), np.nan)
     day_first[~short] = _any_spelling(texts[~short])
