@@ -1,0 +1,58 @@
+"""The ONNX file of a checkpoint that has none. A child process makes it, since that takes torch."""
+
+import logging
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
+
+from rlpipe.errors import RlpipeError
+from rlpipe.store import disk
+
+logger = logging.getLogger(__name__)
+
+_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Exporter:
+    pipeline: str
+    overrides: Sequence[str] = ()
+
+    def __call__(self, checkpoint: Path, weights: str) -> bytes:
+        """`weights` is the checkpoint's SHA-256, under which this machine keeps the result."""
+        folder = disk.cache_folder() / "exports" / weights
+        with suppress(OSError):
+            for file in folder.glob("*.onnx"):
+                if sha256(content := file.read_bytes()).hexdigest() == file.stem:
+                    return content
+        logger.info("Exporting policy %s, which has no ONNX file in the store.", weights[:12])
+        content = self._export(checkpoint)
+        with suppress(OSError):
+            disk.write_whole(folder / f"{sha256(content).hexdigest()}.onnx", content)
+        return content
+
+    def _export(self, checkpoint: Path) -> bytes:
+        with tempfile.TemporaryDirectory(prefix="rlpipe-") as scratch:
+            out = Path(scratch, "policy.onnx")
+            command = [sys.executable, "-P", "-m", "rlpipe", "export", self.pipeline]
+            command += [f"--from={checkpoint}", f"--out={out}"]
+            command += [f"--set={override}" for override in self.overrides]
+            done = subprocess.run(
+                command,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                errors="replace",
+                timeout=_SECONDS,
+            )
+            if done.returncode:
+                cause = done.stderr.rpartition("Error: ")[2].strip()[-500:]
+                raise RlpipeError(
+                    f"The policy could not be exported here: {cause} With `export.onnx` set, "
+                    "`rlpipe run` stores the champion's ONNX file."
+                )
+            return out.read_bytes()

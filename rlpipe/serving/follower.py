@@ -1,0 +1,184 @@
+"""Following a pipeline's champion in the store, from a thread."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel, ValidationError
+
+from rlpipe.config.control import ControlPipeline
+from rlpipe.errors import RlpipeError, StoreError
+from rlpipe.policy.exported import ExportedPolicy
+from rlpipe.store.documents import DamagedError, refuse_newer
+from rlpipe.store.registry import CHAMPION_FORMAT, Registry
+from rlpipe.store.registry_records import Verdict
+from rlpipe.store.store import Store
+
+logger = logging.getLogger(__name__)
+
+Candidates = Literal["never", "without a champion", "first"]
+"""When a candidate that waits for approval is followed."""
+_LONGEST_PAUSE = 30
+
+
+@dataclass(frozen=True)
+class Served:
+    model: ExportedPolicy
+    version: int | None
+    """None for a candidate."""
+    weights: str
+    period: float | None
+
+    def __str__(self) -> str:
+        return f"version {self.version}" if self.version else f"candidate {self.weights[:12]}"
+
+
+class _Pointer(BaseModel):
+    """champion.json."""
+
+    format: int
+    version: int | None
+    files: dict[str, str]
+    checksums: dict[str, str]
+
+
+class Follower:
+    """`current` is replaced at one stroke, and only by a policy that was checked and loaded."""
+
+    def __init__(
+        self,
+        settings: ControlPipeline,
+        store: Store,
+        export: Callable[[Path, str], bytes],
+        candidates: Candidates = "never",
+    ) -> None:
+        self.current: Served | None = None
+        self.problem: str | None = None
+        """Why `current` may not be what the store names."""
+        self.swaps = 0
+        self._settings, self._store, self._export = settings, store, export
+        self._registry, self._candidates = Registry(store, settings.name), candidates
+        self._loaded: _Pointer | Verdict | None = None
+        self._failed: _Pointer | Verdict | None = None
+        self._pause = self._retry_at = 0.0
+        self._stop = threading.Event()
+
+    def __enter__(self) -> Self:
+        self.refresh()
+        if self.current is None and self.problem is None:
+            logger.info("%r has no champion yet. Waiting for one.", self._settings.name)
+        threading.Thread(target=self._work, name="follower", daemon=True).start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._stop.set()
+
+    def refresh(self) -> None:
+        try:
+            wanted = self._wanted()
+            if wanted != self._loaded:
+                if wanted == self._failed and time.monotonic() < self._retry_at:
+                    return
+                self._change_to(wanted)
+            self.problem = None
+        except Exception as error:  # Whatever is wrong with the store, the old champion goes on.
+            problem = str(error) if isinstance(error, RlpipeError) else repr(error)
+            if problem != self.problem:
+                outcome = f"Keeping {self.current}" if self.current else "Nothing is served yet"
+                logger.warning("%s %s.", problem, outcome)
+            self.problem = problem
+
+    def _work(self) -> None:
+        while not self._stop.wait(self._settings.service.poll):
+            self.refresh()
+
+    def _wanted(self) -> _Pointer | Verdict | None:
+        pointer = self._pointer()
+        if self._candidates == "never" or (pointer and self._candidates != "first"):
+            return pointer
+        for entry, verdict in self._registry.read().verdicts()[:1]:
+            if entry.event in ("awaiting_approval", "held"):
+                return verdict
+        return pointer
+
+    def _pointer(self) -> _Pointer | None:
+        key = f"{self._settings.name}/champion.json"
+        where = self._store.describe(key)
+        if (content := self._store.read(key)) is None:
+            if isinstance(self._loaded, _Pointer):
+                raise DamagedError(f"{where} is missing.")
+            return None
+        try:
+            pointer = _Pointer.model_validate_json(content)
+        except ValidationError:
+            raise DamagedError(f"{where} is damaged.") from None
+        refuse_newer(pointer.format, CHAMPION_FORMAT, where)
+        return None if pointer.version is None else pointer
+
+    def _change_to(self, wanted: _Pointer | Verdict | None) -> None:
+        try:
+            if isinstance(wanted, Verdict):
+                served: Served | None = self._candidate(wanted)
+            else:
+                served = self._champion(wanted) if wanted else None
+        except Exception:
+            # An export takes seconds, so one that fails is not tried at every poll.
+            self._pause = 2 * self._pause if wanted == self._failed else self._settings.service.poll
+            self._failed = wanted
+            self._retry_at = time.monotonic() + min(self._pause, _LONGEST_PAUSE)
+            raise
+        self.current, self._loaded, self._failed, self._retry_at = served, wanted, None, 0
+        self.swaps += 1
+        logger.info("%s", f"Serving {served}." if served else "There is no champion any more.")
+
+    def _champion(self, pointer: _Pointer) -> Served:
+        assert pointer.version is not None
+        weights = pointer.checksums["policy"]
+        keys = {kind: f"{self._settings.name}/{file}" for kind, file in pointer.files.items()}
+        if "onnx" in keys:
+            content = self._store.read(keys["onnx"]) or b""
+            if sha256(content).hexdigest() != pointer.checksums["onnx"]:
+                where = self._store.describe(keys["onnx"])
+                raise DamagedError(f"{where} is missing, or does not match its checksum.")
+        else:
+            content = self._export(self._store.local(keys["policy"], weights), weights)
+        dataset = None
+        with suppress(StoreError, IndexError):
+            dataset = self._registry.read().version(pointer.version).dataset
+        return Served(_checked(content, weights), pointer.version, weights, self._period(dataset))
+
+    def _candidate(self, verdict: Verdict) -> Served:
+        validation = self._store.manifest(verdict.validation)
+        parents = list(validation.parents.values()) if validation else []
+        dataset = next((each for each in parents if each.startswith("ingest/")), None)
+        for artifact in filter(None, (self._store.get(p) for p in parents if p != dataset)):
+            for name, content in artifact.manifest.files.items():
+                if content == verdict.weights:
+                    model = _checked(self._export(artifact.path / name, content), content)
+                    return Served(model, None, content, self._period(dataset))
+        raise DamagedError("The candidate that waits for approval is not in the store.")
+
+    def _period(self, dataset: str | None) -> float | None:
+        settings = self._settings
+        if settings.service.period:
+            return settings.service.period
+        with suppress(StoreError):
+            manifest = self._store.manifest(dataset) if dataset else None
+            if manifest and (period := manifest.summary.get("period")):
+                return float(period)
+        if self.current:
+            return self.current.period
+        return settings.data.grid if settings.data else None
+
+
+def _checked(content: bytes, weights: str) -> ExportedPolicy:
+    model = ExportedPolicy(content)
+    if model.metadata["checkpoint_sha256"] != weights:
+        raise DamagedError(f"The ONNX file was not made from policy {weights[:12]}.")
+    return model

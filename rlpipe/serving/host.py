@@ -1,0 +1,103 @@
+"""The champion over HTTP."""
+
+import logging
+import socket
+from typing import Any
+
+import prometheus_client as prometheus
+import uvicorn
+from fastapi import FastAPI
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from rlpipe.config.control import ControlPipeline
+from rlpipe.errors import InputError
+from rlpipe.serving import inference
+from rlpipe.serving.follower import Follower, Served
+from rlpipe.serving.metrics import Metrics
+from rlpipe.serving.requests import Guard, body_of, parsed
+from rlpipe.serving.step_log import StepLog
+from rlpipe.serving.units import StepRequest, Units
+
+logger = logging.getLogger(__name__)
+
+_KEEP_ALIVE_SECONDS = 4000  # Closing after about one period would race with the next step.
+_SHUTDOWN_SECONDS = 5
+
+
+def build_app(
+    settings: ControlPipeline, follower: Follower, log: StepLog, token: str | None
+) -> Guard:
+    # FastAPI's own pages load their scripts from the internet.
+    app = FastAPI(openapi_url=None)
+    units = Units(settings, log)
+    metrics = Metrics(follower, log, units)
+
+    def champion() -> Served:
+        if served := follower.current:
+            return served
+        raise HTTPException(503, follower.problem or f"{settings.name!r} has no champion.")
+
+    @app.exception_handler(HTTPException)
+    async def refuse(request: Request, error: HTTPException) -> Response:
+        metrics.refusals.labels(error.status_code).inc()
+        return JSONResponse({"error": error.detail}, error.status_code, error.headers)
+
+    # Steps run on the event loop, one at a time, so that a unit needs no lock.
+    @app.post("/step")
+    async def step(request: Request) -> Response:
+        body = await body_of(request)
+        with metrics.seconds.time():
+            answer = units.step(champion(), parsed(StepRequest, body))
+        metrics.steps.labels(answer["status"]).inc()
+        return JSONResponse(answer)
+
+    @app.get("/health")
+    @app.get("/v2/health/ready")
+    async def ready() -> Response:
+        served = follower.current
+        state = {"ready": served is not None, "version": served and served.version}
+        return JSONResponse(state, 200 if served else 503)
+
+    @app.get("/v2/health/live")
+    async def live() -> dict[str, Any]:
+        return {"live": True}
+
+    @app.get("/metrics")
+    async def scrape() -> Response:
+        content = prometheus.generate_latest(metrics.registry)
+        return Response(content, media_type=prometheus.CONTENT_TYPE_LATEST)
+
+    app.include_router(inference.routes(settings.name, champion))
+    return Guard(app, token)
+
+
+def listen(address: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    try:
+        listener = socket.create_server((address, port), family=family, backlog=2048)
+    except (OSError, OverflowError) as error:
+        raise InputError(f"Cannot listen on {address} at port {port}: {error}.") from None
+    # asyncio sets it only on sockets of its own making, and each answer would wait 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def serve(app: Guard, listener: socket.socket) -> None:
+    """Until a signal comes. Requests that are under way are answered first."""
+    address, port = listener.getsockname()[:2]
+    logger.info("Listening on http://%s:%d", f"[{address}]" if ":" in address else address, port)
+    config = uvicorn.Config(
+        app,
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        proxy_headers=False,
+        server_header=False,
+        workers=1,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+    )
+    uvicorn.Server(config).run([listener])

@@ -1,0 +1,171 @@
+"""Writing every step to CSV files, from a thread, so that no disk can delay an action."""
+
+import csv
+import fcntl
+import io
+import logging
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Self
+
+from rlpipe.config.base import is_url
+from rlpipe.config.control import ControlPipeline
+from rlpipe.data.service_log import SUFFIX, Tags
+from rlpipe.errors import InputError
+from rlpipe.store.objects import unique_name
+
+logger = logging.getLogger(__name__)
+
+FLUSH_SECONDS = 0.1
+MOST_WAITING = 50_000
+"""Rows that are kept in memory while the disk takes none. Later ones are counted and lost."""
+_MOST_BYTES = 2**26
+_BLOCK_ROWS = 256
+_LONGEST_TEXT = 200
+
+Cell = float | str | None
+
+
+def log_folder(settings: ControlPipeline) -> Path | None:
+    """None where nothing is logged, or where the pipeline file's URL leaves no local folder."""
+    if settings.service.log is None:
+        return None
+    folder = settings.resolve(settings.service.log.replace("{name}", settings.name))
+    return None if is_url(folder) else Path(folder)
+
+
+class StepLog:
+    """Rows are written inside its `with` block."""
+
+    def __init__(self, settings: ControlPipeline) -> None:
+        self.folder = log_folder(settings)
+        if self.folder is None and settings.service.log is not None:
+            raise InputError(
+                "The pipeline file is at a URL, so `service.log` must be an absolute path, or null."
+            )
+        self.written = self.lost = 0
+        self._seconds = settings.service.new_file_after
+        self._waiting: deque[tuple[Tags, float, Sequence[Cell]]] = deque()
+        self._file: _File | None = None
+        self._failing = False
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._work, name="step log", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._stop.set()
+        self._thread.join()
+        self.lost += len(self._waiting)
+
+    def add(self, tags: Tags, when: float, cells: Sequence[Cell]) -> None:
+        """`cells` are the header's columns after the time."""
+        if len(self._waiting) >= MOST_WAITING:
+            self.lost += 1
+        elif self.folder:
+            self._waiting.append((tags, when, cells))
+
+    def _work(self) -> None:
+        while not self._stop.wait(FLUSH_SECONDS):
+            self._flush()
+        self._flush()
+        self._finish_file()
+
+    def _flush(self) -> None:
+        if self._file and time.monotonic() - self._file.opened > self._seconds:
+            self._finish_file()
+        try:
+            while self._waiting:
+                self._write_block()
+                if self._failing:
+                    logger.info("Steps are logged again. %d were lost so far.", self.lost)
+                    self._failing = False
+        except OSError as error:
+            if not self._failing:
+                logger.warning(
+                    "Steps cannot be logged in %s (%s). Control goes on.", self.folder, error
+                )
+            self._failing = True
+
+    def _write_block(self) -> None:
+        assert self.folder is not None
+        tags, rows = self._waiting[0][0], []
+        for place in range(min(len(self._waiting), _BLOCK_ROWS)):
+            own, when, cells = self._waiting[place]
+            if own != tags:
+                break
+            stamp = datetime.fromtimestamp(when, UTC).isoformat(timespec="milliseconds")
+            rows.append([stamp, *cells])
+        if self._file and (self._file.tags != tags or not self._file.usable()):
+            self._finish_file()
+        self._file = self._file or _File(self.folder, tags)
+        self._file.append(_csv(rows))
+        for _ in rows:
+            self._waiting.popleft()
+        self.written += len(rows)
+
+    def _finish_file(self) -> None:
+        file, self._file = self._file, None
+        if file:
+            with suppress(OSError):
+                file.close()
+
+
+class _File:
+    """It is locked while it is open, which tells ingest to leave it for later."""
+
+    def __init__(self, folder: Path, tags: Tags) -> None:
+        self.tags, self.opened, self._size = tags, time.monotonic(), 0
+        folder.mkdir(parents=True, exist_ok=True)
+        name = unique_name()
+        self._path = folder / f".{name}.part"
+        self._final = folder / f"{name}{SUFFIX}"
+        self._file = self._path.open("xb", buffering=0)
+        with suppress(OSError):  # Some network file systems have no locks.
+            fcntl.flock(self._file, fcntl.LOCK_EX)
+
+    def usable(self) -> bool:
+        return self._size < _MOST_BYTES and self._path.exists()
+
+    def append(self, rows: bytes) -> None:
+        """All of them or none. The file gets its name with its first rows."""
+        content = rows if self._size else _csv([self.tags.header]) + rows
+        try:
+            done = 0
+            while done < len(content):
+                done += os.pwrite(self._file.fileno(), content[done:], self._size + done)
+            if not self._size:
+                self._path = self._path.rename(self._final)
+        except OSError:
+            self._file.truncate(self._size)
+            raise
+        self._size += len(content)
+
+    def close(self) -> None:
+        with self._file:
+            if not self._size:
+                self._path.unlink()
+            os.fsync(self._file)
+
+
+def _csv(rows: Iterable[Sequence[Cell]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(
+        [_inert(cell) if isinstance(cell, str) else cell for cell in row] for row in rows
+    )
+    return text.getvalue().encode(errors="replace")
+
+
+def _inert(text: str) -> str:
+    """On one line, and never a formula to a spreadsheet."""
+    if not text.isprintable():
+        text = "".join(letter if letter.isprintable() else " " for letter in text)
+    return "'" * text.lstrip().startswith(("=", "+", "-", "@", "'")) + text[:_LONGEST_TEXT]
