@@ -1,0 +1,151 @@
+"""The commands that put the champion into service: `host`, `connect` and `review`."""
+
+import importlib.util
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Parameter
+
+from rlpipe.cli.options import Json, Overrides, Pipeline, open_run
+from rlpipe.cli.reply import Reply, reply
+from rlpipe.cli.terminal import printable
+from rlpipe.errors import InputError
+from rlpipe.extras import install_hint
+from rlpipe.operations.reporting import routed_to
+from rlpipe.text import count
+
+if TYPE_CHECKING:
+    from rlpipe.config.control import ControlPipeline
+    from rlpipe.serving.follower import Candidates, Follower
+    from rlpipe.serving.step_log import StepLog
+
+
+def host(
+    pipeline: Pipeline,
+    *,
+    port: Annotated[int, Parameter(help="0 takes a free one.")] = 8000,
+    address: Annotated[
+        str,
+        Parameter(name=["--host", "--address"], help="Any but loopback needs RLPIPE_TOKEN."),
+    ] = "127.0.0.1",
+    overrides: Overrides = (),
+    json: Json = False,
+) -> Reply:
+    settings = _settings(pipeline, overrides)
+
+    from rlpipe.serving.requests import token_for
+
+    token = token_for(address)
+
+    from rlpipe.serving.host import build_app, listen, serve
+
+    follower, log = _parts(settings, pipeline, overrides, "never")
+    with listen(address, port) as listener, _in_service(), log, follower:
+        serve(build_app(settings, follower, log, token), listener)
+    return _stopped(log, json)
+
+
+def connect(
+    pipeline: Pipeline,
+    *,
+    write: Annotated[
+        bool,
+        Parameter(help="Take control while the plant's enable tag is on.", show_default=False),
+    ] = False,
+    candidate: Annotated[
+        bool,
+        Parameter(
+            help="Shadow the candidate that waits for approval, even where there is a champion.",
+            show_default=False,
+        ),
+    ] = False,
+    overrides: Overrides = (),
+    json: Json = False,
+) -> Reply:
+    settings = _settings(pipeline, overrides)
+    if (opcua := settings.service.opcua) is None:
+        raise InputError(
+            "The pipeline file names no server. Add, for example: service: {opcua: {url: "
+            "opc.tcp://plc:4840, nodes: {temp: ns=2;s=TT101, valve: ns=2;s=TV101}}}"
+        )
+    if write and candidate:
+        raise InputError("A candidate can only be a shadow. Approve it, and then use --write.")
+    if write and not (opcua.enable and opcua.heartbeat):
+        raise InputError(
+            "--write needs service.opcua.enable and service.opcua.heartbeat, by which the plant "
+            "gives control and takes it back."
+        )
+    if importlib.util.find_spec("asyncua") is None:
+        raise InputError(f"`rlpipe connect` needs asyncua. {install_hint('opcua')}")
+
+    import asyncio
+
+    from rlpipe.serving.connector import Connector
+
+    logging.getLogger("asyncua").setLevel(logging.CRITICAL)  # The connector says what matters.
+    shadowed: Candidates = "first" if candidate else "without a champion"
+    follower, log = _parts(settings, pipeline, overrides, "never" if write else shadowed)
+    with _in_service(), log, follower:
+        asyncio.run(Connector(settings, follower, log, write).run())
+    return _stopped(log, json)
+
+
+def review(pipeline: Pipeline, *, overrides: Overrides = (), json: Json = False) -> Reply:
+    run = open_run(pipeline, overrides)
+
+    from rlpipe.operations.service import review_service
+
+    if (found := review_service(run)) is None:
+        raise InputError(
+            "The folder of `service.log` holds no step of a policy. `rlpipe host` and `rlpipe "
+            "connect` write them."
+        )
+    return reply(json, found, found.reason, f"Report: {found.report}")
+
+
+def _settings(pipeline: str, overrides: Sequence[str]) -> "ControlPipeline":
+    from rlpipe.config.control import ControlPipeline
+    from rlpipe.config.load import load_pipeline
+
+    settings = load_pipeline(pipeline, overrides)
+    if not isinstance(settings, ControlPipeline):
+        raise InputError(f"`kind: {settings.kind}` cannot be served here. See `rlpipe export`.")
+    return settings
+
+
+def _parts(
+    settings: "ControlPipeline", pipeline: str, overrides: Sequence[str], candidates: "Candidates"
+) -> "tuple[Follower, StepLog]":
+    from rlpipe.serving.exporting import Exporter
+    from rlpipe.serving.follower import Follower
+    from rlpipe.serving.step_log import StepLog
+    from rlpipe.store.store import open_store
+
+    store = open_store(settings.resolve(settings.store))
+    return Follower(settings, store, Exporter(pipeline, overrides), candidates), StepLog(settings)
+
+
+class _Dated(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        warning = "Warning: " if record.levelno >= logging.WARNING else ""
+        return f"{self.formatTime(record)[:19]} {warning}{printable(record.getMessage())}"
+
+
+@contextmanager
+def _in_service() -> Iterator[None]:
+    """Messages have a time, and one that cannot be written, as on a full disk, stops nothing."""
+    from rlpipe.operations.services import until_stopped
+
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Dated())
+    with routed_to(handler), until_stopped():
+        yield
+
+
+def _stopped(log: "StepLog", json: bool) -> Reply:
+    data = {"log": log.folder, "logged": log.written, "lost": log.lost}
+    logged = f" {count(log.written, 'step')} logged in {log.folder}." if log.written else ""
+    lost = f" {count(log.lost, 'step')} could not be logged." if log.lost else ""
+    return reply(json, data, f"Stopped.{logged}{lost}")
