@@ -1,0 +1,51 @@
+"""The service logs what the plant's own export holds too, and two connectors may log one step."""
+
+import numpy as np
+
+from rlpipe.data.arrays import Array, Flags
+from rlpipe.ingest.checks.ends import starts_of
+from rlpipe.ingest.findings import Findings
+from rlpipe.ingest.log import Log
+from rlpipe.ingest.readers.service import FORMAT
+from rlpipe.text import count
+
+
+def within(times: Array, starts: Array, stops: Array) -> Flags:
+    """Whether each time lies in any of the spans, which may overlap."""
+    order = np.argsort(starts)
+    reach = np.maximum.accumulate(np.append(-np.inf, stops[order]))
+    inside: Flags = times <= reach[np.searchsorted(starts[order], times, "right")]
+    return inside
+
+
+def drop_covered(logs: list[Log], findings: Findings) -> None:
+    """Of two records of one time, the export is kept, or else the one that began first."""
+    exports = [log for log in logs if log.header.dated and log.header.format != FORMAT]
+    spans = np.concatenate([np.zeros((2, 0)), *map(_spans, exports)], axis=1)
+    for log in [log for log in logs if log.header.format == FORMAT]:
+        covered = within(log.column("time"), *spans) | _logged_twice(log)
+        if not covered.any():
+            continue
+        text = f"{count(covered.sum(), 'step')} are left out, as another log covers their times."
+        findings.add("info", "overlap", text, log.place(int(covered.argmax())))
+        findings.drop(covered.sum(), "at a time that another log covers")
+        log.computed["end"] = log.flag("end") | np.append(covered[1:], False)
+        log.keep(~covered)
+    logs[:] = [log for log in logs if len(log)]
+
+
+def _spans(log: Log) -> Array:
+    times, last = log.column("time"), log.flag("end")
+    return np.stack([times[starts_of(last)], times[last]])
+
+
+def _logged_twice(log: Log) -> Flags:
+    times, firsts = log.column("time"), starts_of(log.flag("end"))
+    starts, stops = _spans(log)
+    units, reached = log.column("unit")[firsts], np.empty(len(firsts))
+    reach: dict[int, float] = {}
+    for episode in np.argsort(starts, kind="stable"):
+        reached[episode] = reach.get(units[episode], -np.inf)
+        reach[units[episode]] = max(reached[episode], stops[episode])
+    twice: Flags = times < np.repeat(reached, np.diff(firsts, append=len(log)))
+    return twice

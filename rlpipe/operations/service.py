@@ -1,0 +1,86 @@
+"""Acting on the service's record: a champion that is shown to be worse puts promotions on hold."""
+
+import logging
+from contextlib import suppress
+
+from pydantic import BaseModel
+
+from rlpipe.config.control import ControlPipeline
+from rlpipe.report.service import ServiceSection
+from rlpipe.serving.record import Performance, ServiceRecord, Verdict, service_record
+from rlpipe.stages.base import Run
+from rlpipe.stages.promote import registry_of
+from rlpipe.store.documents import DamagedError, Document
+from rlpipe.validation.statistics import Interval
+
+logger = logging.getLogger(__name__)
+
+
+class ServiceCheck(BaseModel):
+    reason: str
+    version: int | None = None
+    verdict: Verdict = "unknown"
+    improvement: Interval | None = None
+    promised: Interval | None = None
+    alarm: bool = False
+    """Only the check that first finds a version worse raises it."""
+    rolled_back: bool = False
+    report: str = ""
+
+
+class _Alarms(Document):
+    """Each is raised once, so that `rlpipe release` lasts."""
+
+    raised: list[tuple[int, Verdict]] = []
+
+
+def review_service(run: Run) -> ServiceCheck | None:
+    """The record with its page, or None where the service has logged nothing."""
+    record = service_record(run.settings, run.store)
+    return _reported(run, record, _check_of(record)) if record else None
+
+
+def check_service(run: Run) -> ServiceCheck | None:
+    """`review_service`, which also acts on what it finds."""
+    if (record := service_record(run.settings, run.store)) is None:
+        return None
+    check = _check_of(record)
+    if record.performance and check.verdict in ("worse", "short"):
+        _raise_alarm(run, record.performance, check)
+    if check.alarm:
+        record.hold = check.reason.removeprefix(record.summary).strip()
+    logger.log(logging.WARNING if check.alarm else logging.INFO, "%s", check.reason)
+    return _reported(run, record, check)
+
+
+def _check_of(record: ServiceRecord) -> ServiceCheck:
+    shown = {"version", "verdict", "improvement", "promised"}
+    found = record.performance.model_dump(include=shown) if record.performance else {}
+    return ServiceCheck(reason=record.summary, **found)
+
+
+def _reported(run: Run, record: ServiceRecord, check: ServiceCheck) -> ServiceCheck:
+    key = f"{run.settings.name}/reports/service.html"
+    run.store.write(key, ServiceSection(record).page(run.settings.name).encode(errors="replace"))
+    check.report = str(run.store.local(key))
+    return check
+
+
+def _raise_alarm(run: Run, found: Performance, check: ServiceCheck) -> None:
+    assert isinstance(run.settings, ControlPipeline)
+    registry, key, alarms = registry_of(run), f"{run.settings.name}/alarms.json", _Alarms()
+    with suppress(DamagedError):
+        alarms = run.store.load(key, _Alarms) or alarms
+    known = {verdict for version, verdict in alarms.raised if version == found.version}
+    if registry.read().champion != found.version or known & {found.verdict, "worse"}:
+        return
+    why = found.reason[0].lower() + found.reason[1:]
+    registry.set_hold(True, why)
+    check.alarm = True
+    check.reason += " Promotions are on hold until `rlpipe release`."
+    if found.verdict == "worse" and run.settings.service.record.rollback:
+        champion = registry.fall_back(why).champion
+        check.rolled_back = True
+        target = f"version {champion}" if champion else "the baseline"
+        check.reason += f" Version {found.version} is rolled back to {target}."
+    run.store.save(key, _Alarms(raised=[*alarms.raised, (found.version, found.verdict)]))

@@ -1,0 +1,110 @@
+"""What the service's log says: a version's real record, and where a shadow disagrees."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from rlpipe.config.control import ControlPipeline
+from rlpipe.config.pipeline import PipelineSettings
+from rlpipe.data.service_log import SUFFIX
+from rlpipe.serving.step_log import log_folder
+from rlpipe.store.registry import Registry
+from rlpipe.store.store import Store
+from rlpipe.validation.statistics import Interval
+
+Verdict = Literal["worse", "short", "better", "level", "unknown"]
+"""`worse` than the baseline, or `short` of the promise. `level`: no difference is shown."""
+
+
+class Performance(BaseModel):
+    version: int
+    steps: int
+    handed_back: int = 0
+    """The steps among them in which it fell back."""
+    verdict: Verdict = "unknown"
+    reason: str
+    measure: str = "reward of a step"
+    real: float | None = None
+    baseline: float | None = None
+    improvement: Interval | None = None
+    """As a share of the baseline's, with a 99% interval."""
+    promised: Interval | None = None
+
+
+class Band(BaseModel):
+    """The fifth of a shadow's steps in which a reading lay between two values."""
+
+    reading: str
+    low: float
+    high: float
+    apart: float
+    bias: float
+
+
+class Disagreement(BaseModel):
+    action: str
+    apart: float
+    """The mean distance from the plant's action. For choices, the share that differ."""
+    bias: float
+    most: float
+    when: str
+    """The time of the largest distance."""
+    bands: list[Band]
+    """Where the distance is largest."""
+    applied: list[float]
+    proposed: list[float]
+    """Both over the steps around `when`."""
+
+
+class Shadow(BaseModel):
+    policy: str
+    steps: int
+    discrete: bool
+    actions: list[Disagreement]
+
+
+class ServiceRecord(BaseModel):
+    performance: Performance | None
+    shadow: Shadow | None
+    hold: str | None = None
+    """Why promotions are on hold, while they are."""
+
+    @property
+    def summary(self) -> str:
+        sentences = [self.performance.reason] if self.performance else []
+        if shadow := self.shadow:
+            apart = (
+                f"{each.action} differed in {each.apart:.0%} of them"
+                if shadow.discrete
+                else f"{each.action} differed by {each.apart:.3g} on average"
+                for each in shadow.actions
+            )
+            sentences.append(
+                f"As a shadow, {shadow.policy} watched {shadow.steps:,} steps: {', '.join(apart)}."
+            )
+        return " ".join(sentences)
+
+
+def service_record(settings: PipelineSettings, store: Store) -> ServiceRecord | None:
+    """None where the service has logged nothing that says anything."""
+    if not isinstance(settings, ControlPipeline) or not (files := _files(settings)):
+        return None
+
+    from rlpipe.serving.disagreement import shadow_of
+    from rlpipe.serving.performance import performance_of
+    from rlpipe.serving.recent import recent_steps
+
+    if (recent := recent_steps(files)) is None:
+        return None
+    ledger = Registry(store, settings.name).read()
+    performance, shadow = performance_of(*recent, settings, store, ledger), shadow_of(*recent)
+    if performance is None and shadow is None:
+        return None
+    hold = ledger.hold.reason if ledger.hold else None
+    return ServiceRecord(performance=performance, shadow=shadow, hold=hold)
+
+
+def _files(settings: ControlPipeline) -> list[Path]:
+    folder = log_folder(settings)
+    return sorted(folder.glob(f"*{SUFFIX}")) if folder else []
