@@ -1,13 +1,15 @@
 """Random transitions and a simulator to match, for benchmarks that time and do not learn."""
 
 import time
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
+from rlpipe.allocator import claim_process
 from rlpipe.config.control import ControlPipeline
 from rlpipe.data.dataset import Dataset, Layout, write_dataset
 from rlpipe.envs.spaces import spaces_of
@@ -48,9 +50,10 @@ def random_dataset(folder: Path, rows: int) -> Dataset:
     return Dataset(folder)
 
 
+@contextmanager
 def random_trainer(
     dataset: Dataset, algorithm: str, width: int, step_seconds: float = 0, **section: Any
-) -> AbstractContextManager[Any]:
+) -> Iterator[Any]:
     stage = "finetune" if algorithm == "sac" else "pretrain"
     document = {
         "name": "timed",
@@ -60,4 +63,5 @@ def random_trainer(
         stage: {"algorithm": algorithm, "eval_interval": 0, **section},
     }
     settings = ControlPipeline.model_validate(document)
-    return kind_of(settings).trainer(getattr(settings, stage), dataset.folder, None)
+    claim_process()  # as the command line does
+    yield kind_of(settings).trainer(getattr(settings, stage), dataset.folder, None, None)

@@ -60,7 +60,7 @@ def ms_per_update(trainer: Trainer, blocks: int = 5) -> float:
 def time_rlpipe(dataset: Dataset, algorithm: str, width: int) -> tuple[float, str]:
     section = PLAIN_SAC if algorithm == "sac" else {}
     with random_trainer(dataset, algorithm, width, **section) as trainer:
-        milliseconds, plan = ms_per_update(trainer), trainer.optimization_stepper.plan
+        milliseconds, plan = ms_per_update(trainer), trainer.optimization_stepper.runtime
     return milliseconds, f"{plan.kernel}, {plan.precision}" + ", compiled" * plan.compile
 
 

@@ -21,7 +21,8 @@ def test_the_missing_extra_is_named(tmp_path, monkeypatch, example, library, ext
     monkeypatch.setitem(sys.modules, library, None)
     outcome = rlpipe(*command)
     assert outcome.status == 2
-    assert f"pip install 'rlpipe[{extra}]'" in outcome.err
+    assert f"the `{extra}` extra" in outcome.err
+    assert f"'{library}" in outcome.err.partition("pip install")[2]
 
 
 def test_a_misspelt_kind_is_the_only_mistake_named():

@@ -1,1 +1,1 @@
-"""A file for each algorithm, named as in the settings: its loss and its `make_trainer`."""
+"""A file for each algorithm, named as in the settings: its loss, and `make_loss`."""

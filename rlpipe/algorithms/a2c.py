@@ -1,16 +1,21 @@
-"""Advantage actor-critic (Mnih and others, 2016), on TorchRL's `A2CLoss`.
+"""Advantage actor-critic (Mnih and others, 2016)."""
 
-L_π = −E[A log π(a|s)] − w H(π),  L_V = E[(V(s) − λ-return)²]
-"""
-
-from torchrl import objectives
-
-from rlpipe.algorithms.on_policy import OnPolicyLoss, assemble_on_policy
+from rlpipe.algorithms.on_policy import OnPolicyLoss
 from rlpipe.config.on_policy import FinetuneA2C
+from rlpipe.training.experience.batch import Experience
 from rlpipe.training.job import Job
-from rlpipe.training.trainer import Trainer
+from rlpipe.training.loss import Terms
 
 
-def make_trainer(job: Job[FinetuneA2C]) -> Trainer:
-    loss = OnPolicyLoss(job, objectives.A2CLoss, entropy_coeff=job.settings.entropy_weight)
-    return assemble_on_policy(job, loss)
+class A2CLoss(OnPolicyLoss):
+    job: Job[FinetuneA2C]
+
+    def actor_terms(self, batch: Experience) -> Terms:
+        """L_π = −E[A log π(a|s)] − w H(π)"""
+        policy = self.agent.actor.distribution(batch.observation)
+        gain, entropy = batch.advantage[:, 0] * policy.log_prob(batch.action), policy.entropy()
+        loss = -gain.mean() - self.job.settings.entropy_weight * entropy.mean()
+        return {"loss_actor": loss, "entropy": entropy.mean()}
+
+
+make_loss = A2CLoss

@@ -10,9 +10,8 @@ from rlpipe.config.algorithms import FinetuneCQL, PretrainCQL
 from rlpipe.policy.discrete import allowed_only
 from rlpipe.policy.networks import draw
 from rlpipe.training.experience.batch import Batch
-from rlpipe.training.job import Job, assemble
+from rlpipe.training.job import Job
 from rlpipe.training.loss import Loss, Terms, bellman_error, imitate_best
-from rlpipe.training.trainer import Trainer
 
 
 def _penalty(job: Job[PretrainCQL | FinetuneCQL]) -> float:
@@ -23,9 +22,9 @@ def _penalty(job: Job[PretrainCQL | FinetuneCQL]) -> float:
 
 class CQLLoss(SoftActorLoss):
     def __init__(self, job: Job[PretrainCQL | FinetuneCQL]) -> None:
-        super().__init__(job.agent, job.settings, job.settings.target_rate, job.actor_schedule)
+        super().__init__(job)
         self.settings = job.settings
-        self.penalty = _penalty(job)
+        self.penalty, self.needs_returns = _penalty(job), job.settings.calibrated
 
     def forward(self, batch: Batch, with_actor: bool) -> Terms:
         agent, settings, state = self.agent, self.settings, batch.observation
@@ -73,10 +72,12 @@ class CQLLoss(SoftActorLoss):
 class DiscreteCQLLoss(Loss):
     """Double Q-learning with an exact penalty. The actor imitates the critics' best choice."""
 
+    traceable = True
+
     def __init__(self, job: Job[PretrainCQL | FinetuneCQL]) -> None:
-        super().__init__(job.agent)
+        super().__init__(job)
         self.settings = job.settings
-        self.penalty = _penalty(job)
+        self.penalty, self.needs_returns = _penalty(job), job.settings.calibrated
         self.learns("actor", self.agent.actor)
         self.learns_critics(job.settings.target_rate)
 
@@ -98,6 +99,5 @@ class DiscreteCQLLoss(Loss):
         }
 
 
-def make_trainer(job: Job[PretrainCQL | FinetuneCQL]) -> Trainer:
-    loss = DiscreteCQLLoss(job) if job.agent.discrete else CQLLoss(job)
-    return assemble(job, loss, needs_returns=job.settings.calibrated)
+def make_loss(job: Job[PretrainCQL | FinetuneCQL]) -> Loss:
+    return DiscreteCQLLoss(job) if job.agent.discrete else CQLLoss(job)

@@ -4,16 +4,17 @@ import torch
 
 from rlpipe.config.algorithms import FinetuneIQL, PretrainIQL
 from rlpipe.training.experience.batch import Batch
-from rlpipe.training.job import Job, ReplayJob, assemble
+from rlpipe.training.job import Job, ReplayJob
 from rlpipe.training.loss import Loss, Terms, bellman_error
-from rlpipe.training.trainer import Trainer
 
 LARGEST_WEIGHT = 100.0
 
 
 class IQLLoss(Loss):
+    traceable = True
+
     def __init__(self, job: ReplayJob, expectile: float, beta: float) -> None:
-        super().__init__(job.agent)
+        super().__init__(job)
         self.expectile = expectile
         self.beta = beta
         self.learns("actor", self.agent.actor, job.actor_schedule)
@@ -49,8 +50,8 @@ class IQLLoss(Loss):
         }
 
 
-def make_trainer(job: Job[PretrainIQL | FinetuneIQL]) -> Trainer:
+def make_loss(job: Job[PretrainIQL | FinetuneIQL]) -> IQLLoss:
     beta = job.settings.beta
     if beta is None:  # The paper's 3 is for one-step advantages, and ours add up `n_step` rewards.
         beta = 3.0 if job.agent.discrete else 1.0
-    return assemble(job, IQLLoss(job, job.settings.expectile, beta))
+    return IQLLoss(job, job.settings.expectile, beta)

@@ -1,71 +1,44 @@
 """What PPO, A2C and REINFORCE have in common: rollouts, their advantages, and epochs."""
 
-from typing import Any
-
 import numpy as np
 import torch
-from tensordict import TensorDictBase
-from tensordict.nn import TensorDictModule
 from torch import Tensor
-from torch.distributions import Distribution
 from torchrl.objectives.value.functional import generalized_advantage_estimate
 
 from rlpipe.config.on_policy import OnPolicySettings
-from rlpipe.training.borrowed import BorrowedLoss, StandIn
 from rlpipe.training.experience.batch import Experience
+from rlpipe.training.experience.driver import Source
 from rlpipe.training.experience.replay import OnlineReplay
-from rlpipe.training.job import Job, log_replay, make_collector, trainer_of
-from rlpipe.training.loss import ParameterGroup, Terms
+from rlpipe.training.experience.sources import log_replay, make_collector
+from rlpipe.training.job import Job
+from rlpipe.training.loss import Loss, Terms
 from rlpipe.training.metrics import Metrics
-from rlpipe.training.trainer import Trainer
 
 CLIP_NORM = 0.5
 
 
-class _PolicyStandIn(StandIn):
-    log_prob_keys = ("action_log_prob",)
-    dist_sample_keys = ("action",)
-
-    def __init__(self, actor: Any, proximal: Any) -> None:
-        super().__init__(["observation"], [], list)
-        self._actors = {"live": actor, "target": proximal}
-
-    def get_dist(self, tensordict: TensorDictBase) -> Distribution:
-        drawn: Distribution = self._actors[self.role].distribution(tensordict["observation"])
-        return drawn
-
-
-class OnPolicyLoss(BorrowedLoss):
-    """On `kind`, one of TorchRL's policy gradient losses."""
-
+class OnPolicyLoss(Loss):
     batch_type = Experience
 
-    def __init__(
-        self, job: Job[OnPolicySettings], kind: Any, proximal: Any = None, **options: Any
-    ) -> None:
-        super().__init__(job.agent)
-        agent, self.proximal = job.agent, proximal
-        for name, network in (("actor", agent.actor), ("value", agent.value)):
-            self.parts[name] = ParameterGroup(
-                list(network.parameters()), "linear", clip_norm=CLIP_NORM
-            )
-        value = TensorDictModule(
-            lambda s: agent.value(s)[:, None], ["observation"], ["state_value"]
-        )
-        actor = _PolicyStandIn(agent.actor, proximal)
-        functional = proximal is not None  # only a target needs TorchRL's swapping of weights
-        self.borrow(kind(actor, value, loss_critic_type="l2", functional=functional, **options))
+    def __init__(self, job: Job[OnPolicySettings]) -> None:
+        super().__init__(job)
+        for name, network in (("actor", job.agent.actor), ("value", job.agent.value)):
+            self.learns(name, network, "linear")
+            self.groups[name].clip_norm = CLIP_NORM
+
+    def source(self, metrics: Metrics) -> Source:
+        if not self.job.pretrained:
+            log_replay(self.job, n_step=1)
+        collector = make_collector(self, n_step=1)
+        return Source(collector, Rollouts(self.job, collector.replay).sample)
 
     def forward(self, batch: Experience, with_actor: bool) -> Terms:
-        terms: Terms = {}
-        for name, term in self.theirs(batch.as_tensordict()).items():
-            if name in ("loss_critic", "loss_value"):
-                terms["loss_value"] = term
-            elif name.startswith("loss_"):
-                terms["loss_actor"] = terms.get("loss_actor", 0) + term
-            elif name in ("entropy", "clip_fraction", "kl_approx"):
-                terms[name] = term
-        return terms
+        # L_V = E[(V(s) − λ-return)²]
+        error = self.agent.value(batch.observation) - batch.value_target[:, 0]
+        return self.actor_terms(batch) | {"loss_value": error.square().mean()}
+
+    def actor_terms(self, batch: Experience) -> Terms:
+        raise NotImplementedError
 
 
 class Rollouts:
@@ -112,10 +85,3 @@ class Rollouts:
         drawn = agent.actor.drawn(batch.action)
         log_prob = agent.actor.distribution(batch.observation).log_prob(drawn)
         return Experience(batch.observation, drawn, log_prob, advantage, target)
-
-
-def assemble_on_policy(job: Job[OnPolicySettings], loss: OnPolicyLoss) -> Trainer:
-    if not job.pretrained:
-        log_replay(job, n_step=1)
-    collector = make_collector(job, loss, n_step=1)
-    return trainer_of(job, loss, collector, Rollouts(job, collector.replay).sample, Metrics())

@@ -1,38 +1,57 @@
-"""Proximal policy optimization (Schulman and others, 2017), on TorchRL's `ClipPPOLoss`.
-
-L_π = −E[min(ρ A, clip(ρ, 1 ± ε) A)] − w H(π), with ρ = π(a|s) / π_proximal(a|s)
-L_V = E[(V(s) − λ-return)²]
+"""Proximal policy optimization (Schulman and others, 2017).
 
 The proximal policy is the one that collected or, as in PPO-EWMA (Hilton, Cobbe and Schulman,
 2022), a moving average of the actor.
 """
 
-from torchrl import objectives
+import math
 
-from rlpipe.algorithms.on_policy import OnPolicyLoss, assemble_on_policy
+import torch
+
+from rlpipe.algorithms.on_policy import OnPolicyLoss
 from rlpipe.config.on_policy import FinetunePPO
 from rlpipe.policy.agent import frozen_copy
+from rlpipe.training.experience.batch import Experience
 from rlpipe.training.job import Job
-from rlpipe.training.loss import TargetNetwork
-from rlpipe.training.trainer import Trainer
+from rlpipe.training.loss import TargetNetwork, Terms
 
 LARGEST_RATIO = 100.0
 
 
-def make_trainer(job: Job[FinetunePPO]) -> Trainer:
-    settings, rate = job.settings, job.settings.proximal_rate
-    loss = OnPolicyLoss(
-        job,
-        objectives.ClipPPOLoss,
-        proximal=frozen_copy(job.agent.actor) if rate else None,
-        delay_actor=bool(rate),
-        max_importance_ratio=LARGEST_RATIO if rate else None,
-        clip_epsilon=settings.clip,
-        entropy_coeff=settings.entropy_weight,
-        log_explained_variance=False,
-    )
-    # TorchRL's own looks whether it is finite, for which a GPU would have to wait. Ours always is.
-    loss.theirs._get_entropy = lambda drawn, adv_shape: drawn.entropy()[..., None]
-    if rate:
-        loss.followers.append(TargetNetwork("actor", loss.proximal, rate))
-    return assemble_on_policy(job, loss)
+class PPOLoss(OnPolicyLoss):
+    job: Job[FinetunePPO]
+
+    def __init__(self, job: Job[FinetunePPO]) -> None:
+        super().__init__(job)
+        self.proximal = None
+        if rate := job.settings.proximal_rate:
+            self.proximal = frozen_copy(job.agent.actor)
+            self.targets.append(TargetNetwork("actor", self.proximal, rate))
+
+    def actor_terms(self, batch: Experience) -> Terms:
+        settings, state, action = self.job.settings, batch.observation, batch.action
+        policy, advantage = self.agent.actor.distribution(state), batch.advantage[:, 0]
+        proximal = batch.action_log_prob
+        if self.proximal is not None:
+            proximal = self.proximal.distribution(state).log_prob(action)
+
+        # ρ = π(a|s) / π_proximal(a|s)
+        log_ratio = policy.log_prob(action) - proximal
+        clipped = log_ratio.clamp(math.log1p(-settings.clip), math.log1p(settings.clip))
+        # u = π_proximal(a|s) / π_collecting(a|s), held so that u ρ ≤ 100
+        log_weight = proximal - batch.action_log_prob
+        if self.proximal is not None:
+            log_weight = log_weight.minimum(math.log(LARGEST_RATIO) - log_ratio.detach())
+
+        # L_π = −E[u min(ρ A, clip(ρ, 1 ± ε) A)] − w H(π)
+        gains = torch.stack([log_ratio + log_weight, clipped + log_weight]).exp() * advantage
+        entropy = policy.entropy().mean()
+        return {
+            "loss_actor": -gains.amin(0).mean() - settings.entropy_weight * entropy,
+            "clip_fraction": (clipped != log_ratio).float().mean(),
+            "kl_approx": -log_ratio.mean(),
+            "entropy": entropy,
+        }
+
+
+make_loss = PPOLoss

@@ -1,15 +1,15 @@
-"""REINFORCE with a baseline (Williams, 1992), on TorchRL's `ReinforceLoss`.
+"""REINFORCE with a baseline (Williams, 1992). The return G is bootstrapped at a rollout's end."""
 
-L_π = −E[(G − V(s)) log π(a|s)],  L_V = E[(V(s) − G)²], with G bootstrapped at a rollout's end
-"""
-
-from torchrl import objectives
-
-from rlpipe.algorithms.on_policy import OnPolicyLoss, assemble_on_policy
-from rlpipe.config.on_policy import FinetuneReinforce
-from rlpipe.training.job import Job
-from rlpipe.training.trainer import Trainer
+from rlpipe.algorithms.on_policy import OnPolicyLoss
+from rlpipe.training.experience.batch import Experience
+from rlpipe.training.loss import Terms
 
 
-def make_trainer(job: Job[FinetuneReinforce]) -> Trainer:
-    return assemble_on_policy(job, OnPolicyLoss(job, objectives.ReinforceLoss))
+class ReinforceLoss(OnPolicyLoss):
+    def actor_terms(self, batch: Experience) -> Terms:
+        """L_π = −E[(G − V(s)) log π(a|s)]"""
+        log_prob = self.agent.actor.distribution(batch.observation).log_prob(batch.action)
+        return {"loss_actor": -(batch.advantage[:, 0] * log_prob).mean()}
+
+
+make_loss = ReinforceLoss

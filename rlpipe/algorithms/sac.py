@@ -4,37 +4,35 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlpipe.algorithms.guard.anchor import Anchor, AnyActor, Outputs, openings
+from rlpipe.algorithms.guard.anchor import Anchor, AnyActor, Outputs, early_states
 from rlpipe.algorithms.guard.guard import Guard
 from rlpipe.algorithms.soft_actor import SoftActorLoss
 from rlpipe.config.algorithms import FinetuneSAC
 from rlpipe.policy.agent import Acting, frozen_copy
 from rlpipe.training.experience.batch import Batch
-from rlpipe.training.experience.collector import Collector
-from rlpipe.training.job import Job, assemble
+from rlpipe.training.hooks.base import Hook
+from rlpipe.training.job import Job
 from rlpipe.training.loss import TargetNetwork, Terms, bellman_error
-from rlpipe.training.trainer import Trainer
-
-
-def _openings(job: Job[FinetuneSAC]) -> Tensor | None:
-    if job.dataset is None:
-        return None
-    return openings(job.dataset, job.agent.scaler, job.agent.header.gamma, job.seed_for("openings"))
 
 
 class SACLoss(SoftActorLoss):
+    job: Job[FinetuneSAC]
+
     def __init__(self, job: Job[FinetuneSAC]) -> None:
         settings, actor = job.settings, job.agent.actor
-        super().__init__(job.agent, settings, settings.target_rate, "constant")
+        super().__init__(job)
         self._warmup = settings.critic_warmup
         self.average: AnyActor = actor
         if settings.average_rate:
             self.average = frozen_copy(actor)
-            self.followers.append(TargetNetwork("actor", self.average, settings.average_rate))
+            self.targets.append(TargetNetwork("actor", self.average, settings.average_rate))
         self.anchor: Anchor | None = None
         if settings.guard and job.pretrained:
-            self.anchor = Anchor(actor, settings.guard.radius, _openings(job))
-            self.parts["anchor"] = self.anchor.part
+            self.anchor = Anchor(actor, settings.guard.radius, early_states(job))
+            self.groups["anchor"] = self.anchor.group
+
+    def hooks(self) -> dict[str, Hook]:
+        return {"guard": Guard(self, self.anchor, self.average)} if self.anchor else {}
 
     @property
     def policy(self) -> Acting:
@@ -73,12 +71,8 @@ class SACLoss(SoftActorLoss):
 class DiscreteSACLoss(SACLoss):
     """The same losses with exact expectations over the allowed choices (Christodoulou, 2019)."""
 
-    def __init__(self, job: Job[FinetuneSAC]) -> None:
-        super().__init__(job)
-        self.settings = job.settings
-
     def forward(self, batch: Batch, with_actor: bool) -> Terms:
-        agent, settings, state = self.agent, self.settings, batch.observation
+        agent, settings, state = self.agent, self.job.settings, batch.observation
         alpha = self.log_alpha.detach().exp()
         with torch.no_grad():
             next_value = self._expected_value(batch.next_observation, alpha)
@@ -107,17 +101,9 @@ class DiscreteSACLoss(SACLoss):
         """V(s) = Σ_a π(a|s) (min_i Q̄_i(s,a) − α log π(a|s)). The second term is optional."""
         log_probs: Tensor = self.agent.actor(state)
         values: Tensor = self.agent.target_critics.every(state, self.drawn_critics()).amin(0)
-        bonus = -alpha * log_probs if self.settings.entropy_backup else 0
+        bonus = -alpha * log_probs if self.job.settings.entropy_backup else 0
         return (log_probs.exp() * (values + bonus)).sum(-1)
 
 
-def make_trainer(job: Job[FinetuneSAC]) -> Trainer:
-    loss = DiscreteSACLoss(job) if job.agent.discrete else SACLoss(job)
-    trainer = assemble(job, loss)
-    if loss.anchor and job.settings.guard:
-        assert isinstance(trainer.collector, Collector)
-        returns = job.dataset.episodes["return"].tolist() if job.dataset else []
-        guard = Guard(trainer, loss.anchor, job.settings.guard, returns, job.settings.envs)
-        guard.register(trainer, "guard")
-        trainer.collector.on_episode.append(guard.saw_episode)
-    return trainer
+def make_loss(job: Job[FinetuneSAC]) -> SACLoss:
+    return DiscreteSACLoss(job) if job.agent.discrete else SACLoss(job)

@@ -5,25 +5,24 @@ import math
 import torch
 from torch import Tensor, nn
 
-from rlpipe.config.algorithms import SoftActorSettings
-from rlpipe.config.optimizers import Shape
-from rlpipe.policy.agent import Agent
+from rlpipe.config.algorithms import FinetuneCQL, FinetuneSAC, PretrainCQL
 from rlpipe.policy.networks import draw, noise_for, squash
+from rlpipe.training.job import Job
 from rlpipe.training.loss import Loss, ParameterGroup, Terms
 
 
 class SoftActorLoss(Loss):
-    def __init__(
-        self, agent: Agent, settings: SoftActorSettings, target_rate: float, schedule: Shape
-    ) -> None:
-        """`schedule` is that of the actor's learning rate."""
-        super().__init__(agent)
-        self._soft = settings
+    traceable = True
+
+    def __init__(self, job: Job[PretrainCQL | FinetuneCQL | FinetuneSAC]) -> None:
+        super().__init__(job)
+        agent = job.agent
+        self._soft = settings = job.settings
         self._target_entropy = settings.target_entropy * agent.header.spaces.action.size
         self.log_alpha = nn.Parameter(torch.tensor(math.log(settings.alpha)))
-        self.learns("actor", agent.actor, schedule)
-        self.learns_critics(target_rate)
-        self.parts["temperature"] = ParameterGroup([self.log_alpha])
+        self.learns("actor", agent.actor, job.actor_schedule)
+        self.learns_critics(settings.target_rate)
+        self.groups["temperature"] = ParameterGroup([self.log_alpha])
 
     def actor_is_due(self, update: int) -> bool:
         return (update + 1) % self._soft.actor_interval == 0

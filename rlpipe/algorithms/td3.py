@@ -1,23 +1,39 @@
-"""Twin delayed DDPG (Fujimoto, van Hoof and Meger, 2018), on TorchRL's `TD3Loss`.
+"""Twin delayed DDPG (Fujimoto, van Hoof and Meger, 2018)."""
 
-y = r + γ min_i Q̄_i(s′, π̄(s′) + clipped noise),  L_Q = Σ_i E[(Q_i(s,a) − y)²]
-L_π = −E[Q_1(s, π(s))], in every `actor_interval`-th update
-"""
+import torch
+from torch import Tensor
 
-from torchrl import objectives
-
-from rlpipe.algorithms.deterministic import TwinDelayedLoss
-from rlpipe.config.deterministic import FinetuneTD3
+from rlpipe.algorithms.deterministic import DeterministicLoss
+from rlpipe.config.deterministic import FinetuneTD3, PretrainTD3BC
 from rlpipe.training.experience.batch import Batch
-from rlpipe.training.job import Job, assemble
-from rlpipe.training.loss import Terms
-from rlpipe.training.trainer import Trainer
+from rlpipe.training.job import Job
+from rlpipe.training.loss import Terms, bellman_error
 
 
-class TD3Loss(TwinDelayedLoss):
+class TD3Loss(DeterministicLoss):
+    def __init__(self, job: Job[FinetuneTD3 | PretrainTD3BC]) -> None:
+        super().__init__(job, job.settings.actor_interval)
+        self._spread, self._clip = job.settings.target_noise, job.settings.target_noise_clip
+
     def forward(self, batch: Batch, with_actor: bool) -> Terms:
-        return self.terms(batch, with_actor, self.theirs.value_loss)
+        agent, state, following = self.agent, batch.observation, batch.next_observation
+
+        # L_Q = Σ_i E[(Q_i(s,a) − r − γ min_j Q̄_j(s′, π̄(s′) + clipped noise))²]
+        with torch.no_grad():
+            noise = (torch.randn_like(batch.action) * self._spread).clamp(-self._clip, self._clip)
+            next_action = (self.target_actor.act(following) + noise).clamp(-1, 1)
+            next_value = agent.target_critics(following, next_action).amin(0)
+        q = agent.critics(state, batch.action)
+        terms = {"loss_critics": bellman_error(q, batch, next_value), "q": q.detach().mean()}
+        if with_actor:
+            action = agent.actor.act(state)
+            value = agent.critics(state, action, frozen=True)[0]
+            terms["loss_actor"] = self.actor_loss(value, action, batch)
+        return terms
+
+    def actor_loss(self, value: Tensor, action: Tensor, batch: Batch) -> Tensor:
+        """L_π = −E[Q_1(s, π(s))]"""
+        return -value.mean()
 
 
-def make_trainer(job: Job[FinetuneTD3]) -> Trainer:
-    return assemble(job, TD3Loss(job, job.settings, objectives.TD3Loss))
+make_loss = TD3Loss

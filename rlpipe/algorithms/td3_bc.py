@@ -1,35 +1,26 @@
-"""TD3+BC (Fujimoto and Gu, 2021), on TorchRL's `TD3BCLoss`. The critics learn as in TD3.
-
-L_π = −α E[Q_1(s, π(s))] / E[|Q_1|] + E[(π(s) − a)²]
-"""
+"""TD3+BC (Fujimoto and Gu, 2021). The critics learn as in TD3."""
 
 import torch
-from torchrl import objectives
+from torch import Tensor
 
-from rlpipe.algorithms.deterministic import TwinDelayedLoss
+from rlpipe.algorithms.td3 import TD3Loss
 from rlpipe.config.deterministic import PretrainTD3BC
 from rlpipe.training.experience.batch import Batch
-from rlpipe.training.job import Job, assemble
-from rlpipe.training.loss import Terms
-from rlpipe.training.trainer import Trainer
+from rlpipe.training.job import Job
 
 
-class TD3BCLoss(TwinDelayedLoss):
-    def forward(self, batch: Batch, with_actor: bool) -> Terms:
-        terms = self.terms(batch, with_actor, self.theirs.qvalue_loss)
-        if with_actor:
-            # The spread plays no part here, but a stochastic fine-tuner explores with it. So it
-            # is fitted to the log's distance from the policy, which this term leaves alone.
-            actor = self.agent.actor
-            with torch.no_grad():
-                squared = (actor.act(batch.observation) - batch.action).square().mean(0)
-            misfit = actor.log_std + 0.5 * (squared + 1e-4) * torch.exp(-2 * actor.log_std)
-            terms["loss_actor"] = terms["loss_actor"] + (misfit - misfit.detach()).sum()
-        return terms
+class TD3BCLoss(TD3Loss):
+    job: Job[PretrainTD3BC]
+
+    def actor_loss(self, value: Tensor, action: Tensor, batch: Batch) -> Tensor:
+        """L_π = −α E[Q_1(s, π(s))] / E[|Q_1|] + E[(π(s) − a)²]"""
+        squared = (action - batch.action).square().mean(0)
+        weight = self.job.settings.value_weight / value.detach().abs().mean()
+        # The spread plays no part here, but a stochastic fine-tuner explores with it. So it is
+        # fitted to the log's distance from the policy, by a term that has a gradient and no value.
+        log_std: Tensor = self.agent.actor.log_std
+        misfit = log_std + 0.5 * (squared.detach() + 1e-4) * torch.exp(-2 * log_std)
+        return -weight * value.mean() + squared.mean() + (misfit - misfit.detach()).sum()
 
 
-def make_trainer(job: Job[PretrainTD3BC]) -> Trainer:
-    settings = job.settings
-    return assemble(
-        job, TD3BCLoss(job, settings, objectives.TD3BCLoss, alpha=settings.value_weight)
-    )
+make_loss = TD3BCLoss

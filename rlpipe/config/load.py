@@ -17,6 +17,7 @@ from rlpipe.config.explain import explain, path_of
 from rlpipe.config.kinds import KINDS, pipeline_class
 from rlpipe.config.pipeline import PipelineSettings
 from rlpipe.errors import InputError, StoreError
+from rlpipe.extras import install_hint
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +79,7 @@ def _fetch(url: str, name: str) -> bytes:
         with fsspec.open(url, "rb", skip_instance_cache=True) as file:
             return bytes(file.read(MAX_BYTES + 1))
     except ImportError as error:
-        raise InputError(f"{name} cannot be read: {error}. S3 needs `rlpipe[s3]`.") from None
+        raise InputError(f"{name} cannot be read: {error}. For S3: {install_hint('s3')}") from None
     except FileNotFoundError:
         raise
     except Exception as error:  # Each file system has exceptions of its own.

@@ -19,6 +19,9 @@ class StageSettings(Settings):
     greedy: ClassVar[bool] = False
     """Whether its policy takes the critics' best choice, and not the actor's."""
 
+    package: ClassVar[str] = "rlpipe.algorithms"
+    """It has a module with the algorithm's name, whose `make_loss` takes the stage's job."""
+
     algorithm: str
     batch_size: PositiveCount = 256
     """Transitions in one update."""

@@ -68,6 +68,7 @@ class PretrainTeam(OfflineSettings):
 
     actions: ClassVar[tuple[str, ...]] = ("joint",)
     learns: ClassVar[tuple[str, ...]] = ("critics",)
+    package: ClassVar[str] = "rlpipe.team"
     greedy: ClassVar[bool] = True
 
     algorithm: Literal["cql"] = "cql"
@@ -89,6 +90,7 @@ class FinetuneTeam(FinetuneDQN):
 
     actions: ClassVar[tuple[str, ...]] = ("joint",)
     learns: ClassVar[tuple[str, ...]] = ("critics",)
+    package: ClassVar[str] = "rlpipe.team"
 
     penalty: NonNegative = 1.0
     """Pretraining's penalty, kept on the batch in proportion to the log's share of it."""

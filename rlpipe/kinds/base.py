@@ -6,7 +6,6 @@ Making one imports nothing heavy, since a run that reuses everything asks it for
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
@@ -106,10 +105,11 @@ class Kind(ABC, Generic[Pipeline]):
         self,
         section: Section,
         dataset: Path,
+        simulator: Path | None,
         start: Path | None,
         recorded: "ResolvedRuntime | None" = None,
-    ) -> "AbstractContextManager[Trainer]":
-        """The section's trainer, to be used inside its threads and random stream."""
+    ) -> "Trainer":
+        """`start` is a checkpoint, and `simulator` the folder that `fit` wrote."""
 
     # Its evaluator
 

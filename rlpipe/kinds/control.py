@@ -4,7 +4,6 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -26,7 +25,7 @@ from rlpipe.policy.header import Header, read_header
 from rlpipe.progress import Progress
 from rlpipe.store.artifact import Artifact
 from rlpipe.store.disk import write_whole
-from rlpipe.training.handoff import check_actions, continued_header, fresh_header
+from rlpipe.training.handoff import check_actions
 from rlpipe.validation.reference import reference_returns
 from rlpipe.validation.rollouts import Rollouts, variant_of
 from rlpipe.validation.trial import Evaluator
@@ -39,8 +38,6 @@ if TYPE_CHECKING:
 
 class Control(Kind[EpisodicPipeline]):
     header: ClassVar[type[Header]] = Header
-    algorithms: ClassVar[str] = "rlpipe.algorithms"
-    """The package that has a module for each algorithm."""
 
     @classmethod
     def agent(cls) -> "type[Agent]":
@@ -113,22 +110,18 @@ class Control(Kind[EpisodicPipeline]):
         self,
         section: Section,
         dataset: Path,
+        simulator: Path | None,
         start: Path | None,
         recorded: "ResolvedRuntime | None" = None,
-    ) -> "AbstractContextManager[Trainer]":
+    ) -> "Trainer":
         assert isinstance(section, OfflineSettings | OnlineSettings)
         settings, log = self.settings, Dataset(dataset)
         check_actions(section, log.spaces)
         if section.stage == "pretrain" and settings.env and settings.finetune:
             check_actions(settings.finetune, log.spaces)
-        if start:
-            header = continued_header(settings, section.algorithm, log, start, self.header)
-        else:
-            header = fresh_header(settings, section.algorithm, log, self.header)
-        from rlpipe.training.assembly import Learners, trainer_for
+        from rlpipe.training.build import build_trainer
 
-        learners = Learners(self.agent(), self.algorithms)
-        return trainer_for(learners, settings, section, log, header, start, recorded)
+        return build_trainer(settings, section, self.agent(), log, simulator, start, recorded)
 
     def protocol(self, dataset: Artifact) -> dict[str, Any]:
         settings, validation = self.settings, self.settings.validation

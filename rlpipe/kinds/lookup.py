@@ -6,6 +6,7 @@ from typing import Any
 
 from rlpipe.config.pipeline import KindName, PipelineSettings
 from rlpipe.errors import InputError
+from rlpipe.extras import install_hint
 from rlpipe.kinds.base import Kind
 
 # Its module, its extra, and what that installs.
@@ -19,9 +20,7 @@ _KINDS: dict[KindName, tuple[str, str, tuple[str, ...]]] = {
 def kind_named(name: KindName) -> type[Kind[Any]]:
     module, extra, needs = _KINDS[name]
     if missing := [need for need in needs if importlib.util.find_spec(need) is None]:
-        raise InputError(
-            f"`kind: {name}` needs {' and '.join(missing)}: pip install 'rlpipe[{extra}]'."
-        )
+        raise InputError(f"`kind: {name}` needs {' and '.join(missing)}. {install_hint(extra)}")
     found: type[Kind[Any]] = getattr(importlib.import_module(module), name.title())
     return found
 

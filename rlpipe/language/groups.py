@@ -12,8 +12,7 @@ from torch import Tensor
 
 from rlpipe.config.language import FinetuneGRPO
 from rlpipe.language.corpus import prompts_for
-from rlpipe.language.job import TextJob
-from rlpipe.language.objective import TextObjective
+from rlpipe.language.objective import TextJob, TextObjective
 from rlpipe.language.reward import Reward
 from rlpipe.language.tokens import Texts, log_probs, prompt_ids, respond, text_of
 from rlpipe.seeds import derive_seed
@@ -32,10 +31,9 @@ def advantages(rewards: Tensor, group_size: int) -> Tensor:
 class Groups(Driver):
     latest: Texts
 
-    def __init__(
-        self, job: TextJob, settings: FinetuneGRPO, loss: TextObjective, metrics: Metrics
-    ) -> None:
-        self._job, self._settings, self._loss, self._metrics = job, settings, loss, metrics
+    def __init__(self, loss: TextObjective, metrics: Metrics) -> None:
+        job: TextJob[FinetuneGRPO] = loss.job
+        self._job, self._settings, self._loss, self._metrics = job, job.settings, loss, metrics
         self._prompts = prompts_for(None, job.lines, job.pipeline.holdout)
         self._reward = Reward(job.pipeline.env)
         self._keys = {role: key or role for role, key in job.pipeline.data.columns}

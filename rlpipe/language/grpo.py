@@ -14,12 +14,11 @@ from torchrl.objectives import llm
 
 from rlpipe.config.language import FinetuneGRPO
 from rlpipe.language.groups import Groups
-from rlpipe.language.job import TextJob, assemble
-from rlpipe.language.objective import TextObjective
+from rlpipe.language.objective import TextJob, TextObjective
 from rlpipe.language.tokens import Texts, log_probs
+from rlpipe.training.experience.driver import Source
 from rlpipe.training.loss import Terms
 from rlpipe.training.metrics import Metrics
-from rlpipe.training.trainer import Trainer
 
 
 class _Scored:
@@ -33,8 +32,9 @@ class _Scored:
 class GRPOLoss(TextObjective):
     theirs: Any
 
-    def __init__(self, job: TextJob, settings: FinetuneGRPO) -> None:
-        super().__init__(job.model, job.pipeline.network.lora, job.plan, settings.micro_batch)
+    def __init__(self, job: TextJob[FinetuneGRPO]) -> None:
+        super().__init__(job)
+        settings = job.settings
         self._temperature = settings.temperature
         if settings.kl:
             self.remember_start()
@@ -44,8 +44,12 @@ class GRPOLoss(TextObjective):
             clip_epsilon=settings.clip,
             entropy_bonus=False,
             kl_to_ref_coeff=settings.kl,
-            device=torch.device(job.plan.device),
+            device=torch.device(job.runtime.device),
         )
+
+    def source(self, metrics: Metrics) -> Source:
+        groups = Groups(self, metrics)
+        return Source(groups, lambda *_: groups.latest)
 
     def forward(self, batch: Texts, with_actor: bool) -> Terms:
         current, mask = log_probs(self.model.network, batch, self._temperature), batch.response_mask
@@ -69,7 +73,4 @@ class GRPOLoss(TextObjective):
         return terms
 
 
-def make_trainer(job: TextJob, settings: FinetuneGRPO) -> Trainer:
-    loss, metrics = GRPOLoss(job, settings), Metrics()
-    groups = Groups(job, settings, loss, metrics)
-    return assemble(job, settings, loss, groups, lambda *_: groups.latest, metrics)
+make_loss = GRPOLoss

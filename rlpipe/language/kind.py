@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections import Counter
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -66,13 +65,14 @@ class Language(Kind[LanguagePipeline]):
         self,
         section: Section,
         dataset: Path,
+        simulator: Path | None,
         start: Path | None,
         recorded: "ResolvedRuntime | None" = None,
-    ) -> "AbstractContextManager[Trainer]":
-        from rlpipe.language.job import trainer_for
+    ) -> "Trainer":
+        from rlpipe.language.build import build_trainer
 
         assert isinstance(section, PretrainSFT | FinetuneGRPO)
-        return trainer_for(self.settings, section, dataset, start, recorded)
+        return build_trainer(self.settings, section, dataset, start, recorded)
 
     def protocol(self, dataset: Artifact) -> dict[str, Any]:
         return self.played_protocol() | {

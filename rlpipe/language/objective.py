@@ -3,8 +3,10 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from statistics import fmean
+from typing import Any, ClassVar, Generic, TypeVar
 
 import peft
 import torch
@@ -12,30 +14,48 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from rlpipe.config.language import LoraSettings
+from rlpipe.config.language import FinetuneGRPO, LanguagePipeline, PretrainSFT
+from rlpipe.language.corpus import Line, prompts_for
+from rlpipe.language.evaluator import judged, some_of
 from rlpipe.language.model import LanguageModel, save_model
+from rlpipe.language.policy import LanguagePolicy
+from rlpipe.language.reward import Reward
 from rlpipe.language.tokens import Texts
 from rlpipe.policy.agent import frozen_copy
+from rlpipe.seeds import derive_seed
 from rlpipe.training.compute.gradients import Gradients, Values
 from rlpipe.training.compute.plan import ResolvedRuntime
+from rlpipe.training.hooks.base import Hook
+from rlpipe.training.hooks.evaluation import Curve
+from rlpipe.training.hooks.logging import Logbook
 from rlpipe.training.loss import Objective, ParameterGroup
+
+Section = TypeVar("Section", bound=PretrainSFT | FinetuneGRPO)
+
+
+@dataclass(frozen=True)
+class TextJob(Generic[Section]):
+    pipeline: LanguagePipeline
+    settings: Section
+    model: LanguageModel
+    lines: list[Line]
+    """The held-out ones too."""
+    runtime: ResolvedRuntime
+
+    @property
+    def seed(self) -> int:
+        return derive_seed(self.pipeline.seed, self.settings.stage)
 
 
 class TextObjective(Objective):
     """Each term is a mean over the responses' tokens. Only the weights that it trains are saved."""
 
     batch_type: ClassVar[Any] = Texts
-    traceable = False
 
-    def __init__(
-        self,
-        model: LanguageModel,
-        lora: LoraSettings | None,
-        plan: ResolvedRuntime,
-        micro_batch: int,
-    ) -> None:
+    def __init__(self, job: TextJob[Any]) -> None:
+        model, lora = job.model, job.pipeline.network.lora
         super().__init__(model.header.steps)
-        self.model, self.micro_batch, self._plan = model, micro_batch, plan
+        self.job, self.model = job, model
         if lora:
             config = peft.LoraConfig(
                 r=lora.rank,
@@ -44,19 +64,33 @@ class TextObjective(Objective):
                 fan_in_fan_out=any(isinstance(each, Conv1D) for each in model.network.modules()),
             )
             peft.inject_adapter_in_model(config, model.network)
-        network = model.network.to(plan.device).eval()
+        network = model.network.to(job.runtime.device).eval()
         self._adapted: dict[str, Any] = {
             n: m for n, m in network.named_modules() if isinstance(m, LoraLayer)
         }
         self._names = [name for name, weight in network.named_parameters() if weight.requires_grad]
         self.trained = torch.nn.ParameterList(map(network.get_parameter, self._names))
-        self.parts["actor"] = ParameterGroup(list(self.trained), clip_norm=1.0)
+        self.groups["actor"] = ParameterGroup(list(self.trained), clip_norm=1.0)
         self._start: list[Any] = []  # in a list, to be no submodule
+
+    def hooks(self) -> dict[str, Hook]:
+        pipeline, section = self.job.pipeline, self.job.settings
+        hooks: dict[str, Hook] = {"logbook": Logbook(0.0, least_interval=1)}
+        if section.eval_interval:
+            # The curve may steer, by `patience`, so it stays off the prompts of the verdict.
+            prompts = prompts_for("selection", self.job.lines, pipeline.holdout)
+            cases = some_of(prompts, section.eval_episodes, pipeline.seed)
+            policy, reward = LanguagePolicy(self.model), Reward(pipeline.env)
+            hooks["curve"] = Curve(
+                section,
+                lambda _: {"return": fmean(s["reward"] for s in judged(policy, cases, reward))},
+            )
+        return hooks
 
     def precision(self) -> contextlib.AbstractContextManager[Any]:
         """The weights and their optimizer stay in float32."""
-        device = torch.device(self._plan.device).type
-        return torch.autocast(device, torch.bfloat16, self._plan.precision == "bfloat16")
+        device = torch.device(self.job.runtime.device).type
+        return torch.autocast(device, torch.bfloat16, self.job.runtime.precision == "bfloat16")
 
     def remember_start(self) -> None:
         if not self._adapted:
@@ -100,7 +134,7 @@ class AccumulatedGradients(Gradients):
 
     def __call__(self, batch: Any, with_actor: bool) -> Values:
         totals: defaultdict[str, Any] = defaultdict(float)
-        for piece in batch.split(self._loss.micro_batch):
+        for piece in batch.split(self._loss.job.settings.micro_batch):
             share = piece.response_mask.sum() / batch.response_mask.sum()
             with self._loss.precision():
                 terms = self._loss(piece, with_actor)

@@ -8,19 +8,37 @@ import numpy as np
 from rlpipe.config.language import PretrainSFT
 from rlpipe.errors import InputError
 from rlpipe.language.corpus import Line, lines_for
-from rlpipe.language.job import TextJob, assemble
-from rlpipe.language.objective import TextObjective
+from rlpipe.language.objective import TextJob, TextObjective
 from rlpipe.language.tokens import Texts, check_length, log_probs, prompt_ids, response_ids
-from rlpipe.training.experience.driver import Ticks
+from rlpipe.training.experience.driver import Source, Ticks
 from rlpipe.training.loss import Terms
 from rlpipe.training.metrics import Metrics
-from rlpipe.training.trainer import Trainer
 
 
 class SFTLoss(TextObjective):
+    job: TextJob[PretrainSFT]
+
     def forward(self, batch: Texts, with_actor: bool) -> Terms:
         total = log_probs(self.model.network, batch).sum()
         return {"loss_actor": -total / batch.response_mask.sum()}
+
+    def source(self, metrics: Metrics) -> Source:
+        job, model, settings = self.job, self.model, self.job.settings
+        lines = better_responses(lines_for(None, job.lines, job.pipeline.holdout), settings.keep)
+        prompts = prompt_ids(model, [line.prompt for line in lines])
+        responses = response_ids(model, [str(line.response) for line in lines])
+        for line, prompt, response in zip(lines, prompts, responses, strict=True):
+            check_length(model, line.prompt, len(prompt) + len(response), "its response")
+
+        def sample(update: int, frames: int) -> Texts:
+            random = np.random.default_rng([job.seed, update])
+            size = settings.batch_size
+            rows = random.choice(len(lines), size, replace=size > len(lines))
+            return Texts.padded(
+                model, [prompts[row] for row in rows], [responses[row] for row in rows]
+            )
+
+        return Source(Ticks(0, settings.steps, most=1), sample)
 
 
 def better_responses(lines: list[Line], keep: float) -> list[Line]:
@@ -38,19 +56,4 @@ def better_responses(lines: list[Line], keep: float) -> list[Line]:
     return [line for line, wanted in zip(answered, kept, strict=True) if wanted]
 
 
-def make_trainer(job: TextJob, settings: PretrainSFT) -> Trainer:
-    model = job.model
-    lines = better_responses(lines_for(None, job.lines, job.pipeline.holdout), settings.keep)
-    prompts = prompt_ids(model, [line.prompt for line in lines])
-    responses = response_ids(model, [str(line.response) for line in lines])
-    for line, prompt, response in zip(lines, prompts, responses, strict=True):
-        check_length(model, line.prompt, len(prompt) + len(response), "its response")
-
-    def sample(update: int, frames: int) -> Texts:
-        random = np.random.default_rng([job.seed, update])
-        size = settings.batch_size
-        rows = random.choice(len(lines), size, replace=size > len(lines))
-        return Texts.padded(model, [prompts[row] for row in rows], [responses[row] for row in rows])
-
-    loss = SFTLoss(model, job.pipeline.network.lora, job.plan, settings.micro_batch)
-    return assemble(job, settings, loss, Ticks(0, settings.steps, most=1), sample, Metrics())
+make_loss = SFTLoss

@@ -1,13 +1,14 @@
 """A stage's trainer, for callers who drive it themselves."""
 
 from pathlib import Path
+from uuid import uuid4
 
 from rlpipe.errors import InputError
 from rlpipe.pipeline import named_policy, route_of
 from rlpipe.stages import finetune, pretrain
 from rlpipe.stages.base import Run
 from rlpipe.stages.ingest import ingest
-from rlpipe.stages.learn import free_trainer
+from rlpipe.training.hooks.loggers import add_loggers
 from rlpipe.training.trainer import Trainer
 
 
@@ -18,4 +19,7 @@ def make_trainer(run: Run, stage: str, start: str | Path | None) -> Trainer:
     policy = named_policy(run, str(start)) if start else None
     if policy is None and stage == "finetune":
         policy = route_of(run).start
-    return free_trainer(run, section, ingest(run).artifact.path, policy.path if policy else None)
+    trainer = run.kind.trainer(section, ingest(run).artifact.path, None, policy and policy.path)
+    trainer.optimization_stepper.expect_changes()
+    add_loggers(trainer, run.settings.loggers, run.settings.name, f"{stage}-{uuid4().hex[:20]}")
+    return trainer

@@ -15,8 +15,6 @@ from rlpipe.progress import Progress, silent
 from rlpipe.store.artifact import Artifact, checksum
 from rlpipe.store.store import Store
 
-BEST_POLICY_FILE = "best.safetensors"
-
 
 @dataclass(frozen=True)
 class Run:

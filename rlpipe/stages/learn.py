@@ -2,82 +2,42 @@
 
 import contextlib
 import threading
-import uuid
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import nn
-
-from rlpipe.config.hooks import CustomHookSettings
 from rlpipe.config.stage import Section
 from rlpipe.errors import DivergenceError, EnvError, StoppedError
 from rlpipe.policy.header import POLICY_FILE
-from rlpipe.seeds import derive_seed
-from rlpipe.stages.base import BEST_POLICY_FILE, Run
+from rlpipe.stages.base import Run
 from rlpipe.store.store import Workspace
-from rlpipe.training.hooks.custom import hook_class
-from rlpipe.training.hooks.listed import Snapshots
+from rlpipe.training.build import check_section
 from rlpipe.training.hooks.loggers import add_loggers
-from rlpipe.training.loss import ParameterGroup
-from rlpipe.training.optimizers import GroupOptimizer
 from rlpipe.training.resume import Checkpointer, Resumable
 from rlpipe.training.trainer import Trainer
-
-
-def free_trainer(run: Run, section: Section, dataset: Path, start: Path | None) -> Trainer:
-    """A trainer that enters its threads and random stream by itself, each time it trains."""
-    settings = run.settings
-    with run.kind.trainer(section, dataset, start) as trainer:
-        plan, stream = trainer.optimization_stepper.plan, torch.get_rng_state()
-    trainer.optimization_stepper.expect_changes()
-
-    @contextlib.contextmanager
-    def applied() -> Iterator[None]:
-        nonlocal stream
-        with plan.applied(derive_seed(settings.seed, section.stage, "torch")):
-            torch.set_rng_state(stream)
-            yield
-            stream = torch.get_rng_state()
-
-    trainer.contexts.append(applied)
-    label = f"{section.stage}-{uuid.uuid4().hex[:20]}"
-    add_loggers(trainer, settings.loggers, settings.name, label)
-    return trainer
-
-
-def _check_section(section: Section) -> None:
-    """Raise now what building a later stage's trainer would raise."""
-    for place, hook in enumerate(section.hooks):
-        if isinstance(hook, CustomHookSettings):
-            hook_class(hook, f"{section.stage}.hooks.{place}")
-    for name, optimizer in section.optimizers:
-        GroupOptimizer(name, ParameterGroup([nn.Parameter(torch.zeros(1, 1))]), optimizer, 1.0)
 
 
 def learn(
     run: Run,
     section: Section,
     dataset: Path,
+    simulator: Path | None,
     start: Path | None,
     workspace: Workspace,
     label: str,
 ) -> dict[str, Any]:
     """Train, fill `workspace.out`, and return the artifact's summary. Loggers go by `label`."""
     if section.stage == "pretrain" and run.settings.env and run.settings.finetune:
-        _check_section(run.settings.finetune)
+        check_section(run.settings.finetune)
     saved = Resumable.latest(workspace.checkpoints)
-    recorded = saved.plan if saved else None
-    with run.kind.trainer(section, dataset, start, recorded) as trainer:
-        if saved:
-            saved.restore(trainer)
-        add_loggers(trainer, run.settings.loggers, run.settings.name, label)
-        seconds = run.settings.runtime.checkpoint_seconds
-        checkpointer = Checkpointer(trainer, workspace.checkpoints, seconds)
-        trainer.register_op("post_steps_log", lambda _: checkpointer())
-        trainer.register_op("post_steps_log", lambda _: _report(run, section.stage, trainer))
-        _train(trainer, checkpointer, section.stage)
+    trainer = run.kind.trainer(section, dataset, simulator, start, saved.plan if saved else None)
+    if saved:
+        saved.restore(trainer)
+    add_loggers(trainer, run.settings.loggers, run.settings.name, label)
+    seconds = run.settings.runtime.checkpoint_seconds
+    checkpointer = Checkpointer(trainer, workspace.checkpoints, seconds)
+    trainer.register_op("post_tick", checkpointer)
+    trainer.register_op("post_tick", lambda: _report(run, section.stage, trainer))
+    _train(trainer, checkpointer, section.stage)
     return _publish(trainer, workspace.out) | {"resumed_from": saved and saved.step}
 
 
@@ -113,21 +73,13 @@ def _train(trainer: Trainer, checkpointer: Checkpointer, stage: str) -> None:
 
 
 def _publish(trainer: Trainer, out: Path) -> dict[str, Any]:
-    floor, curve = trainer.module("floor"), trainer.module("curve")
-    if floor and floor.breached:
-        floor.save_start(out / POLICY_FILE)
-    else:
-        trainer.save_policy(out / POLICY_FILE)
-    if curve and curve.points:
-        best_step, _ = max(curve.points, key=lambda point: point[1])
-        trainer.loss_module.save(out / BEST_POLICY_FILE, curve.best_weights, best_step)
-    for snapshots in trainer.modules_of(Snapshots):
-        snapshots.write(out)
-    trainer.metrics.write_csv(out / "metrics.csv")
+    trainer.save_policy(out / POLICY_FILE)
+    trainer.fire("publish", out)
+    curve = trainer.module("curve")
     trainer.collector.write_frames(out / "frames")
     return {
         "updates": trainer.optimization_stepper.updates,
         "curve": curve.points if curve else [],
         "warnings": trainer.warnings,
-        "runtime": trainer.optimization_stepper.plan.model_dump(),
+        "runtime": trainer.optimization_stepper.runtime.model_dump(),
     }

@@ -8,8 +8,8 @@ from typing import Any
 from rlpipe.config.hooks import ValidationRewardSettings
 from rlpipe.config.stage import FinetuneStage, Section
 from rlpipe.policy.header import POLICY_FILE
-from rlpipe.stages.base import BEST_POLICY_FILE, Run, TrainingResult
-from rlpipe.store.artifact import Artifact, Recipe
+from rlpipe.stages.base import Run, TrainingResult
+from rlpipe.store.artifact import BEST_POLICY_FILE, Artifact, Recipe
 from rlpipe.store.store import Workspace
 
 logger = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ def train(
         from rlpipe.stages.learn import learn
 
         label = f"{section.stage}-{recipe.identity}"
-        return learn(run, section, dataset.path, start, workspace, label)
+        return learn(run, section, dataset.path, None, start, workspace, label)
 
     artifact, reused = run.store.build(recipe, make)
     result = result_of(artifact, reused, time.perf_counter() - began)

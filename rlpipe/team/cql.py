@@ -2,10 +2,8 @@
 
 from rlpipe.config.team import PretrainTeam
 from rlpipe.team.loss import TeamLoss
-from rlpipe.training.job import Job, assemble
-from rlpipe.training.trainer import Trainer
+from rlpipe.training.job import Job
 
 
-def make_trainer(job: Job[PretrainTeam]) -> Trainer:
-    settings = job.settings
-    return assemble(job, TeamLoss(job.agent, settings.target_rate, settings.penalty, double=True))
+def make_loss(job: Job[PretrainTeam]) -> TeamLoss:
+    return TeamLoss(job, job.settings.penalty, double=True)

@@ -6,30 +6,32 @@ from torch import Tensor
 
 from rlpipe.config.team import FinetuneTeam
 from rlpipe.team.loss import TeamLoss
-from rlpipe.training.job import Job, assemble
+from rlpipe.training.hooks.base import Hook
+from rlpipe.training.job import Job
 from rlpipe.training.schedules import epsilon, offline_share
-from rlpipe.training.trainer import Trainer
 
 
 class ExploringTeamLoss(TeamLoss):
     def __init__(self, job: Job[FinetuneTeam]) -> None:
-        super().__init__(job.agent, job.settings.target_rate, 0.0, job.settings.double)
-        self._settings, self._pretrained = job.settings, job.pretrained
+        super().__init__(job, 0.0, job.settings.double)
+
+    def hooks(self) -> dict[str, Hook]:
+        return {"fade": _FadePenalty(self)} if self.job.pretrained and self.job.dataset else {}
 
     def explore(self, state: Tensor, random: np.random.Generator, frames: int) -> Tensor:
         critics = self.agent.critics
         best, anything = critics.act(state), critics.at_random(state, random)
-        wander = random.random(best.shape) < epsilon(self._settings, self._pretrained, frames)
+        wander = random.random(best.shape) < epsilon(self.job.settings, self.job.pretrained, frames)
         return torch.where(torch.from_numpy(wander).to(state.device), anything, best)
 
 
-def make_trainer(job: Job[FinetuneTeam]) -> Trainer:
-    settings, loss = job.settings, ExploringTeamLoss(job)
-    trainer = assemble(job, loss)
+class _FadePenalty(Hook):
+    def __init__(self, loss: TeamLoss) -> None:
+        self._loss, self._settings = loss, loss.job.settings
 
-    def fade() -> None:
-        loss.penalty = settings.penalty * offline_share(settings, trainer.collected_frames)
+    def pre_optim_steps(self) -> None:
+        share = offline_share(self._settings, self.trainer.collected_frames)
+        self._loss.penalty = self._settings.penalty * share
 
-    if job.pretrained and job.dataset:
-        trainer.register_op("pre_optim_steps", fade)
-    return trainer
+
+make_loss = ExploringTeamLoss

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
 class Team(Control):
     header: ClassVar[type[Header]] = TeamHeader
-    algorithms: ClassVar[str] = "rlpipe.team"
 
     @classmethod
     def agent(cls) -> "type[Agent]":

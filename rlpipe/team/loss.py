@@ -9,21 +9,19 @@ A penalty for each agent costs agents × choices, where one on joint actions wou
 import torch
 from torch import Tensor
 
-from rlpipe.policy.agent import Agent
 from rlpipe.policy.discrete import FORBIDDEN
 from rlpipe.training.experience.batch import Batch
+from rlpipe.training.job import ReplayJob
 from rlpipe.training.loss import Loss, Terms
 
 
 class TeamLoss(Loss):
-    traceable = False  # fine-tuning changes `penalty`
-
-    def __init__(self, agent: Agent, target_rate: float, penalty: float, double: bool) -> None:
-        super().__init__(agent)
+    def __init__(self, job: ReplayJob, penalty: float, double: bool) -> None:
+        super().__init__(job)
         self.penalty = penalty
         self._double = double
-        self.learns_critics(target_rate)
-        self.parts["critics"].clip_norm = 10
+        self.learns_critics(job.settings.target_rate)
+        self.groups["critics"].clip_norm = 10
 
     def forward(self, batch: Batch, with_actor: bool) -> Terms:
         critics, state = self.agent.critics, batch.observation

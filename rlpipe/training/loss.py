@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import torch
@@ -13,6 +13,13 @@ from rlpipe.config.optimizers import Shape
 from rlpipe.policy.agent import Acting, Agent, save_agent
 from rlpipe.policy.discrete import allowed_only, best_of
 from rlpipe.training.experience.batch import Batch
+from rlpipe.training.experience.driver import Source
+from rlpipe.training.experience.sources import replay_source
+from rlpipe.training.job import Job
+from rlpipe.training.metrics import Metrics
+
+if TYPE_CHECKING:
+    from rlpipe.training.hooks.base import Hook
 
 Terms = dict[str, Tensor]
 
@@ -31,29 +38,29 @@ class ParameterGroup:
 
 @dataclass
 class TargetNetwork:
-    """A copy of a part's network that moves a little towards it after each of its updates."""
+    """A copy of a group's network that moves a little towards it after each of its updates."""
 
-    part: str
+    group: str
     network: nn.Module
     rate: float
 
 
 class Objective(nn.Module):
-    """The term `loss_<part>` trains that part, and no gradient of it may reach another.
+    """The term `loss_<group>` trains that group, and no gradient of it may reach another.
 
     Any other term is only logged.
     """
 
     batch_type: ClassVar[Any] = Batch
-    traceable: ClassVar[bool] = True
+    traceable: ClassVar[bool] = False
     """Whether `forward` may be compiled or taped. Then only tensors' contents may change."""
 
     def __init__(self, steps_before: int) -> None:
         """`steps_before` lie behind the weights that it starts from."""
         super().__init__()
         self.steps_before = steps_before
-        self.parts: dict[str, ParameterGroup] = {}
-        self.followers: list[TargetNetwork] = []
+        self.groups: dict[str, ParameterGroup] = {}
+        self.targets: list[TargetNetwork] = []
 
     def weights(self) -> dict[str, Tensor]:
         """What `save` needs of the present state."""
@@ -62,6 +69,14 @@ class Objective(nn.Module):
     def save(self, path: Path, weights: dict[str, Tensor], step: int) -> None:
         """Write a checkpoint of the weights that the stage had at `step`."""
         raise NotImplementedError
+
+    def source(self, metrics: Metrics) -> Source:
+        """What drives the stage, and gives each update its batch."""
+        raise NotImplementedError
+
+    def hooks(self) -> "dict[str, Hook]":
+        """The algorithm's own, by the names under which their state is saved."""
+        return {}
 
     def actor_is_due(self, update: int) -> bool:
         return True
@@ -73,17 +88,23 @@ class Objective(nn.Module):
 class Loss(Objective):
     """For an agent that acts in an environment."""
 
-    def __init__(self, agent: Agent) -> None:
-        super().__init__(agent.header.steps)
-        self.agent = agent
+    needs_returns = False
+    """Whether batches of the log must have their `return_to_go`."""
+
+    def __init__(self, job: Job[Any]) -> None:
+        super().__init__(job.agent.header.steps)
+        self.job, self.agent = job, job.agent
         self.saw_masks: Callable[[], bool] = lambda: False
 
-    def learns(self, part: str, network: nn.Module, schedule: Shape = "constant") -> None:
-        self.parts[part] = ParameterGroup(list(network.parameters()), schedule)
+    def source(self, metrics: Metrics) -> Source:
+        return replay_source(self, metrics)
+
+    def learns(self, group: str, network: nn.Module, schedule: Shape = "constant") -> None:
+        self.groups[group] = ParameterGroup(list(network.parameters()), schedule)
 
     def learns_critics(self, target_rate: float) -> None:
         self.learns("critics", self.agent.critics)
-        self.followers.append(TargetNetwork("critics", self.agent.target_critics, target_rate))
+        self.targets.append(TargetNetwork("critics", self.agent.target_critics, target_rate))
 
     @property
     def policy(self) -> Acting:

@@ -1,4 +1,4 @@
-"""One part's optimizer, with its schedule and clipping."""
+"""One group's optimizer, with its schedule and clipping."""
 
 from typing import Any
 
@@ -13,13 +13,13 @@ from rlpipe.training.schedules import remaining
 
 class GroupOptimizer:
     def __init__(
-        self, name: str, part: ParameterGroup, settings: OptimizerSettings, rate: float
+        self, name: str, group: ParameterGroup, settings: OptimizerSettings, rate: float
     ) -> None:
-        self.parameters = part.parameters
+        self.parameters = group.parameters
         self._settings = settings
-        self._rate = settings.learning_rate or part.learning_rate or rate
-        self._schedule = settings.schedule or part.schedule
-        self._clip_norm = settings.clip_norm or part.clip_norm
+        self._rate = settings.learning_rate or group.learning_rate or rate
+        self._schedule = settings.schedule or group.schedule
+        self._clip_norm = settings.clip_norm or group.clip_norm
         plain_adam = settings.name == "Adam" and not settings.options
         try:
             self._optimizer: Any = (

@@ -42,7 +42,7 @@ class Resumable:
         trainer.load_state_dict(self.trainer)
         logger.info("Resuming from step %s.", f"{self.step:,}")
         then = self.versions | self.plan.model_dump()
-        now = _versions() | trainer.optimization_stepper.plan.model_dump()
+        now = _versions() | trainer.optimization_stepper.runtime.model_dump()
         if changes := [
             f"{key} {then.get(key)} is now {now[key]}" for key in now if then.get(key) != now[key]
         ]:
@@ -52,7 +52,7 @@ class Resumable:
 
 
 class Checkpointer:
-    """Register it after every other hook, so that it saves whole ticks."""
+    """Call it at `post_tick`, so that it saves whole ticks."""
 
     def __init__(self, trainer: Trainer, checkpoints: Checkpoints, seconds: float) -> None:
         self._trainer = trainer
@@ -71,7 +71,7 @@ class Checkpointer:
             return
         trainer.optimization_stepper.check()
         state = {
-            "plan": trainer.optimization_stepper.plan.model_dump(),
+            "plan": trainer.optimization_stepper.runtime.model_dump(),
             "versions": _versions(),
             "trainer": trainer.state_dict(),
         }

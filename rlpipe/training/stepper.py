@@ -1,5 +1,6 @@
-"""One update: the loss's terms, one backward pass, each part's optimizer, and the followers."""
+"""One update: the loss's terms, one backward pass, each group's optimizer, and the targets."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,10 +10,10 @@ from torchrl.trainers.trainers import OptimizationStepper
 
 from rlpipe.config.optimizers import OptimizerSettings
 from rlpipe.config.stage import Section
-from rlpipe.errors import DivergenceError
+from rlpipe.errors import DivergenceError, InputError
 from rlpipe.training.compute.gradients import Gradients, TapedGradients
 from rlpipe.training.compute.plan import ResolvedRuntime
-from rlpipe.training.loss import Objective
+from rlpipe.training.loss import Objective, Terms
 from rlpipe.training.metrics import Metrics
 from rlpipe.training.optimizers import GroupOptimizer
 
@@ -26,11 +27,11 @@ class Stepper(OptimizationStepper):  # type: ignore[misc]
         loss: Objective,
         gradients: Gradients,
         settings: Section,
-        plan: ResolvedRuntime,
+        runtime: ResolvedRuntime,
         metrics: Metrics,
     ) -> None:
         self.updates = 0
-        self.plan = plan
+        self.runtime = runtime
         self._loss = loss
         self._gradients = gradients
         self._total = settings.updates
@@ -38,15 +39,15 @@ class Stepper(OptimizationStepper):  # type: ignore[misc]
         self._optimizers = {
             name: GroupOptimizer(
                 name,
-                part,
+                group,
                 getattr(settings.optimizers, name, OptimizerSettings()),
                 settings.learning_rate,
             )
-            for name, part in loss.parts.items()
+            for name, group in loss.groups.items()
         }
-        self._followers: list[tuple[str, Any, Any, float]] = [
-            (f.part, list(f.network.parameters()), loss.parts[f.part].parameters, f.rate)
-            for f in loss.followers
+        self._targets: list[tuple[str, Any, Any, float]] = [
+            (t.group, list(t.network.parameters()), loss.groups[t.group].parameters, t.rate)
+            for t in loss.targets
         ]
         self._unread: list[tuple[int, tuple[str, ...], Tensor]] = []
         self._nothing = TensorDict()
@@ -55,6 +56,23 @@ class Stepper(OptimizationStepper):  # type: ignore[misc]
         """A user's code may change the loss or freeze a network, which a tape would miss."""
         if isinstance(self._gradients, TapedGradients):
             self._gradients = Gradients(self._loss)
+
+    def add_terms(self, op: Callable[[TensorDictBase], Terms]) -> None:
+        """Each `loss_<group>` that `op` gives joins the algorithm's, whenever that is due."""
+        known = [f"loss_{name}" for name in self._optimizers]
+
+        def with_more(loss: object, inputs: Any, terms: Terms) -> Terms:
+            for name, term in op(inputs[0].as_tensordict()).items():
+                if not name.startswith("loss_"):
+                    terms[name] = term
+                elif name not in known:
+                    raise InputError(f"A hook gave `{name}`. The losses are {', '.join(known)}.")
+                elif name in terms:
+                    terms[name] = terms[name] + term
+            return terms
+
+        self.expect_changes()
+        self._loss.register_forward_hook(with_more)
 
     def step(self, trainer: Any, sub_batch: TensorDictBase) -> TensorDictBase:
         with_actor = self._loss.actor_is_due(self.updates)
@@ -70,9 +88,9 @@ class Stepper(OptimizationStepper):  # type: ignore[misc]
                         norm = optimizer.gradient_norm()[None]
                         self._unread.append((self.updates, (f"gradient_norm_{name}",), norm))
                     optimizer.step(progress)
-            for part, followers, leaders, rate in self._followers:
-                if f"loss_{part}" in names:
-                    torch._foreach_lerp_(followers, leaders, rate)
+            for group, targets, sources, rate in self._targets:
+                if f"loss_{group}" in names:
+                    torch._foreach_lerp_(targets, sources, rate)
         if reading:
             self.read()
         return self._nothing  # the trainer's own averaging costs more than a small update

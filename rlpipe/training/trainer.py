@@ -1,21 +1,33 @@
-"""The one trainer that every factory returns."""
+"""The one trainer of every algorithm."""
 
 import contextlib
+import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import torch
 import torchrl.trainers
 from tensordict import TensorDictBase
 
-from rlpipe.training.experience.batch import Sampled
-from rlpipe.training.experience.driver import Driver
+from rlpipe.config.stage import Section
+from rlpipe.training.compute.plan import TorchContext
+from rlpipe.training.experience.driver import Driver, Source
+from rlpipe.training.experience.nested import with_nested_keys
 from rlpipe.training.loss import Objective
 from rlpipe.training.metrics import Metrics
 from rlpipe.training.stepper import Stepper
 
-Kind = TypeVar("Kind")
+OWN_POINTS = (
+    "around_train", "episode_end", "loss_terms", "post_updates", "post_tick", "save_policy",
+    "publish",
+)  # fmt: skip
+"""What `register_op` takes besides TorchRL's points. docs/extending.md says when each fires."""
+_GIVEN_FRAMES = (
+    "batch_process", "pre_steps_log", "pre_epoch_log", "pre_epoch", "post_epoch_log",
+    "post_steps_log",
+)  # fmt: skip
+_NEVER_FIRED = ("process_loss", "optimizer", "post_loss")
 
 
 class Trainer(torchrl.trainers.Trainer):  # type: ignore[misc]
@@ -23,25 +35,23 @@ class Trainer(torchrl.trainers.Trainer):  # type: ignore[misc]
 
     collected_frames: int
     collector: Driver
-    loss_module: Any
-    """An `Objective`. Each hook knows which kind it is given."""
+    loss_module: Objective
     optimization_stepper: Stepper
 
     def __init__(
         self,
-        *,
         loss: Objective,
+        source: Source,
         stepper: Stepper,
-        collector: Driver,
-        total_frames: int,
-        updates_due: Callable[[int], int],
-        sample: Callable[[int, int], Sampled],
+        section: Section,
+        context: TorchContext,
         metrics: Metrics,
     ) -> None:
-        """`updates_due` takes the frames so far, and `sample` an update's number and those."""
+        self._own_ops: dict[str, list[Callable[..., Any]]] = {point: [] for point in OWN_POINTS}
+        self._frames_are_watched = False
         super().__init__(
-            collector=collector,
-            total_frames=total_frames,
+            collector=source.driver,
+            total_frames=section.ticks,
             frame_skip=1,
             optim_steps_per_batch=1,
             loss_module=loss,
@@ -49,25 +59,38 @@ class Trainer(torchrl.trainers.Trainer):  # type: ignore[misc]
             progress_bar=False,
             auto_log_optim_steps=False,
         )
+        self.context = context
         self.metrics = metrics
         self.warnings: list[str] = []
         self.stopped_early = False
-        self.contexts: list[Callable[[], contextlib.AbstractContextManager[Any]]] = []
-        """What `train` runs inside."""
-        self.before_points: list[Callable[[], None]] = []
-        """Called after a tick's updates, before any hook closes the metrics' point."""
-        self._updates_due = updates_due
-        self._sample = sample
-        self.register_module("collector", collector)
+        self.contexts = self._own_ops["around_train"]
+        self._updates_due = section.updates_due
+        self._sample = source.sample
+        self.register_module("collector", source.driver)
         self.register_module("loss", loss)
         self.register_module("metrics", metrics)
+
+    def register_op(self, dest: str, op: Callable[..., Any], **kwargs: Any) -> None:
+        if dest in _NEVER_FIRED:
+            warnings.warn(
+                f"A hook at `{dest}` is never called, since rlpipe's stepper makes the update. "
+                "To add a term to the loss, register it at `loss_terms`.",
+                stacklevel=2,
+            )
+        elif dest == "loss_terms":
+            self.optimization_stepper.add_terms(partial(op, **kwargs))
+        elif dest in OWN_POINTS:
+            self._own_ops[dest].append(partial(op, **kwargs))
+        else:
+            self._frames_are_watched |= dest in _GIVEN_FRAMES
+            super().register_op(dest, op, **kwargs)
+
+    def fire(self, point: str, *arguments: Any) -> list[Any]:
+        return [op(*arguments) for op in self._own_ops[point]]
 
     def module(self, name: str) -> Any:
         """What was registered under this name, or None."""
         return self._modules.get(name)
-
-    def modules_of(self, kind: type[Kind]) -> list[Kind]:
-        return [module for module in self._modules.values() if isinstance(module, kind)]
 
     @property
     def finished(self) -> bool:
@@ -81,9 +104,9 @@ class Trainer(torchrl.trainers.Trainer):  # type: ignore[misc]
 
     def train(self) -> None:
         """As TorchRL's, but a stage that is resumed at its end collects nothing more."""
-        with contextlib.ExitStack() as stack:
-            for context in self.contexts:
-                stack.enter_context(context())
+        with self.context, contextlib.ExitStack() as stack:
+            for context in self.fire("around_train"):
+                stack.enter_context(context)
             stack.callback(super()._shutdown_hook)
             super()._setup_hook()
             if not self.finished:
@@ -91,8 +114,9 @@ class Trainer(torchrl.trainers.Trainer):  # type: ignore[misc]
 
     def save_policy(self, path: str | Path) -> None:
         """Write the present policy as a checkpoint, for `load_policy` or `finetune.from`."""
-        self.optimization_stepper.check()
-        self.loss_module.save(Path(path), self.loss_module.weights(), self.collected_frames)
+        if not any(self.fire("save_policy", Path(path))):
+            self.optimization_stepper.check()
+            self.loss_module.save(Path(path), self.loss_module.weights(), self.collected_frames)
 
     def _setup_hook(self) -> None:
         """`train` has done it."""
@@ -100,16 +124,35 @@ class Trainer(torchrl.trainers.Trainer):  # type: ignore[misc]
     def _shutdown_hook(self) -> None:
         """`train` will do it, even if a setup hook fails."""
 
+    def _process_batch_hook(self, tick: TensorDictBase) -> Any:
+        for episode in self.collector.ended:
+            self.fire("episode_end", episode)
+        if not self._frames_are_watched:  # naming them would take a fiftieth of a small update
+            return tick
+        if (frames := self.collector.named(tick)) is not None:
+            return super()._process_batch_hook(frames)
+        if self._batch_process_ops:  # nothing is collected, so these hooks see logged steps
+            with_nested_keys(self._draw(), self.loss_module, super()._process_batch_hook)
+        return tick
+
     def optim_steps(self, batch: TensorDictBase) -> None:
         due = self._updates_due(self.collected_frames) - self.optimization_stepper.updates
         if due:
             super().optim_steps(batch, optim_steps_per_batch=due)
-        for measure in self.before_points:
-            measure()
+        self.fire("post_updates")
 
-    def _process_optim_batch_hook(self, batch: TensorDictBase) -> Any:
-        drawn = self._sample(self.optimization_stepper.updates, self.collected_frames)
-        return super()._process_optim_batch_hook(drawn.as_tensordict())
+    def _draw(self) -> TensorDictBase:
+        updates = self.optimization_stepper.updates
+        return self._sample(updates, self.collected_frames).as_tensordict()
+
+    def _process_optim_batch_hook(self, batch: TensorDictBase) -> TensorDictBase:
+        if not (self._process_optim_batch_ops or self._post_optim_log_ops):
+            return self._draw()
+        return with_nested_keys(self._draw(), self.loss_module, super()._process_optim_batch_hook)
+
+    def _post_steps_log_hook(self, batch: TensorDictBase) -> None:
+        super()._post_steps_log_hook(batch)
+        self.fire("post_tick")
 
     def _log(self, log_pbar: bool = False, **values: Any) -> None:
         # The base class would keep every value for ever.
@@ -117,14 +160,12 @@ class Trainer(torchrl.trainers.Trainer):  # type: ignore[misc]
             self.metrics.add(name, float(value))
 
     def state_dict(self) -> dict[str, Any]:
-        device = torch.device(self.optimization_stepper.plan.device)
         return {
             "frames": self.collected_frames,
             "warnings": self.warnings,
             "stopped_early": self.stopped_early,
-            "random": torch.get_rng_state(),
-            "cuda_random": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
             "modules": {name: module.state_dict() for name, module in self._modules.items()},
+            **self.context.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -133,7 +174,4 @@ class Trainer(torchrl.trainers.Trainer):  # type: ignore[misc]
         for name, module in self._modules.items():
             module.load_state_dict(state["modules"][name])
         self._optim_count = self.optimization_stepper.updates
-        torch.set_rng_state(state["random"])
-        device = torch.device(self.optimization_stepper.plan.device)
-        if device.type == "cuda" and state["cuda_random"] is not None:
-            torch.cuda.set_rng_state(state["cuda_random"], device)
+        self.context.load_state_dict(state)

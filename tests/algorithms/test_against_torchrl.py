@@ -4,15 +4,22 @@ from itertools import pairwise
 
 import pytest
 import torch
+from support.toy import doors_pipeline, tiny_pipeline
 from support.training import Toy
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torch import nn
 from torchrl import objectives
 from torchrl.data import Bounded
-from torchrl.modules import IndependentNormal, ProbabilisticActor, TanhNormal, ValueOperator
+from torchrl.modules import (
+    IndependentNormal,
+    ProbabilisticActor,
+    QValueActor,
+    TanhNormal,
+    ValueOperator,
+)
 
-from rlpipe.training.experience.batch import Batch
+from rlpipe.training.experience.batch import Batch, Experience
 
 ROWS, GAMMA, SAMPLES = 48, 0.9, 4
 pytestmark = pytest.mark.filterwarnings("ignore:No target network updater")
@@ -73,14 +80,15 @@ def prepared(oracle, agent):
 def loss_of(request, tmp_path, kernel_or_skip):
     width, kernel, layer_norm = request.param
 
-    def make(stage, **section):
-        network = {"hidden": [width, width], "layer_norm": layer_norm}
+    def make(stage, pipeline=tiny_pipeline, critics=2, **section):
+        network = {"hidden": [width, width], "layer_norm": layer_norm, "critics": critics}
         runtime = {"kernel": kernel_or_skip(kernel), "device": "cpu"}
-        toy = Toy(tmp_path, network=network, runtime=runtime, **{stage: section})
+        toy = Toy(tmp_path, None, pipeline, network=network, runtime=runtime, **{stage: section})
         with toy.trainer(stage) as trainer, torch.no_grad():
             # So that targets differ from critics, and nothing is zero by initialisation.
-            for parameter in trainer.loss_module.agent.parameters():
-                parameter += 0.05 * torch.randn_like(parameter)
+            for name, parameter in trainer.loss_module.named_parameters():
+                if name != "log_alpha":
+                    parameter += 0.05 * torch.randn_like(parameter)
         return trainer.loss_module
 
     return make
@@ -119,19 +127,22 @@ def assert_same(loss, part, ours, theirs, their_parameters):
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
     loss.zero_grad()
     ours.backward(retain_graph=True)
-    for name, other in loss.parts.items():
-        assert all((p.grad is None) == (name != part) for p in other.parameters), name
+    for name, other in loss.groups.items():
+        assert any(p.grad is not None for p in other.parameters) == (name == part), name
     if isinstance(their_parameters, torch.Tensor):
         (expected,) = torch.autograd.grad(theirs, their_parameters)
-        torch.testing.assert_close(loss.parts[part].parameters[0].grad, expected)
+        torch.testing.assert_close(loss.groups[part].parameters[0].grad, expected)
         return
     leaves = dict(sorted(their_parameters.items(True, True), key=lambda item: item[0]))
-    gradients = torch.autograd.grad(theirs, list(leaves.values()), retain_graph=True)
+    gradients = torch.autograd.grad(
+        theirs, list(leaves.values()), retain_graph=True, materialize_grads=True
+    )
     network = getattr(loss.agent, part)
     assert len(gradients) == len(list(network.parameters()))
     for key, expected in zip(leaves, gradients, strict=True):
         if key[-1] == "log_std":
             found = network.log_std.grad
+            found = torch.zeros_like(expected) if found is None else found
         else:
             weight, bias = network.body.layer(int(key[-2]) // 3)
             found = weight.grad.mT if key[-1] == "weight" else bias.grad
@@ -225,3 +236,119 @@ def test_calibration_lifts_only_the_policys_actions(tmp_path, batches):
     assert gap(-1000.0) == gap(-torch.inf)
     # Far above every Q, the bound alone sets each of the two critics' logsumexp.
     assert gap(200.0) - gap(100.0) == pytest.approx(200, abs=1e-3)
+
+
+class BestGuess(Head):
+    def forward(self, observation):
+        return self.body(observation).chunk(2, -1)[0].tanh()
+
+
+def their_deterministic_actor(actor):
+    return TensorDictModule(BestGuess(actor, False), ["observation"], ["action"])
+
+
+def copy_into(parameters, module):
+    parameters.data.update_(TensorDict.from_module(module).data)
+
+
+@pytest.mark.parametrize("algorithm", ["td3", "td3_bc"])
+def test_td3(loss_of, batches, algorithm):
+    stage, kind = "finetune", objectives.TD3Loss
+    if algorithm == "td3_bc":
+        stage, kind = "pretrain", objectives.TD3BCLoss
+    loss = loss_of(stage, algorithm=algorithm, target_noise=0.9, target_noise_clip=1.1)
+    oracle = kind(
+        their_deterministic_actor(loss.agent.actor),
+        their_critics(loss.agent.critics),
+        bounds=(-1.0, 1.0),
+        policy_noise=0.9,
+        noise_clip=1.1,
+        loss_function="l2",
+    )
+    copy_into(oracle.target_actor_network_params, their_deterministic_actor(loss.target_actor))
+    prepared(oracle, loss.agent)
+    torch.manual_seed(1)
+    ours = loss(batches[0], True)
+    torch.manual_seed(1)
+    theirs = oracle(batches[1])
+    critics, actor = oracle.qvalue_network_params, oracle.actor_network_params
+    assert_same(loss, "critics", ours["loss_critics"], theirs["loss_qvalue"], critics)
+    loss.agent.actor.log_std.register_hook(torch.zeros_like)  # only ours fits the spread
+    assert_same(loss, "actor", ours["loss_actor"], theirs["loss_actor"], actor)
+
+
+def test_ddpg(loss_of, batches):
+    loss = loss_of("finetune", algorithm="ddpg", critics=1)
+    critic, target = (
+        ValueOperator(Plain(each.body, 0), in_keys=["observation", "action"])
+        for each in (loss.agent.critics, loss.agent.target_critics)
+    )
+    actor = their_deterministic_actor(loss.agent.actor)
+    oracle = objectives.DDPGLoss(actor, critic, delay_actor=True)
+    oracle.make_value_estimator(gamma=GAMMA)
+    copy_into(oracle.target_actor_network_params, their_deterministic_actor(loss.target_actor))
+    copy_into(oracle.target_value_network_params, target)
+    ours, theirs = loss(batches[0], True), oracle(batches[1])
+    for part, name in [("actor", "actor"), ("critics", "value")]:
+        parameters = getattr(oracle, f"{name}_network_params")
+        assert_same(loss, part, ours[f"loss_{part}"], theirs[f"loss_{name}"], parameters)
+
+
+@pytest.mark.parametrize("double", [True, False])
+def test_dqn(loss_of, batches, double):
+    loss = loss_of("finetune", doors_pipeline, critics=1, algorithm="dqn", double=double)
+    critic, target = (
+        QValueActor(Plain(each.body, 0), in_keys=["observation"], action_space="one-hot")
+        for each in (loss.agent.critics, loss.agent.target_critics)
+    )
+    oracle = objectives.DQNLoss(critic, double_dqn=double, action_space="one-hot")
+    oracle.make_value_estimator(gamma=GAMMA)
+    copy_into(oracle.target_value_network_params, target)
+    batch, action = batches[0], torch.eye(4)[torch.randint(4, (ROWS,))]
+    state, following = (
+        torch.cat([each, torch.ones(ROWS, 4)], 1)
+        for each in (batch.observation, batch.next_observation)
+    )
+    ours = loss(batch._replace(observation=state, action=action, next_observation=following), False)
+    theirs = oracle(batches[1].set("action", action))["loss"]
+    assert_same(loss, "critics", ours["loss_critics"], theirs, oracle.value_network_params)
+
+
+@pytest.mark.parametrize(
+    ("section", "kind", "options"),
+    [
+        ({"algorithm": "reinforce"}, objectives.ReinforceLoss, {}),
+        ({"algorithm": "a2c", "entropy_weight": 0.3}, objectives.A2CLoss, {"entropy_coeff": 0.3}),
+        (
+            {"algorithm": "ppo", "entropy_weight": 0.3, "clip": 0.1},
+            objectives.ClipPPOLoss,
+            {"entropy_coeff": 0.3, "clip_epsilon": 0.1},
+        ),
+        (
+            {"algorithm": "ppo", "proximal_rate": 0.1},
+            objectives.ClipPPOLoss,
+            {"entropy_coeff": 0.0, "delay_actor": True, "max_importance_ratio": 100.0},
+        ),
+    ],
+)
+def test_policy_gradients(loss_of, batches, section, kind, options):
+    def gaussian(actor):
+        head = TensorDictModule(Head(actor, False), ["observation"], ["loc", "scale"])
+        return ProbabilisticActor(
+            head, ["loc", "scale"], distribution_class=IndependentNormal, return_log_prob=True
+        )
+
+    loss = loss_of("finetune", rollout=50, **section)
+    value = ValueOperator(Plain(loss.agent.value.body, 0), in_keys=["observation"])
+    oracle = kind(gaussian(loss.agent.actor), value, loss_critic_type="l2", **options)
+    if "proximal_rate" in section:
+        copy_into(oracle.target_actor_network_params, gaussian(loss.proximal))
+    state, action = batches[0].observation, batches[0].action
+    earlier = loss.agent.actor.distribution(state).log_prob(action).detach() + torch.randn(ROWS) / 4
+    earlier[0] -= 6  # beyond the largest ratio
+    batch = Experience(state, action, earlier, torch.randn(ROWS, 1), torch.randn(ROWS, 1))
+    ours, theirs = loss(batch, True), dict(oracle(batch.as_tensordict()).items())
+    critic = theirs.pop("loss_critic" if "loss_critic" in theirs else "loss_value")
+    actor = sum(term for name, term in theirs.items() if name.startswith("loss_"))
+    assert_same(loss, "value", ours["loss_value"], critic, oracle.critic_network_params)
+    assert_same(loss, "actor", ours["loss_actor"], actor, oracle.actor_network_params)

@@ -1,4 +1,4 @@
-"""TorchRL's losses reach the right networks of ours: each term against its equation."""
+"""What TorchRL's losses cannot check, such as n-step discounts: terms against their equations."""
 
 import numpy as np
 import pytest
@@ -37,7 +37,7 @@ def assert_terms(loss, terms, **expected):
         loss.zero_grad()
         terms[f"loss_{part}"].backward(retain_graph=True)
         trained = {
-            n for n, p in loss.parts.items() if any(w.grad is not None for w in p.parameters)
+            n for n, p in loss.groups.items() if any(w.grad is not None for w in p.parameters)
         }
         assert trained == {part}
 

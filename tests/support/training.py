@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -41,9 +42,12 @@ class Toy:
             start = self.pretrain().checkpoint
         return finetune(self.run, self.artifact, start)
 
+    @contextmanager
     def trainer(self, stage, start=None):
         section = getattr(self.settings, stage)
-        return self.run.kind.trainer(section, self.artifact.path, start and Path(start))
+        trainer = self.run.kind.trainer(section, self.artifact.path, None, start and Path(start))
+        with trainer.context:
+            yield trainer
 
     def score(self, policy):
         played = play(load_policy(policy), self.settings.env, range(1, 61, 2))

@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 from support.toy import doors_pipeline, tiny_pipeline
 from support.training import Toy
 
-from rlpipe.algorithms.guard.anchor import openings, squared_distance
+from rlpipe.algorithms.guard.anchor import early_states, squared_distance
 from rlpipe.algorithms.guard.guard import ReturnBaseline
+from rlpipe.training.experience.driver import Episode
 
 
 @pytest.fixture
@@ -25,8 +26,8 @@ def episode(tmp_path):
         loss.agent.actor.log_std.fill_(learned)
         loss.average.log_std.fill_(learned)
         anchor.distance.fill_(0.6)
-        guard.saw_episode(total, 10)
-        guard()
+        guard.episode_end(Episode(total, 10, 0, 0))
+        guard.post_updates()
         spreads = [each.log_std[0].item() for each in (loss.policy, anchor.trial, loss.agent.actor)]
         action = loss.explore(state, np.random.default_rng(0), 0)
         noisy = not torch.equal(action, anchor.trial.act(state))
@@ -97,11 +98,10 @@ def test_the_distance_between_choices_runs_from_0_to_1():
     assert (squared_distance(left, left), squared_distance(left, right)) == (0, 1)
 
 
-def test_openings_are_drawn_as_the_discount_weighs_an_episodes_steps(tmp_path):
-    toy = Toy(tmp_path)
-    with toy.trainer("pretrain") as trainer:
-        scaler = trainer.loss_module.agent.scaler
-    ages = (openings(toy.dataset, scaler, 0.5, seed=0) * scaler.std + scaler.mean)[:, 1] * 10
+def test_early_states_are_drawn_as_the_discount_weighs_an_episodes_steps(tmp_path):
+    with Toy(tmp_path, gamma=0.5).trainer("pretrain") as trainer:
+        job, scaler = trainer.loss_module.job, trainer.loss_module.agent.scaler
+    ages = (early_states(job) * scaler.std + scaler.mean)[:, 1] * 10
     shares = torch.bincount(ages.round().long()) / len(ages)
     assert shares[:4].tolist() == pytest.approx([0.5, 0.25, 0.125, 0.0625], abs=0.02)
 

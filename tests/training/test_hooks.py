@@ -52,6 +52,6 @@ def test_a_long_stage_keeps_a_bounded_log(tmp_path):
     with Toy(tmp_path, env=None, pretrain={"steps": 10**7}).trainer("pretrain") as trainer:
         for trainer.collected_frames in range(0, 10**7, 1000):
             trainer._log(anything=1.0)
-            trainer.module("logbook")()
+            trainer.module("logbook").post_steps()
     assert len(trainer.metrics.points["anything"]) <= MOST_POINTS
     assert not trainer._log_dict

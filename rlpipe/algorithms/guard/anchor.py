@@ -6,31 +6,33 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlpipe.data.dataset import Dataset
 from rlpipe.policy.agent import frozen_copy
 from rlpipe.policy.discrete import DiscreteActor
 from rlpipe.policy.networks import Actor, noise_for, squash
-from rlpipe.policy.scaler import Scaler
+from rlpipe.training.job import AnyJob
 from rlpipe.training.loss import ParameterGroup, Terms
 
 _FIRST_LOG_WEIGHT = math.log(100)
 _LOG_WEIGHT_RANGE = (math.log(0.01), math.log(1000))
-_OPENINGS, _OPENINGS_AN_UPDATE = 8192, 128
+_EARLY_STATES, _EARLY_STATES_AN_UPDATE = 8192, 128
 
 AnyActor = Actor | DiscreteActor
 Outputs = tuple[Tensor, Tensor] | Tensor
 """An actor's: a Gaussian's mean and log spread, or the choices' log-probabilities."""
 
 
-def openings(dataset: Dataset, scaler: Scaler, gamma: float, seed: int) -> Tensor:
+def early_states(job: AnyJob) -> Tensor | None:
     """States from step t of the log's episodes, with a chance that falls as γ^t.
 
     Every episode must pass through its first states, yet in long ones they are few. Unwatched,
     they take the largest changes, and a walker then falls before it has found its gait.
     """
-    random, layout = np.random.default_rng(seed), dataset.layout
-    episodes = random.choice(dataset.episodes, _OPENINGS)
-    steps = (random.geometric(1 - gamma, _OPENINGS) - 1) % episodes["length"]
+    dataset, scaler, gamma = job.dataset, job.agent.scaler, job.agent.header.gamma
+    if dataset is None:
+        return None
+    random, layout = np.random.default_rng(job.seed_for("openings")), dataset.layout
+    episodes = random.choice(dataset.episodes, _EARLY_STATES)
+    steps = (random.geometric(1 - gamma, _EARLY_STATES) - 1) % episodes["length"]
     rows = torch.tensor(dataset.table[episodes["start"] + steps], device=scaler.mean.device)
     return scaler.observation(rows[:, layout.observation], layout.mask and rows[:, layout.mask])
 
@@ -46,7 +48,7 @@ def squared_distance(one: Outputs, other: Outputs) -> Tensor:
 class Anchor(nn.Module):
     """Holds an actor within a radius of a proven one, with a weight λ that finds its own size."""
 
-    openings: Tensor | None
+    early_states: Tensor | None
     radius: Tensor
     distance: Tensor
     """In the latest update."""
@@ -55,17 +57,17 @@ class Anchor(nn.Module):
     actor: AnyActor
     """The proven one, which is also what is scored and published."""
 
-    def __init__(self, actor: AnyActor, radius: float, openings: Tensor | None) -> None:
-        """`openings` are states that are held besides each batch's."""
+    def __init__(self, actor: AnyActor, radius: float, early_states: Tensor | None) -> None:
+        """`early_states` are states that are held besides each batch's."""
         super().__init__()
-        self.register_buffer("openings", openings, persistent=False)
+        self.register_buffer("early_states", early_states, persistent=False)
         self.actor, self.trial = frozen_copy(actor), frozen_copy(actor)
         self.log_weight = nn.Parameter(torch.tensor(_FIRST_LOG_WEIGHT))
         self.register_buffer("radius", torch.tensor(radius))
         self.register_buffer("distance", torch.tensor(radius))
         self.examined = True
         """Whether the trial acts without noise, as it would if it were published."""
-        self.part = ParameterGroup([self.log_weight], learning_rate=0.02)
+        self.group = ParameterGroup([self.log_weight], learning_rate=0.02)
 
     def get_extra_state(self) -> bool:
         return self.examined
@@ -85,9 +87,11 @@ class Anchor(nn.Module):
     def forward(self, actor: AnyActor, state: Tensor, outputs: Outputs) -> tuple[Tensor, Terms]:
         """The actor's penalty, λ E[(a − a_anchor)²], and the term that tunes λ."""
         squared = held = squared_distance(outputs, self.actor(state))
-        if self.openings is not None:
-            rows = torch.randint(len(self.openings), (_OPENINGS_AN_UPDATE,), device=state.device)
-            early = self.openings[rows]
+        if self.early_states is not None:
+            rows = torch.randint(
+                len(self.early_states), (_EARLY_STATES_AN_UPDATE,), device=state.device
+            )
+            early = self.early_states[rows]
             held = held + squared_distance(actor(early), self.actor(early))
         distance = squared.detach().sqrt()
         self.distance.copy_(distance)

@@ -11,15 +11,16 @@ import torch
 from torch import nn
 
 from rlpipe.algorithms.guard.anchor import Anchor
+from rlpipe.algorithms.soft_actor import SoftActorLoss
 from rlpipe.config.guard import LARGEST_RADIUS, GuardSettings
+from rlpipe.training.experience.driver import Episode
 from rlpipe.training.hooks.base import Hook
-from rlpipe.training.trainer import Trainer
 
 _LEAST_TOLERANCE, _MOST_TOLERANCE = 0.05, 0.5
 _LEVEL_RISES, _LEVEL_FALLS = 0.5, 0.2
 _FEWEST_MISSES, _MOST_MISSES = 4, 12
 _FEWEST_LOGGED_EPISODES = 4
-_MOST_EXAMS = 3
+_MOST_EVALUATIONS = 3
 
 
 @dataclass
@@ -78,45 +79,36 @@ class Guard(Hook):
     can help or harm, so episodes with and without it each have a level of their own.
     """
 
-    saved = ("dipped", "published", "returns", "exams")
+    saved = ("dipped", "published", "returns")
 
-    def __init__(
-        self,
-        trainer: Trainer,
-        anchor: Anchor,
-        settings: GuardSettings,
-        logged_returns: Sequence[float],
-        copies: int,
-    ) -> None:
-        super().__init__(trainer)
-        self.noisy, self.noiseless = (ReturnBaseline.of(logged_returns, copies) for _ in range(2))
+    def __init__(self, loss: SoftActorLoss, anchor: Anchor, average: nn.Module) -> None:
+        """Trials are copies of `average`."""
+        job = loss.job
+        logged = job.dataset.episodes["return"].tolist() if job.dataset else []
+        self._copies: int = job.settings.envs
+        self.noisy, self.noiseless = (ReturnBaseline.of(logged, self._copies) for _ in range(2))
         self.dipped = False
         self.published = False
         self.returns: list[float] = []
-        self.exams: list[float] = []
-        """The returns so far of the policy that is being examined."""
-        self._anchor = anchor
-        self._settings = settings
-        self._copies = copies
-        self._first_log_alpha = trainer.loss_module.log_alpha.item()
+        self.evaluation_returns: list[float] = []
+        """Those so far of the policy that plays without noise."""
+        self._loss, self._anchor, self._average = loss, anchor, average
+        self._settings: GuardSettings = job.settings.guard
+        self._first_log_alpha = loss.log_alpha.item()
 
-    def register(self, trainer: Trainer, name: str) -> None:
-        trainer.register_module(name, self)
-        trainer.before_points.append(self)
-
-    def saw_episode(self, total: float, length: int) -> None:
-        self.returns.append(total)
+    def episode_end(self, episode: Episode) -> None:
+        self.returns.append(episode.total)
 
     @torch.no_grad()
-    def __call__(self) -> None:
+    def post_updates(self) -> None:
         self._anchor.bound_weight()
         # A held actor may never reach its target entropy, and α would grow without end.
-        self.trainer.loss_module.log_alpha.clamp_(max=self._first_log_alpha)
+        self._loss.log_alpha.clamp_(max=self._first_log_alpha)
         if len(self.returns) >= self._copies:
             self._judge(fmean(self.returns))
             self.returns = []
             if not self._anchor.examined:
-                _copy(self._anchor.trial, self.trainer.loss_module.average)
+                _copy(self._anchor.trial, self._average)
         if self.trainer.finished and not self.published:
             self.trainer.warnings.append(
                 "The guard saw no new policy prove itself, so the result acts as the start did. "
@@ -145,31 +137,32 @@ class Guard(Hook):
     def _examine(self, total: float) -> None:
         """A clear lead settles it at once. A small one may hide rare falls, so it must last."""
         anchor = self._anchor
-        self.exams.append(total)
-        lead = sum(map(self.noiseless.gain, self.exams))
-        if -0.5 < lead < 1 and len(self.exams) < _MOST_EXAMS:
+        self.evaluation_returns.append(total)
+        lead = sum(map(self.noiseless.gain, self.evaluation_returns))
+        if -0.5 < lead < 1 and len(self.evaluation_returns) < _MOST_EVALUATIONS:
             return
         if lead > 0:
             _copy(anchor.actor, anchor.trial)
             self.published = True
-        self.noiseless.follow(fmean(self.exams))
-        self.exams, anchor.examined = [], False
+        self.noiseless.follow(fmean(self.evaluation_returns))
+        self.evaluation_returns, anchor.examined = [], False
 
     def _step_back(self) -> None:
-        anchor, loss = self._anchor, self.trainer.loss_module
+        anchor = self._anchor
         # From the distance really reached, since the radius may have grown far beyond it.
         anchor.radius.copy_(anchor.radius.minimum(anchor.distance) * self._settings.tighten)
         anchor.reset_weight()
-        for network in (loss.agent.actor, loss.average, anchor.trial):
+        for network in (self._loss.agent.actor, self._average, anchor.trial):
             _copy(network, anchor.actor)
-        self.exams, anchor.examined = [], True
+        self.evaluation_returns, anchor.examined = [], True
 
     def state_dict(self) -> dict[str, Any]:
         levels = {"noisy": asdict(self.noisy), "noiseless": asdict(self.noiseless)}
-        return super().state_dict() | levels
+        return super().state_dict() | levels | {"exams": self.evaluation_returns}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
+        self.evaluation_returns = state_dict["exams"]
         self.noisy, self.noiseless = (
             ReturnBaseline(**state_dict["noisy"]),
             ReturnBaseline(**state_dict["noiseless"]),

@@ -1,7 +1,6 @@
 """What this machine really offers, with a container's limits taken into account."""
 
 import contextlib
-import ctypes
 import math
 import mmap
 import os
@@ -52,12 +51,3 @@ def cpu_traits() -> frozenset[str]:
 def read_ahead(table: Floats) -> None:
     """Touch each page in order now. Random reads would fetch them one by one, far more slowly."""
     table.reshape(-1)[:: mmap.PAGESIZE // table.itemsize].sum()
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc from unmapping an update's large temporaries, only to map them again."""
-    trim_threshold, most_mappings = -1, -4
-    with contextlib.suppress(OSError, AttributeError):
-        mallopt = ctypes.CDLL("libc.so.6").mallopt
-        mallopt(trim_threshold, 1 << 30)
-        mallopt(most_mappings, 0)  # a threshold cannot exceed 32 MB, and CQL's buffers do

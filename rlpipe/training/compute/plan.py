@@ -2,17 +2,18 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Literal
+from contextlib import ExitStack, contextmanager
+from typing import Any, Literal, Self
 
 import torch
 from pydantic import BaseModel
 
+from rlpipe.allocator import keep_freed_memory
 from rlpipe.config.network import NetworkSettings
 from rlpipe.config.runtime import RuntimeSettings
 from rlpipe.errors import InputError
 from rlpipe.training.compute import sparse_mlp
-from rlpipe.training.compute.machine import available_cores, cpu_traits, keep_freed_memory
+from rlpipe.training.compute.machine import available_cores, cpu_traits
 
 _WIDE = 128
 """From this width on, matrix products take more of an update than bookkeeping does."""
@@ -40,15 +41,46 @@ class ResolvedRuntime(BaseModel):
     kernel: Literal["blas", "onednn", "sparse"]
     compile: bool
 
-    @contextmanager
-    def applied(self, seed: int) -> Iterator[None]:
-        """Train inside this. The caller's threads and random state come back afterwards."""
-        device = torch.device(self.device)
-        keep_freed_memory()
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-            torch.manual_seed(seed)
-            with threads(self.threads):
-                yield
+    def applied(self, seed: int) -> "TorchContext":
+        return TorchContext(self, seed)
+
+
+class TorchContext:
+    """A stage's threads and random stream. Outside it, the caller's hold. It may be nested."""
+
+    def __init__(self, runtime: ResolvedRuntime, seed: int) -> None:
+        self.runtime, self._seed = runtime, seed
+        self._gpus = [torch.device(runtime.device)] if runtime.device.startswith("cuda") else []
+        self._left_at: dict[str, Any] | None = None
+        self._stack, self._depth = ExitStack(), 0
+
+    def __enter__(self) -> Self:
+        self._depth += 1
+        if self._depth == 1:
+            keep_freed_memory()
+            self._stack.enter_context(torch.random.fork_rng(devices=self._gpus))
+            self._stack.enter_context(threads(self.runtime.threads))
+            torch.manual_seed(self._seed)
+            if self._left_at:
+                self.load_state_dict(self._left_at)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._depth == 1:
+            self._left_at = self.state_dict()
+            self._stack.close()
+        self._depth -= 1
+
+    def state_dict(self) -> dict[str, Any]:
+        with self:
+            on_gpu = torch.cuda.get_rng_state(self._gpus[0]) if self._gpus else None
+            return {"random": torch.get_rng_state(), "cuda_random": on_gpu}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        with self:
+            torch.set_rng_state(state["random"])
+            if self._gpus and state["cuda_random"] is not None:
+                torch.cuda.set_rng_state(state["cuda_random"], self._gpus[0])
 
 
 def make_plan(
@@ -61,6 +93,8 @@ def make_plan(
 ) -> ResolvedRuntime:
     """`rows` pass through a critic in each update. A `recorded` plan settles what is `auto`."""
     device = _device(runtime.device, recorded)
+    if network.factory:  # our kernels compute our own layers only
+        runtime = runtime.model_copy(update={"kernel": "blas", "precision": "float32"})
     chosen = {
         k: v for k, v in runtime.as_json("device", "checkpoint_seconds").items() if v != "auto"
     }

@@ -1,9 +1,9 @@
 """Collecting frames from the environment."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -17,9 +17,11 @@ from rlpipe.envs.worker import Step
 from rlpipe.errors import DivergenceError, InputError
 from rlpipe.seeds import training_reset_seed
 from rlpipe.spaces import Floats
-from rlpipe.training.experience.driver import Driver
+from rlpipe.training.experience.driver import Driver, Episode
 from rlpipe.training.experience.replay import OnlineReplay
-from rlpipe.training.loss import Loss
+
+if TYPE_CHECKING:
+    from rlpipe.training.loss import Loss
 
 logger = logging.getLogger(__name__)
 
@@ -29,14 +31,12 @@ class Collector(Driver):
 
     def __init__(
         self,
-        loss: Loss,
+        loss: "Loss",
         env: EnvSettings,
         settings: OnlineSettings,
         replay: OnlineReplay,
         seed: int,
     ) -> None:
-        self.on_episode: list[Callable[[float, int], None]] = []
-        """Each is called with a finished episode's return and length."""
         self.replay = replay
         self._loss = loss
         self._spaces = loss.agent.header.spaces
@@ -63,6 +63,17 @@ class Collector(Driver):
             # In the background, the next steps run while the trainer updates on these.
             ahead = self._start() if self._background and self.replay.size < self._frames else None
             yield TensorDict._new_unsafe({"row": torch.from_numpy(rows)}, torch.Size([len(rows)]))
+
+    def named(self, tick: TensorDictBase) -> TensorDictBase:
+        rows, layout = tick["row"], self.replay.layout
+        after = {
+            "observation": rows[:, layout.next_observation],
+            "reward": rows[:, layout.reward, None],
+            "terminated": rows[:, layout.terminated, None] > 0,
+            "done": rows[:, layout.last, None] > 0,
+        }
+        named = {"observation": rows[:, layout.observation], "action": rows[:, layout.action]}
+        return TensorDict({**named, "next": after}, tick.shape)
 
     def _start(self) -> Floats:
         """Set a tick's steps going. Its rows hold the observations and actions so far."""
@@ -91,6 +102,7 @@ class Collector(Driver):
                 self._abandon(copy)
             self._ask(restarted, rows)
             steps |= self._pool.answers(restarted)
+        self.ended = ended = []
         for copy, row in enumerate(rows):
             step, episode = steps[copy], self._episodes[copy]
             self._latest[copy] = step
@@ -103,8 +115,8 @@ class Collector(Driver):
             episode["return"] += step.reward
             if step.done:
                 del self._episodes[copy]
-                for listener in self.on_episode:
-                    listener(episode["return"], episode["length"])
+                start = self.replay.size - (episode["length"] - 1) * self.replay.copies
+                ended.append(Episode(episode["return"], episode["length"], copy, start))
         self.replay.extend(rows)
         return rows
 

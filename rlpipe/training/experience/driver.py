@@ -1,19 +1,38 @@
 """What drives a trainer, one tick at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensordict import TensorDict, TensorDictBase
+
+from rlpipe.training.experience.batch import Sampled
+
+
+class Episode(NamedTuple):
+    """A collected episode that has ended."""
+
+    total: float
+    length: int
+    copy: int
+    """Which copy of the environment played it."""
+    start: int
+    """The frames that had been collected before it."""
 
 
 class Driver:
     """TorchRL's trainer takes it for a collector. Frames are saved once each, apart from states."""
 
     init_random_frames = 0
+    ended: Sequence[Episode] = ()
+    """In the latest tick."""
 
     def __iter__(self) -> Iterator[TensorDictBase]:
         raise NotImplementedError
+
+    def named(self, tick: TensorDictBase) -> TensorDictBase | None:
+        """The tick's frames under TorchRL's keys, in raw units. None if nothing is collected."""
+        return tick
 
     def frames_since(self, step: int) -> bytes:
         return b""
@@ -26,6 +45,12 @@ class Driver:
 
     def shutdown(self) -> None:
         """Close whatever it has opened."""
+
+
+class Source(NamedTuple):
+    driver: Driver
+    sample: Callable[[int, int], Sampled]
+    """An update's batch, given its number and the frames so far."""
 
 
 class Ticks(Driver):
@@ -44,6 +69,9 @@ class Ticks(Driver):
             count = min(self._most, to_next_point, self._total - self._done)
             self._done += count
             yield TensorDict(batch_size=[count])
+
+    def named(self, tick: TensorDictBase) -> None:
+        return None
 
     def state_dict(self) -> dict[str, Any]:
         return {"done": self._done}

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from tensordict import TensorDict, TensorDictBase
 from torchrl.trainers import TrainerHookBase
 
 from rlpipe.config.hooks import CustomHookSettings
-from rlpipe.data.dataset import Layout
 from rlpipe.envs.code import import_named
 from rlpipe.errors import InputError
+from rlpipe.training.hooks.base import Hook
 from rlpipe.training.state import pack
 from rlpipe.training.trainer import Trainer
 
@@ -27,33 +26,27 @@ def hook_class(settings: CustomHookSettings, place: str) -> Any:
     return found
 
 
-def add_custom_hook(trainer: Trainer, settings: CustomHookSettings, place: str) -> None:
-    kind = hook_class(settings, place)
-    trainer.optimization_stepper.expect_changes()
-    try:
-        hook = kind(**settings.kwargs)
-        hook.register(trainer, place)
-    except Exception as error:
-        raise InputError(f"{place}: {settings.name}: {type(error).__name__}: {error}") from error
-    if not any(module is hook for module in trainer.modules_of(kind)):
-        trainer.register_module(place, hook)  # so that its state resumes
-    try:
-        pack(hook.state_dict())
-    except TypeError as error:
-        raise InputError(
-            f"{place}: the state of {settings.name} cannot be saved: {error}. Keep it to tensors, "
-            "numbers, text, lists and dicts."
-        ) from None
+class CustomHook(Hook):
+    """Makes the user's hook, and lets it register itself."""
 
+    def __init__(self, settings: CustomHookSettings) -> None:
+        self._settings = settings
 
-def named_frames(frames: TensorDictBase, layout: Layout) -> TensorDictBase:
-    """A tick's packed rows under TorchRL's keys, in raw units."""
-    rows = frames["row"]
-    after = {
-        "observation": rows[:, layout.next_observation],
-        "reward": rows[:, layout.reward, None],
-        "terminated": rows[:, layout.terminated, None] > 0,
-        "done": rows[:, layout.last, None] > 0,
-    }
-    named = {"observation": rows[:, layout.observation], "action": rows[:, layout.action]}
-    return TensorDict({**named, "next": after}, frames.shape)
+    def register(self, trainer: Trainer, name: str) -> None:
+        settings, kind = self._settings, hook_class(self._settings, name)
+        trainer.optimization_stepper.expect_changes()
+        try:
+            hook = kind(**settings.kwargs)
+            hook.register(trainer, name)
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            raise InputError(f"{name}: {settings.name}: {cause}") from error
+        if not any(module is hook for module in trainer._modules.values()):
+            trainer.register_module(name, hook)  # so that its state resumes
+        try:
+            pack(hook.state_dict())
+        except TypeError as error:
+            raise InputError(
+                f"{name}: the state of {settings.name} cannot be saved: {error}. Keep it to "
+                "tensors, numbers, text, lists and dicts."
+            ) from None

@@ -1,0 +1,123 @@
+"""From a section of the pipeline file to its trainer: networks, loss, batches and hooks."""
+
+import importlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from rlpipe.config.control import EpisodicPipeline
+from rlpipe.config.hooks import CustomHookSettings
+from rlpipe.config.stage import OfflineSettings, OnlineSettings, Section
+from rlpipe.data.dataset import Dataset
+from rlpipe.envs.code import network_factory
+from rlpipe.policy.agent import Agent, load_agent
+from rlpipe.seeds import derive_seed
+from rlpipe.training import handoff
+from rlpipe.training.compute.gradients import Gradients, gradients_for
+from rlpipe.training.compute.kernels import use_kernels
+from rlpipe.training.compute.plan import ResolvedRuntime, TorchContext, make_plan
+from rlpipe.training.hooks.base import Hook
+from rlpipe.training.hooks.custom import hook_class
+from rlpipe.training.hooks.evaluation import Curve, Player
+from rlpipe.training.hooks.listed import listed_hooks
+from rlpipe.training.hooks.logging import Logbook
+from rlpipe.training.hooks.stopping import Floor
+from rlpipe.training.job import AnyJob, Job
+from rlpipe.training.loss import Loss, Objective, ParameterGroup
+from rlpipe.training.metrics import Metrics
+from rlpipe.training.optimizers import GroupOptimizer
+from rlpipe.training.stepper import Stepper
+from rlpipe.training.trainer import Trainer
+
+
+def build_trainer(
+    pipeline: EpisodicPipeline,
+    section: OfflineSettings | OnlineSettings,
+    agent_class: type[Agent],
+    dataset: Dataset,
+    simulator: Path | None,
+    start: Path | None,
+    recorded: ResolvedRuntime | None,
+) -> Trainer:
+    """The networks come from the checkpoint `start`, or are new. `recorded` settles `auto`."""
+    described = agent_class.described_by
+    if start:
+        header = handoff.continued_header(pipeline, section.algorithm, dataset, start, described)
+    else:
+        header = handoff.fresh_header(pipeline, section.algorithm, dataset, described)
+    runtime = make_plan(
+        pipeline.runtime,
+        header.network,
+        rows=section.critic_rows,
+        updates=section.updates,
+        recorded=recorded,
+    )
+    factory = network_factory(pipeline.network)
+    # First, as it checks the header's sizes.
+    earlier = load_agent(start, factory, agent_class) if start else None
+    with runtime.applied(derive_seed(pipeline.seed, section.stage, "torch")) as context:
+        agent = agent_class(handoff.taken_over(header, section, dataset), factory)
+        if earlier:
+            agent.load_state_dict(earlier.state_dict())
+        job = Job(
+            pipeline=pipeline,
+            settings=section,
+            agent=agent.to(runtime.device),
+            handed_over=header,
+            pretrained=start is not None,
+            dataset=dataset if len(dataset.table) else None,
+            env=pipeline.env,
+            simulator=simulator,
+            runtime=runtime,
+        )
+        loss: Loss = make_loss(job)
+        use_kernels(loss.to(runtime.device), runtime)
+        hooks = _usual_hooks(job, loss)
+        trainer = assemble(loss, gradients_for(loss, runtime), section, context, hooks)
+    trainer.warnings += handoff.not_handed_over(earlier.header, section) if earlier else []
+    return trainer
+
+
+def make_loss(job: Any) -> Any:
+    """That of the module that has the algorithm's name."""
+    section = job.settings
+    return importlib.import_module(f"{section.package}.{section.algorithm}").make_loss(job)
+
+
+def assemble(
+    loss: Objective,
+    gradients: Gradients,
+    section: Section,
+    context: TorchContext,
+    hooks: dict[str, Hook],
+) -> Trainer:
+    metrics = Metrics()
+    stepper = Stepper(loss, gradients, section, context.runtime, metrics)
+    trainer = Trainer(loss, loss.source(metrics), stepper, section, context, metrics)
+    for name, hook in (hooks | loss.hooks() | listed_hooks(section, loss)).items():
+        hook.register(trainer, name)
+    return trainer
+
+
+def _usual_hooks(job: AnyJob, loss: Loss) -> dict[str, Hook]:
+    section = job.settings
+    hooks: dict[str, Hook] = {}
+    if isinstance(section, OnlineSettings) and section.floor:
+        hooks["floor"] = Floor(section.floor, job.handed_over, job.agent)
+    seen = job.dataset and job.dataset.statistics
+    hooks["logbook"] = Logbook(max(-seen.reward_min, seen.reward_max) if seen else 0.0)
+    if job.env and section.eval_interval:  # last, since its environment may fail
+        player = Player(loss, section.eval_episodes, (job.pipeline.seed, "curve"))
+        hooks["curve"] = Curve(section, player)
+    return hooks
+
+
+def check_section(section: Section) -> None:
+    """Raise now what building a later stage's trainer would raise."""
+    for place, hook in enumerate(section.hooks):
+        if isinstance(hook, CustomHookSettings):
+            hook_class(hook, f"{section.stage}.hooks.{place}")
+    for name, optimizer in section.optimizers:
+        GroupOptimizer(name, ParameterGroup([nn.Parameter(torch.zeros(1, 1))]), optimizer, 1.0)

@@ -1,0 +1,83 @@
+"""The usual source of batches: the log or, in fine-tuning, the log and the collected frames."""
+
+import math
+from typing import TYPE_CHECKING
+
+import torch
+
+from rlpipe.config.stage import OfflineSettings, OffPolicySettings, OnlineSettings
+from rlpipe.data.dataset import Layout
+from rlpipe.training.experience.batch import Batch, BatchBuilder
+from rlpipe.training.experience.collector import Collector
+from rlpipe.training.experience.driver import Source, Ticks
+from rlpipe.training.experience.replay import LogReplay, OnlineReplay, mixed, returns_to_go
+from rlpipe.training.job import AnyJob
+from rlpipe.training.metrics import Metrics
+from rlpipe.training.schedules import offline_share
+
+if TYPE_CHECKING:
+    from rlpipe.training.loss import Loss
+
+
+def replay_source(loss: "Loss", metrics: Metrics) -> Source:
+    job, settings = loss.job, loss.job.settings
+    assert isinstance(settings, OfflineSettings | OffPolicySettings)
+    log = log_replay(job, settings.n_step, loss.needs_returns)
+    if isinstance(settings, OfflineSettings):
+        assert log is not None
+        return Source(make_ticks(job), lambda update, _: log.sample(update))
+    collector = make_collector(loss, settings.n_step)
+
+    def sample(update: int, frames: int) -> Batch:
+        share = offline_share(settings, frames) if log else 0.0
+        metrics.add("offline_share", share)
+        return mixed(log, collector.replay, update, settings.batch_size, share)
+
+    return Source(collector, sample)
+
+
+def make_ticks(job: AnyJob) -> Ticks:
+    """For a stage that collects nothing. They end wherever the curve or a hook is due."""
+    settings = job.settings
+    intervals = [getattr(hook, "interval", 0) for hook in settings.hooks]
+    return Ticks(math.gcd(settings.eval_interval if job.env else 0, *intervals), settings.ticks)
+
+
+def log_replay(job: AnyJob, n_step: int, needs_returns: bool = False) -> LogReplay | None:
+    """Also starts a new agent's values at the log's level."""
+    if job.dataset is None:
+        return None
+    agent, device = job.agent, torch.device(job.runtime.device)
+    log = LogReplay(
+        job.dataset,
+        BatchBuilder(job.dataset.layout, agent.scaler, agent.header.gamma, n_step),
+        batch_size=job.settings.batch_size,
+        seed=job.seed_for("log"),
+        device=device,
+        holdout=job.pipeline.holdout,
+    )
+    if needs_returns:
+        returns = returns_to_go(job.dataset, agent.header.gamma) * agent.scaler.reward_scale
+        log.returns = torch.from_numpy(returns).to(device)
+    if not job.pretrained:
+        block = log.block(0)
+        agent.start_values_at(float(block.reward.mean() / (1 - block.discount.mean())))
+    return log
+
+
+def make_collector(loss: "Loss", n_step: int) -> Collector:
+    job, settings, agent = loss.job, loss.job.settings, loss.agent
+    assert job.env is not None
+    assert isinstance(settings, OnlineSettings)
+    layout = Layout.of(agent.header.spaces, masked=agent.discrete)
+    frames = OnlineReplay(
+        layout,
+        BatchBuilder(layout, agent.scaler, agent.header.gamma, n_step),
+        capacity=settings.frames,
+        copies=settings.envs,
+        batch_size=settings.batch_size,
+        seed=job.seed_for("frames"),
+        device=torch.device(job.runtime.device),
+    )
+    loss.saw_masks = lambda: frames.masked
+    return Collector(loss, job.env, settings, frames, job.seed_for("collection"))
