@@ -13,9 +13,18 @@ if TYPE_CHECKING:
 
     from rlpipe.pipeline import RunResult
     from rlpipe.policy.bodies import Factory
+    from rlpipe.policy.controller import Controller
     from rlpipe.training.trainer import Trainer
 
-__all__ = ["InputError", "RlpipeError", "load_policy", "make_trainer", "run", "save_log"]
+__all__ = [
+    "InputError",
+    "RlpipeError",
+    "load_controller",
+    "load_policy",
+    "make_trainer",
+    "run",
+    "save_log",
+]
 
 
 def run(pipeline: str | os.PathLike[str], overrides: Sequence[str] = ()) -> "RunResult":
@@ -39,14 +48,24 @@ def load_policy(
     A team's takes and gives a dict by agent, and a language model's text.
     A policy that was trained with `network.factory` needs that function as `factory`.
     """
-    if path is None:
-        raise InputError("There is no policy to load. `promote.policy` is None with no champion.")
-
     from rlpipe.kinds.lookup import kind_named
     from rlpipe.policy.header import Label, checkpoint_file, read_header
 
-    file = checkpoint_file(path)
+    file = checkpoint_file(_given(path))
     return kind_named(read_header(file, Label).kind).load_policy(file, device, factory)
+
+
+def load_controller(path: "str | Path", *, factory: "Factory | None" = None) -> "Controller":
+    """Any stage's policy with its history, limits and fallbacks. Call its `step` with readings."""
+    from rlpipe.policy import policy
+
+    return policy.load_controller(_given(path), factory)
+
+
+def _given(path: "str | Path | None") -> "str | Path":
+    if path is None:
+        raise InputError("There is no policy to load. `promote.policy` is None with no champion.")
+    return path
 
 
 def make_trainer(

@@ -14,6 +14,7 @@ from rlpipe.data.dataset import Dataset
 from rlpipe.envs.code import network_factory
 from rlpipe.policy.agent import Agent, load_agent
 from rlpipe.seeds import derive_seed
+from rlpipe.simulator.clone import start_as_clone
 from rlpipe.training import handoff
 from rlpipe.training.compute.gradients import Gradients, gradients_for
 from rlpipe.training.compute.kernels import use_kernels
@@ -61,6 +62,8 @@ def build_trainer(
         agent = agent_class(handoff.taken_over(header, section, dataset), factory)
         if earlier:
             agent.load_state_dict(earlier.state_dict())
+        elif len(dataset.table):
+            start_as_clone(agent, dataset)
         job = Job(
             pipeline=pipeline,
             settings=section,
