@@ -1,6 +1,7 @@
 """Writing to this machine's disk so that a kill or a power cut leaves the old or the new."""
 
 import errno
+import fcntl
 import os
 import re
 import uuid
@@ -13,6 +14,7 @@ from rlpipe.errors import StoreError
 PART = re.compile(r"\.[0-9a-f]{32}\.part")
 """The name of a file that is still being written."""
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_UNSUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY, errno.EINVAL)
 
 
 def cache_folder() -> Path:
@@ -52,12 +54,23 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+        _flush_the_drive(descriptor)
     except OSError as error:
         # Some network file systems cannot sync a folder.
         if error.errno != errno.EINVAL or not path.is_dir():
             raise
     finally:
         os.close(descriptor)
+
+
+def _flush_the_drive(descriptor: int) -> None:
+    """On macOS, `fsync` leaves the data in the drive's own cache."""
+    if command := getattr(fcntl, "F_FULLFSYNC", None):
+        try:
+            fcntl.fcntl(descriptor, command)
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:  # as on some network file systems
+                raise
 
 
 def make_folder(folder: Path) -> None:

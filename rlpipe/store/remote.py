@@ -4,11 +4,13 @@ import glob
 import json
 import os
 import posixpath
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
 from rlpipe.errors import InputError, RlpipeError, StoreError
@@ -23,6 +25,11 @@ _S3 = ("s3://", "s3a://")
 _WEB = ("http://", "https://")
 _TIMES = ("LastModified", "mtime", "last_modified", "updated", "created")
 _VERSIONS = ("ETag", "etag", "generation", *_TIMES)
+# s3fs moves ten parts of a file at once, and a lease must be renewed beside them.
+_CONNECTIONS = 32
+_PAUSES = (0.1, 0.3, 1.0)
+
+Read = TypeVar("Read")
 
 
 class _Copies(Document):
@@ -61,8 +68,26 @@ def _s3(account: str) -> Any:
 
     key = (os.getpid(), account)
     if key not in _s3_by_account:
-        _s3_by_account[key] = S3FileSystem(use_listings_cache=False, skip_instance_cache=True)
+        _s3_by_account[key] = S3FileSystem(
+            use_listings_cache=False,
+            skip_instance_cache=True,
+            config_kwargs={"max_pool_connections": _CONNECTIONS},
+        )
     return _s3_by_account[key]
+
+
+def again_if_cut(read: Callable[[], Read]) -> Read:
+    """s3fs repeats a failed request, but not always an answer that breaks off midway."""
+    from aiohttp import ClientPayloadError
+    from botocore.exceptions import IncompleteReadError, ReadTimeoutError, ResponseStreamingError
+
+    for pause in _PAUSES:
+        with suppress(
+            ClientPayloadError, IncompleteReadError, ReadTimeoutError, ResponseStreamingError
+        ):
+            return read()
+        time.sleep(pause)
+    return read()
 
 
 @contextmanager
@@ -160,7 +185,8 @@ def _version(info: dict[str, Any], copy: Path) -> str | None:
 def _copy(fs: Any, url: str, name: str, info: dict[str, Any], copy: Path) -> None:
     with disk.replacing(copy) as part:
         with reaching(url):
-            fs.get_file(name, str(part))
+            fetch = partial(fs.get_file, name, str(part))
+            again_if_cut(fetch) if url.startswith(_S3) else fetch()
             # A large object comes in several requests, which could straddle two versions.
             if str(fs.info(name).get("ETag")).strip('"') != str(info.get("ETag")).strip('"'):
                 raise StoreError(f"{redact(name)} changed while it was being fetched. Run again.")

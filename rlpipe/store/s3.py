@@ -14,7 +14,7 @@ from rlpipe.store import disk, leases
 from rlpipe.store.artifact import MANIFEST, Manifest, check_file, is_relative_key
 from rlpipe.store.backend import Entry, Hold, Stored, lock_key
 from rlpipe.store.documents import DamagedError, checksum, digest_of, encode
-from rlpipe.store.remote import file_system, reaching
+from rlpipe.store.remote import again_if_cut, file_system, reaching
 
 # 409 is S3's answer to the loser of two simultaneous conditional writes.
 _LOST_THE_RACE = ("PreconditionFailed", "412", "ConditionalRequestConflict", "409", "NoSuchKey")
@@ -67,14 +67,17 @@ class S3Backend:
         from fsspec.asyn import sync
 
         # One request, so that the content, the tag and the time belong together.
+        def get() -> tuple[Any, bytes]:
+            answer = self._call("get_object", key)
+            return answer, sync(self._fs.loop, _read_body, answer["Body"])
+
         with self._reaching():
             try:
-                answer = self._call("get_object", key)
+                answer, content = again_if_cut(get)
             except FileNotFoundError as error:
                 if _code(error) == "NoSuchBucket":
                     raise
                 return None
-            content = sync(self._fs.loop, _read_body, answer["Body"])
         now = parsedate_to_datetime(answer["ResponseMetadata"]["HTTPHeaders"]["date"])
         return Stored(content, answer["ETag"]), (now - answer["LastModified"]).total_seconds()
 
@@ -176,7 +179,7 @@ class S3Backend:
             if sha256 is None or not path.is_file() or checksum(path) != sha256:
                 with disk.replacing(path) as part:
                     with self._reaching(), suppress(FileNotFoundError):
-                        self._fs.get_file(self._path(key), str(part))
+                        again_if_cut(lambda: self._fs.get_file(self._path(key), str(part)))
                     check_file(part, sha256, self.describe(key))
         return path
 

@@ -1,5 +1,6 @@
 """A folder store when the disk fills up, refuses writes, or loses power."""
 
+import errno
 import os
 import resource
 import signal
@@ -132,3 +133,24 @@ def test_a_killed_holder_frees_its_lock_even_if_its_child_lives_on(tmp_path):
         holder.wait()
         with store.lock("work"):
             assert store.backend.is_locked("work")
+
+
+@pytest.mark.parametrize("code", [None, errno.ENOTSUP, errno.EIO])
+def test_the_drives_cache_is_flushed_where_that_takes_a_call_of_its_own(
+    tmp_path, monkeypatch, code
+):
+    store, flushed = open_store(str(tmp_path)), []
+
+    def as_on_macos(descriptor, command):
+        flushed.append((os.fstat(descriptor).st_ino, command))
+        if code:
+            raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr("fcntl.F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr("fcntl.fcntl", as_on_macos)
+    if code == errno.EIO:
+        with pytest.raises(StoreError, match="Input/output error"):
+            store.write("thing", b"content")
+    else:
+        store.write("thing", b"content")
+        assert flushed[-2:] == [(path.stat().st_ino, 51) for path in (tmp_path / "thing", tmp_path)]

@@ -5,6 +5,7 @@ import http.server
 import itertools
 import math
 import os
+import re
 import shutil
 import socket
 import threading
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import pytest
 from aiobotocore.client import AioBaseClient
+from support.proxy import Cut, proxy
 from support.s3 import KEY, READER_KEY, SECRET
 from support.stores import build, settings_named, writing
 
@@ -240,3 +242,45 @@ def test_a_signed_web_address_is_one_file(tmp_path, monkeypatch):
         copy = Path(mirror(f"{address}/log.csv?signature=sesame"))
     assert (copy.name, copy.read_bytes()) == ("log.csv", b"a,b\n")
     assert "sesame" not in str(copy)
+
+
+def test_a_lease_is_renewed_while_an_upload_is_slow(bucket, s3_server, monkeypatch):
+    monkeypatch.setattr("s3fs.core.calculate_chunksize", lambda *_, **__: 5 * 2**20)
+    parts, renewed = [], threading.Event()
+
+    def hold_the_parts(chunk):
+        if b"partNumber=" in chunk[:500]:
+            parts.append("held")
+            parts.append("let go" if renewed.wait(12) else "no renewal came")
+        elif len(parts) >= 10 and re.match(rb"PUT \S*/_locks/", chunk):
+            renewed.set()
+
+    with proxy(s3_server.endpoint, hold_the_parts) as slow:
+        monkeypatch.setenv("AWS_ENDPOINT_URL_S3", slow)
+        monkeypatch.setenv("RLPIPE_LEASE_SECONDS", "4")
+        build(open_store(bucket), "large", files={"weights": bytes(50 * 2**20)})
+    assert parts == ["held"] * 10 + ["let go"] * 10
+
+
+@pytest.mark.parametrize("way", ["object", "file", "file in parts", "log in parts"])
+def test_an_answer_that_breaks_off_is_read_again(bucket, s3_server, monkeypatch, way):
+    content, seen, cuts = b"payload " * 50_000, [], []
+    open_store(bucket).write("thing", content)
+
+    def cut_once(chunk):
+        seen.append(chunk.count(b"payload"))
+        if sum(seen) > 30_000 and not cuts:
+            cuts.append("cut")
+            raise Cut
+
+    with proxy(s3_server.endpoint, on_answer=cut_once) as flaky:
+        monkeypatch.setenv("AWS_ENDPOINT_URL_S3", flaky)
+        store = open_store(bucket)
+        if "parts" in way:
+            store.backend._fs.default_block_size = 300_000
+        if way == "object":
+            assert store.read("thing") == content
+        else:
+            copy = Path(mirror(f"{bucket}/thing")) if "log" in way else store.local("thing")
+            assert copy.read_bytes() == content
+    assert cuts == ["cut"]
