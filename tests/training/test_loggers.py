@@ -5,6 +5,8 @@ import struct
 from collections import defaultdict
 
 import pytest
+from support.cli import rlpipe
+from support.toy import tiny_pipeline
 from support.training import Toy, metric
 
 from rlpipe.errors import EnvError, InputError
@@ -89,3 +91,30 @@ def test_a_logger_that_breaks_later_does_not_end_training(tmp_path, monkeypatch,
     monkeypatch.setattr("torch.utils.tensorboard.SummaryWriter.add_scalar", lambda *_: 1 / 0)
     assert Toy(tmp_path, loggers={"tensorboard": {}}).pretrain().updates == 200
     assert caplog.text.count("loggers.tensorboard failed") == 1
+
+
+@pytest.mark.parametrize("deleted", [False, True])
+def test_only_a_resumed_stage_repeats_a_wandb_id(tmp_path, monkeypatch, deleted):
+    wandb = pytest.importorskip("wandb")
+    init, ids = wandb.init, []
+
+    def as_the_service_answers(**options):
+        if deleted and options["id"] in ids:
+            raise wandb.errors.CommError("run was previously created and deleted")
+        ids.append(options["id"])
+        return init(**options)
+
+    monkeypatch.setattr(wandb, "init", as_the_service_answers)
+    kwargs = {"fault": "raise", "fault_at": 15, "once": str(tmp_path / "happened")}
+    sections = {
+        "env": {"kwargs": kwargs},
+        "pretrain": None,
+        "finetune": {"frames": 20, "eval_interval": 0},
+        "loggers": {"wandb": {}},
+    }
+    file = tiny_pipeline(tmp_path, **sections)
+    assert [rlpipe("finetune", file).status for _ in range(2)] == [1, 0]
+    assert rlpipe("finetune", file, "--set", "store=another").status == 0
+    wandb.teardown()
+    first, resumed, afresh = ids
+    assert (resumed != first, afresh in (first, resumed)) == (deleted, False)

@@ -5,8 +5,10 @@ import importlib.util
 import logging
 import os
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from rlpipe.config.base import is_url
 from rlpipe.config.loggers import LoggerSettings, MLflowSettings, TensorBoardSettings, WandbSettings
 from rlpipe.errors import InputError
 from rlpipe.extras import install_hint
+from rlpipe.store.disk import write_whole
 from rlpipe.store.secrets import redact
 from rlpipe.training.trainer import Trainer
 
@@ -29,6 +32,7 @@ class Label:
     run: str
     """The same for a resumed stage, and different for any other."""
     first_step: int
+    resumed: bool
 
 
 def _folder(settings: TensorBoardSettings | MLflowSettings | WandbSettings) -> Path:
@@ -87,15 +91,16 @@ def _wandb(settings: WandbSettings, label: Label) -> Writer:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     wandb: Any = importlib.import_module("wandb")
 
-    run = wandb.init(
+    folder = _folder(settings)
+    start = partial(
+        wandb.init,
         project=settings.project or label.pipeline,
         group=label.pipeline,
         name=label.run,
-        id=label.run,
         resume="allow" if settings.mode == "online" else None,
         reinit="create_new",
         mode=settings.mode,
-        dir=str(_folder(settings)),
+        dir=str(folder),
         # The metrics alone: nothing about the machine, the code or the console.
         settings=wandb.Settings(
             silent=True,
@@ -108,6 +113,16 @@ def _wandb(settings: WandbSettings, label: Label) -> Writer:
             x_save_requirements=False,
         ),
     )
+    # W&B never accepts a deleted run's id again, so only a resumed stage repeats one.
+    note, run = folder / "wandb" / "ids" / label.run, None
+    if label.resumed:
+        try:
+            run = start(id=note.read_text() if note.is_file() else label.run)
+        except wandb.errors.CommError:
+            logger.warning("W&B cannot continue the stage's run, so a new one begins.")
+    if run is None:
+        run = start(id=f"{label.run}-{uuid.uuid4().hex[:8]}")
+        write_whole(note, run.id.encode())
     run.define_metric("*", step_metric="step")  # its own step could not go back on a resume
 
     def write(points: Points) -> None:
@@ -135,7 +150,8 @@ class _Tracker:
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
         self._sent = {name: len(points) for name, points in self._series().items()}
-        label = Label(*self._names, self._offset + self._trainer.collected_frames)
+        done = self._trainer.collected_frames
+        label = Label(*self._names, self._offset + done, resumed=done > 0)
         with contextlib.ExitStack() as stack:
             for name, settings in self._settings:
                 if settings is not None:
