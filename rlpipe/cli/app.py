@@ -9,6 +9,7 @@ from cyclopts import App, CycloptsError, Group, Parameter
 from rlpipe.cli import terminal
 from rlpipe.cli.reply import Reply, reply
 from rlpipe.errors import InputError, RlpipeError
+from rlpipe.operations.stopping import Terminated, interrupted_by_sigterm
 
 # A command's module is imported only when it is used, which keeps `--help` quick.
 COMMANDS: dict[str, list[tuple[str, str]]] = {
@@ -65,15 +66,20 @@ def build_app() -> App:
 def execute(arguments: Sequence[str], out: TextIO) -> int:
     """Carry out one command line, write its reply to `out` and return the exit status."""
     try:
-        with terminal.reporting():
+        with interrupted_by_sigterm(), terminal.reporting():
             answer = _call(arguments, out)
     except (InputError, CycloptsError) as error:
         answer = _failure(arguments, str(error), 2)
     except (RlpipeError, OSError) as error:
         answer = _failure(arguments, str(error), 1)
-    except KeyboardInterrupt:
-        answer = _failure(arguments, "Interrupted. The same command goes on from here.", 1)
-    except Exception as error:
+    except KeyboardInterrupt as error:
+        how = "Stopped on SIGTERM" if isinstance(error, Terminated) else "Interrupted"
+        answer = _failure(arguments, f"{how}. The same command goes on from here.", 1)
+    except SystemExit as error:  # From a simulator, a hook or a library. Its status may be 0.
+        traceback.print_exc()
+        message = f"Code that rlpipe called raised SystemExit({error.code!r}) before the end."
+        answer = _failure(arguments, message, 1)
+    except BaseException as error:
         traceback.print_exc()
         answer = _failure(arguments, f"{type(error).__name__}: {error}", 1)
     answer.write(out)

@@ -139,8 +139,9 @@ def _one_run(record: "RunRecord") -> Iterator[RenderableType]:
 
 
 def _state(record: "RunRecord") -> str:
-    versions = [stage.version for stage in record.stages.values() if stage.promoted]
-    return f"{record.state}, promoted version {versions[0]}" if versions else record.state
+    if record.promoted:
+        return f"{record.state}, promoted version {record.promoted_version}"
+    return f"{record.state}, reused" if record.reused else record.state
 
 
 def _duration(record: "RunRecord") -> str | None:

@@ -142,6 +142,8 @@ def _with_ancestors(store: Store, references: set[str], stored: Iterable[str]) -
         try:
             if manifest := store.manifest(reference):
                 parents[reference] = set(manifest.parents.values())
+                if delta := store.delta(reference):
+                    parents[reference].add(delta.base)
         except DamagedError as error:
             logger.warning("%s", error)
     needed, waiting = set(references), list(references)

@@ -6,7 +6,7 @@ import socket
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import Any, Literal
 
@@ -15,10 +15,12 @@ from pydantic import BaseModel, Field
 from rlpipe.config.pipeline import PipelineSettings
 from rlpipe.errors import RlpipeError, StoppedError, StoreError
 from rlpipe.store.artifact import Artifact
+from rlpipe.store.backend import lock_key
 from rlpipe.store.documents import DamagedError, Document, encode
 from rlpipe.store.objects import unique_name
 from rlpipe.store.secrets import redact
 from rlpipe.store.store import Store, before_use
+from rlpipe.store.superseded import shrink_superseded
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +61,19 @@ class RunRecord(Document):
 
     @property
     def promoted(self) -> bool:
-        return any(stage.promoted for stage in self.stages.values())
+        return self.promoted_version is not None
+
+    @property
+    def promoted_version(self) -> int | None:
+        """The version that this run made. Repeating an earlier run's verdict makes none."""
+        made = (stage for stage in self.stages.values() if stage.promoted and not stage.reused)
+        return next((stage.version for stage in made), None)
+
+    @property
+    def reused(self) -> bool:
+        """Whether it ended well and computed nothing."""
+        stages = self.stages.values()
+        return self.state == "done" and bool(stages) and all(stage.reused for stage in stages)
 
 
 class Recorder:
@@ -69,6 +83,7 @@ class Recorder:
         self._record = record
         self._used: set[str] = set()
         self._used_by_stage: Counter[str] = Counter()
+        self._new_dataset: Artifact | None = None
         self._outer = before_use.get()
         self._turn = threading.Lock()
 
@@ -78,6 +93,8 @@ class Recorder:
         if isinstance(artifact := getattr(result, "artifact", None), Artifact):
             noted.artifact, noted.parents = artifact.reference, artifact.manifest.parents
             self._shield(self._store, artifact.reference)
+            if name == "ingest" and not noted.reused:
+                self._new_dataset = artifact
         with self._turn:
             self._record.stages[name] = noted
             self._save()
@@ -113,7 +130,8 @@ class Recorder:
         record.ended, record.uses = datetime.now(UTC), sorted(self._used)
         if error is None:
             record.state = "done"
-        elif isinstance(error, StoppedError | KeyboardInterrupt | SystemExit):
+        elif isinstance(error, StoppedError) or not isinstance(error, Exception | SystemExit):
+            # Ctrl-C, SIGTERM and Prefect's cancellation are no `Exception`.
             record.state = "stopped"
         else:
             kind = "" if isinstance(error, RlpipeError) else f"{type(error).__name__}: "
@@ -124,6 +142,17 @@ class Recorder:
             # The run's own outcome matters more than its record.
             if error is None:
                 logger.warning("The end of the run was not recorded. %s", failure)
+        if self._new_dataset and record.state != "stopped":
+            self._shrink(self._new_dataset)
+
+    def _shrink(self, newest: Artifact) -> None:
+        try:
+            # As for gc: a run that starts to use something meanwhile waits for this lock.
+            with self._store.try_lock(GC_LOCK) as ours:
+                if ours:
+                    shrink_superseded(self._store, newest, _in_use(self._store))
+        except StoreError as error:
+            logger.warning("Earlier datasets were not shrunk. %s", error)
 
 
 @contextmanager
@@ -162,6 +191,20 @@ def read_run(store: Store, key: str) -> RunRecord | None:
         if record and record.state == "running":
             record.state = "killed"
     return record
+
+
+def _in_use(store: Store) -> set[str]:
+    """What live runs use, and what each pipeline's latest run used."""
+    keys, locks = run_keys(store), set(store.keys("_locks"))
+    latest = {key.split("/")[1]: key for key in reversed(keys)}
+    wanted = {*latest.values(), *(key for key in keys if lock_key(key) in locks)}
+    used = set()
+    for key in wanted:
+        with suppress(DamagedError):
+            if (record := read_run(store, key)) is not None:
+                is_current = record.state == "running" or key in latest.values()
+                used.update(record.uses if is_current else ())
+    return used
 
 
 def run_keys(store: Store, name: str | None = None) -> list[str]:

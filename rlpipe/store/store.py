@@ -13,7 +13,7 @@ from typing import Any
 
 from rlpipe.config.base import is_url
 from rlpipe.errors import InputError, RlpipeError, StoreError
-from rlpipe.store import disk
+from rlpipe.store import deltas, disk
 from rlpipe.store.artifact import MANIFEST, Artifact, Manifest, Recipe
 from rlpipe.store.backend import Backend
 from rlpipe.store.checkpoints import Checkpoints
@@ -56,7 +56,7 @@ class Store(Objects):
         try:
             if (manifest := self.manifest(reference)) is None:
                 return None
-            return Artifact(self.backend.fetch(f"{ARTIFACTS}/{reference}", manifest), manifest)
+            return Artifact(self._fetch(manifest), manifest)
         except DamagedError as error:
             if reference not in self._reported:
                 self._reported.add(reference)
@@ -70,6 +70,10 @@ class Store(Objects):
         if manifest and manifest.reference != reference:
             raise DamagedError(f"{self.describe(key)} belongs to {manifest.reference}.")
         return manifest
+
+    def delta(self, reference: str) -> deltas.Delta | None:
+        """How the artifact follows from a later one, if it is kept that way."""
+        return self.load(f"{ARTIFACTS}/{reference}/{deltas.INDEX}", deltas.Delta)
 
     def build(
         self, recipe: Recipe, make: Callable[[Workspace], dict[str, Any]]
@@ -99,6 +103,23 @@ class Store(Objects):
         """Delete a folder, and first its manifest, so that half of one never looks damaged."""
         self.delete(f"{key}/{MANIFEST}")
         self.clear(key)
+
+    def _fetch(self, manifest: Manifest) -> Path:
+        key = f"{ARTIFACTS}/{manifest.reference}"
+        try:
+            return self.backend.fetch(key, manifest)
+        except DamagedError:
+            chain, reference = {}, manifest.reference
+            while reference not in chain and (delta := self.delta(reference)):
+                chain[reference] = delta, self.local(f"{ARTIFACTS}/{reference}/{deltas.FRAMES}")
+                reference = delta.base
+            if not chain or reference in chain:
+                raise
+        if (base := self.get(reference)) is None:
+            raise DamagedError(f"{self.describe(key)} rests on {reference}, which is not whole.")
+        with disk.explained(self.backend.folder):
+            deltas.restore(manifest, list(chain.values()), base.path, self.backend.folder / key)
+        return self.backend.fetch(key, manifest)
 
     def _make_way(self, key: str) -> None:
         """Deal with whatever lies at the place of an artifact that cannot be used."""
