@@ -9,7 +9,8 @@ from prefect.artifacts import create_markdown_artifact, create_table_artifact
 from prefect.events import emit_event
 from prefect.runtime import deployment
 
-from rlpipe.operations.sweep.sweep import SweepResult, describe, flat_rows
+from rlpipe.operations.sweep.results import flat_rows
+from rlpipe.operations.sweep.sweep import SweepResult, describe
 from rlpipe.stages.promote import PromotionResult
 from rlpipe.stages.report import score_rows, verdict_markdown
 from rlpipe.store.secrets import redact
@@ -33,9 +34,10 @@ def announce_verdict(name: str, verdict: PromotionResult | None) -> None:
 
 
 def announce_sweep(name: str, result: SweepResult) -> None:
-    logger.info("Winner: %s. Report: %s", result.winner, result.report)
+    logger.info("%s Report: %s", result.conclusion, result.report)
     with _harmless():
-        create_table_artifact(flat_rows(result.rows), description=f"Sweep of {name}")
+        records = flat_rows(result.rows, result.comparisons)
+        create_table_artifact(records, description=f"Sweep of {name}")
     announce_verdict(name, result.promote)
 
 

@@ -10,9 +10,10 @@ from prefect.exceptions import Pause
 from prefect.states import Scheduled
 
 from rlpipe.errors import RlpipeError
-from rlpipe.operations.sweep.parallel import run_members
-from rlpipe.operations.sweep.runs import SweepRun, members_of, sweep_overrides
-from rlpipe.operations.sweep.sweep import Outcome, SweepResult, conclude
+from rlpipe.operations.sweep.parallel import run_in_processes
+from rlpipe.operations.sweep.results import Outcome
+from rlpipe.operations.sweep.runs import SweepRun, sweep_overrides, sweep_runs_of
+from rlpipe.operations.sweep.sweep import SweepResult, conclude
 from rlpipe.stages.base import Run
 
 from .deploy import connected
@@ -22,6 +23,7 @@ from .parameters import resolve
 from .tasks import AsTasks, flow_run_of
 
 _SOONEST, _LATEST = timedelta(seconds=10), timedelta(minutes=5)
+_NO_PROCESS = {"infrastructure_pid": None}
 
 
 @flow(name="sweep", persist_result=False)
@@ -32,7 +34,7 @@ def sweep(
     overrides: list[str] | None = None,
     promote: bool = False,
 ) -> SweepResult:
-    """Compare settings over several seeds, with a flow run for each member.
+    """Compare settings over several seeds, with a flow run for each setting and seed.
 
     Args:
         pipeline: The pipeline file's absolute path or URL. Without it, the demo runs.
@@ -43,31 +45,38 @@ def sweep(
     """
     with flow_run_of(pipeline, overrides) as run:
         location, own = resolve(pipeline, overrides)
-        members = members_of(location, [*own, *sweep_overrides(seeds, grid or (), trusted=False)])
-        result = conclude(run, members, _outcomes(run, members), promote, AsTasks(run.settings))
+        sweep_runs = sweep_runs_of(
+            location, [*own, *sweep_overrides(seeds, grid or (), trusted=False)]
+        )
+        result = conclude(
+            run, sweep_runs, _outcomes(run, sweep_runs), promote, AsTasks(run.settings)
+        )
         announce_sweep(run.settings.name, result)
         if result.failures:
             raise RlpipeError(
-                f"{len(result.failures)} of {len(members)} members failed, and the report has "
+                f"{len(result.failures)} of {len(sweep_runs)} runs failed, and the report has "
                 f"the others. The first error: {result.failures[0].error}"
             )
     return result
 
 
-def _outcomes(run: Run, members: Sequence[SweepRun]) -> list[Outcome]:
+def _outcomes(run: Run, sweep_runs: Sequence[SweepRun]) -> list[Outcome]:
     context = FlowRunContext.get()
     this = context.flow_run if context else None
     if this is None or this.deployment_id is None or this.work_pool_name is None:
-        return run_members(members, 1, run.progress)
+        return run_in_processes(sweep_runs, 1, run.progress)
     with connected() as client:
         shared = client.read_deployment(this.deployment_id).job_variables or {}
         variables = shared | (this.job_variables or {})
-        dispatcher = Dispatcher(client, run, members, this.id, this.work_pool_name, variables)
+        pool = this.work_pool_name
+        dispatcher = Dispatcher(client, run, sweep_runs, pool, variables, parent=this.id)
         if (outcomes := dispatcher.advance()) is not None:
             return outcomes
-        # A parent that waited would keep a worker from its members, and die with that worker. So
+        # A parent that waited would keep a worker from its runs, and die with that worker. So
         # it goes back into the queue, and looks again after a tenth of the time spent so far.
         now = datetime.now(UTC)
         pause = min(max((now - (this.start_time or now)) / 10, _SOONEST), _LATEST)
         later: State[None] = Scheduled(name="AwaitingMembers", scheduled_time=now + pause)
+        # With a process on record, a cancellation would wait minutes for that process to answer.
+        client.request("PATCH", "/flow_runs/{id}", path_params={"id": this.id}, json=_NO_PROCESS)
         raise Pause(state=client.set_flow_run_state(this.id, later).state)

@@ -9,10 +9,11 @@ from rich.console import RenderableType
 from rlpipe.cli.options import Json, Overrides, Pipeline, open_run
 from rlpipe.cli.reply import Reply, reply, table
 from rlpipe.errors import InputError
-from rlpipe.operations.sweep.runs import members_of, sweep_overrides
+from rlpipe.operations.sweep.runs import sweep_overrides, sweep_runs_of
 
 if TYPE_CHECKING:
-    from rlpipe.operations.sweep.sweep import OverSeeds, SweepResult
+    from rlpipe.operations.sweep.results import OverSeeds
+    from rlpipe.operations.sweep.sweep import SweepResult
 
 Count = Annotated[int | None, Parameter(validator=validators.Number(gt=0))]
 Repeated = Annotated[Sequence[str], Parameter(show_default=False, json_list=False)]
@@ -26,8 +27,8 @@ def sweep(
     variant: Annotated[
         Repeated, Parameter(help="Settings that go together: 'name={key: value}'. Repeatable.")
     ] = (),
-    jobs: Annotated[Count, Parameter(help="Members at once. Default: one for each core.")] = None,
-    pool: Annotated[str | None, Parameter(help="Run members on this Prefect work pool.")] = None,
+    jobs: Annotated[Count, Parameter(help="Runs at once. Default: one for each core.")] = None,
+    pool: Annotated[str | None, Parameter(help="Send the runs to this Prefect work pool.")] = None,
     promote: Annotated[
         bool,
         Parameter(help="Validate the winner afresh and send it to the gate.", show_default=False),
@@ -38,19 +39,19 @@ def sweep(
     if pool and jobs:
         raise InputError("--jobs is for this machine. With --pool, the workers set the limit.")
     overrides = [*overrides, *sweep_overrides(seeds, grid, variant)]
-    members, run = members_of(pipeline, overrides), open_run(pipeline, overrides)
+    sweep_runs, run = sweep_runs_of(pipeline, overrides), open_run(pipeline, overrides)
 
-    from rlpipe.operations.sweep.parallel import run_members
+    from rlpipe.operations.sweep.parallel import run_in_processes
     from rlpipe.operations.sweep.sweep import check_logs, conclude
 
-    check_logs(members[0], run.progress)
+    check_logs(sweep_runs[0], run.progress)
     if pool:
         from rlpipe.flows.members import run_on_pool
 
-        outcomes = run_on_pool(run, members, pool)
+        outcomes = run_on_pool(run, sweep_runs, pool)
     else:
-        outcomes = run_members(members, jobs, run.progress)
-    result = conclude(run, members, outcomes, promote)
+        outcomes = run_in_processes(sweep_runs, jobs, run.progress)
+    result = conclude(run, sweep_runs, outcomes, promote)
     return reply(json, result, *_summary(result), status=1 if result.failures else 0)
 
 
@@ -73,13 +74,40 @@ def _summary(result: "SweepResult") -> list[RenderableType]:
         )
         for row in result.rows
     ]
+    seeds = [
+        (row.label, name, "; ".join(f"{n}: {number(value)}" for n, value in score.by_seed.items()))
+        for row in result.rows
+        for name, score in row.scores.items()
+    ]
     return [
         "Interquartile mean of the return over seeds, with its 95% bootstrap interval:",
         table(["settings", "seeds", "pretrained", "finetuned"], rows),
         "",
+        *([table(["settings", "policy", "each seed's score"], seeds), ""] if seeds else []),
+        *_test(result),
         *(f"Failed: {each.label}, seed {each.seed}: {each.error}" for each in result.failures),
-        f"Best: {result.winner or 'none'}",
+        result.conclusion,
         *(summary.of_promotion(result.promote) if result.promote else []),
         f"CSV: {result.csv}",
         f"Report: {result.report}",
     ]
+
+
+def _test(result: "SweepResult") -> list[RenderableType]:
+    from rlpipe.cli import summary
+    from rlpipe.validation.formatting import number
+
+    rows = [
+        (each.label, each.policy, "too few seeds", None, None)
+        if each.lead is None or each.low is None or each.high is None
+        else (
+            each.label,
+            each.policy,
+            number(each.lead),
+            summary.span(each.low, each.high),
+            f"{each.p_value:.2g}",
+        )
+        for each in result.comparisons
+    ]
+    title = f"The lead of {result.winner} on the same seeds, by a paired t-test:"
+    return [title, table(["over", "policy", "lead", "95% interval", "p"], rows), ""] if rows else []

@@ -3,13 +3,17 @@ import hashlib
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
+from scipy.stats import ttest_rel
 from support.cli import rlpipe
 from support.toy import tiny_pipeline
 
 from rlpipe.config.load import load_pipeline
 from rlpipe.errors import InputError
-from rlpipe.operations.sweep.runs import members_of, sweep_overrides
+from rlpipe.operations.sweep import results
+from rlpipe.operations.sweep.runs import sweep_overrides, sweep_runs_of
+from rlpipe.validation.formatting import number
 
 GRID = ["--seeds", "4", "--grid", "finetune.frames=40,60"]
 
@@ -35,7 +39,82 @@ def test_a_row_has_the_interquartile_mean_of_its_seeds_in_every_form(swept):
             assert float(record[f"{name}_iqm"]) == score["iqm"]
 
 
-def test_shared_stages_are_computed_once_and_a_member_equals_a_run(swept):
+def test_the_test_each_seed_and_the_curves_are_reported(swept):
+    file, result = swept
+    (tested,) = result["comparisons"]
+    rows = {row["label"]: row for row in result["rows"]}
+    best = max((rows[result["winner"]][name] for name in results.POLICIES), key=lambda s: s["iqm"])
+    leads = np.subtract(best["values"], rows[tested["label"]][tested["policy"]]["values"])
+    assert (tested["lead"], tested["seeds"]) == (pytest.approx(leads.mean()), 4)
+    with Path(result["csv"]).open() as lines:
+        records = {record["settings"]: record for record in csv.DictReader(lines)}
+    assert float(records[tested["label"]]["p_value"]) == tested["p_value"]
+    page, text = Path(result["report"]).read_text(), rlpipe("sweep", file, *GRID, "--jobs", 1).out
+    assert result["conclusion"] in page
+    assert result["conclusion"] in text
+    for run in result["members"]:
+        score = run["scores"]["finetuned"]
+        assert float(records[run["label"]][f"finetuned_seed_{run['seed']}"]) == score
+        assert (f"{run['seed']}: {number(score)}" in text, number(score) in page) == (True, True)
+        assert [step for step, _ in run["curves"]["pretrained"]] == [100, 200]
+    assert page.count('<g class="one-seed">') == 2 * 2 * 4
+
+
+def concluded(**scores):
+    """Each setting's scores by seed. None is a run that failed."""
+    rows = results.rows_of(
+        [
+            results.Outcome(label=label, seed=seed, scores={"finetuned": value})
+            if value is not None
+            else results.Outcome(label=label, seed=seed, error="it broke")
+            for label, values in scores.items()
+            for seed, value in enumerate(values)
+        ]
+    )
+    winner = results.winner_of(rows)
+    comparisons = results.compare(winner, rows) if winner else []
+    return results.conclusion_of(winner, comparisons), comparisons
+
+
+@pytest.mark.parametrize(
+    ("iql", "cql", "said"),
+    [
+        ([-1334, -1282, -1257], [-1261, -1370, -1320], "No clear winner. iql scores highest"),
+        ([-200, -900, -510], [-300, -1010, -600], "Best: iql"),  # clear only seed by seed
+        ([-200, None, -510, -100], [-300, -1010, -600, -205], "Best: iql"),
+    ],
+)
+def test_settings_are_compared_as_scipy_does(iql, cql, said):
+    conclusion, (tested,) = concluded(cql=cql, iql=iql)
+    oracle = ttest_rel(np.array(iql, float), cql, nan_policy="omit")
+    assert conclusion.startswith(said)
+    assert tested.p_value == pytest.approx(oracle.pvalue)
+    assert (tested.low, tested.high) == pytest.approx(oracle.confidence_interval())
+
+
+@pytest.mark.parametrize(
+    ("scores", "said"),
+    [
+        ({"a": [9], "b": [1]}, "No clear winner"),
+        ({"a": [9, None], "b": [None, 1]}, "No clear winner"),
+        ({"a": [500, 500], "b": [500, 500]}, "No clear winner"),
+        ({"a": [9, 8, 7], "b": [1, 0.1, -1], "c": [9.5, 7, 7]}, "cannot tell it from c."),
+        ({"a": [1, 2], "b": [None, None]}, "Only a has scores"),
+        ({"a": [None]}, "No run finished"),
+    ],
+)
+def test_no_setting_is_called_best_without_evidence(scores, said):
+    assert said in concluded(**scores)[0]
+
+
+def test_among_equal_settings_one_is_seldom_called_best(monkeypatch):
+    monkeypatch.setattr("rlpipe.validation.statistics.DRAWS", 2)  # The test does not use them.
+    sweeps = np.random.default_rng(0).normal(size=(400, 3, 3))
+    said = [concluded(a=a, b=b, c=c)[0] for a, b, c in sweeps]
+    assert sum(each.startswith("Best") for each in said) <= 0.05 * len(sweeps)
+
+
+def test_shared_stages_are_computed_once_and_give_a_plain_runs_weights(swept):
     file, result = swept
     runs = rlpipe("runs", file, "--json").out
     assert len(list(file.parent.glob("runs/_artifacts/pretrain/*"))) == 4, runs
@@ -61,7 +140,7 @@ def test_it_promotes_only_when_asked_and_on_other_seeds(swept):
     assert best["scores"][name] not in [score["mean"] for score in fresh["scores"].values()]
 
 
-def test_a_member_that_dies_loses_no_other_and_the_sweep_resumes(tmp_path):
+def test_a_run_that_dies_loses_no_other_and_the_sweep_resumes(tmp_path):
     dies = {"env.kwargs": {"fault": "die", "fault_at": 3, "once": str(tmp_path / "died")}}
     file = tiny_pipeline(tmp_path, sweep={"seeds": 1, "variants": {"=dies": dies, "plain": None}})
     first = rlpipe("sweep", file, "--jobs", "1")
@@ -78,13 +157,13 @@ def test_variants_change_only_their_keys_and_cross_with_the_grid(tmp_path):
         "cautious={pretrain: {algorithm: cql}, finetune.frames: 7}",
         "offline={finetune: null}",
     ]
-    members = members_of(file, sweep_overrides(2, ["network.hidden=[8],[4, 4]"], variants))
-    assert [member.title for member in members[:3]] == [
+    runs = sweep_runs_of(file, sweep_overrides(2, ["network.hidden=[8],[4, 4]"], variants))
+    assert [run.title for run in runs[:3]] == [
         "cautious network.hidden=[8], seed 5",
         "cautious network.hidden=[8], seed 6",
         "cautious network.hidden=[4,4], seed 5",
     ]
-    first, last = (load_pipeline(file, members[n].overrides) for n in (0, 7))
+    first, last = (load_pipeline(file, runs[n].overrides) for n in (0, 7))
     assert (first.pretrain.algorithm, first.pretrain.steps, first.finetune.frames) == (
         "cql",
         200,
@@ -108,7 +187,7 @@ def test_variants_change_only_their_keys_and_cross_with_the_grid(tmp_path):
         (["--set", "data.path=absent.csv"], "absent.csv"),
     ],
 )
-def test_a_wrong_sweep_is_refused_before_any_member_runs(tmp_path, options, said):
+def test_a_wrong_sweep_is_refused_before_any_run_starts(tmp_path, options, said):
     outcome = rlpipe("sweep", tiny_pipeline(tmp_path), *options, "--json")
     assert outcome.status == 2
     assert said in json.loads(outcome.out)["error"]

@@ -1,4 +1,4 @@
-"""A sweep's members on this machine, several at once."""
+"""A sweep's runs on this machine, several at once."""
 
 import logging
 import multiprocessing
@@ -8,12 +8,15 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import cast
 
 from rlpipe.errors import StoppedError
+from rlpipe.operations.stopping import Terminated, interrupted_by_sigterm
+from rlpipe.operations.sweep.results import Outcome
 from rlpipe.operations.sweep.runs import SweepRun
-from rlpipe.operations.sweep.sweep import Outcome, attempt
+from rlpipe.operations.sweep.sweep import attempt
 from rlpipe.progress import Progress
 from rlpipe.training.compute.machine import available_cores
 
@@ -22,35 +25,39 @@ logger = logging.getLogger(__name__)
 _STOP_SECONDS = 30
 
 
-def run_members(members: Sequence[SweepRun], jobs: int | None, progress: Progress) -> list[Outcome]:
-    """The outcomes, in the members' order. A member that crashes takes only its process along."""
-    jobs = min(jobs or available_cores(), len(members))
-    waiting, outcomes = deque(members), dict[SweepRun, Outcome]()
+def run_in_processes(
+    runs: Sequence[SweepRun], jobs: int | None, progress: Progress
+) -> list[Outcome]:
+    """The outcomes, in the runs' order. A run that crashes takes only its process along."""
+    jobs = min(jobs or available_cores(), len(runs))
+    waiting, outcomes = deque(runs), dict[SweepRun, Outcome]()
     slots = [_Slot(max(1, available_cores() // jobs)) for _ in range(jobs)]
-    progress("sweep", 0, len(members))
+    progress("sweep", 0, len(runs))
     try:
-        while len(outcomes) < len(members):
+        while len(outcomes) < len(runs):
             for slot in slots:
-                if waiting and slot.member is None:
+                if waiting and slot.run is None:
                     slot.give(waiting.popleft())
-            busy = {slot.pipe: slot for slot in slots if slot.member}
+            busy = {slot.pipe: slot for slot in slots if slot.run}
             for pipe in wait(busy):
-                member, outcome = busy[cast(Connection, pipe)].take()
-                outcomes[member] = outcome
-                logger.info("%s: %s", member.title, "failed" if outcome.error else "done")
-                progress("sweep", len(outcomes), len(members))
+                run, outcome = busy[cast(Connection, pipe)].take()
+                outcomes[run] = outcome
+                logger.info("%s: %s", run.title, "failed" if outcome.error else "done")
+                progress("sweep", len(outcomes), len(runs))
     finally:
         for slot in slots:
             slot.stop()
-    return [outcomes[member] for member in members]
+        for slot in slots:
+            slot.join()
+    return [outcomes[run] for run in runs]
 
 
 class _Slot:
-    """One process that plays members in turn, and so imports torch once."""
+    """One process that carries out runs in turn, and so imports torch once."""
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
-        self.member: SweepRun | None = None
+        self.run: SweepRun | None = None
         self._start()
 
     def _start(self) -> None:
@@ -60,26 +67,28 @@ class _Slot:
         self._process.start()
         theirs.close()
 
-    def give(self, member: SweepRun) -> None:
+    def give(self, run: SweepRun) -> None:
         if not self._process.is_alive():
             self._start()
-        self.member = member
-        self.pipe.send(member)
+        self.run = run
+        self.pipe.send(run)
 
     def take(self) -> tuple[SweepRun, Outcome]:
-        member, self.member = self.member, None
-        assert member is not None
+        run, self.run = self.run, None
+        assert run is not None
         try:
-            return member, self.pipe.recv()
+            return run, self.pipe.recv()
         except (EOFError, OSError):
             self._process.join()
             error = f"Its process ended with status {self._process.exitcode}."
-            return member, Outcome.failed(member, error)
+            return run, Outcome.failed(run, error)
 
     def stop(self) -> None:
         self.pipe.close()
-        if self.member:
+        if self.run:
             self._process.terminate()  # Training answers with a checkpoint.
+
+    def join(self) -> None:
         self._process.join(_STOP_SECONDS)
         self._process.kill()
 
@@ -88,11 +97,9 @@ def _serve(pipe: Connection, threads: int) -> None:
     os.environ.setdefault("OMP_NUM_THREADS", str(threads))
     os.setpgrp()  # Ctrl-C is for the parent, which then stops each process once.
     threading.Thread(target=_follow_parent, daemon=True).start()
-    try:
+    with suppress(EOFError, BrokenPipeError, StoppedError, Terminated), interrupted_by_sigterm():
         while True:
             pipe.send(attempt(pipe.recv()))
-    except (EOFError, BrokenPipeError, StoppedError):
-        return
 
 
 def _follow_parent() -> None:

@@ -1,4 +1,4 @@
-"""The members of a sweep: each variant, at each point of the grid, on each seed."""
+"""The runs of a sweep: each variant, at each point of the grid, on each seed."""
 
 import itertools
 import json
@@ -15,14 +15,14 @@ from rlpipe.config.overrides import check_untrusted
 from rlpipe.config.pipeline import PipelineSettings
 from rlpipe.errors import InputError
 
-MOST_MEMBERS = 1000
+MOST_RUNS = 1000
 _FIXED = ("name", "kind", "seed", "store", "sweep")
 
 
 @dataclass(frozen=True)
 class SweepRun:
     label: str
-    """Its row in the comparison, which the members on the other seeds share."""
+    """Its row in the comparison, which the runs on the other seeds share."""
     seed: int
     pipeline: str
     overrides: tuple[str, ...]
@@ -46,21 +46,21 @@ def sweep_overrides(
     return [_override(f"sweep.{key}", value) for key, value in given.items() if value is not None]
 
 
-def members_of(pipeline: str, overrides: Sequence[str]) -> list[SweepRun]:
-    """Every member, each with its settings checked.
+def sweep_runs_of(pipeline: str, overrides: Sequence[str]) -> list[SweepRun]:
+    """Every run, each with its settings checked.
 
     Neighbours differ in seed, so those that run at once seldom wait for a stage that they share.
     """
     settings = load_pipeline(pipeline, overrides)
     sweep = settings.sweep
     size = sweep.seeds * max(1, len(sweep.variants)) * math.prod(map(len, sweep.grid.values()))
-    if size > MOST_MEMBERS:
-        raise InputError(f"This sweep has {size:,} members, and the limit is {MOST_MEMBERS:,}.")
-    members: list[SweepRun] = []
+    if size > MOST_RUNS:
+        raise InputError(f"This sweep has {size:,} runs, and the limit is {MOST_RUNS:,}.")
+    runs: list[SweepRun] = []
     for label, changes in _rows(settings):
         if fixed := [key for key in changes if key.split(".")[0] in _FIXED]:
             raise InputError(f"A sweep cannot vary `{fixed[0]}`. For seeds, use --seeds.")
-        if any(member.label == label for member in members):
+        if any(run.label == label for run in runs):
             raise InputError(f"The sweep has {label} twice. List each value once.")
         own = [*overrides, *itertools.starmap(_override, changes.items())]
         try:
@@ -68,8 +68,8 @@ def members_of(pipeline: str, overrides: Sequence[str]) -> list[SweepRun]:
         except InputError as error:
             raise InputError(f"In the sweep's {label}: {error}") from None
         seeds = range(settings.seed, settings.seed + sweep.seeds)
-        members += [SweepRun(label, n, locate(pipeline), (*own, f"seed={n}")) for n in seeds]
-    return members
+        runs += [SweepRun(label, n, locate(pipeline), (*own, f"seed={n}")) for n in seeds]
+    return runs
 
 
 def _rows(settings: PipelineSettings) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -1,0 +1,174 @@
+"""A sweep's runs as rows of scores, and the test between its settings."""
+
+import csv
+import io
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rlpipe.operations.sweep.runs import SweepRun
+from rlpipe.store.documents import Document
+from rlpipe.store.secrets import redact
+from rlpipe.validation.statistics import iqm_interval
+
+POLICIES = ("pretrained", "finetuned")
+_MOST_NAMED = 3
+
+
+class Outcome(Document):
+    """What became of one run."""
+
+    label: str
+    seed: int
+    scores: dict[str, float] = {}
+    weights: dict[str, str] = {}
+    """The SHA-256 of each policy."""
+    curves: dict[str, list[tuple[int, float]]] = {}
+    """Each policy's mean return during its training, by step."""
+    reused: bool = False
+    error: str | None = None
+
+    @classmethod
+    def failed(cls, sweep_run: SweepRun, error: str) -> "Outcome":
+        return cls(label=sweep_run.label, seed=sweep_run.seed, error=redact(error))
+
+
+@dataclass(frozen=True)
+class OverSeeds:
+    iqm: float
+    low: float
+    high: float
+    values: list[float]
+    seeds: list[int]
+    """The seed of each value."""
+
+    @property
+    def by_seed(self) -> dict[int, float]:
+        return dict(zip(self.seeds, self.values, strict=True))
+
+
+@dataclass(frozen=True)
+class Row:
+    label: str
+    seeds: int
+    failed: int
+    pretrained: OverSeeds | None
+    finetuned: OverSeeds | None
+
+    @property
+    def scores(self) -> dict[str, OverSeeds]:
+        return {name: score for name in POLICIES if (score := getattr(self, name))}
+
+    @property
+    def best(self) -> str:
+        """The policy with the higher interquartile mean."""
+        return max(self.scores, key=lambda name: self.scores[name].iqm)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The winner's lead over another row's best policy, seed by seed: a paired t-test.
+
+    The interval is at 95%, and the test two-sided. Both need two seeds that the rows share.
+    """
+
+    label: str
+    policy: str
+    seeds: int
+    lead: float | None = None
+    low: float | None = None
+    high: float | None = None
+    p_value: float | None = None
+    significant: bool = False
+
+
+def rows_of(outcomes: Sequence[Outcome]) -> list[Row]:
+    labels = dict.fromkeys(outcome.label for outcome in outcomes)
+    return [_row(label, [each for each in outcomes if each.label == label]) for label in labels]
+
+
+def winner_of(rows: Sequence[Row]) -> Row | None:
+    scored = (row for row in rows if row.scores)
+    return max(scored, key=lambda row: row.scores[row.best].iqm, default=None)
+
+
+def compare(winner: Row, rows: Sequence[Row]) -> list[Comparison]:
+    return [_compare(winner, row) for row in rows if row is not winner and row.scores]
+
+
+def conclusion_of(winner: Row | None, comparisons: Sequence[Comparison]) -> str:
+    """A setting is called best only if it leads every other, which also allows for its choice."""
+    if winner is None:
+        return "No run finished."
+    if not comparisons:
+        return f"Only {winner.label} has scores, so nothing was compared."
+    close = [each.label for each in comparisons if not each.significant]
+    if not close:
+        return f"Best: {winner.label}. It leads every other setting by more than chance explains."
+    others = "; ".join(close) if len(close) <= _MOST_NAMED else f"{len(close)} other settings"
+    return (
+        f"No clear winner. {winner.label} scores highest, but these seeds cannot tell it from "
+        f"{others}. More seeds may."
+    )
+
+
+def flat_rows(rows: Sequence[Row], comparisons: Sequence[Comparison]) -> list[dict[str, Any]]:
+    against = {each.label: each for each in comparisons}
+    seeds = sorted({seed for row in rows for score in row.scores.values() for seed in score.seeds})
+    tested = {"lead": "winner_lead", "low": "winner_lead_low", "high": "winner_lead_high"}
+    records = []
+    for row in rows:
+        record: dict[str, Any] = {"settings": row.label, "seeds": row.seeds, "failed": row.failed}
+        for name in POLICIES:
+            for figure in ("iqm", "low", "high"):
+                record[f"{name}_{figure}"] = getattr(row.scores.get(name), figure, None)
+        for figure in (*tested, "p_value"):
+            record[tested.get(figure, figure)] = getattr(against.get(row.label), figure, None)
+        for name in POLICIES:
+            scores = row.scores[name].by_seed if name in row.scores else {}
+            record |= {f"{name}_seed_{seed}": scores.get(seed) for seed in seeds}
+        records.append(record)
+    return records
+
+
+def as_csv(records: Sequence[dict[str, Any]]) -> bytes:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(records[0]))
+    writer.writeheader()
+    for record in records:
+        label = record["settings"]
+        # A spreadsheet would run such a label as a formula.
+        is_formula = label.startswith(("=", "+", "-", "@"))
+        writer.writerow(record | {"settings": f"'{label}" if is_formula else label})
+    return text.getvalue().encode()
+
+
+def _row(label: str, outcomes: Sequence[Outcome]) -> Row:
+    def over_seeds(name: str) -> OverSeeds | None:
+        scores = {each.seed: each.scores[name] for each in outcomes if name in each.scores}
+        if not scores:
+            return None
+        values = list(scores.values())
+        interval = iqm_interval(values)
+        return OverSeeds(interval.mean, interval.low, interval.high, values, list(scores))
+
+    failed = sum(outcome.error is not None for outcome in outcomes)
+    return Row(label, len(outcomes), failed, *map(over_seeds, POLICIES))
+
+
+def _compare(winner: Row, other: Row) -> Comparison:
+    from scipy.special import stdtr, stdtrit
+
+    ours, theirs = (row.scores[row.best].by_seed for row in (winner, other))
+    # Runs on one seed are scored on the same episodes, and may share their pretraining.
+    leads = [ours[seed] - theirs[seed] for seed in ours if seed in theirs]
+    if len(leads) < 2:
+        return Comparison(other.label, other.best, len(leads), leads[0] if leads else None)
+    lead, freedom = statistics.fmean(leads), len(leads) - 1
+    error = statistics.stdev(leads) / math.sqrt(len(leads))
+    margin = float(stdtrit(freedom, 0.975)) * error
+    p_value = float(2 * stdtr(freedom, -abs(lead) / error) if error else lead == 0)
+    low, high = lead - margin, lead + margin
+    return Comparison(other.label, other.best, len(leads), lead, low, high, p_value, low > 0)
