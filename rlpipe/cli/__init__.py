@@ -15,8 +15,10 @@ def main() -> int:
 
     gc.set_threshold(20_000)  # Imports make many lasting objects and little garbage.
 
+    from rlpipe.allocator import claim_process
     from rlpipe.cli.app import execute
 
+    claim_process()
     try:
         with out:
             status = execute(sys.argv[1:], out)

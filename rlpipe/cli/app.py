@@ -36,6 +36,14 @@ COMMANDS: dict[str, list[tuple[str, str]]] = {
         ("registry:release", "Allow promotions again."),
         ("registry:export", "Write the champion in a form that needs no rlpipe."),
     ],
+    "Service": [
+        ("service:host", "Serve the champion over HTTP."),
+        (
+            "service:connect",
+            "Run the champion against an OPC UA server, as a shadow unless --write.",
+        ),
+        ("service:review", "Compare the service's real record with the baseline's."),
+    ],
     "The store": [
         ("housekeeping:runs", "List runs with their state, settings and lineage."),
         ("housekeeping:gc", "Remove what no version, recent run or live run needs."),

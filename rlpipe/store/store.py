@@ -5,7 +5,7 @@ import logging
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +15,7 @@ from rlpipe.config.base import is_url
 from rlpipe.errors import InputError, RlpipeError, StoreError
 from rlpipe.store import deltas, disk
 from rlpipe.store.artifact import MANIFEST, Artifact, Manifest, Recipe
-from rlpipe.store.backend import Backend
+from rlpipe.store.backend import Backend, Hold
 from rlpipe.store.checkpoints import Checkpoints
 from rlpipe.store.documents import DamagedError, decode, encode
 from rlpipe.store.local import LocalBackend
@@ -82,11 +82,10 @@ class Store(Objects):
         if found := self.find(recipe):
             return found, True
         key, work = f"{ARTIFACTS}/{recipe.reference}", f"{WORK}/{recipe.reference}"
-        waiting = f"Waiting for another run, which is working on the same {recipe.stage}."
-        with self.lock(recipe.reference, waiting) as hold:
+        with self._lock_of(recipe) as hold:
             if found := self.find(recipe):
                 return found, True
-            self._make_way(key)
+            self._make_way(key, "is not whole")
             with _empty_folder(self.backend.folder / work, self.backend.folder) as out:
                 summary = make(Workspace(out, Checkpoints(self, work)))
                 # Through JSON, so that the first run sees exactly what later runs will.
@@ -98,6 +97,12 @@ class Store(Objects):
             except StoreError as error:
                 logger.warning("The finished stage's checkpoints were not removed. %s", error)
         return Artifact(folder, manifest), False
+
+    def discard(self, recipe: Recipe) -> None:
+        """Drop the recipe's artifact and checkpoints, so that the next `build` starts afresh."""
+        with self._lock_of(recipe):
+            for top in (WORK, ARTIFACTS):
+                self._make_way(f"{top}/{recipe.reference}", "is to be made again")
 
     def remove(self, key: str) -> None:
         """Delete a folder, and first its manifest, so that half of one never looks damaged."""
@@ -121,13 +126,18 @@ class Store(Objects):
             deltas.restore(manifest, list(chain.values()), base.path, self.backend.folder / key)
         return self.backend.fetch(key, manifest)
 
-    def _make_way(self, key: str) -> None:
+    def _lock_of(self, recipe: Recipe) -> AbstractContextManager[Hold]:
+        waiting = f"Waiting for another run, which is working on the same {recipe.stage}."
+        return self.lock(recipe.reference, waiting)
+
+    def _make_way(self, key: str, why: str) -> None:
         """Deal with whatever lies at the place of an artifact that cannot be used."""
         if any(map(holds_frames, self.keys(key))):
             logger.warning(
-                "%s is not whole. It holds online frames, which cannot be rebuilt, so it is set "
+                "%s %s. It holds online frames, which cannot be rebuilt, so it is set "
                 "aside in %s. The stage runs again.",
                 self.describe(key),
+                why,
                 self.set_aside(key),
             )
         self.remove(key)

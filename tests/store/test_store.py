@@ -209,3 +209,24 @@ def test_a_place_that_cannot_be_a_store_is_refused(tmp_path):
         open_store(str(tmp_path / "file"))
     with pytest.raises(InputError, match=r"memory://runs: .*conditional writes"):
         open_store("memory://runs")
+
+
+def test_a_discarded_stage_starts_afresh_and_its_frames_are_set_aside(store):
+    recipe, resumed = Recipe("finetune", {}), []
+
+    def interrupted(workspace):
+        workspace.checkpoints.save(1, b"state", b"early frames")
+        raise KeyboardInterrupt
+
+    def finishing(workspace):
+        resumed.append(workspace.checkpoints.latest())
+        return writing({"frames/table": b"all frames"})(workspace)
+
+    with pytest.raises(KeyboardInterrupt):
+        store.build(recipe, interrupted)
+    for _ in range(2):
+        store.discard(recipe)
+        assert store.build(recipe, finishing)[1] is False
+    assert resumed == [None, None]
+    aside = b"".join(map(store.read, store.keys("_aside")))
+    assert (b"early frames" in aside, b"all frames" in aside) == (True, True)

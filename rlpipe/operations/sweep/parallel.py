@@ -12,6 +12,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import cast
 
+from rlpipe.allocator import claim_process
 from rlpipe.errors import StoppedError
 from rlpipe.operations.stopping import Terminated, interrupted_by_sigterm
 from rlpipe.operations.sweep.results import Outcome
@@ -95,6 +96,7 @@ class _Slot:
 
 def _serve(pipe: Connection, threads: int) -> None:
     os.environ.setdefault("OMP_NUM_THREADS", str(threads))
+    claim_process()
     os.setpgrp()  # Ctrl-C is for the parent, which then stops each process once.
     threading.Thread(target=_follow_parent, daemon=True).start()
     with suppress(EOFError, BrokenPipeError, StoppedError, Terminated), interrupted_by_sigterm():

@@ -203,5 +203,5 @@ def add_loggers(trainer: Trainer, settings: LoggerSettings, pipeline: str, run: 
     """Steps go on from those behind the starting checkpoint, so that stages share one axis."""
     if any(backend is not None for _, backend in settings):
         tracker = _Tracker(trainer, settings, pipeline, run)
-        trainer.contexts.append(tracker.opened)
+        trainer.register_op("around_train", tracker.opened)
         trainer.register_op("post_steps", tracker.send)
