@@ -9,6 +9,7 @@ from prefect.artifacts import create_markdown_artifact, create_table_artifact
 from prefect.events import emit_event
 from prefect.runtime import deployment
 
+from rlpipe.operations.service import ServiceCheck
 from rlpipe.operations.sweep.results import flat_rows
 from rlpipe.operations.sweep.sweep import SweepResult, describe
 from rlpipe.stages.promote import PromotionResult
@@ -39,6 +40,11 @@ def announce_sweep(name: str, result: SweepResult) -> None:
         records = flat_rows(result.rows, result.comparisons)
         create_table_artifact(records, description=f"Sweep of {name}")
     announce_verdict(name, result.promote)
+
+
+def announce_alarm(name: str, check: ServiceCheck) -> None:
+    facts = check.model_dump(include={"version", "verdict", "rolled_back"})
+    _emit("service-worse", name, check.reason, **facts)
 
 
 def announce_failure(name: str | None, error: Exception) -> None:

@@ -30,6 +30,8 @@ def retrain(
     promoted = result.retrained and result.promote and result.promote.promoted
     status = NOT_PROMOTED if require_promotion and not promoted else 0
     parts = summary.of_run(result) if result.retrained else [result.reason]
+    if service := result.service:
+        parts = [*parts, service.reason, f"Service report: {service.report}"]
     return reply(json, result, *parts, status=status)
 
 

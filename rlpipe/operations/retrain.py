@@ -1,7 +1,8 @@
 """One tick of a schedule: a run, if there is anything new to learn from."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rlpipe.errors import StoppedError
@@ -17,10 +18,12 @@ from rlpipe.operations.retrain_state import (
     terms_of,
 )
 from rlpipe.operations.run import lock_of
+from rlpipe.operations.service import ServiceCheck, check_service
 from rlpipe.operations.steps import may_pass, recording
 from rlpipe.pipeline import RunResult, Step, after_ingest
 from rlpipe.stages.base import Run
 from rlpipe.stages.ingest import IngestResult, ingest
+from rlpipe.stages.promote import registry_of
 
 logger = logging.getLogger(__name__)
 
@@ -32,56 +35,64 @@ MOST_ATTEMPTS = 3
 class RetrainResult(RunResult):
     retrained: bool = False
     reason: str = ""
+    service: ServiceCheck | None = None
 
 
-def retrain(run: Run, step: Step) -> RetrainResult:
+def retrain(
+    run: Run, step: Step, on_alarm: Callable[[ServiceCheck], None] | None = None
+) -> RetrainResult:
+    """`on_alarm` hears of a champion that does badly in service before training can fail."""
     with run.store.try_lock(lock_of(run)) as ours:
         if not ours:
             return RetrainResult(
                 reason=f"Skipped: another run of {run.settings.name} is under way."
             )
         with recording(run, "retrain", step) as step:
-            return _tick(run, step)
+            registry_of(run).repair()
+            service = check_service(run)
+            if service and service.alarm and on_alarm:
+                on_alarm(service)
+            return replace(_tick(run, step), service=service)
 
 
 def _tick(run: Run, step: Step) -> RetrainResult:
-    memory, terms = recall(run), terms_of(run)
-    if memory.begun and (dataset := _interrupted(run, memory, terms)):
-        lesson, reason = memory.begun, "An interrupted run goes on from its checkpoint."
+    state, terms = recall(run), terms_of(run)
+    if state.begun and (dataset := _interrupted(run, state, terms)):
+        inputs, reason = state.begun, "An interrupted run goes on from its checkpoint."
     else:
-        memory.attempts = 0
+        state.attempts = 0
         logs = step("ingest", lambda: _settled_logs(run))
         if logs is None:
             return RetrainResult(reason="Nothing new: no finished log is there yet.")
-        due, reason = _is_due(run, memory, terms, logs)
+        due, reason = _is_due(run, state, terms, logs)
         if not due:
             return RetrainResult(ingest=logs, reason=reason)
-        dataset = _with_experience(run, memory, logs, step)
-        lesson = RetrainInputs(
+        dataset = _with_experience(run, state, logs, step)
+        inputs = RetrainInputs(
             logs=logs.artifact.reference, dataset=dataset.artifact.reference, terms=terms
         )
     logger.info("%s", reason)
-    memory.begun, memory.attempts = lesson, memory.attempts + 1
-    keep(run, memory)
+    state.begun, state.attempts = inputs, state.attempts + 1
+    keep(run, state)
     try:
         result = after_ingest(run, dataset, step)
     except Exception as error:
         if not (isinstance(error, StoppedError) or may_pass(error, run.settings)):
-            memory.begun = None
-            keep(run, memory)
+            state.begun = None
+            keep(run, state)
         raise
-    remember(run, lesson, result)
+    remember(run, inputs, result)
     stages = (result.pretrain, result.finetune, result.validate, result.promote)
     if all(stage.reused for stage in stages if stage):
         return RetrainResult(**vars(result), reason="Nothing new: every stage was in the store.")
     return RetrainResult(**vars(result), retrained=True, reason=reason)
 
 
-def _interrupted(run: Run, memory: RetrainState, terms: str) -> IngestResult | None:
+def _interrupted(run: Run, state: RetrainState, terms: str) -> IngestResult | None:
     """The dataset of a retraining that was cut short. Its checkpoints fit no newer one."""
-    if memory.begun is None or memory.begun.terms != terms or memory.attempts >= MOST_ATTEMPTS:
+    if state.begun is None or state.begun.terms != terms or state.attempts >= MOST_ATTEMPTS:
         return None
-    if (artifact := run.store.get(memory.begun.dataset)) is None:
+    if (artifact := run.store.get(state.begun.dataset)) is None:
         return None
     summary, path = artifact.manifest.summary, str(artifact.path)
     return IngestResult(
@@ -99,8 +110,8 @@ def _settled_logs(run: Run) -> IngestResult | None:
         return None
 
 
-def _is_due(run: Run, memory: RetrainState, terms: str, logs: IngestResult) -> tuple[bool, str]:
-    last, least = memory.finished, run.settings.retrain.min_new_transitions
+def _is_due(run: Run, state: RetrainState, terms: str, logs: IngestResult) -> tuple[bool, str]:
+    last, least = state.finished, run.settings.retrain.min_new_transitions
     if last is None and run.settings.data is None:
         return True, "Nothing has been learned yet."
     if last and last.terms != terms:
@@ -113,12 +124,10 @@ def _is_due(run: Run, memory: RetrainState, terms: str, logs: IngestResult) -> t
     return True, f"{new:,} transitions are new."
 
 
-def _with_experience(
-    run: Run, memory: RetrainState, logs: IngestResult, step: Step
-) -> IngestResult:
+def _with_experience(run: Run, state: RetrainState, logs: IngestResult, step: Step) -> IngestResult:
     wanted = run.settings.retrain.keep_experience
     folders: list[Path] = []
-    for reference in memory.experience[-wanted:] if wanted else []:
+    for reference in state.experience[-wanted:] if wanted else []:
         if artifact := run.store.get(reference):
             folders.append(artifact.path / run.kind.frames_log)
         else:

@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import h5py
 import pytest
@@ -86,6 +87,20 @@ def test_experience_joins_the_log_survives_gc_and_is_not_news(tmp_path):
     for day in (1, 2):
         write_log(tmp_path / f"day{day}.hdf5", episodes=1, seed=day)
         assert tick(file)["ingest"]["transitions"] == 1000 + day * STEPS + 100
+
+
+def test_a_tick_with_nothing_new_repairs_the_champion_or_fails(tmp_path):
+    file = pipeline(tmp_path, pretrain={"steps": 5}, finetune=None, gate={"min_return": -100})
+    policy, pointer = Path(tick(file)["promote"]["policy"]), tmp_path / "runs/toy/champion.json"
+    whole = policy.read_bytes(), pointer.read_bytes()
+    pointer.unlink()
+    policy.write_bytes(whole[0][:-1] + bytes([whole[0][-1] ^ 1]))
+    assert not tick(file)["retrained"]
+    assert (policy.read_bytes(), pointer.read_bytes()) == whole
+    policy.write_bytes(b"")
+    shutil.rmtree(tmp_path / "runs/_artifacts/pretrain")
+    outcome = rlpipe("retrain", file)
+    assert (outcome.status, "cannot be rebuilt" in outcome.err) == (1, True)
 
 
 def test_a_tick_is_skipped_while_another_run_is_under_way(file):

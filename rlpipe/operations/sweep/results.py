@@ -162,7 +162,7 @@ def _compare(winner: Row, other: Row) -> Comparison:
     from scipy.special import stdtr, stdtrit
 
     ours, theirs = (row.scores[row.best].by_seed for row in (winner, other))
-    # Runs on one seed are scored on the same episodes, and may share their pretraining.
+    # Runs on one seed start from the same draws, and may share their pretraining.
     leads = [ours[seed] - theirs[seed] for seed in ours if seed in theirs]
     if len(leads) < 2:
         return Comparison(other.label, other.best, len(leads), leads[0] if leads else None)
