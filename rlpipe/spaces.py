@@ -119,6 +119,13 @@ class ActionSpec(BaseModel):
         )
         return inside if self.shape is None else inside.reshape(actions.shape[:-1] + self.shape)
 
+    def from_env(self, action: Any) -> Floats:
+        """One action in the environment's form, as a table holds it."""
+        row = np.asarray(action, np.float32).ravel() - np.float32(self.start)
+        if row.shape != (self.columns,) or not np.isfinite(row).all():
+            raise InputError(f"An action should be {self.columns} finite number(s), not {action}.")
+        return row
+
     def __str__(self) -> str:
         return f"{self.kind}:{self.size}"
 

@@ -11,7 +11,7 @@ from rlpipe.data.arrays import Array
 from rlpipe.data.dataset import DatasetWriter, Layout
 from rlpipe.envs.make import describe_env
 from rlpipe.envs.pool import EnvPool
-from rlpipe.envs.rollout import LONGEST_EPISODE, Acts
+from rlpipe.envs.rollout import LONGEST_EPISODE, Actors, Acts
 from rlpipe.envs.worker import Step
 from rlpipe.errors import InputError
 from rlpipe.progress import Progress, silent
@@ -59,23 +59,44 @@ def record(
 def choose_alone(
     spaces: Spaces, policy: Acts | None, noise: float, random: np.random.Generator
 ) -> Callable[[Step], Array]:
-    """It gives actions as a table holds them."""
-    action = spaces.action
+    """It gives actions as a table holds them. A policy's noisy actions keep its limits."""
+    action, limits = spaces.action, getattr(policy, "limits", None)
     low, high = np.array([action.low, action.high])
+    applied: Array | None = None
+    act = policy and Actors(policy)
+
+    def proposed(step: Step) -> Array:
+        assert act is not None
+        if step.first:
+            act.begin(0)
+        elif applied is not None:
+            step = step._replace(position=applied + action.start)
+        return np.ravel(act({0: step})[0]) - action.start
 
     def continuous(step: Step) -> Array:
         if policy is None:
             return np.asarray(random.uniform(low, high))
-        jitter = noise * (high - low) / 2 * random.standard_normal(action.size)
-        return np.asarray(np.clip(np.ravel(policy(step.observation)) + jitter, low, high))
+        wanted = proposed(step)
+        noisy = wanted + noise * (high - low) / 2 * random.standard_normal(action.size)
+        if not limits:
+            return np.asarray(noisy.clip(low, high))
+        # Before the first step only the policy knows where the actuator stands.
+        most = np.array([each or np.inf for each in limits.max_move])
+        stands, most = (wanted, np.where(most < np.inf, 0, most)) if step.first else (applied, most)
+        return np.asarray(noisy.clip(stands - most, stands + most).clip(limits.low, limits.high))
 
     def discrete(step: Step) -> Array:
-        allowed = spaces.allowed(step.observation, step.mask)
-        if policy is None or random.random() < noise:
-            return random.choice(np.flatnonzero(allowed), 1)
-        return np.ravel(policy(step.observation, allowed)) - action.start
+        wanted = policy and proposed(step)  # always, so that its history has every step
+        if wanted is None or random.random() < noise:
+            return random.choice(np.flatnonzero(spaces.allowed(step.observation, step.mask)), 1)
+        return wanted
 
-    return continuous if action.kind == "continuous" else discrete
+    def choose(step: Step) -> Array:
+        nonlocal applied
+        applied = (continuous if action.kind == "continuous" else discrete)(step)
+        return applied
+
+    return choose
 
 
 def _episode(

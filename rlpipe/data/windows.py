@@ -1,5 +1,6 @@
 """The windows of a table's rows, as policy/history.py describes them."""
 
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -11,40 +12,49 @@ from rlpipe.spaces import Floats
 
 
 def windows(dataset: Dataset, rows: NDArray[Any], history: History) -> Floats:
+    action = dataset.spaces.action
+    choices = action.size if action.kind == "discrete" else 0
+    table, rest = np.asarray(dataset.table), logged_rest(history)
+    found: Floats = windows_of(table, dataset.layout, rows, history.steps, rest, choices=choices)
+    return found
+
+
+def logged_rest(history: History) -> tuple[float, ...] | None:
     """A log does not say where the actuator stood before an episode.
 
     For moves it is taken to have stood at the first action. Any other policy would learn from that
     to copy it, so there it stood at `history.rest`.
     """
-    action = dataset.spaces.action
-    choices = action.size if action.kind == "discrete" else 0
-    rest = None if history.moves else history.rest
-    return windows_of(dataset.table, dataset.layout, rows, history.steps, rest, choices=choices)
+    return None if history.moves else history.rest
 
 
 def windows_of(
-    table: Floats,
+    table: Any,
     layout: Layout,
-    rows: NDArray[Any],
+    rows: Any,
     steps: int,
-    rest: tuple[float, ...] | None = None,
+    rest: tuple[float, ...] | slice | None = None,
     *,
     choices: int = 0,
     stride: int = 1,
-) -> Floats:
-    """Before an episode, its first readings repeat, with the action `rest` or else its first.
+    xp: ModuleType = np,
+) -> Any:
+    """Before an episode its first readings repeat, as at rest. `xp` is NumPy or torch.
 
+    The action there is `rest`, or those columns of the first row, or else the first action.
     A row's forerunner is `stride` rows up. With `choices`, actions are made one-hot.
     """
-    rows, table = np.asarray(rows)[:, None], np.asarray(table)
-    earlier = rows - stride * np.arange(1, steps + 1)
+    rows, back = xp.asarray(rows)[:, None], xp.arange(1, steps + 1, device=table.device)
+    earlier = rows - stride * back
     begun = (earlier < 0) | (table[earlier.clip(0), layout.last] > 0)
-    known = (begun.cumsum(1) == 0).sum(1, keepdims=True)
-    lags = np.arange(steps)[::-1]
-    readings = table[rows - stride * np.minimum(lags, known), layout.observation]
-    actions = table[rows - stride * np.minimum(lags + 1, known), layout.action]
+    known = (begun.cumsum(1) == 0).sum(1)[:, None]
+    lags = steps - back
+    places = rows - stride * xp.minimum(lags, known)
+    actions = table[rows - stride * xp.minimum(lags + 1, known), layout.action]
     if choices:
-        actions = (actions == np.arange(choices)).astype(np.float32)
+        actions = xp.asarray(actions == xp.arange(choices, device=table.device), dtype=table.dtype)
     if rest is not None:
-        actions[lags >= known] = rest
-    return np.concatenate([readings, actions], 2)
+        first = table[places, rest] if isinstance(rest, slice) else rest
+        first = xp.asarray(first, dtype=table.dtype, device=table.device)
+        actions = xp.where((lags >= known)[:, :, None], first, actions)
+    return xp.concatenate([table[places, layout.observation], actions], 2)

@@ -36,25 +36,27 @@ class Actors:
 
     def __init__(self, policy: Acts) -> None:
         self._policy: Any = policy
+        self._remembers = bool(getattr(policy, "history", None))
         self._states: dict[int, Floats] = {}
 
     def begin(self, worker: int) -> None:
-        if getattr(self._policy, "history", None):
+        if self._remembers:
             self._states[worker] = self._policy.blank_state(1)[0]
 
-    def __call__(self, steps: Mapping[int, Step], position: Floats | None = None) -> Any:
-        """An action for each worker. `position` has the last ones, where others were applied."""
-        spaces, observations = (
-            self._policy.spaces,
-            np.stack([s.observation for s in steps.values()]),
-        )
-        masks = []
-        if spaces.action.kind == "discrete" and any(s.mask is not None for s in steps.values()):
-            masks = [np.stack([spaces.allowed(s.observation, s.mask) for s in steps.values()])]
-        if not self._states:
+    def __call__(self, steps: Mapping[int, Step]) -> Any:
+        """An action for each worker, in their order."""
+        spaces, latest = self._policy.spaces, steps.values()
+        observations, masks = np.stack([step.observation for step in latest]), []
+        if spaces.action.kind == "discrete" and any(step.mask is not None for step in latest):
+            masks = [np.stack([spaces.allowed(step.observation, step.mask) for step in latest])]
+        if not self._remembers:
             return self._policy(observations, *masks)
+        positions = np.full((len(steps), spaces.action.columns), np.nan, np.float32)
+        for row, step in enumerate(latest):
+            if step.position is not None:
+                positions[row] = spaces.action.from_env(step.position) + spaces.action.start
         before = np.stack([self._states[worker] for worker in steps])
-        actions, after, _ = self._policy.step(observations, before, position, *masks)
+        actions, after, _ = self._policy.step(observations, before, positions, *masks)
         self._states |= zip(steps, after, strict=True)
         return actions
 

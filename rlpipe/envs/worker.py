@@ -22,6 +22,10 @@ class Step(NamedTuple):
     info: dict[str, float] | None = None
     mask: Floats | None = None
     """The choices that are allowed next, where `info` has an `action_mask`."""
+    position: Floats | None = None
+    """Where the actuator stands, where a reset's `info` has an `actuator_position`."""
+    first: bool = False
+    """Whether a reset gave it."""
 
     @property
     def done(self) -> bool:
@@ -74,7 +78,12 @@ class LocalWorker:
 
     def _reset(self, seed: int) -> Step:
         observation, info = self._env.reset(seed=seed)
-        return Step(self._flatten(observation).copy(), mask=_mask_in(info))
+        return Step(
+            self._flatten(observation).copy(),
+            mask=_array_in(info, "action_mask"),
+            position=_array_in(info, "actuator_position"),
+            first=True,
+        )
 
     def _step(self, action: Any) -> Step:
         observation, reward, terminated, truncated, info = self._env.step(action)
@@ -84,12 +93,12 @@ class LocalWorker:
             bool(terminated),
             bool(truncated),
             {key: float(info[key]) for key in self._info_keys if key in info},
-            _mask_in(info),
+            _array_in(info, "action_mask"),
         )
 
     def close(self) -> None:
         self._env.close()
 
 
-def _mask_in(info: dict[str, Any]) -> Floats | None:
-    return np.array(info["action_mask"], np.float32) if info and "action_mask" in info else None
+def _array_in(info: dict[str, Any], key: str) -> Floats | None:
+    return np.array(info[key], np.float32) if info and key in info else None

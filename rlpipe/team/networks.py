@@ -25,10 +25,10 @@ class TeamScaler(Scaler):
         roster.blocks(self.mean)[:, : roster.choices] = 0
         roster.blocks(self.std)[:, : roster.choices] = 1
 
-    def action(self, raw: Tensor) -> Tensor:
+    def action(self, raw: Tensor, seen: Tensor | None = None) -> Tensor:
         return raw
 
-    def raw_action(self, scaled: Tensor) -> Tensor:
+    def raw_action(self, scaled: Tensor, seen: Tensor | None = None) -> Tensor:
         return scaled
 
 

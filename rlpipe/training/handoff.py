@@ -9,7 +9,9 @@ from rlpipe.config.stage import OfflineSettings, OnlineSettings
 from rlpipe.data.dataset import Dataset
 from rlpipe.errors import InputError
 from rlpipe.policy.header import Header, Scaling, read_header
+from rlpipe.policy.history import Limits
 from rlpipe.spaces import Spaces
+from rlpipe.training.history import history_for, limits_for, named_spaces
 
 logger = logging.getLogger(__name__)
 
@@ -58,16 +60,22 @@ def fresh_header(
     settings: EpisodicPipeline, algorithm: str, dataset: Dataset, described: type[Header]
 ) -> Header:
     """For new networks, with their scaling fitted on the log."""
-    seen = dataset.statistics
+    seen, history = dataset.statistics, history_for(settings, dataset)
+    limits = limits_for(settings, dataset, history)
+    scaling = Scaling.fit(
+        seen.observation_mean, seen.observation_std, seen.reward_mean, seen.reward_std
+    )
+    if limits and limits.low:
+        scaling.action_range = (limits.low, limits.high)
     return described(
         kind=settings.kind,
         algorithm=algorithm,
-        spaces=dataset.spaces,
+        spaces=named_spaces(settings, dataset) if history or limits else dataset.spaces,
         network=settings.network,
-        scaling=Scaling.fit(
-            seen.observation_mean, seen.observation_std, seen.reward_mean, seen.reward_std
-        ),
+        scaling=scaling,
         gamma=settings.gamma,
+        history=history,
+        limits=limits,
     )
 
 
@@ -78,7 +86,7 @@ def continued_header(
     start: Path,
     described: type[Header],
 ) -> Header:
-    """For going on from `start`, whose network and scaling hold.
+    """For going on from `start`, whose network, scaling and history hold.
 
     Ingest has fitted the dataset's spaces to the environment, so one comparison serves both.
     """
@@ -104,6 +112,9 @@ def continued_header(
             header.gamma,
             settings.gamma,
         )
+    limits = _continued_limits(settings, dataset, header, start)
+    if header.history or limits:
+        theirs = named_spaces(settings, dataset)
     if header.spaces.observation.nested:  # its order of the parts holds too
         if (
             theirs.observation.nested
@@ -115,4 +126,23 @@ def continued_header(
             )
         theirs = theirs.model_copy(update={"observation": header.spaces.observation})
     changes = {"algorithm": algorithm, "gamma": settings.gamma, "spaces": theirs}
-    return header.model_copy(update=changes)
+    return header.model_copy(update=changes | {"limits": limits})
+
+
+def _continued_limits(
+    settings: EpisodicPipeline, dataset: Dataset, header: Header, start: Path
+) -> Limits | None:
+    """The pipeline's, or the checkpoint's if it has none."""
+    history, wanted = header.history, getattr(settings, "history", 1)
+    steps = history.steps if history else 1
+    if wanted not in (steps, "auto"):
+        logger.warning(
+            "The checkpoint's history of %d holds, and not `history: %d`.", steps, wanted
+        )
+    limits = limits_for(settings, dataset, history)
+    if limits and any(limits.max_move) and not (history and history.moves):
+        raise InputError(
+            f"Cannot fine-tune: `limits` has a `max_move`, but the checkpoint {start} does not "
+            "act by moves. Start from a policy that was trained with one."
+        )
+    return limits or header.limits

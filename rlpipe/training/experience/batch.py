@@ -2,11 +2,14 @@
 
 from typing import Any, NamedTuple, Protocol, cast
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from rlpipe.data.dataset import Layout
+from rlpipe.data.dataset import Dataset, Layout
+from rlpipe.data.windows import logged_rest, windows, windows_of
 from rlpipe.policy.scaler import Scaler
 
 
@@ -54,6 +57,26 @@ class Experience(NamedTuple):
         return cls._make(map(tensordict.get, cls._fields))
 
 
+class Notes(NamedTuple):
+    """The columns that a collected frame has after a log's, where the policy needs them."""
+
+    stood: slice | None
+    """On an episode's first row, where the actuator stood before it."""
+    asked: slice | None
+    """The network's own action. A limit may have changed it, which is the environment's doing."""
+    width: int
+
+    @classmethod
+    def of(cls, layout: Layout, scaler: Scaler) -> "Notes":
+        stood = layout.width + (len(scaler.rest) if scaler.history else 0)
+        asked = stood + (len(scaler.low) if scaler.moves or scaler.limits else 0)
+        return cls(
+            slice(layout.width, stood) if stood > layout.width else None,
+            slice(stood, asked) if asked > stood else None,
+            asked,
+        )
+
+
 class BatchBuilder:
     """Turns row numbers into n-step transitions that never cross an episode's end."""
 
@@ -61,34 +84,76 @@ class BatchBuilder:
         self._layout = layout
         self._scaler = scaler
         self._gamma = gamma
+        self.notes = Notes.of(layout, scaler)
         self._ahead = torch.arange(n_step, device=scaler.mean.device)
-        self._weights = gamma ** self._ahead.float() * scaler.reward_scale
+        self._discounts = gamma ** self._ahead.float()
+        self._weights = self._discounts * scaler.reward_scale
 
     def __call__(
         self, table: Tensor, rows: Tensor, stride: int = 1, returns: Tensor | None = None
     ) -> Batch:
         """An episode goes on `stride` rows further down, unless the table ends before that."""
-        layout, scaler = self._layout, self._scaler
+        layout, scaler, width = self._layout, self._scaler, table.shape[1]
         first = final = table.index_select(0, rows)
+        seen = seen_last = self.seen(table, rows, stride, first)
         power: Tensor | float
         if len(self._ahead) == 1:
             reward, power = first[:, layout.reward] * scaler.reward_scale, self._gamma
+            if scaler.penalises:
+                reward -= scaler.penalty(first[:, layout.next_observation])
         else:
             wanted = rows[:, None] + self._ahead * stride
-            cells = wanted.clamp_max(len(table) - 1) * layout.width
+            cells = wanted.clamp_max(len(table) - 1) * width
             ends = table.take(cells + layout.last) + (wanted >= len(table) - stride)
             counted = ends.cumsum(1) == ends  # up to and with the first end
             reward = (table.take(cells + layout.reward) * counted) @ self._weights
+            if scaler.penalises:
+                limited = table.take(
+                    cells[..., None] + layout.next_observation.start + scaler.limited
+                )
+                reward -= (scaler.penalty_of(limited) * counted) @ self._discounts
             steps = counted.sum(1)
-            final = table.index_select(0, rows + (steps - 1) * stride)
+            final_rows = rows + (steps - 1) * stride
+            final = table.index_select(0, final_rows)
+            seen_last = self.seen(table, final_rows, stride, final)
             power = self._gamma**steps
+        after = scaler.advance(
+            seen_last, final[:, layout.action], final[:, layout.next_observation]
+        )
+        asked = self.notes.asked if width > layout.width else None
         return Batch(
-            scaler.observation(first[:, layout.observation], layout.mask and first[:, layout.mask]),
-            scaler.action(first[:, layout.action]),
+            scaler.observation(seen, layout.mask and first[:, layout.mask]),
+            first[:, asked] if asked else scaler.action(first[:, layout.action], seen),
             reward,
-            scaler.observation(
-                final[:, layout.next_observation], layout.next_mask and final[:, layout.next_mask]
-            ),
+            scaler.observation(after, layout.next_mask and final[:, layout.next_mask]),
             (1 - final[:, layout.terminated]) * power,
             torch.full_like(reward, -torch.inf) if returns is None else returns[rows],
         )
+
+    def seen(self, table: Tensor, rows: Tensor, stride: int, values: Tensor) -> Tensor:
+        """The windows at `rows`, or with no history the observations in those rows' `values`."""
+        layout, scaler, history = self._layout, self._scaler, self._scaler.history
+        if history is None:
+            return values[:, layout.observation]
+        rest = self.notes.stood if table.shape[1] > layout.width else logged_rest(history)
+        found: Tensor = windows_of(
+            table,
+            layout,
+            rows,
+            history.steps,
+            rest,
+            choices=scaler.choices,
+            stride=stride,
+            xp=torch,
+        )
+        return found
+
+
+def logged_states(dataset: Dataset, scaler: Scaler, rows: NDArray[np.int64]) -> Tensor:
+    """What the networks see at these rows of a log."""
+    layout, device = dataset.layout, scaler.mean.device
+    values = torch.tensor(dataset.table[rows], device=device)
+    seen = values[:, layout.observation]
+    if scaler.history:
+        seen = torch.tensor(windows(dataset, rows, scaler.history), device=device)
+    return scaler.observation(seen, layout.mask and values[:, layout.mask])

@@ -78,20 +78,24 @@ class Collector(Driver):
     def _start(self) -> Floats:
         """Set a tick's steps going. Its rows hold the observations and actions so far."""
         count = min(self.replay.copies, self._frames - self.replay.size)
-        rows = np.zeros((count, self.replay.layout.width), np.float32)
+        rows = np.zeros((count, self.replay.notes.width), np.float32)
         self._ask(list(range(count)), rows)
         return rows
 
     def _ask(self, copies: list[int], rows: Floats) -> None:
-        layout = self.replay.layout
+        layout, notes = self.replay.layout, self.replay.notes
         self._begin([copy for copy in copies if copy not in self._episodes])
-        observations = np.stack([self._latest[copy].observation for copy in copies])
+        latest = [self._latest[copy] for copy in copies]
+        rows[copies, layout.observation] = [step.observation for step in latest]
         masks = None
         if layout.mask:
-            masks = np.stack([self._allowed(self._latest[copy]) for copy in copies])
-            rows[copies, layout.mask] = masks
-        actions = self._explore(observations, masks)
-        rows[copies, layout.observation], rows[copies, layout.action] = observations, actions
+            rows[copies, layout.mask] = masks = np.stack([self._allowed(step) for step in latest])
+        if notes.stood:
+            rows[copies, notes.stood] = [self._stood(step) for step in latest]
+        asked, actions = self._explore(self.replay.seen(rows, copies), masks)
+        rows[copies, layout.action] = actions
+        if notes.asked:
+            rows[copies, notes.asked] = asked
         self._pool.ask("step", dict(zip(copies, self._action.for_env(actions), strict=True)))
 
     def _finish(self, rows: Floats) -> Floats:
@@ -130,22 +134,30 @@ class Collector(Driver):
             )
         return np.ones_like(allowed)
 
-    def _explore(self, observations: Floats, masks: Floats | None) -> Floats:
+    def _stood(self, step: Step) -> Floats:
+        """Where the actuator stands after a reset, as a window holds it."""
+        scaler = self._loss.agent.scaler
+        if step.position is None:
+            return scaler.rest.cpu().numpy()
+        told = torch.from_numpy(self._action.from_env(step.position))
+        return scaler.as_position(told).numpy()
+
+    def _explore(self, seen: torch.Tensor, masks: Floats | None) -> tuple[Floats, Floats]:
+        """The network's actions, and those to apply."""
         # Seeded by the frame, so a tick that failed is repeated with the same actions.
         frames, agent = self.replay.size, self._loss.agent
         random, scaler = np.random.default_rng([self._seed, frames]), agent.scaler
-        device = scaler.mean.device
         with torch.inference_mode():
-            mask = None if masks is None else torch.from_numpy(masks).to(device)
-            state = scaler.observation(torch.from_numpy(observations).to(device), mask)
+            mask = None if masks is None else torch.from_numpy(masks).to(seen.device)
+            state = scaler.observation(seen, mask)
             if frames < self._random_frames:
                 scaled = agent.actor.at_random(state, random)
             else:
                 scaled = self._loss.explore(state, random, frames)
-            actions = scaler.raw_action(scaled).cpu().numpy()
+            actions = scaler.raw_action(scaled, seen).cpu().numpy()
         if not np.isfinite(actions).all():
             raise DivergenceError("The policy's action is not finite, and was not applied")
-        return actions
+        return scaled.cpu().numpy(), actions
 
     def _begin(self, copies: list[int]) -> None:
         if not copies:
@@ -200,9 +212,7 @@ class Collector(Driver):
         return self.replay.rows(step).astype("<f4").tobytes()
 
     def take_back(self, frames: bytes) -> None:
-        self.replay.extend(
-            np.frombuffer(frames, "<f4").reshape(-1, self.replay.layout.width).copy()
-        )
+        self.replay.extend(np.frombuffer(frames, "<f4").reshape(-1, self.replay.notes.width).copy())
 
     def write_frames(self, folder: Path) -> None:
         write_dataset(folder, self._spaces, self.replay.by_episode())

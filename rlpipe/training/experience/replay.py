@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rlpipe.data.dataset import Dataset, Layout
 from rlpipe.errors import InputError
+from rlpipe.policy.scaler import Scaler
 from rlpipe.spaces import Floats
 from rlpipe.training.compute.machine import available_memory, read_ahead
 from rlpipe.training.experience.batch import Batch, BatchBuilder
@@ -45,15 +46,19 @@ class LogReplay:
         seed: int,
         device: torch.device,
         holdout: float = 0.0,
+        end: int | None = None,
     ) -> None:
+        """Rows from `end` on are never read, nor are the held-out episodes."""
         self._gather = gather
         self._draws = _Draws(seed, batch_size, device)
-        self._table = _on_device(dataset.table, device)
+        self._table = _on_device(dataset.table[:end], device)
         self._block: tuple[int, Batch] | None = None
         self.returns: Tensor | None = None
         """Each row's scaled return-to-go, for the losses that need it."""
         # Episodes are kept as ranges, which cost nothing for each row.
         episodes = dataset.episodes[~dataset.held_out(holdout)]
+        episodes = episodes[episodes["start"] < len(self._table)]
+        episodes["length"] = np.minimum(episodes["length"], len(self._table) - episodes["start"])
         if not len(episodes):
             raise InputError(
                 "Every episode of the log is held out for validation, so none is left to train "
@@ -114,13 +119,23 @@ class OnlineReplay:
         self.copies = copies
         self.size = 0
         self._gather = gather
-        self._table = torch.empty(capacity, layout.width, device=device)
+        self.notes = gather.notes
+        self._table = torch.empty(capacity, self.notes.width, device=device)
         self._draws = _Draws(seed, batch_size, device)
         self._block = (-1, torch.empty(0))
 
     def extend(self, rows: Floats) -> None:
         self._table[self.size : self.size + len(rows)] = torch.from_numpy(rows)
         self.size += len(rows)
+
+    def seen(self, rows: Floats, copies: list[int]) -> Tensor:
+        """What the policy has seen in these copies. `rows` is the coming tick's, filled so far."""
+        values = torch.from_numpy(rows[copies]).to(self._table.device)
+        if not self.notes.stood:
+            return values[:, self.layout.observation]
+        coming = self.size + torch.tensor(copies, device=values.device)
+        self._table[coming] = values
+        return self._gather.seen(self._table, coming, self.copies, values)
 
     def cut(self, row: int) -> None:
         """End an episode at `row`, as a time limit would."""
@@ -140,7 +155,9 @@ class OnlineReplay:
     def masked(self) -> bool:
         """Whether any choice has been forbidden."""
         layout = self.layout
-        return bool(layout.mask) and not self._table[: self.size, layout.last + 1 :].all()
+        return (
+            bool(layout.mask) and not self._table[: self.size, layout.last + 1 : layout.width].all()
+        )
 
     def sample(self, update: int, count: int) -> Batch:
         number, place = divmod(update, self._draws.shape[0])
@@ -151,9 +168,9 @@ class OnlineReplay:
 
     def latest(self, count: int) -> tuple[Batch, Tensor]:
         """The last frames in order, and which of them end an episode."""
-        table = self._table[self.size - count : self.size]
-        rows = torch.arange(count, device=table.device)
-        return self._gather(table, rows, self.copies), table[:, self.layout.last] > 0
+        table = self._table[: self.size]
+        rows = torch.arange(self.size - count, self.size, device=table.device)
+        return self._gather(table, rows, self.copies), table[rows, self.layout.last] > 0
 
 
 def mixed(
@@ -169,8 +186,8 @@ def mixed(
     return Batch._make(map(torch.cat, pairs))
 
 
-def returns_to_go(dataset: Dataset, gamma: float) -> Floats:
-    """Each row's discounted rewards to come, in raw units.
+def returns_to_go(dataset: Dataset, gamma: float, scaler: Scaler | None = None) -> Floats:
+    """Each row's discounted rewards to come, in raw units, less the `scaler`'s penalties.
 
     Past a time limit, the episode's least reward is taken to go on. Adding nothing there would
     overstate the value wherever rewards are negative.
@@ -181,7 +198,15 @@ def returns_to_go(dataset: Dataset, gamma: float) -> Floats:
     for start, length in dataset.episodes[["start", "length"]].tolist():
         rows = dataset.table[start : start + length]
         rewards = rows[::-1, dataset.layout.reward].astype(np.float64)
+        if scaler and scaler.penalises:
+            rewards -= penalties(scaler, rows[:, dataset.layout.next_observation])[::-1]
         if not rows[-1, dataset.layout.terminated]:
             rewards[0] += gamma * min(rewards.min(), 0) / (1 - gamma)
         returns[start : start + length] = lfilter([1], [1, -gamma], rewards)[::-1]
     return returns
+
+
+def penalties(scaler: Scaler, observations: Floats) -> Floats:
+    """What readings beyond their limits cost, in raw reward units."""
+    costs = scaler.penalty(torch.tensor(observations, device=scaler.mean.device))
+    return costs.cpu().numpy() / np.float32(scaler.reward_scale)
