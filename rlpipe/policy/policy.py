@@ -53,13 +53,9 @@ class Policy:
         """Actions as a table holds them, for windows or else flat observations. No fallbacks."""
         with torch.inference_mode():
             tensors = [self._tensor(array) for array in (seen, mask) if array is not None]
-            actions: Floats = self._act(*tensors).cpu().numpy()
+            actions: Floats = self.module(*tensors).cpu().numpy()
         if not np.isfinite(actions).all():
             raise DivergenceError("The policy's action is not finite, and was not applied")
-        return actions
-
-    def _act(self, observation: Tensor, mask: Tensor | None = None) -> Tensor:
-        actions: Tensor = self.module(observation, mask)
         return actions
 
     def _tensor(self, array: NDArray[Any]) -> Tensor:

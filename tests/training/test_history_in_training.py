@@ -19,6 +19,7 @@ from rlpipe.policy.scaler import Scaler
 from rlpipe.simulator.pairs import pairs_of
 from rlpipe.spaces import ObservationSpec
 from rlpipe.training.experience.batch import BatchBuilder, logged_states
+from rlpipe.training.experience.replay import LogReplay
 from rlpipe.training.handoff import fresh_header
 
 LIMITED = {
@@ -180,3 +181,21 @@ def test_a_checkpoint_keeps_its_history_and_takes_the_new_limits(tmp_path):
     plain = plant(tmp_path / "plain", pretrain=SHORT, history=1).pretrain().checkpoint
     with pytest.raises(InputError, match="does not act by moves"):
         plant(tmp_path / "plain", finetune=finetune, **LIMITED).finetune(plain)
+
+
+def test_with_a_learned_simulator_no_batch_reaches_the_judge_s_rows(tmp_path):
+    toy = plant(tmp_path)
+    header, log, end = header_of(toy), toy.dataset, 2 * STEPS
+    scaler = Scaler(header)
+    replay = LogReplay(
+        log,
+        BatchBuilder(log.layout, scaler, 0.5, 3),
+        batch_size=8,
+        seed=0,
+        device=torch.device("cpu"),
+        end=end,
+    )
+    allowed = logged_states(log, scaler, np.arange(end + 1))
+    block = replay.block(0)
+    assert torch.equal(block.observation.unique(dim=0), allowed[:end].unique(dim=0))
+    assert set(block.next_observation[:, 1].tolist()) == set(allowed[:, 1].tolist())

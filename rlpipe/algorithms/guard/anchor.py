@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from rlpipe.policy.agent import frozen_copy
 from rlpipe.policy.discrete import DiscreteActor
 from rlpipe.policy.networks import Actor, noise_for, squash
+from rlpipe.training.experience.batch import logged_states
+from rlpipe.training.experience.sources import learned_until
 from rlpipe.training.job import AnyJob
 from rlpipe.training.loss import ParameterGroup, Terms
 
@@ -30,11 +32,12 @@ def early_states(job: AnyJob) -> Tensor | None:
     dataset, scaler, gamma = job.dataset, job.agent.scaler, job.agent.header.gamma
     if dataset is None:
         return None
-    random, layout = np.random.default_rng(job.seed_for("openings")), dataset.layout
-    episodes = random.choice(dataset.episodes, _EARLY_STATES)
-    steps = (random.geometric(1 - gamma, _EARLY_STATES) - 1) % episodes["length"]
-    rows = torch.tensor(dataset.table[episodes["start"] + steps], device=scaler.mean.device)
-    return scaler.observation(rows[:, layout.observation], layout.mask and rows[:, layout.mask])
+    random, episodes = np.random.default_rng(job.seed_for("openings")), dataset.episodes
+    end = learned_until(job) or len(dataset.table)
+    episodes = random.choice(episodes[episodes["start"] < end], _EARLY_STATES)
+    lengths = np.minimum(episodes["length"], end - episodes["start"])
+    steps = (random.geometric(1 - gamma, _EARLY_STATES) - 1) % lengths
+    return logged_states(dataset, scaler, episodes["start"] + steps)
 
 
 def squared_distance(one: Outputs, other: Outputs) -> Tensor:

@@ -18,7 +18,7 @@ from rlpipe.errors import DivergenceError, InputError
 from rlpipe.seeds import training_reset_seed
 from rlpipe.spaces import Floats
 from rlpipe.training.experience.driver import Driver, Episode
-from rlpipe.training.experience.replay import OnlineReplay
+from rlpipe.training.experience.replay import OnlineReplay, penalties
 
 if TYPE_CHECKING:
     from rlpipe.training.loss import Loss
@@ -99,7 +99,7 @@ class Collector(Driver):
         self._pool.ask("step", dict(zip(copies, self._action.for_env(actions), strict=True)))
 
     def _finish(self, rows: Floats) -> Floats:
-        layout, copies = self.replay.layout, range(len(rows))
+        layout, scaler, copies = self.replay.layout, self._loss.agent.scaler, range(len(rows))
         steps = self._pool.answers(copies)
         while restarted := [copy for copy in copies if copy not in steps]:
             for copy in restarted:
@@ -117,10 +117,14 @@ class Collector(Driver):
                 row[layout.next_mask] = self._allowed(step)
             episode["length"] += 1
             episode["return"] += step.reward
+            if scaler.penalises:
+                cost = float(penalties(scaler, step.observation[None])[0])
+                episode["penalty"] = episode.get("penalty", 0.0) + cost
             if step.done:
                 del self._episodes[copy]
                 start = self.replay.size - (episode["length"] - 1) * self.replay.copies
-                ended.append(Episode(episode["return"], episode["length"], copy, start))
+                penalty = episode.get("penalty", 0.0)
+                ended.append(Episode(episode["return"], episode["length"], copy, start, penalty))
         self.replay.extend(rows)
         return rows
 

@@ -18,6 +18,8 @@ class Episode(NamedTuple):
     """Which copy of the environment played it."""
     start: int
     """The frames that had been collected before it."""
+    penalty: float = 0.0
+    """What its readings beyond their limits cost, which `total` leaves out."""
 
 
 class Driver:

@@ -89,7 +89,13 @@ def _on_device(table: Floats, device: torch.device) -> Tensor:
     with warnings.catch_warnings(action="ignore"):  # that the mapping is read-only
         mapped = torch.from_numpy(table)
     if device.type != "cpu":
-        return mapped.to(device)
+        try:
+            return mapped.to(device)
+        except torch.OutOfMemoryError:
+            raise InputError(
+                f"The log's table takes {table.nbytes / 1e9:.1f} GB, more than {device} has free. "
+                "Set `runtime.device: cpu`, or train on less of it with `data.window`."
+            ) from None
     if table.nbytes > available_memory():
         logger.warning(
             "The log's table takes %.1f GB, more than this machine can keep in memory. "
@@ -186,7 +192,9 @@ def mixed(
     return Batch._make(map(torch.cat, pairs))
 
 
-def returns_to_go(dataset: Dataset, gamma: float, scaler: Scaler | None = None) -> Floats:
+def returns_to_go(
+    dataset: Dataset, gamma: float, scaler: Scaler | None = None, end: int | None = None
+) -> Floats:
     """Each row's discounted rewards to come, in raw units, less the `scaler`'s penalties.
 
     Past a time limit, the episode's least reward is taken to go on. Adding nothing there would
@@ -194,9 +202,11 @@ def returns_to_go(dataset: Dataset, gamma: float, scaler: Scaler | None = None) 
     """
     from scipy.signal import lfilter
 
-    returns = np.empty(len(dataset.table), np.float32)
+    table = dataset.table[:end]
+    returns = np.empty(len(table), np.float32)
     for start, length in dataset.episodes[["start", "length"]].tolist():
-        rows = dataset.table[start : start + length]
+        if not len(rows := table[start : start + length]):
+            break
         rewards = rows[::-1, dataset.layout.reward].astype(np.float64)
         if scaler and scaler.penalises:
             rewards -= penalties(scaler, rows[:, dataset.layout.next_observation])[::-1]

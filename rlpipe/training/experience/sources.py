@@ -7,6 +7,7 @@ import torch
 
 from rlpipe.config.stage import OfflineSettings, OffPolicySettings, OnlineSettings
 from rlpipe.data.dataset import Layout
+from rlpipe.simulator.split import first_judged_row
 from rlpipe.training.experience.batch import Batch, BatchBuilder
 from rlpipe.training.experience.collector import Collector
 from rlpipe.training.experience.driver import Source, Ticks
@@ -43,22 +44,29 @@ def make_ticks(job: AnyJob) -> Ticks:
     return Ticks(math.gcd(settings.eval_interval if job.env else 0, *intervals), settings.ticks)
 
 
+def learned_until(job: AnyJob) -> int | None:
+    """The first row of the log that is kept for a learned simulator's judge, if it has one."""
+    judged = getattr(job.pipeline, "simulator", None) and job.pipeline.env is None
+    return first_judged_row(job.dataset) if judged and job.dataset else None
+
+
 def log_replay(job: AnyJob, n_step: int, needs_returns: bool = False) -> LogReplay | None:
     """Also starts a new agent's values at the log's level."""
     if job.dataset is None:
         return None
-    agent, device = job.agent, torch.device(job.runtime.device)
+    agent, device, end = job.agent, torch.device(job.runtime.device), learned_until(job)
     log = LogReplay(
         job.dataset,
         BatchBuilder(job.dataset.layout, agent.scaler, agent.header.gamma, n_step),
         batch_size=job.settings.batch_size,
         seed=job.seed_for("log"),
         device=device,
-        holdout=job.pipeline.holdout,
+        holdout=job.pipeline.holdout if end is None else 0.0,
+        end=end,
     )
     if needs_returns:
-        returns = returns_to_go(job.dataset, agent.header.gamma) * agent.scaler.reward_scale
-        log.returns = torch.from_numpy(returns).to(device)
+        returns = returns_to_go(job.dataset, agent.header.gamma, agent.scaler, end)
+        log.returns = torch.from_numpy(returns * agent.scaler.reward_scale).to(device)
     if not job.pretrained:
         block = log.block(0)
         agent.start_values_at(float(block.reward.mean() / (1 - block.discount.mean())))

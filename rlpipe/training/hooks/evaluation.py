@@ -24,18 +24,15 @@ Measure = Callable[[int], dict[str, float]]
 """Given the step, the present policy's mean `return`, and whatever else is measured."""
 
 
-class _Exploring(Policy):
-    """Acts as the learner would collect."""
+class _Exploring:
+    """An actor that acts as the learner would collect."""
 
     def __init__(self, loss: Loss, seed: int, frames: int) -> None:
-        super().__init__(loss.agent.header.spaces, loss.agent.actor, loss.agent.scaler)
         self._loss, self._frames = loss, frames
         self._random = np.random.default_rng([seed, frames])
 
-    def _act(self, observation: Tensor, mask: Tensor | None = None) -> Tensor:
-        scaler = self.module.scaler
-        state = scaler.observation(observation, mask)
-        return scaler.raw_action(self._loss.explore(state, self._random, self._frames))
+    def act(self, features: Tensor) -> Tensor:
+        return self._loss.explore(features, self._random, self._frames)
 
 
 class Player:
@@ -55,9 +52,12 @@ class Player:
         self.pool = EnvPool(loss.job.env, loss.agent.header.spaces.observation, info)
 
     def _policy(self, frames: int) -> Policy:
+        agent = self._loss.agent
         if self._exploring:
-            return _Exploring(self._loss, self._seed, frames)
-        agent, actor = self._loss.agent, frozen_copy(self._loss.policy)
+            return Policy(
+                agent.header.spaces, _Exploring(self._loss, self._seed, frames), agent.scaler
+            )
+        actor = frozen_copy(self._loss.policy)
         use_kernels(actor, None)  # as the published policy will act
         return Policy(agent.header.spaces, actor, agent.scaler)
 

@@ -38,6 +38,8 @@ class Logbook(Hook):
         trainer.optimization_stepper.read()
         trainer.metrics.close_point(self.previous)
         if isinstance(loss, Loss) and (values := trainer.metrics.points.get("q")):
+            if loss.agent.scaler.penalises:  # penalties have no bound
+                return
             most = self.largest_reward / (1 - loss.agent.header.gamma)
             q = values[-1][1] / loss.agent.scaler.reward_scale
             if abs(q) > 3 * most > 0 and not self.warned:
@@ -69,20 +71,26 @@ class Log(Hook):
     def pre_steps_log(self, frames: TensorDictBase) -> None:
         if "action" in frames:
             action = frames["action"].to(self._scaler.mean.device)
-            self._add(frames["next", "reward"], self._scaler.action(action))
+            counted = self._scaler.action(action) if self._scaler.choices else action
+            self._add(frames["next", "reward"], counted)
 
     def process_optim_batch(self, batch: TensorDictBase) -> None:
-        if not self._online:
-            self._add(batch["reward"] / self._scaler.reward_scale, batch["action"])
+        if self._online:
+            return
+        scaler, action = self._scaler, batch["action"]
+        rewards = batch["reward"] / scaler.reward_scale
+        if scaler.moves:
+            self._add(rewards, action * scaler.move_scale, "move")
+        else:
+            self._add(rewards, action if scaler.choices else scaler.raw_action(action))
 
-    def _add(self, rewards: Tensor, scaled: Tensor) -> None:
+    def _add(self, rewards: Tensor, actions: Tensor, name: str = "action") -> None:
         metrics = self.trainer.metrics
         if self._settings.rewards:
             metrics.add("reward_mean", float(rewards.sum()), len(rewards))
         if self._settings.actions:
-            actions = scaled if self._scaler.choices else self._scaler.raw_action(scaled)
             for index, total in enumerate(actions.sum(0).tolist()):
-                metrics.add(f"action_{index}", total, len(actions))
+                metrics.add(f"{name}_{index}", total, len(actions))
 
     def setup(self) -> None:
         self._ended, self._updating = time.perf_counter(), 0.0
