@@ -1,6 +1,6 @@
 """A pipeline's `history` and `limits`, worked out for its log."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,17 @@ _HEADROOM, _LEAST_SHARE = 1.5, 0.02
 _RAREST = 20
 """No logged change is more than this many units, however rare changes are."""
 Vector = NDArray[np.float64]
+
+
+def history_identity(settings: EpisodicPipeline, fresh: bool) -> dict[str, Any]:
+    """What of all this decides a stage's weights. Nothing, for a pipeline that uses none of it."""
+    if not isinstance(settings, ControlPipeline) or (settings.history == 1 and not settings.limits):
+        return {}
+    identity = {"limits": {name: limit.as_json() for name, limit in settings.limits.items()}}
+    if not fresh:  # the checkpoint's history holds
+        return identity if settings.limits else {}
+    exogenous = settings.data and settings.data.columns.exogenous
+    return identity | {"history": settings.history, "exogenous": exogenous}
 
 
 def named_spaces(settings: EpisodicPipeline, dataset: Dataset) -> Spaces:
