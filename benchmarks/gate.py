@@ -1,6 +1,6 @@
 """How often the real trial and gate promote, on synthetic returns whose means are known.
 
-python benchmarks/gate.py [--trials 2000]
+python benchmarks/gate.py [--trials 2000] [--against baseline]
 """
 
 import argparse
@@ -13,15 +13,16 @@ from numpy.typing import NDArray
 
 from rlpipe.config.validation import GateSettings
 from rlpipe.progress import Progress
-from rlpipe.validation.evidence import Method, Sample
+from rlpipe.validation.evidence import LogBaseline, Method, Sample
 from rlpipe.validation.gate import judge
-from rlpipe.validation.trial import Purpose, hold_trial
+from rlpipe.validation.trial import Player, Purpose, hold_trial
 
 Returns = Callable[[np.random.Generator, int], NDArray[np.float64]]
 BOUNDS = (0.0, 4200.0)
 EPISODES = (20, 50, 100)
 CANDIDATES = {"pretrained": Path("pretrained"), "finetuned": Path("finetuned")}
 CHAMPION = Path("champion")
+LOGGED_EPISODES = 100
 
 
 def mixture(usual: float, other: float = 0, share: float = 0, scale: float = 1) -> Returns:
@@ -46,6 +47,16 @@ CASES: dict[str, tuple[Returns, Returns]] = {
     "25% better, both steady": (mixture(2500), mixture(2000)),
     "5% better, both steady": (mixture(2100), mixture(2000)),
 }
+# Each case is (candidates, log), and there is no champion.
+FIRST_CASES: dict[str, tuple[Returns, Returns]] = {
+    "10% worse than a steady log": (mixture(1800), mixture(2000)),
+    "equal, both steady": (mixture(2000), mixture(2000)),
+    "equal, both two-humped": (TWO_HUMPS, TWO_HUMPS),
+    "equal, both fail in 5% of episodes": (FAILS, FAILS),
+    "equal: steady candidate, two-humped log": (mixture(1400), TWO_HUMPS),
+    "equal: candidate fails in 2%, steady log": (mixture(3000, 300, 0.02), mixture(2946)),
+    "5% better than a steady log": (mixture(2100), mixture(2000)),
+}
 
 
 @dataclass
@@ -62,7 +73,7 @@ class Synthetic:
         return []
 
     def score(
-        self, policy: Path, purpose: Purpose, scenario: str | None, progress: Progress
+        self, policy: Player, purpose: Purpose, scenario: str | None, progress: Progress
     ) -> Sample:
         return Sample(values=self.case[policy == CHAMPION](self.random, self.episodes).tolist())
 
@@ -78,16 +89,38 @@ def promotions(case: str, episodes: int, trials: int) -> tuple[float, float]:
     return 100 * plain, 100 * cautious
 
 
+def first_promotions(case: str, episodes: int, trials: int) -> tuple[float, float]:
+    """The same for a first candidate, without and with `gate.must_beat_baseline`."""
+    random, log = np.random.default_rng(episodes), FIRST_CASES[case][1]
+    evaluator = Synthetic(FIRST_CASES[case], episodes, random)
+
+    def promoted(must_beat: bool) -> bool:
+        evidence = hold_trial(evaluator, CANDIDATES, {}, confirm=must_beat)
+        evidence.log = LogBaseline(returns=log(random, LOGGED_EPISODES).tolist())
+        return judge(evidence, GateSettings(must_beat_baseline=must_beat)).passed
+
+    plain, strict = np.mean([[promoted(False), promoted(True)] for _ in range(trials)], 0)
+    return 100 * plain, 100 * strict
+
+
 def main() -> None:
+    tables = {
+        "baseline": ("must_beat_baseline", FIRST_CASES, first_promotions),
+        "champion": ("return_bounds", CASES, promotions),
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=2000)
-    trials = parser.parse_args().trials
-    print(f"Promotions in percent, with {' / '.join(map(str, EPISODES))} episodes\n")
-    print("| returns | default | with `return_bounds` |\n|---|---|---|")
-    for case in CASES:
-        columns = zip(*(promotions(case, episodes, trials) for episodes in EPISODES), strict=True)
-        cells = (" / ".join(f"{rate:.1f}" for rate in column) for column in columns)
-        print(f"| {case} | {' | '.join(cells)} |", flush=True)
+    parser.add_argument("--against", choices=tables, help="Default: both.")
+    arguments = parser.parse_args()
+    print(f"Promotions in percent, with {' / '.join(map(str, EPISODES))} episodes")
+    for rival in [arguments.against] if arguments.against else tables:
+        setting, cases, rates = tables[rival]
+        print(f"\n| against the {rival} | default | with `{setting}` |\n|---|---|---|")
+        for case in cases:
+            rows = (rates(case, episodes, arguments.trials) for episodes in EPISODES)
+            columns = zip(*rows, strict=True)
+            cells = (" / ".join(f"{rate:.1f}" for rate in column) for column in columns)
+            print(f"| {case} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, JsonValue, model_validator
 
-from rlpipe.config.base import NonNegative, Number, PositiveCount, Settings
+from rlpipe.config.base import NonNegative, Number, PositiveCount, Settings, added
 
 
 def _rising(pair: tuple[float, float]) -> tuple[float, float]:
@@ -49,6 +49,8 @@ class ValidationSettings(Settings):
     """`[random, expert]`: the returns that count as 0 and 100 in normalised scores."""
     holdout: Annotated[Number, Field(gt=0, lt=1)] = 0.1
     """Without `env`: the share of the log's episodes that is kept out of training."""
+    estimator: str | None = added(None)
+    """Without `env`: `simulator`, `fqe`, or your own. Default: `simulator` where there is one."""
     fqe: FqeSettings = FqeSettings()
 
 
@@ -72,6 +74,10 @@ class Limits(Settings):
 class GateSettings(Settings):
     """When a candidate becomes the champion."""
 
+    baseline: Annotated[str, Field(min_length=1)] | None = added("log")
+    """The controller that runs today: `log`, a policy file, `module:function`, or null for none."""
+    must_beat_baseline: bool | None = added(None)
+    """Ask for a shown lead over it, and not only to be no worse. Default: for estimates."""
     min_return: Number | None = None
     """The mean return that a candidate must reach. It is never applied to an estimate."""
     min_worst_tenth: Number | None = None
@@ -79,13 +85,16 @@ class GateSettings(Settings):
     info: dict[str, Limits] = {}
     """Limits on the means of the keys in `validation.info`, such as `{cost: {max: 5}}`."""
     min_improvement: NonNegative = 0.0
-    """By how much a candidate must be shown to beat the champion."""
+    """By how much a candidate must be shown to beat the champion, and a baseline it must beat."""
     confidence: Annotated[Number, Field(ge=0.5, le=0.999)] = 0.95
-    """The confidence of each of the two one-sided tests against the champion."""
+    """The confidence of each of the two one-sided tests of a lead."""
     return_bounds: Span | None = None
     """`[lowest, highest]` return of an episode. With it, the tests allow for unseen failures."""
     promote_on_estimate: bool = False
     """Without `env`: promote without waiting for `rlpipe promote --approve`."""
+
+    def must_beat(self, estimated: bool) -> bool:
+        return estimated if self.must_beat_baseline is None else self.must_beat_baseline
 
 
 class ExportSettings(Settings):

@@ -124,25 +124,10 @@ class Control(Kind[EpisodicPipeline]):
         return build_trainer(settings, section, self.agent(), log, simulator, start, recorded)
 
     def protocol(self, dataset: Artifact) -> dict[str, Any]:
-        settings, validation = self.settings, self.settings.validation
-        if settings.env is None:
-            return {
-                "dataset": dataset.content,
-                "gamma": settings.gamma,
-                "holdout": validation.holdout,
-                "fqe": validation.fqe.as_json(),
-            }
         return self.played_protocol()
 
     def evaluator(self, dataset: Path, source: str) -> Evaluator:
-        env, validation = self.settings.env, self.settings.validation
-        if env is None:
-            from rlpipe.validation.estimates import Estimates
-
-            return Estimates(Dataset(dataset), self.settings, source)
-        return Rollouts(
-            env, validation.scenarios, validation.episodes, validation.info, source, self._policy
-        )
+        return Rollouts(self.settings, Dataset(dataset).spaces, source, self._policy)
 
     def check(self, dataset: Path) -> None:
         if self.settings.env is None:

@@ -13,7 +13,7 @@ from rlpipe.progress import Progress
 from rlpipe.seeds import derive_seed
 from rlpipe.training.compute.plan import plan_for_a_model
 from rlpipe.validation.evidence import Method, Sample
-from rlpipe.validation.trial import Purpose
+from rlpipe.validation.trial import Player, Purpose
 
 
 def some_of(prompts: list[Line], most: int, source: object) -> list[Line]:
@@ -40,8 +40,9 @@ class HeldOutPrompts:
         return []
 
     def score(
-        self, policy: Path, purpose: Purpose, scenario: str | None, progress: Progress
+        self, policy: Player, purpose: Purpose, scenario: str | None, progress: Progress
     ) -> Sample:
+        assert isinstance(policy, Path)
         settings, validation = self._settings, self._settings.validation
         prompts = prompts_for(purpose, self._lines, settings.holdout)
         cases = some_of(prompts, validation.episodes, self._source)

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rlpipe.store.store import Store
-from rlpipe.validation.formatting import number, percent
+from rlpipe.validation.formatting import change, number, percent
 
 if TYPE_CHECKING:
     from jinja2 import Environment
 
-FORMAT = 1
+FORMAT = 2
 _SEAL = b"\n<!-- sha256 "
 
 
@@ -44,5 +44,6 @@ def _environment() -> "Environment":
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"number": number, "percent": percent, "count": "{:,}".format}
+    environment.filters |= {"number": number, "percent": percent, "change": change}
+    environment.filters["count"] = "{:,}".format
     return environment

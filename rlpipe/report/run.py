@@ -10,8 +10,10 @@ from rlpipe.data.drift import Drift
 from rlpipe.ingest.findings import LogSummary
 from rlpipe.report.charts import Axis, Plot, Point
 from rlpipe.report.page import render
+from rlpipe.report.plant import PlantCharts
+from rlpipe.report.service import ServiceSection
 from rlpipe.store.registry_records import Entry
-from rlpipe.validation.evidence import Evidence
+from rlpipe.validation.evidence import BASELINE, CHAMPION, Evidence
 from rlpipe.validation.summary import Summary
 
 HEADLINES = {
@@ -45,6 +47,7 @@ class RunReport:
     trainings: Sequence[Training]
     settings: dict[str, Any]
     lineage: Sequence[tuple[str, str]]
+    service: ServiceSection | None
 
     def html(self) -> str:
         intervals = [*self.summary.scores.values(), *filter(None, [self.summary.log])]
@@ -52,6 +55,10 @@ class RunReport:
             "run.html",
             **vars(self),
             headline=HEADLINES[self.entry.event],
+            reason=self._reason(),
+            roles=self._roles(),
+            charts=self.evidence.plant and PlantCharts(self.evidence.plant),
+            logged=self._logged,
             panes=self._panes(),
             pairs=self._pairs(),
             ruler=Axis.around(edge for each in intervals for edge in (each.low, each.high)),
@@ -61,12 +68,30 @@ class RunReport:
             ),
         )
 
+    def _reason(self) -> str:
+        """Without the advice, which has lines of its own."""
+        reason = self.entry.reason
+        for line in self.summary.advice:
+            reason = reason.replace(f" {line}", "")
+        return reason
+
+    def _roles(self) -> dict[str, str]:
+        baseline = "logged controller" if self.evidence.baseline == "log" else BASELINE
+        return {self.summary.candidate: "candidate", BASELINE: baseline, CHAMPION: CHAMPION}
+
+    @property
+    def _logged(self) -> float | None:
+        """The log's mean return, where that can be set beside those of training's episodes."""
+        return (
+            None if self.evidence.estimated or self.summary.incomparable else self.log.mean_return
+        )
+
     def _panes(self) -> list[dict[str, Any]]:
         """The learning curve: a pane for each stage, all on one axis of returns."""
         returns = [value for each in self.trainings for _, value in each.curve]
         if not returns:
             return []
-        y = Axis.around(returns + ([] if self.log.mean_return is None else [self.log.mean_return]))
+        y = Axis.around(returns + ([] if self._logged is None else [self._logged]))
         return [
             {
                 "training": each,
@@ -80,6 +105,8 @@ class RunReport:
         """The candidate against each other policy, case by case."""
         own, pairs = self.evidence.test[self.evidence.candidate].values, []
         for name, lead in self.summary.differences.items():
+            if name not in self.evidence.test:  # The log played other episodes.
+                continue
             points = list(zip(self.evidence.test[name].values, own, strict=True))
             axis = Axis.around(value for point in points for value in point)
             wins = sum(ours > theirs for theirs, ours in points)

@@ -7,7 +7,8 @@ from contextlib import suppress
 from pydantic import Field
 
 from rlpipe.stages.base import Run, StageResult
-from rlpipe.stages.validate import Trial, ValidationResult, validate_against
+from rlpipe.stages.trial import Trial
+from rlpipe.stages.validate import ValidationResult, validate_against
 from rlpipe.store.documents import DamagedError
 from rlpipe.store.registry import Registry
 from rlpipe.store.registry_records import Check, Entry, Event, Ledger, Verdict, Version
@@ -144,7 +145,9 @@ def _decide(
     verdict.unseen_failure_rate = judgement.unseen_failure_rate
     return Entry(
         event=event,
-        reason=f"The {verdict.candidate} policy {state}: {judgement.because}.",
+        reason=" ".join(
+            [f"The {verdict.candidate} policy {state}: {judgement.because}.", *judgement.advice]
+        ),
         champion=len(ledger.versions) + 1 if event == "promoted" else ledger.champion,
         verdict=verdict,
     )
@@ -175,6 +178,7 @@ def _version(run: Run, validation: ValidationResult, ledger: Ledger) -> Version:
         replaces=ledger.champion,
         method=validation.method,
         score=validation.scores[validation.candidate].mean,
+        improvement=validation.improvement and validation.improvement.model_dump(),
         task=run.kind.task(),
         holdout=run.settings.holdout,
         origin=policy.origin,

@@ -11,6 +11,8 @@ from rlpipe.data.drift import Drift
 from rlpipe.report.charts import Point
 from rlpipe.report.page import FORMAT, kept
 from rlpipe.report.run import HEADLINES, RunReport, Training
+from rlpipe.report.service import ServiceSection
+from rlpipe.serving.record import service_record
 from rlpipe.stages.base import Run, TrainingResult
 from rlpipe.stages.ingest import IngestResult
 from rlpipe.stages.promote import PromotionResult, registry_of
@@ -32,8 +34,11 @@ def write_report(
     artifacts = [each.artifact.manifest for each in (ingest, *trained, validation)]
     lineage = [(manifest.stage, manifest.reference) for manifest in artifacts]
     lineage += [(f"{name} sha256", each.content) for name, each in validation.candidates.items()]
+    if simulator := validation.artifact.manifest.parents.get("simulator"):
+        lineage.insert(1, ("fit", simulator))
     if rival := validation.artifact.manifest.inputs.get("champion"):
         lineage.append(("champion sha256", rival))
+    record = service_record(run.settings, run.store)
 
     def write() -> str:
         return RunReport(
@@ -46,9 +51,11 @@ def write_report(
             trainings=[_training(each) for each in trained],
             settings=settings,
             lineage=lineage,
+            service=record and ServiceSection(record),
         ).html()
 
-    identity = digest_of([FORMAT, lineage, settings, promotion.reason])[:20]
+    served = record and record.model_dump(mode="json")
+    identity = digest_of([FORMAT, lineage, settings, promotion.reason, served])[:20]
     return kept(run.store, run.settings.name, f"run-{identity}", write)
 
 

@@ -1,115 +1,59 @@
-"""The validate stage: score the candidates and the champion on the same fresh cases."""
+"""The validate stage: score the candidates and their rivals on the same fresh cases."""
 
 import logging
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import Field
 
 from rlpipe.config.pipeline import PipelineSettings
+from rlpipe.data.dataset import Dataset
 from rlpipe.errors import InputError
-from rlpipe.policy.header import Label, read_header
 from rlpipe.stages.base import ArtifactResult, PolicyRef, Run
-from rlpipe.store.artifact import Artifact, Recipe
-from rlpipe.store.documents import decode, digest_of, encode
+from rlpipe.stages.trial import Purpose, Trial
+from rlpipe.store.artifact import Artifact
+from rlpipe.store.documents import decode, encode
 from rlpipe.store.registry import Registry
 from rlpipe.store.registry_records import Ledger, Version
 from rlpipe.store.store import Workspace
-from rlpipe.validation.evidence import CHAMPION, Evidence
+from rlpipe.validation import health, notices
+from rlpipe.validation.baseline import Baseline
+from rlpipe.validation.evidence import BASELINE, CHAMPION, Evidence
+from rlpipe.validation.limits import limits_of
+from rlpipe.validation.logged import log_baseline
+from rlpipe.validation.own_controller import OwnController
 from rlpipe.validation.reference import normalise
 from rlpipe.validation.summary import Summary, summary_of
-from rlpipe.validation.trial import hold_trial
+from rlpipe.validation.trial import hold_trial, samples_in
 
 logger = logging.getLogger(__name__)
 
 _EVIDENCE = "evidence.json"
 _PRECEDENCE = ("pretrained", "finetuned")
-Purpose = Literal["gate", "sweep"]
-"""A sweep ranks its members with no champion, on cases that the gate never uses."""
 
 
 class ValidationResult(ArtifactResult, Summary):
     champion_version: int | None
     dataset: Artifact = Field(exclude=True, repr=False)
     candidates: dict[str, PolicyRef] = Field(exclude=True, repr=False)
+    measured: Evidence = Field(exclude=True, repr=False)
 
     def evidence(self) -> Evidence:
-        file = self.artifact.path / _EVIDENCE
-        return decode(Evidence, file.read_bytes(), str(file))
-
-
-@dataclass(frozen=True)
-class Trial:
-    """Some candidates, and the terms on which a pipeline measures and judges them."""
-
-    run: Run
-    dataset: Artifact
-    candidates: Mapping[str, PolicyRef]
-    purpose: Purpose = "gate"
-
-    @property
-    def contents(self) -> dict[str, str]:
-        return {name: policy.content for name, policy in self.candidates.items()}
-
-    @property
-    def protocol(self) -> dict[str, Any]:
-        return self.run.kind.protocol(self.dataset)
-
-    @property
-    def floors(self) -> dict[str, float]:
-        scenarios = self.run.settings.validation.scenarios.items()
-        return {name: each.min_return for name, each in scenarios if each.min_return is not None}
-
-    @property
-    def identity(self) -> str:
-        return digest_of([self.contents, self.protocol])[:20]
-
-    @property
-    def terms(self) -> str:
-        # Without defaults, so that a new setting in a later release reopens no verdict.
-        gate = self.run.settings.gate.model_dump(
-            mode="json", exclude_defaults=True, exclude={"promote_on_estimate"}
-        )
-        return digest_of([gate, self.floors, self.protocol])[:20]
-
-    def rival(self, ledger: Ledger) -> Version | None:
-        """The champion, or the one of the time if these candidates have had their verdict."""
-        if self.purpose != "gate":
-            return None
-        number, identity, terms = ledger.champion, self.identity, self.terms
-        for entry, verdict in ledger.verdicts():
-            reigns = entry.event == "promoted" and entry.champion == ledger.champion
-            binds = verdict.terms == terms and ledger.stands(entry)
-            if verdict.trial == identity and (reigns or binds):
-                number = verdict.against
-                break
-        return None if number is None else ledger.version(number)
-
-    def recipe(self, rival: Version | None) -> Recipe:
-        origins = {name: each.origin for name, each in self.candidates.items() if each.origin}
-        return Recipe(
-            "validate",
-            self.protocol | {"info": self.run.settings.validation.info, "purpose": self.purpose},
-            self.contents | ({CHAMPION: rival.weights} if rival else {}),
-            {"dataset": self.dataset.reference, **origins},
-        )
+        return self.measured
 
 
 def validate(
     run: Run, dataset: Artifact, candidates: dict[str, PolicyRef], *, purpose: Purpose = "gate"
 ) -> ValidationResult:
-    _check_limits(run.settings)
+    _check_info(run.settings)
     trial = Trial(run, dataset, candidates, purpose)
-    return validate_against(trial, trial.rival(_registry(run).read()))
+    return validate_against(trial, trial.rival(_ledger(run)))
 
 
 def find(run: Run, dataset: Artifact, candidates: dict[str, PolicyRef]) -> ValidationResult | None:
-    _check_limits(run.settings)
+    _check_info(run.settings)
     started, trial = time.monotonic(), Trial(run, dataset, candidates)
-    rival = trial.rival(_registry(run).read())
+    rival = trial.rival(_ledger(run))
     artifact = run.store.find(trial.recipe(rival))
     return None if artifact is None else _result(trial, rival, artifact, True, started)
 
@@ -118,22 +62,28 @@ def validate_against(trial: Trial, rival: Version | None) -> ValidationResult:
     started, run = time.monotonic(), trial.run
 
     def make(workspace: Workspace) -> dict[str, Any]:
-        champion = None if rival is None else _same_task(run, trial.dataset, rival)
+        rivals = trial.rivals(rival)
         # Equal weights under two names get one path, and so are played once.
         paths = {policy.content: policy.path for policy in trial.candidates.values()}
-        if rival is not None and champion is not None:
-            paths[rival.weights] = champion
+        if rival is not None and rival.weights in paths:
+            rivals[CHAMPION] = paths[rival.weights]
         names = sorted(trial.candidates, key=_PRECEDENCE.index)
         candidates = {name: paths[trial.candidates[name].content] for name in names}
         for name, path in candidates.items():
-            if problem := _misfit(run, path, f"the {name} policy", trial.dataset):
+            if problem := trial.misfit(path, f"the {name} policy"):
                 raise InputError(f"The {name} policy does not fit this pipeline: {problem}.")
-        _warn_of_blind_spots(run.settings, rival)
-        source = digest_of([trial.purpose, sorted(set(trial.contents.values()))])
-        evaluator = run.kind.evaluator(trial.dataset.path, source)
-        evidence = hold_trial(
-            evaluator, candidates, {CHAMPION: champion} if champion else {}, run.progress
-        )
+        if rival is not None and rival.holdout < run.settings.holdout:
+            logger.warning(
+                "The champion was trained with less held out, so it may have seen the episodes on "
+                "which it is scored."
+            )
+        confirm = trial.confirms(against_champion=rival is not None)
+        evidence = hold_trial(trial.evaluator(), candidates, rivals, run.progress, confirm=confirm)
+        if evidence.plant and evidence.plant.period is None:
+            evidence.plant.period = trial.dataset.manifest.summary.get("period")
+        if str(trial.dataset.manifest.summary.get("action")).startswith("continuous"):
+            origin = trial.candidates[evidence.candidate].origin
+            evidence.stalled = health.stalled_in(run.store, origin)
         (workspace.out / _EVIDENCE).write_bytes(encode(evidence, indent=None))
         return summary_of(evidence).model_dump()
 
@@ -142,28 +92,63 @@ def validate_against(trial: Trial, rival: Version | None) -> ValidationResult:
 
 
 def check(run: Run, dataset: Artifact) -> None:
-    """Raise now what validation would raise after hours of training."""
-    settings, ledger = run.settings, _registry(run).read()
-    _check_limits(settings)
+    """Raise now what validation would raise after hours of training, and say what cannot apply."""
+    settings, ledger, trial = run.settings, _ledger(run), Trial(run, dataset, {})
+    _check_info(settings)
     if champion := ledger.reigning:
-        _same_task(run, dataset, champion)
+        trial.checkpoint_of(champion)
     run.kind.check(dataset.path)
+    warn_of_idle_settings(settings)
+    if limits_of(settings):
+        for notice in notices.unchecked_limits(settings, Dataset(dataset.path)):
+            logger.warning("%s", notice)
+    if not _has_verdict_on(trial, ledger):
+        _check_baseline(trial)
+
+
+def _has_verdict_on(trial: Trial, ledger: Ledger) -> bool:
+    """Whether the last verdict had this log and baseline. Then the run may import nothing slow."""
+    verdicts = ledger.verdicts()
+    if not verdicts or not (last := trial.run.store.get(verdicts[0][1].validation)):
+        return False
+    baseline = trial.scored_baseline and trial.scored_baseline.identity
+    same_log = last.manifest.parents["dataset"] == trial.dataset.reference
+    return same_log and last.manifest.settings.get(BASELINE) == baseline
+
+
+def _check_baseline(trial: Trial) -> None:
+    run, dataset = trial.run, trial.dataset
+    for player in trial.rivals(None).values():
+        if isinstance(player, OwnController) and len((log := Dataset(dataset.path)).table):
+            player.start()(log.table[0, log.layout.observation])
+    unplayed = trial.baseline and not trial.scored_baseline
+    if unplayed and not run.settings.real_system and (limit := run.kind.episode_limit()):
+        for notice in notices.incomparable_log(run.settings, Dataset(dataset.path), limit):
+            logger.warning("%s", notice)
+
+
+def warn_of_idle_settings(settings: PipelineSettings) -> None:
+    for notice in notices.idle_settings(settings):
+        logger.warning("%s", notice)
 
 
 def simulator_episodes(run: Run, candidates: int) -> int:
     """How many episodes validation plays at most, for so many candidates."""
-    if run.settings.env is None:
+    settings = run.settings
+    if settings.env is None:
         return 0
-    validation, rivals = run.settings.validation, int(_registry(run).read().champion is not None)
-    samples = (candidates if candidates > 1 else 0) + candidates + rivals
-    return validation.episodes * (samples + (len(validation.scenarios) + rivals) * (1 + rivals))
+    baseline, champion = Baseline.of(settings), _ledger(run).champion is not None
+    rivals = champion + (baseline is not None and baseline.kind != "log")
+    confirm = champion or (baseline is not None and settings.gate.must_beat(estimated=False))
+    validation = settings.validation
+    return validation.episodes * samples_in(candidates, rivals, len(validation.scenarios), confirm)
 
 
-def _registry(run: Run) -> Registry:
-    return Registry(run.store, run.settings.name)
+def _ledger(run: Run) -> Ledger:
+    return Registry(run.store, run.settings.name).read()
 
 
-def _check_limits(settings: PipelineSettings) -> None:
+def _check_info(settings: PipelineSettings) -> None:
     for key in settings.gate.info:
         if key not in settings.validation.info:
             raise InputError(
@@ -172,39 +157,12 @@ def _check_limits(settings: PipelineSettings) -> None:
             )
 
 
-def _warn_of_blind_spots(settings: PipelineSettings, rival: Version | None) -> None:
-    if settings.env is None and (settings.validation.scenarios or settings.validation.info):
-        logger.warning("Without `env`, validation.scenarios and validation.info are not measured.")
-    if rival is not None and rival.holdout < settings.holdout:
-        logger.warning(
-            "The champion was trained with less held out, so it may have seen the episodes on "
-            "which it is scored."
-        )
-
-
-def _misfit(run: Run, policy: Path, label: str, dataset: Artifact) -> str | None:
-    if (kind := read_header(policy, Label).kind) != run.settings.kind:
-        return f"{label} is of `kind: {kind}`, and this pipeline of `kind: {run.settings.kind}`"
-    return run.kind.misfit(policy, label, dataset.path)
-
-
-def _same_task(run: Run, dataset: Artifact, champion: Version) -> Path:
-    """The champion's checkpoint, if it does this pipeline's task."""
-    policy, task = _registry(run).policy(champion), run.kind.task()
-    problem = _misfit(run, policy, "the champion", dataset)
-    if task and champion.task and task != champion.task:
-        problem = f"it was validated on {champion.task}, and this pipeline runs {task}"
-    if problem:
-        raise InputError(
-            f"The champion of {run.settings.name!r} (version {champion.number}) is from another "
-            f"task: {problem}. Give this pipeline a `name` of its own."
-        )
-    return policy
-
-
 def _result(
     trial: Trial, rival: Version | None, artifact: Artifact, reused: bool, started: float
 ) -> ValidationResult:
+    file, logged = artifact.path / _EVIDENCE, trial.dataset.manifest.summary
+    evidence = decode(Evidence, file.read_bytes(), str(file))
+    evidence.baseline = trial.baseline and trial.baseline.kind
     result = ValidationResult(
         path=str(artifact.path),
         reused=reused,
@@ -213,10 +171,14 @@ def _result(
         champion_version=None if rival is None else rival.number,
         dataset=trial.dataset,
         candidates=dict(trial.candidates),
+        measured=evidence,
         **artifact.manifest.summary,
     )
-    logged = trial.dataset.manifest.summary.get("reference_scores")
-    if reference := trial.run.kind.reference_returns(logged):
+    if trial.baseline and not trial.scored_baseline:
+        played, limits = evidence.test[evidence.candidate], limits_of(trial.run.settings)
+        evidence.log = log_baseline(Dataset(trial.dataset.path), logged, played, limits)
+        result.add_log(evidence)
+    if reference := trial.run.kind.reference_returns(logged.get("reference_scores")):
         for score in result.scores.values():
             score.normalized = normalise(score, reference)
     return result

@@ -1,5 +1,8 @@
 """What validation measured: paired scores, whatever the kind of task and however they were got."""
 
+from statistics import fmean
+from typing import Literal
+
 from pydantic import BaseModel
 
 from rlpipe.store.documents import Document
@@ -10,6 +13,7 @@ CHAMPION = "champion"
 BASELINE = "baseline"
 Method = str
 """`rollout` for episodes that were played, or else the estimator's name."""
+BaselineKind = Literal["log", "policy", "function"]
 
 
 class Sample(BaseModel):
@@ -36,10 +40,23 @@ class Sample(BaseModel):
     """The steps of each episode that was played."""
     terminated: list[bool] = []
     """Whether each of them came to a true end, and was not cut off."""
+    steps: list[list[float]] = []
+    """Some of their steps, each as a dataset's row up to its reward."""
 
 
 Round = dict[str, Sample]
 """Samples by the policy's name."""
+
+
+class LogBaseline(BaseModel):
+    """What the log shows of the controller that wrote it, to set beside played episodes."""
+
+    returns: list[float]
+    """Of its whole episodes. Empty where they cannot be compared."""
+    incomparable: str | None = None
+    """Why not, as a clause."""
+    excursions: dict[str, Excursions] = {}
+    at_bounds: float | None = None
 
 
 class Evidence(Document):
@@ -53,11 +70,33 @@ class Evidence(Document):
     logged: list[float] = []
     """What the log itself earned in the test's cases, where the method can tell."""
     plant: PlantView | None = None
+    stalled: bool = False
+    """Whether the candidate's training ended with no gradient."""
+    baseline: BaselineKind | None = None
+    log: LogBaseline | None = None
+    """Never stored: episodes that were played once serve beside any log."""
 
     @property
     def estimated(self) -> bool:
         """Whether the scores are estimates, and not observed returns."""
         return self.method != "rollout"
+
+    @property
+    def tests(self) -> list[tuple[str, Round]]:
+        rounds = (("test", self.test), ("confirmation", self.confirmation))
+        return [(name, scores) for name, scores in rounds if scores]
+
+    @property
+    def baseline_mean(self) -> float | None:
+        if BASELINE in self.test:
+            return fmean(self.test[BASELINE].values)
+        return fmean(self.log.returns) if self.log and self.log.returns else None
+
+    @property
+    def baseline_noun(self) -> str:
+        if self.baseline == "log":
+            return "the logged controller" if self.estimated else "the log"
+        return "the baseline"
 
     @property
     def doubts(self) -> list[str]:
@@ -78,7 +117,7 @@ class Evidence(Document):
     def _finalists(self) -> list[tuple[str, Sample]]:
         return [
             (name, scores[name])
-            for scores in (self.test, self.confirmation)
+            for _, scores in self.tests
             for name in (self.candidate, BASELINE, CHAMPION)
             if name in scores
         ]

@@ -17,6 +17,10 @@ def percent(share: float) -> str:
     return f"{100 * share:.3g}%"
 
 
+def change(share: float) -> str:
+    return f"{100 * share:+,.{0 if abs(share) >= 0.1 else 1}f}%"
+
+
 def _rounded(value: float, digits: int) -> str:
     if value == 0:
         return "0"

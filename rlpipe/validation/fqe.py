@@ -8,17 +8,18 @@ not the start, decides the estimate.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from rlpipe.config.network import NetworkSettings
 from rlpipe.config.optimizers import OptimizerSettings
+from rlpipe.config.validation import FqeSettings
 from rlpipe.data.dataset import Dataset
 from rlpipe.policy.agent import frozen_copy
 from rlpipe.policy.networks import Critics
-from rlpipe.training.experience.batch import Batch
-from rlpipe.training.loss import ParameterGroup, bellman_error
+from rlpipe.training.loss import ParameterGroup
 from rlpipe.training.optimizers import GroupOptimizer
 
 CRITICS = 4
@@ -28,6 +29,17 @@ _HORIZONS = 15
 _FASTEST_TARGET_RATE = 0.2
 _OUTPUT_SPAN = 2.0
 _READINGS = 80
+
+
+class Transitions(NamedTuple):
+    """With raw rewards. `next_action` is that of the policy that is scored."""
+
+    state: Tensor
+    action: Tensor
+    reward: Tensor
+    discount: Tensor
+    next_state: Tensor
+    next_action: Tensor
 
 
 @dataclass(frozen=True)
@@ -68,19 +80,20 @@ class Fit:
 
 
 def fit(
-    sample: Callable[[int], Batch],
-    act: Callable[[Tensor], Tensor],
+    log: Transitions,
     states: Tensor,
+    actions: Tensor,
     scale: Values,
     network: NetworkSettings,
-    steps: int,
+    settings: FqeSettings,
     on_step: Callable[[int], None],
 ) -> Fit:
-    """The value of following `act` from `states`. Batches hold one step each, with raw rewards."""
+    """The value of taking `actions` in `states`, and following the policy from there."""
     # The critics learn (Q - level) / unit, which is of the order of 1.
     unit = scale.span / _OUTPUT_SPAN
     limits = ((scale.lowest - scale.level) / unit, (scale.highest - scale.level) / unit)
-    actions = act(states)
+    log = log._replace(reward=(log.reward + (log.discount - 1) * scale.level) / unit)
+    steps = settings.steps
     critics = Critics(states.shape[1], actions.shape[1], network)
     with torch.no_grad():
         starts = critics.body.layer(-1)[1]
@@ -93,11 +106,11 @@ def fit(
 
     readings = []
     for step in range(steps):
-        batch = sample(step)
-        batch = batch._replace(reward=(batch.reward + (batch.discount - 1) * scale.level) / unit)
-        ahead = targets(batch.next_observation, act(batch.next_observation)).clamp(*limits)
-        loss = bellman_error(critics(batch.observation, batch.action), batch, ahead)
-        torch.autograd.backward(loss)
+        rows = torch.randint(len(log.reward), (settings.batch_size,))
+        batch = Transitions._make(each.index_select(0, rows) for each in log)
+        ahead = targets(batch.next_state, batch.next_action).clamp(*limits)
+        errors = critics(batch.state, batch.action) - (batch.reward + batch.discount * ahead)
+        torch.autograd.backward(errors.square().mean(1).sum())
         optimizer.step(0.85 * step / steps)  # At a rate of zero, any fit would look settled.
         with torch.no_grad():
             for target, weight in pairs:

@@ -1,4 +1,4 @@
-"""Whether the evidence lets a candidate replace the champion."""
+"""Whether the evidence lets a candidate go into service."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -6,8 +6,8 @@ from statistics import fmean
 
 from rlpipe.config.validation import GateSettings
 from rlpipe.store.registry_records import Check
-from rlpipe.validation import statistics
-from rlpipe.validation.evidence import CHAMPION, Evidence, Round, Sample
+from rlpipe.validation import comparisons, health, statistics
+from rlpipe.validation.evidence import BASELINE, CHAMPION, Evidence, Round, Sample
 from rlpipe.validation.formatting import number, percent
 
 
@@ -18,6 +18,8 @@ class Judgement:
     """A clause: the first check that failed, or what the candidate showed."""
     checks: list[Check]
     unseen_failure_rate: float | None
+    advice: list[str]
+    """What to do about it, each as a sentence."""
 
 
 def judge(
@@ -25,37 +27,91 @@ def judge(
 ) -> Judgement:
     """`floors` holds the scenarios' own `min_return`."""
     if evidence.estimated:
-        checks = [_trust(evidence), *_comparisons(evidence, gate, bounds=None)]
-        unseen = None
+        own, unseen = [_trust(evidence)], None
     else:
-        checks = [
+        own = [
             *_within_bounds(evidence, gate.return_bounds),
             *_thresholds(evidence.test[evidence.candidate], gate),
-            *_comparisons(evidence, gate, gate.return_bounds),
-            *_scenarios(evidence, gate, floors or {}),
         ]
-        rounds = [scores for scores in (evidence.test, evidence.confirmation) if scores]
-        played = sum(len(scores[evidence.candidate].values) for scores in rounds)
+        played = sum(len(scores[evidence.candidate].values) for _, scores in evidence.tests)
         unseen = statistics.unseen_failure_rate(played, gate.confidence)
-    failed = [check for check in checks if not check.passed]
-    because = failed[0].finding if failed else _showing(evidence, gate, unseen)
-    return Judgement(not failed, because, checks, unseen)
+    checks = [
+        *own,
+        *_reading_limits(evidence, evidence.test),
+        *(each for each in _reading_limits(evidence, evidence.confirmation) if not each.passed),
+        *comparisons.against_baseline(evidence, gate),
+        *comparisons.against_champion(evidence, gate),
+        *_scenarios(evidence, gate, floors or {}),
+    ]
+    failed = [check.finding for check in checks if not check.passed][:1]
+    advice = _advice(evidence, gate)
+    # Full force may be what a task needs, so symptoms alone refuse only where learning had ended.
+    stuck = evidence.stalled and not comparisons.shown_better(evidence, gate)
+    if (symptoms := health.symptoms(evidence)) and (failed or stuck):
+        broke = f"training {'broke' if evidence.stalled else 'may have broken'}"
+        finding = f"{broke} ({', and '.join(symptoms)})"
+        checks.insert(0, Check(name="training", passed=False, finding=finding))
+        failed, advice = [finding, *failed], [health.REMEDY, *advice]
+    because = ", and ".join(failed) or _showing(evidence, gate, unseen)
+    return Judgement(not failed, because, checks, unseen, advice)
 
 
 def _showing(evidence: Evidence, gate: GateSettings, unseen: float | None) -> str:
-    own = evidence.test[evidence.candidate]
-    measure = "estimated discounted value" if evidence.estimated else "mean return"
-    clause = f"its {measure} is {number(fmean(own.values))}"
+    rivals = []
+    if evidence.baseline_mean is not None:
+        rivals.append(f"{evidence.baseline_noun}'s {number(evidence.baseline_mean)}")
     if CHAMPION in evidence.test:
-        rival = number(fmean(evidence.test[CHAMPION].values))
-        clause += f" against the champion's {rival}, a lead that a second test confirmed"
-    else:
+        rivals.append(f"the champion's {number(fmean(evidence.test[CHAMPION].values))}")
+    measure = "estimated return" if evidence.estimated else "mean return"
+    clause = f"its {measure} is {number(fmean(evidence.test[evidence.candidate].values))}"
+    clause += f" against {' and '.join(rivals)}" if rivals else ""
+    if CHAMPION in evidence.test:
+        clause += ", a lead over the champion that a second test confirmed"
+    elif not rivals:
         clause += " and there is no champion to beat"
+    elif gate.must_beat(evidence.estimated):
+        clause += ", a lead that a second test confirmed"
     if unseen is not None:
-        return f"{clause} (a failure in up to {percent(unseen)} of episodes could have gone unseen)"
-    if gate.min_return is not None or gate.min_worst_tenth is not None or gate.info:
-        return f"{clause} (the gate's thresholds do not apply to an estimate)"
+        clause += f" (a failure in up to {percent(unseen)} of episodes could have gone unseen)"
+    elif gate.min_return is not None or gate.min_worst_tenth is not None or gate.info:
+        clause += " (the gate's thresholds do not apply to an estimate)"
+    if evidence.log and evidence.log.incomparable:
+        clause += f", but it cannot be compared with the log, since {evidence.log.incomparable}"
     return clause
+
+
+def _advice(evidence: Evidence, gate: GateSettings) -> list[str]:
+    advice = evidence.advice
+    if evidence.log and evidence.log.incomparable:
+        advice.append("Name the controller that wrote the log in `gate.baseline` to play it too.")
+    champion = evidence.test.get(CHAMPION)
+    if champion and champion.doubts and not evidence.test[evidence.candidate].doubts:
+        advice.append("`rlpipe rollback --to baseline` retires a champion that cannot be judged.")
+    elif champion and not evidence.doubts and comparisons.shown_worse(evidence, CHAMPION, gate):
+        advice.append(
+            f"The champion of this test was clearly worse than {evidence.baseline_noun}: "
+            "`rlpipe rollback --to baseline` leaves no champion."
+        )
+    return advice
+
+
+def _reading_limits(evidence: Evidence, scores: Round) -> Iterator[Check]:
+    """Upsets may carry any controller past a limit, so the baseline sets what is allowed."""
+    baseline = scores.get(BASELINE) or evidence.log
+    for tag, own in scores[evidence.candidate].excursions.items() if scores else ():
+        allowed = baseline.excursions.get(tag) if baseline else None
+        span = f"from {number(own.lowest)} to {number(own.highest)}"
+        passed, finding = not own.share, f"{tag} stayed within its limits, {span}"
+        if own.share:
+            finding = (
+                f"{tag} ran {span} and was outside its limits {percent(own.share)} of the time"
+            )
+        if own.share and allowed:
+            passed = own.share <= allowed.share and own.excess <= allowed.excess
+            finding += f", against {percent(allowed.share)} for {evidence.baseline_noun}"
+            if own.share <= allowed.share and not passed:
+                finding += ", but further outside"
+        yield Check(name=f"limits.{tag}", passed=passed, finding=finding)
 
 
 def _trust(evidence: Evidence) -> Check:
@@ -64,7 +120,7 @@ def _trust(evidence: Evidence) -> Check:
     return Check(
         name="trust",
         passed=not doubts,
-        finding=finding or "the estimates settled, and the actions stay near the data",
+        finding=finding or "the log supports the estimate",
     )
 
 
@@ -102,39 +158,6 @@ def _limit(name: str, measure: str, value: float, limit: float, ceiling: bool = 
     return Check(name=name, passed=passed, finding=finding)
 
 
-def _comparisons(
-    evidence: Evidence, gate: GateSettings, bounds: tuple[float, float] | None
-) -> Iterator[Check]:
-    if CHAMPION not in evidence.test:
-        return
-    for name, scores in (("test", evidence.test), ("confirmation", evidence.confirmation)):
-        gains = statistics.difference(scores[evidence.candidate], scores[CHAMPION])
-        if len(gains.values) < 2:
-            yield Check(name=name, passed=False, finding="one episode is too few for a comparison")
-            continue
-        if bounds is None:
-            least = statistics.t_lower_bound(gains, gate.confidence)
-        else:
-            least = statistics.cautious_lower_bound(gains, gate.confidence, bounds[0] - bounds[1])
-        yield Check(
-            name=name,
-            passed=least > gate.min_improvement,
-            finding=_comparison(name, fmean(gains.values), least, gate),
-        )
-
-
-def _comparison(name: str, gain: float, least: float, gate: GateSettings) -> str:
-    if gain <= 0:
-        relation = f"{number(-gain)} below" if gain else "the same as"
-        return f"it scored {relation} the champion in the {name}"
-    lead = f"it led the champion by {number(gain)} in the {name}"
-    sure = f"at {percent(gate.confidence)} confidence"
-    if least > gate.min_improvement:
-        return f"{lead}, and by at least {number(least)} {sure}"
-    needed = f"the required {number(gate.min_improvement)}" if gate.min_improvement else "zero"
-    return f"{lead}, which is not shown to be more than {needed} {sure}"
-
-
 def _scenarios(
     evidence: Evidence, gate: GateSettings, floors: Mapping[str, float]
 ) -> Iterator[Check]:
@@ -142,7 +165,8 @@ def _scenarios(
         own = gate.model_copy(update={"min_return": floors.get(scenario, gate.min_return)})
         checks = [
             *_thresholds(scores[evidence.candidate], own),
-            *_no_regression(scores, evidence.candidate, gate.confidence),
+            *_reading_limits(evidence, scores),
+            *comparisons.no_regression(scores, evidence.candidate, gate.confidence),
         ]
         for check in checks:
             yield Check(
@@ -150,14 +174,3 @@ def _scenarios(
                 passed=check.passed,
                 finding=f"in scenario {scenario!r} {check.finding}",
             )
-
-
-def _no_regression(scores: Round, candidate: str, confidence: float) -> Iterator[Check]:
-    if CHAMPION not in scores or len(scores[CHAMPION].values) < 2:
-        return
-    losses = statistics.difference(scores[CHAMPION], scores[candidate])
-    worse = statistics.t_lower_bound(losses, confidence) > 0
-    finding = "it is not shown to be worse than the champion"
-    if worse:
-        finding = f"it is worse than the champion by {number(fmean(losses.values))}"
-    yield Check(name="regression", passed=not worse, finding=finding)

@@ -1,4 +1,4 @@
-"""How often and how far readings went beyond their `limits`."""
+"""How often readings went beyond their `limits`, and actions to their bounds."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,8 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
+from rlpipe import spaces as names
+from rlpipe.config.control import ControlPipeline
 from rlpipe.config.limits import LimitSettings
-from rlpipe.spaces import Spaces, entry_labels
+from rlpipe.config.pipeline import PipelineSettings
+from rlpipe.simulator.pairs import entries_named
+from rlpipe.spaces import Spaces
+
+Edges = tuple[float | None, float | None]
 
 
 class Excursions(BaseModel):
@@ -20,34 +26,58 @@ class Excursions(BaseModel):
     highest: float
 
 
+def limits_of(settings: PipelineSettings) -> Mapping[str, LimitSettings]:
+    return settings.limits if isinstance(settings, ControlPipeline) else {}
+
+
 def reading_names(spaces: Spaces) -> Sequence[str]:
-    return spaces.observation.names or entry_labels(spaces.observation)
+    return names.reading_names(spaces.observation)
 
 
 def action_names(spaces: Spaces) -> Sequence[str]:
-    return spaces.action.names or [f"action[{entry}]" for entry in range(spaces.action.columns)]
+    return names.action_names(spaces.action.names, spaces.action.columns)
+
+
+def limits_by_tag(spaces: Spaces, limits: Mapping[str, LimitSettings]) -> dict[str, Edges]:
+    """The tightest range of each action and reading that `limits` names, perhaps by a pattern."""
+    tags = [*action_names(spaces), *reading_names(spaces)]
+    found: dict[str, list[LimitSettings]] = {}
+    for name, limit in limits.items():
+        for entry in entries_named(name, tags):
+            found.setdefault(tags[entry], []).append(limit)
+    return {
+        tag: (
+            max((each.min for each in given if each.min is not None), default=None),
+            min((each.max for each in given if each.max is not None), default=None),
+        )
+        for tag, given in found.items()
+    }
 
 
 def limited_readings(spaces: Spaces, limits: Mapping[str, LimitSettings]) -> dict[str, int]:
     """The column of each reading that has limits. An action that is also read counts as action."""
-    actions = action_names(spaces)
-    return {
-        name: column
-        for column, name in enumerate(reading_names(spaces))
-        if name in limits and name not in actions
-    }
+    limited = limits_by_tag(spaces, limits).keys() - action_names(spaces)
+    return {name: column for column, name in enumerate(reading_names(spaces)) if name in limited}
+
+
+def share_at_bounds(spaces: Spaces, actions: NDArray[Any]) -> float | None:
+    """None unless the actions, `(..., columns)`, are continuous."""
+    if spaces.action.kind != "continuous":
+        return None
+    low, high = np.array(spaces.action.low), np.array(spaces.action.high)
+    return float(np.mean(np.minimum(actions - low, high - actions) <= 1e-3 * (high - low)))
 
 
 def excursions(
     spaces: Spaces, limits: Mapping[str, LimitSettings], readings: NDArray[Any]
 ) -> dict[str, Excursions]:
     """`readings` is `(..., observed values)`, with NaN for steps after an episode's end."""
-    found = {}
+    found, ranges = {}, limits_by_tag(spaces, limits)
     for name, column in limited_readings(spaces, limits).items():
-        values, limit = np.asarray(readings[..., column], np.float64), limits[name]
+        values = np.asarray(readings[..., column], np.float64)
         values = values[~np.isnan(values)]
         # The readings are float32, in which a value that sits on its limit must not be beyond it.
-        low, high = (None if edge is None else np.float32(edge) for edge in (limit.min, limit.max))
+        low, high = (None if edge is None else np.float32(edge) for edge in ranges[name])
         beyond = np.abs(values - np.clip(values, low, high))
         found[name] = Excursions(
             share=np.mean(beyond > 0),

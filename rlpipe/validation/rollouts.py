@@ -2,21 +2,29 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rlpipe.config.control import EpisodicPipeline
 from rlpipe.config.env import EnvSettings
 from rlpipe.config.validation import ScenarioSettings
 from rlpipe.errors import EnvError, InputError
+from rlpipe.policy.header import Header, read_header
 from rlpipe.progress import Progress
 from rlpipe.seeds import derive_seed
+from rlpipe.spaces import Spaces
 from rlpipe.validation.evidence import Method, Sample
-from rlpipe.validation.trial import Purpose
+from rlpipe.validation.limits import excursions, limits_of
+from rlpipe.validation.methods import has_simulator
+from rlpipe.validation.own_controller import OwnController
+from rlpipe.validation.plant import PlantView
+from rlpipe.validation.recorder import StepRecorder
+from rlpipe.validation.traces import Comparison, Traces
+from rlpipe.validation.trial import LOG, Player, Purpose
 
 if TYPE_CHECKING:
-    from rlpipe.envs.rollout import Acts, Played
+    from rlpipe.envs.rollout import Played
 
 _PURPOSES: tuple[Purpose, ...] = ("selection", "test", "confirmation")
 
@@ -36,58 +44,117 @@ def variant_of(env: EnvSettings, scenario: ScenarioSettings) -> EnvSettings:
     return env.model_copy(update={"kwargs": env.kwargs | scenario.kwargs})
 
 
-@dataclass(frozen=True)
 class Rollouts:
-    env: EnvSettings
-    variants: Mapping[str, ScenarioSettings]
-    episodes: int
-    info: Mapping[str, str]
-    source: str
-    """What the reset seeds derive from."""
-    load: Callable[[Path], "Acts"]
     method: Method = "rollout"
+
+    def __init__(
+        self, settings: EpisodicPipeline, spaces: Spaces, source: str, load: Callable[[Path], Any]
+    ) -> None:
+        """The reset seeds derive from `source`."""
+        assert settings.env is not None
+        self._env, self._validation = settings.env, settings.validation
+        self._spaces, self._source, self._load = spaces, source, load
+        self._limits = limits_of(settings)
+        self._is_plant = bool(self._limits) or has_simulator(settings)
+        self._tested: list[tuple[Player, Traces]] = []
 
     @property
     def scenarios(self) -> Sequence[str]:
-        return list(self.variants)
+        return list(self._validation.scenarios)
 
     def logged(self) -> list[float]:
         return []
 
     def score(
-        self, policy: Path, purpose: Purpose, scenario: str | None, progress: Progress
+        self, policy: Player, purpose: Purpose, scenario: str | None, progress: Progress
     ) -> Sample:
         from rlpipe.envs.rollout import play
         from rlpipe.training.compute.plan import threads
 
-        finished = count(1)
+        validation, env, finished = self._validation, self._env, count(1)
+        if scenario is not None:
+            env = variant_of(env, validation.scenarios[scenario])
+        assert policy != LOG
+        acts = _OneAtATime(policy) if isinstance(policy, OwnController) else self._load(policy)
+        if isinstance(acts, _OneAtATime):  # A plain function may keep its state in its module.
+            env = env.model_copy(update={"eval_copies": 1})
 
         def advance(*_: Any) -> None:
-            progress("validate", next(finished), self.episodes)
+            if isinstance(acts, _OneAtATime):
+                acts.restart()
+            progress("validate", next(finished), validation.episodes)
 
+        steps = StepRecorder(self._spaces, whole=self._is_plant)
         # A few rows gain nothing from more threads, which on a busy machine wait for each other.
         with threads(1):
             played = play(
-                self.load(policy),
-                self.env if scenario is None else variant_of(self.env, self.variants[scenario]),
-                reset_seeds(self.source, purpose, self.episodes),
-                info_keys=list(self.info),
+                acts,
+                env,
+                reset_seeds(self._source, purpose, validation.episodes),
+                info_keys=list(validation.info),
                 on_episode=advance,
+                on_step=steps,
             )
-        return Sample(
+        sample = Sample(
             values=[episode.total for episode in played],
-            info={key: self._info_values(played, key) for key in self.info},
+            info={key: self._info_values(played, key) for key in validation.info},
+            lengths=[episode.length for episode in played],
+            terminated=[episode.terminated for episode in played],
+            at_bounds=steps.at_bounds(),
         )
+        reported = (purpose, scenario) == ("test", None)
+        if reported:
+            sample.steps = steps.some().tolist()
+        if self._is_plant:
+            traces = steps.traces()
+            sample.excursions = excursions(self._spaces, self._limits, traces.readings)
+            self._tested += [(policy, traces)] * reported
+        return sample
+
+    def view(self, finalists: Mapping[str, Player]) -> PlantView | None:
+        if not self._is_plant:
+            return None
+        traces = {
+            name: next(each for tested, each in self._tested if tested == player)
+            for name, player in finalists.items()
+        }
+        candidate = next(iter(finalists.values()))
+        assert isinstance(candidate, Path)
+        comparison = Comparison(self._spaces, traces, self._limits, _setpoints(candidate))
+        return PlantView(figures=comparison.figures(), stretches=comparison.stretches())
 
     def _info_values(self, played: Sequence["Played"], key: str) -> list[float]:
         """An episode that never reports the key counts as 0."""
-        infos = [each.info_sum if self.info[key] == "sum" else each.info for each in played]
+        summed, label = self._validation.info[key] == "sum", self._env.label
+        infos = [each.info_sum if summed else each.info for each in played]
         if not any(key in info for info in infos):
             raise InputError(
-                f"validation.info names {key!r}, but no step of {self.env.label} had that key in "
-                "its `info`. Correct the name, or have the environment report it at every step."
+                f"validation.info names {key!r}, but no step of {label} had that key in its "
+                "`info`. Correct the name, or have the environment report it at every step."
             )
         values = [info.get(key, 0.0) for info in infos]
         if not all(map(math.isfinite, values)):
-            raise EnvError(f"{self.env.label} reported a value of {key!r} that is not finite.")
+            raise EnvError(f"{label} reported a value of {key!r} that is not finite.")
         return values
+
+
+class _OneAtATime:
+    """The user's controller, as the only copy of an environment plays it."""
+
+    def __init__(self, controller: OwnController) -> None:
+        self.spaces, self._controller = controller.spaces, controller
+        self.restart()
+
+    def restart(self) -> None:
+        self._act = self._controller.start()
+
+    def __call__(self, observation: Any, mask: Any = None) -> Any:
+        return self.spaces.action.for_env(self._act(observation[0])[None])
+
+
+def _setpoints(checkpoint: Path) -> dict[int, int | float]:
+    history = read_header(checkpoint, Header).history
+    return {
+        pair.reading: pair.level if pair.setpoint is None else pair.setpoint
+        for pair in (history.pairs if history else ())
+    }

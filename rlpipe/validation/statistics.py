@@ -7,11 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from rlpipe.validation.evidence import Sample
+from rlpipe.validation.evidence import BASELINE, Evidence, Round, Sample
 
 Values = NDArray[np.float64]
 DRAWS = 10_000
 _CELLS = 1_000_000  # Resamples are drawn in blocks of this many numbers, to bound memory.
+FEW, _PLENTY = 10, 100
 
 
 class Interval(BaseModel):
@@ -59,6 +60,31 @@ def summarise(sample: Sample) -> Score:
     )
 
 
+def summarise_log(returns: Sequence[float]) -> Score:
+    """Quick for any number of episodes, since a reused run does it again."""
+    return Score(
+        **_bootstrap(returns, lambda drawn: drawn.mean(-1), 0, _PLENTY).model_dump(),
+        iqm=_bootstrap(returns, interquartile_mean, 0, _PLENTY),
+        worst_tenth=worst_tenth(returns),
+        episodes=len(returns),
+        info={},
+    )
+
+
+def baseline_lead(evidence: Evidence, own: Sample, scores: Round) -> Sample | None:
+    """Case by case, or else over the log's mean, whose standard error is then the `error`."""
+    if BASELINE in scores:
+        return difference(own, scores[BASELINE])
+    if not (evidence.log and evidence.log.returns):
+        return None
+    logged = np.array(evidence.log.returns)
+    spread = logged.std(ddof=1) if len(logged) > 1 else 0.0
+    if len(logged) < FEW:  # They may agree by chance.
+        spread = max(spread, np.std(own.values))
+    leads = np.array(own.values) - logged.mean()
+    return Sample(values=leads.tolist(), error=spread / math.sqrt(len(logged)))
+
+
 def difference(first: Sample, second: Sample) -> Sample:
     """`first` minus `second`, case by case."""
     values = [one - other for one, other in zip(first.values, second.values, strict=True)]
@@ -72,6 +98,14 @@ def t_lower_bound(gains: Sample, confidence: float) -> float:
     values = np.asarray(gains.values)
     spread = math.hypot(values.std(ddof=1) / math.sqrt(len(values)), gains.error)
     return float(values.mean() - stdtrit(len(values) - 1, confidence) * spread)
+
+
+def unpaired_lower_bound(gains: Sample, logged: int, confidence: float) -> float:
+    """Banerjee's bound, where `error` is that of the mean of so many logged episodes."""
+    from scipy.special import stdtrit
+
+    ratio = stdtrit(logged - 1, confidence) / (stdtrit(len(gains.values) - 1, confidence) or 1)
+    return t_lower_bound(Sample(values=gains.values, error=ratio * gains.error), confidence)
 
 
 def cautious_lower_bound(gains: Sample, confidence: float, worst: float) -> float:
@@ -89,14 +123,20 @@ def unseen_failure_rate(episodes: int, confidence: float) -> float:
 
 
 def _bootstrap(
-    scores: Sequence[float], statistic: Callable[[Values], Values], error: float
+    scores: Sequence[float],
+    statistic: Callable[[Values], Values],
+    error: float,
+    most: int | None = None,
 ) -> Interval:
+    """Resamples of `most` scores vary more than whole ones, by a ratio that is taken out."""
     values = np.asarray(scores, np.float64)
-    random = np.random.default_rng(0)
-    blocks = (random.choice(values, (rows, len(values))) for rows in _blocks(len(values)))
+    random, size = np.random.default_rng(0), min(len(values), most or len(values))
+    blocks = (random.choice(values, (rows, size)) for rows in _blocks(size))
     draws = np.concatenate([statistic(block) for block in blocks])
-    low, high = np.quantile(draws + random.normal(0, error, DRAWS), [0.025, 0.975])
     centre = float(statistic(values))
+    if size < len(values):
+        draws = centre + (draws - draws.mean()) * math.sqrt(size / len(values))
+    low, high = np.quantile(draws + random.normal(0, error, DRAWS), [0.025, 0.975])
     return Interval(mean=centre, low=min(low, centre), high=max(high, centre))
 
 

@@ -1,8 +1,9 @@
 """Evidence boiled down to the figures that people read."""
 
-from pydantic import BaseModel
+from pydantic import BaseModel, computed_field
 
-from rlpipe.validation.evidence import Evidence, Method, Round
+from rlpipe.validation import statistics
+from rlpipe.validation.evidence import BASELINE, Evidence, Method, Round
 from rlpipe.validation.statistics import Interval, Score, difference, mean_interval, summarise
 
 
@@ -12,13 +13,39 @@ class Summary(BaseModel):
     """The policy that goes before the gate."""
     scores: dict[str, Score]
     differences: dict[str, Interval]
-    """The candidate's paired lead over each other policy."""
+    """The candidate's lead over each other policy."""
     scenarios: dict[str, dict[str, Score]]
     log: Interval | None
     """For estimates: the log's own discounted return from the same first states."""
     diagnostics: dict[str, dict[str, float]]
     doubts: list[str]
     """Why an estimate cannot be trusted."""
+    advice: list[str] = []
+    """What would remove those doubts."""
+    incomparable: str | None = None
+    """Why the log is no baseline for these episodes, if it is none."""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def trusted(self) -> bool:
+        return not self.doubts
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def improvement(self) -> Interval | None:
+        """The candidate's lead over the baseline, as a share of the baseline's absolute return."""
+        if BASELINE not in self.scores or not (size := abs(self.scores[BASELINE].mean)):
+            return None
+        lead = self.differences[BASELINE]
+        return Interval(mean=lead.mean / size, low=lead.low / size, high=lead.high / size)
+
+    def add_log(self, evidence: Evidence) -> None:
+        """Set the log beside episodes that were played."""
+        assert evidence.log is not None
+        self.incomparable = evidence.log.incomparable
+        if lead := statistics.baseline_lead(evidence, evidence.test[self.candidate], {}):
+            self.scores[BASELINE] = statistics.summarise_log(evidence.log.returns)
+            self.differences[BASELINE] = mean_interval(lead.values, lead.error)
 
 
 def summary_of(evidence: Evidence) -> Summary:
@@ -33,6 +60,7 @@ def summary_of(evidence: Evidence) -> Summary:
         log=mean_interval(evidence.logged) if evidence.logged else None,
         diagnostics={name: each.diagnostics for name, each in test.items() if each.diagnostics},
         doubts=evidence.doubts,
+        advice=evidence.advice,
     )
 
 

@@ -10,7 +10,13 @@ from numpy.typing import NDArray
 from rlpipe.config.limits import LimitSettings
 from rlpipe.spaces import Spaces
 from rlpipe.validation.evidence import BASELINE
-from rlpipe.validation.limits import action_names, excursions, limited_readings, reading_names
+from rlpipe.validation.limits import (
+    action_names,
+    excursions,
+    limited_readings,
+    limits_by_tag,
+    reading_names,
+)
 from rlpipe.validation.plant import Figure, Stretch, Trend
 
 Array = NDArray[Any]
@@ -97,10 +103,8 @@ class Comparison:
             shares = {name: each[tag].share for name, each in found.items()}
             label = f"time with {tag} outside its limits"
             yield Figure(label=label, values=shares, better="lower", is_share=True)
-            for extreme, limit in (
-                ("lowest", self.limits[tag].min),
-                ("highest", self.limits[tag].max),
-            ):
+            edges = limits_by_tag(self.spaces, self.limits)[tag]
+            for extreme, limit in zip(("lowest", "highest"), edges, strict=True):
                 if limit is not None:
                     values = {name: getattr(each[tag], extreme) for name, each in found.items()}
                     yield Figure(label=f"{extreme} {tag}", values=values, better=None)
@@ -125,14 +129,14 @@ class Comparison:
         return trends + [self._trend(tag, "actions", stretch, column) for column, tag in actions]
 
     def _trend(self, tag: str, role: str, stretch: int, column: int) -> Trend:
-        limit = self.limits.get(tag, LimitSettings())
+        edges = limits_by_tag(self.spaces, self.limits).get(tag, ())
         return Trend(
             tag=tag,
             lines={
                 name: _short(getattr(each, role)[stretch, :, column])
                 for name, each in self.traces.items()
             },
-            limits=[edge for edge in (limit.min, limit.max) if edge is not None],
+            limits=[edge for edge in edges if edge is not None],
         )
 
 

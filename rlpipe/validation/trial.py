@@ -39,7 +39,7 @@ class Evaluator(Protocol):
 class ShowsPlant(Protocol):
     """An evaluator that can show how the finalists ran the plant in the test."""
 
-    def view(self, finalists: Mapping[str, Player]) -> PlantView: ...
+    def view(self, finalists: Mapping[str, Player]) -> PlantView | None: ...
 
 
 def hold_trial(

@@ -110,7 +110,7 @@ def test_the_curve_runs_across_the_handoff_on_the_log_s_scale(browser, promoted)
 def test_a_refusal_says_which_check_failed(browser, refused):
     find = show(browser, refused["report"])
     assert find("h1")[0].text == "Not promoted"
-    assert "below the champion" in find("#verdict .failed")[0].text
+    assert any("below the champion" in line.text for line in find("#verdict .failed"))
     assert "could have gone unseen" in find("#verdict")[0].text
     assert "No episodes were played" in find("#curve")[0].text
 

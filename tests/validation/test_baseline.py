@@ -1,0 +1,269 @@
+"""The controller that already runs is the one to beat."""
+
+import numpy as np
+import pytest
+from support.cli import rlpipe
+from support.contest import SPACES, STEPS, Contest, random_log
+from support.toy import tiny_pipeline
+
+from rlpipe.config.validation import GateSettings
+from rlpipe.errors import InputError
+from rlpipe.spaces import ActionSpec, ObservationPart, ObservationSpec, Spaces
+from rlpipe.stages.promote import promote
+from rlpipe.stages.validate import check, simulator_episodes, validate
+from rlpipe.validation.evidence import Evidence, LogBaseline, Sample
+from rlpipe.validation.gate import judge
+from rlpipe.validation.own_controller import OwnController
+
+OWN_CODE = """
+import numpy as np
+
+def steady(observation):
+    return np.tanh(GAIN * observation)
+
+class Tiring:
+    steps = 0
+
+    def __call__(self, observation):
+        self.steps += 1
+        assert self.steps <= 3, "it was kept for a second episode"
+        return steady(observation)
+
+tiring = Tiring()
+
+def make():
+    return Tiring()
+
+def wordy(observation):
+    return "open"
+"""
+
+
+@pytest.fixture
+def contest(tmp_path):
+    (tmp_path / "own.py").write_text(f"GAIN = 2{OWN_CODE}")
+    return Contest(tmp_path)
+
+
+def expert_log(episodes=200):
+    table = random_log(episodes)
+    table[:, 2] = np.tanh(3 * table[:, 0])
+    table[:, 3] = table[:, 0] * table[:, 2]
+    return table
+
+
+def judged(contest, gain, table, *overrides):
+    run = contest.run("validation.episodes=40", *overrides)
+    return promote(run, validate(run, contest.dataset(table=table), contest.candidates(gain)))
+
+
+def test_a_first_candidate_must_not_be_worse_than_the_log(contest):
+    table = expert_log()
+    worse = judged(contest, 0.3, table)
+    assert (worse.outcome, worse.version) == ("refused", None)
+    assert "it is clearly worse than the log" in worse.reason
+    scores, lead = worse.validation.scores, worse.validation.improvement
+    assert scores["baseline"].mean == pytest.approx(table[:, 3].sum() / 200)
+    assert lead.mean == pytest.approx(scores["pretrained"].mean / scores["baseline"].mean - 1)
+    assert lead.low < lead.mean < lead.high < 0
+
+    assert not judged(contest, 3, table, "gate.must_beat_baseline=true").promoted
+    level = judged(contest, 3, table)
+    assert level.promoted
+    promised = contest.registry.champion().record.improvement
+    assert promised == level.validation.improvement.model_dump()
+
+
+def test_beating_a_poor_champion_is_not_enough(contest):
+    assert judged(contest, 0.1, expert_log(), "gate.baseline=null").promoted
+    result = judged(contest, 0.5, expert_log())
+    assert {each.name: each.passed for each in result.checks} == {
+        "baseline": False,
+        "test": True,
+        "confirmation": True,
+    }
+    assert "rollback --to baseline" in result.reason
+
+
+def test_another_log_or_none_needs_no_new_episodes(contest):
+    judged(contest, 1, random_log(), "gate.min_return=9")
+    assert judged(contest, 1, expert_log(), "gate.min_return=8").validation.reused
+    without = judged(contest, 1, expert_log(), "gate.baseline=null").validation
+    assert (without.reused, without.improvement) == (True, None)
+    assert "baseline" not in without.scores
+
+
+@pytest.mark.parametrize("name", ["own:steady", "own:Tiring", "own:tiring", "own:make", "file"])
+def test_the_user_s_controller_plays_the_candidate_s_seeds(contest, name):
+    baseline = f"gate.baseline={contest.policy(2).path if name == 'file' else name}"
+    test = contest.validate(2.001, baseline).evidence().test
+    np.testing.assert_allclose(test["baseline"].values, test["pretrained"].values, atol=0.01)
+    assert "clearly worse than the baseline" in contest.judge(1.5, baseline).reason
+    assert contest.judge(4, baseline, "gate.must_beat_baseline=true").promoted
+
+
+def test_an_edited_controller_is_played_again_and_its_episodes_are_announced(contest):
+    baseline = ("gate.baseline=own:steady", "gate.must_beat_baseline=true")
+    assert simulator_episodes(contest.run(*baseline), candidates=1) == 4 * 12
+    assert not contest.judge(1, *baseline).promoted
+    (contest.folder / "own.py").write_text(f"GAIN = 0.1{OWN_CODE}")
+    assert contest.judge(1, *baseline).promoted
+
+
+@pytest.mark.parametrize(
+    ("baseline", "message"),
+    [
+        ("pid.safetensors", "there is no checkpoint at"),
+        ("own:absent", "cannot import own:absent"),
+        ("own:wordy", "returned 'open', and the actions are continuous:1"),
+        ("own:np.dot", "raised TypeError"),
+    ],
+)
+def test_a_wrong_baseline_is_named_before_training(contest, baseline, message):
+    with pytest.raises(InputError, match=message):
+        check(contest.run(f"gate.baseline={baseline}"), contest.dataset())
+
+
+def test_a_controller_gets_names_or_the_environment_s_own_structure():
+    action = ActionSpec(kind="continuous", size=1, low=(0,), high=(100,), names=("valve",))
+    named = Spaces(observation=ObservationSpec.vector(2, ("temp", "sp")), action=action)
+    pid = OwnController("pid", lambda now: {"valve": 60 * (now["sp"] - now[0])}, named).start()
+    assert [pid(np.float32(row))[0] for row in ([64, 65], [60, 65])] == [60, 100]
+
+    parts = (ObservationPart(path=("a", 0), shape=(1,)), ObservationPart(path=("a", 1), shape=(2,)))
+    choices = ActionSpec(kind="discrete", size=3, start=5)
+    nested = Spaces(observation=ObservationSpec(parts=parts), action=choices)
+    choose = OwnController("choose", lambda now: now["a"][-1][1], nested).start()
+    assert choose(np.float32([0, 0, 7])) == [2]
+    with pytest.raises(InputError, match="the actions are discrete:3"):
+        choose(np.float32([0, 0, 8]))
+
+
+def one_stretch():
+    table = expert_log()
+    table[:, 4:6], table[-1, 5] = 0, 1
+    return table
+
+
+def other_units():
+    table = random_log(2000)
+    table[:, 3] += 10
+    return table
+
+
+@pytest.mark.parametrize(
+    ("table", "overrides", "why"),
+    [
+        (one_stretch(), ["env.max_episode_steps=2"], "the log's episodes run for about 600 steps"),
+        (expert_log(), ["env.max_episode_steps=2"], "and the environment's for up to 2"),
+        (other_units(), [], "the environment pays 0."),
+    ],
+)
+def test_returns_that_cannot_be_compared_are_said_to_be_so(contest, table, overrides, why):
+    strict = judged(contest, 1, table, *overrides, "gate.must_beat_baseline=true")
+    lenient = judged(contest, 1, table, *overrides)
+    assert (strict.promoted, lenient.promoted) == (False, True)
+    for result in (strict, lenient):
+        assert "cannot be compared with the log" in result.reason
+        assert why in result.reason
+        assert result.validation.improvement is None
+
+
+def test_a_table_s_last_rewards_count_although_they_give_no_transition(tmp_path):
+    random = np.random.default_rng(0).uniform(-1, 1, (30 * STEPS, 2))
+    rows = [f"{row // STEPS},{x},{u},{x * u}" for row, (x, u) in enumerate(random)]
+    (tmp_path / "log.csv").write_text("\n".join(["episode,obs,action,reward", *rows]))
+    contest, limit = Contest(tmp_path), f"--set=env.max_episode_steps={STEPS}"
+    scores = rlpipe("validate", contest.file, limit, "--from", contest.policy(1).path, "--json")
+    logged = rlpipe("ingest", contest.file, limit, "--json").json
+    assert logged["transitions"] == 30 * (STEPS - 1)
+    assert scores.json["scores"]["baseline"]["mean"] == pytest.approx(logged["mean_return"])
+    assert scores.json["trusted"]
+
+
+def first_promotions(candidate, must_beat):
+    random, passed = np.random.default_rng(0), []
+    for _ in range(300):
+        test, confirmation = (
+            {"new": Sample(values=random.normal(candidate, 5, 20))} for _ in range(2)
+        )
+        log = LogBaseline(returns=random.normal(100, 5, 30))
+        evidence = Evidence(
+            method="rollout", candidate="new", test=test, confirmation=confirmation, log=log
+        )
+        passed.append(judge(evidence, GateSettings(must_beat_baseline=must_beat)).passed)
+    return np.mean(passed)
+
+
+def test_how_often_a_first_candidate_is_promoted():
+    assert first_promotions(90, must_beat=False) < 0.01
+    assert first_promotions(100, must_beat=False) > 0.95
+    assert first_promotions(100, must_beat=True) < 0.02
+    assert first_promotions(110, must_beat=True) > 0.95
+
+
+def test_two_logged_episodes_refuse_a_policy_that_is_far_below_them():
+    test = {"new": Sample(values=np.linspace(80, 88, 100))}
+    log = LogBaseline(returns=[1100, 1778])
+    evidence = Evidence(method="rollout", candidate="new", test=test, log=log)
+    assert not judge(evidence, GateSettings()).passed
+
+
+@pytest.mark.parametrize("baseline", ["log", None])
+def test_a_policy_wrecked_by_its_learning_rate_is_named_and_refused(tmp_path, baseline):
+    pretrain = {"steps": 300, "learning_rate": 10, "eval_interval": 0}
+    finetune = {"frames": 20, "eval_interval": 0}
+    file = tiny_pipeline(
+        tmp_path, pretrain=pretrain, finetune=finetune, gate={"baseline": baseline}
+    )
+    verdict = rlpipe("run", file, "--json").json["promote"]
+    assert verdict["outcome"] == "refused"
+    assert "training broke (the actor got no gradient, and the actor is satu" in verdict["reason"]
+
+
+def test_full_force_alone_refuses_nothing(contest):
+    assert contest.judge(1e6).promoted
+    assert "may have broken (the actor is saturated" in contest.judge(-1e6).reason
+
+
+@pytest.mark.parametrize(
+    ("overrides", "notice"),
+    [
+        (["env=null", "gate.min_return=0"], "gate.min_return will not apply"),
+        (["env=null", "limits={observation: {max: 1}}"], "cannot check the limits of observation"),
+        (["gate.promote_on_estimate=true"], "gate.promote_on_estimate will not apply"),
+        (["gate={baseline: null, must_beat_baseline: true}"], "there is no baseline"),
+        (["env.max_episode_steps=2", "gate.must_beat_baseline=true"], "may promote nothing"),
+        (["gate.min_return=0"], ""),
+    ],
+)
+def test_a_setting_that_cannot_apply_is_said_before_training(contest, caplog, overrides, notice):
+    check(contest.run(*overrides), contest.dataset())
+    assert notice in caplog.text
+    assert bool(notice) == bool(caplog.text)
+
+
+@pytest.mark.parametrize(
+    ("logged", "limit", "finding"),
+    [
+        (1.0, 1.0, "stayed within its limits"),
+        (0.5, 0.5, "of the time, against 0% for the log"),
+        (9.0, 0.5, "of the time, against 100% for the log"),
+    ],
+)
+def test_a_reading_may_leave_its_limits_no_more_than_under_the_baseline(
+    contest, logged, limit, finding
+):
+    table = random_log()
+    table[:, 1] = logged
+    result = judged(contest, 1, table, f"limits={{observation: {{max: {limit}}}}}")
+    (limits,) = (each for each in result.checks if each.name.startswith("limits."))
+    assert finding in limits.finding
+    assert result.promoted == limits.passed == (logged != 0.5)
+    assert result.validation.evidence().plant.stretches[0].trends[0].limits == [limit]
+
+
+def test_a_baseline_of_another_task_is_refused(contest):
+    wide = SPACES.model_copy(update={"observation": ObservationSpec.vector(2)})
+    with pytest.raises(InputError, match=r"gate\.baseline does not fit"):
+        check(contest.run(f"gate.baseline={contest.policy(1, wide).path}"), contest.dataset())
