@@ -41,7 +41,11 @@ class Trial:
     @cached_property
     def simulator(self) -> Artifact | None:
         """The one in which an estimator may play."""
-        return None
+        if not methods.needs_simulator(self.run.settings):
+            return None
+        from rlpipe.stages.fit import fit
+
+        return fit(self.run, self.dataset).artifact
 
     @cached_property
     def baseline(self) -> Baseline | None:

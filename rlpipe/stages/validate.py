@@ -16,7 +16,7 @@ from rlpipe.store.documents import decode, encode
 from rlpipe.store.registry import Registry
 from rlpipe.store.registry_records import Ledger, Version
 from rlpipe.store.store import Workspace
-from rlpipe.validation import health, notices
+from rlpipe.validation import health, methods, notices
 from rlpipe.validation.baseline import Baseline
 from rlpipe.validation.evidence import BASELINE, CHAMPION, Evidence
 from rlpipe.validation.limits import limits_of
@@ -45,13 +45,18 @@ class ValidationResult(ArtifactResult, Summary):
 def validate(
     run: Run, dataset: Artifact, candidates: dict[str, PolicyRef], *, purpose: Purpose = "gate"
 ) -> ValidationResult:
-    _check_info(run.settings)
+    _check_settings(run.settings)
     trial = Trial(run, dataset, candidates, purpose)
     return validate_against(trial, trial.rival(_ledger(run)))
 
 
 def find(run: Run, dataset: Artifact, candidates: dict[str, PolicyRef]) -> ValidationResult | None:
-    _check_info(run.settings)
+    _check_settings(run.settings)
+    if methods.needs_simulator(run.settings):
+        from rlpipe.stages import fit
+
+        if run.store.find(fit.recipe(run, dataset)) is None:
+            return None
     started, trial = time.monotonic(), Trial(run, dataset, candidates)
     rival = trial.rival(_ledger(run))
     artifact = run.store.find(trial.recipe(rival))
@@ -94,7 +99,7 @@ def validate_against(trial: Trial, rival: Version | None) -> ValidationResult:
 def check(run: Run, dataset: Artifact) -> None:
     """Raise now what validation would raise after hours of training, and say what cannot apply."""
     settings, ledger, trial = run.settings, _ledger(run), Trial(run, dataset, {})
-    _check_info(settings)
+    _check_settings(settings)
     if champion := ledger.reigning:
         trial.checkpoint_of(champion)
     run.kind.check(dataset.path)
@@ -148,7 +153,9 @@ def _ledger(run: Run) -> Ledger:
     return Registry(run.store, run.settings.name).read()
 
 
-def _check_info(settings: PipelineSettings) -> None:
+def _check_settings(settings: PipelineSettings) -> None:
+    if methods.method_of(settings) == methods.SIMULATOR and not methods.has_simulator(settings):
+        raise InputError("`validation.estimator: simulator` needs `simulator: {}` in the pipeline.")
     for key in settings.gate.info:
         if key not in settings.validation.info:
             raise InputError(

@@ -29,6 +29,10 @@ def has_simulator(settings: PipelineSettings) -> bool:
     return isinstance(settings, ControlPipeline) and settings.simulator is not None
 
 
+def needs_simulator(settings: PipelineSettings) -> bool:
+    return has_simulator(settings) and method_of(settings) not in (ROLLOUT, FQE)
+
+
 def protocol(
     settings: PipelineSettings, dataset: Artifact, simulator: Artifact | None
 ) -> dict[str, Any]:
