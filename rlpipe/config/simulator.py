@@ -1,7 +1,82 @@
-"""The `simulator` section."""
+"""The `simulator` section, and the settings of the algorithms that it makes the defaults."""
 
-from rlpipe.config.base import Settings
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from rlpipe.config.base import Count, Fraction, Positive, PositiveCount, Settings
+from rlpipe.config.stage import OfflineSettings, OnlineSettings
+
+Members = Annotated[PositiveCount, Field(ge=2, le=64)]
 
 
 class SimulatorSettings(Settings):
     """A simulator that is learned from the log."""
+
+    lags: Literal["auto"] | Annotated[PositiveCount, Field(le=256)] = "auto"
+    """The past steps that a model sees. They must reach beyond the plant's dead time."""
+    members: Members = 4
+    """The models in which policies are trained."""
+    judges: Members = 8
+    """The models in which they are judged, fitted to the last third of the log."""
+    hidden: Annotated[PositiveCount, Field(le=1024)] = 32
+    """The width of the network that each model has beside its linear part."""
+    steps: PositiveCount = 900
+    """Updates of each network."""
+
+
+class PretrainClone(OfflineSettings):
+    """A copy of the logging controller, which an operator's occasional moves do not sway."""
+
+    learns: ClassVar[tuple[str, ...]] = ("actor",)
+
+    algorithm: Literal["clone"] = "clone"
+    steps: PositiveCount = 1_500
+    """Updates. They change nothing where a linear controller explains the log."""
+    learning_rate: Positive = 3e-3
+    """For the actor."""
+    n_step: Literal[1] = 1
+    """It learns no values."""
+    eval_interval: Count = 0
+    """Updates between the curve's points. 0 turns it off."""
+
+
+class FinetuneBPTT(OnlineSettings):
+    """Backpropagation through time: the gradient of the return, through the learned simulator."""
+
+    learns: ClassVar[tuple[str, ...]] = ("actor",)
+    needs_simulator: ClassVar[bool] = True
+
+    algorithm: Literal["bptt"] = "bptt"
+    steps: PositiveCount = 100
+    """Updates. It collects no frames."""
+    horizon: Literal["auto"] | Annotated[PositiveCount, Field(le=2048)] = "auto"
+    """The steps of each play. `auto` goes by how slowly the plant responds."""
+    batch_size: PositiveCount = 128
+    """Plays in one update."""
+    learning_rate: Positive = 1e-2
+    """For the actor."""
+    margin: Annotated[Fraction, Field(le=0.5)] = 0.1
+    """Actions are made up to this share stronger or weaker, and a little later, for robustness."""
+    eval_interval: Count = 0
+    """Updates between the curve's points. 0 turns it off."""
+
+    @model_validator(mode="after")
+    def _collects_nothing(self) -> Self:
+        for name in ("frames", "envs", "floor"):
+            if getattr(self, name) != type(self).model_fields[name].default:
+                raise ValueError(
+                    f"bptt collects no frames, so `{name}` does not apply. Its budget is `steps`"
+                )
+        return self
+
+    @property
+    def ticks(self) -> int:
+        return self.steps
+
+    @property
+    def updates(self) -> int:
+        return self.steps
+
+    def updates_due(self, frames: int) -> int:
+        return frames

@@ -24,8 +24,6 @@ class FeedbackActor(Actor):
     has_clone: Tensor
     unit: Tensor
     """The size of a usual logged move, in which the correction is counted."""
-    filtered: Tensor
-    """1 for the features that the filters see. With no setpoint, levels stand in for errors."""
 
     def __init__(
         self,
@@ -41,17 +39,19 @@ class FeedbackActor(Actor):
         self.actions, self.levels, self.count = actions, levels, 4 + 4 * actions
         outputs = actions * (self.count + 2)
         self.body = make_body("actor", levels + self.count, outputs, network, factory)
-        self.filters = nn.Parameter(torch.randn(inputs, self.count) * inputs**-0.5)
-        self.gains = nn.Parameter(torch.zeros(inputs, actions))
+        # With no setpoint, the levels must stand in for errors.
+        self.skipped = levels if errors else 0
+        filters = torch.randn(inputs - self.skipped, self.count + actions) * inputs**-0.5
+        filters[:errors] *= inputs**0.5 / 2
+        filters[:, self.count :] = 0
+        self.filters = nn.Parameter(filters)
+        """The last give a move directly."""
         self.log_std = nn.Parameter(torch.zeros(actions))
         self.register_buffer("cloned", torch.zeros(inputs, actions))
         self.register_buffer("cloned_bias", torch.zeros(actions))
         self.register_buffer("has_clone", torch.zeros(()))
         self.register_buffer("unit", torch.full((actions,), 0.1))
-        filtered = torch.arange(inputs) >= (levels if errors else 0)
-        self.register_buffer("filtered", filtered.float()[:, None], persistent=False)
         with torch.no_grad():
-            self.filters[levels : levels + errors] *= inputs**0.5 / 2
             for tensor in self.body.layer(-1):
                 tensor.zero_()
 
@@ -76,13 +76,13 @@ class FeedbackActor(Actor):
         return mean, functional.hardtanh(spread + self.log_std, *LOG_STD_RANGE)
 
     def _outputs(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        learned = torch.cat([self.filters, self.gains], 1) * self.filtered
-        signals, linear = (features @ learned).split([self.count, self.actions], 1)
-        outputs = self.body(torch.cat([features[:, : self.levels], signals], 1))
-        gains, offset, spread = outputs.view(-1, self.actions, self.count + 2).split(
-            [self.count, 1, 1], 2
-        )
-        scheduled = (gains.tanh() * signals[:, None]).sum(2)
-        correction = (linear + scheduled).add(offset.squeeze(2), alpha=_OFFSET)
+        """The move, and the body's share of the log standard deviation."""
+        levels, changes = features.split([self.levels, features.shape[1] - self.levels], 1)
+        filtered = (changes if self.skipped else features) @ self.filters
+        signals, linear = filtered.split([self.count, self.actions], 1)
+        outputs = self.body(torch.cat([levels, signals], 1)).view(-1, self.count + 2, self.actions)
+        gains, offset, spread = outputs.split([self.count, 1, 1], 1)
+        scheduled = (gains.tanh() * signals[..., None]).sum(1)
+        correction = (linear + scheduled).add(offset.squeeze(1), alpha=_OFFSET)
         cloned = torch.addmm(self.cloned_bias, features, self.cloned)
-        return torch.addcmul(cloned, correction, self.unit), spread.squeeze(2)
+        return torch.addcmul(cloned, correction, self.unit), spread.squeeze(1)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from rlpipe.data.dataset import Dataset
-from rlpipe.policy.agent import Agent
+from rlpipe.policy.agent import Agent, frozen_copy
 from rlpipe.policy.feedback import FeedbackActor
 from rlpipe.simulator.descent import descend
 from rlpipe.simulator.log import Log, Roles, thinned
@@ -135,7 +135,7 @@ def fit_clone(agent: Agent, log: Log, rows: Tensor, steps: int) -> None:
     features, actions = examples(agent, log, thinned(rows, 50_000))
     if isinstance(agent.actor, FeedbackActor):
         fit_linear(agent, log, rows)
-        if is_exact(agent, features, actions):
+        if _is_exact(agent, features, actions):
             return
 
     def loss(_: int) -> Tensor:
@@ -146,7 +146,15 @@ def fit_clone(agent: Agent, log: Log, rows: Tensor, steps: int) -> None:
         pass
 
 
-def is_exact(agent: Agent, features: Tensor, moves: Tensor) -> bool:
+def is_linear(agent: Agent, dataset: Dataset) -> bool:
+    """Whether the agent's linear clone explains the latest rows that it may learn from."""
+    if not isinstance(agent.actor, FeedbackActor):
+        return False
+    log, on_cpu = Log(dataset, learning_rows(dataset), Roles()), frozen_copy(agent).cpu()
+    return _is_exact(on_cpu, *examples(on_cpu, log, log.rows[-max(_LEAST_ROWS, log.size // 16) :]))
+
+
+def _is_exact(agent: Agent, features: Tensor, moves: Tensor) -> bool:
     """Whether the linear clone makes the logged move in most rows, but for rounding."""
     errors = (agent.actor.clone(features) - moves).abs()
     return bool((errors.quantile(0.7, dim=0) <= 0.05 * moves.abs().mean(0)).all())

@@ -31,8 +31,6 @@ class Ensemble:
     centre: Tensor
     linear: Tensor
     bias: Tensor
-    summary: Tensor
-    """From the inputs to the few averages that the network sees."""
     weights: list[Tensor]
     lags: int
 
@@ -43,7 +41,7 @@ class Ensemble:
     def __call__(self, inputs: Tensor) -> Tensor:
         centred = inputs - self.centre
         linear = torch.baddbmm(self.bias, centred, self.linear)
-        return linear + network(centred.bmm(self.summary), self.weights)
+        return linear + network(centred, self.weights)
 
     def residuals(self, log: Log) -> Tensor:
         """What each member failed to foresee in each row: noise, upsets and its own error."""
@@ -68,17 +66,26 @@ class Ensemble:
                 1, slots.flatten(), (gain * own.lerp(later, delay)).flatten(1, 2)
             )
 
-        return replace(self, linear=changed(self.linear), summary=changed(self.summary))
+        weights = [changed(self.weights[0]), *self.weights[1:]]
+        return replace(self, linear=changed(self.linear), weights=weights)
 
     def repeated(self, times: int) -> "Ensemble":
         tensors = {name: each.repeat(times, 1, 1) for name, each in self.tensors().items()}
         return self.of(tensors, self.lags)
 
+    def only(self, member: int) -> "Ensemble":
+        return self.of({name: each[[member]] for name, each in self.tensors().items()}, self.lags)
+
+    def joined(self, other: "Ensemble") -> "Ensemble":
+        theirs = other.tensors()
+        tensors = {name: torch.cat([own, theirs[name]]) for name, own in self.tensors().items()}
+        return self.of(tensors, self.lags)
+
     def tensors(self) -> dict[str, Tensor]:
-        named = {field.name: getattr(self, field.name) for field in fields(self)[:4]}
+        named = {field.name: getattr(self, field.name) for field in fields(self)[:3]}
         return named | {f"weights.{n}": each for n, each in enumerate(self.weights)}
 
     @classmethod
     def of(cls, tensors: dict[str, Tensor], lags: int) -> "Ensemble":
-        named = {field.name: tensors[field.name] for field in fields(cls)[:4]}
+        named = {field.name: tensors[field.name] for field in fields(cls)[:3]}
         return cls(**named, weights=[tensors[f"weights.{n}"] for n in range(5)], lags=lags)

@@ -15,7 +15,9 @@ from rlpipe.simulator.regression import BLOCKS, Regression
 _BATCH = 128
 
 
-def fit_ensemble(log: Log, lags: int, members: int, hidden: int, steps: int) -> Ensemble:
+def fit_ensemble(
+    log: Log, lags: int, members: int, hidden: int, steps: int, draws: bool = False
+) -> Ensemble:
     regression = Regression(log, lags, log.with_history(lags))
     features, targets = regression.features, regression.targets.expand(members, -1, -1)
     counts = torch.zeros(members, BLOCKS)
@@ -27,7 +29,7 @@ def fit_ensemble(log: Log, lags: int, members: int, hidden: int, steps: int) -> 
     curved = torch.cat(
         [network(part.expand(members, -1, -1), weights) for part in summaries.split(4096)], 1
     )
-    linear = regression.solve(counts, targets - curved, draws=True)
+    linear = regression.solve(counts, targets - curved, draws)
 
     # From the scaled change of the predicted readings to every reading's next value.
     placed = torch.eye(log.readings)[log.predicted]
@@ -39,8 +41,7 @@ def fit_ensemble(log: Log, lags: int, members: int, hidden: int, steps: int) -> 
         centre=regression.centre.repeat(members, 1, 1),
         linear=regression.basis @ linear[:, :-1] @ to_readings + present,
         bias=linear[:, -1:] @ to_readings + regression.centre @ present,
-        summary=summary.repeat(members, 1, 1),
-        weights=[*weights[:-1], weights[-1] @ to_readings],
+        weights=[summary @ weights[0], *weights[1:-1], weights[-1] @ to_readings],
         lags=lags,
     )
 

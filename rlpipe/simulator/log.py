@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rlpipe.data.dataset import Dataset
+from rlpipe.policy.history import Pair
 
 MOST_VALUES = 8_000_000
 """Of a larger log the latest rows are taken."""
@@ -21,6 +22,22 @@ class Roles:
     exogenous: Sequence[int] = ()
     setpoints: Sequence[int] = ()
     """They reach the plant only through the controller, so the model must not see them."""
+
+
+def setpoints_among(pairs: Sequence[Pair], dataset: Dataset) -> list[int]:
+    """Those that mostly stand still or are followed. A reward may also subtract a mere load."""
+    rows, layout = dataset.table[:: len(dataset.table) // 20_000 + 1], dataset.layout
+    now, then = rows[:, layout.observation], rows[:, layout.next_observation]
+
+    def is_set(reading: int, setpoint: int) -> bool:
+        error = np.abs(now[:, setpoint] - now[:, reading]).mean()
+        return bool(
+            np.mean(now[:, setpoint] == then[:, setpoint]) > 0.5 or error < now[:, setpoint].std()
+        )
+
+    return sorted(
+        {p.setpoint for p in pairs if p.setpoint is not None and is_set(p.reading, p.setpoint)}
+    )
 
 
 class Log:

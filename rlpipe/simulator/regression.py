@@ -69,9 +69,26 @@ class Regression:
             others = grams.sum(0) - grams + self._prior(penalty)[used].diag()
             weights = torch.linalg.solve(others, sums.sum(0) - sums)
             errors.append((weights * (grams @ weights - 2 * sums)).sum((0, 1)))
-        least, which = torch.stack(errors).min(0)
-        mean = (least + targets.double().square().sum(0)) / len(targets)
-        return mean.clamp_min(1e-12), torch.tensor(_PENALTIES)[which]
+        means = (torch.stack(errors) + targets.double().square().sum(0)) / len(targets)
+        least = means.amin(0).clamp_min(1e-12)
+        # The strongest penalty that does as well: the log may leave some weights wholly open.
+        as_good = means <= least * (1 + 2 / len(targets))
+        return least, (torch.tensor(_PENALTIES)[:, None] * as_good).amax(0).clamp_min(_PENALTIES[0])
+
+    def independent_shares(self) -> Tensor:
+        """How much of each action's moves the model's other features do not foretell.
+
+        Where that is nothing, the log cannot tell the plant from the inverse of its controller.
+        """
+        log = self.log
+        now = self.basis[self.lags * log.width :].any(0)
+        past = self.features[:, torch.cat([~now, torch.tensor([True])])]
+        standing = log.frames[self.rows, log.readings :]
+        past = torch.cat([past, (standing - standing.mean(0)) / spread_of(standing)], 1).double()
+        moves = (log.actions[self.rows] - standing).double()
+        gram = past.T @ past + 1e-6 * torch.eye(past.shape[1])
+        left = moves - past @ torch.linalg.solve(gram, past.T @ moves)
+        return (left.norm(dim=0) / moves.norm(dim=0).clamp_min(1e-12)).float()
 
     def solve(self, counts: Tensor, targets: Tensor, draws: bool = False) -> Tensor:
         """Weights for each member, which counts each block so many times. `targets` are its own.

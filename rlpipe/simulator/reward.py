@@ -1,16 +1,17 @@
 """The reward and the true ends in the simulator: by formula where it can be, and else learned."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from rlpipe.ingest.tables.expression import Expression, Variable, functions_of
-from rlpipe.ingest.tables.roles import named
 from rlpipe.simulator.descent import descend
 from rlpipe.simulator.log import Log, spread_of, thinned
-from rlpipe.spaces import Spaces, entry_labels
+from rlpipe.simulator.pairs import entries_named
+from rlpipe.spaces import Spaces, action_names, reading_names
 
 TORCH = functions_of(torch, lambda values: torch.as_tensor(values, dtype=torch.float32))
 LEARNED = "the learned part"
@@ -92,13 +93,13 @@ class Reward(nn.Module):
         return torch.sigmoid(self.ends(frames[..., PAST - 1 : -1, :], frames[..., PAST:, :]))
 
 
-def fit_reward(log: Log, formula: str | None, steps: int) -> Reward:
+def fit_reward(log: Log, spaces: Spaces, formula: str | None, steps: int) -> Reward:
     """A network learns whatever the usable terms of the formula leave of the logged reward."""
     rows = thinned(log.with_history(PAST if formula else 1), 50_000)
     frames = torch.cat([log.windows(rows, PAST), log.next_frames[rows, None]], 1)
     terms = Expression(formula, "data.reward").terms() if formula else []
-    usable = [term.text for term in terms if _is_usable(term, log, frames)]
-    reward = Reward(log.spaces, usable, learned=False, ends=False)
+    usable = [term.text for term in terms if _is_usable(term, log, spaces, frames)]
+    reward = Reward(spaces, usable, learned=False, ends=False)
     before, after = frames[:, -2], frames[:, -1]
     if len(usable) < len(terms) or not terms:
         rest = log.rewards[rows] - reward(frames)[:, 0]
@@ -108,9 +109,9 @@ def fit_reward(log: Log, formula: str | None, steps: int) -> Reward:
     return reward
 
 
-def _is_usable(term: Expression, log: Log, frames: Tensor) -> bool:
+def _is_usable(term: Expression, log: Log, spaces: Spaces, frames: Tensor) -> bool:
     """Whether the simulator has what a term reads, and the term has a slope to follow."""
-    places = [_place(variable, shift, log.spaces) for variable, shift in term.reads]
+    places = [_place(variable, shift, spaces) for variable, shift in term.reads]
     if not all(place and 0 <= place[0] <= PAST for place in places):
         return False
     moved = [
@@ -119,7 +120,7 @@ def _is_usable(term: Expression, log: Log, frames: Tensor) -> bool:
         if place and (place[1] in log.predicted or place[1] >= log.readings)
     ]
     probe = frames.clone().requires_grad_()
-    values = _value(term, log.spaces, probe)
+    values = _value(term, spaces, probe)
     if not moved or values.std() == 0:
         return True
     if not values.requires_grad:
@@ -128,16 +129,15 @@ def _is_usable(term: Expression, log: Log, frames: Tensor) -> bool:
     return any(bool(slopes[:, frame, column].any()) for frame, column in moved)
 
 
+@lru_cache(256)
 def _place(variable: Variable, shift: int, spaces: Spaces) -> tuple[int, int] | None:
     """The frame and the column that hold a variable for the first step."""
     observation, action = spaces.observation, spaces.action
-    names = [*(observation.names or entry_labels(observation)), *(action.names or ())]
     name = variable.column if variable.entry is None else f"{variable.column}[{variable.entry}]"
-    found = named(name, [(each,) for each in dict.fromkeys(names)])
-    if len(found) != 1:
-        return None
-    column = len(names) - 1 - names[::-1].index(str(found[0][0]))
-    return PAST - 1 + shift + (column >= observation.size), column
+    if len(found := entries_named(name, action_names(action.names, action.columns))) == 1:
+        return PAST + shift, observation.size + found[0]
+    found = entries_named(name, reading_names(observation))
+    return (PAST - 1 + shift, found[0]) if len(found) == 1 else None
 
 
 def _value(term: Expression, spaces: Spaces, frames: Tensor) -> Tensor:

@@ -26,7 +26,9 @@ def player_of(agent: Agent, soft: bool = False) -> Player:
     """With `soft`, a discrete choice is drawn, and carries the gradient of its probabilities."""
 
     def act(window: Tensor, step: int) -> Tensor:
-        seen = seen_by(agent, window)
+        return choose(seen_by(agent, window).to(agent.scaler.mean.device)).cpu()
+
+    def choose(seen: Tensor) -> Tensor:
         features = agent.scaler.observation(seen)
         if soft and agent.discrete:
             return torch.nn.functional.gumbel_softmax(agent.policy.scores(features), hard=True)
@@ -81,11 +83,22 @@ class Simulator:
             window = torch.cat([window[:, 1:], frames[-1][:, None]], 1)
         return torch.stack(frames, 1).unflatten(0, starts.shape)
 
-    def within_log(self, starts: Tensor, steps: int) -> Tensor:
-        """Which steps of each play count. A gap ends a play, and a true end in the log does not."""
+    def starting_rows(self) -> Tensor:
+        return self.log.with_history(self.ensemble.lags)
+
+    def steps_left(self, starts: Tensor) -> Tensor:
+        """A gap in the log ends a play. A true end does not, since another policy may avoid it."""
         left = self.log.left[starts]
-        fell = self.log.terminated[starts + left - 1] > 0
-        return (torch.arange(steps) < left[..., None]) | fell[..., None]
+        return torch.where(self.log.terminated[starts + left - 1] > 0, self.log.size, left)
+
+    def weights(self, frames: Tensor, starts: Tensor) -> Tensor:
+        """For each step of a play, the probability that it is reached."""
+        steps = frames.shape[-2] - PAST
+        counted = (torch.arange(steps) < self.steps_left(starts)[..., None]).float()
+        if self.reward.ends is None:
+            return counted
+        goes_on = (1 - self.reward.ending(frames)[..., :-1]).clamp_min(1e-6)
+        return counted * torch.nn.functional.pad(goes_on.log().cumsum(-1), (1, 0)).exp()
 
     def outside(self, frames: Tensor) -> Tensor:
         """How far each value lies outside the logged range, as a share of that range."""

@@ -1,0 +1,74 @@
+"""Backpropagation through time: the actor follows the gradient of its simulated return.
+
+    L(θ) = −E[ mean_t (r(s_t, π_θ(s_t)) − penalties) ],    s_t+1 = model(s_t, π_θ(s_t)) + ε_t
+
+Plays start from logged histories, and ε is the model's own residual in the rows that follow.
+"""
+
+from typing import Any, NamedTuple, cast
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from rlpipe.config.simulator import FinetuneBPTT
+from rlpipe.simulator.objective import mean_reward, with_margins
+from rlpipe.simulator.stored import Fitted
+from rlpipe.training.experience.driver import Source
+from rlpipe.training.experience.sources import make_ticks
+from rlpipe.training.job import Job
+from rlpipe.training.loss import Loss, Terms
+from rlpipe.training.metrics import Metrics
+
+
+class Starts(NamedTuple):
+    rows: Tensor
+    """Of the log, at which plays begin."""
+
+    def as_tensordict(self) -> TensorDictBase:
+        return TensorDict._new_unsafe(cast(Any, self._asdict()), self.rows.shape)
+
+    @classmethod
+    def of(cls, tensordict: TensorDictBase) -> "Starts":
+        return cls(tensordict.get("rows"))
+
+
+class BPTTLoss(Loss):
+    batch_type = Starts
+
+    def __init__(self, job: Job[FinetuneBPTT]) -> None:
+        super().__init__(job)
+        assert job.simulator is not None
+        assert job.dataset is not None
+        fitted, settings = Fitted(job.simulator, job.dataset), job.settings
+        self._simulator = with_margins(fitted.for_training, settings.margin)
+        self._members = self._simulator.ensemble.members
+        self._horizon = fitted.horizon if settings.horizon == "auto" else settings.horizon
+        self.learns("actor", self.agent.actor, "cosine")
+        self.groups["actor"].clip_norm = 0.3
+        for parameter in self.groups["actor"].parameters:
+            # A formula such as sqrt(x) has no slope at some points that a play may meet.
+            parameter.register_hook(lambda slope: slope.nan_to_num(0, 0, 0))  # type: ignore[no-untyped-call]
+
+    def source(self, metrics: Metrics) -> Source:
+        rows = self._simulator.starting_rows()
+        plays = -(-self.job.settings.batch_size // self._members) * self._members
+
+        def sample(update: int, frames: int) -> Starts:
+            random = torch.Generator().manual_seed(self.job.seed_for(f"plays {update}"))
+            return Starts(rows[torch.randint(len(rows), (plays,), generator=random)])
+
+        return Source(make_ticks(self.job), sample)
+
+    def forward(self, batch: Starts, with_actor: bool) -> Terms:
+        starts = batch.rows.view(self._members, -1)
+        reward, penalty = mean_reward(self._simulator, self.agent, starts, self._horizon)
+        return {
+            "loss_actor": penalty - reward,
+            "simulated_reward": reward / self.agent.scaler.reward_scale,
+            "penalty": penalty,
+        }
+
+
+def make_loss(job: Job[FinetuneBPTT]) -> BPTTLoss:
+    return BPTTLoss(job)

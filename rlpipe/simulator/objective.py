@@ -1,0 +1,39 @@
+"""The return of a policy in the simulator, as a function that gradients pass through."""
+
+import torch
+from torch import Tensor
+
+from rlpipe.policy.agent import Agent
+from rlpipe.simulator.reward import PAST
+from rlpipe.simulator.simulator import Simulator, player_of
+
+_COPIES = 2
+_ROOM = 0.05
+_STRAYING = 5.0
+"""What a value costs for each logged range that it lies outside, in typical rewards."""
+
+
+def with_margins(simulator: Simulator, margin: float) -> Simulator:
+    """Members whose actions are up to `margin` stronger or weaker, and in half of them later."""
+    ensemble = simulator.ensemble.repeated(_COPIES)
+    members, actions = ensemble.members, simulator.log.actions.shape[1]
+    random = torch.Generator().manual_seed(0)
+    order = torch.rand(members, actions + 1, generator=random).argsort(0)
+    levels = torch.linspace(-1, 1, members)[order]
+    delays = (4 * margin * levels[:, -1]).clamp(0, 1) * (ensemble.lags > 1)
+    return simulator.with_ensemble(ensemble.varied(1 + margin * levels[:, :-1], delays))
+
+
+def mean_reward(
+    simulator: Simulator, agent: Agent, starts: Tensor, horizon: int
+) -> tuple[Tensor, Tensor]:
+    """For a step of these plays: the reward, and the penalties in the same scaled units."""
+    frames = simulator.play(player_of(agent, soft=True), starts, horizon)
+    played, reward, log = frames[..., PAST:, :], simulator.reward, simulator.log
+    weights = (
+        simulator.weights(frames, starts) / simulator.steps_left(starts).clamp_max(horizon).sum()
+    )
+    penalty = _STRAYING * (simulator.outside(played) - _ROOM).relu().sum(-1)
+    penalty = penalty + agent.scaler.penalty(played[..., : log.readings])
+    rewards = reward(frames) * agent.scaler.reward_scale
+    return (weights * rewards).sum(), (weights.detach() * penalty).sum()

@@ -1,0 +1,85 @@
+"""The fit stage: a dataset in, a simulator and its judge out. A reused one needs no torch."""
+
+import time
+from typing import Any
+
+from rlpipe.config.control import ControlPipeline
+from rlpipe.errors import InputError
+from rlpipe.simulator.description import HeldOutError
+from rlpipe.stages.base import ArtifactResult, Run
+from rlpipe.store.artifact import Artifact, Recipe
+from rlpipe.store.store import Workspace
+
+
+class FitResult(ArtifactResult):
+    history: int
+    """The steps that a policy sees."""
+    lags: int
+    """The steps that the simulator sees."""
+    errors: dict[str, list[HeldOutError]]
+    """For each reading that is predicted, on rows that the simulator was not fitted to."""
+    learned_reward: bool
+    """Whether a network gives the reward or a part of it, and not the formula alone."""
+    resumed_from: int | None
+    """How many of the stage's parts an earlier attempt had finished."""
+
+    def table(self) -> list[list[str]]:
+        """The held-out errors as text, with a header row."""
+        steps = [each.steps for each in next(iter(self.errors.values()))]
+        header = ["mean error (if nothing changed)", *(f"{n} ahead" for n in steps)]
+        rows = [
+            [name, *(f"{each.model:.3g} ({each.unchanged:.3g})" for each in errors)]
+            for name, errors in self.errors.items()
+        ]
+        return [header, *rows]
+
+
+def settings_of(run: Run) -> ControlPipeline:
+    settings = run.settings
+    if not isinstance(settings, ControlPipeline) or settings.simulator is None:
+        raise InputError("This pipeline learns no simulator. Add `simulator: {}` to it.")
+    if settings.data is None:
+        raise InputError("`simulator` is learned from a log, so it needs `data`.")
+    return settings
+
+
+def recipe(run: Run, dataset: Artifact) -> Recipe:
+    settings = settings_of(run)
+    assert settings.simulator is not None
+    assert settings.data is not None
+    return Recipe(
+        "fit",
+        {
+            "seed": settings.seed,
+            "simulator": settings.simulator.as_json(),
+            "history": settings.history,
+            "reward": settings.data.reward,
+            "exogenous": settings.data.columns.exogenous,
+            "period": dataset.manifest.summary.get("period"),
+            "action": settings.data.columns.action,
+        },
+        inputs={"dataset": dataset.content},
+        parents={"dataset": dataset.reference},
+    )
+
+
+def fit(run: Run, dataset: Artifact) -> FitResult:
+    began = time.perf_counter()
+
+    def make(workspace: Workspace) -> dict[str, Any]:
+        from rlpipe.stages.fitting import fit_simulator
+
+        return fit_simulator(settings_of(run), dataset, workspace, run.progress)
+
+    artifact, reused = run.store.build(recipe(run, dataset), make)
+    return result_of(artifact, reused, time.perf_counter() - began)
+
+
+def result_of(artifact: Artifact, reused: bool = True, seconds: float = 0.0) -> FitResult:
+    return FitResult(
+        artifact=artifact,
+        path=str(artifact.path),
+        reused=reused,
+        seconds=seconds,
+        **artifact.manifest.summary,
+    )

@@ -1,0 +1,144 @@
+"""The work of the fit stage, in parts that each outlive a failed attempt. Imports torch."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from safetensors.torch import load, save, save_file
+
+from rlpipe.config.control import ControlPipeline
+from rlpipe.config.network import NetworkSettings
+from rlpipe.data.dataset import Dataset
+from rlpipe.errors import InputError
+from rlpipe.policy.agent import Agent, save_agent
+from rlpipe.policy.header import Header
+from rlpipe.progress import Progress
+from rlpipe.seeds import derive_seed
+from rlpipe.simulator import description as files
+from rlpipe.simulator.clone import fit_clone, latest_tuning, steps_of
+from rlpipe.simulator.description import Description, Models
+from rlpipe.simulator.diagnostics import held_out_errors, response_horizon
+from rlpipe.simulator.fitting import fit_ensemble
+from rlpipe.simulator.lags import lags_of_model
+from rlpipe.simulator.log import Log, Roles, setpoints_among
+from rlpipe.simulator.pairs import exogenous_entries, pairs_of
+from rlpipe.simulator.regression import Regression
+from rlpipe.simulator.reward import fit_reward
+from rlpipe.simulator.simulator import Simulator
+from rlpipe.simulator.split import judged_rows, learning_rows
+from rlpipe.simulator.stored import Tensors, packed, under, unpacked, with_prefix
+from rlpipe.store.artifact import Artifact
+from rlpipe.store.documents import encode
+from rlpipe.store.store import Workspace
+from rlpipe.training.compute.plan import threads
+from rlpipe.training.handoff import fresh_header
+from rlpipe.training.history import named_spaces
+
+LEAST_ROWS = 150
+_PARTS = 2
+
+
+class _Parts:
+    """Each is made once, from a random stream of its own, and saved with those before it."""
+
+    def __init__(self, workspace: Workspace, seed: int, progress: Progress) -> None:
+        self._checkpoints, self._seed, self._progress = workspace.checkpoints, seed, progress
+        saved = self._checkpoints.latest()
+        self.resumed_from = saved.step if saved else None
+        line, _, tensors = saved.state.partition(b"\n") if saved else (b"{}", b"", save({}))
+        self._described: dict[str, Any] = json.loads(line)
+        self.tensors = load(tensors)
+
+    def get(self, name: str, make: Callable[[], Simulator]) -> tuple[Models, Tensors]:
+        if name not in self._described:
+            self._progress("fit", len(self._described), _PARTS + 1, name)
+            torch.manual_seed(derive_seed(self._seed, "fit", name))
+            models, tensors = packed(make())
+            self._described[name] = models.model_dump()
+            self.tensors |= with_prefix(name, tensors)
+            state = json.dumps(self._described).encode() + b"\n" + save(self.tensors)
+            self._checkpoints.save(len(self._described), state)
+        return Models(**self._described[name]), under(name, self.tensors)
+
+
+def fit_simulator(
+    settings: ControlPipeline, ingested: Artifact, workspace: Workspace, progress: Progress
+) -> dict[str, Any]:
+    """Fill `workspace.out`, and return the artifact's summary."""
+    # The models are small, and one thread gives the same bytes on any number of cores.
+    with threads(1), torch.random.fork_rng(devices=[]):
+        return _fit(settings, ingested, workspace, progress)
+
+
+def _fit(
+    settings: ControlPipeline, ingested: Artifact, workspace: Workspace, progress: Progress
+) -> dict[str, Any]:
+    own, data, dataset = settings.simulator, settings.data, Dataset(ingested.path)
+    assert own is not None
+    assert data is not None
+    if len(dataset.table) < LEAST_ROWS:
+        raise InputError(
+            f"simulator: the log has {len(dataset.table):,} usable steps, and a simulator needs at "
+            f"least {LEAST_ROWS}. Log more, or leave `simulator` out."
+        )
+    spaces = named_spaces(settings, dataset)
+    pairs = pairs_of(settings, dataset)
+    roles = Roles(exogenous_entries(settings, dataset), setpoints_among(pairs, dataset))
+    learning, judged = (Log(dataset, rows(dataset), roles) for rows in (learning_rows, judged_rows))
+    if not learning.predicted:
+        raise InputError(
+            "data.columns.exogenous leaves no reading for the simulator to predict. List only "
+            "those that no action moves, such as setpoints and loads."
+        )
+
+    def simulator(log: Log, members: int, draws: bool) -> Simulator:
+        lags = lags_of_model(log) if own.lags == "auto" else own.lags
+        ensemble = fit_ensemble(log, lags, members, own.hidden, own.steps, draws)
+        return Simulator(ensemble, fit_reward(log, spaces, data.reward, 2 * own.steps), log)
+
+    parts = _Parts(workspace, settings.seed, progress)
+    training, tensors = parts.get("training", lambda: simulator(learning, own.members, False))
+    judge, _ = parts.get("judge", lambda: simulator(judged, own.judges, True))
+    progress("fit", _PARTS, _PARTS + 1, "baseline")
+    baseline, tuned_from = _baseline(settings, dataset, judged, 2 * own.steps)
+    regression = Regression(judged, judge.lags, judged.with_history(judge.lags))
+    described = Description(
+        spaces=spaces,
+        period=ingested.manifest.summary.get("period"),
+        exogenous=list(roles.exogenous),
+        pairs=list(pairs),
+        setpoints=list(roles.setpoints),
+        training=training,
+        judge=judge,
+        horizon=response_horizon(unpacked(training, tensors, spaces, learning)),
+        tuned_from=tuned_from,
+        independent=regression.independent_shares().tolist(),
+    )
+    (workspace.out / files.DESCRIPTION_FILE).write_bytes(encode(described))
+    save_file(parts.tensors, workspace.out / files.MODELS_FILE)
+    save_agent(workspace.out / files.BASELINE_FILE, baseline.header, baseline.state_dict())
+    errors = held_out_errors(unpacked(training, tensors, spaces, judged))
+    progress("fit", _PARTS + 1, _PARTS + 1)
+    return {
+        "history": steps_of(baseline) if settings.history == "auto" else settings.history,
+        "lags": training.lags,
+        "errors": {name: [each.model_dump() for each in found] for name, found in errors.items()},
+        "learned_reward": training.learned_reward,
+        "resumed_from": parts.resumed_from,
+    }
+
+
+def _baseline(
+    settings: ControlPipeline, dataset: Dataset, log: Log, steps: int
+) -> tuple[Agent, int]:
+    """A clone of the controller that ran last, and the first row that it ran in.
+
+    That controller knew nothing of this pipeline's history, limits or networks.
+    """
+    own = {"history": "auto", "limits": {}, "network": NetworkSettings(hidden=(64, 64), critics=1)}
+    torch.manual_seed(derive_seed(settings.seed, "fit", "baseline"))
+    agent = Agent(fresh_header(settings.model_copy(update=own), "clone", dataset, Header))
+    rows = latest_tuning(agent, log)
+    fit_clone(agent, log, rows, steps)
+    return agent, int(rows[0])

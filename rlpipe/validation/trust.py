@@ -1,0 +1,129 @@
+"""When the judge's estimate cannot be trusted, and what to log so that it can."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rlpipe.simulator.diagnostics import Response, in_spreads, step_responses
+from rlpipe.simulator.stored import Fitted
+from rlpipe.simulator.stretches import Played, Stretches
+from rlpipe.spaces import action_names, reading_names
+from rlpipe.validation.formatting import number, percent
+
+LEAST_INDEPENDENT = 0.05
+MOST_DISAGREEMENT = 0.3
+MOST_CLONE_GAP = 0.2
+MOST_OUTSIDE = 0.05
+ROOM = 0.1
+"""The share of its logged range by which a value may lie outside it."""
+_MARKOV_STEPS = 5
+"""A plant with no memory shows an action's effect at once, and may be unstable beyond that."""
+
+
+class Doubt(NamedTuple):
+    clause: str
+    advice: str
+
+
+class Trust:
+    def __init__(self, fitted: Fitted) -> None:
+        self._fitted, self._judge, self._described = fitted, fitted.for_judging, fitted.description
+        spaces = self._described.spaces
+        actions = action_names(spaces.action.names, spaces.action.columns)
+        self._actions = actions * (spaces.action.size // len(actions))
+        self._tags = [*reading_names(spaces.observation), *self._actions]
+        self._steps = fitted.horizon if self._judge.ensemble.lags > 1 else _MARKOV_STEPS
+
+    @cached_property
+    def responses(self) -> list[Response]:
+        return step_responses(self._judge, self._steps)
+
+    @cached_property
+    def disagreements(self) -> list[float]:
+        """On each action's effect, among the judges and with the model that training used."""
+        trained_in = self._fitted.for_training.ensemble
+        others = step_responses(self._judge.with_ensemble(trained_in), self._steps)
+        found = []
+        for response, other in zip(self.responses, others, strict=True):
+            own, theirs = (in_spreads(self._judge, each) for each in (response, other))
+            apart = max(own.std(0).norm(), (own.mean(0) - theirs.mean(0)).norm() / 2)
+            found.append(float(apart / own.mean(0).norm().clamp_min(1e-12)))
+        return found
+
+    def about_actions(self, played: Played, clone: Played) -> Iterator[Doubt]:
+        """An action of which nothing is known does no harm while it is used as the log used it."""
+        log, spec = self._judge.log, self._described.spaces.action
+        unknown = [
+            response
+            for response, apart in zip(self.responses, self.disagreements, strict=True)
+            if not apart <= MOST_DISAGREEMENT
+            or self._described.independent[response.action] < LEAST_INDEPENDENT
+        ]
+        changed = (played.frames - clone.frames)[..., log.readings :].abs().mean((0, 1, 2))
+        for response in unknown:
+            name = self._actions[response.action]
+            if len(unknown) == len(self.responses) or changed[response.action] > response.size / 20:
+                step = f"Step {name} by {number(response.size)} and hold it"
+                if log.discrete:
+                    step = f"Set {name} to {response.action + spec.start} and hold it"
+                yield Doubt(
+                    f"the log says too little about what {name} does",
+                    f"{step} for {self._duration(self._steps)}, by hand and at times that nothing "
+                    f"in the plant prompts. Do so about 20 times, in both directions and spread "
+                    f"over the whole log{self._or_setpoints()}.",
+                )
+
+    def _or_setpoints(self) -> str:
+        names = [self._tags[entry] for entry in self._described.setpoints]
+        return f", or change {' and '.join(names)} as often" if names else ""
+
+    def _duration(self, steps: int) -> str:
+        if not (period := self._described.period):
+            return f"{steps} steps"
+        units = (("hours", 3600), ("minutes", 60))
+        unit, size = next((each for each in units if steps * period >= 2 * each[1]), ("seconds", 1))
+        return f"{steps * period / size:.3g} {unit} ({steps} steps)"
+
+    def clone_gap(self, clone: Played, stretches: Stretches) -> float:
+        """The clone's return less the log's own, as a share of that, since the last retuning."""
+        log, starts = self._judge.log, stretches.starts
+        rows = log.following(starts, stretches.steps)
+        recent = rows >= min(self._described.tuned_from, int(starts.max()))
+        logged = log.rewards[rows] * (torch.arange(stretches.steps) < log.left[starts, None])
+        earned, cloned = logged[recent].sum(), clone.rewards.mean(0)[recent].sum()
+        return float((cloned - earned) / earned.abs().clamp_min(1e-12))
+
+    def about_clone(self, gap: float) -> Iterator[Doubt]:
+        if not abs(gap) <= MOST_CLONE_GAP:
+            yield Doubt(
+                "a copy of the logging controller does not reproduce the log's own return (it "
+                f"earns {percent(abs(gap))} {'more' if gap > 0 else 'less'})",
+                "Add whatever else the controller or its operators act on to the observations, and "
+                "leave out times of manual control with `data.keep`.",
+            )
+        if self._judge.log.masks is not None and not self._judge.log.masks.all():
+            yield Doubt(
+                "the simulator does not know which choices are allowed",
+                "Log the mask as the observation's `action_mask` part, or validate with an `env`.",
+            )
+
+    def outside(self, played: Played) -> Tensor:
+        """For each value of a frame, the share of steps on which it is outside the logged range."""
+        beyond = (self._judge.outside(played.frames) > ROOM) * played.weights[..., None]
+        return beyond.sum((0, 1, 2)) / played.weights.sum()
+
+    def about_region(self, played: Played) -> Iterator[Doubt]:
+        shares, log = self.outside(played), self._judge.log
+        if shares[column := int(shares.argmax())] > MOST_OUTSIDE:
+            values = played.frames[..., column][played.weights > 0.5]
+            low, high = values.quantile(torch.tensor([0.01, 0.99])).tolist()
+            tag = self._tags[column]
+            yield Doubt(
+                f"it leaves the logged range of {tag} ({number(float(log.low[column]))} to "
+                f"{number(float(log.high[column]))}) on {percent(float(shares[column]))} of steps",
+                f"Log the plant with {tag} between {number(low)} and {number(high)}, if that is "
+                "safe, or else give it `limits`.",
+            )
