@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -14,6 +15,7 @@ import httpx
 import pytest
 from support.cli import rlpipe, rlpipe_process
 from support.orchestra import PATIENCE, Api, background, eventually, isolated, living
+from support.proxy import Cut, proxy
 from support.relay import relay_pipeline
 from support.s3 import bucket, s3_server  # noqa: F401
 from support.stalling import CHECKPOINT_SECONDS
@@ -45,6 +47,7 @@ def server(home):
     """What `make up` starts. Ctrl-C has to stop all of it."""
     environment = isolated(home) | {
         "PREFECT_SERVER_API_PORT": "0",
+        "PREFECT_SERVER_SERVICES_CANCELLATION_CLEANUP_LOOP_SECONDS": "3",
         "PREFECT_SERVER_API_AUTH_STRING": PASSWORD,
         "PREFECT_API_AUTH_STRING": PASSWORD,
     }
@@ -145,6 +148,54 @@ def test_a_cancelled_run_leaves_a_checkpoint(server, tmp_path):
     server.call("POST", f"/flow_runs/{run['id']}/set_state", {"state": {"type": "CANCELLING"}})
     assert server.ended(run)["state_type"] == "CANCELLED"
     assert [path for path in tmp_path.glob("runs/_work/pretrain/*/states/*") if path.is_file()]
+
+
+def test_a_tick_outlasts_its_slot_and_an_outage_of_the_server(server, tmp_path):
+    sign, down = tmp_path / "waiting", threading.Event()
+    env = {"factory": "support.stalling:Waiting", "kwargs": {"sign": str(sign)}}
+    file = tiny_pipeline(tmp_path, name="outage", env=env, gate={"min_return": -100})
+
+    def unreliable(chunk):
+        if down.is_set():
+            raise Cut
+        if b"/renew " in chunk:
+            raise Cut(b"HTTP/1.1 410 Gone\r\nContent-Length: 0\r\nConnection: close\r\n\r\n")
+
+    with proxy(server.url, unreliable) as url:
+        variables = {"env": {"PREFECT_API_URL": url}}
+        body = {"parameters": {"pipeline": str(file)}, "job_variables": variables}
+        run = server.start("retrain/default", body)
+        eventually(lambda: "slots are no longer reserved" in server.log(run), "the slot's loss")
+        assert "Execution will continue" in server.log(run)
+        eventually(sign.exists, "training to be midway")
+        down.set()
+        sign.unlink()
+        eventually((tmp_path / "runs/outage/champion.json").exists, "a champion")
+        down.clear()
+        assert server.ended(run)["state_type"] == "COMPLETED", server.log(run)
+
+
+def test_cancelling_a_sweep_stops_its_runs(server, tmp_path):
+    endless = {"steps": 900_000, "eval_interval": 0}
+    file = tiny_pipeline(tmp_path, pretrain=endless, runtime={"checkpoint_seconds": 3600})
+    queue = server.call("GET", "/work_pools/rlpipe/queues/default")
+    server.call("PATCH", f"/work_queues/{queue['id']}", {"concurrency_limit": 1})
+    try:
+        parent = server.start("sweep/default", {"parameters": {"pipeline": str(file), "seeds": 2}})
+        own = {"flow_runs": {"tags": {"all_": [f"sweep-{parent['id']}"]}}}
+
+        def runs():
+            return server.call("POST", "/flow_runs/filter", own)
+
+        eventually(lambda: any("of 900,000" in server.log(run) for run in runs()), "training")
+        cancel = {"state": {"type": "CANCELLING"}}
+        answer = server.call("POST", f"/flow_runs/{parent['id']}/set_state", cancel)
+        assert answer["state"]["type"] == "CANCELLED"
+        assert [server.ended(run)["state_type"] for run in runs()] == ["CANCELLED"] * 2
+    finally:
+        server.call("PATCH", f"/work_queues/{queue['id']}", {"concurrency_limit": None})
+    assert {run["state"] for run in rlpipe("runs", file, "--json").json["runs"]} == {"stopped"}
+    assert list(tmp_path.glob("runs/_work/pretrain/*/states/*"))
 
 
 def test_deploy_pins_one_pipeline_and_leaves_a_paused_schedule_paused(server, tmp_path):

@@ -20,3 +20,19 @@ class Stalling(Line):
                 Path(sign).touch()
                 time.sleep(3600)
         return super().step(action)
+
+
+class Waiting(Line):
+    """At its third step it makes the file `sign`, and stays there for as long as that exists."""
+
+    def __init__(self, sign):
+        super().__init__()
+        self.sign = Path(sign)
+
+    def step(self, action):
+        if self.steps == 2 and not (done := self.sign.with_suffix(".once")).exists():
+            done.touch()
+            self.sign.touch()
+            while self.sign.exists():
+                time.sleep(0.1)
+        return super().step(action)
