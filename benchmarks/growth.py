@@ -1,86 +1,93 @@
-"""How training's cost grows: with the log, with the updates, and with copies of a slow simulator.
+"""How the store grows when a log is added each night, and what a large dataset costs to shrink.
 
-python benchmarks/growth.py
+python benchmarks/growth.py [--nights 40] [--megabytes 500]
 """
 
-import statistics
-import tempfile
+import argparse
+import logging
+import os
+import shutil
 import time
 from pathlib import Path
+from typing import Any
 
-from random_task import random_dataset, random_trainer
-from speed import PLAIN_SAC, ms_per_update
+import numpy as np
 
-from rlpipe.data.dataset import Dataset
-from rlpipe.store.artifact import Recipe
-from rlpipe.store.store import Workspace, open_store
-from rlpipe.training.resume import Checkpointer
+from rlpipe import save_log
+from rlpipe.config.load import load_pipeline
+from rlpipe.operations.steps import recording
+from rlpipe.pipeline import run_of
+from rlpipe.stages.ingest import ingest
+from rlpipe.store import deltas
+from rlpipe.store.artifact import Artifact, Recipe
+from rlpipe.store.disk import files_below
+from rlpipe.store.store import Store, Workspace, open_store
 
-WORK = Path(__file__).parent / "work"
-
-
-def private_megabytes() -> float:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith("RssAnon")) / 1024
-
-
-def with_the_log(small: Dataset, large: Dataset) -> None:
-    times: dict[Dataset, list[float]] = {small: [], large: []}
-    for dataset in (small, large) * 3:  # in turns, so that the machine's moods hit both alike
-        with random_trainer(dataset, "iql", 64) as trainer:
-            times[dataset].append(ms_per_update(trainer, blocks=3))
-    for dataset, measured in times.items():
-        print(f"IQL 64 on {len(dataset.table):,} rows: {statistics.median(measured):.2f} ms")
+WORK = Path(__file__).resolve().parent / "work" / "growth"
 
 
-def with_the_updates(dataset: Dataset) -> None:
-    def note() -> None:
-        if trainer.collected_frames in (2_000, 20_000):
-            print(f"After {trainer.collected_frames:,} updates: {private_megabytes():.1f} MB")
-
-    with random_trainer(dataset, "iql", 64) as trainer:
-        trainer.register_op("post_steps", note)
-        trainer.train()
+def megabytes_in(folder: Path) -> float:
+    return sum(path.stat().st_size for path in files_below(folder)) / 1e6
 
 
-def with_the_copies(dataset: Dataset, copies: int) -> None:
-    ticks, stamps = 200, []
-    section = {"envs": copies, "frames": ticks * copies, "learning_starts": ticks * copies}
-    with random_trainer(dataset, "sac", 256, step_seconds=0.02, **section) as trainer:
-        trainer.register_op("post_steps", lambda: stamps.append(time.perf_counter()))
-        trainer.train()
-    rate = (ticks - 1) * copies / (stamps[-1] - stamps[0])
-    print(f"{copies} copies at 20 ms a step: {rate:.0f} frames a second")
+def nightly(nights: int) -> None:
+    (WORK / "logs").mkdir(parents=True)
+    (file := WORK / "pipeline.yaml").write_text("{name: growth, data: {path: logs}}")
+    random, unshrunk = np.random.default_rng(0), 0.0
+    for night in range(1, nights + 1):
+        steps = {
+            "observations": random.normal(size=(2000, 3)),
+            "actions": random.uniform(-1, 1, (2000, 1)),
+            "rewards": random.normal(size=2000),
+            "terminals": np.arange(1, 2001) % 200 == 0,
+        }
+        save_log(WORK / "logs" / f"{night:04}.parquet", steps)
+        run = run_of(load_pipeline(file))
+        with recording(run, "ingest") as step:
+            unshrunk += megabytes_in(step("ingest", lambda run=run: ingest(run)).artifact.path)
+        if night in (nights // 2, nights):
+            print(
+                f"{night} nights: {megabytes_in(WORK / 'logs'):.1f} MB of logs, "
+                f"{megabytes_in(WORK / 'runs'):.1f} MB of store, {unshrunk:.1f} MB unshrunk"
+            )
 
 
-def a_checkpoint(dataset: Dataset, workspace: Workspace) -> dict[str, object]:
-    """Each save has 5,000 new frames, about a minute's worth, and ever more old ones."""
-    section = PLAIN_SAC | {"frames": 50_000, "updates_per_frame": 0.001}
+def dataset_of(store: Store, megabytes: range) -> Artifact:
+    def make(workspace: Workspace) -> dict[str, Any]:
+        with (workspace.out / "table").open("wb") as file:
+            file.writelines(np.random.default_rng(seed).bytes(10**6) for seed in megabytes)
+        return {}
 
-    def save() -> None:
-        if trainer.collected_frames % 5_000 == 0:
-            began = time.perf_counter()
-            checkpointer.save()
-            took = 1000 * (time.perf_counter() - began)
-            print(f"Checkpoint of SAC 256 at {trainer.collected_frames:,} frames: {took:.0f} ms")
+    return store.build(Recipe("ingest", {"megabytes": str(megabytes)}), make)[0]
 
-    with random_trainer(dataset, "sac", 256, **section) as trainer:
-        checkpointer = Checkpointer(trainer, workspace.checkpoints, seconds=60)
-        trainer.register_op("post_steps", save)
-        trainer.train()
-    return {}
+
+def large(megabytes: int) -> None:
+    """A window that has moved on by a hundredth."""
+    store, shift = open_store(str(WORK / "large")), megabytes // 100
+    old, new = (dataset_of(store, range(first, first + megabytes)) for first in (0, shift))
+    started = time.process_time()
+    made = deltas.difference(old, new)
+    assert made is not None
+    store.write("frames", made[1])
+    shrunk = time.process_time()
+    deltas.restore(old.manifest, [(made[0], store.local("frames"))], new.path, WORK / "restored")
+    print(
+        f"{megabytes} MB shrank to {len(made[1]) / 1e6:.1f} MB in {shrunk - started:.1f} s of CPU, "
+        f"and came back in {time.process_time() - shrunk:.1f} s"
+    )
 
 
 def main() -> None:
-    WORK.mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=WORK) as name:
-        small = random_dataset(Path(name, "small"), 100_000)
-        with_the_log(small, random_dataset(Path(name, "large"), 10_000_000))
-        with_the_updates(small)
-        for copies in (1, 8):
-            with_the_copies(small, copies)
-        store = open_store(str(Path(name, "store")))
-        store.build(Recipe("finetune", {}), lambda workspace: a_checkpoint(small, workspace))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--nights", type=int, default=40)
+    parser.add_argument("--megabytes", type=int, default=500)
+    options = parser.parse_args()
+    logging.disable(logging.WARNING)  # The findings on these made-up logs.
+    shutil.rmtree(WORK, ignore_errors=True)
+    os.environ["RLPIPE_CACHE"] = str(WORK / "cache")
+    nightly(options.nights)
+    large(options.megabytes)
+    shutil.rmtree(WORK)
 
 
 if __name__ == "__main__":

@@ -264,14 +264,15 @@ def test_a_lease_is_renewed_while_an_upload_is_slow(bucket, s3_server, monkeypat
 
 @pytest.mark.parametrize("way", ["object", "file", "file in parts", "log in parts"])
 def test_an_answer_that_breaks_off_is_read_again(bucket, s3_server, monkeypatch, way):
-    content, seen, cuts = b"payload " * 50_000, [], []
+    content, answering, cuts = b"payload " * 50_000, set(), []
     open_store(bucket).write("thing", content)
 
     def cut_once(chunk):
-        seen.append(chunk.count(b"payload"))
-        if sum(seen) > 30_000 and not cuts:
+        if chunk.startswith(b"HTTP/1.1 206" if "parts" in way else b"HTTP/1.1 200"):
+            answering.add(threading.current_thread())
+        if threading.current_thread() in answering and b"payload" in chunk and not cuts:
             cuts.append("cut")
-            raise Cut
+            raise Cut(chunk[:-10])
 
     with proxy(s3_server.endpoint, on_answer=cut_once) as flaky:
         monkeypatch.setenv("AWS_ENDPOINT_URL_S3", flaky)
