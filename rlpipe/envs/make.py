@@ -4,10 +4,11 @@ import importlib
 import importlib.util
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, SupportsFloat
+from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
+from gymnasium.wrappers import RepeatAction
 
 from rlpipe.config.env import EnvSettings
 from rlpipe.envs.code import import_named
@@ -52,7 +53,7 @@ def make_env(settings: EnvSettings) -> Env:
         raise InputError(
             f"env: cannot make {settings.label}: {type(error).__name__}: {error}{hint}"
         ) from error
-    return _FrameSkip(env, settings.frame_skip) if settings.frame_skip > 1 else env
+    return RepeatAction(env, settings.frame_skip) if settings.frame_skip > 1 else env
 
 
 def _construct(settings: EnvSettings) -> Env:
@@ -90,18 +91,3 @@ def _step_limit(env: Env) -> int | None:
             limits.append(env._max_episode_steps)
         env = env.env
     return min(limits, default=None)
-
-
-class _FrameSkip(gym.Wrapper[Any, Any, Any, Any]):
-    def __init__(self, env: Env, repeats: int) -> None:
-        super().__init__(env)
-        self._repeats = repeats
-
-    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        total = 0.0
-        for _ in range(self._repeats):
-            observation, reward, terminated, truncated, info = self.env.step(action)
-            total += float(reward)
-            if terminated or truncated:
-                break
-        return observation, total, terminated, truncated, info
