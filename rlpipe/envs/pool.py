@@ -1,4 +1,4 @@
-"""Several copies of an environment, stepped together and restarted when they fail."""
+"""Several instances of an environment, stepped together and restarted when they fail."""
 
 import contextlib
 import logging
@@ -15,14 +15,14 @@ logger = logging.getLogger(__name__)
 
 
 class EnvPool:
-    """Copies are numbered, and each is made when it is first reset."""
+    """Workers are numbered, and each is made when it is first reset."""
 
     def __init__(
         self, settings: EnvSettings, observation: ObservationSpec, info_keys: Sequence[str] = ()
     ) -> None:
         self.settings = settings
         self._arguments = (settings, observation, info_keys)
-        self._copies: dict[int, EnvWorker] = {}
+        self._workers: dict[int, EnvWorker] = {}
         self._restarts = 0
 
     def reset(self, seeds: Mapping[int, int]) -> dict[int, Step]:
@@ -32,7 +32,7 @@ class EnvPool:
         return steps
 
     def step(self, actions: Mapping[int, Any]) -> dict[int, Step]:
-        """A copy that failed and may be restarted is left out of the result. Reset it."""
+        """A worker that failed and may be restarted is left out of the result. Reset it."""
         return self._call("step", actions)
 
     def _call(self, method: str, arguments: Mapping[int, Any]) -> dict[int, Step]:
@@ -40,25 +40,25 @@ class EnvPool:
         return self.answers(arguments)
 
     def ask(self, method: str, arguments: Mapping[int, Any]) -> None:
-        """Copies in subprocesses begin at once, and work until their `answers` are fetched."""
+        """Workers in subprocesses begin at once, and work until their `answers` are fetched."""
         for number, argument in arguments.items():
-            if number not in self._copies:
+            if number not in self._workers:
                 apart = self.settings.subprocesses is True or self.settings.step_timeout
-                self._copies[number] = (ProcessWorker if apart else LocalWorker)(*self._arguments)
-            self._copies[number].ask(method, argument)
+                self._workers[number] = (ProcessWorker if apart else LocalWorker)(*self._arguments)
+            self._workers[number].ask(method, argument)
 
     def answers(self, numbers: Iterable[int]) -> dict[int, Step]:
         steps = {}
         for number in numbers:
             try:
-                steps[number] = self._copies[number].answer()
+                steps[number] = self._workers[number].answer()
             except EnvError as error:
                 self._discard(number, error)
         return steps
 
     def _discard(self, number: int, error: EnvError) -> None:
         with contextlib.suppress(Exception):  # it is broken already, and `error` says how
-            self._copies.pop(number).close()
+            self._workers.pop(number).close()
         if self._restarts == self.settings.restarts:
             raise EnvError(
                 f"{error}. `env.restarts` allows {self.settings.restarts} restarts."
@@ -68,5 +68,5 @@ class EnvPool:
 
     def close(self) -> None:
         with contextlib.ExitStack() as closing:
-            while self._copies:
-                closing.callback(self._copies.popitem()[1].close)
+            while self._workers:
+                closing.callback(self._workers.popitem()[1].close)

@@ -1,4 +1,4 @@
-"""One copy of an environment, in a process of its own that cannot outlive this one."""
+"""One instance of an environment, in a process of its own that cannot outlive this one."""
 
 import contextlib
 import os
@@ -86,16 +86,16 @@ def serve() -> None:
     connection = Connection(int(sys.orig_argv[3]))
     with contextlib.suppress(EOFError, OSError):
         try:
-            copy = LocalWorker(*connection.recv())
+            worker = LocalWorker(*connection.recv())
         except RlpipeError as error:
             connection.send(error)
             return
         connection.send(None)
-        with contextlib.closing(copy):
+        with contextlib.closing(worker):
             while True:
-                copy.ask(*connection.recv())
+                worker.ask(*connection.recv())
                 try:
-                    connection.send(copy.answer())
+                    connection.send(worker.answer())
                 except RlpipeError as error:
                     connection.send(error)
 

@@ -1,4 +1,4 @@
-"""Playing whole episodes, with one policy call for all the copies that are under way."""
+"""Whole episodes, with one policy call for all those that are under way."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
@@ -62,7 +62,7 @@ class Actors:
 
 
 @dataclass
-class Played:
+class EpisodeResult:
     total: float = 0.0
     length: int = 0
     terminated: bool = False
@@ -80,29 +80,29 @@ class Played:
             self.info_sum[key] = self.info_sum.get(key, 0.0) + value
 
 
-def play(
+def run_episodes(
     policy: Acts,
     env: EnvSettings,
     seeds: Sequence[int],
     *,
     info_keys: Sequence[str] = (),
-    on_episode: Callable[[Played], None] | None = None,
+    on_episode: Callable[[EpisodeResult], None] | None = None,
     on_step: OnStep | None = None,
-) -> list[Played]:
+) -> list[EpisodeResult]:
     """One episode from each reset seed, in the order of the seeds."""
     with closing(EnvPool(env, policy.spaces.observation, info_keys)) as pool:
-        return play_in(pool, policy, seeds, on_episode, on_step)
+        return run_episodes_in(pool, policy, seeds, on_episode, on_step)
 
 
-def play_in(
+def run_episodes_in(
     pool: EnvPool,
     policy: Acts,
     seeds: Sequence[int],
-    on_episode: Callable[[Played], None] | None = None,
+    on_episode: Callable[[EpisodeResult], None] | None = None,
     on_step: OnStep | None = None,
-) -> list[Played]:
+) -> list[EpisodeResult]:
     settings, act = pool.settings, Actors(policy)
-    results = [Played() for _ in seeds]
+    results = [EpisodeResult() for _ in seeds]
     waiting = list(reversed(range(len(seeds))))
     idle = list(reversed(range(1 if settings.real else settings.eval_copies)))
     running: dict[int, int] = {}
@@ -119,28 +119,31 @@ def play_in(
         )
         steps = pool.step(actions)
         for worker, index in list(running.items()):
-            step, played = steps.get(worker), results[index]
+            step, result = steps.get(worker), results[index]
             if step is None:
-                results[index] = Played()
+                results[index] = EpisodeResult()
                 waiting.append(index)
             else:
                 if on_step:
-                    on_step(index, played.length, latest[worker].observation, actions[worker], step)
-                played.add(step)
+                    on_step(index, result.length, latest[worker].observation, actions[worker], step)
+                result.add(step)
                 latest[worker] = step
                 if not step.done:
-                    _refuse_endless(played, settings)
+                    _refuse_endless(result, settings)
                     continue
                 if on_episode:
-                    on_episode(played)
+                    on_episode(result)
             del running[worker]
             idle.append(worker)
     return results
 
 
-def _refuse_endless(played: Played, settings: EnvSettings) -> None:
-    if played.length >= LONGEST_EPISODE and settings.max_episode_steps is None:
+def _refuse_endless(result: EpisodeResult, settings: EnvSettings) -> None:
+    if result.length >= LONGEST_EPISODE and settings.max_episode_steps is None:
         raise InputError(
             f"An episode of {settings.label} has not ended after {LONGEST_EPISODE:,} steps. "
             "Set `env.max_episode_steps`."
         )
+
+
+play, play_in, Played = run_episodes, run_episodes_in, EpisodeResult

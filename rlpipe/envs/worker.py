@@ -1,4 +1,4 @@
-"""One copy of an environment, in this process."""
+"""One instance of an environment, in this process."""
 
 import math
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ class Step(NamedTuple):
 
 
 class EnvWorker(Protocol):
-    """Asking and waiting are apart, so that copies in subprocesses work at the same time."""
+    """Asking and waiting are apart, so that workers in subprocesses work at the same time."""
 
     def ask(self, method: str, argument: Any) -> None:
         """Begin `reset` with a seed, or `step` with an action."""

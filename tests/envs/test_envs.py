@@ -11,10 +11,10 @@ import pytest
 from support.toy import Line, tiny_pipeline
 
 from rlpipe.config.load import load_pipeline
-from rlpipe.envs import rollout as playing
+from rlpipe.envs import rollout
 from rlpipe.envs.identity import env_identity
 from rlpipe.envs.make import describe_env
-from rlpipe.envs.rollout import play
+from rlpipe.envs.rollout import run_episodes
 from rlpipe.envs.spaces import spaces_of
 from rlpipe.errors import InputError
 
@@ -42,7 +42,7 @@ def env_in(folder, **env):
     ids=str,
 )
 def test_each_seed_gives_its_own_episode_however_it_is_played(tmp_path, how):
-    played = play(Idle(), env_in(tmp_path, **how), range(7), info_keys=["is_success"])
+    played = run_episodes(Idle(), env_in(tmp_path, **how), range(7), info_keys=["is_success"])
     starts = [abs(np.random.default_rng(seed).uniform(-1, 1)) for seed in range(7)]
     assert [episode.total for episode in played] == pytest.approx([-10 * x for x in starts])
     assert [episode.info["is_success"] for episode in played] == [x < 0.1 for x in starts]
@@ -51,15 +51,18 @@ def test_each_seed_gives_its_own_episode_however_it_is_played(tmp_path, how):
 
 def test_frame_skip_and_a_step_limit(tmp_path):
     env = env_in(tmp_path, frame_skip=3, max_episode_steps=7)
-    (episode,), (whole,) = play(Idle(), env, [0]), play(Idle(), env_in(tmp_path), [0])
+    (episode,), (whole,) = (
+        run_episodes(Idle(), env, [0]),
+        run_episodes(Idle(), env_in(tmp_path), [0]),
+    )
     assert episode.length == describe_env(env).max_episode_steps == 3
     assert episode.total == pytest.approx(0.7 * whole.total)
 
 
 def test_an_endless_episode_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(playing, "LONGEST_EPISODE", 5)
+    monkeypatch.setattr(rollout, "LONGEST_EPISODE", 5)
     with pytest.raises(InputError, match=r"env.max_episode_steps"):
-        play(Idle(), env_in(tmp_path), [0])
+        run_episodes(Idle(), env_in(tmp_path), [0])
 
 
 @pytest.mark.parametrize(
@@ -124,7 +127,7 @@ from rlpipe.envs.pool import EnvPool
 from rlpipe.spaces import ObservationSpec
 pool = EnvPool(load_pipeline({str(file)!r}).env, ObservationSpec.vector(2))
 pool.reset({{0: 0}})
-print(pool._copies[0]._process.pid, flush=True)
+print(pool._workers[0]._process.pid, flush=True)
 pool.step({{0: numpy.float32([0, 0])}})
 """
 

@@ -10,7 +10,7 @@ from support.training import Toy, same_weights, stop_at
 from rlpipe.data.dataset import Dataset
 from rlpipe.data.recording import record
 from rlpipe.data.windows import windows
-from rlpipe.envs.rollout import play
+from rlpipe.envs.rollout import run_episodes
 from rlpipe.errors import InputError, RlpipeError
 from rlpipe.policy.header import Header, read_header
 from rlpipe.policy.history import Pair
@@ -158,7 +158,9 @@ def test_a_clone_of_the_log_controls_the_plant_in_rollouts_records_and_service(t
     toy = plant(tmp_path, pretrain=pretrain, limits={"valve": {"max_move": 2}})
     file, actions = toy.pretrain().policy, []
     env = toy.settings.env.model_copy(update={"kwargs": {"max_move": 2}})
-    played = play(load_policy(file), env, range(30), on_step=lambda *step: actions.append(step))
+    played = run_episodes(
+        load_policy(file), env, range(30), on_step=lambda *step: actions.append(step)
+    )
     logged = toy.dataset.episodes["return"].mean()
     assert np.mean([episode.total for episode in played]) == pytest.approx(logged, rel=0.1)
 

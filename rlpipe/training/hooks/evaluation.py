@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rlpipe.config.stage import FinetuneStage, StageSettings
 from rlpipe.envs.pool import EnvPool
-from rlpipe.envs.rollout import play_in
+from rlpipe.envs.rollout import run_episodes_in
 from rlpipe.errors import InputError
 from rlpipe.policy.agent import frozen_copy
 from rlpipe.policy.policy import Policy
@@ -62,7 +62,7 @@ class Player:
         return Policy(agent.header.spaces, actor, agent.scaler)
 
     def __call__(self, frames: int) -> dict[str, float]:
-        played = play_in(self.pool, self._policy(frames), self._seeds)
+        played = run_episodes_in(self.pool, self._policy(frames), self._seeds)
         values = {"return": [p.total for p in played], "length": [p.length for p in played]}
         for key in self._info:
             values[key] = [episode.info[key] for episode in played if key in episode.info]
