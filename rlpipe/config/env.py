@@ -23,7 +23,7 @@ class EnvSettings(WorldSettings):
     id: str | None = None
     """A Gymnasium id, such as `Pendulum-v1` or `my_module:MyEnv-v0`."""
     factory: CodeName | None = None
-    """`module:function`, which returns the environment. It may lie beside the pipeline file."""
+    """`module:function`, which returns a new Gymnasium or TorchRL environment on each call."""
     kwargs: dict[str, JsonValue] = Field(default_factory=dict)
     """Arguments for `gymnasium.make` or the factory."""
     max_episode_steps: PositiveCount | None = None

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import sys
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -48,7 +49,7 @@ def make_env(settings: EnvSettings) -> Env:
         env = _construct(settings)
     except InputError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         hint = " Install rlpipe's `mujoco` extra." if "mujoco" in str(error).lower() else ""
         raise InputError(
             f"env: cannot make {settings.label}: {type(error).__name__}: {error}{hint}"
@@ -66,16 +67,24 @@ def _construct(settings: EnvSettings) -> Env:
     env = import_named(settings.factory, "env.factory", settings)(**arguments)
     if settings.adapter:
         env = import_named(settings.adapter, "env", settings)(env, settings.label)
+    if "torchrl.envs" in sys.modules and isinstance(env, sys.modules["torchrl.envs"].EnvBase):
+        from rlpipe.envs.torchrl_env import TorchRLEnv
+
+        env = TorchRLEnv(env, settings.label)
     if not isinstance(env, gym.Env):
         raise InputError(
             f"env.factory: {settings.factory} returned a {type(env).__name__}, "
-            "where a gymnasium.Env is needed. A PettingZoo environment needs `kind: team`."
+            "where a gymnasium.Env or a TorchRL EnvBase is needed. A PettingZoo environment "
+            "needs `kind: team`."
         )
     return gym.wrappers.TimeLimit(env, limit) if limit else env
 
 
 def describe_env(settings: EnvSettings) -> EnvFacts:
     with closing(make_env(settings)) as env:
+        for space in ("observation_space", "action_space"):
+            if not isinstance(getattr(env, space, None), gym.Space):
+                raise InputError(f"env: {settings.label} needs an `{space}` from gymnasium.spaces.")
         limit = _step_limit(env)
         return EnvFacts(
             spaces_of(env.observation_space, env.action_space),

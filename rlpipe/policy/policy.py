@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -19,6 +19,10 @@ from rlpipe.policy.graphs import RawUnits, Stateful, Stateless
 from rlpipe.policy.scaler import Scaler
 from rlpipe.policy.signature import Signature
 from rlpipe.spaces import Floats, Spaces
+
+if TYPE_CHECKING:
+    from tensordict.nn import TensorDictModule
+    from torchrl.envs import EnvBase
 
 logger = logging.getLogger(__name__)
 
@@ -86,6 +90,16 @@ class Policy:
             return {"action": outputs.cpu().numpy()}
         names = ("action", "next_state", "status")
         return {name: each.cpu().numpy() for name, each in zip(names, outputs, strict=True)}
+
+    def as_tensordict_module(self, env: "EnvBase | None" = None) -> "TensorDictModule":
+        """For TorchRL's `env.rollout`. A history is kept under the key `policy_state`.
+
+        As for TorchRL's recurrent modules, an `InitTracker` tells it where episodes begin.
+        A discrete action is one-hot, as in TorchRL's `GymEnv`, unless `env` has another spec.
+        """
+        from rlpipe.policy.tensordict_module import PolicyModule
+
+        return PolicyModule(self, env)
 
     def blank_state(self, rows: int) -> Floats:
         return np.zeros((rows, *self.signature.state_shape), np.float32)

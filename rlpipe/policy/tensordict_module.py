@@ -1,0 +1,78 @@
+"""A policy as TorchRL takes one."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModule
+from torch import Tensor, nn
+from torchrl.data import OneHot
+from torchrl.envs import EnvBase
+
+from rlpipe.envs.torchrl_env import observation_keys
+from rlpipe.errors import InputError
+
+if TYPE_CHECKING:
+    from rlpipe.policy.policy import Policy
+
+STATE = "policy_state"
+
+
+class PolicyModule(TensorDictModule):  # type: ignore[misc]
+    """It takes any batch size, and reads `action_mask` and `is_init` where they are."""
+
+    def __init__(self, policy: "Policy", env: EnvBase | None) -> None:
+        spaces = policy.spaces
+        if spaces.action.kind == "joint":
+            raise InputError("A team's policy takes PettingZoo's dicts, and has no TorchRL form.")
+        parts: list[Any] = [tuple(map(str, part.path)) for part in spaces.observation.parts]
+        if not spaces.observation.nested:
+            parts = ["observation"] if env is None else observation_keys(env)
+        results: list[Any] = ["action" if env is None else env.action_key]
+        results += [STATE, ("next", STATE)] if policy.history else []
+        super().__init__(policy.graph, in_keys=parts, out_keys=results)
+        self._spaces, self._state_shape = spaces, policy.signature.state_shape
+        self._remembers = policy.history is not None
+        self._spec = None if env is None else env.action_spec_unbatched
+
+    def forward(self, data: TensorDictBase) -> TensorDictBase:
+        spaces, count, device = (
+            self._spaces,
+            data.batch_size.numel(),
+            self.module.scaler.mean.device,
+        )
+
+        def rows(key: Any) -> Tensor:
+            values: Tensor = data[key].reshape(count, -1).to(device, torch.float32)
+            return values
+
+        parts = [rows(key) for key in self.in_keys if key in data.keys(True)]
+        if sum(part.shape[1] for part in parts) != spaces.observation.size:
+            raise InputError(
+                f"This policy's observation is {spaces.observation}, which the keys {self.in_keys} "
+                "do not hold. Give `as_tensordict_module` the environment, to use its keys."
+            )
+        inputs = {"observation": torch.cat(parts, 1)}
+        if "action_mask" in data and spaces.action.kind == "discrete":
+            inputs["action_mask"] = rows("action_mask")
+        if not self._remembers:
+            return data.set(self.out_keys[0], self._encoded(self.module(**inputs), data))
+        state = torch.zeros(count, *self._state_shape, device=device)
+        state = rows(STATE).view_as(state) if STATE in data else state
+        if "is_init" in data:
+            state = state * (1 - rows("is_init")[:, :, None])
+        position = torch.full((count, spaces.action.columns), torch.nan, device=device)
+        action, following, _ = self.module(position=position, state=state, **inputs)
+        for key, value in ((STATE, state), (("next", STATE), following)):
+            data.set(key, value.reshape(*data.batch_size, *self._state_shape))
+        return data.set(self.out_keys[0], self._encoded(action, data))
+
+    def _encoded(self, action: Tensor, data: TensorDictBase) -> Tensor:
+        ours, spec = self._spaces.action, self._spec
+        action = action - ours.start
+        if ours.kind == "discrete" and (spec is None or isinstance(spec, OneHot)):
+            action = nn.functional.one_hot(action, ours.size)
+        shape, dtype = (
+            (action.shape[1:], action.dtype) if spec is None else (spec.shape, spec.dtype)
+        )
+        return action.reshape((*data.batch_size, *shape)).to(dtype)
