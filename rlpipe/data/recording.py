@@ -11,7 +11,7 @@ from rlpipe.data.arrays import Array
 from rlpipe.data.dataset import DatasetWriter, Layout
 from rlpipe.envs.make import describe_env
 from rlpipe.envs.pool import EnvPool
-from rlpipe.envs.rollout import LONGEST_EPISODE, Actors, Acts
+from rlpipe.envs.rollout import LONGEST_EPISODE, Actors, Acts, endless_episode
 from rlpipe.envs.worker import Step
 from rlpipe.errors import InputError
 from rlpipe.progress import Progress, silent
@@ -108,10 +108,7 @@ def _episode(
     masked = spaces.action.kind == "discrete" and step is not None and step.mask is not None
     while step and not step.done:
         if len(rows) >= LONGEST_EPISODE and pool.settings.max_episode_steps is None:
-            raise InputError(
-                f"An episode of {pool.settings.label} has not ended after {LONGEST_EPISODE:,} "
-                "steps. Set `env.max_episode_steps`."
-            )
+            raise endless_episode(pool.settings)
         before, action = step, choose(step).astype(np.float32)
         if step := pool.step({0: spaces.action.for_env(action[None])[0]}).get(0):
             outcome = [step.reward, step.terminated, step.done]

@@ -8,10 +8,20 @@ from typing import Any
 from rlpipe.config.env import EnvSettings
 from rlpipe.envs.process import ProcessWorker
 from rlpipe.envs.worker import EnvWorker, LocalWorker, Step
-from rlpipe.errors import EnvError
+from rlpipe.errors import EnvError, InputError
 from rlpipe.spaces import ObservationSpec
 
 logger = logging.getLogger(__name__)
+
+
+ONE_AT_A_TIME = (
+    "Set `env.subprocesses: true` to give each its own process. Or use one at a time, with "
+    "`env.eval_copies: 1`, `finetune.envs: 1` and `finetune.eval_interval: 0`."
+)
+
+
+class SharedStateError(InputError):
+    """Two instances of an environment are not independent, so their returns would be wrong."""
 
 
 class EnvPool:
@@ -43,9 +53,28 @@ class EnvPool:
         """Workers in subprocesses begin at once, and work until their `answers` are fetched."""
         for number, argument in arguments.items():
             if number not in self._workers:
-                apart = self.settings.subprocesses is True or self.settings.step_timeout
-                self._workers[number] = (ProcessWorker if apart else LocalWorker)(*self._arguments)
+                self._workers[number] = self._new_worker()
             self._workers[number].ask(method, argument)
+
+    def _new_worker(self) -> EnvWorker:
+        if self.settings.subprocesses is True or self.settings.step_timeout:
+            return ProcessWorker(*self._arguments)
+        try:
+            worker = LocalWorker(*self._arguments)
+        except InputError as error:
+            if not self._workers:
+                raise
+            raise InputError(
+                f"{error}. That was copy {len(self._workers) + 1}, made while the others were "
+                f"open. {ONE_AT_A_TIME}"
+            ) from error
+        others = (each for each in self._workers.values() if isinstance(each, LocalWorker))
+        if any(other.env.unwrapped is worker.env.unwrapped for other in others):
+            raise SharedStateError(
+                f"env: {self.settings.label} gave the same object twice, so episodes that run side "
+                f"by side would mix. Have it make a new environment on each call. {ONE_AT_A_TIME}"
+            )
+        return worker
 
     def answers(self, numbers: Iterable[int]) -> dict[int, Step]:
         steps = {}

@@ -129,7 +129,8 @@ def run_episodes_in(
                 result.add(step)
                 latest[worker] = step
                 if not step.done:
-                    _refuse_endless(result, settings)
+                    if result.length >= LONGEST_EPISODE and settings.max_episode_steps is None:
+                        raise endless_episode(settings)
                     continue
                 if on_episode:
                     on_episode(result)
@@ -138,12 +139,11 @@ def run_episodes_in(
     return results
 
 
-def _refuse_endless(result: EpisodeResult, settings: EnvSettings) -> None:
-    if result.length >= LONGEST_EPISODE and settings.max_episode_steps is None:
-        raise InputError(
-            f"An episode of {settings.label} has not ended after {LONGEST_EPISODE:,} steps. "
-            "Set `env.max_episode_steps`."
-        )
+def endless_episode(settings: EnvSettings) -> InputError:
+    return InputError(
+        f"An episode of {settings.label} has not ended after {LONGEST_EPISODE:,} steps. "
+        "Set `env.max_episode_steps`."
+    )
 
 
 play, play_in, Played = run_episodes, run_episodes_in, EpisodeResult

@@ -1,15 +1,22 @@
 """One instance of an environment, in this process."""
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from rlpipe.config.env import EnvSettings
 from rlpipe.envs.make import make_env
-from rlpipe.errors import DivergenceError, EnvError, RlpipeError
+from rlpipe.errors import DivergenceError, EnvError, InputError, RlpipeError
 from rlpipe.spaces import Floats, ObservationSpec
+
+_OLD_API = "For an environment of the old `gym`, use shimmy's `GymV21CompatibilityV0`"
+
+
+class ContractError(EnvError):
+    """The environment gave something that Gymnasium's interface rules out."""
 
 
 class Step(NamedTuple):
@@ -48,56 +55,105 @@ class LocalWorker:
         self, settings: EnvSettings, observation: ObservationSpec, info_keys: Sequence[str]
     ) -> None:
         self._label = settings.label
-        self._env = make_env(settings)
-        self._flatten = observation.flatten
+        self.env = make_env(settings)
+        self._observation = observation
         self._info_keys = info_keys
         self._request: tuple[str, Any] = ("reset", None)
+        self._steps = 0
 
     def ask(self, method: str, argument: Any) -> None:
         self._request = (method, argument)
 
     def answer(self) -> Step:
         method, argument = self._request
+        self._steps = 0 if method == "reset" else self._steps + 1
         try:
             step = self._reset(argument) if method == "reset" else self._step(argument)
         except RlpipeError:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
+            remedy = ""
+            if isinstance(error, TypeError) and re.search("argument '(seed|options)'", str(error)):
+                remedy = ". Define it as `reset(self, *, seed=None, options=None)`"
             raise EnvError(
-                f"{self._label} raised in {method}: {type(error).__name__}: {error}"
+                f"{self._label} raised in {method}: {type(error).__name__}: {error}{remedy}"
             ) from error
         if not math.isfinite(step.reward):
-            raise DivergenceError(f"{self._label} gave a reward that is not finite: {step.reward}")
+            raise DivergenceError(
+                f"{self._label} gave a reward that is not finite: {step.reward}, {self._when}"
+            )
         if not np.isfinite(step.observation).all():
             entry = int(np.argmin(np.isfinite(step.observation)))
             raise DivergenceError(
                 f"{self._label} gave an observation that is not finite: "
-                f"entry {entry} is {step.observation[entry]}"
+                f"entry {entry} is {step.observation[entry]}, {self._when}"
             )
         return step
 
+    @property
+    def _when(self) -> str:
+        return f"in step {self._steps} of an episode" if self._steps else "in reset"
+
+    def _broken(self, what: str) -> ContractError:
+        return ContractError(f"{self._label}, {self._when}: {what}")
+
     def _reset(self, seed: int) -> Step:
-        observation, info = self._env.reset(seed=seed)
+        result: Any = self.env.reset(seed=seed)
+        if not (_has_length(result, 2) and isinstance(result[1], Mapping | list | None)):
+            raise self._broken(f"it should return (observation, info). {_OLD_API}")
+        observation, info = result
         return Step(
-            self._flatten(observation).copy(),
+            self._flat(observation),
             mask=_array_in(info, "action_mask"),
             position=_array_in(info, "actuator_position"),
             first=True,
         )
 
     def _step(self, action: Any) -> Step:
-        observation, reward, terminated, truncated, info = self._env.step(action)
+        result: Any = self.env.step(action)
+        if not _has_length(result, 5):
+            raise self._broken(
+                f"it should return (observation, reward, terminated, truncated, info). {_OLD_API}"
+            )
+        observation, reward, terminated, truncated, info = result
         return Step(
-            self._flatten(observation).copy(),  # environments may write into it again
-            np.asarray(reward, np.float64).item(),
-            bool(terminated),
-            bool(truncated),
-            {key: float(info[key]) for key in self._info_keys if key in info},
+            self._flat(observation),
+            self._number(reward, "the reward"),
+            bool(self._number(False if terminated is None else terminated, "`terminated`")),
+            bool(self._number(False if truncated is None else truncated, "`truncated`")),
+            {
+                k: self._number(info[k], f"info[{k!r}]")
+                for k in self._info_keys
+                if k in (info or ())
+            },
             _array_in(info, "action_mask"),
         )
 
+    def _flat(self, observation: Any) -> Floats:
+        """A copy, since an environment may write into its array again."""
+        try:
+            flat = self._observation.flatten(observation)
+        except InputError as error:
+            raise self._broken(f"{str(error).rstrip('.')}. See its `observation_space`") from None
+        if flat.size != self._observation.size:
+            raise self._broken(
+                f"the observation has {flat.size} values, where its `observation_space` has "
+                f"{self._observation.size}"
+            )
+        return flat.flatten()
+
+    def _number(self, value: Any, name: str) -> float:
+        try:
+            return float(np.asarray(value).item())
+        except (TypeError, ValueError):
+            raise self._broken(f"{name} should be one number, not {value!r:.60}") from None
+
     def close(self) -> None:
-        self._env.close()
+        self.env.close()
+
+
+def _has_length(result: Any, length: int) -> bool:
+    return isinstance(result, tuple | list) and len(result) == length
 
 
 def _array_in(info: dict[str, Any], key: str) -> Floats | None:
