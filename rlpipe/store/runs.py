@@ -198,7 +198,7 @@ def _in_use(store: Store) -> set[str]:
     keys, locks = run_keys(store), set(store.keys("_locks"))
     latest = {key.split("/")[1]: key for key in reversed(keys)}
     wanted = {*latest.values(), *(key for key in keys if lock_key(key) in locks)}
-    used = set()
+    used: set[str] = set()
     for key in wanted:
         with suppress(DamagedError):
             if (record := read_run(store, key)) is not None:
