@@ -72,6 +72,12 @@ class _Schema(GenerateJsonSchema):
         others = SHORTHANDS.get(name)
         return {"anyOf": [made, *others]} if others else made
 
+    def function_wrap_schema(self, schema: Any) -> Any:
+        """Only the algorithms' sections have one. A plug-in's keys cannot be known here."""
+        named = {"algorithm": {"type": "string", "pattern": ":"}}
+        plugin = {"type": "object", "title": "section", "properties": named, "required": [*named]}
+        return {"anyOf": [super().function_wrap_schema(schema), plugin]}
+
     def tagged_union_schema(self, schema: Any) -> Any:
         """`algorithm` may be left to the default or the recipe, so several members may fit."""
         return {"anyOf": super().tagged_union_schema(schema)["oneOf"]}

@@ -1,8 +1,8 @@
 """Each algorithm's own settings, and the sections that they make."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from rlpipe.config.base import (
     Count,
@@ -16,6 +16,7 @@ from rlpipe.config.base import (
 from rlpipe.config.deterministic import FinetuneDDPG, FinetuneDQN, FinetuneTD3, PretrainTD3BC
 from rlpipe.config.guard import GuardSettings
 from rlpipe.config.on_policy import FinetuneA2C, FinetunePPO, FinetuneReinforce
+from rlpipe.config.plugin import DUMPS_PLUGINS, or_a_plugin
 from rlpipe.config.stage import OfflineSettings, OffPolicySettings, Rate, StageSettings
 
 _WITH_VALUE = ("actor", "critics", "value")
@@ -112,19 +113,8 @@ class FinetuneCQL(CQLSettings, OffPolicySettings):
     algorithm: Literal["cql"] = "cql"
 
 
-def _algorithm_or(default: str) -> BeforeValidator:
-    def fill(section: Any) -> Any:
-        return {"algorithm": default, **section} if isinstance(section, dict) else section
-
-    return BeforeValidator(fill)
-
-
-PretrainSettings = Annotated[
-    PretrainIQL | PretrainCQL | PretrainBC | PretrainTD3BC,
-    Field(discriminator="algorithm"),
-    _algorithm_or("iql"),
-]
-FinetuneSettings = Annotated[
+_Pretrainers = PretrainIQL | PretrainCQL | PretrainBC | PretrainTD3BC
+_Finetuners = (
     FinetuneSAC
     | FinetuneIQL
     | FinetuneCQL
@@ -133,7 +123,17 @@ FinetuneSettings = Annotated[
     | FinetuneDQN
     | FinetunePPO
     | FinetuneA2C
-    | FinetuneReinforce,
+    | FinetuneReinforce
+)
+PretrainSettings = Annotated[
+    _Pretrainers,
     Field(discriminator="algorithm"),
-    _algorithm_or("sac"),
+    or_a_plugin(OfflineSettings, _Pretrainers, default="iql"),
+    DUMPS_PLUGINS,
+]
+FinetuneSettings = Annotated[
+    _Finetuners,
+    Field(discriminator="algorithm"),
+    or_a_plugin(OffPolicySettings, _Finetuners, default="sac"),
+    DUMPS_PLUGINS,
 ]

@@ -86,7 +86,8 @@ def _problem(errors: list[ErrorDetails], path: KeyPath, root: type[BaseModel]) -
     if path == ("name",) and first["type"] == "string_pattern_mismatch":
         return "should be up to 100 letters, digits, `-`, `_` and `.`, as it names a folder."
     if raised := [error for error in errors if error["type"] == "value_error"]:
-        return f"{str(raised[0]['ctx']['error']).rstrip('.')}."
+        text = str(raised[0]["ctx"]["error"])
+        return text if text.endswith((".", "?")) else f"{text}."
     wanted = " or ".join(dict.fromkeys(map(_expected, errors)))
     given = first["input"]
     hint = _hint(given, schema.choices_among(types), types)

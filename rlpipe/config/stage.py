@@ -1,6 +1,6 @@
 """What the `pretrain` and `finetune` sections hold, whatever their algorithm."""
 
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import Field
 
@@ -9,6 +9,14 @@ from rlpipe.config.hooks import HookSettings
 from rlpipe.config.optimizers import Optimizers, Shape
 
 Rate = Annotated[Number, Field(gt=0, le=1)]
+
+
+class Plugin(NamedTuple):
+    """An algorithm from outside the package."""
+
+    target: str
+    """As `module:attribute`."""
+    loss: Any
 
 
 class StageSettings(Settings):
@@ -21,6 +29,9 @@ class StageSettings(Settings):
 
     package: ClassVar[str] = "rlpipe.algorithms"
     """It has a module with the algorithm's name, whose `make_loss` takes the stage's job."""
+    plugin: ClassVar[Plugin | None] = None
+    needs_simulator: ClassVar[bool] = False
+    """Whether it learns from what `fit` made."""
 
     algorithm: str
     batch_size: PositiveCount = 256

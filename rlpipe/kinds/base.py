@@ -14,10 +14,10 @@ from rlpipe.config.hooks import CustomHookSettings
 from rlpipe.config.pipeline import PipelineSettings
 from rlpipe.config.stage import Section
 from rlpipe.data.drift import Drift
-from rlpipe.envs.identity import source_digest
 from rlpipe.errors import InputError
 from rlpipe.ingest.findings import LogSummary
 from rlpipe.ingest.sources import Source, find_sources, within_days
+from rlpipe.plugins import source_digest
 from rlpipe.progress import Progress
 from rlpipe.store.artifact import Artifact
 from rlpipe.validation.trial import Evaluator
@@ -94,11 +94,15 @@ class Kind(ABC, Generic[Pipeline]):
         """What decides a stage's weights, besides its section, its inputs and the seed."""
 
     def hooks_code(self, section: Section) -> list[str | None]:
-        return [
-            source_digest(hook.name, f"{section.stage}.hooks.{place}", self.settings)
+        """Digests of the source of the section's own hooks and algorithm."""
+        named = {
+            f"{section.stage}.hooks.{place}": hook.name
             for place, hook in enumerate(section.hooks)
             if isinstance(hook, CustomHookSettings)
-        ]
+        }
+        if section.plugin:
+            named[f"{section.stage}.algorithm"] = section.plugin.target
+        return [source_digest(name, key, self.settings) for key, name in named.items()]
 
     @abstractmethod
     def trainer(

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from rlpipe.config.language import FinetuneGRPO, LanguagePipeline, PretrainSFT
 from rlpipe.config.stage import Section
-from rlpipe.envs.identity import source_digest
 from rlpipe.errors import InputError
 from rlpipe.ingest.cache import content_of
 from rlpipe.ingest.findings import LogSummary
@@ -16,6 +15,7 @@ from rlpipe.ingest.sources import Source
 from rlpipe.kinds.base import Kind, Logs
 from rlpipe.language.corpus import PURPOSES, prompts_for, read_corpus
 from rlpipe.language.header import MODEL_FILES, model_folder
+from rlpipe.plugins import source_digest
 from rlpipe.progress import Progress
 from rlpipe.store.artifact import Artifact
 from rlpipe.validation.trial import Evaluator

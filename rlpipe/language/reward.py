@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from rlpipe.config.language import RewardSettings
-from rlpipe.envs.code import import_named
 from rlpipe.errors import DivergenceError, EnvError, InputError
 from rlpipe.language.corpus import Line
+from rlpipe.plugins import import_named
 
 
 class Reward:

@@ -84,8 +84,10 @@ def build_trainer(
 
 
 def make_loss(job: Any) -> Any:
-    """That of the module that has the algorithm's name."""
+    """A plug-in's, or that of the module that has the algorithm's name."""
     section = job.settings
+    if section.plugin:
+        return section.plugin.loss(job)
     return importlib.import_module(f"{section.package}.{section.algorithm}").make_loss(job)
 
 

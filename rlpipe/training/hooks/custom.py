@@ -5,8 +5,8 @@ from typing import Any
 from torchrl.trainers import TrainerHookBase
 
 from rlpipe.config.hooks import CustomHookSettings
-from rlpipe.envs.code import import_named
 from rlpipe.errors import InputError
+from rlpipe.plugins import import_named
 from rlpipe.training.hooks.base import Hook
 from rlpipe.training.state import pack
 from rlpipe.training.trainer import Trainer
