@@ -2,6 +2,7 @@
 
 import logging
 from datetime import UTC, datetime
+from functools import partial
 
 from prefect import flow, get_client
 from prefect.client.schemas import filters
@@ -13,7 +14,7 @@ from rlpipe.operations import retrain as retraining
 from rlpipe.operations.run import run_pipeline
 from rlpipe.pipeline import RunResult
 
-from .events import announce_verdict
+from .events import announce_alarm, announce_verdict
 from .tasks import AsTasks, flow_run_of
 
 logger = logging.getLogger(__name__)
@@ -46,7 +47,8 @@ def retrain(
     """
     with flow_run_of(pipeline, overrides) as run:
         _cancel_missed_ticks()
-        result = retraining.retrain(run, AsTasks(run.settings))
+        alarm = partial(announce_alarm, run.settings.name)
+        result = retraining.retrain(run, AsTasks(run.settings), alarm)
         announce_verdict(run.settings.name, result.promote)
         logger.info("%s", f"Report: {result.report}" if result.retrained else result.reason)
     return result

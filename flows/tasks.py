@@ -24,6 +24,9 @@ from rlpipe.stages.base import Run
 
 from .events import announce_failure
 from .parameters import resolve
+from .slots import outlast_lost_slots
+
+outlast_lost_slots()
 
 
 class AsTasks:
@@ -33,9 +36,9 @@ class AsTasks:
         self._settings = settings
         self._before: list[State[Any]] = []
 
-    def __call__(self, name: str, work: Callable[[], Result]) -> Result:
-        def stage() -> Result:
-            return work()
+    def __call__(self, name: str, work: Callable[..., Result], *inputs: Any) -> Result:
+        def stage(references: Sequence[Any]) -> Result:
+            return work(*references)
 
         delays = waits(self._settings)
         task = Task(
@@ -48,7 +51,7 @@ class AsTasks:
             retry_delay_seconds=delays or None,
             retry_condition_fn=self._may_pass,
         )
-        state = task(return_state=True, wait_for=self._before)
+        state = task(inputs, return_state=True, wait_for=self._before)
         self._before = [state]
         result: Result = state.result()
         return result

@@ -1,19 +1,20 @@
-"""The order of the stages, written once. A flow runs the same chain with each step as a task."""
+"""The table of stages, written once. A flow runs the same chain with each step as a task."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from rlpipe.config.base import is_url
 from rlpipe.config.pipeline import PipelineSettings
 from rlpipe.kinds.lookup import kind_named
 from rlpipe.progress import Progress, silent
+from rlpipe.stages import finetune as finetuning
+from rlpipe.stages import pretrain as pretraining
 from rlpipe.stages import validate as validation
 from rlpipe.stages.base import PolicyRef, Run, TrainingResult, policy_at
-from rlpipe.stages.finetune import finetune
 from rlpipe.stages.ingest import IngestResult
-from rlpipe.stages.pretrain import pretrain
 from rlpipe.stages.promote import PromotionResult, promote
 from rlpipe.stages.report import write_report
 from rlpipe.store.artifact import Artifact, is_relative_key
@@ -29,11 +30,11 @@ Result = TypeVar("Result")
 class Step(Protocol):
     """Carries out one stage: directly, with retries, or as a Prefect task."""
 
-    def __call__(self, name: str, work: Callable[[], Result]) -> Result: ...
+    def __call__(self, name: str, work: Callable[..., Result], *inputs: Any) -> Result: ...
 
 
-def directly(name: str, work: Callable[[], Result]) -> Result:
-    return work()
+def directly(name: str, work: Callable[..., Result], *inputs: Any) -> Result:
+    return work(*inputs)
 
 
 @dataclass(frozen=True)
@@ -49,33 +50,86 @@ class RunResult:
 
 
 @dataclass(frozen=True)
-class Route:
-    """Which training stages a pipeline has, given the present champion."""
+class Chain:
+    """The results so far, and the references that later stages take from them."""
 
-    pretrains: bool
-    finetunes: bool
-    start: PolicyRef | None = None
+    dataset: Artifact
+    given: PolicyRef | None = None
     """The policy that `finetune.from` names."""
-    start_is_champion: bool = False
-
-
-@dataclass(frozen=True)
-class Trained:
-    route: Route
-    pretrain: TrainingResult | None
-    finetune: TrainingResult | None
+    given_is_champion: bool = False
+    pretrain: TrainingResult | None = None
+    finetune: TrainingResult | None = None
+    validate: validation.ValidationResult | None = None
 
     @property
     def start(self) -> PolicyRef | None:
-        return self.pretrain.checkpoint if self.pretrain else self.route.start
+        return self.pretrain.checkpoint if self.pretrain else self.given
 
     @property
     def candidates(self) -> dict[str, PolicyRef]:
         policies = {
-            "pretrained": None if self.route.start_is_champion else self.start,
-            "finetuned": self.finetune.checkpoint if self.finetune else None,
+            "pretrained": None if self.given_is_champion else self.start,
+            "finetuned": self.finetune and self.finetune.checkpoint,
         }
         return {name: policy for name, policy in policies.items() if policy}
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    inputs: tuple[str, ...]
+    """The attributes of a chain that `function` and `find` take after the run."""
+    function: Callable[..., Any]
+    find: Callable[..., Any]
+    """Its result if the store has its recipe's artifact, or else None."""
+    settings: Callable[[Run], dict[str, Any]]
+    """What its recipe holds besides its inputs."""
+    cost: Callable[[Run, int], int]
+    """The most steps that it takes in the environment, given an episode's greatest length."""
+    absent: Callable[[Run], str | None] = lambda run: None
+    """Why a pipeline does not have it."""
+
+    def carry_out(self, run: Run, chain: Chain, step: Step) -> Chain:
+        result = step(self.name, partial(self.function, run), *self._references(chain))
+        return replace(chain, **{self.name: result})
+
+    def look_up(self, run: Run, chain: Chain) -> Chain | None:
+        result = self.find(run, *self._references(chain))
+        return replace(chain, **{self.name: result}) if result else None
+
+    def _references(self, chain: Chain) -> list[Any]:
+        return [getattr(chain, name) for name in self.inputs]
+
+
+def _training(name: str, module: Any, *inputs: str) -> Stage:
+    def find(run: Run, *references: Any) -> Any:
+        artifact = run.store.find(module.recipe(run, *references))
+        return artifact and module.result_of(artifact)
+
+    function = getattr(module, name)
+    return Stage(name, inputs, function, find, module.settings, module.cost, module.absent)
+
+
+def _validation_cost(run: Run, episode_steps: int) -> int:
+    given, is_champion = given_policy(run)
+    trained = [stage for stage in stages_of(run) if stage.name in ("pretrain", "finetune")]
+    candidates = len(trained) + (given is not None and not is_champion)
+    return validation.simulator_episodes(run, candidates) * episode_steps
+
+
+STAGES = (
+    _training("pretrain", pretraining, "dataset"),
+    _training("finetune", finetuning, "dataset", "start"),
+    Stage(
+        "validate",
+        ("dataset", "candidates"),
+        validation.validate,
+        validation.find,
+        lambda run: {},
+        _validation_cost,
+    ),
+)
+"""In their order. Ingest comes first and begins a chain, and promotion makes no artifact."""
 
 
 def run_of(settings: PipelineSettings, progress: Progress = silent) -> Run:
@@ -83,21 +137,34 @@ def run_of(settings: PipelineSettings, progress: Progress = silent) -> Run:
     return Run(settings, open_store(settings.resolve(settings.store)), progress)
 
 
-def route_of(run: Run) -> Route:
+def given_policy(run: Run) -> tuple[PolicyRef | None, bool]:
+    """What `finetune.from` names, given the present champion, and whether it is that champion."""
     settings = run.settings
-    online = settings.finetune if settings.env else None
-    afresh = Route(pretrains=settings.pretrain is not None, finetunes=online is not None)
-    if online is None or online.start is None:
-        return afresh
+    if finetuning.absent(run) or not (settings.finetune and settings.finetune.start):
+        return None, False
     champion = Registry(run.store, settings.name).champion()
-    if online.start != CHAMPION:
-        start = named_policy(run, settings.resolve(online.start))
-    elif champion:
-        start = PolicyRef(champion.policy, champion.record.weights, champion.record.origin)
-    else:
-        return afresh
-    is_champion = champion is not None and champion.record.weights == start.content
-    return Route(pretrains=False, finetunes=True, start=start, start_is_champion=is_champion)
+    if settings.finetune.start != CHAMPION:
+        policy = named_policy(run, settings.resolve(settings.finetune.start))
+        return policy, champion is not None and champion.record.weights == policy.content
+    if champion is None:
+        return None, False
+    return PolicyRef(champion.policy, champion.record.weights, champion.record.origin), True
+
+
+def stages_of(run: Run) -> list[Stage]:
+    """Those that this pipeline has. A given policy takes the place of pretraining."""
+    replaced = "pretrain" if given_policy(run)[0] else None
+    return [stage for stage in STAGES if not stage.absent(run) and stage.name != replaced]
+
+
+def found(run: Run, dataset: Artifact, before: str | None = None) -> Chain:
+    """What the store already holds, up to the first stage that it lacks."""
+    chain = Chain(dataset, *given_policy(run))
+    for stage in stages_of(run):
+        if stage.name == before or not (longer := stage.look_up(run, chain)):
+            break
+        chain = longer
+    return chain
 
 
 def named_policy(run: Run, location: str) -> PolicyRef:
@@ -115,19 +182,19 @@ def reference_of(folder: Path) -> str:
     return f"{folder.parent.name}/{folder.name}"
 
 
-def train(run: Run, dataset: Artifact, step: Step = directly) -> Trained:
-    route = route_of(run)
-    offline = step("pretrain", lambda: pretrain(run, dataset)) if route.pretrains else None
-    start = Trained(route, offline, None).start
-    online = step("finetune", lambda: finetune(run, dataset, start)) if route.finetunes else None
-    return Trained(route, offline, online)
+def train(run: Run, dataset: Artifact, step: Step = directly) -> Chain:
+    """Every stage before validation."""
+    chain = Chain(dataset, *given_policy(run))
+    for stage in stages_of(run)[:-1]:
+        chain = stage.carry_out(run, chain, step)
+    return chain
 
 
 def judge(
     run: Run, dataset: Artifact, candidates: dict[str, PolicyRef], step: Step = directly
 ) -> PromotionResult:
-    scores = step("validate", lambda: validation.validate(run, dataset, candidates))
-    return step("promote", lambda: promote(run, scores))
+    scores = step("validate", partial(validation.validate, run), dataset, candidates)
+    return step("promote", partial(promote, run), scores)
 
 
 def after_ingest(run: Run, ingested: IngestResult, step: Step = directly) -> RunResult:

@@ -21,6 +21,9 @@ Overrides = Annotated[
     ),
 ]
 Json = Annotated[bool, Parameter(help="Print one JSON object instead of text.", show_default=False)]
+Force = Annotated[
+    bool, Parameter(help="Work again, even where the store has the result.", show_default=False)
+]
 RequirePromotion = Annotated[
     bool, Parameter(help="Exit with status 3 unless a policy is promoted.", show_default=False)
 ]

@@ -9,7 +9,15 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
-from rlpipe.cli.options import NOT_PROMOTED, Json, Overrides, Pipeline, RequirePromotion, open_run
+from rlpipe.cli.options import (
+    NOT_PROMOTED,
+    Force,
+    Json,
+    Overrides,
+    Pipeline,
+    RequirePromotion,
+    open_run,
+)
 from rlpipe.cli.reply import Reply, reply
 
 if TYPE_CHECKING:
@@ -24,9 +32,10 @@ def ingest(
     *,
     source: Annotated[Source, Parameter(help="A log, in place of data.path.")] = None,
     overrides: Overrides = (),
+    force: Force = False,
     json: Json = False,
 ) -> Reply:
-    with _stage("ingest", pipeline, [*overrides, *_log_override(source)]) as (run, step):
+    with _stage("ingest", pipeline, [*overrides, *_log_override(source)], force) as (run, step):
         from rlpipe.cli import summary
         from rlpipe.operations.single import ingest_alone
 
@@ -39,13 +48,14 @@ def pretrain(
     *,
     source: Annotated[Source, Parameter(help="A dataset that ingest wrote, or a log.")] = None,
     overrides: Overrides = (),
+    force: Force = False,
     json: Json = False,
 ) -> Reply:
-    with _stage("pretrain", pipeline, [*overrides, *_log_override(source)]) as (run, step):
+    with _stage("pretrain", pipeline, [*overrides, *_log_override(source)], force) as (run, step):
         from rlpipe.cli import summary
-        from rlpipe.operations.single import pretrain_alone
+        from rlpipe.operations.single import train_alone
 
-        result = pretrain_alone(run, step, _from_here(source))
+        result = train_alone(run, step, "pretrain", _from_here(source))
     return reply(json, result, *summary.of_training(result))
 
 
@@ -54,15 +64,16 @@ def finetune(
     *,
     source: Annotated[Source, Parameter(help="A policy from any store, or champion.")] = None,
     overrides: Overrides = (),
+    force: Force = False,
     json: Json = False,
 ) -> Reply:
     start = source if source == "champion" else _from_here(source)
     given = [f"finetune.from={dumps(start, ensure_ascii=False)}"] if start else []
-    with _stage("finetune", pipeline, [*overrides, *given]) as (run, step):
+    with _stage("finetune", pipeline, [*overrides, *given], force) as (run, step):
         from rlpipe.cli import summary
-        from rlpipe.operations.single import finetune_alone
+        from rlpipe.operations.single import train_alone
 
-        result = finetune_alone(run, step)
+        result = train_alone(run, step, "finetune")
     return reply(json, result, *summary.of_training(result))
 
 
@@ -71,9 +82,10 @@ def validate(
     *,
     source: Annotated[Source, Parameter(help="A policy from any store.")] = None,
     overrides: Overrides = (),
+    force: Force = False,
     json: Json = False,
 ) -> Reply:
-    with _stage("validate", pipeline, overrides) as (run, step):
+    with _stage("validate", pipeline, overrides, force) as (run, step):
         from rlpipe.cli import summary
         from rlpipe.operations.single import validate_alone
 
@@ -103,13 +115,16 @@ def promote(
 
 
 @contextmanager
-def _stage(name: str, pipeline: str, overrides: Sequence[str]) -> Iterator["tuple[Run, Step]"]:
+def _stage(
+    name: str, pipeline: str, overrides: Sequence[str], force: bool = False
+) -> Iterator["tuple[Run, Step]"]:
     run = open_run(pipeline, overrides)
 
+    from rlpipe.operations.force import forced
     from rlpipe.operations.steps import recording
 
     with recording(run, name) as step:
-        yield run, step
+        yield forced(run, name) if force else run, step
 
 
 def _from_here(source: str | None) -> str | None:

@@ -6,7 +6,15 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from rlpipe.cli.options import NOT_PROMOTED, Json, Overrides, Pipeline, RequirePromotion, open_run
+from rlpipe.cli.options import (
+    NOT_PROMOTED,
+    Force,
+    Json,
+    Overrides,
+    Pipeline,
+    RequirePromotion,
+    open_run,
+)
 from rlpipe.cli.reply import Reply, reply
 
 
@@ -34,20 +42,22 @@ def run(
             help="Say which stages would run, and their simulator steps.", show_default=False
         ),
     ] = False,
+    force: Force = False,
     require_promotion: RequirePromotion = False,
     json: Json = False,
 ) -> Reply:
     opened = open_run(pipeline, overrides)
 
     from rlpipe.cli import summary
+    from rlpipe.operations.force import forced
     from rlpipe.operations.plan import plan
     from rlpipe.operations.run import run_pipeline
 
     if dry_run:
-        stages = plan(opened)
+        stages = plan(opened, force)
         counts = [stage.simulator_steps for stage in stages.values() if stage]
         total = None if None in counts else sum(filter(None, counts))
         return reply(json, {**stages, "simulator_steps": total}, *summary.of_plan(stages, total))
-    result = run_pipeline(opened)
+    result = run_pipeline(forced(opened) if force else opened)
     refused = require_promotion and not (result.promote and result.promote.promoted)
     return reply(json, result, *summary.of_run(result), status=NOT_PROMOTED if refused else 0)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from rich.console import RenderableType
 
 from rlpipe.cli.reply import table
-from rlpipe.operations.plan import Planned, Stage
+from rlpipe.operations.plan import Planned
 from rlpipe.pipeline import RunResult
 from rlpipe.stages.base import StageResult, TrainingResult
 from rlpipe.stages.ingest import IngestResult
@@ -64,7 +64,7 @@ def of_promotion(result: PromotionResult) -> list[RenderableType]:
     return [verdict, f"Champion: version {result.version}, {result.policy}"]
 
 
-def of_plan(stages: Mapping[Stage, Planned | None], total: int | None) -> list[RenderableType]:
+def of_plan(stages: Mapping[str, Planned | None], total: int | None) -> list[RenderableType]:
     def steps(count: int | None) -> str:
         return "unknown, as episodes have no limit" if count is None else f"{count:,}"
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from rlpipe.pipeline import CHAMPION, RunResult, route_of
+from rlpipe.pipeline import CHAMPION, RunResult, given_policy
 from rlpipe.stages.base import Run
 from rlpipe.store.artifact import Artifact
 from rlpipe.store.documents import DamagedError, Document, digest_of
@@ -48,7 +48,7 @@ def terms_of(run: Run) -> str:
     """A digest of every setting that bears on the verdict."""
     settings = run.settings
     start = settings.finetune.start if settings.finetune else None
-    named = route_of(run).start if start not in (None, CHAMPION) else None
+    named = given_policy(run)[0] if start not in (None, CHAMPION) else None
     return digest_of(
         [
             settings.model_dump(mode="json", exclude=_NO_BEARING),

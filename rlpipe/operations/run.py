@@ -1,6 +1,7 @@
 """One whole run of a pipeline, as the command line, Python and Prefect all make it."""
 
 from contextlib import AbstractContextManager
+from functools import partial
 
 from rlpipe.operations.retrain_state import RetrainInputs, remember, terms_of
 from rlpipe.operations.steps import recording
@@ -22,7 +23,7 @@ def turn(run: Run) -> AbstractContextManager[object]:
 def run_pipeline(run: Run, step: Step = directly) -> RunResult:
     with turn(run), recording(run, "run", step) as step:
         terms = terms_of(run)
-        logs = step("ingest", lambda: ingest_and_remind(run))
+        logs = step("ingest", partial(ingest_and_remind, run))
         result = after_ingest(run, logs, step)
         reference = logs.artifact.reference
         remember(run, RetrainInputs(logs=reference, dataset=reference, terms=terms), result)

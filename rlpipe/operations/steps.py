@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from rlpipe.config.pipeline import PipelineSettings
 from rlpipe.errors import EnvError, StoreError
@@ -23,8 +24,8 @@ def recording(run: Run, command: str, step: Step = directly) -> Iterator[Step]:
     """The same step, with the block entered in the store's history as one run."""
     with record_run(run.store, run.settings, command) as record:
 
-        def recorded(name: str, work: Callable[[], Result]) -> Result:
-            result = step(name, work)
+        def recorded(name: str, work: Callable[..., Result], *inputs: Any) -> Result:
+            result = step(name, work, *inputs)
             if isinstance(result, StageResult):
                 record.stage(name, result)
             return result
@@ -48,15 +49,15 @@ def waits(settings: PipelineSettings) -> list[float]:
 
 
 def retrying(settings: PipelineSettings) -> Step:
-    def step(name: str, work: Callable[[], Result]) -> Result:
+    def step(name: str, work: Callable[..., Result], *inputs: Any) -> Result:
         for wait in waits(settings):
             try:
-                return work()
+                return work(*inputs)
             except Exception as error:
                 if not may_pass(error, settings):
                     raise
                 logger.warning("%s failed, and is tried again in %g s. %s", name, wait, error)
             time.sleep(wait)
-        return work()
+        return work(*inputs)
 
     return step

@@ -4,10 +4,11 @@ from pathlib import Path
 from uuid import uuid4
 
 from rlpipe.errors import InputError
-from rlpipe.pipeline import named_policy, route_of
-from rlpipe.stages import finetune, pretrain
+from rlpipe.operations.single import stage_named
+from rlpipe.pipeline import given_policy, named_policy
 from rlpipe.stages.base import Run
 from rlpipe.stages.ingest import ingest
+from rlpipe.stages.training import section_of
 from rlpipe.training.hooks.loggers import add_loggers
 from rlpipe.training.trainer import Trainer
 
@@ -15,10 +16,10 @@ from rlpipe.training.trainer import Trainer
 def make_trainer(run: Run, stage: str, start: str | Path | None) -> Trainer:
     if stage not in ("pretrain", "finetune"):
         raise InputError(f"`stage` should be pretrain or finetune, not {stage!r}.")
-    section = (pretrain if stage == "pretrain" else finetune).section_of(run)
+    section = section_of(run, stage_named(run, stage).name)
     policy = named_policy(run, str(start)) if start else None
     if policy is None and stage == "finetune":
-        policy = route_of(run).start
+        policy = given_policy(run)[0]
     trainer = run.kind.trainer(section, ingest(run).artifact.path, None, policy and policy.path)
     trainer.optimization_stepper.expect_changes()
     add_loggers(trainer, run.settings.loggers, run.settings.name, f"{stage}-{uuid4().hex[:20]}")

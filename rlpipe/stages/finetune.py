@@ -1,18 +1,31 @@
 """Fine-tuning: a dataset, a checkpoint and the environment in, a checkpoint and its frames out."""
 
-from rlpipe.config.stage import FinetuneStage
-from rlpipe.errors import InputError
+from typing import Any
+
 from rlpipe.stages.base import PolicyRef, Run, TrainingResult
-from rlpipe.stages.training import curve_episodes, settings_that_matter, train
+from rlpipe.stages.training import (
+    curve_episodes,
+    result_of,
+    section_of,
+    settings_that_matter,
+    train,
+)
 from rlpipe.store.artifact import Artifact, Recipe
 
+__all__ = ["absent", "cost", "finetune", "recipe", "result_of", "settings"]
 
-def section_of(run: Run) -> FinetuneStage:
+
+def absent(run: Run) -> str | None:
     if run.settings.env is None:
-        raise InputError("Fine-tuning needs an environment. Add `env` to the pipeline file.")
+        return "Fine-tuning needs an environment. Add `env` to the pipeline file."
     if run.settings.finetune is None:
-        raise InputError("This pipeline has no fine-tuning: `finetune` is null.")
-    return run.settings.finetune
+        return "This pipeline has `finetune: null`. Remove that line to fine-tune."
+    return None
+
+
+def settings(run: Run, fresh: bool | None = None) -> dict[str, Any]:
+    fresh = run.settings.pretrain is None if fresh is None else fresh
+    return settings_that_matter(run, "finetune", fresh)
 
 
 def recipe(run: Run, dataset: Artifact, start: PolicyRef | None) -> Recipe:
@@ -21,18 +34,13 @@ def recipe(run: Run, dataset: Artifact, start: PolicyRef | None) -> Recipe:
         inputs["start"] = start.content
         if start.origin:
             parents["start"] = start.origin
-    settings = settings_that_matter(run, section_of(run), fresh=start is None)
-    return Recipe("finetune", settings, inputs, parents)
+    return Recipe("finetune", settings(run, fresh=start is None), inputs, parents)
 
 
 def finetune(run: Run, dataset: Artifact, start: PolicyRef | None) -> TrainingResult:
     """With no `start`, the networks begin from nothing."""
-    return train(
-        run, section_of(run), recipe(run, dataset, start), dataset, start.path if start else None
-    )
+    return train(run, recipe(run, dataset, start), dataset, start.path if start else None)
 
 
-def simulator_steps(run: Run, episode_steps: int) -> int:
-    """At most, if no episode is longer than `episode_steps`."""
-    section = section_of(run)
-    return section.frames + curve_episodes(section, section.frames) * episode_steps
+def cost(run: Run, episode_steps: int) -> int:
+    return section_of(run, "finetune").ticks + curve_episodes(run, "finetune") * episode_steps

@@ -1,34 +1,32 @@
 """Pretraining: a dataset in, a checkpoint out."""
 
-from rlpipe.config.stage import PretrainStage
-from rlpipe.errors import InputError
+from typing import Any
+
 from rlpipe.stages.base import Run, TrainingResult
-from rlpipe.stages.training import curve_episodes, settings_that_matter, train
+from rlpipe.stages.training import curve_episodes, result_of, settings_that_matter, train
 from rlpipe.store.artifact import Artifact, Recipe
 
+__all__ = ["absent", "cost", "pretrain", "recipe", "result_of", "settings"]
 
-def section_of(run: Run) -> PretrainStage:
+
+def absent(run: Run) -> str | None:
     if run.settings.pretrain is None:
-        raise InputError(
-            "This pipeline has no pretraining: `pretrain` is null, in it or its recipe."
-        )
-    return run.settings.pretrain
+        return "This pipeline has no pretraining: `pretrain` is null, in it or its recipe."
+    return None
+
+
+def settings(run: Run) -> dict[str, Any]:
+    return settings_that_matter(run, "pretrain", fresh=True)
 
 
 def recipe(run: Run, dataset: Artifact) -> Recipe:
-    return Recipe(
-        "pretrain",
-        settings_that_matter(run, section_of(run), fresh=True),
-        inputs={"dataset": dataset.content},
-        parents={"dataset": dataset.reference},
-    )
+    inputs, parents = {"dataset": dataset.content}, {"dataset": dataset.reference}
+    return Recipe("pretrain", settings(run), inputs, parents)
 
 
 def pretrain(run: Run, dataset: Artifact) -> TrainingResult:
-    return train(run, section_of(run), recipe(run, dataset), dataset)
+    return train(run, recipe(run, dataset), dataset)
 
 
-def simulator_steps(run: Run, episode_steps: int) -> int:
-    """At most, if no episode is longer than `episode_steps`."""
-    section = section_of(run)
-    return curve_episodes(section, section.steps) * episode_steps if run.settings.env else 0
+def cost(run: Run, episode_steps: int) -> int:
+    return curve_episodes(run, "pretrain") * episode_steps

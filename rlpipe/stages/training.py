@@ -15,7 +15,13 @@ from rlpipe.store.store import Workspace
 logger = logging.getLogger(__name__)
 
 
-def settings_that_matter(run: Run, section: Section, fresh: bool) -> dict[str, Any]:
+def section_of(run: Run, stage: str) -> Section:
+    section: Section = getattr(run.settings, stage)
+    return section
+
+
+def settings_that_matter(run: Run, stage: str, fresh: bool) -> dict[str, Any]:
+    section = section_of(run, stage)
     return {
         "seed": run.settings.seed,
         "holdout": run.settings.holdout,
@@ -24,10 +30,8 @@ def settings_that_matter(run: Run, section: Section, fresh: bool) -> dict[str, A
     }
 
 
-def train(
-    run: Run, section: Section, recipe: Recipe, dataset: Artifact, start: Path | None = None
-) -> TrainingResult:
-    began = time.perf_counter()
+def train(run: Run, recipe: Recipe, dataset: Artifact, start: Path | None = None) -> TrainingResult:
+    began, section = time.perf_counter(), section_of(run, recipe.stage)
 
     def make(workspace: Workspace) -> dict[str, Any]:
         from rlpipe.stages.learn import learn
@@ -55,8 +59,10 @@ def result_of(artifact: Artifact, reused: bool = True, seconds: float = 0.0) -> 
     )
 
 
-def curve_episodes(section: Section, total: int) -> int:
+def curve_episodes(run: Run, stage: str) -> int:
     """How many episodes the stage's curve and hooks play."""
+    section = section_of(run, stage)
+    total = section.ticks if run.settings.env else 0
     playing = [hook for hook in section.hooks if isinstance(hook, ValidationRewardSettings)]
     hooks = sum((-(-total // h.interval) + h.at_start) * h.episodes for h in playing)
     if not section.eval_interval:

@@ -63,7 +63,6 @@ class Trainer(torchrl.trainers.Trainer):  # type: ignore[misc]
         self.metrics = metrics
         self.warnings: list[str] = []
         self.stopped_early = False
-        self.contexts = self._own_ops["around_train"]
         self._updates_due = section.updates_due
         self._sample = source.sample
         self.register_module("collector", source.driver)
