@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from rlpipe.pipeline import CHAMPION, RunResult, given_policy
+from rlpipe.pipeline import CHAMPION, STAGES, RunResult, given_policy
 from rlpipe.stages.base import Run
 from rlpipe.store.artifact import Artifact
 from rlpipe.store.documents import DamagedError, Document, digest_of
@@ -45,42 +45,51 @@ class RetrainState(Document):
 
 
 def terms_of(run: Run) -> str:
-    """A digest of every setting that bears on the verdict."""
+    """Digests of every setting that bears on the verdict, and of the stages' recipes."""
     settings = run.settings
     start = settings.finetune.start if settings.finetune else None
     named = given_policy(run)[0] if start not in (None, CHAMPION) else None
-    return digest_of(
+    of_settings = digest_of(
         [
             settings.model_dump(mode="json", exclude=_NO_BEARING),
             run.kind.env_identity(),
             named.content if named else None,
         ]
     )
+    recipes = {stage.name: stage.settings(run) for stage in STAGES if not stage.absent(run)}
+    return f"{of_settings}:{digest_of({name: each for name, each in recipes.items() if each})}"
 
 
-def recall(run: Run) -> RetrainState:
+def recall(run: Run, may_write: bool = True) -> RetrainState:
     try:
-        return run.store.load(f"{run.settings.name}/learned.json", RetrainState) or RetrainState()
+        state = run.store.load(f"{run.settings.name}/learned.json", RetrainState) or RetrainState()
     except DamagedError as error:
         logger.warning("%s Every log counts as new.", error)
         return RetrainState()
+    # Release 0.1.0 kept no digest of the recipes, so they are taken to be as they are now.
+    for inputs in filter(None, [state.finished, state.begun]):
+        if ":" not in inputs.terms and (terms := terms_of(run)).startswith(f"{inputs.terms}:"):
+            inputs.terms = terms
+            if may_write:
+                keep(run, state)
+    return state
 
 
-def keep(run: Run, memory: RetrainState) -> None:
-    needed = [*memory.experience, *filter(None, [memory.validation])]
-    for lesson in filter(None, [memory.finished, memory.begun]):
-        needed += [lesson.logs, lesson.dataset]
+def keep(run: Run, state: RetrainState) -> None:
+    needed = [*state.experience, *filter(None, [state.validation])]
+    for inputs in filter(None, [state.finished, state.begun]):
+        needed += [inputs.logs, inputs.dataset]
     run.store.save(f"{run.settings.name}/pins/learned.json", Pins(artifacts=needed))
-    run.store.save(f"{run.settings.name}/learned.json", memory)
+    run.store.save(f"{run.settings.name}/learned.json", state)
 
 
-def remember(run: Run, lesson: RetrainInputs, result: RunResult) -> None:
+def remember(run: Run, inputs: RetrainInputs, result: RunResult) -> None:
     before = recall(run)
     experience = before.experience
     if result.finetune:
         experience = list(dict.fromkeys([*experience, result.finetune.artifact.reference]))
     now = RetrainState(
-        finished=lesson,
+        finished=inputs,
         validation=result.validate.artifact.reference if result.validate else None,
         experience=experience[max(0, len(experience) - run.settings.retrain.keep_experience) :],
     )

@@ -96,7 +96,7 @@ def _latest_validation(run: Run, step: Step) -> validation.ValidationResult:
     if candidates and (scores := validation.find(run, dataset, candidates)):
         return scores
     # Logs keep arriving while a scheduled run's candidate waits for approval.
-    state = recall(run)
+    state = recall(run, may_write=False)
     is_current = not candidates and state.finished and state.finished.terms == terms_of(run)
     if is_current and state.validation and (artifact := run.store.get(state.validation)):
         logger.info("Nothing was trained on the newest logs, so the last run's policy is judged.")
