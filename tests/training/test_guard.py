@@ -3,7 +3,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support.toy import doors_pipeline, tiny_pipeline
+from support.toy import Line, doors_pipeline, tiny_pipeline
 from support.training import Toy
 
 from rlpipe.algorithms.guard.anchor import early_states, squared_distance
@@ -120,6 +120,40 @@ def test_a_trial_lasts_an_episode_for_each_copy(tmp_path):
         trainer.register_op("pre_steps_log", lambda _: seen.append(trial.log_std.tolist()))
         trainer.train()
     assert [tick for tick in range(1, 20) if seen[tick] != seen[tick - 1]] == [10]
+
+
+class Uneven(Line):
+    """Its episodes last 3 to 10 steps, and each returns a number of its own."""
+
+    def step(self, action):
+        observation, _, _, truncated, info = super().step(action)
+        ended = truncated or (self.age > 2 and self.np_random.random() < 0.3)
+        return observation, self.np_random.random() * ended, False, ended, info
+
+
+def test_a_trial_is_judged_only_by_episodes_that_it_played_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr("support.toy.Uneven", Uneven, raising=False)
+    env = {"factory": "support.toy:Uneven", "subprocesses": False}
+    toy = Toy(tmp_path, env=env, finetune={"envs": 4, "frames": 600, "eval_interval": 0})
+    with toy.trainer("finetune", toy.pretrain().policy) as trainer:
+        guard, ticks, ends = trainer.module("guard"), {}, [0]
+        judge = guard._judge
+
+        def note(episode):
+            now = trainer.collected_frames // 4 + 1
+            ticks[episode.total] = now - episode.length + 1, episode.copy
+
+        def checked(total):
+            firsts, copies = zip(*(ticks[each] for each in guard.returns), strict=True)
+            assert min(firsts) > ends[-1]
+            assert sorted(copies) == [0, 1, 2, 3]
+            ends.append(trainer.collected_frames // 4)
+            judge(total)
+
+        guard._judge = checked
+        trainer.register_op("episode_end", note)
+        trainer.train()
+    assert len(ends) > 8
 
 
 @pytest.mark.parametrize("pipeline", [tiny_pipeline, doors_pipeline])

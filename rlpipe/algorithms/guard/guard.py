@@ -74,12 +74,13 @@ class ReturnBaseline:
 class Guard(Hook):
     """Puts one frozen policy at a time on trial, so that a return is evidence about that policy.
 
-    A trial lasts an episode for each copy of the environment. One that beats the recent level
-    of returns is examined without noise, and becomes the anchor if it does better then too. Noise
-    can help or harm, so episodes with and without it each have a level of their own.
+    A trial lasts until each copy of the environment has played a whole episode with it. One that
+    beats the recent level of returns is examined without noise, and becomes the anchor if it does
+    better then too. Noise can help or harm, so episodes with and without it each have a level of
+    their own.
     """
 
-    saved = ("dipped", "published", "returns")
+    saved = ("dipped", "published", "returns", "began", "played")
 
     def __init__(self, loss: SoftActorLoss, anchor: Anchor, average: nn.Module) -> None:
         """Trials are copies of `average`."""
@@ -90,6 +91,10 @@ class Guard(Hook):
         self.dipped = False
         self.published = False
         self.returns: list[float] = []
+        self.began = 0
+        """The frame from which the present trial collects."""
+        self.played: list[int] = []
+        """The copies whose episode is among `returns`."""
         self.evaluation_returns: list[float] = []
         """Those so far of the policy that plays without noise."""
         self._loss, self._anchor, self._average = loss, anchor, average
@@ -97,7 +102,10 @@ class Guard(Hook):
         self._first_log_alpha = loss.log_alpha.item()
 
     def episode_end(self, episode: Episode) -> None:
-        self.returns.append(episode.total)
+        # A copy's first alone, or the trial would be judged by its shortest episodes.
+        if episode.start >= self.began and episode.copy not in self.played:
+            self.returns.append(episode.total - episode.penalty)
+            self.played.append(episode.copy)
 
     @torch.no_grad()
     def post_updates(self) -> None:
@@ -106,7 +114,7 @@ class Guard(Hook):
         self._loss.log_alpha.clamp_(max=self._first_log_alpha)
         if len(self.returns) >= self._copies:
             self._judge(fmean(self.returns))
-            self.returns = []
+            self.returns, self.played, self.began = [], [], self.trainer.collected_frames
             if not self._anchor.examined:
                 _copy(self._anchor.trial, self._average)
         if self.trainer.finished and not self.published:
