@@ -94,3 +94,16 @@ def test_the_logs_warnings_are_given_once_whether_or_not_it_is_read_again(tmp_pa
     file = tiny_pipeline(tmp_path, env={"max_episode_steps": 5}, finetune=None)
     for command in ("ingest", "ingest", "run"):
         assert " ".join(rlpipe(command, file).err.split()).count("cannot be compared") == 1
+
+
+def test_force_makes_one_stage_or_all_again_with_the_same_result(tmp_path):
+    file = tiny_pipeline(tmp_path, pretrain={"steps": 20}, finetune={"frames": 10})
+    first = rlpipe("run", file, "--json").json
+    weights = Path(first["pretrain"]["policy"]).read_bytes()
+    again = rlpipe("pretrain", file, "--force", "--json").json
+    assert (again["reused"], Path(again["policy"]).read_bytes()) == (False, weights)
+    stages = ("ingest", "pretrain", "finetune", "validate")
+    for options, reused in ([], True), (["--force", "--dry-run"], False), (["--force"], False):
+        whole = rlpipe("run", file, *options, "--json").json
+        assert [whole[stage]["reused"] for stage in stages] == [reused] * 4
+    assert whole["promote"]["version"] == first["promote"]["version"]

@@ -1,5 +1,7 @@
 """Training with no log, in the background, and from Python."""
 
+import subprocess
+import sys
 import time
 
 import pytest
@@ -9,6 +11,7 @@ import yaml
 from support.cli import rlpipe as command
 from support.toy import tiny_pipeline
 from support.training import Toy, same_weights, stop_at
+from torchrl.trainers import RewardNormalizer
 
 import rlpipe
 from rlpipe.data.dataset import Dataset
@@ -82,3 +85,61 @@ def test_background_collection_learns_and_resumes(tmp_path):
 def test_settings_that_cannot_work_are_refused(tmp_path, sections, message):
     with pytest.raises(InputError, match=message):
         Toy(tmp_path, **sections)
+
+
+def trainer_of(folder, stage="finetune", **section):
+    return rlpipe.make_trainer(tiny_pipeline(folder, **{stage: section}), stage)
+
+
+def test_after_a_breached_floor_the_saved_policy_is_the_start(tmp_path):
+    start = Toy(tmp_path).pretrain().policy
+    file = tiny_pipeline(tmp_path, finetune={"floor": {"min_return": 0, "episodes": 1}})
+    trainer = rlpipe.make_trainer(file, "finetune", start=start)
+    trainer.train()
+    trainer.save_policy(tmp_path / "saved")
+    assert trainer.collected_frames == 10
+    assert same_weights(tmp_path / "saved", start)
+
+
+def test_frames_have_their_names_with_no_listed_hook(tmp_path):
+    trainer, ages = trainer_of(tmp_path, frames=10), []
+    trainer.register_op("pre_steps_log", lambda f: ages.append(f["next", "observation"][0, 1]))
+    trainer.train()
+    assert ages == pytest.approx([step / 10 for step in range(1, 11)])
+
+
+@pytest.mark.parametrize("stage", ["pretrain", "finetune"])
+def test_torchrls_reward_normalizer_reaches_the_loss(tmp_path, stage):
+    trainer, rewards = trainer_of(tmp_path, stage, n_step=1), []
+    scale = trainer.loss_module.agent.scaler.reward_scale
+    RewardNormalizer(scale=3).register(trainer)
+    trainer.register_op("loss_terms", lambda batch: rewards.append(batch["reward"] / scale) or {})
+    trainer.train()
+    seen = torch.cat(rewards[-20:])  # the toy's own have a mean of -0.6 and a spread of 0.4
+    assert (seen.mean(), seen.std()) == pytest.approx((0, 3), abs=0.7)
+
+
+def test_a_point_that_never_fires_and_a_loss_that_does_not_exist_are_named(tmp_path):
+    trainer = trainer_of(tmp_path, "pretrain")
+    with pytest.warns(UserWarning, match="never called.*`loss_terms`"):
+        trainer.register_op("process_loss", print)
+    trainer.register_op("loss_terms", lambda batch: {"loss_policy": batch["reward"].sum()})
+    with pytest.raises(InputError, match="`loss_policy`. The losses are loss_actor, loss_value"):
+        trainer.train()
+
+
+FREED = """
+import sys, numpy, rlpipe
+def resident():
+    return int(open("/proc/self/statm").read().split()[1]) * 4096
+rlpipe.make_trainer(sys.argv[1]).train()
+before = resident()
+numpy.ones(50_000_000)
+print(resident() - before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only glibc's allocator is tuned")
+def test_a_callers_freed_memory_goes_back_to_the_system(tmp_path):
+    file = tiny_pipeline(tmp_path, pretrain={"steps": 1})
+    assert int(subprocess.check_output([sys.executable, "-c", FREED, file])) < 20e6
