@@ -31,7 +31,7 @@ def run(pipeline: str | os.PathLike[str], overrides: Sequence[str] = ()) -> "Run
     """Run every stage of a pipeline file in this process, reusing what the store already has.
 
     `overrides` are `dotted.key=value` strings, as for `--set`. The result has the attributes
-    `ingest`, `pretrain`, `finetune`, `validate`, `promote` and `report`, as in `rlpipe run --json`.
+    of `rlpipe run --json`: one for each stage, and `report`.
     """
     from rlpipe.config.load import load_pipeline
     from rlpipe.operations.run import run_pipeline

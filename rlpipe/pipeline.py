@@ -11,18 +11,22 @@ from rlpipe.config.pipeline import PipelineSettings
 from rlpipe.kinds.lookup import kind_named
 from rlpipe.progress import Progress, silent
 from rlpipe.stages import finetune as finetuning
+from rlpipe.stages import fit as fitting
 from rlpipe.stages import pretrain as pretraining
+from rlpipe.stages import rehearse as rehearsing
 from rlpipe.stages import validate as validation
 from rlpipe.stages.base import PolicyRef, Run, TrainingResult, policy_at
 from rlpipe.stages.ingest import IngestResult
 from rlpipe.stages.promote import PromotionResult, promote
 from rlpipe.stages.report import write_report
-from rlpipe.store.artifact import Artifact, is_relative_key
+from rlpipe.stages.training import result_of
+from rlpipe.store.artifact import Artifact, Recipe, is_relative_key
 from rlpipe.store.registry import Registry
 from rlpipe.store.remote import mirror
 from rlpipe.store.store import open_store
 
 CHAMPION = "champion"
+_NO_SIMULATOR = "This pipeline learns no simulator. Add `simulator: {}` to it."
 
 Result = TypeVar("Result")
 
@@ -42,7 +46,9 @@ class RunResult:
     """Each stage's result, or None for a stage that was skipped."""
 
     ingest: IngestResult | None = None
+    fit: fitting.FitResult | None = None
     pretrain: TrainingResult | None = None
+    rehearse: TrainingResult | None = None
     finetune: TrainingResult | None = None
     validate: validation.ValidationResult | None = None
     promote: PromotionResult | None = None
@@ -57,18 +63,29 @@ class Chain:
     given: PolicyRef | None = None
     """The policy that `finetune.from` names."""
     given_is_champion: bool = False
+    fit: fitting.FitResult | None = None
     pretrain: TrainingResult | None = None
+    rehearse: TrainingResult | None = None
     finetune: TrainingResult | None = None
     validate: validation.ValidationResult | None = None
 
     @property
-    def start(self) -> PolicyRef | None:
+    def simulator(self) -> Artifact | None:
+        return self.fit.artifact if self.fit else None
+
+    @property
+    def pretrained(self) -> PolicyRef | None:
         return self.pretrain.checkpoint if self.pretrain else self.given
+
+    @property
+    def start(self) -> PolicyRef | None:
+        return self.rehearse.checkpoint if self.rehearse else self.pretrained
 
     @property
     def candidates(self) -> dict[str, PolicyRef]:
         policies = {
-            "pretrained": None if self.given_is_champion else self.start,
+            "pretrained": None if self.given_is_champion else self.pretrained,
+            "rehearsed": self.rehearse and self.rehearse.checkpoint,
             "finetuned": self.finetune and self.finetune.checkpoint,
         }
         return {name: policy for name, policy in policies.items() if policy}
@@ -88,6 +105,8 @@ class Stage:
     """The most steps that it takes in the environment, given an episode's greatest length."""
     absent: Callable[[Run], str | None] = lambda run: None
     """Why a pipeline does not have it."""
+    on_demand: bool = False
+    """Whether a later stage that runs alone may run it first."""
 
     def carry_out(self, run: Run, chain: Chain, step: Step) -> Chain:
         result = step(self.name, partial(self.function, run), *self._references(chain))
@@ -101,32 +120,49 @@ class Stage:
         return [getattr(chain, name) for name in self.inputs]
 
 
-def _training(name: str, module: Any, *inputs: str) -> Stage:
+def _finder(recipe: Callable[..., Recipe], result: Callable[[Artifact], Any]) -> Callable[..., Any]:
     def find(run: Run, *references: Any) -> Any:
-        artifact = run.store.find(module.recipe(run, *references))
-        return artifact and module.result_of(artifact)
+        artifact = run.store.find(recipe(run, *references))
+        return artifact and result(artifact)
 
-    function = getattr(module, name)
-    return Stage(name, inputs, function, find, module.settings, module.cost, module.absent)
+    return find
+
+
+def _training(name: str, module: Any, *inputs: str, on_demand: bool = False) -> Stage:
+    function, find = getattr(module, name), _finder(module.recipe, result_of)
+    return Stage(
+        name, inputs, function, find, module.settings, module.cost, module.absent, on_demand
+    )
 
 
 def _validation_cost(run: Run, episode_steps: int) -> int:
     given, is_champion = given_policy(run)
-    trained = [stage for stage in stages_of(run) if stage.name in ("pretrain", "finetune")]
+    trained = [stage for stage in stages_of(run) if stage.name not in ("fit", "validate")]
     candidates = len(trained) + (given is not None and not is_champion)
     return validation.simulator_episodes(run, candidates) * episode_steps
 
 
 STAGES = (
+    Stage(
+        "fit",
+        ("dataset",),
+        fitting.fit,
+        _finder(fitting.recipe, fitting.result_of),
+        settings=lambda run: {},
+        cost=lambda run, episode_steps: 0,
+        absent=lambda run: None if run.settings.learns_simulator else _NO_SIMULATOR,
+        on_demand=True,
+    ),
     _training("pretrain", pretraining, "dataset"),
-    _training("finetune", finetuning, "dataset", "start"),
+    _training("rehearse", rehearsing, "dataset", "pretrained", "simulator", on_demand=True),
+    _training("finetune", finetuning, "dataset", "start", "simulator"),
     Stage(
         "validate",
         ("dataset", "candidates"),
         validation.validate,
         validation.find,
-        lambda run: {},
-        _validation_cost,
+        settings=lambda run: {},
+        cost=_validation_cost,
     ),
 )
 """In their order. Ingest comes first and begins a chain, and promotion makes no artifact."""
@@ -206,7 +242,9 @@ def after_ingest(run: Run, ingested: IngestResult, step: Step = directly) -> Run
     report = write_report(run, ingested, trained.pretrain, trained.finetune, verdict)
     return RunResult(
         ingest=ingested if run.settings.data else None,
+        fit=trained.fit,
         pretrain=trained.pretrain,
+        rehearse=trained.rehearse,
         finetune=trained.finetune,
         validate=verdict.validation,
         promote=verdict,

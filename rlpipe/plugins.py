@@ -68,8 +68,8 @@ class _Beside:
     def __init__(self) -> None:
         self._folder: Path | None = None
         self._sources: dict[Path, bytes] = {}
-        self._added: Path | None = None
-        """The one folder that is on `sys.path` because of us."""
+        self._added: set[Path] = set()
+        """The folders that we put on `sys.path`, where only the latest stays."""
         self._not_installed: set[Path] = set()
 
     def look_in(self, location: str) -> None:
@@ -89,10 +89,10 @@ class _Beside:
                 Path(importlib.util.cache_from_source(str(file))).unlink()
         self._forget(folder, bool(edited))
         self._folder, self._sources = folder, sources
-        if self._added != folder:
-            sys.path[:] = [entry for entry in sys.path if entry != str(self._added)]
-            self._added = None if str(folder) in sys.path else folder
-            sys.path += [str(folder)] if self._added else []
+        sys.path[:] = [entry for entry in sys.path if Path(entry) not in self._added]
+        if str(folder) not in sys.path:
+            sys.path.append(str(folder))
+            self._added.add(folder)
         if self not in sys.meta_path:
             sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
 
@@ -103,7 +103,7 @@ class _Beside:
                 continue
             home = _home(getattr(module, "__spec__", None))
             is_replaced = home in self._not_installed and _home(_spec_in(folder, name))
-            if edited if home == folder else home and (home == self._added or is_replaced):
+            if edited if home == folder else home in self._added or is_replaced:
                 stale.add(name)
         for name in [name for name in sys.modules if name.partition(".")[0] in stale]:
             del sys.modules[name]

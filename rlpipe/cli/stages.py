@@ -43,6 +43,22 @@ def ingest(
     return reply(json, result, *summary.of_ingest(result))
 
 
+def fit(
+    pipeline: Pipeline,
+    *,
+    source: Annotated[Source, Parameter(help="A dataset that ingest wrote, or a log.")] = None,
+    overrides: Overrides = (),
+    force: Force = False,
+    json: Json = False,
+) -> Reply:
+    with _stage("fit", pipeline, [*overrides, *_log_override(source)], force) as (run, step):
+        from rlpipe.cli import summary
+        from rlpipe.operations.single import train_alone
+
+        result = train_alone(run, step, "fit", _from_here(source))
+    return reply(json, result, *summary.of_fit(result))
+
+
 def pretrain(
     pipeline: Pipeline,
     *,

@@ -8,10 +8,12 @@ from rlpipe.cli.reply import table
 from rlpipe.operations.plan import Planned
 from rlpipe.pipeline import RunResult
 from rlpipe.stages.base import StageResult, TrainingResult
+from rlpipe.stages.fit import FitResult
 from rlpipe.stages.ingest import IngestResult
 from rlpipe.stages.promote import PromotionResult
 from rlpipe.stages.validate import ValidationResult
-from rlpipe.validation.formatting import number
+from rlpipe.text import count
+from rlpipe.validation.formatting import change, number
 
 
 def of_run(result: RunResult) -> list[RenderableType]:
@@ -37,6 +39,12 @@ def of_ingest(result: IngestResult) -> list[RenderableType]:
     ]
 
 
+def of_fit(result: FitResult) -> list[RenderableType]:
+    header, *rows = result.table()
+    seen = f"The policy will see {count(result.history, 'step')} ({_spent(result)})"
+    return [table(header, rows), seen, f"Simulator: {result.path}"]
+
+
 def of_training(result: TrainingResult) -> list[RenderableType]:
     last = f", last return {number(result.curve[-1][1])}" if result.curve else ""
     return [f"{result.updates:,} updates{last} ({_spent(result)})", f"Policy: {result.policy}"]
@@ -49,18 +57,26 @@ def of_validation(
         (name, number(score.mean), span(score.low, score.high))
         for name, score in result.scores.items()
     ]
-    if result.log:  # Estimates are discounted, so the log's plain return would mislead.
-        rows.insert(0, ("log", number(result.log.mean), span(result.log.low, result.log.high)))
-    elif log and log.mean_return is not None:
-        rows.insert(0, ("log", number(log.mean_return), ""))
-    measure = "mean return" if result.method == "rollout" else "estimated discounted return"
-    return [table(["policy", measure, "95% interval"], rows)]
+    if "baseline" not in result.scores:
+        if result.log:  # Estimates are discounted, so the log's plain return would mislead.
+            rows.insert(0, ("log", number(result.log.mean), span(result.log.low, result.log.high)))
+        elif log and log.mean_return is not None and result.method == "rollout":
+            rows.insert(0, ("log", number(log.mean_return), ""))
+    measures = {"rollout": "mean return", "fqe": "estimated discounted return"}
+    parts: list[RenderableType] = [
+        table(["policy", measures.get(result.method, "estimated return"), "95% interval"], rows)
+    ]
+    if (lead := result.improvement) is None:
+        return parts
+    trust = "" if result.trusted else ", which is not trusted"
+    interval = f"{change(lead.low)} to {change(lead.high)}"
+    return [*parts, f"Against the baseline: {change(lead.mean)} ({interval}){trust}"]
 
 
 def of_promotion(result: PromotionResult) -> list[RenderableType]:
     verdict = f"On record: {result.reason}" if result.reused else result.reason
     if result.policy is None:
-        return [verdict, "There is no champion yet."]
+        return [verdict, "There is no champion."]
     return [verdict, f"Champion: version {result.version}, {result.policy}"]
 
 

@@ -17,6 +17,7 @@ from rlpipe.config.deterministic import FinetuneDDPG, FinetuneDQN, FinetuneTD3, 
 from rlpipe.config.guard import GuardSettings
 from rlpipe.config.on_policy import FinetuneA2C, FinetunePPO, FinetuneReinforce
 from rlpipe.config.plugin import DUMPS_PLUGINS, or_a_plugin
+from rlpipe.config.simulator import FinetuneBPTT, PretrainClone
 from rlpipe.config.stage import OfflineSettings, OffPolicySettings, Rate, StageSettings
 
 _WITH_VALUE = ("actor", "critics", "value")
@@ -113,7 +114,7 @@ class FinetuneCQL(CQLSettings, OffPolicySettings):
     algorithm: Literal["cql"] = "cql"
 
 
-_Pretrainers = PretrainIQL | PretrainCQL | PretrainBC | PretrainTD3BC
+_Pretrainers = PretrainIQL | PretrainCQL | PretrainBC | PretrainTD3BC | PretrainClone
 _Finetuners = (
     FinetuneSAC
     | FinetuneIQL
@@ -124,6 +125,7 @@ _Finetuners = (
     | FinetunePPO
     | FinetuneA2C
     | FinetuneReinforce
+    | FinetuneBPTT
 )
 PretrainSettings = Annotated[
     _Pretrainers,

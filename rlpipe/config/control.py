@@ -22,7 +22,7 @@ class EpisodicPipeline(PipelineSettings):
     """For tasks that are played step by step."""
 
     env: EnvSettings | None = None
-    """Without it there is no fine-tuning, and validation estimates returns from the log."""
+    """Without it, returns are estimated from the log, and fine-tuning needs `simulator`."""
     data: DataSettings | None = None
     """Required, unless `pretrain` is null."""
     pretrain: OfflineSettings | None = None
@@ -34,7 +34,7 @@ class EpisodicPipeline(PipelineSettings):
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
         env, finetune = self.env, self.finetune
-        if self.pretrain is None and not (env and finetune):
+        if self.pretrain is None and not ((env or self.learns_simulator) and finetune):
             raise ValueError("without pretraining, `env` and `finetune` are needed")
         if self.data is None and self.pretrain is not None:
             raise ValueError("`data` is required, unless `pretrain: null` trains online alone")
@@ -77,9 +77,27 @@ class ControlPipeline(EpisodicPipeline):
     """Limits on actions and readings, by name: `{valve: {max_move: 5}, temp: {max: 85}}`."""
     simulator: SimulatorSettings | None = added(None)
     """`{}` learns a simulator from the log, in which policies are trained and judged."""
+    rehearse: FinetuneSettings | None = added(None)
+    """With `simulator` and `env`: fine-tuning in the learned one first, by default with `bptt`."""
     service: ServiceSettings = added({})
 
     @model_validator(mode="before")
     @classmethod
     def _expand_recipe(cls, document: Any) -> Any:
         return with_recipe(document) if isinstance(document, dict) else document
+
+    @model_validator(mode="after")
+    def _simulator_is_there(self) -> Self:
+        if self.simulator and self.data is None:
+            raise ValueError("`simulator` is learned from a log, so it needs `data`")
+        if self.rehearse and not (self.simulator and self.env and self.finetune):
+            raise ValueError("`rehearse` needs `simulator`, `env` and `finetune`")
+        if self.rehearse and self.rehearse.start:
+            raise ValueError("`from` belongs under `finetune`, and holds for `rehearse` too")
+        if self.finetune and self.finetune.needs_simulator and not self.simulator:
+            raise ValueError(f"`algorithm: {self.finetune.algorithm}` needs `simulator`")
+        return self
+
+    @property
+    def learns_simulator(self) -> bool:
+        return self.simulator is not None

@@ -54,5 +54,13 @@ class PipelineSettings(Settings):
         return self.validation.holdout
 
     @property
+    def learns_simulator(self) -> bool:
+        return False
+
+    @property
+    def finetunes(self) -> bool:
+        return self.finetune is not None and (self.env is not None or self.learns_simulator)
+
+    @property
     def real_system(self) -> bool:
         return False

@@ -2,6 +2,9 @@
 
 from typing import Any, Literal
 
+from rlpipe.config.schema import keys_of
+from rlpipe.config.simulator import FinetuneBPTT, PretrainClone
+
 RecipeName = Literal["guarded", "sac", "iql", "cal_ql", "rlpd", "wsrl"]
 
 _UNGUARDED = {
@@ -63,7 +66,33 @@ RECIPES: dict[str, dict[str, Any]] = {
 
 def with_recipe(document: dict[str, Any]) -> dict[str, Any]:
     merged: dict[str, Any] = _overlay(RECIPES.get(str(document.get("recipe")), {}), document)
-    return merged
+    return merged if merged.get("simulator") is None else _overlay(_simulated(merged), merged)
+
+
+def _simulated(document: dict[str, Any]) -> dict[str, Any]:
+    """The defaults with `simulator`. A key that only SAC or IQL takes still asks for that one."""
+
+    def takes(name: str, keys: set[str], algorithm: str) -> bool:
+        section = document.get(name, {})
+        if not isinstance(section, dict):
+            return False
+        return bool(
+            section["algorithm"] == algorithm if "algorithm" in section else keys >= section.keys()
+        )
+
+    defaults: dict[str, Any] = {"network": {"hidden": [64, 64]}}
+    of_bptt = keys_of(FinetuneBPTT).keys() - {"frames", "envs", "floor"}
+    finetune = document.get("finetune", {})
+    if document.get("env") is not None:
+        if isinstance(finetune, dict) and finetune.get("algorithm") != "bptt":
+            defaults["rehearse"] = (
+                {"algorithm": "bptt"} if takes("rehearse", of_bptt, "bptt") else {}
+            )
+    elif finetune is None or takes("finetune", of_bptt, "bptt"):
+        defaults["finetune"] = {"algorithm": "bptt"}
+        if takes("pretrain", keys_of(PretrainClone).keys() - {"n_step", "target_rate"}, "clone"):
+            defaults["pretrain"] = {"algorithm": "clone"}
+    return defaults
 
 
 def _overlay(under: Any, over: Any) -> Any:

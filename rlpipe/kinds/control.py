@@ -15,12 +15,13 @@ from rlpipe.data.drift import Drift, measure_drift
 from rlpipe.data.recording import Chooser, choose_alone, record
 from rlpipe.data.writers import WRITERS, Writers, check_destination, write_log
 from rlpipe.envs.code import network_factory
-from rlpipe.envs.identity import env_identity, source_digest
+from rlpipe.envs.identity import env_identity
 from rlpipe.envs.make import describe_env
 from rlpipe.errors import InputError
 from rlpipe.ingest.findings import LogSummary
 from rlpipe.ingest.no_log import write_no_log
 from rlpipe.kinds.base import Kind, Logs, Recording
+from rlpipe.plugins import source_digest
 from rlpipe.policy.header import Header, read_header
 from rlpipe.progress import Progress
 from rlpipe.store.artifact import Artifact
@@ -98,12 +99,17 @@ class Control(Kind[EpisodicPipeline]):
         settings, factory = self.settings, self.settings.network.factory
         plays = isinstance(section, FinetuneStage) or section.eval_interval
         plays = plays or any(isinstance(h, ValidationRewardSettings) for h in section.hooks)
+        from rlpipe.training.history import history_identity
+
         networks = [source_digest(factory, "network.factory", settings)] if factory else []
         return {
             "gamma": settings.gamma,
             "network": settings.network.as_json() if fresh else None,
             "env": self.env_identity() if plays else None,
             "code": self.hooks_code(section) + networks,
+            **history_identity(settings, fresh),
+            # Its judge has the log's last rows to itself.
+            **({"judged": True} if settings.learns_simulator and settings.env is None else {}),
         }
 
     def trainer(
@@ -117,7 +123,7 @@ class Control(Kind[EpisodicPipeline]):
         assert isinstance(section, OfflineSettings | OnlineSettings)
         settings, log = self.settings, Dataset(dataset)
         check_actions(section, log.spaces)
-        if section.stage == "pretrain" and settings.env and settings.finetune:
+        if section.stage == "pretrain" and settings.finetunes and settings.finetune:
             check_actions(settings.finetune, log.spaces)
         from rlpipe.training.build import build_trainer
 
@@ -130,6 +136,12 @@ class Control(Kind[EpisodicPipeline]):
         return Rollouts(self.settings, Dataset(dataset).spaces, source, self._policy)
 
     def check(self, dataset: Path) -> None:
+        from rlpipe.training.history import limits_for
+
+        log = Dataset(dataset)
+        limits_for(self.settings, log)
+        if rehearsal := getattr(self.settings, "rehearse", None):
+            check_actions(rehearsal, log.spaces)
         if self.settings.env is None:
             return
         for name, scenario in self.settings.validation.scenarios.items():

@@ -3,7 +3,7 @@
 from pydantic import BaseModel
 
 from rlpipe.pipeline import STAGES, found, stages_of
-from rlpipe.stages import ingest
+from rlpipe.stages import ingest, validate
 from rlpipe.stages.base import Run
 
 
@@ -15,6 +15,7 @@ class Planned(BaseModel):
 
 def plan(run: Run, force: bool = False) -> dict[str, Planned | None]:
     """A stage that the pipeline does not have is None."""
+    validate.warn_of_idle_settings(run.settings)
     limit, dataset = run.kind.episode_limit(), None if force else run.store.find(ingest.recipe(run))
     chain = dataset and found(run, dataset)
     stages: dict[str, Planned | None] = {"ingest": Planned(reused=dataset is not None)}

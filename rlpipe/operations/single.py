@@ -1,4 +1,4 @@
-"""One stage alone. Each finds its input in the store, and never trains an earlier stage."""
+"""One stage alone. Each finds its input in the store, and never pretrains on its own."""
 
 import logging
 from functools import partial
@@ -11,6 +11,7 @@ from rlpipe.operations.retrain_state import recall, terms_of
 from rlpipe.pipeline import (
     CHAMPION,
     STAGES,
+    Chain,
     Stage,
     Step,
     found,
@@ -29,8 +30,6 @@ from rlpipe.store.artifact import Artifact
 
 logger = logging.getLogger(__name__)
 
-_MAKES = {"pretrain": "pretrained policy"}
-
 
 def ingest_alone(run: Run, step: Step) -> IngestResult:
     return step("ingest", partial(ingest_and_remind, run))
@@ -48,12 +47,23 @@ def train_alone(run: Run, step: Step, name: str, source: str | None = None) -> A
             f"{run.settings.name} has no champion to start from yet. `rlpipe run` pretrains one."
         )
     dataset = _artifact_at(run, source, "ingest") or ingest_alone(run, step).artifact
-    chain = found(run, dataset, before=name)
+    validation.warn_of_idle_settings(run.settings)
+    run.kind.check(dataset.path)
+    return getattr(stage.carry_out(run, chain_before(run, dataset, stage, step), step), name)
+
+
+def chain_before(run: Run, dataset: Artifact, stage: Stage, step: Step) -> Chain:
+    chain = Chain(dataset, *given_policy(run))
     for earlier in stages_of(run):
-        is_earlier = STAGES.index(earlier) < STAGES.index(stage)
-        if is_earlier and "start" in stage.inputs and not getattr(chain, earlier.name):
-            raise _missing(_MAKES[earlier.name], earlier.name)
-    return getattr(stage.carry_out(run, chain, step), name)
+        if STAGES.index(earlier) >= STAGES.index(stage):
+            break
+        if earlier.on_demand:
+            chain = earlier.carry_out(run, chain, step)
+        elif (longer := earlier.look_up(run, chain)) is None:
+            raise _missing("pretrained policy", earlier.name)
+        else:
+            chain = longer
+    return chain
 
 
 def stage_named(run: Run, name: str) -> Stage:
@@ -82,7 +92,8 @@ def promote_alone(run: Run, step: Step, source: str | None, approve: bool) -> Pr
 
 def _candidates_in_store(run: Run, dataset: Artifact) -> dict[str, PolicyRef]:
     chain = found(run, dataset, before="validate")
-    lacking = [stage.name for stage in stages_of(run)[:-1] if not getattr(chain, stage.name)]
+    commands = [stage.name for stage in stages_of(run)[:-1] if not stage.on_demand]
+    lacking = [name for name in commands if not getattr(chain, name)]
     if not chain.candidates:
         raise _missing("trained policy", lacking[0])
     if lacking:

@@ -7,6 +7,8 @@ from rlpipe.errors import InputError
 from rlpipe.operations.single import stage_named
 from rlpipe.pipeline import given_policy, named_policy
 from rlpipe.stages.base import Run
+from rlpipe.stages.finetune import uses_simulator
+from rlpipe.stages.fit import fit
 from rlpipe.stages.ingest import ingest
 from rlpipe.stages.training import section_of
 from rlpipe.training.hooks.loggers import add_loggers
@@ -20,7 +22,11 @@ def make_trainer(run: Run, stage: str, start: str | Path | None) -> Trainer:
     policy = named_policy(run, str(start)) if start else None
     if policy is None and stage == "finetune":
         policy = given_policy(run)[0]
-    trainer = run.kind.trainer(section, ingest(run).artifact.path, None, policy and policy.path)
+    dataset = ingest(run).artifact
+    simulator = (
+        fit(run, dataset).artifact.path if stage == "finetune" and uses_simulator(run) else None
+    )
+    trainer = run.kind.trainer(section, dataset.path, simulator, policy and policy.path)
     trainer.optimization_stepper.expect_changes()
     add_loggers(trainer, run.settings.loggers, run.settings.name, f"{stage}-{uuid4().hex[:20]}")
     return trainer

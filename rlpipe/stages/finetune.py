@@ -5,19 +5,16 @@ from typing import Any
 from rlpipe.stages.base import PolicyRef, Run, TrainingResult
 from rlpipe.stages.training import (
     curve_episodes,
-    result_of,
     section_of,
     settings_that_matter,
     train,
 )
 from rlpipe.store.artifact import Artifact, Recipe
 
-__all__ = ["absent", "cost", "finetune", "recipe", "result_of", "settings"]
-
 
 def absent(run: Run) -> str | None:
-    if run.settings.env is None:
-        return "Fine-tuning needs an environment. Add `env` to the pipeline file."
+    if run.settings.env is None and not run.settings.learns_simulator:
+        return "Fine-tuning needs an environment. Add `env` or `simulator` to the pipeline file."
     if run.settings.finetune is None:
         return "This pipeline has `finetune: null`. Remove that line to fine-tune."
     return None
@@ -28,19 +25,32 @@ def settings(run: Run, fresh: bool | None = None) -> dict[str, Any]:
     return settings_that_matter(run, "finetune", fresh)
 
 
-def recipe(run: Run, dataset: Artifact, start: PolicyRef | None) -> Recipe:
+def uses_simulator(run: Run) -> bool:
+    return run.settings.env is None or section_of(run, "finetune").needs_simulator
+
+
+def recipe(
+    run: Run, dataset: Artifact, start: PolicyRef | None, simulator: Artifact | None = None
+) -> Recipe:
     inputs, parents = {"dataset": dataset.content}, {"dataset": dataset.reference}
     if start:
         inputs["start"] = start.content
         if start.origin:
             parents["start"] = start.origin
+    if simulator and uses_simulator(run):
+        inputs["simulator"], parents["simulator"] = simulator.content, simulator.reference
     return Recipe("finetune", settings(run, fresh=start is None), inputs, parents)
 
 
-def finetune(run: Run, dataset: Artifact, start: PolicyRef | None) -> TrainingResult:
+def finetune(
+    run: Run, dataset: Artifact, start: PolicyRef | None, simulator: Artifact | None = None
+) -> TrainingResult:
     """With no `start`, the networks begin from nothing."""
-    return train(run, recipe(run, dataset, start), dataset, start.path if start else None)
+    folder = simulator.path if simulator and uses_simulator(run) else None
+    made_from = recipe(run, dataset, start, simulator)
+    return train(run, made_from, dataset, folder, start.path if start else None)
 
 
 def cost(run: Run, episode_steps: int) -> int:
-    return section_of(run, "finetune").ticks + curve_episodes(run, "finetune") * episode_steps
+    frames = 0 if uses_simulator(run) else section_of(run, "finetune").ticks
+    return frames + curve_episodes(run, "finetune") * episode_steps

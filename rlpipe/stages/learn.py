@@ -12,8 +12,10 @@ from rlpipe.stages.base import Run
 from rlpipe.store.store import Workspace
 from rlpipe.training.build import check_section
 from rlpipe.training.hooks.loggers import add_loggers
+from rlpipe.training.loss import Loss
 from rlpipe.training.resume import Checkpointer, Resumable
 from rlpipe.training.trainer import Trainer
+from rlpipe.validation import health
 
 
 def learn(
@@ -26,7 +28,7 @@ def learn(
     label: str,
 ) -> dict[str, Any]:
     """Train, fill `workspace.out`, and return the artifact's summary. Loggers go by `label`."""
-    if section.stage == "pretrain" and run.settings.env and run.settings.finetune:
+    if section.stage == "pretrain" and run.settings.finetunes and run.settings.finetune:
         check_section(run.settings.finetune)
     saved = Resumable.latest(workspace.checkpoints)
     trainer = run.kind.trainer(section, dataset, simulator, start, saved.plan if saved else None)
@@ -73,6 +75,10 @@ def _train(trainer: Trainer, checkpointer: Checkpointer, stage: str) -> None:
 
 
 def _publish(trainer: Trainer, out: Path) -> dict[str, Any]:
+    norms = [norm for _, norm in trainer.metrics.points.get(health.ACTOR_GRADIENT, [])]
+    loss = trainer.loss_module
+    if isinstance(loss, Loss) and not loss.agent.discrete and health.stalled(norms):
+        trainer.warnings.append(f"Training broke: {health.NO_GRADIENT}. {health.REMEDY}")
     trainer.save_policy(out / POLICY_FILE)
     trainer.fire("publish", out)
     curve = trainer.module("curve")

@@ -3,10 +3,8 @@
 from typing import Any
 
 from rlpipe.stages.base import Run, TrainingResult
-from rlpipe.stages.training import curve_episodes, result_of, settings_that_matter, train
+from rlpipe.stages.training import curve_episodes, settings_that_matter, train
 from rlpipe.store.artifact import Artifact, Recipe
-
-__all__ = ["absent", "cost", "pretrain", "recipe", "result_of", "settings"]
 
 
 def absent(run: Run) -> str | None:

@@ -30,14 +30,20 @@ def settings_that_matter(run: Run, stage: str, fresh: bool) -> dict[str, Any]:
     }
 
 
-def train(run: Run, recipe: Recipe, dataset: Artifact, start: Path | None = None) -> TrainingResult:
+def train(
+    run: Run,
+    recipe: Recipe,
+    dataset: Artifact,
+    simulator: Path | None = None,
+    start: Path | None = None,
+) -> TrainingResult:
     began, section = time.perf_counter(), section_of(run, recipe.stage)
 
     def make(workspace: Workspace) -> dict[str, Any]:
         from rlpipe.stages.learn import learn
 
         label = f"{section.stage}-{recipe.identity}"
-        return learn(run, section, dataset.path, None, start, workspace, label)
+        return learn(run, section, dataset.path, simulator, start, workspace, label)
 
     artifact, reused = run.store.build(recipe, make)
     result = result_of(artifact, reused, time.perf_counter() - began)
@@ -61,8 +67,10 @@ def result_of(artifact: Artifact, reused: bool = True, seconds: float = 0.0) -> 
 
 def curve_episodes(run: Run, stage: str) -> int:
     """How many episodes the stage's curve and hooks play."""
+    if run.settings.env is None:
+        return 0
     section = section_of(run, stage)
-    total = section.ticks if run.settings.env else 0
+    total = section.ticks
     playing = [hook for hook in section.hooks if isinstance(hook, ValidationRewardSettings)]
     hooks = sum((-(-total // h.interval) + h.at_start) * h.episodes for h in playing)
     if not section.eval_interval:

@@ -15,6 +15,7 @@ from rlpipe.envs.code import network_factory
 from rlpipe.policy.agent import Agent, load_agent
 from rlpipe.seeds import derive_seed
 from rlpipe.simulator.clone import start_as_clone
+from rlpipe.simulator.env import env_settings
 from rlpipe.training import handoff
 from rlpipe.training.compute.gradients import Gradients, gradients_for
 from rlpipe.training.compute.kernels import use_kernels
@@ -71,7 +72,7 @@ def build_trainer(
             handed_over=header,
             pretrained=start is not None,
             dataset=dataset if len(dataset.table) else None,
-            env=pipeline.env,
+            env=pipeline.env or (simulator and env_settings(simulator, dataset.folder)),
             simulator=simulator,
             runtime=runtime,
         )

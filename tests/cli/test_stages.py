@@ -38,7 +38,7 @@ def test_a_pretrained_policy_can_be_judged_before_fine_tuning(tmp_path):
     file = tiny_pipeline(tmp_path)
     pretrained = rlpipe("pretrain", file, "--json").json
     scored = rlpipe("validate", file, "--json")
-    assert scored.json["scores"].keys() == {"pretrained"}
+    assert scored.json["scores"].keys() == {"pretrained", "baseline"}
     assert "`rlpipe finetune` has not run" in scored.err
     assert weights(rlpipe("promote", file, "--json").json) == weights(pretrained)
 
@@ -49,7 +49,7 @@ def test_from_takes_paths_that_start_at_the_working_folder(tmp_path, elsewhere, 
     tuned = rlpipe("finetune", file, "--from", "policy.safetensors", "--json").json
     assert weights(tuned) == weights(elsewhere["finetune"])
     scored = rlpipe("validate", file, "--from", tuned["path"], "--json").json
-    assert scored["scores"].keys() == {"finetuned"}
+    assert scored["scores"].keys() == {"finetuned", "baseline"}
     assert weights(rlpipe("promote", file, "--from", scored["path"], "--json").json) == weights(
         tuned
     )
@@ -72,7 +72,8 @@ def test_pretrain_takes_a_dataset_from_any_store_or_a_log(tmp_path, elsewhere):
 
 def test_approval_promotes_the_last_estimate_although_newer_logs_have_come(tmp_path):
     validation = {"holdout": 0.3, "fqe": {"steps": 1000}}
-    file = tiny_pipeline(tmp_path, env=None, data={"path": "*.hdf5"}, validation=validation)
+    sections = {"data": {"path": "*.hdf5"}, "validation": validation, "gate": {"baseline": None}}
+    file = tiny_pipeline(tmp_path, env=None, **sections)
     first = rlpipe("run", file, "--json").json
     assert (first["finetune"], first["validate"]["method"]) == (None, "fqe")
     assert first["promote"]["outcome"] == "awaiting_approval", first["promote"]["reason"]

@@ -56,12 +56,13 @@ def test_json_has_the_keys_that_scripts_rely_on(first_run):
         "validate": {"method", "scores"},
         "promote": {"promoted", "reason", "version", "policy"},
     }
+    assert (result.pop("fit"), result.pop("rehearse")) == (None, None)
     assert list(result) == [*keys, "report"]
     for stage, own in keys.items():
         assert own | {"path", "reused", "seconds"} <= result[stage].keys()
     assert reused(result) == []
     assert (result["promote"]["promoted"], result["promote"]["version"]) == (True, 1)
-    assert result["validate"]["scores"].keys() == {"pretrained", "finetuned"}
+    assert result["validate"]["scores"].keys() == {"pretrained", "finetuned", "baseline"}
     assert Path(result["report"]).is_file()
 
 
@@ -203,14 +204,14 @@ def test_from_champion_pretrains_until_there_is_one(tmp_path):
     assert rlpipe("run", file, "--json").json["pretrain"]
     second = rlpipe("run", file, "--json").json
     assert second["pretrain"] is None
-    assert second["validate"]["scores"].keys() == {"finetuned", "champion"}
+    assert second["validate"]["scores"].keys() == {"finetuned", "champion", "baseline"}
 
 
 @pytest.mark.parametrize(("stage", "left"), [("pretrain", "finetuned"), ("finetune", "pretrained")])
 def test_a_null_stage_is_skipped(done, stage, left):
     result = rlpipe("run", done, "--set", f"{stage}=null", "--set", "name=one", "--json").json
     assert result[stage] is None
-    assert result["validate"]["scores"].keys() == {left}
+    assert result["validate"]["scores"].keys() == {left, "baseline"}
 
 
 def test_a_run_waits_for_the_one_before(done):

@@ -124,7 +124,7 @@ def test_a_point_that_never_fires_and_a_loss_that_does_not_exist_are_named(tmp_p
     with pytest.warns(UserWarning, match="never called.*`loss_terms`"):
         trainer.register_op("process_loss", print)
     trainer.register_op("loss_terms", lambda batch: {"loss_policy": batch["reward"].sum()})
-    with pytest.raises(InputError, match="`loss_policy`. The losses are loss_actor, loss_value"):
+    with pytest.raises(InputError, match=r"`loss_policy`. The losses are loss_actor, loss_value"):
         trainer.train()
 
 
