@@ -128,7 +128,9 @@ def test_a_hook_adds_a_term_to_the_loss(tmp_path):
         + textwrap.indent(example("python", "small_actions"), "    ")
     )
     hooks = [{"hook": "custom", "class": "small:Small"}]
-    plain, held = (Toy(tmp_path, pretrain={"hooks": each, "steps": 600}).pretrain() for each in ([], hooks))
+    plain, held = (
+        Toy(tmp_path, pretrain={"hooks": h, "steps": 600}).pretrain() for h in ([], hooks)
+    )
 
     def push(result):
         return abs(rlpipe.load_policy(result.policy)([990, 0.2])[0] - 50)
