@@ -29,7 +29,7 @@ class PolicyModule(TensorDictModule):  # type: ignore[misc]
         if not spaces.observation.nested:
             parts = ["observation"] if env is None else observation_keys(env)
         results: list[Any] = ["action" if env is None else env.action_key]
-        results += [STATE, ("next", STATE)] if policy.history else []
+        results += [STATE] if policy.history else []
         super().__init__(policy.graph, in_keys=parts, out_keys=results)
         self._spaces, self._state_shape = spaces, policy.signature.state_shape
         self._remembers = policy.history is not None
@@ -63,8 +63,8 @@ class PolicyModule(TensorDictModule):  # type: ignore[misc]
             state = state * (1 - rows("is_init")[:, :, None])
         position = torch.full((count, spaces.action.columns), torch.nan, device=device)
         action, following, _ = self.module(position=position, state=state, **inputs)
-        for key, value in ((STATE, state), (("next", STATE), following)):
-            data.set(key, value.reshape(*data.batch_size, *self._state_shape))
+        # Not under `next`, from where TorchRL carries over only what the environment declares.
+        data.set(STATE, following.reshape(*data.batch_size, *self._state_shape))
         return data.set(self.out_keys[0], self._encoded(action, data))
 
     def _encoded(self, action: Tensor, data: TensorDictBase) -> Tensor:
