@@ -30,6 +30,8 @@ _HINTS = {
     "escape": "Write a Windows path in single quotes, or with forward slashes.",
     "mapping values": "Check the indentation, and put text that holds `: ` in quotes.",
     "single document": "A pipeline file holds one pipeline: remove the second `---`.",
+    "cannot start any token": "Put text that starts with %, @ or a backtick in quotes.",
+    "directive": "Put text that starts with % in quotes.",
     "flow": "Check that each `[` and `{` is closed, and put text that holds one in quotes.",
 }
 

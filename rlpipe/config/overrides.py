@@ -32,7 +32,8 @@ def split(override: str) -> tuple[KeyPath, Document]:
         raise InputError(f"The override `{override}` should read dotted.key=value, as in seed=1.")
     text = text.strip()
     place = f"set by {override if len(override) < 60 else key}"
-    if text.startswith("*"):  # A glob: a lone value has no anchor that it could refer to.
+    # A glob, a time format or a column's name. No value of YAML's can start so.
+    if text.startswith(("*", "%", "`", "@")):
         return path, Document(text)
     return path, parse(text, f"The override of `{key}`", place=place)
 
@@ -81,9 +82,21 @@ def _check(path: KeyPath, value: Any) -> None:
             f"A deployment's overrides cannot set `{name}`. They take numbers, flags and fixed "
             f"choices under {', '.join(OPEN_TO_CALLERS)}. Change it in the pipeline file."
         )
+    if path[0] in ("pretrain", "finetune") and _is_free_text(value, schema.choices_among(types)):
+        raise InputError(
+            f"A deployment's overrides cannot set `{name}` to text other than its fixed choices, "
+            "since it could name code. Change it in the pipeline file."
+        )
     if isinstance(value, dict):
         for key, inner in value.items():
             _check((*path, key), inner)
+
+
+def _is_free_text(value: Any, choices: list[str]) -> bool:
+    """An algorithm from outside has keys whose types are not known here."""
+    if isinstance(value, list):
+        return any(isinstance(each, dict) or _is_free_text(each, choices) for each in value)
+    return isinstance(value, str) and value not in choices
 
 
 def _is_section(path: KeyPath) -> bool:

@@ -82,3 +82,10 @@ def test_recording_from_a_policy_logs_its_actions_and_repeats(tmp_path):
     np.testing.assert_array_equal(deviations("b.npz", 0.1), noisy)
     misfit = rlpipe("record", "Pendulum-v1", "--policy", policy, "--out", tmp_path / "c.csv")
     assert (misfit.status, "does not fit" in misfit.err) == (2, True)
+
+
+def test_an_override_may_start_with_a_percent_sign_or_a_backtick(tmp_path):
+    lines = ["time,obs,action", "01/02/2025 23:00,1,.5", "02/02/2025 00:00,2,.5"]
+    options = ["--set", "data.time_format=%d/%m/%Y %H:%M", "--set", "data.reward=`obs` * 2"]
+    found = rlpipe("inspect", write_csv(tmp_path / "log.csv", *lines), *options, "--json").json
+    assert (found["period"], found["mean_return"]) == (3600, 6)
