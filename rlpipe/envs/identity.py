@@ -1,16 +1,13 @@
 """What makes one environment the same as another, for the reuse of artifacts."""
 
-import hashlib
 import importlib.metadata
 import importlib.util
 from functools import cache
-from pathlib import Path
 from typing import Any
 
-from rlpipe.config.base import Settings
 from rlpipe.config.env import EnvSettings
-from rlpipe.envs.code import import_named, look_beside_pipeline
 from rlpipe.envs.make import registered
+from rlpipe.plugins import source_digest
 
 _HOW_IT_IS_RUN = ("real", "eval_copies", "subprocesses", "step_timeout", "restarts")
 
@@ -34,21 +31,6 @@ def env_identity(settings: EnvSettings) -> dict[str, Any]:
 def _plain(arguments: dict[str, Any]) -> dict[str, Any]:
     # Other objects have no spelling that is the same in every process.
     return {key: value for key, value in arguments.items() if isinstance(value, str | int | float)}
-
-
-def source_digest(name: str, key: str, settings: Settings) -> str | None:
-    """Of the module in `name`. `key` is where the pipeline file names it."""
-    module = name.partition(":")[0]
-    look_beside_pipeline(module, settings)
-    try:
-        spec = importlib.util.find_spec(module)
-    except (ImportError, ValueError):
-        spec = None
-    if spec is None:
-        import_named(module, key, settings)  # raises, unless the module has no file
-    if spec is None or not spec.has_location:
-        return None
-    return hashlib.sha256(Path(str(spec.origin)).read_bytes()).hexdigest()
 
 
 @cache

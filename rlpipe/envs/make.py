@@ -12,9 +12,9 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.wrappers import RepeatAction
 
 from rlpipe.config.env import EnvSettings
-from rlpipe.envs.code import import_named
 from rlpipe.envs.spaces import spaces_of
 from rlpipe.errors import InputError
+from rlpipe.plugins import import_named
 from rlpipe.spaces import Spaces
 
 Env = gym.Env[Any, Any]
