@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlpipe.config.data import DataSettings
 from rlpipe.data.arrays import Array, Flags
 from rlpipe.errors import InputError
 
@@ -226,6 +227,13 @@ def _negated(node: ast.expr) -> ast.expr:
 def expressions_of(reward: str | None, terminal: str | None) -> dict[str, Expression]:
     texts = {"reward": reward, "terminal": terminal}
     return {name: Expression(text, f"data.{name}") for name, text in texts.items() if text}
+
+
+def columns_read(data: DataSettings) -> list[str]:
+    """The columns that the expressions name, as they spell them."""
+    variables = variables_of(expressions_of(data.reward, data.terminal))
+    names = (v.column if v.entry is None else f"{v.column}[{v.entry}]" for v in variables)
+    return list(dict.fromkeys(names))
 
 
 def variables_of(expressions: Mapping[str, Expression]) -> list[Variable]:

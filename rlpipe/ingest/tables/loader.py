@@ -1,6 +1,7 @@
 """From a table's batches to records. Every table format ends here."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -31,10 +32,10 @@ class TableLoader:
         self._cells: dict[Path, Cells] = {}
         writer.header.table = True
 
-    def choose(self, paths: list[Path]) -> set[str]:
+    def choose(self, columns: Iterable[Path]) -> set[str]:
         """Give the columns their roles, and return the names of those that are needed."""
         settings, header = self.writer.settings, self.writer.header
-        self._paths = paths
+        self._paths = paths = list(columns)
         roles = find_roles(paths, settings.columns, settings.reward is not None)
         self._roles = roles.columns
         variables = variables_of(expressions_of(settings.reward, settings.terminal))
