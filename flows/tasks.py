@@ -11,9 +11,10 @@ from prefect import Task, get_client, get_run_logger
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
 from prefect.exceptions import Abort, MissingContextError
-from prefect.runtime import flow_run
+from prefect.runtime import deployment, flow_run
 from prefect.states import Cancelled
 
+from rlpipe.allocator import claim_process
 from rlpipe.config.load import load_pipeline
 from rlpipe.config.pipeline import PipelineSettings
 from rlpipe.errors import StoppedError
@@ -78,6 +79,8 @@ class _ToPrefect(logging.Handler):
 def flow_run_of(pipeline: str | None, overrides: Sequence[str] | None) -> Iterator[Run]:
     """The run that a flow carries out. Its messages reach Prefect, and its failure is an event."""
     name = None
+    if deployment.id:  # which has a process of its own
+        claim_process()
     with routed_to(_ToPrefect()):
         try:
             settings = load_pipeline(*resolve(pipeline, overrides))

@@ -26,6 +26,7 @@ from rlpipe.policy.header import Header, read_header
 from rlpipe.progress import Progress
 from rlpipe.store.artifact import Artifact
 from rlpipe.store.disk import write_whole
+from rlpipe.training.compute.memory import check_memory
 from rlpipe.training.handoff import check_actions
 from rlpipe.validation.reference import reference_returns
 from rlpipe.validation.rollouts import Rollouts, variant_of
@@ -122,9 +123,10 @@ class Control(Kind[EpisodicPipeline]):
     ) -> "Trainer":
         assert isinstance(section, OfflineSettings | OnlineSettings)
         settings, log = self.settings, Dataset(dataset)
-        check_actions(section, log.spaces)
-        if section.stage == "pretrain" and settings.finetunes and settings.finetune:
-            check_actions(settings.finetune, log.spaces)
+        later = settings.finetune if section.stage == "pretrain" and settings.finetunes else None
+        for each in filter(None, [section, later]):
+            check_actions(each, log.spaces)
+            check_memory(each, None if start else settings.network, log.spaces)
         from rlpipe.training.build import build_trainer
 
         return build_trainer(settings, section, self.agent(), log, simulator, start, recorded)

@@ -14,8 +14,11 @@ from support.training import Toy, same_weights, stop_at
 from torchrl.trainers import RewardNormalizer
 
 import rlpipe
+from rlpipe.config.network import NetworkSettings
+from rlpipe.config.runtime import RuntimeSettings
 from rlpipe.data.dataset import Dataset
 from rlpipe.errors import InputError, StoppedError
+from rlpipe.training.compute.plan import make_plan
 
 
 def test_a_pipeline_needs_no_data_without_pretraining(tmp_path):
@@ -143,3 +146,29 @@ print(resident() - before)
 def test_a_callers_freed_memory_goes_back_to_the_system(tmp_path):
     file = tiny_pipeline(tmp_path, pretrain={"steps": 1})
     assert int(subprocess.check_output([sys.executable, "-c", FREED, file])) < 20e6
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "finetune.frames=1e11",
+        "pretrain.batch_size=1e9",
+        "finetune.batch_size=1e10",
+        "network.hidden=[100000,100000]",
+    ],
+)
+def test_a_size_beyond_the_machine_is_named_before_any_training(tmp_path, monkeypatch, override):
+    monkeypatch.setattr("rlpipe.training.compute.memory.available_memory", lambda: 16e9)
+    with pytest.raises(InputError, match=f"^{override.partition('=')[0]}.* GB"):
+        rlpipe.run(tiny_pipeline(tmp_path), [override])
+    assert not list(tmp_path.glob("runs/_artifacts/pretrain/*"))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this GPU may well work")
+def test_a_gpu_that_is_listed_but_does_not_work_is_passed_over(monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    assert make_plan(RuntimeSettings(), NetworkSettings(), rows=1, updates=1).device == "cpu"
+    assert "The GPU does not work" in caplog.text
+    with pytest.raises(InputError, match="cuda does not work"):
+        make_plan(RuntimeSettings(device="cuda"), NetworkSettings(), rows=1, updates=1)

@@ -1,5 +1,6 @@
 """The `runtime` section with each `auto` resolved, from the machine and the budget."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,6 +15,8 @@ from rlpipe.config.runtime import RuntimeSettings
 from rlpipe.errors import InputError
 from rlpipe.training.compute import sparse_mlp
 from rlpipe.training.compute.machine import available_cores, cpu_traits
+
+logger = logging.getLogger(__name__)
 
 _WIDE = 128
 """From this width on, matrix products take more of an update than bookkeeping does."""
@@ -160,13 +163,28 @@ def _obstacle(plan: ResolvedRuntime, network: NetworkSettings) -> str | None:
 def _device(wanted: str, recorded: ResolvedRuntime | None) -> str:
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if wanted == "auto":
-        return "cuda" if gpus and not (recorded and recorded.device == "cpu") else "cpu"
+        if not gpus or (recorded and recorded.device == "cpu"):
+            return "cpu"
+        if fault := _fault_of("cuda"):
+            logger.warning("The GPU does not work, so the CPU is used: %s", fault)
+        return "cpu" if fault else "cuda"
     if wanted != "cpu" and (torch.device(wanted).index or 0) >= gpus:
         raise InputError(
             f"runtime.device: {wanted} is not available, since torch sees {gpus} GPUs. "
             "Use `auto` or `cpu`."
         )
+    if wanted != "cpu" and (fault := _fault_of(wanted)):
+        raise InputError(f"runtime.device: {wanted} does not work: {fault}. Use `auto` or `cpu`.")
     return wanted
+
+
+def _fault_of(gpu: str) -> str | None:
+    """torch lists a GPU for which it has no kernels, and only warns."""
+    try:
+        (torch.ones(2, 2, device=gpu) @ torch.ones(2, device=gpu)).cpu()
+    except (RuntimeError, AssertionError) as error:
+        return str(error).partition("\n")[0]
+    return None
 
 
 def _threads(work: int) -> int:
