@@ -20,6 +20,9 @@ from rlpipe.config.language import ModelSettings
 from rlpipe.errors import InputError, StoreError
 from rlpipe.language.header import MODEL_FILES, LanguageHeader, model_folder
 from rlpipe.policy.header import METADATA_KEY, read_header
+from rlpipe.policy.seal import check_stored
+from rlpipe.store.disk import files_below
+from rlpipe.store.documents import checksum
 
 _TOKENIZER = "rlpipe.tokenizer"
 _CAUSAL: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
@@ -147,6 +150,7 @@ def save_model(
 def load_model(path: Path, **changes: Any) -> LanguageModel:
     """A checkpoint's model, on the CPU. `changes` apply to its header."""
     header = read_header(path, LanguageHeader).model_copy(update=changes)
+    check_stored(path)
     try:
         weights = load_file(path)
         vocabulary = weights.pop(_TOKENIZER).numpy().tobytes().decode()
@@ -171,3 +175,5 @@ def _check_size(config: Any, weights: dict[str, Tensor]) -> None:
 def write_folder(model: LanguageModel, folder: Path) -> None:
     model.network.save_pretrained(folder)
     model.tokenizer.save_pretrained(folder)
+    sums = [f"{checksum(file)}  {file.relative_to(folder)}\n" for file in files_below(folder)]
+    (folder / "SHA256SUMS").write_text("".join(sorted(sums)))  # for `sha256sum --check`

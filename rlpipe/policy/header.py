@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, ValidationError, field_serializer, model_validator
+from pydantic import BaseModel, Field, ValidationError, field_serializer, model_validator
 from safetensors import SafetensorError, safe_open
 
 from rlpipe.config.base import added
@@ -76,6 +76,8 @@ class Header(Label):
     """Whether training had action masks beside the observations."""
     history: History | None = added(None)
     limits: Limits | None = added(None)
+    checksum: str | None = Field(default=None, exclude=True)
+    """Of the file that it was read from, if that is sealed."""
 
     @field_serializer("format")
     def _oldest_format(self, _: Any) -> int:
