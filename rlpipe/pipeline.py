@@ -220,6 +220,8 @@ def reference_of(folder: Path) -> str:
 
 def train(run: Run, dataset: Artifact, step: Step = directly) -> Chain:
     """Every stage before validation."""
+    if not found(run, dataset).validate:
+        run.kind.try_env(dataset.path)
     chain = Chain(dataset, *given_policy(run))
     for stage in stages_of(run)[:-1]:
         chain = stage.carry_out(run, chain, step)

@@ -137,6 +137,10 @@ class Kind(ABC, Generic[Pipeline]):
     def check(self, dataset: Path) -> None:
         """Raise now what a later stage would raise after hours of training."""
 
+    def try_env(self, dataset: Path) -> None:
+        """As `check`, for what takes steps of the environment."""
+        return
+
     @abstractmethod
     def misfit(self, policy: Path, label: str, dataset: Path) -> str | None:
         """Why a checkpoint of this kind cannot do this pipeline's task, or None if it can."""

@@ -29,7 +29,7 @@ from rlpipe.store.disk import write_whole
 from rlpipe.training.compute.memory import check_memory
 from rlpipe.training.handoff import check_actions
 from rlpipe.validation.reference import reference_returns
-from rlpipe.validation.rollouts import Rollouts, variant_of
+from rlpipe.validation.rollouts import Rollouts
 from rlpipe.validation.trial import Evaluator
 
 if TYPE_CHECKING:
@@ -144,13 +144,11 @@ class Control(Kind[EpisodicPipeline]):
         limits_for(self.settings, log)
         if rehearsal := getattr(self.settings, "rehearse", None):
             check_actions(rehearsal, log.spaces)
-        if self.settings.env is None:
-            return
-        for name, scenario in self.settings.validation.scenarios.items():
-            try:
-                describe_env(variant_of(self.settings.env, scenario))
-            except InputError as error:
-                raise InputError(f"validation.scenarios.{name}: {error}") from None
+
+    def try_env(self, dataset: Path) -> None:
+        from rlpipe.kinds.contract import check_simulator
+
+        check_simulator(self.settings, Dataset(dataset))
 
     def misfit(self, policy: Path, label: str, dataset: Path) -> str | None:
         spaces = read_header(policy, self.header).spaces

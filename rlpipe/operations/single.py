@@ -49,6 +49,8 @@ def train_alone(run: Run, step: Step, name: str, source: str | None = None) -> A
     dataset = _artifact_at(run, source, "ingest") or ingest_alone(run, step).artifact
     validation.warn_of_idle_settings(run.settings)
     run.kind.check(dataset.path)
+    if not getattr(found(run, dataset), name):
+        run.kind.try_env(dataset.path)
     return getattr(stage.carry_out(run, chain_before(run, dataset, stage, step), step), name)
 
 
@@ -77,6 +79,8 @@ def validate_alone(run: Run, step: Step, source: str | None) -> validation.Valid
     named = _candidate_at(run, source) if source else None
     dataset = ingest_alone(run, step).artifact
     candidates = named or _candidates_in_store(run, dataset)
+    if not validation.find(run, dataset, candidates):
+        run.kind.try_env(dataset.path)
     return step("validate", partial(validation.validate, run), dataset, candidates)
 
 

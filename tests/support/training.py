@@ -12,7 +12,7 @@ from support.toy import tiny_pipeline
 
 from rlpipe.config.load import load_pipeline
 from rlpipe.data.dataset import Dataset
-from rlpipe.envs.rollout import play
+from rlpipe.envs.rollout import run_episodes
 from rlpipe.policy.policy import load_policy
 from rlpipe.stages.base import Run
 from rlpipe.stages.finetune import finetune
@@ -50,7 +50,7 @@ class Toy:
             yield trainer
 
     def score(self, policy):
-        played = play(load_policy(policy), self.settings.env, range(1, 61, 2))
+        played = run_episodes(load_policy(policy), self.settings.env, range(1, 61, 2))
         return np.mean([episode.total for episode in played])
 
 

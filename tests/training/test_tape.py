@@ -89,9 +89,12 @@ CLIPPED = {"critics": {"clip_norm": 0.1}, "actor": {"name": "SGD", "options": {"
         ("pretrain", {"algorithm": "cql", "calibrated": True, "max_backup": True}),
         ("finetune", {"algorithm": "sac"}),
         ("finetune", {"target_critics": 2, "actor_critics": "mean", "entropy_backup": True}),
+        ("finetune", {"algorithm": "td3", "critic_warmup": 5}),
     ],
 )
 def test_a_taped_stage_equals_one_that_is_not(tmp_path, sparse, pipeline, stage, section):
+    if pipeline is doors_pipeline and section.get("algorithm") == "td3":
+        section = {"algorithm": "dqn"}
     sections = {"pretrain": {"steps": 100, "eval_interval": 0}}
     sections[stage] = sections.get(stage, {}) | section
     toy = Toy(tmp_path, pipeline=pipeline, **sparse, **sections)
