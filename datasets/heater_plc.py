@@ -88,7 +88,7 @@ class Plc:
         self.loop.post(self._show({name: value}))
 
     def wait_for_client(self, seconds: float = 100) -> None:
-        self.loop.post(asyncio.wait_for(self._next_read(), seconds))
+        self.loop.post(asyncio.wait_for(self._client_is_done(), seconds))
 
     def run(self, steps: int) -> list[Step]:
         return [self.loop.post(self._step()) for _ in range(steps)]
@@ -116,9 +116,10 @@ class Plc:
             self._watched = True
             self._read.set()
 
-    async def _next_read(self) -> None:
-        self._read.clear()
-        await self._read.wait()
+    async def _client_is_done(self) -> None:
+        for _ in range(2):  # A client that looks again has dealt with what it saw.
+            self._read.clear()
+            await self._read.wait()
 
     async def _show(self, values: dict[str, Any]) -> None:
         for name, value in values.items():
@@ -134,9 +135,7 @@ class Plc:
         if self._watched:
             self._watched = False
             with suppress(TimeoutError):
-                async with asyncio.timeout(WATCHDOG_SECONDS):
-                    await self._next_read()
-                    await self._next_read()  # A client that looks again is done with the step.
+                await asyncio.wait_for(self._client_is_done(), WATCHDOG_SECONDS)
         self._remote = self.get("enable") and self.get("heartbeat") != beat
         action = {"power": self.get("remote_power")} if self._remote else own
         await self._show(action)

@@ -10,6 +10,7 @@ from fastapi import FastAPI
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from rlpipe.config.control import ControlPipeline
 from rlpipe.errors import InputError
@@ -24,13 +25,14 @@ logger = logging.getLogger(__name__)
 
 _KEEP_ALIVE_SECONDS = 4000  # Closing after about one period would race with the next step.
 _SHUTDOWN_SECONDS = 5
+_MOST_HEAD_BYTES = 2**16
 
 
 def build_app(
     settings: ControlPipeline, follower: Follower, log: StepLog, token: str | None
 ) -> Guard:
     # FastAPI's own pages load their scripts from the internet.
-    app = FastAPI(openapi_url=None)
+    app = FastAPI(openapi_url=None, telemetry={"tracing": False, "metrics": False, "logs": False})
     units = Units(settings, log)
     metrics = Metrics(follower, log, units)
 
@@ -45,13 +47,14 @@ def build_app(
         return JSONResponse({"error": error.detail}, error.status_code, error.headers)
 
     # Steps run on the event loop, one at a time, so that a unit needs no lock.
-    @app.post("/step")
     async def step(request: Request) -> Response:
         body = await body_of(request)
         with metrics.seconds.time():
             answer = units.step(champion(), parsed(StepRequest, body))
         metrics.steps.labels(answer["status"]).inc()
         return JSONResponse(answer)
+
+    app.add_route("/step", step, ["POST"])  # A plain route skips FastAPI's costly parameters.
 
     @app.get("/health")
     @app.get("/v2/health/ready")
@@ -73,6 +76,27 @@ def build_app(
     return Guard(app, token)
 
 
+class _Protocol(HttpToolsProtocol):
+    """uvicorn's quick parser, which has no limit of its own on a request's headers."""
+
+    _head_bytes: int | None = 0
+
+    def data_received(self, data: bytes) -> None:
+        if self._head_bytes is not None:
+            self._head_bytes += len(data)
+        super().data_received(data)
+        if (self._head_bytes or 0) > _MOST_HEAD_BYTES:
+            self.send_400_response(f"The headers are over {_MOST_HEAD_BYTES:,} bytes.")
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._head_bytes = 0
+        super().on_message_complete()
+
+
 def listen(address: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     try:
@@ -90,6 +114,7 @@ def serve(app: Guard, listener: socket.socket) -> None:
     logger.info("Listening on http://%s:%d", f"[{address}]" if ":" in address else address, port)
     config = uvicorn.Config(
         app,
+        http=_Protocol,
         log_config=None,
         access_log=False,
         lifespan="off",

@@ -23,8 +23,8 @@ from rlpipe.validation.formatting import percent
 from rlpipe.validation.statistics import Interval
 
 CONFIDENCE = 0.99
-"""Above the gate's, since every tick of a schedule looks again."""
-BATCHES = 10
+"""Of each bound. It is above the gate's, since every tick of a schedule looks again."""
+BATCHES = 20
 
 
 def performance_of(
@@ -70,15 +70,15 @@ def performance_of(
 def lead_of(real: Array, usual: Array) -> Interval:
     """The difference of the means, by batch means, since neighbouring steps are alike.
 
-    A short record may have missed the plant's rare upsets, or met one, so it is taken to vary at
-    least as much as the baseline's does.
+    A short record may have missed the plant's rare upsets, or met one, so its variance is pooled
+    with the baseline's, and is never taken to be less.
     """
     own, theirs = (
         len(values) * np.var([*map(np.mean, np.array_split(values, BATCHES))], ddof=1) / BATCHES
         for values in (real, usual)
     )
-    error = math.sqrt(max(own, theirs) / len(real) + theirs / len(usual))
-    lead, margin = real.mean() - usual.mean(), stdtrit(BATCHES - 1, (1 + CONFIDENCE) / 2) * error
+    error = math.sqrt(max(math.sqrt(own * theirs), theirs) / len(real) + theirs / len(usual))
+    lead, margin = real.mean() - usual.mean(), stdtrit(BATCHES - 1, CONFIDENCE) * error
     return Interval(mean=lead, low=lead - margin, high=lead + margin)
 
 
@@ -126,7 +126,9 @@ def _rewards(steps: pd.DataFrame, tags: Tags, settings: ControlPipeline) -> "pd.
     if data and data.reward:
         formula = Expression(data.reward, "data.reward")
         last = ordered.groupby(log.EPISODE)[log.STEP].shift(-1) != ordered[log.STEP] + 1
-        columns = {variable: column(*variable) for variable in formula.variables}
+        columns = {
+            variable: column(variable.column, variable.entry) for variable in formula.variables
+        }
         values, complete = formula.evaluate(columns, last.to_numpy())
         values = np.where(complete, values, np.nan)
     else:

@@ -28,7 +28,7 @@ class Performance(BaseModel):
     real: float | None = None
     baseline: float | None = None
     improvement: Interval | None = None
-    """As a share of the baseline's, with a 99% interval."""
+    """As a share of the baseline's, with a 98% interval."""
     promised: Interval | None = None
 
 

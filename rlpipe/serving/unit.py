@@ -2,13 +2,15 @@
 
 import math
 import uuid
+import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from rlpipe.config.control import ControlPipeline
+from rlpipe.data.arrays import Array
 from rlpipe.data.service_log import Tags
-from rlpipe.ingest.tables.expression import expressions_of, variables_of
+from rlpipe.ingest.tables.expression import columns_read
 from rlpipe.ingest.tables.roles import named
 from rlpipe.policy.controller import Answer, Controller
 from rlpipe.policy.exported import ExportedPolicy
@@ -23,9 +25,7 @@ def columns_named(settings: ControlPipeline) -> list[str]:
     """The columns that ingest reads besides observations and actions, as the file spells them."""
     if (data := settings.data) is None:
         return []
-    variables = variables_of(expressions_of(data.reward, data.terminal))
-    names = [name if entry is None else f"{name}[{entry}]" for name, entry in variables]
-    return [*names, *(data.columns.reward or [])]
+    return [*columns_read(data), *(data.columns.reward or [])]
 
 
 def mask_names(model: ExportedPolicy) -> list[str]:
@@ -60,12 +60,24 @@ class Step:
     terminated: bool = False
 
 
+class _Borrowed:
+    """A model that a silent unit does not keep in memory once it has been replaced."""
+
+    def __init__(self, model: ExportedPolicy) -> None:
+        self.signature, self.masks = model.signature, mask_names(model)
+        self.model = weakref.ref(model)
+
+    def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        model = self.model()
+        assert model is not None
+        return model.run(inputs)
+
+
 class Unit:
     def __init__(self, name: str, log: StepLog) -> None:
         self.name, self._log = name, log
         self._controller: Controller | None = None
-        self._served: Served | None = None
-        self._masks: list[str] = []
+        self._model: _Borrowed | None = None
         self._new_episode()
 
     def reset(self) -> None:
@@ -74,13 +86,12 @@ class Unit:
         self._new_episode()
 
     def decide(self, served: Served, readings: Mapping[str, Any]) -> Answer:
-        if self._controller is None:
-            self._controller = Controller(served.model)
-        elif served is not self._served:
-            self._controller.swap(served.model)
-        if served is not self._served:
-            self._served, self._masks = served, mask_names(served.model)
-        mask = [readings.get(name) for name in self._masks]
+        if self._model is None or self._model.model() is not served.model:
+            self._model = _Borrowed(served.model)
+            if self._controller:
+                self._controller.swap(self._model)
+        self._controller = self._controller or Controller(self._model)
+        mask = [readings.get(name) for name in self._model.masks]
         return self._controller.step(readings, mask if mask and None not in mask else None)
 
     def record(self, tags: Tags, step: Step) -> None:

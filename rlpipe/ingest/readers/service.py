@@ -34,7 +34,7 @@ def read(path: Path, part: DecodedFileWriter) -> None:
     names += [REWARD] * own_rewards + [TERMINATED] * own_rewards
     loader = TableLoader(part)
     try:
-        needed = loader.choose([(name,) for name in names])
+        needed = loader.choose({(name,): [] for name in names})
     except InputError as error:
         raise NotALogError(f"it was logged under other settings: {error}") from None
     known = steps[list(needed)].notna()

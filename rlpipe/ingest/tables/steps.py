@@ -24,7 +24,7 @@ def read_steps(
     The reward and the flag for an end are moved to the row of the action that earned them.
     """
     blocks: list[str] = []
-    with open_text(path) as stream:
+    with open_text(path, "utf-8") as stream:
         while block := stream.read(_BLOCK):
             check_size(len(blocks) * _BLOCK + len(block))
             blocks.append(block)
