@@ -22,6 +22,7 @@ HEADLINES = {
     "held": "On hold",
     "awaiting_approval": "Awaiting approval",
 }
+_POLICIES = {"pretrain": "pretrained", "rehearse": "rehearsed", "finetune": "finetuned"}
 _SHARE = "offline_share"
 _MOST_DOTS = 1_000
 
@@ -34,6 +35,14 @@ class Training:
     curve: Sequence[Point]
     metrics: Mapping[str, Sequence[Point]]
     warnings: Sequence[str]
+
+    @property
+    def policy(self) -> str:
+        return _POLICIES[self.stage]
+
+    @property
+    def unit(self) -> str:
+        return "updates" if self.stage == "pretrain" or self.algorithm == "bptt" else "frames"
 
 
 @dataclass(frozen=True)

@@ -27,12 +27,15 @@ def write_report(
     pretrain: TrainingResult | None,
     finetune: TrainingResult | None,
     promotion: PromotionResult,
+    rehearse: TrainingResult | None = None,
 ) -> Path:
     """The report as a file on this machine. The same run and verdict get the same file."""
-    trained, validation = [each for each in (pretrain, finetune) if each], promotion.validation
+    stages = {"pretrain": pretrain, "rehearse": rehearse, "finetune": finetune}
+    trained = {stage: result for stage, result in stages.items() if result}
+    validation = promotion.validation
     settings = redact(run.settings.as_json("store", "runtime", "loggers", "retrain", "sweep"))
-    artifacts = [each.artifact.manifest for each in (ingest, *trained, validation)]
-    lineage = [(manifest.stage, manifest.reference) for manifest in artifacts]
+    results = {"ingest": ingest, **trained, "validate": validation}
+    lineage = [(stage, result.artifact.reference) for stage, result in results.items()]
     lineage += [(f"{name} sha256", each.content) for name, each in validation.candidates.items()]
     if simulator := validation.artifact.manifest.parents.get("simulator"):
         lineage.insert(1, ("fit", simulator))
@@ -48,7 +51,7 @@ def write_report(
             evidence=validation.evidence(),
             log=ingest,
             drift=_drift(run, validation),
-            trainings=[_training(each) for each in trained],
+            trainings=[_training(*each) for each in trained.items()],
             settings=settings,
             lineage=lineage,
             service=record and ServiceSection(record),
@@ -91,7 +94,7 @@ def _inert(text: str) -> str:
     return re.sub(r"([\\`*_\[\]<>&~|:@])", r"\\\1", " ".join(text.split()))
 
 
-def _training(result: TrainingResult) -> Training:
+def _training(stage: str, result: TrainingResult) -> Training:
     manifest = result.artifact.manifest
     metrics: defaultdict[str, list[Point]] = defaultdict(list)
     with (result.artifact.path / "metrics.csv").open(newline="") as file:
@@ -99,7 +102,7 @@ def _training(result: TrainingResult) -> Training:
             metrics[row["name"]].append((int(row["step"]), float(row["value"])))
     series: list[Sequence[Point]] = [result.curve, *metrics.values()]
     return Training(
-        stage=manifest.stage,
+        stage=stage,
         algorithm=manifest.settings[manifest.stage]["algorithm"],
         steps=int(max((step for points in series for step, _ in points), default=0)),
         curve=result.curve,

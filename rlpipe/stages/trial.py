@@ -9,6 +9,7 @@ from typing import Any, Literal
 from rlpipe.errors import InputError
 from rlpipe.policy.header import Label, read_header
 from rlpipe.stages.base import PolicyRef, Run
+from rlpipe.stages.fit import fit
 from rlpipe.store.artifact import Artifact, Recipe
 from rlpipe.store.documents import digest_of
 from rlpipe.store.registry import Registry
@@ -43,8 +44,6 @@ class Trial:
         """The one in which an estimator may play."""
         if not methods.needs_simulator(self.run.settings):
             return None
-        from rlpipe.stages.fit import fit
-
         return fit(self.run, self.dataset).artifact
 
     @cached_property

@@ -9,6 +9,7 @@ from pydantic import Field
 from rlpipe.config.pipeline import PipelineSettings
 from rlpipe.data.dataset import Dataset
 from rlpipe.errors import InputError
+from rlpipe.stages import fit
 from rlpipe.stages.base import ArtifactResult, PolicyRef, Run
 from rlpipe.stages.trial import Purpose, Trial
 from rlpipe.store.artifact import Artifact
@@ -29,7 +30,7 @@ from rlpipe.validation.trial import hold_trial, samples_in
 logger = logging.getLogger(__name__)
 
 _EVIDENCE = "evidence.json"
-_PRECEDENCE = ("pretrained", "finetuned")
+_PRECEDENCE = ("pretrained", "rehearsed", "finetuned")
 
 
 class ValidationResult(ArtifactResult, Summary):
@@ -52,11 +53,8 @@ def validate(
 
 def find(run: Run, dataset: Artifact, candidates: dict[str, PolicyRef]) -> ValidationResult | None:
     _check_settings(run.settings)
-    if methods.needs_simulator(run.settings):
-        from rlpipe.stages import fit
-
-        if run.store.find(fit.recipe(run, dataset)) is None:
-            return None
+    if methods.needs_simulator(run.settings) and not run.store.find(fit.recipe(run, dataset)):
+        return None
     started, trial = time.monotonic(), Trial(run, dataset, candidates)
     rival = trial.rival(_ledger(run))
     artifact = run.store.find(trial.recipe(rival))
@@ -108,6 +106,8 @@ def check(run: Run, dataset: Artifact) -> None:
         for notice in notices.unchecked_limits(settings, Dataset(dataset.path)):
             logger.warning("%s", notice)
     if not _has_verdict_on(trial, ledger):
+        if methods.own_code(settings):
+            methods.estimator_class(settings)
         _check_baseline(trial)
 
 
@@ -132,6 +132,13 @@ def _check_baseline(trial: Trial) -> None:
             logger.warning("%s", notice)
 
 
+def settings(run: Run) -> dict[str, Any]:
+    """The digests of the user's baseline and estimator, by which an edit to either is noticed."""
+    baseline = Baseline.of(run.settings)
+    named = {BASELINE: baseline.identity} if baseline and baseline.kind != "log" else {}
+    return named | methods.own_code(run.settings)
+
+
 def warn_of_idle_settings(settings: PipelineSettings) -> None:
     for notice in notices.idle_settings(settings):
         logger.warning("%s", notice)
@@ -154,8 +161,7 @@ def _ledger(run: Run) -> Ledger:
 
 
 def _check_settings(settings: PipelineSettings) -> None:
-    if methods.method_of(settings) == methods.SIMULATOR and not methods.has_simulator(settings):
-        raise InputError("`validation.estimator: simulator` needs `simulator: {}` in the pipeline.")
+    methods.check(settings)
     for key in settings.gate.info:
         if key not in settings.validation.info:
             raise InputError(

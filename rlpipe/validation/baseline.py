@@ -7,9 +7,8 @@ from pathlib import Path
 from rlpipe.config.base import is_url
 from rlpipe.config.pipeline import PipelineSettings
 from rlpipe.data.dataset import Dataset
-from rlpipe.envs.code import import_named
-from rlpipe.envs.identity import source_digest
 from rlpipe.errors import InputError
+from rlpipe.plugins import import_named, source_digest
 from rlpipe.policy.header import checkpoint_file
 from rlpipe.store.documents import checksum
 from rlpipe.store.remote import mirror

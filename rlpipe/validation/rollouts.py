@@ -24,7 +24,7 @@ from rlpipe.validation.traces import Comparison, Traces
 from rlpipe.validation.trial import LOG, Player, Purpose
 
 if TYPE_CHECKING:
-    from rlpipe.envs.rollout import Played
+    from rlpipe.envs.rollout import EpisodeResult
 
 _PURPOSES: tuple[Purpose, ...] = ("selection", "test", "confirmation")
 
@@ -68,7 +68,7 @@ class Rollouts:
     def score(
         self, policy: Player, purpose: Purpose, scenario: str | None, progress: Progress
     ) -> Sample:
-        from rlpipe.envs.rollout import play
+        from rlpipe.envs.rollout import run_episodes
         from rlpipe.training.compute.plan import threads
 
         validation, env, finished = self._validation, self._env, count(1)
@@ -87,7 +87,7 @@ class Rollouts:
         steps = StepRecorder(self._spaces, whole=self._is_plant)
         # A few rows gain nothing from more threads, which on a busy machine wait for each other.
         with threads(1):
-            played = play(
+            played = run_episodes(
                 acts,
                 env,
                 reset_seeds(self._source, purpose, validation.episodes),
@@ -123,7 +123,7 @@ class Rollouts:
         comparison = Comparison(self._spaces, traces, self._limits, _setpoints(candidate))
         return PlantView(figures=comparison.figures(), stretches=comparison.stretches())
 
-    def _info_values(self, played: Sequence["Played"], key: str) -> list[float]:
+    def _info_values(self, played: Sequence["EpisodeResult"], key: str) -> list[float]:
         """An episode that never reports the key counts as 0."""
         summed, label = self._validation.info[key] == "sum", self._env.label
         infos = [each.info_sum if summed else each.info for each in played]

@@ -1,10 +1,12 @@
 """The rounds of a validation, and who plays in each."""
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Final, Literal, Protocol, runtime_checkable
 
+from rlpipe.errors import DivergenceError, InputError
 from rlpipe.progress import Progress, silent
 from rlpipe.validation.evidence import CHAMPION, Evidence, Method, Round, Sample
 from rlpipe.validation.own_controller import OwnController
@@ -68,6 +70,7 @@ def hold_trial(
                 scores[twin] if twin else evaluator.score(player, purpose, scenario, part)
             )
             finished += 1
+        _check(scores, evaluator.method)
         return scores
 
     selection = play(candidates if len(candidates) > 1 else {}, "selection")
@@ -83,6 +86,17 @@ def hold_trial(
         logged=evaluator.logged(),
         plant=evaluator.view(finalists) if isinstance(evaluator, ShowsPlant) else None,
     )
+
+
+def _check(scores: Round, method: Method) -> None:
+    """An estimator may be the user's own."""
+    for name, sample in scores.items():
+        if not (isinstance(sample, Sample) and sample.values):
+            raise InputError(f"{method} gave no Sample with values for the {name} policy.")
+        if not all(map(math.isfinite, [*sample.values, sample.error])):
+            raise DivergenceError(f"{method} gave the {name} policy a score that is not finite.")
+    if len({len(sample.values) for sample in scores.values()}) > 1:
+        raise InputError(f"{method} must score every policy of a round on the same cases.")
 
 
 def samples_in(candidates: int, rivals: int, scenarios: int, confirm: bool) -> int:
