@@ -19,6 +19,7 @@ COMMANDS: dict[str, list[tuple[str, str]]] = {
     ],
     "One stage": [
         ("stages:ingest", "Turn the logs into a checked dataset."),
+        ("stages:fit", "Learn a simulator from the dataset."),
         ("stages:pretrain", "Learn a policy from the dataset."),
         ("stages:finetune", "Improve the pretrained policy in the environment."),
         ("stages:validate", "Score the trained policies and the champion."),
@@ -31,10 +32,10 @@ COMMANDS: dict[str, list[tuple[str, str]]] = {
     ],
     "Policies": [
         ("registry:policies", "List the versions and the history of verdicts."),
-        ("registry:rollback", "Make an earlier version the champion again."),
+        ("registry:rollback", "Go back to an earlier version, or to the baseline."),
         ("registry:hold", "Put promotions on hold."),
         ("registry:release", "Allow promotions again."),
-        ("registry:export", "Write the champion in a form that needs no rlpipe."),
+        ("registry:export", "Write the champion or a candidate in a form that needs no rlpipe."),
     ],
     "Service": [
         ("service:host", "Serve the champion over HTTP."),
