@@ -63,7 +63,7 @@ def choose_alone(
     action, limits = spaces.action, getattr(policy, "limits", None)
     low, high = np.array([action.low, action.high])
     applied: Array | None = None
-    act = policy and Actors(policy)
+    act = Actors(policy) if policy else None
 
     def proposed(step: Step) -> Array:
         assert act is not None
@@ -86,7 +86,7 @@ def choose_alone(
         return np.asarray(noisy.clip(stands - most, stands + most).clip(limits.low, limits.high))
 
     def discrete(step: Step) -> Array:
-        wanted = policy and proposed(step)  # always, so that its history has every step
+        wanted = proposed(step) if policy else None  # always, so that its history has every step
         if wanted is None or random.random() < noise:
             return random.choice(np.flatnonzero(spaces.allowed(step.observation, step.mask)), 1)
         return wanted

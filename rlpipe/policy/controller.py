@@ -85,7 +85,7 @@ class Controller:
         outputs = self.model.run(inputs)
 
         action = outputs["action"].ravel().tolist()
-        status = outputs["status"][0] if signature.history else Status.OK
+        status = outputs["status"].item() if signature.history else Status.OK
         reason = None
         if lost or status == Status.HELD or not all(map(math.isfinite, action)):
             cause = "The policy's action is not finite"

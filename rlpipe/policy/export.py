@@ -79,7 +79,7 @@ def _probes(header: Header) -> dict[str, Floats]:
     random, scaling, action = np.random.default_rng(0), header.scaling, header.spaces.action
     size, history = header.spaces.observation.size, header.history
     observations = random.normal(scaling.observation_mean, scaling.observation_std, (_PROBES, size))
-    inputs = {"observation": observations}
+    inputs: dict[str, NDArray[Any]] = {"observation": observations}
     discrete = action.kind == "discrete"
     if history:
         if discrete:

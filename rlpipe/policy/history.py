@@ -49,7 +49,7 @@ class History(_Stored):
     """Whether the actor is a correction to a linear clone of the logging controller."""
     logged_low: tuple[float, ...] | None = None
     logged_high: tuple[float, ...] | None = None
-    """The range of each reading in the log."""
+    """The range of each reading in the log, and in frames from the pipeline's own environment."""
 
     @model_validator(mode="after")
     def _sizes_agree(self) -> Self:
@@ -81,6 +81,14 @@ class History(_Stored):
     @property
     def moves(self) -> bool:
         return self.move_scale is not None
+
+    def widened(self, observations: NDArray[np.float32]) -> Self:
+        """With a logged range that holds these too."""
+        if not (self.logged_low and self.logged_high and len(observations)):
+            return self
+        low = tuple(np.minimum(self.logged_low, observations.min(0)).tolist())
+        high = tuple(np.maximum(self.logged_high, observations.max(0)).tolist())
+        return self.model_copy(update={"logged_low": low, "logged_high": high})
 
     def known_range(self) -> tuple[list[float], list[float]] | None:
         """The readings that are not far outside the log. A constant may be off by a hundredth."""

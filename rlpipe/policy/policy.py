@@ -17,7 +17,7 @@ from rlpipe.policy.bodies import Factory
 from rlpipe.policy.controller import Controller
 from rlpipe.policy.graphs import RawUnits, Stateful, Stateless
 from rlpipe.policy.scaler import Scaler
-from rlpipe.policy.signature import Signature
+from rlpipe.policy.signature import Signature, Status
 from rlpipe.spaces import Floats, Spaces
 
 if TYPE_CHECKING:
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from torchrl.envs import EnvBase
 
 logger = logging.getLogger(__name__)
+
+_NOT_FINITE = "The policy's action is not finite, and was not applied"
 
 
 class Policy:
@@ -59,7 +61,7 @@ class Policy:
             tensors = [self._tensor(array) for array in (seen, mask) if array is not None]
             actions: Floats = self.module(*tensors).cpu().numpy()
         if not np.isfinite(actions).all():
-            raise DivergenceError("The policy's action is not finite, and was not applied")
+            raise DivergenceError(_NOT_FINITE)
         return actions
 
     def _tensor(self, array: NDArray[Any]) -> Tensor:
@@ -117,6 +119,8 @@ class Policy:
             position = np.full((len(state), action.columns), np.nan, np.float32)
         inputs = {"observation": observation, "position": position, "state": state}
         outputs = self.run(inputs if mask is None else inputs | {"action_mask": mask})
+        if ((outputs["status"] == Status.HELD) & np.isfinite(observation).all(1)).any():
+            raise DivergenceError(_NOT_FINITE)
         columns = outputs["action"].reshape(len(state), -1) - action.start
         return action.for_env(columns), outputs["next_state"], outputs["status"]
 

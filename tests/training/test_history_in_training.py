@@ -201,3 +201,16 @@ def test_with_a_learned_simulator_no_batch_reaches_the_judge_s_rows(tmp_path):
     block = replay.block(0)
     assert torch.equal(block.observation.unique(dim=0), allowed[:end].unique(dim=0))
     assert set(block.next_observation[:, 1].tolist()) == set(allowed[:, 1].tolist())
+
+
+def test_the_logged_range_grows_with_what_the_environment_shows(tmp_path):
+    finetune = {"frames": 200, "random_frames": 200, "eval_interval": 0, "guard": None}
+    toy = plant(tmp_path, pretrain=SHORT, finetune=finetune, data={"window": {"episodes": 2}})
+    tuned = toy.finetune()
+    rows = np.vstack([toy.dataset.table, Dataset(Path(tuned.path) / "frames").table])
+    seen, history = (
+        rows[:, toy.dataset.layout.observation],
+        read_header(tuned.policy, Header).history,
+    )
+    assert (history.logged_low, history.logged_high) == (tuple(seen.min(0)), tuple(seen.max(0)))
+    assert history.logged_high != header_of(toy).history.logged_high

@@ -125,8 +125,16 @@ class Collector(Driver):
                 start = self.replay.size - (episode["length"] - 1) * self.replay.copies
                 penalty = episode.get("penalty", 0.0)
                 ended.append(Episode(episode["return"], episode["length"], copy, start, penalty))
-        self.replay.extend(rows)
+        self._keep(rows)
         return rows
+
+    def _keep(self, rows: Floats) -> None:
+        self.replay.extend(rows)
+        agent = self._loss.agent
+        # What a true environment showed is known ground, where the clone need not take over.
+        if (history := agent.header.history) and history.feedback and self._loss.job.pipeline.env:
+            agent.scaler.history = history.widened(rows[:, self.replay.layout.observation])
+            agent.header = agent.header.model_copy(update={"history": agent.scaler.history})
 
     def _allowed(self, step: Step) -> Floats:
         allowed = self._spaces.allowed(step.observation, step.mask)
@@ -216,7 +224,7 @@ class Collector(Driver):
         return self.replay.rows(step).astype("<f4").tobytes()
 
     def take_back(self, frames: bytes) -> None:
-        self.replay.extend(np.frombuffer(frames, "<f4").reshape(-1, self.replay.notes.width).copy())
+        self._keep(np.frombuffer(frames, "<f4").reshape(-1, self.replay.notes.width).copy())
 
     def write_frames(self, folder: Path) -> None:
         write_dataset(folder, self._spaces, self.replay.by_episode())

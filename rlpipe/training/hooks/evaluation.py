@@ -63,7 +63,10 @@ class Player:
 
     def __call__(self, frames: int) -> dict[str, float]:
         played = run_episodes_in(self.pool, self._policy(frames), self._seeds)
-        values = {"return": [p.total for p in played], "length": [p.length for p in played]}
+        values: dict[str, list[float]] = {
+            "return": [p.total for p in played],
+            "length": [p.length for p in played],
+        }
         for key in self._info:
             values[key] = [episode.info[key] for episode in played if key in episode.info]
             if not values[key]:
