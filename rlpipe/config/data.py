@@ -1,6 +1,8 @@
 """The `data` section."""
 
+import difflib
 import re
+import zoneinfo
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -23,6 +25,27 @@ def _as_names(value: Any) -> Any:
     # YAML reads a column called 0 as a number.
     names = value if isinstance(value, list | tuple) else [value]
     return [str(name) if type(name) is int else name for name in names]
+
+
+def _as_cells(value: Any) -> Any:
+    # YAML reads NULL as nothing, and Off as false.
+    spellings = {None: ["null"], False: ["false", "no", "off"], True: ["true", "yes", "on"]}
+    cells = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    return [
+        each
+        for cell in cells
+        for each in (spellings[cell] if cell is None or isinstance(cell, bool) else [cell])
+    ]
+
+
+def _known_zone(name: str) -> str:
+    try:
+        zoneinfo.ZoneInfo(name)
+    except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
+        close = difflib.get_close_matches(name, zoneinfo.available_timezones(), 1, 0.5)
+        example = close[0] if close else "Europe/Berlin"
+        raise ValueError(f"should be the name of a time zone, such as {example}") from None
+    return name
 
 
 def _known_encoding(name: str) -> str:
@@ -63,6 +86,10 @@ class ColumnSettings(Settings):
     """A counter that orders an episode's rows."""
     time: Names | None = None
     """A date and time, or a number, that orders the rows. It may be a date and a time column."""
+    tag: Names | None = added(None)
+    """In a table with one reading on each row, what was read. The other roles then name tags."""
+    value: Names | None = added(None)
+    """In such a table, the reading itself."""
     action_mask: Names | None = None
     """A flag for each discrete action, set where it was allowed."""
     next_action_mask: Names | None = None
@@ -112,6 +139,10 @@ class DataSettings(FileSettings):
     """Arithmetic over a table's columns that gives the reward: `-abs(next(temp) - target)`."""
     terminal: str | None = None
     """A condition over a table's columns for a true end. The episode's later rows are dropped."""
+    keep: str | None = added(None)
+    """A condition for a table's rows, such as `mode == 'AUTO'`. Other rows cut the episode."""
+    missing_values: Annotated[list[Number | str], BeforeValidator(_as_cells)] = added([])
+    """Numbers and texts that stand for a lost reading. Their rows cut the episode."""
     action_kind: Literal["continuous", "discrete"] | None = None
     """What the actions are, where no environment says so."""
     action_bounds: tuple[Bound, Bound] | None = None
@@ -138,6 +169,10 @@ class DataSettings(FileSettings):
     """The decimal mark of text tables, where a file leaves it in doubt."""
     time_format: str | None = None
     """How dates are written, such as `%d/%m/%Y %H:%M`, where a file leaves it in doubt."""
+    timezone: Annotated[str, AfterValidator(_known_zone)] | None = added(None)
+    """The zone of times that state none, such as `Europe/Berlin`. Without it they count as UTC."""
+    sheet: Names | None = added(None)
+    """The sheets of a workbook to read. Without it, every visible sheet that holds a log."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

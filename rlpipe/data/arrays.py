@@ -11,6 +11,8 @@ from rlpipe.errors import InputError
 Array = NDArray[Any]
 Flags = NDArray[np.bool_]
 Indices = NDArray[np.int64]
+LOST = -np.inf
+"""In a table, a reading that is known to be lost. An empty cell is NaN, and a wrong one +inf."""
 
 
 def check_lengths(lengths: Mapping[str, int], expected: int, where: str = "") -> None:

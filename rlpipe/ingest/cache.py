@@ -23,8 +23,8 @@ from rlpipe.store.documents import digest_of
 
 FORMAT = 2
 KEPT_DAYS = 30
-DECODING = {"columns", "reward", "terminal", "hold", "decimal", "time_format", "bad_rows"}
-DECODING |= {"encoding"}
+DECODING = {"columns", "reward", "terminal", "keep", "missing_values", "hold", "bad_rows"}
+DECODING |= {"decimal", "time_format", "encoding", "sheet"}
 """The settings that a reader may use."""
 
 
@@ -63,26 +63,36 @@ def _checksum(source: Source, file: Path, stamp: Stamp | None) -> str:
 
 
 class DecodedFiles:
-    def __init__(self, data: DataSettings) -> None:
+    def __init__(self, data: DataSettings, scratch: Path) -> None:
         used = {name: value for name, value in data.for_identity().items() if name in DECODING}
         self._settings = [version("rlpipe"), used]
+        self._folder, self._scratch = _folder("decoded"), scratch
 
     def _entry(self, content: str) -> Path:
-        return _folder("decoded") / digest_of([content, self._settings])[:32]
+        return self._folder / digest_of([content, self._settings])[:32]
 
-    def find(self, content: str, label: str) -> DecodedFile | None:
+    def _origin(self, source: Source) -> str:
+        return digest_of([str(source.path), self._settings])
+
+    def find(self, content: str, source: Source) -> DecodedFile | None:
         entry = self._entry(content)
         with suppress(OSError, ValueError, TypeError):
             digest, header = json.loads((entry / "header.json").read_bytes())
-            if checksum(entry / "records") == digest:
-                os.utime(entry)
-                return DecodedFile(label, FileInfo.model_validate(header), entry / "records")
+            records = entry / "records"
+            with suppress(OSError):  # Another run may find it superseded, and remove it.
+                os.link(records, own := self._scratch / f"{uuid.uuid4().hex}.records")
+                records = own
+            if checksum(records) == digest:
+                with suppress(OSError):
+                    (entry / "origin").write_text(self._origin(source))
+                    os.utime(entry)
+                return DecodedFile(source.label, FileInfo.model_validate(header), records)
         return None
 
-    def keep(self, content: str, decoded: DecodedFile) -> None:
+    def keep(self, content: str, source: Source, decoded: DecodedFile) -> None:
         entry = self._entry(content)
         aside = entry.with_name(uuid.uuid4().hex)
-        with suppress(OSError):
+        try:
             aside.mkdir(parents=True)
             try:
                 os.link(decoded.path, aside / "records")
@@ -90,15 +100,32 @@ class DecodedFiles:
                 shutil.copyfile(decoded.path, aside / "records")
             document = [checksum(decoded.path), decoded.header.model_dump()]
             (aside / "header.json").write_text(json.dumps(document))
-            if not self.find(content, decoded.label):
+            (aside / "origin").write_text(self._origin(source))
+            if entry.exists() and not self.find(content, source):
                 shutil.rmtree(entry, ignore_errors=True)
-                aside.rename(entry)
-        shutil.rmtree(aside, ignore_errors=True)
+            aside.rename(entry)
+        except OSError:
+            shutil.rmtree(aside, ignore_errors=True)
 
 
-def forget_unused() -> None:
+def forget_unused(dry_run: bool = False) -> int:
+    """Remove old entries, and the copies of a file's earlier contents. It returns their bytes."""
     oldest = time.time() - KEPT_DAYS * 86400
+    entries = []
     for entry in (*cache_folder().glob("checksums-*/*"), *cache_folder().glob("decoded-*/*")):
         with suppress(OSError):
-            if entry.stat().st_mtime < oldest:
-                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+            entries.append((entry.stat().st_mtime_ns, entry))
+    origins, freed = set(), 0
+    for used, entry in sorted(entries, reverse=True):
+        origin = str(entry)
+        with suppress(OSError):
+            origin = (entry / "origin").read_text(errors="replace")
+        outdated = not entry.parent.name.endswith(f"-{FORMAT}")
+        if used / 1e9 < oldest or origin in origins or outdated:
+            with suppress(OSError):
+                files = list(entry.iterdir()) if entry.is_dir() else [entry]
+                freed += sum(file.stat().st_size for file in files)
+                if not dry_run:
+                    shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+        origins.add(origin)
+    return freed

@@ -68,8 +68,7 @@ def choose_rows(
 
 def require_some(transitions: int, findings: Findings) -> None:
     if not transitions:
-        why = "; ".join(f"{reason} ({rows:,})" for reason, rows in findings.dropped.items())
-        findings.add("error", "empty", f"No transition is left. Rows were dropped: {why}.")
+        findings.add("error", "empty", findings.why_nothing_is_left())
 
 
 def _summarize(
@@ -88,8 +87,9 @@ def _summarize(
         observation_size=spaces.observation.size,
         action=str(action),
         findings=findings.as_list(),
-        rows=sum(log.rows_read for log in logs),
+        rows=sum(log.rows_read for log in logs) + findings.rows_of_emptied_logs,
         dropped=dict(findings.dropped),
+        passed_over=dict(findings.passed_over),
         terminals=sum(int((each.used & each.terminal).sum()) for each in chosen),
         returns=spread(returns) if rewarded else {},
         lengths=spread(np.concatenate([selection.lengths for selection in chosen])),

@@ -13,11 +13,13 @@ from rlpipe.ingest.findings import Findings, Place
 from rlpipe.ingest.log import Log
 from rlpipe.ingest.sources import Source
 from rlpipe.ingest.tables.arrange import arrange
+from rlpipe.ingest.tables.covered import drop_covered
 from rlpipe.ingest.tables.expression import expressions_of
 from rlpipe.ingest.tables.merge import merge, signature
 from rlpipe.progress import Progress, silent
 
-FOR_TABLES = {"columns", "reward", "terminal", "grid", "hold", "max_gap", "decimal", "time_format"}
+FOR_TABLES = {"columns", "reward", "terminal", "keep", "missing_values", "grid", "hold", "max_gap"}
+FOR_TABLES |= {"decimal", "time_format", "timezone"}
 
 
 def read_logs(
@@ -29,51 +31,86 @@ def read_logs(
     progress: Progress = silent,
 ) -> list[Log]:
     """`remembered` has the content digest of each source that should go through the cache."""
-    expressions_of(data.reward, data.terminal)  # A mistake there is found before any reading.
-    cache = DecodedFiles(data)
-    groups: dict[object, list[DecodedFile]] = {}
+    expressions_of(data)  # A mistake there is found before any reading.
     passed_over: list[InputError] = []
+
+    def pass_over(error: InputError, named: bool) -> None:
+        if named:
+            raise error
+        passed_over.append(error)
+        findings.add("warning", "not-a-log", f"Passed over {error}")
+
+    cache = DecodedFiles(data, scratch)
+    groups: dict[object, list[DecodedFile]] = {}
     spent = 0
     for number, source in enumerate(sources):
         content = (remembered or {}).get(source.path)
-        if not (decoded := cache.find(content, source.label) if content else None):
+        if cached := cache.find(content, source) if content else None:
+            files = [cached]
+        else:
             try:
-                decoded = _decode(source, data, scratch / f"{number}.records", spent)
+                files = _decode(source, data, scratch / f"{number}.records", spent)
             except NotALogError as error:
-                if source.named:
-                    raise
-                passed_over.append(error)
-                findings.add("warning", "not-a-log", f"Passed over {error}")
+                pass_over(error, source.named)
                 continue
-            if content:
-                cache.keep(content, decoded)
-        check_size(spent := spent + decoded.header.rows * decoded.dtype.itemsize, data)
-        groups.setdefault(signature(decoded.header) if decoded.header.table else number, []).append(
-            decoded
-        )
-        for level, kind, text in decoded.header.notes:
-            findings.add(level, kind, text, Place(file=decoded.label))
+            if content and files[0].label == source.label:
+                cache.keep(content, source, files[0])
+        for decoded in files:
+            check_size(spent := spent + decoded.header.rows * decoded.dtype.itemsize, data)
+            _report(decoded, findings)
+            key = signature(decoded.header) if decoded.header.table else number
+            groups.setdefault(key, []).append(decoded)
         if len(sources) > 1:
             progress("read logs", number + 1, len(sources))
-    if not groups:
+    logs = []
+    named = {source.label for source in sources if source.named}
+    for number, members in enumerate(groups.values()):
+        log = merge(members, scratch / f"{number}.merged")
+        try:
+            logs.append(_in_order(log, data, scratch / f"{number}.arranged", findings))
+        except NotALogError as error:
+            pass_over(error, members[0].label in named)
+    if not logs:
         raise passed_over[0]
-    logs = [merge(members, scratch / f"{n}.merged") for n, members in enumerate(groups.values())]
-    unused = sorted(FOR_TABLES & data.for_identity().keys())
-    for number, log in enumerate(logs):
-        if log.header.table:
-            arrange(log, data, scratch / f"{number}.arranged", findings)
-        elif unused and not log.header.checked:
-            text = f"it is not a table, so data.{' and data.'.join(unused)} does not apply to it."
-            findings.add("warning", "not-a-table", text, log.place())
+    logs = _without_emptied(logs, findings)
+    drop_covered(logs, findings)
     return logs
 
 
-def _decode(source: Source, data: DataSettings, path: Path, spent: int) -> DecodedFile:
+def _report(decoded: DecodedFile, findings: Findings) -> None:
+    for level, kind, text in decoded.header.notes:
+        findings.add(level, kind, text, Place(file=decoded.label))
+    findings.dropped.update(decoded.header.dropped)
+    findings.passed_over.update(decoded.header.passed_over)
+
+
+def _in_order(log: Log, data: DataSettings, scratch: Path, findings: Findings) -> Log:
+    if "tag" in log:
+        from rlpipe.ingest.tables.pivot import pivot
+
+        log, data = pivot(log, data, scratch.with_suffix(".pivoted"), findings)
+    if log.header.table:
+        arrange(log, data, scratch, findings)
+    elif not log.header.checked and (unused := sorted(FOR_TABLES & data.for_identity().keys())):
+        text = f"it is not a table, so data.{' and data.'.join(unused)} does not apply to it."
+        findings.add("warning", "not-a-table", text, log.place())
+    return log
+
+
+def _without_emptied(logs: list[Log], findings: Findings) -> list[Log]:
+    if not any(map(len, logs)):
+        raise InputError(f"{logs[0].place()}: {findings.why_nothing_is_left()}")
+    findings.rows_of_emptied_logs += sum(log.rows_read for log in logs if not len(log))
+    return [log for log in logs if len(log)]
+
+
+def _decode(source: Source, data: DataSettings, path: Path, spent: int) -> list[DecodedFile]:
     writer = DecodedFileWriter(path, data, spent)
     try:
         readers.read(source.path, writer)
-        if not writer.header.rows:
-            raise NotALogError("it holds no steps.")
+        if not writer.parts():
+            damage = [text for _, kind, text in writer.header.notes if kind == "bad-rows"]
+            raise InputError(damage[0]) if damage else NotALogError("it holds no steps.")
     except IncompleteLogError as error:
         raise IncompleteLogError(f"{source.label}: {error}", source.path) from None
     except InputError as error:
@@ -83,4 +120,7 @@ def _decode(source: Source, data: DataSettings, path: Path, spent: int) -> Decod
     finally:
         if source.changed():
             raise LogChangedError.of(source.label)
-    return DecodedFile(source.label, writer.header, path)
+    return [
+        DecodedFile(", ".join(filter(None, (source.label, each.name))), each.header, each.path)
+        for each in writer.parts()
+    ]

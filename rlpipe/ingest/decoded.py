@@ -14,8 +14,13 @@ A reader calls `DecodedFileWriter.add` with blocks of these fields, and decides 
 
 Tables add `episode`, `agent`, `step`, `time`, `month_first` (the other reading of a date such as
 01/02) and `extra` (the columns that expressions use), and leave the cutting to `tables.arrange`.
+They also have `marks`. A table with one reading on each row has `tag`, `value` and `text` in place
+of the observation, action and reward, until `tables.pivot` has turned it.
 """
 
+import enum
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -26,8 +31,9 @@ from pydantic import BaseModel
 
 from rlpipe.config.data import DataSettings
 from rlpipe.data.arrays import Array, check_lengths
+from rlpipe.data.dataset import blocks
 from rlpipe.errors import InputError
-from rlpipe.ingest.findings import Level
+from rlpipe.ingest.findings import BAD_ROW_ADVICE, Level
 from rlpipe.spaces import ActionSpec, ObservationSpec
 
 NO_ID = int(np.iinfo(np.int64).min)
@@ -35,10 +41,26 @@ TEXT_PER_BYTE = 8
 """A number takes 4 bytes once decoded, and seldom more than 32 as text."""
 VECTORS = ("observation", "next_observation", "action", "mask", "next_mask", "extra")
 TYPES = {
-    **dict.fromkeys(("reward", "step", "time", "month_first", "extra"), "<f8"),
-    **dict.fromkeys(("row", "group", "episode", "agent"), "<i8"),
+    **dict.fromkeys(("reward", "step", "time", "month_first", "extra", "value"), "<f8"),
+    **dict.fromkeys(("row", "group", "episode", "agent", "unit", "tag"), "<i8"),
+    "marks": "u1",
+    "text": "<i2",
     "idle": "?",
 }
+MOST_NOTES = 100
+MOST_ASIDE = 1_200_000
+"""Lines that are no rows, beyond ten for each row. A spreadsheet may save a million blank ones."""
+
+
+class Mark(enum.IntFlag):
+    """What is known about a table's row besides its cells."""
+
+    BEFORE_LOSS = 1
+    """Rows are lost between it and the file's next."""
+    AFTER_LOSS = 2
+    ZONED = 4
+    """Its time states its zone."""
+    NOT_KEPT = 8
 
 
 class FileInfo(BaseModel):
@@ -64,10 +86,21 @@ class FileInfo(BaseModel):
     """`row` holds line numbers."""
     dated: bool = False
     """`time` holds seconds since 1970."""
+    yearless: bool = False
     held: dict[str, list[bool]] = {}
     """For each entry of a field, whether an empty cell repeats the last value."""
     fields: list[tuple[str, str, tuple[int, ...]]] = []
     rows: int = 0
+    dropped: dict[str, int] = {}
+    """Rows that have no record, by reason."""
+    passed_over: dict[str, int] = {}
+    """Lines that are no rows, by what they are."""
+    tags: dict[str, int] = {}
+    """Of a table with one reading on each row: each tag's number in the records."""
+    words: dict[int, str] = {}
+    """By that number, a tag's first value that is no number."""
+    applied: list[str] = []
+    """The parts of data.keep that its single readings were judged by."""
 
 
 @dataclass(frozen=True)
@@ -84,18 +117,65 @@ class DecodedFile:
         """Mapped anew on each call, so that a thousand files are not all held open."""
         return np.asarray(np.memmap(self.path, self.dtype, "r", shape=(self.header.rows,)))
 
+    def column(self, name: str) -> Array:
+        """A copy of one field. Only a part of the file is mapped at a time."""
+        values = np.empty(self.header.rows, self.dtype[name])
+        for block in blocks(len(values), self.dtype.itemsize // 4):
+            values[block] = self.records()[name][block]
+        return values
+
 
 class DecodedFileWriter:
     def __init__(self, path: Path, settings: DataSettings, spent: int = 0) -> None:
         self.path = path
         self.settings = settings
         self.header = FileInfo()
+        self.sample: Mapping[tuple[str, ...], list[str]] = {}
+        """A table's first cells, by column."""
+        self.name = ""
+        self.sections: list[DecodedFileWriter] = []
         self._spent = spent
+        self._aside = 0
+        self._noted: Counter[str] = Counter()
         path.write_bytes(b"")
 
+    def section(self, name: str) -> "DecodedFileWriter":
+        """A writer for a part of the file that is a log of its own."""
+        path = self.path.with_name(f"{self.path.name}.{len(self.sections)}")
+        spent = self.sections[-1]._spent if self.sections else self._spent
+        self.sections.append(section := DecodedFileWriter(path, self.settings, spent))
+        section.name = name
+        return section
+
+    def parts(self) -> list["DecodedFileWriter"]:
+        return [each for each in (self, *self.sections) if each.header.rows]
+
     def note(self, level: Level, kind: str, text: str) -> None:
-        if (level, kind, text) not in self.header.notes:
+        if self._noted[kind] < MOST_NOTES and (level, kind, text) not in self.header.notes:
+            self._noted[kind] += 1
             self.header.notes.append((level, kind, text))
+
+    def drop(self, reason: str, rows: int = 1) -> None:
+        self.header.dropped[reason] = self.header.dropped.get(reason, 0) + rows
+        self._set_aside(rows)
+
+    def bad_line(self, text: str) -> None:
+        refused = self.settings.bad_rows == "error"
+        self.note("error" if refused else "warning", "bad-rows", text + BAD_ROW_ADVICE * refused)
+        self.drop("a damaged line")
+
+    def pass_over(self, what: str, lines: int = 1, characters: int = 0) -> None:
+        self.header.passed_over[what] = self.header.passed_over.get(what, 0) + lines
+        self._set_aside(lines + characters // 256)
+
+    def _set_aside(self, lines: int) -> None:
+        # They take no room, so data.max_gigabytes would never stop a compressed file of them.
+        self._aside += lines
+        if self._aside > MOST_ASIDE + 10 * self.header.rows:
+            raise InputError(
+                f"it holds little else than blank, damaged or other lines that are no rows. The "
+                f"limit is {MOST_ASIDE:,} of them, and ten more for each row."
+            )
 
     def reserve(self, size: int) -> None:
         """Refuse now if `size` more bytes would pass the limit."""
@@ -111,7 +191,7 @@ class DecodedFileWriter:
         if self.header.fields and layout != self.header.fields:
             raise InputError(_change_of_layout(self.header, layout))
         self.header.fields = layout
-        rows = len(arrays["observation"])
+        rows = len(arrays["observation" if "observation" in arrays else "tag"])
         check_lengths({name: len(array) for name, array in arrays.items()}, rows)
         self.reserve(rows * np.dtype(layout).itemsize)
         records = np.empty(rows, layout)

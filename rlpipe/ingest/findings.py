@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
+from rlpipe.config.data import DataSettings
 from rlpipe.errors import InputError
 from rlpipe.text import count
 
@@ -17,6 +18,10 @@ logger = logging.getLogger(__name__)
 Level = Literal["error", "warning", "info"]
 LEVELS = ("error", "warning", "info")
 SHOWN_OF_A_KIND = 5
+BAD_ROW_ADVICE = (
+    " Mend the log, or set data.bad_rows to drop_rows (which cuts the episode there) or "
+    "drop_episodes."
+)
 
 
 class Place(BaseModel):
@@ -54,6 +59,8 @@ class Findings:
         self._seen: Counter[tuple[Level, str]] = Counter()
         self.dropped: Counter[str] = Counter()
         """How many rows were left out, by reason."""
+        self.passed_over: Counter[str] = Counter()
+        self.rows_of_emptied_logs = 0
 
     def add(self, level: Level, kind: str, text: str, place: Place | None = None) -> None:
         self._seen[level, kind] += 1
@@ -71,9 +78,19 @@ class Findings:
             )
         )
 
+    def bad_rows(self, text: str, data: DataSettings, place: Place) -> None:
+        refused = data.bad_rows == "error"
+        self.add(
+            "error" if refused else "warning", "bad-rows", text + BAD_ROW_ADVICE * refused, place
+        )
+
     def drop(self, rows: int, reason: str) -> None:
         if rows:
             self.dropped[reason] += int(rows)
+
+    def why_nothing_is_left(self) -> str:
+        why = "; ".join(f"{reason} ({rows:,})" for reason, rows in self.dropped.items())
+        return f"No transition is left. Rows were dropped: {why}."
 
     def as_list(self) -> list[Finding]:
         """The gravest first."""
@@ -131,6 +148,8 @@ class LogSummary(BaseModel):
     rows: int = 0
     """How many were read."""
     dropped: dict[str, int] = {}
+    passed_over: dict[str, int] = {}
+    """The lines of text files that are no rows, by what they are."""
     terminals: int = 0
     """How many transitions lead to a true end."""
     returns: dict[str, float] = {}

@@ -8,7 +8,7 @@ import numpy as np
 
 from rlpipe.data.arrays import Array, Indices
 from rlpipe.data.dataset import blocks
-from rlpipe.ingest.decoded import DecodedFile, FileInfo
+from rlpipe.ingest.decoded import DecodedFile, FileInfo, Mark
 from rlpipe.ingest.findings import Place
 
 
@@ -33,10 +33,12 @@ class Log:
     windowed: bool = True
     permutations: dict[str, Indices] = field(default_factory=dict)
     """They put the entries of `observation` and `action` in the dataset's order."""
+    cuts: list[float] = field(default_factory=list)
+    """Times across which no transition may reach."""
     rows_read: int = field(init=False)
 
     def __post_init__(self) -> None:
-        self.rows_read = self.header.rows
+        self.rows_read = self.header.rows + sum(self.header.dropped.values())
 
     @classmethod
     def of(cls, decoded: DecodedFile) -> "Log":
@@ -59,11 +61,14 @@ class Log:
         """One narrow field of every row."""
         if name in self.computed:
             return self.computed[name]
-        values = self.decoded.records()[name]
-        return np.array(values) if self.order is None else values[self.order]
+        values = self.decoded.column(name)
+        return values if self.order is None else values[self.order]
 
     def flag(self, name: str) -> Array:
         return self.column(name) > 0 if name in self else np.zeros(len(self), bool)
+
+    def marked(self, mark: Mark) -> Array:
+        return np.asarray(self.column("marks") & mark.value > 0)
 
     def flagged(self) -> Array:
         """Whether a row has an end flag of any kind."""
@@ -111,7 +116,10 @@ class Log:
         else:
             place.file, first, lines = next(f for f in reversed(self.files) if f.first <= index)
         record = self.decoded.records()[index]
-        number = int(record["row"]) if "row" in self else index - first
+        if "row" in self.computed:
+            number = int(self.computed["row"][row])
+        else:
+            number = int(record["row"]) if "row" in self else index - first
         place.episode = int(record["group"]) if "group" in self else None
         place.line, place.row = (number, None) if lines else (None, number)
         return place
@@ -120,7 +128,7 @@ class Log:
         if (permutation := self.permutations.get(role.removeprefix("next_"))) is not None:
             entry = int(permutation[entry])
         names = self.header.roles.get(role) or [role]
-        if role in ("episode", "time"):
+        if role in ("episode", "time", "tag"):
             return " + ".join(names)
         shape = () if role in self.computed else self.decoded.dtype[role].shape
         if len(names) == (shape[0] if shape else 1):

@@ -1,6 +1,7 @@
 """The usual names of each role, for arrays and for a table's columns alike."""
 
 import re
+from functools import lru_cache
 
 # Within a role, an earlier name wins.
 USUAL = {
@@ -27,9 +28,19 @@ USUAL = {
     "action_mask": "action_mask action_masks possible_actions_mask legal_actions_mask",
     "next_action_mask": "next_action_mask next_action_masks possible_next_actions_mask",
 }
+READING_NAMES = {
+    "tag": (
+        "tag tag_name tagname tag_id tagid tag_path tagpath point point_name point_id signal "
+        "signal_name sensor sensor_name sensor_id variable variable_name var_name channel metric "
+        "parameter item item_id node_id entity_id field measurement series name key"
+    ),
+    "value": "value val reading tag_value var_value point_value measurement wert valeur state",
+}
+"""For a table with one reading on each row."""
 FIELDS = {"action_mask": "mask", "next_action_mask": "next_mask"}
 """The roles whose field in a record has another name."""
 TIME_UNITS = {
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
     **dict.fromkeys(("ms", "msec", "millis", "milliseconds"), 0.001),
     **dict.fromkeys(("min", "mins", "minute", "minutes"), 60),
     **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
@@ -38,6 +49,7 @@ TIME_UNITS = {
 """The seconds in a unit that ends a time column's name, as in `Time (min)`."""
 
 
+@lru_cache(maxsize=1 << 18)
 def plain(name: str) -> str:
     """`Next Obs[0]`, `nextObs.0` and `next_obs_0` are one name."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])|(?<=[^\W\d])(?=\d)", "_", name)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from rlpipe.config.base import is_url
 from rlpipe.config.data import FileSettings
+from rlpipe.data.service_log import being_written
 from rlpipe.errors import InputError
 from rlpipe.ingest.errors import NoLogsError
 from rlpipe.ingest.names import in_natural_order
@@ -124,6 +125,8 @@ def _sources_in(path: Path, base: Path, store: Path | None, named: bool) -> Iter
         path, base = path.parent, min(base, path.parent.parent, key=lambda each: len(each.parts))
     label = os.fsencode(path.relative_to(base).as_posix()).decode(errors="replace")
     if not path.is_dir():
+        if being_written(path):
+            return
         if path.is_file():
             yield Source(path, label, named)
         elif named:

@@ -157,6 +157,8 @@ class _File:
         self._findings.drop(1, "a bad value")
 
     def _line(self, row: dict[str, Any]) -> Line:
+        if not row:
+            raise ValueError("it is not JSON, or no object with a key for each field.")
         fields, by_name = dict(row), {plain(key): key for key in reversed(row)}
         values = {}
         for role, usual in _USUAL.items():

@@ -1,11 +1,9 @@
 import numpy as np
 import pytest
-from support.logs import look, read, said, write_csv
+from support.logs import PLANT, look, read, said, write_csv
 
 from rlpipe.config.data import DataSettings
 from rlpipe.errors import InputError
-
-PLANT = {"columns": {"observation": "temp", "action": "valve"}, "reward": "-temp"}
 
 
 def export(path, *readings, day="2025-03-01"):

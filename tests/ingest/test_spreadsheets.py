@@ -106,7 +106,7 @@ def test_a_number_that_reads_both_ways_needs_the_decimal_mark(tmp_path):
 )
 def test_a_broken_table_is_refused_with_the_cause(tmp_path, content, message):
     with pytest.raises(InputError, match=message):
-        look(saved(tmp_path, content))
+        read(saved(tmp_path, content))
 
 
 STEPS = [f'{{"obs": {n}, "action": "0.5", "reward": 1}}' for n in range(3)]

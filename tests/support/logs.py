@@ -2,6 +2,8 @@
 
 import tempfile
 from dataclasses import dataclass
+from datetime import datetime, timedelta
+from itertools import pairwise
 from pathlib import Path
 
 import h5py
@@ -79,3 +81,21 @@ def steps(lengths=(3, 3), terminal=(), start=0, **changes):
 def write_csv(path, *lines):
     path.write_text("\n".join(lines) + "\n", encoding="utf-8")
     return path
+
+
+PLANT = {"columns": {"observation": "temp", "action": "valve"}, "reward": "-temp"}
+
+
+def quarter_hours(numbers, start="2024-06-01"):
+    """A plant's lines of timestamp, temp and valve. The temperature is the row's number."""
+    first = datetime.fromisoformat(start)
+    return [f"{first + timedelta(minutes=15 * n)},{n},{n % 7 + 0.25}" for n in numbers]
+
+
+def successive(*stretches):
+    """The pairs that these ranges of temperatures give."""
+    return [pair for stretch in stretches for pair in pairwise(stretch)]
+
+
+def lines_counted(summary):
+    return summary.transitions + sum(summary.dropped.values()) + sum(summary.passed_over.values())

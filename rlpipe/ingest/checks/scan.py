@@ -4,12 +4,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rlpipe.data.arrays import Array, Flags
+from rlpipe.data.arrays import LOST, Array, Flags
 from rlpipe.ingest.checks.task import Task
 from rlpipe.ingest.log import Log
 from rlpipe.spaces import mask_entries
 
 NOT_FINITE = "a value is missing or not finite"
+READING_LOST = "a reading is lost"
 
 
 @dataclass
@@ -29,7 +30,10 @@ class Scan:
     """The stored next observation cannot be used."""
     jumps: Flags
     """The stored next observation is not the following row's observation."""
+    lost: Flags
+    """It has a reading that is known to be lost, which is no error."""
     hashes: Array
+    is_table: bool
     faults: dict[tuple[str, str], Fault] = field(default_factory=dict)
 
     def record(self, block: slice, role: str, text: str, wrong: Flags) -> Flags:
@@ -41,20 +45,31 @@ class Scan:
         fault.blocks.append((np.flatnonzero(rows) + block.start, wrong[rows].argmax(1)))
         return rows
 
+    def record_missing(self, block: slice, role: str, values: Array, wrong: Flags) -> Flags:
+        if not (self.is_table and wrong.any()):
+            return self.record(block, role, NOT_FINITE, wrong)
+        lost = self.record(block, role, READING_LOST, wrong & (values == LOST))
+        self.lost[block] |= lost
+        return lost | self.record(block, role, NOT_FINITE, wrong & (values != LOST))
+
 
 def scan(log: Log, task: Task) -> Scan:
-    blind, bad, lost_next, jumps = np.zeros((4, len(log)), bool)
-    found = Scan(blind, bad, lost_next, jumps, np.zeros(len(log), np.uint64))
+    blind, bad, lost_next, jumps, lost = np.zeros((5, len(log)), bool)
+    found = Scan(
+        blind, bad, lost_next, jumps, lost, np.zeros(len(log), np.uint64), log.header.table
+    )
     for block, rows, following in log.blocks():
         acting = ~rows["idle"] if "idle" in rows else np.ones(len(rows["action"]), bool)
         for role in ("observation", "mask"):
             if role in rows:
-                blind[block] |= found.record(block, role, NOT_FINITE, ~np.isfinite(rows[role]))
+                blind[block] |= found.record_missing(
+                    block, role, rows[role], ~np.isfinite(rows[role])
+                )
         for role in ("action", "reward", "terminated", "truncated", "done"):
             if role in rows:
                 values = rows[role].reshape(len(acting), -1)
                 wrong = ~(np.abs(values) <= np.finfo(np.float32).max) & acting[:, None]
-                bad[block] |= found.record(block, role, NOT_FINITE, wrong)
+                bad[block] |= found.record_missing(block, role, values, wrong)
                 if role not in ("action", "reward"):
                     wrong = (values != 0) & (values != 1) & np.isfinite(values)
                     bad[block] |= found.record(block, role, "a flag is neither 0 nor 1", wrong)
@@ -64,7 +79,7 @@ def scan(log: Log, task: Task) -> Scan:
         if "next_observation" in rows:
             stored, seen = rows["next_observation"], following["observation"]
             wrong = ~np.isfinite(stored) & acting[:, None]
-            lost_next[block] = found.record(block, "next_observation", NOT_FINITE, wrong)
+            lost_next[block] = found.record_missing(block, "next_observation", stored, wrong)
             differs = np.flatnonzero((stored != seen).any(1))
             with np.errstate(invalid="ignore"):
                 apart = np.abs(stored[differs] - seen[differs]) > 1e-5 + 1e-4 * abs(seen[differs])

@@ -7,16 +7,14 @@ import numpy as np
 from rlpipe.config.data import DataSettings
 from rlpipe.data.arrays import Array, Flags, Indices
 from rlpipe.ingest.checks.ends import every, find_ends, starts_of
-from rlpipe.ingest.checks.scan import Scan, scan
+from rlpipe.ingest.checks.scan import READING_LOST, Scan, scan
 from rlpipe.ingest.checks.task import Task
-from rlpipe.ingest.findings import Findings, Level
+from rlpipe.ingest.findings import Findings
 from rlpipe.ingest.log import Log
 from rlpipe.text import count
 
-BAD_ROW_ADVICE = (
-    " Mend the log, or set data.bad_rows to drop_rows (which cuts the episode there) or "
-    "drop_episodes."
-)
+LOST_READING = "a lost reading"
+LOST_IN_ROW = "a grid point at which a tag has no good reading"
 
 
 @dataclass
@@ -115,7 +113,11 @@ def _usable_rows(episodes: _Episodes, data: DataSettings, findings: Findings) ->
     follows = ~ends.last & ~np.append(found.blind[1:], True)
     stored = "next_observation" in log and ("mask" not in log or "next_mask" in log)
     used = steps & (follows | ends.terminal | stored)
-    findings.drop((wanted & bad).sum(), "a bad value")
+    findings.drop(
+        (wanted & bad & found.lost).sum(),
+        LOST_IN_ROW if "tag" in log.header.roles else LOST_READING,
+    )
+    findings.drop((wanted & bad & ~found.lost).sum(), "a bad value")
     findings.drop(
         (wanted & ~episodes.acting & ~bad).sum(), "only an observation, with no action or reward"
     )
@@ -137,7 +139,6 @@ def _usable_rows(episodes: _Episodes, data: DataSettings, findings: Findings) ->
 def _report_faults(
     episodes: _Episodes, wanted: Flags, data: DataSettings, findings: Findings
 ) -> None:
-    level: Level = "error" if data.bad_rows == "error" else "warning"
     for fault in episodes.scan.faults.values():
         rows, entries = (np.concatenate(values) for values in zip(*fault.blocks, strict=True))
         matters = wanted[rows]
@@ -148,4 +149,7 @@ def _report_faults(
         others = int(matters.sum()) - 1
         text = fault.text + (f", as in {count(others, 'more row')}." if others else ".")
         place = episodes.log.place(int(rows[matters][0]), fault.role, int(entries[matters][0]))
-        findings.add(level, "bad-rows", text + (BAD_ROW_ADVICE if level == "error" else ""), place)
+        if fault.text == READING_LOST:
+            findings.add("info", "lost-readings", text, place)
+        else:
+            findings.bad_rows(text, data, place)

@@ -15,6 +15,8 @@ from rlpipe.ingest.readers import (
     npz,
     rllib,
     rlpipe_dataset,
+    service,
+    workbook,
 )
 from rlpipe.ingest.readers.probe import Probe
 
@@ -38,6 +40,8 @@ FILE_READERS: tuple[FileReader, ...] = (
     d4rl,
     npz,
     columnar,
+    workbook,
+    service,
     rllib,
     json_lines,
     delimited,

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.errors import IncompleteLogError
 
+FIRST_ROWS = 200
 BATCH_VALUES = 2_000_000
 
 
@@ -38,6 +39,20 @@ def _open_arrow(source: Any) -> Any:
 def schema_of(path: Path) -> Any:
     with _explained(), pa.OSFile(str(path)) as source:
         return pq.read_schema(source) if is_parquet(path) else _open_arrow(source).schema
+
+
+def first_rows(path: Path, names: list[str]) -> dict[str, Any]:
+    with _explained(), pa.OSFile(str(path)) as source:
+        if is_parquet(path):
+            file = pq.ParquetFile(source, pre_buffer=False, buffer_size=1 << 16)
+            batches = file.iter_batches(FIRST_ROWS, columns=names, use_threads=False)
+        elif isinstance(batches := _open_arrow(source), pa.ipc.RecordBatchFileReader):
+            batches = map(batches.get_batch, range(batches.num_record_batches))
+        for batch in batches:
+            batch.validate(full=True)
+            pairs = zip(batch.schema.names, batch[:FIRST_ROWS].columns, strict=True)
+            return {name: values for name, values in pairs if name in set(names)}
+    return {}
 
 
 def batches_of(

@@ -16,7 +16,7 @@ def recognises(probe: Probe) -> bool:
 def read(path: Path, writer: DecodedFileWriter) -> None:
     import pyarrow as pa
 
-    from rlpipe.ingest.readers.arrow import batches_of, is_parquet, schema_of
+    from rlpipe.ingest.readers.arrow import batches_of, first_rows, is_parquet, schema_of
     from rlpipe.ingest.tables.columns import flatten_arrow
     from rlpipe.ingest.tables.loader import TableLoader
 
@@ -32,9 +32,11 @@ def read(path: Path, writer: DecodedFileWriter) -> None:
     needed = None
     # Maps show their keys only in their rows, so a table with any is read whole.
     if "map<" not in str(schema.types):
-        empty = [(field.name, pa.nulls(0, field.type)) for field in schema]
-        needed = loader.choose(list(flatten_arrow(empty)))
+        empty = flatten_arrow((field.name, pa.nulls(0, field.type)) for field in schema)
+        first = first_rows(path, [field.name for field in schema if not field.type.num_fields])
+        needed = loader.choose({key: first.get(key[0], values) for key, values in empty.items()})
     start = 0
     for batch in batches_of(path, writer, needed):
         columns = flatten_arrow(zip(batch.schema.names, batch.columns, strict=True))
         loader.add(columns, np.arange(start, start := start + len(batch)))
+    loader.finish()

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rlpipe.errors import InputError
-from rlpipe.ingest.decoded import DecodedFileWriter
+from rlpipe.ingest.decoded import DecodedFileWriter, Mark
 from rlpipe.ingest.errors import IncompleteLogError, NotALogError
 from rlpipe.ingest.readers.probe import Probe
 from rlpipe.ingest.readers.text import LONGEST_LINE, lines_of, open_text, sample_of
@@ -42,14 +42,35 @@ def load_steps(steps: Iterator[Step], writer: DecodedFileWriter) -> None:
 
     loader = TableLoader(writer)
     try:
-        while batch := list(itertools.islice(steps, BATCH_ROWS)):
-            places, rows = zip(*batch, strict=True)
-            loader.add(flatten_values((), list(rows)), np.array(places))
+        marked = _marked(steps, writer)
+        while batch := list(itertools.islice(marked, BATCH_ROWS)):
+            places, rows, marks = zip(*batch, strict=True)
+            loader.add(flatten_values((), list(rows)), np.array(places), np.array(marks, np.uint8))
     except RecursionError:
         raise InputError("its JSON is nested too deeply.") from None
+    loader.finish()
+
+
+def _marked(
+    steps: Iterator[Step], writer: DecodedFileWriter
+) -> Iterator[tuple[int, dict[str, Any], int]]:
+    """The steps that are not empty, and whether they are next to one that is."""
+    last, marks, lost = None, 0, False
+    for step in steps:
+        if not step[1]:
+            where = "line" if writer.header.lines else "row"
+            writer.bad_line(f"{where} {step[0]} is no JSON object with a key for each field.")
+            lost = True
+            continue
+        if last:
+            yield *last, marks | lost * Mark.BEFORE_LOSS.value
+        last, marks, lost = step, lost * Mark.AFTER_LOSS.value, False
+    if last:
+        yield *last, marks | lost * Mark.BEFORE_LOSS.value
 
 
 def objects_in(path: Path, writer: DecodedFileWriter) -> Iterator[Step]:
+    """A damaged line gives an empty object."""
     sample = start_of_json(sample_of(path, writer.settings.encoding))
     with open_text(path, writer.settings.encoding) as stream:
         if sample.startswith("[") or re.match(r"\{\s*[\r\n]", sample):
@@ -58,25 +79,18 @@ def objects_in(path: Path, writer: DecodedFileWriter) -> Iterator[Step]:
         writer.header.lines = True
         for number, line in enumerate(lines_of(stream, writer), 1):
             if ASIDE.match(line):
+                writer.pass_over("a comment" if line.strip() else "blank", characters=len(line))
                 continue
             try:
                 row = json.loads(line.lstrip("\ufeff"))
             except ValueError as error:
-                _broken_line(number, line, error, writer)
-                row = {}
-            if not isinstance(row, dict):
-                raise InputError(
-                    f"line {number} should be a JSON object, with a key for each field."
-                )
-            yield number, row
-
-
-def _broken_line(number: int, line: str, error: ValueError, writer: DecodedFileWriter) -> None:
-    text = f"line {number} is not JSON ({getattr(error, 'msg', error)})."
-    if writer.settings.bad_rows == "error":
-        failure = InputError if line.endswith("\n") else IncompleteLogError
-        raise failure(f"{text} Mend it, or set data.bad_rows to drop_rows.")
-    writer.note("warning", "bad-rows", text)
+                if writer.settings.bad_rows == "error" and not line.endswith(("\n", "\r")):
+                    raise IncompleteLogError(
+                        f"line {number} is not JSON ({getattr(error, 'msg', error)}), so the file "
+                        "may be cut short. Mend it, or set data.bad_rows to drop_rows."
+                    ) from None
+                row = None
+            yield number, row if isinstance(row, dict) else {}
 
 
 def _whole_document(text: str, writer: DecodedFileWriter) -> Iterator[Step]:

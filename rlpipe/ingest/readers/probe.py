@@ -9,7 +9,7 @@ from rlpipe.ingest.findings import some
 from rlpipe.ingest.readers.hdf5 import is_hdf5, open_hdf5
 from rlpipe.ingest.readers.text import sample_of
 
-FORMATS = "Minari, D4RL, d3rlpy, npz, RLlib, CSV, TSV, Parquet, Arrow and JSON lines"
+FORMATS = "Minari, D4RL, d3rlpy, npz, RLlib, CSV, TSV, Excel, Parquet, Arrow and JSON lines"
 
 
 class Probe:
@@ -65,8 +65,6 @@ class Probe:
                 "it is a pickle, which is never loaded because that can run code. Save its arrays "
                 "with numpy.savez, or its table as Parquet."
             )
-        if "xl/workbook.xml" in self.zipped or self.head.startswith(b"\xd0\xcf\x11\xe0"):
-            return "it is a spreadsheet's workbook. Save the sheet as CSV."
         if self.zipped:
             return f"it is a zip file of {some(self.zipped)}. Unpack it, and name the folder."
         return f"it is in none of the formats that rlpipe reads: {FORMATS}."

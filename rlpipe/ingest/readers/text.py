@@ -17,6 +17,8 @@ from rlpipe.ingest.errors import IncompleteLogError
 from rlpipe.text import encoding_of
 
 SAMPLE_BYTES = 1 << 18
+SAMPLE_LINES = 8
+LONGEST_SAMPLE = 1 << 24
 LONGEST_LINE = 1 << 28
 FIRST_ACCENTS = re.compile(rb"[\x01-\x7f]*+[^\r\n\0]+[\r\n]")
 """Up to the end of the first line that is not ASCII. Another program may have appended the rest."""
@@ -76,6 +78,9 @@ def sample_of(path: Path, encoding: str | None) -> str:
     """The start of the text, or nothing if the file is not text."""
     with open_text(path, encoding) as stream:
         sample = stream.read(SAMPLE_BYTES)
+        for _ in range(SAMPLE_LINES - sample.count("\n") - sample.count("\r")):
+            sample += stream.readline(max(0, LONGEST_SAMPLE - len(sample)))
+        sample += stream.readline(max(0, LONGEST_SAMPLE - len(sample)))
     head = re.sub("\0{4,}", "", sample[:4096]).rstrip("\0")
     controls = len(re.findall("[\0-\x08\x0e-\x19]", head))
     return "" if controls > max(2, len(head) / 200) else sample

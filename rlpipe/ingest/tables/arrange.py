@@ -1,28 +1,24 @@
 """From a table's rows, in any order, to episodes with rewards."""
 
-import re
 from pathlib import Path
 
 import numpy as np
 
 from rlpipe.config.data import DataSettings
-from rlpipe.data.arrays import Array, Flags
+from rlpipe.data.arrays import LOST, Array, Flags
 from rlpipe.errors import InputError
 from rlpipe.ingest.checks.ends import every
-from rlpipe.ingest.checks.selection import BAD_ROW_ADVICE
-from rlpipe.ingest.decoded import NO_ID
+from rlpipe.ingest.decoded import NO_ID, Mark
 from rlpipe.ingest.findings import Findings, Level
 from rlpipe.ingest.log import Log
-from rlpipe.ingest.tables.expression import expressions_of, variables_of
-from rlpipe.ingest.tables.grid import hold, latest, put_on_grid
+from rlpipe.ingest.tables.clock import settle_times
+from rlpipe.ingest.tables.dropping import drop_rows, drop_unplaced
+from rlpipe.ingest.tables.expression import expressions_of
+from rlpipe.ingest.tables.grid import GAP, hold, latest, put_on_grid
+from rlpipe.ingest.tables.keeping import NOT_KEPT, columns_of, drop_rivals, kept, refused_alone
 from rlpipe.ingest.tables.ordering import is_too_coarse, put_in_order
+from rlpipe.ingest.tables.stand_ins import look_for_stand_ins
 from rlpipe.text import count
-
-GAP = 1.5
-"""Rows this many usual steps apart have lost one between them."""
-UNIX_TIMES = (9e8, 4.2e9)
-SERIAL_DAYS = (36_526, 55_000)  # The years 2000 to 2050.
-SERIAL_1970 = 25_569
 
 
 def arrange(log: Log, data: DataSettings, scratch: Path, findings: Findings) -> None:
@@ -30,9 +26,15 @@ def arrange(log: Log, data: DataSettings, scratch: Path, findings: Findings) -> 
     if "episode" in log.header.held:
         ids = log.column("episode")
         log.computed["episode"] = ids[np.maximum(latest(ids != NO_ID), 0)]
+    if "tag" not in log.header.roles:
+        look_for_stand_ins(log, ~refused_alone(log, data), data, findings)
+    drop_rivals(log, data, findings)
     key = _choose_key(log, data, findings)
     _drop_unplaced(log, key, data, findings)
+    if not len(log):
+        return
     put_in_order(log, key, findings)
+    _mark_losses(log)
     if data.grid:
         put_on_grid(log, data, scratch, findings)
     elif log.header.held.keys() - {"episode"}:
@@ -45,21 +47,39 @@ def arrange(log: Log, data: DataSettings, scratch: Path, findings: Findings) -> 
         findings.add(level, "overlap", text, log.place(int(repeated.argmax())))
         findings.drop(repeated.sum(), "a duplicate of another row")
         log.keep(~repeated)
-    last = log.flag("end") | log.flag("before_unplaced")
+    last = log.flag("end") | log.computed.pop("before_loss")
+    if log.cuts:
+        last |= (
+            np.diff(np.searchsorted(np.sort(log.cuts), log.column("time"), "right"), append=0) > 0
+        )
     log.computed["end"] = last | _gaps(log, last, key, data, findings)
+    drop_rows(log, ~kept(log, data), NOT_KEPT, findings)
+    if not len(log):
+        return
     log.open_ended = "episode" not in log
     log.computed["idle"] = log.flag("end") & ~np.roll(log.flag("end"), 1) & _actionless(log)
     if data.reward or data.terminal:
         _compute(log, data, findings)
-    for name in ("episode", "step", "before_unplaced"):
+    for name in ("episode", "step", "marks"):
         log.computed.pop(name, None)
+
+
+def _mark_losses(log: Log) -> None:
+    """An episode is cut where its file lost rows, and counts as having a bad row."""
+    before, after = log.marked(Mark.BEFORE_LOSS), log.marked(Mark.AFTER_LOSS)
+    backwards = log.order is not None and 2 * (np.diff(log.order) == -1).sum() > len(log)
+    log.computed |= {"before_loss": after if backwards else before, "spoilt": before | after}
 
 
 def _choose_key(log: Log, data: DataSettings, findings: Findings) -> str | None:
     """The column to order the rows by."""
-    counted = "step" in log and "episode" in log
-    if "time" in log and (not counted or data.grid or data.max_gap or data.window.days):
-        _settle_times(log, findings)
+    only_time_named = data.columns.time and not data.columns.step
+    counted = "step" in log and "episode" in log and not only_time_named
+    needed = not counted or data.grid or data.max_gap or data.window.days
+    if needed and "time" in log and "time" not in log.computed:
+        settle_times(log, data, findings)
+    if not len(log):
+        return None
     if data.grid:
         return "time" if "time" in log else None
     for key in ("step", "time") if counted else ("time", "step"):
@@ -84,37 +104,6 @@ def _actionless(log: Log) -> Flags:
     return missing
 
 
-def _settle_times(log: Log, findings: Findings) -> None:
-    times, month_first = (
-        np.where(np.isinf(values), np.nan, values)
-        for values in map(log.column, ("time", "month_first"))
-    )
-    lost, also_lost = np.isnan(times).sum(), np.isnan(month_first).sum()
-    shifts = (times - month_first)[~np.isnan(times - month_first)]
-    if also_lost < lost:
-        times = month_first
-    elif also_lost == lost and len(shifts) and (shifts != shifts[0]).any():
-        row = int(np.nanargmax(times != month_first))
-        raise InputError(
-            f"{log.place(row, 'time')}: the dates can be read with the day or the month first. Set "
-            "data.time_format, for example to '%d/%m/%Y %H:%M' or '%m/%d/%Y %H:%M'."
-        )
-    known = times[np.isfinite(times)]
-    for unit, name in ((1, "seconds"), (1e3, "milliseconds"), (1e6, "µs"), (1e9, "nanoseconds")):
-        if log.header.dated or not len(known):
-            break
-        if UNIX_TIMES[0] < known.min() / unit <= known.max() / unit < UNIX_TIMES[1]:
-            times, log.header.dated = times / unit, True
-            findings.add("info", "time", f"times are read as {name} since 1970.", log.place())
-    called_date = re.search("date|stamp", log.column_name("time"), re.IGNORECASE)
-    serial = len(known) and SERIAL_DAYS[0] < known.min() <= known.max() < SERIAL_DAYS[1]
-    if called_date and serial and not log.header.dated:
-        times, log.header.dated = np.round((times - SERIAL_1970) * 86400, 3), True
-        text = "times are read as a spreadsheet's serial dates, which count days from 1900."
-        findings.add("warning", "time", text, log.place())
-    log.computed["time"] = times
-
-
 def _drop_unplaced(log: Log, key: str | None, data: DataSettings, findings: Findings) -> None:
     """Rows without an episode, step or time cannot be put anywhere."""
     missing = {"episode": log.column("episode") == NO_ID} if "episode" in log else {}
@@ -133,16 +122,8 @@ def _drop_unplaced(log: Log, key: str | None, data: DataSettings, findings: Find
             place = log.place(int(rows.argmax()), role)
             if lost.all():
                 raise InputError(f"{place}: {text} `data.columns.{role}: []` does without it.")
-            if data.bad_rows == "error":
-                findings.add("error", "bad-rows", text + BAD_ROW_ADVICE, place)
-            else:
-                findings.add("warning", "bad-rows", text, place)
-    if lost.any():
-        findings.drop(lost.sum(), "no episode, step or time")
-        # Their episode is cut there, and counts as having a bad row.
-        log.computed["before_unplaced"] = np.append(lost[1:], False)
-        log.computed["spoilt"] = np.append(lost[1:], False) | np.append(False, lost[:-1])
-        log.keep(~lost)
+            findings.bad_rows(text, data, place)
+    drop_unplaced(log, lost, "no episode, step or time", findings)
 
 
 def _gaps(log: Log, last: Flags, key: str | None, data: DataSettings, findings: Findings) -> Flags:
@@ -200,9 +181,7 @@ def _unusual(log: Log, role: str, steps: Array, findings: Findings) -> Flags:
 
 
 def _compute(log: Log, data: DataSettings, findings: Findings) -> None:
-    expressions = expressions_of(data.reward, data.terminal)
-    extra = log.column("extra") if "extra" in log else np.zeros((len(log), 0))
-    columns = dict(zip(variables_of(expressions), extra.T, strict=True))
+    expressions, columns = expressions_of(data), columns_of(log, data)
     # `next` and `prev` must not reach over any end, so all of them are fixed now.
     idle = log.flag("idle")
     last = log.flag("end") | (log.flagged() & ~np.roll(idle, -1))
@@ -215,8 +194,8 @@ def _compute(log: Log, data: DataSettings, findings: Findings) -> None:
         log.header.roles["reward"] = [expressions["reward"].setting]
     if "terminal" in expressions:
         values, complete = expressions["terminal"].evaluate(columns, last)
-        ended = np.where(complete, np.sign(np.abs(values)), 0)
-        log.computed["terminated"] = np.maximum(ended, log.flag("terminated"))
+        ended = np.where(complete, np.where(values == LOST, LOST, np.sign(np.abs(values))), 0)
+        log.computed["terminated"] = np.where(log.flag("terminated"), 1, ended)
         log.header.roles["terminated"] = [expressions["terminal"].setting]
         _end_at_terminals(log, last, findings)
 

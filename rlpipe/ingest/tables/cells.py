@@ -1,5 +1,6 @@
 """A table's columns as numbers. An empty cell becomes NaN, and a wrong one infinity."""
 
+import contextlib
 import hashlib
 import re
 from typing import Any
@@ -8,14 +9,29 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rlpipe.data.arrays import Array, Indices
+from rlpipe.data.arrays import LOST, Array, Flags, Indices
 from rlpipe.errors import InputError
 from rlpipe.ingest.decoded import NO_ID, DecodedFileWriter
 from rlpipe.ingest.readers.arrays import refuse_images
-from rlpipe.ingest.tables.spelling import EITHER, MISSING, AmbiguousNumberError, parse_number, tidy
+from rlpipe.ingest.tables.spelling import (
+    EITHER,
+    MISSING,
+    AmbiguousNumberError,
+    is_value,
+    missing_values_with,
+    parse_number,
+    tidy,
+)
 
 PACKED = "BCJNG"
 """How base64 starts an LZ4 frame, in which RLlib packs a pickle."""
+LOWEST = -3.4028235e38
+"""What float32 cannot hold would become `LOST`, but is a wrong value."""
+EMPTY, NOTHING = pa.scalar("", pa.large_string()), pa.scalar(None, pa.large_string())
+PLAIN = {
+    mark: rf"^-?\d+({re.escape(mark)}\d*)?([eE][-+]?\d+)?$" if mark else r"^-?\d+$"
+    for mark in (".", ",", None)
+}
 
 
 def is_text(array: Any) -> bool:
@@ -38,10 +54,28 @@ def distinct(array: Any) -> tuple[list[str], Indices]:
 class Cells:
     """Reads one column, a batch at a time, and notes what is odd about it."""
 
-    def __init__(self, name: str, writer: DecodedFileWriter, decimal: str | None) -> None:
+    def __init__(
+        self, name: str, writer: DecodedFileWriter, decimal: str | None, measured: bool = False
+    ) -> None:
+        """Only a `measured` column has the stand-ins of data.missing_values."""
         self.name, self.writer, self.decimal = name, writer, decimal
         self.width = 0
         self._noted: set[str] = set()
+        self._text_allowed = False
+        self._lost_texts: list[str] = []
+        self._lost_numbers: list[float] = []
+        for cell in writer.settings.missing_values if measured else ():
+            if not isinstance(cell, str):
+                self._lost_numbers.append(cell)
+            elif is_value(cell) and (number := parse_number(cell, ".")) is not None:
+                self._lost_numbers.append(number)
+            else:
+                self._lost_texts.append(cell.strip().lower())
+
+    def allow_text(self) -> None:
+        """For a column that several tags share, some of which may never hold numbers."""
+        self._text_allowed = True
+        self._noted.add("not-a-number")
 
     def _where(self, row: int) -> str:
         return f"{'line' if self.writer.header.lines else 'row'} {row}, column {self.name!r}"
@@ -53,10 +87,28 @@ class Cells:
 
     def numbers(self, array: Any, rows: Indices) -> Array:
         """As many numbers for each row as the column's first batch had."""
+        lost = None
+        if self._lost_texts and is_text(array):
+            words = pc.utf8_lower(pc.utf8_trim_whitespace(array.cast(pa.large_string())))
+            lost = pc.is_in(words, pa.array(self._lost_texts, pa.large_string()))
+            array = pc.if_else(lost, None, array)
+        values = self._numbers(array, rows)
+        if (too_low := values < LOWEST).any():
+            values = np.where(too_low & ~self._stand_ins(values), np.inf, values)
+        if self._lost_numbers:
+            values = np.where(self._stand_ins(values), LOST, values)
+        return values if lost is None else np.where(np.asarray(lost)[:, None], LOST, values)
+
+    def _stand_ins(self, values: Array) -> Flags:
+        # Within the seven digits that float32 keeps.
+        alike = [np.abs(values - each) <= 6e-7 * abs(each) for each in np.array(self._lost_numbers)]
+        return np.asarray(np.any(alike, axis=0))
+
+    def _numbers(self, array: Any, rows: Indices) -> Array:
         if array.null_count == len(array):
             self.width = self.width or 1
             return np.full((len(array), self.width), np.nan)
-        if is_text(array):
+        if is_text(array) and not self._text_allowed:
             array = self._lists_in_text(array, rows)
         sizes, shape = np.ones(len(array), np.int64), []
         while is_list(array):
@@ -81,15 +133,16 @@ class Cells:
 
     def _lists_in_text(self, array: Any, rows: Indices) -> Any:
         """`[1, 2]`, and NumPy's `[1. 2.]` and `array([1., 2.])`, as lists."""
-        filled = array.filter(pc.not_equal(array, ""))
-        first = filled[0].as_py().strip() if len(filled) else ""
+        first = (array[0].as_py() or "").strip()
+        if not first and len(filled := array.filter(pc.not_equal(array, ""))):
+            first = filled[0].as_py().strip()
         if first.startswith(PACKED):
             raise InputError(
                 f"column {self.name!r} is packed by RLlib as a pickle, which is never loaded "
                 "because that can run code. Export the data again with "
                 "`output_compress_columns=[]`."
             )
-        if not re.match(r"\[|\(.*[, ]|(array|tensor)\(", first) or (
+        if not re.match(r"(?s)(\[|\(.*[, ]|(array|tensor)\()(?!.*\] [A-Z])", first) or (
             parse_number(first, ".") is not None
         ):
             return array
@@ -115,24 +168,30 @@ class Cells:
         return np.asarray(array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
 
     def _parse(self, array: Any, rows: Indices) -> Array:
-        quick = pc.if_else(pc.equal(array, ""), None, array)
+        quick = pc.if_else(pc.equal(array, EMPTY), NOTHING, array)
         if self.decimal == "." or not pc.any(pc.match_substring(array, ".")).as_py():
-            if self.decimal == ",":
-                quick = pc.replace_substring(quick, ",", ".")
-            try:
-                return np.asarray(quick.cast(pa.float64()).to_numpy(zero_copy_only=False))
-            except pa.ArrowInvalid:
-                pass  # Some cell is spelt in another way, so each is looked at.
-        texts, which = distinct(array)
-        first_rows = rows[np.unique(which, return_index=True)[1]]
-        values = np.array([self._one(*cell) for cell in zip(texts, first_rows, strict=True)])
+            with contextlib.suppress(pa.ArrowInvalid):
+                return self._cast(quick)
+        # Some cells are spelt in other ways, and those are looked at one by one.
+        odd = ~np.asarray(pc.fill_null(pc.match_substring_regex(quick, PLAIN[self.decimal]), False))
+        values = self._cast(pc.if_else(odd, NOTHING, array)).copy()
+        texts, which = distinct(array.filter(odd))
+        first_rows = rows[odd][np.unique(which, return_index=True)[1]]
+        values[odd] = np.array([self._one(*cell) for cell in zip(texts, first_rows, strict=True)])[
+            which
+        ]
         wrong = np.isinf(values)
-        if not self.width and not np.isfinite(values).any() and wrong[which].sum() > 1:
+        if not (self.width or self._text_allowed or np.isfinite(values).any()) and wrong.sum() > 1:
             raise InputError(
-                f"column {self.name!r} holds text, such as {texts[wrong.argmax()][:60]!r}, where "
-                "numbers are needed. Give it as numbers, or choose other columns in data.columns."
+                f"column {self.name!r} holds text, such as {array[wrong.argmax()].as_py()[:60]!r}, "
+                "where numbers are needed. Give it as numbers, or choose other columns in "
+                "data.columns."
             )
-        return np.asarray(values[which])
+        return values
+
+    def _cast(self, array: Any) -> Array:
+        array = pc.replace_substring(array, ",", ".") if self.decimal == "," else array
+        return np.asarray(array.cast(pa.float64()).to_numpy(zero_copy_only=False))
 
     def _one(self, text: str, row: int) -> float:
         try:
@@ -143,7 +202,9 @@ class Cells:
                 "Set data.decimal to '.' or ','."
             ) from None
         if value is None:
-            self._note("not-a-number", row, f"{text[:60]!r} is not a number.")
+            setting = missing_values_with(self.writer.settings, [text.strip()[:60]])
+            advice = f" If it stands for a lost reading, set `{setting}`."
+            self._note("not-a-number", row, f"{text[:60]!r} is not a number.{advice}")
             return np.inf
         if "%" in text:
             self._note("percent", row, f"{text!r} is read as {value:g}, and so are others like it.")

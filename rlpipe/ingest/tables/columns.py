@@ -2,15 +2,45 @@
 
 import ast
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import pyarrow as pa
 
-from rlpipe.ingest.tables.roles import Path
-
+Path = tuple[str, ...]
+"""A column's name, and the keys that lead into it if it holds maps."""
 Columns = dict[Path, Any]
 """Arrow arrays, or Python lists that are converted only if they are used."""
+SAMPLE_ROWS = 200
+
+
+class Sample(Mapping[Path, list[str]]):
+    """The filled cells among each column's first, as text. A column of lists shows none."""
+
+    def __init__(self, columns: Columns) -> None:
+        self._columns = columns
+
+    def __iter__(self) -> Iterator[Path]:
+        return iter(self._columns)
+
+    def __len__(self) -> int:
+        return len(self._columns)
+
+    def __getitem__(self, path: Path) -> list[str]:
+        return self._texts(path, SAMPLE_ROWS)
+
+    def first(self, path: Path) -> str:
+        return next(iter(self._texts(path, 3)), "")
+
+    def _texts(self, path: Path, rows: int) -> list[str]:
+        values = self._columns[path][:rows]
+        if not isinstance(values, list):
+            try:
+                values = values.cast(pa.string()).to_pylist()
+            except pa.ArrowException:
+                return []
+        texts = (str(v).strip() for v in values if v is not None and not isinstance(v, list))
+        return list(filter(None, texts))
 
 
 def flatten_arrow(arrays: Iterable[tuple[str, Any]], prefix: Path = ()) -> Columns:
@@ -48,7 +78,7 @@ def flatten_values(path: Path, values: list[Any]) -> Columns:
 
 
 def _maps_in_text(array: Any) -> list[Any]:
-    first = next((text for text in array[:100].to_pylist() if text), "")
+    first = next(filter(None, (cell.as_py() for cell in array[:100])), "")
     if not first.startswith("{") or not _map_in_text(first):
         return []
     return [_map_in_text(text or "") for text in array.to_pylist()]

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import keyword
 import math
 import operator
 import re
@@ -12,8 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlpipe.config.data import DataSettings
-from rlpipe.data.arrays import Array, Flags
+from rlpipe.data.arrays import LOST, Array, Flags
 from rlpipe.errors import InputError
+from rlpipe.ingest.tables.spelling import folded
 
 LONGEST = 2000
 SHIFTS = {"next": 1, "prev": -1, "last": -1}
@@ -66,6 +68,8 @@ class Variable(NamedTuple):
     column: str
     entry: int | None
     """Which value of a list."""
+    text: str | None = None
+    """With it, the variable is 1 where the column holds this text, and 0 elsewhere."""
 
 
 Lookup = Callable[[Variable, int], Any]
@@ -74,8 +78,8 @@ Term = Callable[[Lookup, Functions], Any]
 
 
 class Expression:
-    def __init__(self, text: str, setting: str) -> None:
-        self.text, self.setting = text, setting
+    def __init__(self, text: str, setting: str, compares_text: bool = False) -> None:
+        self.text, self.setting, self._compares_text = text, setting, compares_text
         self.variables: list[Variable] = []
         self.reads: list[tuple[Variable, int]] = []
         """Each variable and shift that it looks up."""
@@ -99,6 +103,11 @@ class Expression:
         """The parts that add up to it, each with its sign."""
         return [Expression(self._written(node), self.setting) for node in _summands(self._tree)]
 
+    def conditions(self) -> list["Expression"]:
+        """The parts that `and` joins."""
+        parts = map(self._written, _conjuncts(self._tree))
+        return [Expression(text, self.setting, self._compares_text) for text in parts]
+
     def _written(self, node: ast.expr) -> str:
         return re.sub(r"_quoted_\d+", lambda m: f"`{self._quoted.get(m[0])}`", ast.unparse(node))
 
@@ -110,7 +119,7 @@ class Expression:
     def _refusal(self, why: str) -> InputError:
         return InputError(
             f"{self.setting}: {why}. It may hold numbers, columns (in `backticks` if the name has "
-            f"spaces or signs), + - * / % **, comparisons, and, or, not, and the functions "
+            f"spaces or signs), + - * / % **, comparisons, in, and, or, not, and the functions "
             f"{', '.join([*SHIFTS, *FUNCTIONS])}."
         )
 
@@ -133,6 +142,21 @@ class Expression:
                 return apply(OPERATORS[type(op)], left, right)
             case ast.BoolOp(op=op, values=values):
                 return _folded(OPERATORS[type(op)], [self._compile(v, shift) for v in values])
+            case ast.Compare(
+                ops=[ast.In() | ast.NotIn() as op],
+                comparators=[ast.Tuple(elts=among) | ast.List(elts=among) | ast.Set(elts=among)],
+            ) if among:
+                tests = [
+                    self._compile(ast.Compare(node.left, [ast.Eq()], [e]), shift) for e in among
+                ]
+                found = _folded("logical_or", tests)
+                return found if isinstance(op, ast.In) else _applied("logical_not", [found])
+            case ast.Compare(
+                ops=[ast.Eq() | ast.NotEq() as op], left=left, comparators=[right]
+            ) if self._compares_text and (found_text := self._text_test(left, right, shift)):
+                return (
+                    found_text if isinstance(op, ast.Eq) else _applied("logical_not", [found_text])
+                )
             case ast.Compare(ops=ops) if all(type(op) in OPERATORS for op in ops):
                 sides = [self._compile(side, shift) for side in (node.left, *node.comparators)]
                 tests = [
@@ -151,6 +175,18 @@ class Expression:
                     raise self._refusal(f"{name} takes {arity} arguments, not {len(arguments)}")
                 return apply(function, *arguments)
         raise self._refusal(f"{self._written(node)!r} is not allowed")
+
+    def _text_test(self, left: ast.expr, right: ast.expr, shift: int) -> Term | None:
+        """Whether a column holds a text, if that is what the two sides are."""
+        for column, other in ((left, right), (right, left)):
+            match column, other:
+                case ast.Call(func=ast.Name(id=name), args=[inner]), _ if name in SHIFTS:
+                    return self._text_test(inner, other, shift + SHIFTS[name])
+                case ast.Name() | ast.Attribute() | ast.Constant(value=str()), ast.Constant(
+                    value=str() as text
+                ):
+                    return self._variable(Variable(self._name(column), None, folded(text)), shift)
+        return None
 
     def _name(self, node: ast.expr) -> str:
         match node:
@@ -172,7 +208,8 @@ class Expression:
     def evaluate(self, columns: Mapping[Variable, Array], last: Flags) -> tuple[Array, Flags]:
         """Each row's value, and whether its episode has the neighbouring rows that it needs."""
         episode: Array = np.cumsum(last) - last
-        complete, spoilt = np.ones(len(last), bool), np.zeros(len(last), bool)
+        complete = np.ones(len(last), bool)
+        spoilt, lost = np.zeros((2, len(last)), bool)
         for shift in {shift for _, shift in self.reads}:
             rows = np.arange(len(last)) + shift
             complete &= (rows >= 0) & (rows < len(last)) & (np.roll(episode, -shift) == episode)
@@ -180,12 +217,18 @@ class Expression:
         def lookup(variable: Variable, shift: int) -> Array:
             values = np.roll(columns[variable], -shift)
             # A comparison would turn a missing value into a plain false.
-            np.logical_or(spoilt, ~np.isfinite(values), out=spoilt)
+            np.logical_or(spoilt, ~(values < np.inf), out=spoilt)
+            np.logical_or(lost, values == LOST, out=lost)
             return values
 
         with np.errstate(all="ignore"):
             values = self.value(lookup)
-        return np.where(spoilt, np.nan, values), complete
+        return np.where(lost, LOST, np.where(spoilt | (values == LOST), np.nan, values)), complete
+
+    def holds(self, columns: Mapping[Variable, Array], last: Flags) -> Flags:
+        """Where it is true. It is not where a value or a neighbouring row is missing."""
+        values, complete = self.evaluate(columns, last)
+        return np.asarray(complete & np.isfinite(values) & (values != 0))
 
 
 def _constant(number: float) -> Term:
@@ -224,14 +267,30 @@ def _negated(node: ast.expr) -> ast.expr:
     return ast.UnaryOp(ast.USub(), node)
 
 
-def expressions_of(reward: str | None, terminal: str | None) -> dict[str, Expression]:
-    texts = {"reward": reward, "terminal": terminal}
-    return {name: Expression(text, f"data.{name}") for name, text in texts.items() if text}
+def _conjuncts(node: ast.expr) -> list[ast.expr]:
+    if isinstance(node, ast.BoolOp) and isinstance(node.op, ast.And):
+        return [part for value in node.values for part in _conjuncts(value)]
+    return [node]
+
+
+def quoted(column: str) -> str:
+    """As an expression spells it."""
+    bare = column.isidentifier() and column.isascii() and not keyword.iskeyword(column)
+    return column if bare and column != "pi" else f"`{column}`"
+
+
+def expressions_of(data: DataSettings) -> dict[str, Expression]:
+    texts = {"reward": data.reward, "terminal": data.terminal, "keep": data.keep}
+    return {
+        name: Expression(text, f"data.{name}", compares_text=name == "keep")
+        for name, text in texts.items()
+        if text
+    }
 
 
 def columns_read(data: DataSettings) -> list[str]:
     """The columns that the expressions name, as they spell them."""
-    variables = variables_of(expressions_of(data.reward, data.terminal))
+    variables = variables_of(expressions_of(data))
     names = (v.column if v.entry is None else f"{v.column}[{v.entry}]" for v in variables)
     return list(dict.fromkeys(names))
 

@@ -16,6 +16,8 @@ from rlpipe.text import count
 
 MEASURED = ("observation", "action", "reward", "mask", "extra")
 PHASES = 20
+GAP = 1.5
+"""Rows this many usual steps apart have lost one between them."""
 
 
 def latest(known: Flags) -> Indices:
@@ -69,12 +71,12 @@ def put_on_grid(log: Log, data: DataSettings, path: Path, findings: Findings) ->
                 f"Leave out the grid, or set `data.columns.{role}: []`."
             )
     records, last = _in_memory(log), log.flag("end")
-    origin = _phase(log.column("time"), data.grid)
+    origin = phase(log.column("time"), data.grid)
     ticks = (log.column("time") - origin) / data.grid
     pieces, size = [], 0
     for start, stop in zip(starts_of(last), np.flatnonzero(last) + 1, strict=True):
         sampler = _Sampler(records[start:stop], ticks[start:stop], log.header, data)
-        points = sampler.points(size)
+        points = points_of(sampler.ticks, sampler.bridge, records.itemsize, data, size)
         sampled, origins, present = sampler.sample(points)
         pieces.append((sampled[present], start + origins[present], points[present]))
         size += pieces[-1][0].nbytes
@@ -99,11 +101,36 @@ def put_on_grid(log: Log, data: DataSettings, path: Path, findings: Findings) ->
     log.computed["repeated"] = np.zeros(len(gridded), bool)
 
 
-def _phase(times: Array, spacing: float) -> float:
+def phase(times: Array, spacing: float) -> float:
     """Where the grid starts: on round times, unless the log keeps to others."""
     phases = np.round(times / spacing % 1 * PHASES).astype(int) % PHASES
     counts = np.bincount(phases, minlength=PHASES)
     return 0.0 if 2 * counts[0] >= counts.max() else counts.argmax() / PHASES * spacing
+
+
+def points_of(
+    ticks: Array, bridge: float, row_bytes: int, data: DataSettings, spent: int = 0
+) -> Array:
+    """The points nearest to sorted ticks, and those in gaps of up to `bridge` steps."""
+    own = np.floor(ticks + 0.5)
+    steps = np.append(np.where(np.diff(ticks) <= bridge, np.diff(own), 1), 1)
+    check_size(spent + int(steps.sum()) * row_bytes, data)
+    repeats = steps.astype(np.int64)
+    offsets = np.arange(repeats.sum()) - np.repeat(np.cumsum(repeats) - repeats, repeats)
+    points = np.repeat(own, repeats) + offsets
+    return np.asarray(points[np.append(True, np.diff(points) > 0)])
+
+
+def nearest(ticks: Array, known: Flags, points: Array, bridge: float) -> Indices:
+    """The nearest known row within half a step, else the one before a short gap, else -1."""
+    rows = np.flatnonzero(known)
+    rows = rows[np.append(np.diff(ticks[rows]) > 0, True)[: len(rows)]]
+    ticks = np.concatenate([[-np.inf], ticks[rows], [np.inf]])
+    after = np.searchsorted(ticks, points, "right")
+    back, ahead = points - ticks[after - 1], ticks[after] - points
+    take_next = (ahead < back) & (ahead <= 0.5)
+    found = take_next | (back < 0.5) | (back + ahead <= bridge)
+    return np.where(found, np.concatenate([[-1], rows, [-1]])[after - 1 + take_next], -1)
 
 
 class _Sampler:
@@ -117,38 +144,23 @@ class _Sampler:
         if data.max_gap and data.grid:
             self.bridge = data.max_gap / data.grid + 1e-9
 
-    def points(self, spent: int) -> Array:
-        own = np.floor(self.ticks + 0.5)
-        steps = np.append(np.where(np.diff(self.ticks) <= self.bridge, np.diff(own), 1), 1)
-        check_size(spent + int(steps.sum()) * self.records.itemsize, self.data)
-        repeats = steps.astype(np.int64)
-        offsets = np.arange(repeats.sum()) - np.repeat(np.cumsum(repeats) - repeats, repeats)
-        return np.unique(np.repeat(own, repeats) + offsets)
-
-    def _source(self, known: Flags, points: Array) -> Indices:
-        """The nearest known row within half a step, else the one before a short gap, else -1."""
-        rows = np.flatnonzero(known)
-        rows = rows[np.append(np.diff(self.ticks[rows]) > 0, True)[: len(rows)]]
-        ticks = np.concatenate([[-np.inf], self.ticks[rows], [np.inf]])
-        after = np.searchsorted(ticks, points, "right")
-        back, ahead = points - ticks[after - 1], ticks[after] - points
-        take_next = (ahead < back) & (ahead <= 0.5)
-        found = take_next | (back < 0.5) | (back + ahead <= self.bridge)
-        return np.where(found, np.concatenate([[-1], rows, [-1]])[after - 1 + take_next], -1)
-
     def sample(self, points: Array) -> tuple[Array, Indices, Flags]:
         """The rows at the points, the row that each is nearest to, and which have any value."""
         columns = list(_columns(self.records, self.header))
         measured = np.zeros(len(self.records), bool)
         for values, held in columns:
             measured |= ~np.isnan(values) & (self.all_held or not held)
-        origins = self._source(measured, points)
+        origins = nearest(self.ticks, measured, points, self.bridge)
         # A held value that changes in a row which is a little late belongs to that row.
         moments = points + 1e-6 if self.all_held else np.maximum(points + 1e-6, self.ticks[origins])
         before = np.searchsorted(self.ticks, moments, "right") - 1
         sampled = self.records[origins]
         for (values, held), (into, _) in zip(columns, _columns(sampled, self.header), strict=True):
             known = ~np.isnan(values)
-            source = np.append(latest(known), -1)[before] if held else self._source(known, points)
+            source = (
+                np.append(latest(known), -1)[before]
+                if held
+                else nearest(self.ticks, known, points, self.bridge)
+            )
             into[:] = np.where(source >= 0, values[source], np.nan)
         return sampled, origins, (origins >= 0) & (before >= 0)

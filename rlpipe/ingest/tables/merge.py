@@ -1,5 +1,6 @@
 """Files with the same columns make one table, since an episode may go on in the next file."""
 
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +26,7 @@ def signature(header: FileInfo) -> object:
         for field in REORDERED
         if field in fields
     ]
-    return repr((header.fields, header.dated, columns))
+    return repr((header.fields, header.dated, header.yearless, columns))
 
 
 def merge(members: list[DecodedFile], path: Path) -> Log:
@@ -49,6 +50,10 @@ def merge(members: list[DecodedFile], path: Path) -> Log:
     starts = np.cumsum([0] + [decoded.header.rows for decoded in members]).tolist()
     formats = " and ".join(dict.fromkeys(decoded.header.format for decoded in members))
     header = first.header.model_copy(update={"rows": starts[-1], "format": formats})
+    header.dropped = dict(sum((Counter(each.header.dropped) for each in members), Counter()))
+    header.tags = {name: tag for each in members for name, tag in each.header.tags.items()}
+    header.words = {tag: word for each in members[::-1] for tag, word in each.header.words.items()}
+    header.applied = [text for each in members for text in each.header.applied]
     files = [
         LogFile(decoded.label, start, decoded.header.lines)
         for decoded, start in zip(members, starts, strict=False)

@@ -12,7 +12,8 @@ from rlpipe.ingest.findings import Findings, Level
 from rlpipe.ingest.log import Log
 from rlpipe.text import count
 
-VALUES = ("observation", "action", "reward", "extra")
+VALUES = ("observation", "action", "reward", "extra", "value")
+HOUR = 3600
 ORDERLY = 1 / 3
 """A counter that falls in a smaller share of rows is restarting. Shuffled, it falls in half."""
 
@@ -53,8 +54,7 @@ def is_too_coarse(log: Log, key: str) -> bool:
     groups = [log.column("episode")] if "episode" in log else []
     inside = ~_changes(log.file_numbers(), *groups)[:-1]
     rows = np.flatnonzero(inside & (keys[1:] == keys[:-1]))
-    fields = {name: name for name in VALUES if name in log}
-    if _differ(log, rows, rows + 1, fields).sum() <= (len(keys) / 5 if key == "step" else 0):
+    if differ(log, rows, rows + 1).sum() <= (len(keys) / 5 if key == "step" else 0):
         return False
     return not (inside & (keys[1:] < keys[:-1])).any()
 
@@ -65,19 +65,20 @@ def _changes(*columns: Array) -> Flags:
     return changed
 
 
-def _differ(log: Log, rows: Indices, others: Indices, pairs: dict[str, str]) -> Flags:
+def differ(log: Log, rows: Indices, others: Indices, pairs: dict[str, str] | None = None) -> Flags:
     """Whether fields of `rows` and of `others` disagree. An empty cell agrees with anything."""
+    pairs = pairs or {name: name for name in VALUES if name in log}
     records = log.decoded.records()
     if log.order is not None:
         rows, others = log.order[rows], log.order[others]
-    differ = np.zeros(len(rows), bool)
+    found = np.zeros(len(rows), bool)
     for block in blocks(len(rows), records.itemsize):
         for mine, theirs in pairs.items():
             one, other = records[mine][rows[block]], records[theirs][others[block]]
             with np.errstate(invalid="ignore"):
                 apart = np.abs(one - other) > 1e-5 + 1e-4 * np.abs(other)
-            differ[block] |= apart.reshape(len(apart), -1).any(1)
-    return differ
+            found[block] |= apart.reshape(len(apart), -1).any(1)
+    return found
 
 
 def _sort(log: Log, groups: list[Array], keys: Array) -> _Sorted:
@@ -90,8 +91,7 @@ def _sort(log: Log, groups: list[Array], keys: Array) -> _Sorted:
     last = _changes(*(group[order] for group in groups))
     repeated = ~last & ~_changes(keys[order])
     rows = np.flatnonzero(repeated)
-    fields = {name: name for name in VALUES if name in log}
-    return _Sorted(order, last, repeated, rows[_differ(log, order[rows], order[rows + 1], fields)])
+    return _Sorted(order, last, repeated, rows[differ(log, order[rows], order[rows + 1])])
 
 
 def _by_key(log: Log, ids: Array, key: str, findings: Findings) -> _Sorted:
@@ -154,7 +154,17 @@ def _by_date(log: Log, ids: Array, times: Array, together: _Sorted, findings: Fi
             "values, as when clocks go back. The later row is used."
         )
         findings.add("warning", "overlap", text, log.place(found.order[found.conflicts[0] + 1]))
+        log.cuts += cuts_at_repeated_hours(times[found.order], found.conflicts)
     return found
+
+
+def cuts_at_repeated_hours(times: Array, conflicts: Indices) -> list[float]:
+    """The starts of stretches of an hour whose sorted times come again with other values."""
+    steps = np.diff(times)
+    usual = float(np.median(steps[steps > 0])) if (steps > 0).any() else HOUR
+    twice = np.unique(times[conflicts])
+    runs = np.split(twice, np.flatnonzero(np.diff(twice) > HOUR) + 1)
+    return [float(run[0]) for run in runs if abs(np.ptp(run) + usual - HOUR) <= usual / 2]
 
 
 def _by_appearance(log: Log, ids: Array, findings: Findings) -> _Sorted:
@@ -168,7 +178,7 @@ def _by_appearance(log: Log, ids: Array, findings: Findings) -> _Sorted:
     flagged = log.flagged()
     interleaved = "episode" in log and runs.sum() > ORDERLY * len(ids) and len(seams) > 0
     if "next_observation" in log:
-        joined = ~_differ(log, before, after, {"next_observation": "observation"})
+        joined = ~differ(log, before, after, {"next_observation": "observation"})
     elif interleaved:
         joined = files[before] == files[after]
         text = "episodes are interleaved with no step or time column, so the file's order is used."

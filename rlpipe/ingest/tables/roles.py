@@ -3,6 +3,7 @@
 import difflib
 import fnmatch
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from rlpipe.config.data import ColumnSettings
@@ -10,14 +11,18 @@ from rlpipe.errors import InputError
 from rlpipe.ingest.errors import NotALogError
 from rlpipe.ingest.findings import some
 from rlpipe.ingest.names import USUAL, in_natural_order, plain, usual
+from rlpipe.ingest.tables.evidence import contradicts, counts_steps, holds_dates, holds_words
 
 Path = tuple[str, ...]
 """A column's name, and the keys that lead into it if it holds maps."""
+Values = Mapping[Path, list[str]]
+"""Some cells of each column, as text."""
 
 VECTOR_ROLES = ("next_action_mask", "action_mask", "next_observation", "observation", "action")
 SEVERAL_COLUMNS = (*VECTOR_ROLES, "episode", "time")
 # What learners log about an action, which is no part of it.
 ABOUT_ACTIONS = re.compile(r"_(prob|log_?p|logit|dist|mask|noise|name|type|space|next|prev)")
+ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d")
 UNIT = re.compile(r"\s*[(\[][^\d()\[\]][^()\[\]]*[)\]]$")
 
 
@@ -35,9 +40,13 @@ class Roles:
         return {path for paths in self.columns.values() for path in paths}
 
 
-def find_roles(paths: list[Path], mapped: ColumnSettings, computed_reward: bool) -> Roles:
-    roles = Roles()
-    given: dict[str, list[str]] = mapped.model_dump(exclude_none=True, exclude={"exogenous"})
+def find_roles(
+    paths: list[Path], mapped: ColumnSettings, computed_reward: bool, sample: Values | None = None
+) -> Roles:
+    roles, sample = Roles(), sample or {}
+    given: dict[str, list[str]] = mapped.model_dump(
+        exclude_none=True, exclude={"exogenous", "tag", "value"}
+    )
     exact = {path for names in given.values() for name in names for path in named(name, paths)}
     for role, patterns in given.items():
         roles.columns[role] = _mapped(role, patterns, paths, exact, given)
@@ -48,7 +57,9 @@ def find_roles(paths: list[Path], mapped: ColumnSettings, computed_reward: bool)
     for role in (*(role for role in known if role not in VECTOR_ROLES), *VECTOR_ROLES):
         if role not in roles.columns:
             taken = roles.taken
-            roles.columns[role] = _usual(role, [p for p in paths if p not in taken], roles.doubts)
+            free = [path for path in paths if path not in taken]
+            roles.columns[role] = usual_columns(role, free, sample, roles.doubts)
+    _check_order_columns(roles, given, paths, sample)
     if "next_observation" not in given:
         _pair_next_observation(roles, paths, observation_mapped="observation" in given)
     elif not any(named(name, paths) for name in given["next_observation"]):
@@ -105,7 +116,7 @@ def _mapped(
             raise (InputError if some_fit else NotALogError)(
                 f"data.columns.{role}: {unknown_column(pattern, paths)}"
             )
-        found += [path for path in matches if path not in found]
+        found = list(dict.fromkeys(found + matches))
     if len(found) > 1 and role not in SEVERAL_COLUMNS:
         labels = some(list(map(label, found)))
         raise InputError(f"data.columns.{role} should be one column, but matches {labels}.")
@@ -127,16 +138,54 @@ def _in_order(paths: list[Path]) -> list[Path]:
     return sorted(paths, key=lambda p: in_natural_order(label(p))) if len(stems) == 1 else paths
 
 
-def _usual(role: str, paths: list[Path], doubts: list[str]) -> list[Path]:
-    stems = {path: plain(UNIT.sub("", path[0])) for path in paths}
-    families = [found for name in usual(role) if (found := _family(role, name, stems))]
+def _check_order_columns(
+    roles: Roles, given: dict[str, list[str]], paths: list[Path], sample: Values
+) -> None:
+    """A step must count, and dates are a time whatever their column is called."""
+    columns = roles.columns
+    if "time" not in given and not columns["time"] and not (columns["step"] and columns["episode"]):
+        taken = roles.taken
+        dated = [path for path in paths if path not in taken and holds_dates(sample.get(path, []))]
+        marked = any(columns[role] for role in ("episode", "step", "next_observation"))
+        if len(dated) == 1 and not marked and ISO_TIME.match(sample[dated[0]][0]):
+            columns["time"] = dated
+        elif dated and not marked:
+            roles.doubts.append(
+                f"{some(list(map(label, dated)), 3)} may be the time, but is not used, so gaps go "
+                "unnoticed. data.columns.time decides."
+            )
+    for path in columns["step"] if "step" not in given else ():
+        if not counts_steps(sample.get(path, []), bool(columns["episode"]), bool(columns["time"])):
+            columns["step"] = []
+            roles.doubts.append(_overruled("step", path))
+
+
+def _overruled(role: str, path: Path) -> str:
+    return (
+        f"the values of {label(path)!r} are not those of a {role} column, so it is not read as "
+        f"one. data.columns.{role} decides."
+    )
+
+
+def usual_columns(role: str, paths: list[Path], sample: Values, doubts: list[str]) -> list[Path]:
+    starts = tuple(usual(role))
+    stems = {p: stem for p in paths if (stem := plain(UNIT.sub("", p[0]))).startswith(starts)}
+    for path, stem in list(stems.items()):
+        if role not in VECTOR_ROLES and stem in starts and contradicts(role, sample.get(path, [])):
+            del stems[path]
+            doubts += [] if holds_dates(sample[path]) else [_overruled(role, path)]
+    families = [found for name in starts if (found := _family(role, name, stems))]
+    if role in ("observation", "action"):
+        # If all hold text, they are left for the reader to refuse with that cause.
+        numeric = [[p for p in each if not holds_words(sample.get(p, []))] for each in families]
+        families = list(filter(None, numeric)) or families
     if not families:
         return []
     # A column with the very name beats columns that only start with another name.
     families.sort(key=lambda found: not _is_exact(role, stems[found[0]]))
     chosen = families[0]
     if role == "time" and stems[chosen[0]] == "time":
-        return [path for path in paths if stems[path] == "date"][:1] + chosen[:1]
+        return [path for path, stem in stems.items() if stem == "date"][:1] + chosen[:1]
     if role not in VECTOR_ROLES:
         chosen = chosen[:1]
     rivals = [label(found[0]) for found in families if not set(found) <= set(chosen)]
@@ -173,7 +222,7 @@ def _pair_next_observation(roles: Roles, paths: list[Path], observation_mapped: 
     """Put the next observation's columns in the order of the observation's."""
     seen, guessed = roles.columns["observation"], roles.columns["next_observation"]
     marked = [path for path in paths if {"next", "new"} & set(plain(label(path)).split("_"))]
-    if paired := _counterparts(seen, [path for path in marked if path not in seen]):
+    if paired := _counterparts(seen, [path for path in marked if path not in set(seen)]):
         roles.columns["next_observation"] = paired
     elif observation_mapped and guessed:
         roles.columns["next_observation"] = []

@@ -1,9 +1,12 @@
 """Numbers and flags as people and spreadsheets write them."""
 
+import json
 import math
 import re
 import unicodedata
 from collections.abc import Iterable
+
+from rlpipe.config.data import DataSettings
 
 MISSING = {"", "na", "n/a", "#n/a", "nan", "-nan", "null", "none", "<na>", "nat", "-", "--", "\\n"}
 FLAGS = {
@@ -13,6 +16,7 @@ FLAGS = {
     ),
 }
 MINUS = str.maketrans(dict.fromkeys("\u2212\u2013\u2012\u2011\u2010", "-"))
+ONES = str.maketrans("23456789", "1" * 8)
 INVISIBLE = str.maketrans(dict.fromkeys("\u200b\u200e\u200f\u2060\ufeff\u202a\u202c"))
 CURRENCY = re.compile(r"^(-?)\s*[$€£¥]\s*|\s*[$€£¥]$")
 PLAIN = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.ASCII)
@@ -23,6 +27,9 @@ GROUPED = re.compile(
 )
 EITHER = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}", re.ASCII)
 """1.234 and 1,234 are each a thousand in one country and about one in another."""
+VALUE = re.compile(r"\s*([-+]?\d+([.,]\d*)?\s*$|[\[{].*\d|\d+[-/.:]\d)", re.DOTALL | re.ASCII)
+DATE = re.compile(r"\d([-/.])\d\d?\1\d|\d[- ][A-Za-z]{3}[- ]\d\d|\d:\d\d")
+DIGIT = re.compile(r"\d")
 
 
 class AmbiguousNumberError(ValueError):
@@ -34,6 +41,34 @@ def tidy(text: str) -> str:
     text = unicodedata.normalize("NFC", text).translate(INVISIBLE).strip()
     guarded = re.fullmatch(r"=\"(.*)\"|'(.*)'|'(.*)", text)
     return guarded[guarded.lastindex or 0].strip() if guarded else text
+
+
+def folded(text: str) -> str:
+    """Texts are compared without regard to case and spacing."""
+    return " ".join(tidy(text).casefold().split())
+
+
+def is_value(cell: str) -> bool:
+    """Whether a cell is a number, a list or a time, and so no name."""
+    if VALUE.match(cell):
+        return True
+    return bool(DIGIT.search(cell)) and parse_number(cell, ".") is not None
+
+
+def is_date(cell: str) -> bool:
+    """Or a time of day."""
+    if len(cell) > 50 or not DATE.search(cell) or cell.lstrip().startswith(("[", "{")):
+        return False
+    return sum(map(str.isalpha, cell)) <= sum(map(str.isdigit, cell))
+
+
+def missing_values_with(data: DataSettings, more: Iterable[float | str]) -> str:
+    """The setting, to paste."""
+    written = [
+        json.dumps(each, ensure_ascii=False) if isinstance(each, str) else f"{each:.10g}"
+        for each in (*data.missing_values, *more)
+    ]
+    return f"data.missing_values: [{', '.join(written)}]"
 
 
 def _bare(text: str) -> tuple[str, float]:
@@ -72,7 +107,8 @@ def parse_number(text: str, decimal: str | None) -> float | None:
 def decimal_marks(cells: Iterable[str]) -> set[str]:
     """The marks that some cell uses in a way that can only be a decimal mark."""
     marks = set()
-    for cell in cells:
+    # Cells that differ only in their digits say the same, unless they start with a zero.
+    for cell in set("\0".join(cells).translate(ONES).split("\0")):
         text = _bare(cell)[0]
         if EITHER.fullmatch(text):
             continue

@@ -1,0 +1,91 @@
+"""Splitting lines into cells, so that a stray quotation mark spoils no line but its own."""
+
+import csv
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator
+
+from rlpipe.ingest.decoded import DecodedFileWriter
+from rlpipe.ingest.tables.body import Unreadable
+from rlpipe.ingest.tables.header import Row
+from rlpipe.ingest.tables.spelling import is_value
+
+CLOSING = '"\n'
+OPENS_A_LIST = re.compile(r"\s*([\[{(]|array\(|tensor\()")
+CLOSES_A_LIST = re.compile(r"[\]})]\s*$")
+
+
+class Splitter:
+    """`width` is how many cells a row has. Without a `writer`, nothing is counted or noted."""
+
+    def __init__(
+        self,
+        lines: Iterable[str],
+        delimiter: str,
+        width: int = 2,
+        writer: DecodedFileWriter | None = None,
+    ) -> None:
+        self._lines = iter(lines) if delimiter != " " else (f"{s.strip()}\n" for s in lines)
+        self._delimiter, self._width, self._writer = delimiter, width, writer
+        self._ahead: deque[str] = deque()
+
+    def rows(self, number: int = 1) -> Iterator[Row]:
+        # The reader is fed one line at a time. It takes CLOSING too if a quotation is still open.
+        feed: list[str] = []
+        reader = csv.reader(iter(feed.pop, None), delimiter=self._delimiter, skipinitialspace=True)
+        ahead, lines = self._ahead, self._lines
+        while line := ahead.popleft() if ahead else next(lines, ""):
+            feed[:] = CLOSING, line
+            try:
+                cells = self._after_nuls(line) if "\0" in line else next(reader)
+            except csv.Error as error:
+                cells, feed[:] = Unreadable(f"cannot be split into cells ({error})"), [CLOSING]
+            if feed:
+                yield number, cells
+                number += 1
+            else:
+                cells, size = self._open_quotation(number, line, cells)
+                yield number, cells
+                number += size
+
+    def _after_nuls(self, line: str) -> Unreadable:
+        rest = line.lstrip("\0").strip("\r\n")
+        cells = None
+        if "\0" not in rest:
+            cells = next(csv.reader([rest], delimiter=self._delimiter, skipinitialspace=True))
+        return Unreadable("holds NUL bytes, as where a logger lost power, so rows are lost", cells)
+
+    def _open_quotation(self, number: int, line: str, cells: list[str]) -> tuple[list[str], int]:
+        """The row that starts on this line, and how many lines it has."""
+        taken: list[str] = []
+        is_list = OPENS_A_LIST.match(cells[-1])
+
+        def lines() -> Iterator[str]:
+            yield line
+            rows = int(self._is_like_a_row(line))
+            while more := self._ahead.popleft() if self._ahead else next(self._lines, ""):
+                taken.append(more)
+                if not is_list and (rows := rows + self._is_like_a_row(more)) > 1:
+                    return
+                yield more
+
+        try:
+            whole = next(
+                csv.reader(lines(), delimiter=self._delimiter, skipinitialspace=True, strict=True)
+            )
+        except csv.Error:
+            whole = []
+        if whole and (not is_list or CLOSES_A_LIST.search(whole[len(cells) - 1])):
+            if self._writer:
+                self._writer.pass_over("the rest of a cell of several lines", len(taken))
+            return whole, 1 + len(taken)
+        self._ahead.extendleft(reversed(taken))
+        if self._writer:
+            text = f"line {number} opens a quotation mark that is not closed. It is read as text."
+            self._writer.note("warning", "stray-quote", text)
+        return cells[:-1] + ('"' + cells[-1].rstrip("\r\n")).split(self._delimiter), 1
+
+    def _is_like_a_row(self, line: str) -> bool:
+        cells = line.replace('"', "").split(self._delimiter)
+        lacking = max(0, self._width - len(cells))
+        return lacking <= 1 and sum(map(is_value, cells)) > lacking

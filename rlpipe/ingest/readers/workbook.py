@@ -1,0 +1,107 @@
+"""Excel and OpenDocument workbooks. Each sheet is read as a file of its own."""
+
+import datetime
+import itertools
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rlpipe.errors import InputError
+from rlpipe.ingest.decoded import DecodedFileWriter
+from rlpipe.ingest.errors import IncompleteLogError, NotALogError
+from rlpipe.ingest.findings import some
+from rlpipe.ingest.readers.probe import Probe
+from rlpipe.ingest.tables.header import SAMPLE_ROWS, Row, filled, find_header
+
+INSIDE = {"xl/workbook.xml", "xl/workbook.bin", "content.xml"}
+OLD_EXCEL = b"\xd0\xcf\x11\xe0"
+LARGEST_UNPACKED = 2 * 10**9
+
+
+def recognises(probe: Probe) -> bool:
+    return probe.head.startswith(OLD_EXCEL) or not INSIDE.isdisjoint(probe.zipped)
+
+
+def read(path: Path, writer: DecodedFileWriter) -> None:
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    _check_size(path, writer)
+    refusals = []
+    try:
+        with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
+            for name in (names := _sheets(book, writer.settings.sheet)):
+                section = writer.section(f"sheet {name!r}")
+                try:
+                    _read_sheet(book.get_sheet_by_name(name), section)
+                except InputError as error:
+                    refusal = type(error)(f"sheet {name!r}: {error}")
+                    if writer.settings.sheet or not isinstance(error, NotALogError):
+                        other = " data.sheet chooses the sheets." if len(names) > 1 else ""
+                        raise type(error)(f"{refusal}{other}") from None
+                    refusals.append((len(section.sample), str(refusal)))
+    except CalamineError as error:
+        raise IncompleteLogError(f"the workbook cannot be read ({error}).") from None
+    if not writer.parts():
+        raise NotALogError(max(refusals, key=lambda each: each[0], default=(0, "it is empty."))[1])
+    for columns, why in refusals:
+        writer.parts()[0].note("warning" if columns else "info", "not-a-log", f"passed over {why}")
+
+
+def _check_size(path: Path, writer: DecodedFileWriter) -> None:
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            size = sum(member.file_size for member in archive.infolist())
+        writer.reserve_text(size)
+        if size > LARGEST_UNPACKED:
+            raise InputError(
+                f"the workbook unpacks to {size / 1e9:.3g} GB, and the limit is "
+                f"{LARGEST_UNPACKED / 1e9:g} GB. Save its sheets as CSV."
+            )
+
+
+def _sheets(book: Any, wanted: list[str] | None) -> list[str]:
+    """Those named, or else all that are visible."""
+    from python_calamine import SheetTypeEnum, SheetVisibleEnum
+
+    sheets = [each for each in book.sheets_metadata if each.typ == SheetTypeEnum.WorkSheet]
+    if not wanted:
+        return [each.name for each in sheets if each.visible == SheetVisibleEnum.Visible]
+    names = {each.name.strip().casefold(): each.name for each in sheets}
+    if unknown := [name for name in wanted if name.strip().casefold() not in names]:
+        raise InputError(
+            f"data.sheet: it has no sheet {unknown[0]!r}, only {some(list(names.values()))}."
+        )
+    return [names[name.strip().casefold()] for name in wanted]
+
+
+def _read_sheet(sheet: Any, writer: DecodedFileWriter) -> None:
+    from rlpipe.ingest.tables.body import Body
+    from rlpipe.ingest.tables.loader import TableLoader
+
+    decimal = writer.settings.decimal or "."
+    sample = itertools.islice((row for row in _rows(sheet, decimal) if filled(row[1])), SAMPLE_ROWS)
+    if not (header := find_header(list(sample), writer.settings)):
+        raise NotALogError("no table with a header row was found in it.")
+    writer.header.format, writer.header.lines = "workbook", True
+    writer.pass_over("the header", header.line)
+    body = Body(header, TableLoader(writer, decimal), writer)
+    body.read(itertools.islice(_rows(sheet, decimal), header.line, None))
+    if not writer.header.rows:
+        raise NotALogError("it holds no steps.")
+
+
+def _rows(sheet: Any, decimal: str) -> Iterator[Row]:
+    """Numbered as the spreadsheet shows them."""
+    for number, values in enumerate(sheet.iter_rows() if sheet.start else (), 1):
+        yield number, [_as_text(value, decimal) for value in values]
+
+
+def _as_text(value: Any, decimal: str) -> str:
+    match value:
+        case float():
+            return repr(value).removesuffix(".0").replace(".", decimal)
+        case datetime.timedelta():
+            minutes, seconds = divmod(value.total_seconds(), 60)
+            return f"{minutes // 60:.0f}:{minutes % 60:02.0f}:{seconds:09.6f}"
+    return str(value)

@@ -1,0 +1,59 @@
+"""Some rows of a table, whose columns are read as numbers, names or times as they are asked for."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rlpipe.data.arrays import Array, Indices
+from rlpipe.errors import InputError
+from rlpipe.ingest.decoded import NO_ID, Mark
+from rlpipe.ingest.tables.cells import Cells, distinct, identifiers
+from rlpipe.ingest.tables.columns import Columns, as_arrow
+from rlpipe.ingest.tables.expression import Variable
+from rlpipe.ingest.tables.roles import Path, label
+from rlpipe.ingest.tables.spelling import folded
+
+
+class Batch:
+    def __init__(
+        self, columns: Columns, rows: Indices, marks: Array, cells: Callable[[Path], Cells]
+    ) -> None:
+        self._columns, self.rows, self.marks, self.cells = columns, rows, marks, cells
+
+    def array(self, path: Path) -> Any:
+        if path not in self._columns:
+            return pa.nulls(len(self.rows))
+        return as_arrow(self._columns[path])
+
+    def numbers(self, paths: list[Path]) -> Array:
+        # Stacking whole columns and turning them once is several times quicker than filling rows.
+        return np.concatenate([self.cells(p).numbers(self.array(p), self.rows).T for p in paths]).T
+
+    def variable(self, path: Path, variable: Variable, held: bool = False) -> Array:
+        if variable.text is not None:
+            texts, which = distinct(self.array(path))
+            words = np.array([folded(text) for text in texts], object)
+            return np.where(held & (words == ""), np.nan, words == variable.text)[which]
+        values, entry = self.numbers([path]), variable.entry
+        if (entry or 0) >= values.shape[1] or (entry is None and values.shape[1] > 1):
+            raise InputError(
+                f"column {label(path)!r} has {values.shape[1]} values. In an expression, choose "
+                f"one of them, as in {label(path)}[0]."
+            )
+        return values[:, entry or 0]
+
+    def ids(self, paths: list[Path]) -> Indices:
+        pieces = [identifiers(self.array(path)) for path in paths]
+        combined = pieces[0]
+        for piece in pieces[1:]:
+            combined = combined * 1_000_000_007 + piece
+        return np.where((np.array(pieces) == NO_ID).any(0), NO_ID, combined)
+
+    def times(self, paths: list[Path]) -> dict[str, Array]:
+        from rlpipe.ingest.tables.times import read_times  # Only here is pandas needed.
+
+        found = read_times([self.array(path) for path in paths], self.cells(paths[0]), self.rows)
+        self.marks[found.zoned] |= Mark.ZONED.value
+        return {"time": found.day_first, "month_first": found.month_first}

@@ -1,0 +1,280 @@
+"""The lines below a text table's header. Each is a row, is damaged, or is passed over."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+import pyarrow as pa
+
+from rlpipe.errors import InputError
+from rlpipe.ingest.decoded import DecodedFileWriter, Mark
+from rlpipe.ingest.errors import IncompleteLogError
+from rlpipe.ingest.findings import some
+from rlpipe.ingest.tables.columns import flatten_arrow
+from rlpipe.ingest.tables.header import Header, Row, filled, name_in
+from rlpipe.ingest.tables.loader import TableLoader
+from rlpipe.ingest.tables.spelling import is_value
+
+BATCH_CELLS = 400_000
+MOST_WAITING = 1000
+MOST_LABELS = 100_000
+TOTALS = re.compile(r"((grand |sub-?)?totals?|sum|summe|gesamt|average):?\s*", re.IGNORECASE)
+NUMBER_STARTS = frozenset("0123456789-")
+
+
+class Unreadable(list[str]):
+    """Stands for the cells of a line that cannot be split into any."""
+
+    def __init__(self, why: str, rest: list[str] | None = None) -> None:
+        self.why = why
+        self.rest = rest
+        """The cells after the damage, which may be a whole row."""
+
+
+class Body:
+    def __init__(
+        self, header: Header, loader: TableLoader, writer: DecodedFileWriter, delimiter: str = ""
+    ) -> None:
+        self._header, self._loader, self._writer = header, loader, writer
+        self._delimiter = delimiter
+        self._width = len(header.names)
+        self._names = [name or f"column {number}" for number, name in enumerate(header.names, 1)]
+        self._places = [n for n in range(self._width) if n not in header.continued]
+        sample = [cells for cells in header.body if any(map(is_value, cells))]
+        self._lengths = _usual_lengths(sample, self._width)
+        self._last_is_sparse = any(
+            not cell.strip() for c in sample for cell in c[self._width - 1 :]
+        )
+        sample = [self._padded(cells) for cells in sample if len(cells) in self._lengths]
+        self._choose(sample)
+        names_rows = 2 * sum(not is_value(cells[0]) for cells in sample[:20]) > len(sample[:20])
+        self._labelled = names_rows or self._names[0] in loader.labels
+        """The first column holds names, and so may hold any word."""
+        plain_rows = [cells for cells in sample if not TOTALS.fullmatch(cells[0])]
+        self._least_filled = min(map(filled, plain_rows), default=2) if self._labelled else 0
+        self._labels: set[str] = set()
+        self._moves: list[int] = []
+        """Where each column lies, once the header has come again in another order."""
+        self._started = False
+        self._waiting: list[Row] = []
+        """Odd lines, of which only what follows shows whether they are a footer or a title."""
+        self._lines: list[int] = []
+        self._rows: list[list[str]] = []
+        self._losses: list[int] = []
+        """The places in the batch of rows that follow lost ones."""
+
+    def _choose(self, sample: list[list[str]]) -> None:
+        columns = self._columns(sample)
+        # A column of maps shows its keys only in its cells.
+        if not any(cell.startswith("{") for cells in sample[:20] for cell in cells):
+            needed = self._loader.choose({(name,): cells for name, cells in columns})
+            self._places = [n for n in self._places if self._names[n] in needed]
+        counts = Counter(self._names[place] for place in self._places)
+        if twice := [name for name, times in counts.items() if times > 1]:
+            raise InputError(f"line {self._header.line}: several columns are called {some(twice)}.")
+
+    def read(self, rows: Iterable[Row]) -> None:
+        width, labels, size = self._width, self._labels, max(100, BATCH_CELLS // self._width)
+        lines, kept, calm = self._lines, self._rows, False
+        for line, cells in rows:
+            if (
+                calm
+                and len(cells) == width
+                and (cells[0][:1] in NUMBER_STARTS or cells[0] in labels)
+            ):
+                lines.append(line)
+                kept.append(cells)
+            else:
+                self._look_closer(line, cells)
+                calm = self._started and not (self._waiting or self._moves)
+            if len(kept) > size:
+                self._flush(spare=1)
+        self._end()
+        self._flush()
+        self._loader.finish()
+
+    def _look_closer(self, line: int, cells: list[str]) -> None:
+        if isinstance(cells, Unreadable):
+            self._unreadable(line, cells)
+        elif not "".join(cells).strip(" \t\xa0\x1a"):
+            self._writer.pass_over("blank", characters=len(cells) + sum(map(len, cells)))
+        elif not self._is_header(line, cells):
+            if self._moves and len(cells) > max(self._moves):
+                cells = [cells[place] if place >= 0 else "" for place in self._moves]
+            self._classify(line, cells)
+
+    def _classify(self, line: int, cells: list[str]) -> None:
+        first, has_values = cells[0], any(map(is_value, cells))
+        like_a_row = has_values and len(cells) in self._lengths
+        named = self._labelled and like_a_row
+        if first.startswith("#") and not first[1:2].isupper() and not named:
+            if like_a_row and is_value(first.lstrip("# ")):
+                self._writer.note("warning", "commented-out", f"line {line} is commented out.")
+                self._writer.drop("commented out")
+                self._losses.append(len(self._rows))
+            else:
+                self._writer.pass_over("a comment", characters=sum(map(len, cells)))
+        elif first not in self._labels and TOTALS.fullmatch(first):
+            if named and filled(cells) >= self._least_filled:
+                self._labels.add(first)  # An episode's or tag's name, unless it stays the last.
+                self._waiting.append((line, cells))
+            else:
+                self._totals(line)
+        elif not (has_values or self._started):
+            self._writer.note(
+                "info", "dialect", f"line {line} holds no number, and is passed over."
+            )
+            self._writer.pass_over("the header", characters=sum(map(len, cells)))
+        elif len(cells) not in self._lengths or not (has_values or cells[-1]):
+            self._waiting.append((line, cells))
+            if len(self._waiting) > MOST_WAITING or (has_values and len(cells) > self._width):
+                self._release()
+        else:
+            self._release()
+            self._keep(line, cells)
+            if has_values and first and len(self._labels) < MOST_LABELS and self._labelled:
+                self._labels.add(first)
+
+    def _is_header(self, line: int, cells: list[str]) -> bool:
+        """Exports that were joined repeat it, and a logger that was changed may reorder it."""
+        if (
+            cells[0].lstrip("\ufeff") == self._header.cells[0]
+            and cells[1:] == self._header.cells[1:]
+        ):
+            self._moves = []
+        elif any(map(is_value, cells)) or len(cells) < len(self._places):
+            return False
+        else:
+            places = {name_in(cell): place for place, cell in enumerate(cells)}
+            if any(self._names[place] not in places for place in self._places):
+                return False
+            self._moves = [places.get(name, -1) for name in self._names]
+        self._end(complete=True)
+        self._writer.note("info", "dialect", "the header comes again further down.")
+        self._writer.pass_over("the header", characters=sum(map(len, cells)))
+        self._started = False
+        return True
+
+    def _unreadable(self, line: int, cells: Unreadable) -> None:
+        # What follows a stretch that was never written is whole, unless its first cell is cut.
+        usual = len(self._rows[-1][0]) if self._rows else 0
+        if cells.rest and len(cells.rest) == self._width and len(cells.rest[0]) >= usual:
+            self._release()
+            self._writer.note("warning", "lost-lines", f"line {line} {cells.why}.")
+            self._losses.append(len(self._rows))
+            self._look_closer(line, cells.rest)
+        else:
+            self._waiting.append((line, cells))
+            if cells.rest != [] or len(self._waiting) > MOST_WAITING:
+                self._release()
+
+    def _totals(self, line: int) -> None:
+        self._writer.note("warning", "totals", f"line {line} is read as totals, and passed over.")
+        self._writer.pass_over("totals")
+
+    def _release(self) -> None:
+        for line, cells in self._waiting:
+            if damage := self._damage(cells):
+                self._writer.bad_line(f"line {line} {damage}.")
+                self._losses.append(len(self._rows))
+                continue
+            if len(cells) < self._width and len(cells) not in self._lengths:
+                text = f"line {line} has only {len(cells)} of {self._width} cells, and may be cut."
+                self._writer.note("warning", "short-line", text)
+            self._keep(line, cells)
+        self._waiting = []
+
+    def _damage(self, cells: list[str]) -> str | None:
+        if isinstance(cells, Unreadable):
+            return cells.why
+        size, width = len(cells), self._width
+        if size > width:
+            shifted = (
+                size not in self._lengths and self._last_is_sparse and cells[width - 1].strip()
+            )
+            if shifted or filled(cells[width:]):
+                return f"has {size} cells, but the header has {width}"
+        elif size not in self._lengths:
+            # The last cell that is there may be cut, so the row is kept only as a last resort.
+            spare = 1 if self._writer.settings.bad_rows == "error" else 2
+            if size < self._places[-1] + spare:
+                return f"has only {size} of {width} cells"
+        return None
+
+    def _end(self, complete: bool = False) -> None:
+        """What waits at the table's end is a footer, or a row that is still being written."""
+        waiting, self._waiting = self._waiting, []
+        for line, cells in waiting:
+            if isinstance(cells, Unreadable):
+                self._writer.pass_over("blank")
+            elif TOTALS.fullmatch(cells[0]):
+                self._totals(line)
+            elif (
+                not is_value(cells[0])
+                and cells[0] not in self._labels
+                and (sum(map(is_value, cells)) <= 1)
+            ):
+                self._writer.note("info", "dialect", f"line {line} is no row, and is passed over.")
+                self._writer.pass_over("a footer or title")
+            elif (
+                (damage := self._damage(cells))
+                and not complete
+                and (self._writer.settings.bad_rows == "error")
+            ):
+                raise IncompleteLogError(
+                    f"line {line} {damage}, so the file may be cut short. Mend it, or set "
+                    "data.bad_rows to drop_rows."
+                )
+            else:
+                self._waiting.append((line, cells))
+        self._release()
+
+    def _keep(self, line: int, cells: list[str]) -> None:
+        if len(cells) > self._width and filled(cells[self._width :]):
+            self._writer.bad_line(f"line {line} {self._damage(cells)}.")
+            self._losses.append(len(self._rows))
+            return
+        self._started = True
+        self._lines.append(line)
+        self._rows.append(self._padded(cells))
+
+    def _padded(self, cells: list[str]) -> list[str]:
+        return cells if len(cells) == self._width else (cells + [""] * self._width)[: self._width]
+
+    def _columns(self, rows: list[list[str]]) -> list[tuple[str, list[str]]]:
+        columns = []
+        for place in self._places:
+            stop = place + 1
+            while stop in self._header.continued:
+                stop += 1
+            if stop == place + 1:
+                columns.append((self._names[place], [cells[place] for cells in rows]))
+            else:
+                joined = [self._delimiter.join(cells[place:stop]) for cells in rows]
+                columns.append((self._names[place], joined))
+        return columns
+
+    def _flush(self, spare: int = 0) -> None:
+        """Hand on the rows but the last `spare`, whose marks depend on what follows."""
+        size = len(self._rows) - spare
+        marks = np.zeros(len(self._rows) + 2, np.uint8)
+        losses = np.array(self._losses, np.int64)
+        marks[losses] |= Mark.BEFORE_LOSS.value
+        marks[losses + 1] |= Mark.AFTER_LOSS.value
+        columns = self._columns(self._rows[:size])
+        arrays = [(name, pa.array(cells, pa.string())) for name, cells in columns]
+        self._loader.add(flatten_arrow(arrays), np.array(self._lines[:size]), marks[1 : size + 1])
+        del self._rows[:size], self._lines[:size]
+        self._losses = [place - size for place in self._losses if place >= size]
+
+
+def _usual_lengths(rows: list[list[str]], width: int) -> set[int]:
+    """How many cells a row may have. A length that keeps coming is a layout, and not damage."""
+    counts = Counter(map(len, rows))
+    short = sum(often for length, often in counts.items() if length < width)
+    ragged = short == len(rows) or short > max(2, len(rows) / 4)
+    common = {
+        n for n, often in counts.items() if often > max(2, len(rows) / 100) or often == len(rows)
+    }
+    return {width, *common, *(range(2, width) if ragged else ())}

@@ -1,0 +1,162 @@
+"""`data.keep`, `data.missing_values`, the warnings that suggest them, and misleading names."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import yaml
+from support.logs import (
+    PLANT,
+    lines_counted,
+    look,
+    quarter_hours,
+    read,
+    said,
+    successive,
+    write_csv,
+)
+
+from rlpipe.errors import InputError
+
+
+def plant(folder, rows=12, **columns):
+    """More columns, each with its usual cell and then its others by row."""
+    lines = [
+        ",".join([line, *(others.get(n, usual) for usual, others in columns.values())])
+        for n, line in enumerate(quarter_hours(range(rows)))
+    ]
+    return write_csv(folder / "log.csv", ",".join(["timestamp,temp,valve", *columns]), *lines)
+
+
+def pasted(finding):
+    ((key, value),) = yaml.safe_load(finding.splitlines()[-1]).items()
+    return {key.removeprefix("data."): value}
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        "mode == 'AUTO'",
+        "'auto' == MODE and temp >= 0",
+        "mode != 'Manual' and mode != ''",
+        "mode in ('auto', 'cascade')",
+        "`mode` not in ['manual', '']",
+        "not 4 <= temp <= 5",
+    ],
+)
+@pytest.mark.parametrize("more", [{}, {"max_gap": "2h"}, {"max_gap": "2h", "grid": "15min"}])
+def test_rows_that_are_not_kept_are_counted_and_cut_the_episode(tmp_path, keep, more):
+    path = plant(tmp_path, mode=(" Auto ", {4: "MANUAL", 5: ""}))
+    found = read(path, **PLANT, keep=keep, **more)
+    assert found.pairs == successive(range(4), range(6, 12))
+    assert found.summary.dropped["not chosen by data.keep"] == 2
+    assert lines_counted(found.summary) == 13
+
+
+def test_a_mode_that_is_logged_on_change_can_be_held(tmp_path):
+    path = plant(tmp_path, mode=("", {0: "AUTO", 4: "MANUAL", 8: "AUTO"}))
+    found = read(path, **PLANT, keep="mode == 'AUTO'", hold="mode")
+    assert found.pairs == successive(range(4), range(8, 12))
+
+
+def test_one_unit_can_be_chosen_among_rows_of_the_same_times(tmp_path):
+    pairs = [(f"{line},A", f"{line[:19]},oops,,B") for line in quarter_hours(range(6))]
+    lines = [line for pair in pairs for line in pair]
+    path = write_csv(tmp_path / "log.csv", "timestamp,temp,valve,unit", *lines)
+    assert read(path, **PLANT, keep="unit == 'A'").pairs == successive(range(6))
+    with pytest.raises(InputError, match=r"No transition is left.*data\.keep"):
+        look(path, **PLANT, keep="unit == 'A' and temp > 9")
+    with pytest.raises(InputError, match=r"in data\.keep, no column matches 'A'.*quotation"):
+        look(path, **PLANT, keep="unit == A")
+
+
+@pytest.mark.parametrize("cell", ["-9999", "-9999.0", "i/o timeout", "[-11059] No Good Data"])
+@pytest.mark.parametrize("row", [0, 5])
+def test_a_stand_in_is_a_lost_reading_even_where_values_are_held(tmp_path, cell, row):
+    lines = quarter_hours(range(12))
+    lines[row] = lines[row].replace(f",{row},", f",{cell},")
+    path = write_csv(tmp_path / "log.csv", "timestamp,temp,valve", *lines)
+    missing = [-9999, "I/O Timeout", "[-11059] No Good Data"]
+    found = read(path, **PLANT | {"reward": "next(temp)"}, missing_values=missing, hold="*")
+    assert found.pairs == successive(range(row), range(row + 1, 12))
+    assert lines_counted(found.summary) == 13
+
+
+def test_a_stand_in_does_not_apply_to_steps_and_flags(tmp_path):
+    lines = ["step,obs,action,reward,terminated", "0,1,.5,1,0", "1,2,.5,1,0", "2,0,.5,1,0"]
+    assert read(write_csv(tmp_path / "log.csv", *lines), missing_values=0).pairs == [(1, 2)]
+
+
+@pytest.mark.parametrize(
+    "stand_ins", [(-9999,) * 2, (-999, 32767), (-3.4028235e38,) * 2, (850,) * 2]
+)
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_likely_stand_ins_are_reported_with_the_setting_to_paste(tmp_path, stand_ins, suffix):
+    temp = np.arange(200, 260, dtype=np.float32) / 10
+    temp[[10, 30]] = stand_ins
+    frame, path = pd.DataFrame({"time": range(60), "temp": temp, "valve": 0.5}), tmp_path / "log"
+    getattr(frame, f"to_{suffix}")(path, index=False)
+    warning = said(look(path, **PLANT), "stand-in")
+    assert ("lines 12, 32" if suffix == "csv" else "rows 10, 30") in warning
+    assert "column 'temp'" in warning
+    found = read(path, **PLANT, **pasted(warning))
+    assert (len(found.pairs), found.said("stand-in")) == (55, "")
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        np.arange(1000.0),
+        np.r_[np.zeros(50), np.linspace(1400, 1410, 50)],
+        np.r_[np.zeros(95), np.full(5, 100)],
+        np.random.default_rng(0).standard_cauchy(1000),
+    ],
+)
+def test_true_extremes_are_no_stand_ins(tmp_path, values):
+    pd.DataFrame({"temp": values, "valve": 0.5}).to_csv(tmp_path / "log.csv")
+    assert not read(tmp_path / "log.csv", **PLANT).said("stand-in")
+
+
+@pytest.mark.parametrize(
+    ("name", "good", "bad"),
+    [("Quality", "Good", "Bad"), ("temp quality", "192", "0"), ("Güte", "GOOD", "Uncertain")],
+)
+def test_a_quality_column_is_reported_with_the_setting_to_paste(tmp_path, name, good, bad):
+    assert not read(plant(tmp_path, **{name: (good, {})}), **PLANT).said("quality-column")
+    path = plant(tmp_path, **{name: (good, {5: bad})})
+    found = read(path, **PLANT, **pasted(read(path, **PLANT).said("quality-column")))
+    assert (found.pairs, found.said("quality-column")) == (successive(range(5), range(6, 12)), "")
+
+
+@pytest.mark.parametrize(
+    ("name", "cells"),
+    [
+        ("T", [20.4, 20.1, 20.9, 20.3] * 3),
+        ("t", [21, 22, 22, 21] * 3),
+        ("step", ["fill", "heat", "drain"] * 4),
+        ("timeout", [30] * 12),
+        ("terminal", ["T1"] * 12),
+        ("EP", [n / 7 + 0.01 for n in range(12)]),
+    ],
+)
+@pytest.mark.parametrize("timed", [True, False])
+def test_a_usual_name_does_not_outweigh_the_values(tmp_path, name, cells, timed):
+    path = plant(tmp_path, **{name: ("", dict(enumerate(map(str, cells))))})
+    found = read(path, **PLANT | {"columns": PLANT["columns"] | ({} if timed else {"time": []})})
+    assert found.pairs == successive(range(12))
+    assert f"the values of {name!r}" in found.said("column-guess")
+
+
+def test_a_state_in_words_is_no_observation(tmp_path):
+    lines = ["state,obs_temp,action,action_mode,reward", "RUN,1,.5,auto,1", "RUN,2,.5,auto,1"]
+    assert read(write_csv(tmp_path / "log.csv", *lines)).pairs == [(1, 2)]
+
+
+@pytest.mark.parametrize("name", ["Zeit", "t"])
+def test_dates_are_the_time_whatever_their_column_is_called(tmp_path, name):
+    path = write_csv(tmp_path / "log.csv", f"{name},temp,valve", *quarter_hours([0, 1, 2, 7, 8]))
+    assert read(path, **PLANT).pairs == successive(range(3), (7, 8))
+
+
+def test_the_users_names_decide_which_line_is_the_header(tmp_path):
+    lines = ["date,state,action", "Zeit,temp,valve", "s,A,%", *quarter_hours(range(3))]
+    assert read(write_csv(tmp_path / "log.csv", *lines), **PLANT).pairs == successive(range(3))
