@@ -5,6 +5,7 @@
 Plays start from logged histories, and ε is the model's own residual in the rows that follow.
 """
 
+import logging
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -12,6 +13,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from rlpipe.config.simulator import FinetuneBPTT
+from rlpipe.simulator.description import LEAST_INDEPENDENT
 from rlpipe.simulator.objective import mean_reward, with_margins
 from rlpipe.simulator.stored import Fitted
 from rlpipe.training.experience.driver import Source
@@ -19,6 +21,8 @@ from rlpipe.training.experience.sources import make_ticks
 from rlpipe.training.job import Job
 from rlpipe.training.loss import Loss, Terms
 from rlpipe.training.metrics import Metrics
+
+logger = logging.getLogger(__name__)
 
 
 class Starts(NamedTuple):
@@ -44,6 +48,12 @@ class BPTTLoss(Loss):
         self._simulator = with_margins(fitted.for_training, settings.margin)
         self._members = self._simulator.ensemble.members
         self._horizon = fitted.horizon if settings.horizon == "auto" else settings.horizon
+        self._excited = torch.tensor(fitted.description.training.independent) >= LEAST_INDEPENDENT
+        if not self._excited.all():
+            logger.warning(
+                "The log's moves of some actions all follow from feedback, so it cannot show what "
+                "they do. Training leaves those actions as they are."
+            )
         self.learns("actor", self.agent.actor, "cosine")
         self.groups["actor"].clip_norm = 0.3
         for parameter in self.groups["actor"].parameters:
@@ -62,7 +72,8 @@ class BPTTLoss(Loss):
 
     def forward(self, batch: Starts, with_actor: bool) -> Terms:
         starts = batch.rows.view(self._members, -1)
-        reward, penalty = mean_reward(self._simulator, self.agent, starts, self._horizon)
+        horizon = self._horizon if self._excited.any() else 1
+        reward, penalty = mean_reward(self._simulator, self.agent, starts, horizon, self._excited)
         return {
             "loss_actor": penalty - reward,
             "simulated_reward": reward / self.agent.scaler.reward_scale,

@@ -11,6 +11,7 @@ from rlpipe.store.documents import Document, decode
 DESCRIPTION_FILE = "simulator.json"
 MODELS_FILE = "models.safetensors"
 BASELINE_FILE = "baseline.safetensors"
+LEAST_INDEPENDENT = 0.05
 
 
 class Models(BaseModel):
@@ -22,6 +23,12 @@ class Models(BaseModel):
     learned_reward: bool
     """Whether a network gives the rest of the reward."""
     learned_ends: bool
+    independent: list[float]
+    """For each action, the share of its moves that feedback did not cause."""
+
+    def is_excited(self, action: int) -> bool:
+        """If not, the log cannot tell the plant from the inverse of its controller."""
+        return self.independent[action] >= LEAST_INDEPENDENT
 
 
 class HeldOutError(BaseModel):
@@ -46,8 +53,6 @@ class Description(Document):
     """Steps that cover most of the plant's response to an action."""
     tuned_from: int
     """The judge's first row under the controller that the baseline copies."""
-    independent: list[float]
-    """For each action, the share of its moves in the judge's rows that feedback did not cause."""
 
 
 def read_description(folder: Path) -> Description:

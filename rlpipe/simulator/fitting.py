@@ -1,7 +1,6 @@
 """Fitting an ensemble to a log. Each member sees its own resample of blocks of rows."""
 
 import math
-from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -9,7 +8,7 @@ from torch.nn import functional
 
 from rlpipe.simulator.descent import descend
 from rlpipe.simulator.ensemble import Ensemble, network
-from rlpipe.simulator.log import Log, spread_of
+from rlpipe.simulator.log import Log
 from rlpipe.simulator.regression import BLOCKS, Regression
 
 _BATCH = 128
@@ -22,7 +21,7 @@ def fit_ensemble(
     features, targets = regression.features, regression.targets.expand(members, -1, -1)
     counts = torch.zeros(members, BLOCKS)
     counts.scatter_add_(1, torch.randint(BLOCKS, counts.shape), torch.ones(counts.shape))
-    summary = _summary(regression)
+    summary = regression.summary()
     summaries = regression.inputs @ summary
     residuals = targets - features @ regression.solve(counts, targets)
     weights = _fit_network(summaries, residuals, counts[:, regression.block], hidden, steps)
@@ -44,19 +43,6 @@ def fit_ensemble(
         weights=[summary @ weights[0], *weights[1:-1], weights[-1] @ to_readings],
         lags=lags,
     )
-
-
-def _summary(regression: Regression) -> Tensor:
-    """Each column's mean over ever longer spans of the past, with unit spread."""
-    edges = (0, 1, 2, 4, 6, 9, 14, 24, 40, 65) if regression.lags > 1 else (0, 1)
-    means = [
-        picks.flip(0)[first:last].mean(0)
-        for picks in regression.series
-        for first, last in pairwise(edges)
-        if first < len(picks)
-    ]
-    summary = torch.stack(means, 1)
-    return summary / spread_of(regression.inputs @ summary)
 
 
 def _fit_network(

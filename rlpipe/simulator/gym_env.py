@@ -43,9 +43,9 @@ class LearnedEnv(gym.Env[Floats, Any]):
         super().reset(seed=seed)
         self._member = self._members[self.np_random.integers(len(self._members))]
         start = self._starts[int(self.np_random.integers(len(self._starts)))][None]
-        self._window = self._log.windows(start, max(self._member.ensemble.lags, PAST))
+        self._window, self._recent = self._member.start(start), self._log.windows(start, PAST + 1)
         self._row, self._left = int(start), int(self._member.steps_left(start))
-        readings, position = self._window[0, -1].tensor_split([self._log.readings])
+        readings, position = self._recent[0, -1].tensor_split([self._log.readings])
         columns = position.argmax()[None] if self._log.discrete else position
         return readings.numpy().copy(), {"actuator_position": self._action.for_env(columns.numpy())}
 
@@ -56,10 +56,10 @@ class LearnedEnv(gym.Env[Floats, Any]):
             applied = torch.eye(spec.size)[int(action) - spec.start]
         else:
             applied = torch.tensor(np.clip(np.ravel(action), spec.low, spec.high)).float()
-        frame = member.step(self._window, applied[None], member.residuals[:, self._row, None])
-        frames = torch.cat([self._window, frame[:, None]], 1)
-        self._window, recent = frames[:, 1:], frames[:, -PAST - 1 :]
+        noise = member.residuals[:, self._row, None]
+        readings, self._window = member.step(self._window, applied[None], noise)
+        frame = torch.cat([readings[0], applied])
+        self._recent = recent = torch.cat([self._recent[:, 1:], frame[None, None]], 1)
         self._row, self._left = (self._row + 1) % self._log.size, self._left - 1
         ended = bool(self.np_random.random() < float(member.reward.ending(recent)))
-        readings = frame[0, : self._log.readings].numpy()
-        return readings, float(member.reward(recent)), ended, self._left <= 0, {}
+        return readings[0].numpy(), float(member.reward(recent)), ended, self._left <= 0, {}

@@ -70,8 +70,15 @@ class Log:
         """How many rows of its stretch lie before each row."""
         self.left = torch.cat([firsts[1:], torch.tensor([self.size])])[stretch] - self.rows
         """How many it has from each row on."""
-        self.frames = torch.cat([before, self.actions[self.rows - (~opens).long()]], 1)
-        self.next_frames = torch.cat([after, self.actions], 1)
+        self._before, self._after = before, after
+        self.set_actions(self.actions)
+
+    def set_actions(self, actions: Tensor) -> None:
+        self.actions = actions
+        self.frames = torch.cat([self._before, actions[self.rows - (self.age > 0).long()]], 1)
+        self.next_frames = torch.cat([self._after, actions], 1)
+        self.low = torch.minimum(self.frames.amin(0), self.next_frames.amin(0))
+        self.high = torch.maximum(self.frames.amax(0), self.next_frames.amax(0))
 
     @property
     def width(self) -> int:
@@ -81,14 +88,6 @@ class Log:
     def predicted(self) -> list[int]:
         replayed = {*self.roles.exogenous, *self.roles.setpoints}
         return [n for n in range(self.readings) if n not in replayed]
-
-    @cached_property
-    def low(self) -> Tensor:
-        return torch.minimum(self.frames.amin(0), self.next_frames.amin(0))
-
-    @cached_property
-    def high(self) -> Tensor:
-        return torch.maximum(self.frames.amax(0), self.next_frames.amax(0))
 
     def windows(self, rows: Tensor, steps: int) -> Tensor:
         """The frames up to each row, oldest first. Before a stretch the plant is taken to rest."""

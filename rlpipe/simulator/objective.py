@@ -5,7 +5,7 @@ from torch import Tensor
 
 from rlpipe.policy.agent import Agent
 from rlpipe.simulator.reward import PAST
-from rlpipe.simulator.simulator import Simulator, player_of
+from rlpipe.simulator.simulator import Player, Simulator, player_of
 
 _COPIES = 2
 _ROOM = 0.05
@@ -25,10 +25,21 @@ def with_margins(simulator: Simulator, margin: float) -> Simulator:
 
 
 def mean_reward(
-    simulator: Simulator, agent: Agent, starts: Tensor, horizon: int
+    simulator: Simulator, agent: Agent, starts: Tensor, horizon: int, learned: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """For a step of these plays: the reward, and the penalties in the same scaled units."""
-    frames = simulator.play(player_of(agent, soft=True), starts, horizon)
+    """For a step of these plays: the reward, and the penalties in the same scaled units.
+
+    Gradients reach only the actions that are `learned`.
+    """
+    player = whole = player_of(agent, soft=True)
+
+    def act(window: Tensor, step: int) -> Tensor:
+        action = whole.act(window, step)
+        return action.where(learned, action.detach())
+
+    if not learned.all():
+        player = Player(act, whole.steps)
+    frames = simulator.play(player, starts, horizon)
     played, reward, log = frames[..., PAST:, :], simulator.reward, simulator.log
     weights = (
         simulator.weights(frames, starts) / simulator.steps_left(starts).clamp_max(horizon).sum()

@@ -1,5 +1,8 @@
 """The linear part of a model: ridge regression on lagged changes, from sums over blocks of rows."""
 
+from functools import cached_property
+from itertools import pairwise
+
 import torch
 from torch import Tensor
 
@@ -35,7 +38,6 @@ class Regression:
         self.scale = spread_of(change)
         self.targets = change / self.scale
         self.block = torch.arange(len(change)) * BLOCKS // len(change)
-        self._grams = self._sums(self.features)
 
     def _series(self) -> list[Tensor]:
         """For each column that the model sees, what picks its values from the inputs."""
@@ -48,6 +50,22 @@ class Regression:
             if column not in log.roles.setpoints and log.high[column] > log.low[column]:
                 series.append(picks[slots])
         return series or [picks[:1]]
+
+    def summary(self) -> Tensor:
+        """From the inputs to each column's means over ever longer spans, with unit spread."""
+        edges = (0, 1, 2, 4, 6, 9, 14, 24, 40, 65, 257) if self.lags > 1 else (0, 1)
+        means = [
+            picks.flip(0)[first:last].mean(0)
+            for picks in self.series
+            for first, last in pairwise(edges)
+            if first < len(picks)
+        ]
+        summary = torch.stack(means, 1)
+        return summary / spread_of(self.inputs @ summary)
+
+    @cached_property
+    def _grams(self) -> Tensor:
+        return self._sums(self.features)
 
     def _sums(self, values: Tensor) -> Tensor:
         sizes = self.block.bincount(minlength=BLOCKS).tolist()

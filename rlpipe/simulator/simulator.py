@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rlpipe.policy.agent import Agent
+from rlpipe.simulator.actuator import moved, with_positions
 from rlpipe.simulator.clone import seen_by, steps_of
 from rlpipe.simulator.ensemble import Ensemble, inputs_of
 from rlpipe.simulator.log import Log
@@ -43,10 +44,20 @@ class Simulator:
     ensemble: Ensemble
     reward: Reward
     log: Log
+    slew: Tensor
+    """The most that each actuator travels in a step."""
+
+    @cached_property
+    def _slow(self) -> bool:
+        return bool(self.slew.isfinite().any())
+
+    @cached_property
+    def _followed(self) -> Log:
+        return with_positions(self.log, self.slew)
 
     @cached_property
     def residuals(self) -> Tensor:
-        return self.ensemble.residuals(self.log)
+        return self.ensemble.residuals(self._followed)
 
     @cached_property
     def _walls(self) -> tuple[Tensor, Tensor]:
@@ -54,15 +65,29 @@ class Simulator:
         low, high = self.log.low[: self.log.readings], self.log.high[: self.log.readings]
         return low - 2 * (high - low), high + 2 * (high - low)
 
+    def on(self, log: Log) -> "Simulator":
+        return replace(self, log=log)
+
     def with_ensemble(self, ensemble: Ensemble) -> "Simulator":
         return replace(self, ensemble=ensemble)
 
-    def step(self, window: Tensor, action: Tensor, added: Tensor) -> Tensor:
-        """The next frame. Rows come by member, and `added` is `(members, rows, readings)`."""
-        lags = self.ensemble.lags
-        inputs = inputs_of(window if window.shape[1] == lags else window[:, -lags:], action)
+    def start(self, rows: Tensor) -> Tensor:
+        """The models' windows at these rows, which hold the actuator's positions."""
+        return self._followed.windows(rows, self.ensemble.lags)
+
+    def step(self, window: Tensor, command: Tensor, added: Tensor) -> tuple[Tensor, Tensor]:
+        """The next readings and window.
+
+        Rows come by member, and `added` is `(members, rows, readings)`.
+        """
+        position = command
+        if self._slow:
+            position = moved(window[:, -1, self.log.readings :], command, self.slew)
+        inputs = inputs_of(window, position)
         readings = self.ensemble(inputs.view(len(added), -1, inputs.shape[1])) + added
-        return torch.cat([readings.clamp(*self._walls).flatten(0, 1), action], 1)
+        readings = readings.clamp(*self._walls).flatten(0, 1)
+        kept = window.flatten(1)[:, window.shape[2] :]
+        return readings, torch.cat([kept, readings, position], 1).view_as(window)
 
     def play(self, player: Player, starts: Tensor, steps: int, noisy: bool = True) -> Tensor:
         """Frames `(members, plays, PAST + steps, width)`, from each member's own `starts`.
@@ -76,11 +101,14 @@ class Simulator:
         else:
             added = log.next_frames[rows][..., : log.readings]
             added[..., log.predicted] = 0
-        window = log.windows(starts.flatten(), max(self.ensemble.lags, player.steps))
+        window, seen = self.start(starts.flatten()), log.windows(starts.flatten(), player.steps)
+        shared = not self._slow and player.steps <= self.ensemble.lags
         frames = list(log.windows(starts.flatten(), PAST).unbind(1))
         for step, each in enumerate(added.unbind(2)):
-            frames.append(self.step(window, player.act(window, step), each))
-            window = torch.cat([window[:, 1:], frames[-1][:, None]], 1)
+            command = player.act(seen, step)
+            readings, window = self.step(window, command, each)
+            frames.append(torch.cat([readings, command], 1))
+            seen = window if shared else torch.cat([seen[:, 1:], frames[-1][:, None]], 1)
         return torch.stack(frames, 1).unflatten(0, starts.shape)
 
     def starting_rows(self) -> Tensor:

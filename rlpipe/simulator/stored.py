@@ -10,6 +10,7 @@ from rlpipe.data.dataset import Dataset
 from rlpipe.simulator.description import BASELINE_FILE, MODELS_FILE, Models, read_description
 from rlpipe.simulator.ensemble import Ensemble
 from rlpipe.simulator.log import Log, Roles
+from rlpipe.simulator.regression import Regression
 from rlpipe.simulator.reward import Reward
 from rlpipe.simulator.simulator import Simulator
 from rlpipe.simulator.split import judged_rows, learning_rows
@@ -28,14 +29,17 @@ def under(prefix: str, tensors: Tensors) -> Tensors:
 
 
 def packed(simulator: Simulator) -> tuple[Models, Tensors]:
-    ensemble, reward = simulator.ensemble, simulator.reward
+    ensemble, reward, log = simulator.ensemble, simulator.reward, simulator.log
     models = Models(
         lags=ensemble.lags,
         terms=[term.text for term in reward.terms],
         learned_reward=reward.rest is not None,
         learned_ends=reward.ends is not None,
+        independent=Regression(log, ensemble.lags, simulator.starting_rows())
+        .independent_shares()
+        .tolist(),
     )
-    tensors = with_prefix("ensemble", ensemble.tensors())
+    tensors = with_prefix("ensemble", ensemble.tensors()) | {"slew": simulator.slew}
     return models, tensors | with_prefix("reward", reward.state_dict())
 
 
@@ -44,7 +48,7 @@ def unpacked(models: Models, tensors: Tensors, spaces: Spaces, log: Log) -> Simu
         reward = Reward(spaces, models.terms, models.learned_reward, models.learned_ends)
     reward.load_state_dict(under("reward", tensors))
     ensemble = Ensemble.of(under("ensemble", tensors), models.lags)
-    return Simulator(ensemble, reward.requires_grad_(False), log)
+    return Simulator(ensemble, reward.requires_grad_(False), log, tensors["slew"])
 
 
 class Fitted:

@@ -16,6 +16,7 @@ from rlpipe.policy.header import Header
 from rlpipe.progress import Progress
 from rlpipe.seeds import derive_seed
 from rlpipe.simulator import description as files
+from rlpipe.simulator.actuator import fit_slew, with_positions
 from rlpipe.simulator.clone import fit_clone, latest_tuning, steps_of
 from rlpipe.simulator.description import Description, Models
 from rlpipe.simulator.diagnostics import held_out_errors, response_horizon
@@ -23,7 +24,6 @@ from rlpipe.simulator.fitting import fit_ensemble
 from rlpipe.simulator.lags import lags_of_model
 from rlpipe.simulator.log import Log, Roles, setpoints_among
 from rlpipe.simulator.pairs import exogenous_entries, pairs_of
-from rlpipe.simulator.regression import Regression
 from rlpipe.simulator.reward import fit_reward
 from rlpipe.simulator.simulator import Simulator
 from rlpipe.simulator.split import judged_rows, learning_rows
@@ -94,15 +94,17 @@ def _fit(
 
     def simulator(log: Log, members: int, draws: bool) -> Simulator:
         lags = lags_of_model(log) if own.lags == "auto" else own.lags
-        ensemble = fit_ensemble(log, lags, members, own.hidden, own.steps, draws)
-        return Simulator(ensemble, fit_reward(log, spaces, data.reward, 2 * own.steps), log)
+        slew = fit_slew(log, lags)
+        ensemble = fit_ensemble(
+            with_positions(log, slew), lags, members, own.hidden, own.steps, draws
+        )
+        return Simulator(ensemble, fit_reward(log, spaces, data.reward, 2 * own.steps), log, slew)
 
     parts = _Parts(workspace, settings.seed, progress)
     training, tensors = parts.get("training", lambda: simulator(learning, own.members, False))
     judge, _ = parts.get("judge", lambda: simulator(judged, own.judges, True))
     progress("fit", _PARTS, _PARTS + 1, "baseline")
     baseline, tuned_from = _baseline(settings, dataset, judged, 2 * own.steps)
-    regression = Regression(judged, judge.lags, judged.with_history(judge.lags))
     described = Description(
         spaces=spaces,
         period=ingested.manifest.summary.get("period"),
@@ -113,7 +115,6 @@ def _fit(
         judge=judge,
         horizon=response_horizon(unpacked(training, tensors, spaces, learning)),
         tuned_from=tuned_from,
-        independent=regression.independent_shares().tolist(),
     )
     (workspace.out / files.DESCRIPTION_FILE).write_bytes(encode(described))
     save_file(parts.tensors, workspace.out / files.MODELS_FILE)

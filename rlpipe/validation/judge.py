@@ -110,7 +110,7 @@ class Judge:
                 **{f"error_{name}": error / (level or 1) for name, error in errors.items()},
                 "clone_gap": gap,
                 "disagreement": max(self._trust.disagreements, default=0),
-                "independent_moves": min(self._fitted.description.independent),
+                "independent_moves": min(self._fitted.description.judge.independent),
                 "outside": float(self._trust.outside(played).max()),
             },
             doubts=list(dict.fromkeys(doubt.clause for doubt in doubts)),

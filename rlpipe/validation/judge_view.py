@@ -75,7 +75,7 @@ def plant_view(
 
 def _fits(fitted: Fitted, entries: Sequence[int]) -> Iterator[ReadingFit]:
     """Of the simulator that training used, on the judge's rows."""
-    simulator = fitted.for_judging.with_ensemble(fitted.for_training.ensemble)
+    simulator = fitted.for_training.on(fitted.for_judging.log)
     steps = longest_horizon(simulator, HORIZONS[-1])
     found = forecast(simulator, steps)
     for entry in entries:

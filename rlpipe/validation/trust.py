@@ -13,7 +13,6 @@ from rlpipe.simulator.stretches import Played, Stretches
 from rlpipe.spaces import action_names, reading_names
 from rlpipe.validation.formatting import number, percent
 
-LEAST_INDEPENDENT = 0.05
 MOST_DISAGREEMENT = 0.3
 MOST_CLONE_GAP = 0.2
 MOST_OUTSIDE = 0.05
@@ -44,8 +43,7 @@ class Trust:
     @cached_property
     def disagreements(self) -> list[float]:
         """On each action's effect, among the judges and with the model that training used."""
-        trained_in = self._fitted.for_training.ensemble
-        others = step_responses(self._judge.with_ensemble(trained_in), self._steps)
+        others = step_responses(self._fitted.for_training.on(self._judge.log), self._steps)
         found = []
         for response, other in zip(self.responses, others, strict=True):
             own, theirs = (in_spreads(self._judge, each) for each in (response, other))
@@ -60,7 +58,7 @@ class Trust:
             response
             for response, apart in zip(self.responses, self.disagreements, strict=True)
             if not apart <= MOST_DISAGREEMENT
-            or self._described.independent[response.action] < LEAST_INDEPENDENT
+            or not self._described.judge.is_excited(response.action)
         ]
         changed = (played.frames - clone.frames)[..., log.readings :].abs().mean((0, 1, 2))
         for response in unknown:

@@ -1,0 +1,181 @@
+"""From a plant's log to a controller: what rlpipe gains in truth, and what it claims.
+
+python benchmarks/plants.py [--sets main hard unseen tclab] [--seeds 11 12 13] [--out results.jsonl]
+
+Each run is `rlpipe.run` on a log alone, with the defaults. Its result is appended to `--out` as it
+comes, and runs that are there already are not made again.
+"""
+
+import argparse
+import json
+import logging
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import plant_tclab
+from plant_models import (
+    PLANTS,
+    Array,
+    Case,
+    Controller,
+    Plant,
+    Readings,
+    cost,
+    logged_controller,
+    pi_controller,
+    record,
+)
+
+import rlpipe
+
+COPIES = 128
+MAIN = {"usual": Case(), "tuned": Case(tuned=True), "quiet": Case(quiet=True)}
+HARD = {
+    "stiction": Case(stiction=3),
+    "slow actuator": Case(slew=1),
+    "drift": Case(drift=0.3),
+    "retune": Case(retune=0.8),
+    "operator": Case(operator=6),
+    "3,000 rows": Case(rows=3000),
+    "gaps": Case(gaps=80),
+}
+Runs = Mapping[str, Mapping[str, Case]]
+"""Cases by plant."""
+SETS: dict[str, Runs] = {
+    "main": dict.fromkeys(("heater", "tanks", "reactor"), MAIN),
+    "hard": dict.fromkeys(("heater", "tanks", "reactor"), HARD),
+}
+Row = dict[str, Any]
+
+
+def write_pipeline(folder: Path, plant: Plant, log: pd.DataFrame, seed: int) -> Path:
+    log.to_csv(folder / "log.csv", index=False)
+    columns = {
+        "observation": [*plant.outputs, *plant.given],
+        "action": plant.actions,
+        "exogenous": plant.given,
+    }
+    data = {
+        "path": "log.csv",
+        "columns": columns,
+        "reward": plant.reward,
+        "action_bounds": [0, 100],
+    }
+    settings = {"name": "plant", "seed": seed, "data": data, "history": "auto", "simulator": {}}
+    (folder / "pipeline.yaml").write_text(json.dumps(settings))
+    return folder / "pipeline.yaml"
+
+
+def learned_controller(plant: Plant, checkpoint: str) -> Controller:
+    """What `load_controller` does, fallbacks included, for all copies at once."""
+    policy, state = rlpipe.load_policy(checkpoint), None
+
+    def act(readings: Readings) -> Array:
+        nonlocal state
+        observation, position = (
+            np.array([readings[name] for name in names], np.float32).T
+            for names in ([*plant.outputs, *plant.given], plant.actions)
+        )
+        before = policy.blank_state(len(observation)) if state is None else state
+        action, state, _ = policy.step(observation, before, position)
+        return action.T
+
+    return act
+
+
+def claims(pipeline: Path) -> tuple[Row, str]:
+    """What rlpipe says of its candidate, and that candidate's checkpoint."""
+    began = time.process_time()
+    result = rlpipe.run(pipeline)
+    seconds, validation = time.process_time() - began, result.validate
+    evidence = validation.evidence()
+    row = {
+        "candidate": evidence.candidate,
+        **validation.improvement.model_dump(),
+        "trusted": validation.trusted,
+        "passed": result.promote.passed,
+        "doubts": evidence.doubts,
+        "seconds": seconds,
+    }
+    return row, str(validation.candidates[evidence.candidate].path)
+
+
+def run_plant(plant: Plant, case: Case, log: pd.DataFrame, seed: int) -> Row:
+    with tempfile.TemporaryDirectory() as folder:
+        row, checkpoint = claims(write_pipeline(Path(folder), plant, log, seed))
+        controllers = {
+            "logged": logged_controller(plant, case),
+            "tuned": pi_controller(plant, plant.tuned),
+            "learned": learned_controller(plant, checkpoint),
+        }
+    return row | {name: cost(plant, case, each, COPIES) for name, each in controllers.items()}
+
+
+def run_tclab(seed: int) -> Row:
+    with tempfile.TemporaryDirectory() as folder:
+        row, checkpoint = claims(plant_tclab.write_pipeline(Path(folder), seed))
+        return row | plant_tclab.costs(checkpoint)
+
+
+def run_set(name: str, seeds: list[int], done: set[tuple[str, str, int]]) -> Iterator[Row]:
+    """The main cases run with every seed. The harder ones take the seeds in turn."""
+    if name == "tclab":
+        for seed in (seed for seed in seeds if ("tclab", "detuned", seed) not in done):
+            yield {"plant": "tclab", "case": "detuned", "seed": seed} | run_tclab(seed)
+        return
+    for place, (plant, cases) in enumerate(SETS[name].items()):
+        runs = [
+            (case, seed, 1000 * seed + 100 * place + number)
+            for number, case in enumerate(cases)
+            for seed in (seeds if name == "main" else [seeds[(place + number) % len(seeds)]])
+            if (plant, case, seed) not in done
+        ]
+        copies = [(cases[case], log_seed) for case, _, log_seed in runs]
+        for (case, seed, _), log in zip(runs, record(PLANTS[plant], copies), strict=False):
+            labels = {"plant": plant, "case": case, "seed": seed}
+            yield labels | run_plant(PLANTS[plant], cases[case], log, seed)
+
+
+def summarise(rows: list[Row]) -> None:
+    table = pd.DataFrame(rows)
+    table["gain"] = 1 - table.learned / table.logged
+    table["held"] = table.trusted & (table.low <= table.gain) & (table.gain <= table.high)
+    table["worse_passed"] = table.passed & (table.gain < 0)
+    table["miss"] = (table["mean"] - table.gain).abs().where(table.trusted)
+    shown = ["plant", "case", "seed", "logged", "tuned", "learned", "gain", "mean", "low", "high"]
+    for name, runs in table.groupby("set", sort=False):
+        print(f"\n{name}")
+        print(runs[[*shown, "trusted", "passed", "seconds"]].round(3).to_string(index=False))
+        print(
+            f"{len(runs)} runs, {runs.trusted.sum()} trusted, of which {runs.held.sum()} hold the "
+            f"truth and the furthest is {100 * runs.miss.max():.1f} points from it. "
+            f"{runs.passed.sum()} passed the gate. {(runs.gain < -0.005).sum()} are truly worse, "
+            f"and {runs.worse_passed.sum()} of those passed."
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sets", nargs="*", choices=[*SETS, "tclab"], default=[*SETS, "tclab"])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[11, 12, 13])
+    parser.add_argument("--out", type=Path, default=Path("plant-results.jsonl"))
+    arguments = parser.parse_args()
+    logging.disable(logging.WARNING)
+    lines = arguments.out.read_text().splitlines() if arguments.out.exists() else []
+    rows = list(map(json.loads, lines))
+    done = {(row["plant"], row["case"], row["seed"]) for row in rows}
+    for name in arguments.sets:
+        for row in run_set(name, arguments.seeds, done):
+            rows.append({"set": name} | row)
+            with arguments.out.open("a") as file:
+                print(json.dumps(rows[-1]), file=file)
+    summarise(rows)
+
+
+if __name__ == "__main__":
+    main()
