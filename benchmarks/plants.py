@@ -98,8 +98,9 @@ def claims(pipeline: Path) -> tuple[Row, str]:
         "candidate": evidence.candidate,
         **validation.improvement.model_dump(),
         "trusted": validation.trusted,
-        "passed": result.promote.passed,
+        "passed": result.promote.outcome != "refused",
         "doubts": evidence.doubts,
+        "diagnostics": validation.diagnostics[evidence.candidate],
         "seconds": seconds,
     }
     return row, str(validation.candidates[evidence.candidate].path)

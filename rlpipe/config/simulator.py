@@ -48,13 +48,13 @@ class FinetuneBPTT(OnlineSettings):
     needs_simulator: ClassVar[bool] = True
 
     algorithm: Literal["bptt"] = "bptt"
-    steps: PositiveCount = 100
+    steps: PositiveCount = 80
     """Updates. It collects no frames."""
     horizon: Literal["auto"] | Annotated[PositiveCount, Field(le=2048)] = "auto"
     """The steps of each play. `auto` goes by how slowly the plant responds."""
     batch_size: PositiveCount = 128
     """Plays in one update."""
-    learning_rate: Positive = 1e-2
+    learning_rate: Positive = 1.2e-2
     """For the actor."""
     margin: Annotated[Fraction, Field(le=0.5)] = 0.1
     """Actions are made up to this share stronger or weaker, and a little later, for robustness."""

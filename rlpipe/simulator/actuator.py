@@ -15,7 +15,7 @@ from rlpipe.simulator.regression import Regression
 
 _CHUNK, _WARM_UP = 200, 200
 _MOST_ACTIONS, _MOST_ROWS, _MOST_LAGS = 4, 8_000, 24
-_EVIDENCE = 30.0
+_EVIDENCE, _EVIDENCE_A_ROW = 40.0, 0.015
 """The least gain in twice the log-likelihood for which a limit is taken to be there."""
 
 
@@ -46,6 +46,7 @@ def fit_slew(log: Log, lags: int) -> Tensor:
         return slew
     lags = min(lags, _MOST_LAGS)
     rows = thinned(log.with_history(lags), _MOST_ROWS)
+    evidence = max(_EVIDENCE, _EVIDENCE_A_ROW * len(rows))
 
     def trial(action: int, most: float) -> tuple[float, float]:
         tried = slew.index_fill(0, torch.tensor(action), most)
@@ -54,11 +55,11 @@ def fit_slew(log: Log, lags: int) -> Tensor:
     least, moves = trial(0, math.inf)[0], (log.actions - log.frames[:, log.readings :]).abs()
     for action, greatest in enumerate(moves.amax(0).tolist()):
         best = min(trial(action, greatest / 3**n) for n in range(1, 5))
-        if not greatest or best[0] > least - _EVIDENCE / 3:
+        if not greatest or best[0] > least - evidence / 3:
             continue
         for factor in (1.6, 1.25, 1.1):
             best = min(best, trial(action, best[1] * factor), trial(action, best[1] / factor))
-        if best[0] < least - _EVIDENCE:
+        if best[0] < least - evidence:
             least, slew[action] = best
     return slew
 

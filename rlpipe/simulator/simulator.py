@@ -126,6 +126,8 @@ class Simulator:
         if self.reward.ends is None:
             return counted
         goes_on = (1 - self.reward.ending(frames)[..., :-1]).clamp_min(1e-6)
+        if self.log.rewards.mean() > 0:  # an end is a failure, as is a state that no model has seen
+            goes_on = goes_on.where(self.outside(frames[..., PAST:-1, :]).amax(-1) < 0.25, 1e-6)
         return counted * torch.nn.functional.pad(goes_on.log().cumsum(-1), (1, 0)).exp()
 
     def outside(self, frames: Tensor) -> Tensor:

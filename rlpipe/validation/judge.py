@@ -31,8 +31,7 @@ from rlpipe.validation.trust import Trust
 FAULTS = ((1.2, 0.0), (0.8, 0.0), (1.0, 1.0))
 """Errors that all judges could share: a factor on the actions' effect, and a delay in steps."""
 LEAST_ERROR = 0.02
-"""As a share of the baseline's return, for a policy that acts quite unlike the clone."""
-_SELECTION_STEPS = 200
+"""As a share of the clone's return, for what no model of the log can show."""
 
 
 class Judge:
@@ -46,7 +45,7 @@ class Judge:
     ) -> None:
         self._settings, self._fitted = settings, Fitted(simulator, log)
         self._trust, self._members = Trust(self._fitted), self._fitted.for_judging.ensemble.members
-        self._plays: dict[tuple[object, Purpose], Played] = {}
+        self._plays: dict[tuple[object, Purpose, int], Played] = {}
 
     @cached_property
     def _with_faults(self) -> Simulator:
@@ -58,26 +57,54 @@ class Judge:
         faulty = copies.varied(gains, delays * (copies.lags > 1))
         return judge.with_ensemble(judge.ensemble.joined(faulty))
 
-    def _arena(self, purpose: Purpose) -> tuple[Simulator, Stretches]:
-        if purpose == "selection":
-            simulator = self._fitted.for_training
-            return simulator, Stretches.of(
-                simulator, max(_SELECTION_STEPS, 2 * self._fitted.horizon)
-            )
-        return self._with_faults, Stretches.of(self._with_faults, other=purpose != "test")
+    @cached_property
+    def _earlier(self) -> Simulator:
+        """The models that training used, on the judge's rows."""
+        return self._fitted.for_training.on(self._fitted.for_judging.log)
 
-    def _played(self, policy: Player, purpose: Purpose) -> Played:
-        key = (policy.name if isinstance(policy, OwnController) else policy, purpose)
+    def _stretches(self, purpose: Purpose) -> Stretches:
+        if purpose == "selection":
+            return Stretches.of(self._fitted.for_training, max(200, 2 * self._fitted.horizon))
+        return Stretches.of(self._fitted.for_judging, other=purpose != "test")
+
+    def _played(self, policy: Player, purpose: Purpose, simulator: Simulator) -> Played:
+        key = (policy.name if isinstance(policy, OwnController) else policy, purpose, id(simulator))
         if key not in self._plays:
-            simulator, stretches = self._arena(purpose)
             if isinstance(policy, OwnController):
                 player = _own_player(policy, simulator.log)
             else:
                 path = self._fitted.baseline if policy == LOG else policy
                 player = player_of(load_agent(path, network_factory(self._settings.network)))
             with threads(1):
-                self._plays[key] = Played.by(player, simulator, stretches)
+                self._plays[key] = Played.by(player, simulator, self._stretches(purpose))
         return self._plays[key]
+
+    def _judged(self, policy: Player, purpose: Purpose) -> Played:
+        return self._played(policy, purpose, self._with_faults).of(self._members)
+
+    def _leads(self, policy: Player, purpose: Purpose, simulator: Simulator) -> Tensor:
+        """In each member, the mean lead of a case over the clone."""
+        own, clone = (self._played(each, purpose, simulator).rewards for each in (policy, LOG))
+        return self._stretches(purpose).cases(own - clone).mean(1)
+
+    def _errors(
+        self, policy: Player, purpose: Purpose, level: float, gap: float
+    ) -> dict[str, float]:
+        """The parts of the standard error of a lead over the clone, whose return is `level`."""
+        if policy == LOG:
+            return {}
+        leads, faulty = self._leads(policy, purpose, self._with_faults).tensor_split(
+            [self._members]
+        )
+        earlier = self._leads(policy, "test", self._earlier).mean()
+        later = self._leads(policy, "test", self._with_faults)[: self._members].mean()
+        return {
+            "spread": float(leads.std()),
+            "faults": float((faulty - leads[0]).square().mean().sqrt()),
+            "change": float((earlier - later).abs()) / 2,
+            "clone": level * max(-gap, 0),
+            "least": level * LEAST_ERROR,
+        }
 
     def logged(self) -> list[float]:
         return []
@@ -85,15 +112,15 @@ class Judge:
     def score(
         self, policy: Player, purpose: Purpose, scenario: str | None, progress: Progress
     ) -> Sample:
-        stretches, everywhere = self._arena(purpose)[1], self._played(policy, purpose)
-        progress("validate", 1, 1)
+        stretches = self._stretches(purpose)
+        progress("validate", 0, 1)
         if purpose == "selection":
-            return Sample(values=stretches.cases(everywhere.rewards).mean(0).tolist())
-        leads = stretches.cases(everywhere.rewards - self._played(LOG, purpose).rewards).mean(1)
-        played, clone = (self._played(each, purpose).of(self._members) for each in (policy, LOG))
+            rewards = self._played(policy, purpose, self._fitted.for_training).rewards
+            return Sample(values=stretches.cases(rewards).mean(0).tolist())
+        played, clone = self._judged(policy, purpose), self._judged(LOG, purpose)
         level = abs(float(stretches.cases(clone.rewards).mean()))
         gap = self._trust.clone_gap(clone, stretches)
-        errors = _errors(leads, self._members, level, gap)
+        errors = self._errors(policy, purpose, level, gap)
         doubts = [
             *self._trust.about_actions(played, clone),
             *self._trust.about_clone(gap),
@@ -105,7 +132,7 @@ class Judge:
         )
         return Sample(
             values=stretches.cases(played.rewards).mean(0).tolist(),
-            error=0 if policy == LOG else math.hypot(*errors.values()),
+            error=math.hypot(*errors.values()),
             diagnostics={
                 **{f"error_{name}": error / (level or 1) for name, error in errors.items()},
                 "clone_gap": gap,
@@ -119,18 +146,8 @@ class Judge:
         )
 
     def view(self, finalists: Mapping[str, Player]) -> PlantView:
-        played = {name: self._played(each, "test") for name, each in finalists.items()}
+        played = {name: self._judged(each, "test") for name, each in finalists.items()}
         return plant_view(self._fitted, played, self._trust.responses, self._settings.limits)
-
-
-def _errors(leads: Tensor, members: int, level: float, clone_gap: float) -> dict[str, float]:
-    """The parts of the standard error of a lead over the clone, from the lead in each model."""
-    return {
-        "spread": float(leads[:members].std()),
-        "faults": float((leads[members:] - leads[0]).square().mean().sqrt()),
-        "clone": level * max(-clone_gap, 0),
-        "least": level * LEAST_ERROR,
-    }
 
 
 def _own_player(controller: OwnController, log: Log) -> simulation.Player:

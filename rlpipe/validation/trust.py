@@ -14,7 +14,8 @@ from rlpipe.spaces import action_names, reading_names
 from rlpipe.validation.formatting import number, percent
 
 MOST_DISAGREEMENT = 0.3
-MOST_CLONE_GAP = 0.2
+CLONE_GAPS = (-0.15, 0.3)
+"""A clone may earn more than the log, which paid for its operators' moves, but hardly less."""
 MOST_OUTSIDE = 0.05
 ROOM = 0.1
 """The share of its logged range by which a value may lie outside it."""
@@ -95,7 +96,7 @@ class Trust:
         return float((cloned - earned) / earned.abs().clamp_min(1e-12))
 
     def about_clone(self, gap: float) -> Iterator[Doubt]:
-        if not abs(gap) <= MOST_CLONE_GAP:
+        if not CLONE_GAPS[0] <= gap <= CLONE_GAPS[1]:
             yield Doubt(
                 "a copy of the logging controller does not reproduce the log's own return (it "
                 f"earns {percent(abs(gap))} {'more' if gap > 0 else 'less'})",
