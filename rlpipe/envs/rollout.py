@@ -144,6 +144,3 @@ def endless_episode(settings: EnvSettings) -> InputError:
         f"An episode of {settings.label} has not ended after {LONGEST_EPISODE:,} steps. "
         "Set `env.max_episode_steps`."
     )
-
-
-play, play_in, Played = run_episodes, run_episodes_in, EpisodeResult

@@ -64,9 +64,8 @@ def traced(
     model = onnx.load_from_string(file.getvalue())
     # The exporter leaves some sizes open, which servers that read the file's shapes then refuse.
     results = module(*example.values())
-    for output, result in zip(
-        model.graph.output, results if outputs[1:] else [results], strict=True
-    ):
+    results = results if isinstance(results, tuple) else (results,)
+    for output, result in zip(model.graph.output, results, strict=True):
         kind, shape = output.type.tensor_type.elem_type, ["batch", *result.shape[1:]]
         output.type.CopyFrom(onnx.helper.make_tensor_type_proto(kind, shape))
     metadata = metadata | {"checkpoint_sha256": checksum(checkpoint), "checksum": BLANK}
@@ -83,21 +82,16 @@ def _probes(header: Header) -> dict[str, Floats]:
     discrete = action.kind == "discrete"
     if history:
         if discrete:
-            choices = random.integers(action.size, size=(_PROBES, 1))
-            inputs["position"], position = (
-                choices + action.start,
-                np.eye(action.size)[choices[:, 0]],
-            )
+            choices = random.integers(action.size, size=_PROBES)
+            position: NDArray[Any] = choices[:, None] + action.start
+            stood = np.eye(action.size)[choices]
         else:
-            inputs["position"] = position = random.uniform(
-                *header.action_range, (_PROBES, action.size)
-            )
+            position = stood = random.uniform(*header.action_range, (_PROBES, action.size))
         shape = (_PROBES, history.steps, history.levels)
         changes = random.normal(0, history.spread[-history.levels :], shape)
-        steps = np.hstack([observations, position])[:, None] + changes.cumsum(1)[:, ::-1]
-        inputs["state"] = np.dstack(
-            [steps, random.random((_PROBES, 1, 1)).repeat(history.steps, 1) < 0.9]
-        )
+        steps = np.hstack([observations, stood])[:, None] + changes.cumsum(1)[:, ::-1]
+        known = (random.random((_PROBES, 1)) < 0.9).repeat(history.steps, 1)
+        inputs |= {"position": position, "state": np.dstack([steps, known])}
     if discrete:
         mask = (random.random((_PROBES, action.size)) < 0.8).astype(np.float64)
         if entries := header.spaces.mask_entries:

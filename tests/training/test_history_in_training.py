@@ -4,14 +4,17 @@ import numpy as np
 import pytest
 import torch
 from support.lagging import STEPS, lagging_pipeline
-from support.toy import doors_pipeline
+from support.toy import Doors, doors_pipeline
 from support.training import Toy, same_weights, stop_at
 
+import rlpipe
 from rlpipe.data.dataset import Dataset
 from rlpipe.data.recording import record
 from rlpipe.data.windows import windows
 from rlpipe.envs.rollout import run_episodes
 from rlpipe.errors import InputError, RlpipeError
+from rlpipe.policy.controller import Controller
+from rlpipe.policy.exported import ExportedPolicy
 from rlpipe.policy.header import Header, read_header
 from rlpipe.policy.history import Pair
 from rlpipe.policy.policy import load_controller, load_policy
@@ -214,3 +217,29 @@ def test_the_logged_range_grows_with_what_the_environment_shows(tmp_path):
     )
     assert (history.logged_low, history.logged_high) == (tuple(seen.min(0)), tuple(seen.max(0)))
     assert history.logged_high != header_of(toy).history.logged_high
+
+
+@pytest.mark.parametrize(
+    ("masks", "finetune"),
+    [("observation", {"algorithm": "dqn"}), ("info", {"algorithm": "a2c", "rollout": 20})],
+)
+def test_discrete_actions_with_a_history_are_trained_validated_and_exported(
+    tmp_path, masks, finetune
+):
+    """The environment fails on a forbidden choice."""
+    sections = {"history": 3, "export": {"onnx": True}, "gate": {"baseline": None}}
+    finetune = finetune | {"frames": 40, "eval_interval": 0}
+    file = doors_pipeline(
+        tmp_path, masks, finetune=finetune, pretrain={"algorithm": "bc"}, **sections
+    )
+    champion = Path(rlpipe.run(file).promote.policy)
+    controller = Controller(ExportedPolicy(champion.with_suffix(".onnx").read_bytes()))
+    env, total = Doors(masks), 0
+    for seed in range(10):
+        controller.reset()
+        observation, info = env.reset(seed=seed)
+        for _ in range(10):
+            (action,) = controller.step(observation, info.get("action_mask")).action.values()
+            observation, reward, _, _, info = env.step(action)
+            total += reward
+    assert total / 10 > 8  # random choices score 4.6
