@@ -52,6 +52,16 @@ def check_simulator(settings: EpisodicPipeline, dataset: Dataset) -> None:
             raise InputError(f"{where}{f'{error.__cause__}.' if broken else error}") from None
 
 
+def most_steps(settings: EpisodicPipeline, episode_steps: int | None) -> int:
+    """How many steps the check takes at most, given an episode's limit."""
+    if settings.env is None or settings.env.real:
+        return 0
+    each = episode_steps or rollout.LONGEST_EPISODE
+    each = 1 if episode_steps and not settings.validation.info else each
+    # Two starts alone, three pairs, and one beside an idle copy.
+    return each * (1 + len(settings.validation.scenarios)) + 9 * _STEPS
+
+
 class _Probe:
     """It holds the log's first action, or one a little beside it, inside the pipeline's limits."""
 

@@ -3,7 +3,6 @@
 import contextlib
 import math
 from collections.abc import Mapping
-from numbers import Real
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -146,7 +145,7 @@ def _number(readings: Mapping[str, Any], name: str) -> float:
     if type(value) is not float:
         if isinstance(value, np.ndarray | np.generic) and value.size == 1:
             value = value.item()
-        if not isinstance(value, Real):
+        if not isinstance(value, int | float):
             raise InputError(f"The reading {name!r} should be a number, not {value!r:.60}.")
     return float(value) if -_LARGEST <= value <= _LARGEST else math.nan
 

@@ -18,8 +18,10 @@ if TYPE_CHECKING:
 STATE = "policy_state"
 
 
-class PolicyModule(TensorDictModule):  # type: ignore[misc]
+class PolicyModule(TensorDictModule):
     """It takes any batch size, and reads `action_mask` and `is_init` where they are."""
+
+    module: Any
 
     def __init__(self, policy: "Policy", env: EnvBase | None) -> None:
         spaces = policy.spaces

@@ -35,7 +35,9 @@ def check_actions(section: Section, spaces: Spaces) -> None:
 def taken_over(header: Header, section: Section, dataset: Dataset) -> Header:
     """The header of what `section` will train."""
     beside = dataset.layout.mask is not None and header.spaces.mask_entries is None
-    changes = {"learned": section.learns, "greedy": section.greedy}
+    # Training through a learned simulator leaves an earlier stage's critics fit to go on from.
+    kept = header.learned if section.needs_simulator and header.steps else ()
+    changes = {"learned": tuple(dict.fromkeys((*section.learns, *kept))), "greedy": section.greedy}
     return header.model_copy(update=changes | {"masked": header.masked or beside})
 
 

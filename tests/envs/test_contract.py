@@ -8,7 +8,7 @@ from rlpipe.config.load import load_pipeline
 from rlpipe.envs import rollout
 from rlpipe.envs.pool import EnvPool
 from rlpipe.errors import EnvError, InputError
-from rlpipe.kinds.contract import check_simulator
+from rlpipe.kinds.contract import check_simulator, most_steps
 
 FAULTY = """
 import gymnasium as gym, numpy as np
@@ -103,6 +103,18 @@ def test_one_object_is_refused_unless_it_runs_one_episode_at_a_time(settings_for
 def test_what_is_only_doubtful_still_runs(settings_for, dataset, caplog, body, overrides, warning):
     check_simulator(settings_for(body, *overrides), dataset)
     assert warning in caplog.text if warning else not caplog.text
+
+
+def test_the_longest_check_takes_the_steps_that_a_dry_run_counts(
+    settings_for, dataset, monkeypatch
+):
+    taken, step = [], EnvPool.step
+    monkeypatch.setattr(EnvPool, "step", lambda pool, a: taken.extend(a) or step(pool, a))
+    settings = settings_for(
+        GLOBAL_NOISE, "env.max_episode_steps=10", "validation.info={absent: sum}"
+    )
+    check_simulator(settings, dataset)
+    assert len(taken) == most_steps(settings, 10)
 
 
 def test_the_check_keeps_the_limits(tmp_path):

@@ -19,7 +19,8 @@ def with_nested_keys(
     reward, observation = batch["reward"][:, None] / scale, batch["next_observation"]
     ended = batch["discount"][:, None] == 0
     after = {"observation": observation, "reward": reward, "terminated": ended, "done": ended}
-    batch = hooks(batch.set("next", {key: value.clone() for key, value in after.items()}))
+    batch["next"] = {key: value.clone() for key, value in after.items()}
+    batch = hooks(batch)
     if not torch.equal(changed := batch.get(("next", "reward"), reward), reward):
         batch["reward"] = changed[:, 0] * scale
     if not torch.equal(changed := batch.get(("next", "observation"), observation), observation):

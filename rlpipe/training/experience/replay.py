@@ -219,4 +219,4 @@ def returns_to_go(
 def penalties(scaler: Scaler, observations: Floats) -> Floats:
     """What readings beyond their limits cost, in raw reward units."""
     costs = scaler.penalty(torch.tensor(observations, device=scaler.mean.device))
-    return costs.cpu().numpy() / np.float32(scaler.reward_scale)
+    return (costs / scaler.reward_scale).cpu().numpy()
