@@ -86,7 +86,7 @@ def _side(node: ast.expr, names: Sequence[str]) -> int | float | None:
         return float(value) if np.isfinite(value) else None
     if len(side.reads) > 1 or not np.array_equal(value, probe):
         return None
-    column, entry = side.variables[0]
+    column, entry = side.variables[0].column, side.variables[0].entry
     found = entries_named(column if entry is None else f"{column}[{entry}]", names)
     return found[0] if len(found) == 1 else None
 
