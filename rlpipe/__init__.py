@@ -34,10 +34,13 @@ def run(pipeline: str | os.PathLike[str], overrides: Sequence[str] = ()) -> "Run
     of `rlpipe run --json`: one for each stage, and `report`.
     """
     from rlpipe.config.load import load_pipeline
+    from rlpipe.operations.learner import join_torchrun
     from rlpipe.operations.run import run_pipeline
     from rlpipe.pipeline import run_of
 
-    return run_pipeline(run_of(load_pipeline(pipeline, overrides)))
+    opened = run_of(load_pipeline(pipeline, overrides))
+    join_torchrun(opened)
+    return run_pipeline(opened)
 
 
 def load_policy(

@@ -161,7 +161,7 @@ STAGES = (
         ("dataset", "candidates"),
         validation.validate,
         validation.find,
-        settings=lambda run: {},
+        settings=validation.settings,
         cost=_validation_cost,
     ),
 )
@@ -241,7 +241,9 @@ def after_ingest(run: Run, ingested: IngestResult, step: Step = directly) -> Run
     validation.check(run, dataset)
     trained = train(run, dataset, step)
     verdict = judge(run, dataset, trained.candidates, step)
-    report = write_report(run, ingested, trained.pretrain, trained.finetune, verdict)
+    report = write_report(
+        run, ingested, trained.pretrain, trained.finetune, verdict, trained.rehearse
+    )
     return RunResult(
         ingest=ingested if run.settings.data else None,
         fit=trained.fit,

@@ -39,4 +39,9 @@ def open_run(pipeline: str, overrides: Sequence[str]) -> "Run":
 
     from rlpipe.pipeline import run_of
 
-    return run_of(settings, terminal.progress)
+    run = run_of(settings, terminal.progress)
+    if settings.runtime.torchrun_rank is not None:
+        from rlpipe.operations.learner import join_torchrun
+
+        join_torchrun(run)
+    return run

@@ -1,10 +1,11 @@
 """The `runtime` section."""
 
-from typing import Literal
+import os
+from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rlpipe.config.base import NonNegative, PositiveCount, Settings
+from rlpipe.config.base import NonNegative, PositiveCount, Settings, added
 
 
 class RuntimeSettings(Settings):
@@ -22,3 +23,11 @@ class RuntimeSettings(Settings):
     """Use `torch.compile`. `auto` does when the stage is long enough to repay it."""
     checkpoint_seconds: NonNegative = 60
     """Seconds between a training stage's checkpoints."""
+    learners: Annotated[PositiveCount, Field(le=256)] = added(1)
+    """Processes that each take a part of every batch."""
+
+    @property
+    def torchrun_rank(self) -> int | None:
+        """This process's, if `torchrun` started the learners."""
+        launched = self.learners > 1 and "TORCHELASTIC_RUN_ID" in os.environ
+        return int(os.environ["RANK"]) if launched else None

@@ -87,6 +87,13 @@ class TextObjective(Objective):
             )
         return hooks
 
+    @property
+    def can_be_shared(self) -> bool:
+        return True
+
+    def weight_of(self, batch: Texts) -> float:
+        return float(batch.response_mask.sum())
+
     def precision(self) -> contextlib.AbstractContextManager[Any]:
         """The weights and their optimizer stay in float32."""
         device = torch.device(self.job.runtime.device).type

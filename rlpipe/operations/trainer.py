@@ -26,7 +26,7 @@ def make_trainer(run: Run, stage: str, start: str | Path | None) -> Trainer:
     simulator = (
         fit(run, dataset).artifact.path if stage == "finetune" and uses_simulator(run) else None
     )
-    trainer = run.kind.trainer(section, dataset.path, simulator, policy and policy.path)
+    trainer = run.kind.trainer(section, dataset.path, simulator, policy.path if policy else None)
     trainer.optimization_stepper.expect_changes()
     add_loggers(trainer, run.settings.loggers, run.settings.name, f"{stage}-{uuid4().hex[:20]}")
     return trainer

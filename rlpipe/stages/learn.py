@@ -1,21 +1,27 @@
 """One training stage from its first step or its last checkpoint to its files. Imports torch."""
 
 import contextlib
+import logging
 import threading
 from pathlib import Path
 from typing import Any
 
 from rlpipe.config.stage import Section
-from rlpipe.errors import DivergenceError, EnvError, StoppedError
+from rlpipe.errors import DivergenceError, EnvError, InputError, StoppedError
 from rlpipe.policy.header import POLICY_FILE
 from rlpipe.stages.base import Run
+from rlpipe.store.artifact import Recipe
+from rlpipe.store.documents import digest_of
 from rlpipe.store.store import Workspace
 from rlpipe.training.build import check_section
 from rlpipe.training.hooks.loggers import add_loggers
+from rlpipe.training.learners.group import LearnerError, led
 from rlpipe.training.loss import Loss
 from rlpipe.training.resume import Checkpointer, Resumable
 from rlpipe.training.trainer import Trainer
 from rlpipe.validation import health
+
+logger = logging.getLogger(__name__)
 
 
 def learn(
@@ -25,15 +31,26 @@ def learn(
     simulator: Path | None,
     start: Path | None,
     workspace: Workspace,
-    label: str,
+    recipe: Recipe,
 ) -> dict[str, Any]:
-    """Train, fill `workspace.out`, and return the artifact's summary. Loggers go by `label`."""
+    """Train, fill `workspace.out`, and return the artifact's summary."""
     if section.stage == "pretrain" and run.settings.finetunes and run.settings.finetune:
         check_section(run.settings.finetune)
     saved = Resumable.latest(workspace.checkpoints)
     trainer = run.kind.trainer(section, dataset, simulator, start, saved.plan if saved else None)
+    learners = _learners(run, section, trainer)
     if saved:
-        saved.restore(trainer)
+        saved.restore(trainer, learners)
+    if learners > 1:
+        order = {
+            "stage": section.stage,
+            "settings": digest_of(recipe.settings),
+            "parents": recipe.parents,
+            "start": recipe.inputs.get("start"),
+            "on_gpu": trainer.context.runtime.device != "cpu",
+        }
+        trainer.register_op("around_train", lambda: led(trainer, run.settings, order))
+    label = f"{section.stage}-{recipe.identity}"
     add_loggers(trainer, run.settings.loggers, run.settings.name, label)
     seconds = run.settings.runtime.checkpoint_seconds
     checkpointer = Checkpointer(trainer, workspace.checkpoints, seconds)
@@ -41,6 +58,16 @@ def learn(
     trainer.register_op("post_tick", lambda: _report(run, section.stage, trainer))
     _train(trainer, checkpointer, section.stage)
     return _publish(trainer, workspace.out) | {"resumed_from": saved and saved.step}
+
+
+def _learners(run: Run, section: Section, trainer: Trainer) -> int:
+    wanted = run.settings.runtime.learners
+    if wanted > 1 and not trainer.loss_module.can_be_shared:
+        logger.info("%s trains with one learner.", section.algorithm)
+        return 1
+    if wanted > section.batch_size:
+        raise InputError(f"runtime.learners is more than {section.stage}.batch_size.")
+    return wanted
 
 
 def _report(run: Run, stage: str, trainer: Trainer) -> None:
@@ -60,7 +87,7 @@ def _train(trainer: Trainer, checkpointer: Checkpointer, stage: str) -> None:
                 checkpointer.save()
                 raise
             checkpointer.save()
-        except (EnvError, DivergenceError) as error:
+        except (EnvError, DivergenceError, LearnerError) as error:
             step = checkpointer.saved_step
             kept = f"The checkpoint at step {step:,} is kept" if step else "There is no checkpoint"
             raise type(error)(

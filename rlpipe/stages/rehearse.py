@@ -12,23 +12,23 @@ def absent(run: Run) -> str | None:
     return None if getattr(run.settings, "rehearse", None) else "This pipeline has no `rehearse`."
 
 
-def _without_env(run: Run) -> Run:
+def without_env(run: Run) -> Run:
     changes = {"env": None, "finetune": getattr(run.settings, "rehearse", None), "rehearse": None}
     return replace(run, settings=run.settings.model_copy(update=changes))
 
 
 def settings(run: Run) -> dict[str, Any]:
-    return finetuning.settings(_without_env(run))
+    return finetuning.settings(without_env(run))
 
 
 def recipe(run: Run, dataset: Artifact, start: PolicyRef | None, simulator: Artifact) -> Recipe:
-    return finetuning.recipe(_without_env(run), dataset, start, simulator)
+    return finetuning.recipe(without_env(run), dataset, start, simulator)
 
 
 def rehearse(
     run: Run, dataset: Artifact, start: PolicyRef | None, simulator: Artifact
 ) -> TrainingResult:
-    return finetuning.finetune(_without_env(run), dataset, start, simulator)
+    return finetuning.finetune(without_env(run), dataset, start, simulator)
 
 
 def cost(run: Run, episode_steps: int) -> int:

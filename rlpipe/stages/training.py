@@ -42,8 +42,7 @@ def train(
     def make(workspace: Workspace) -> dict[str, Any]:
         from rlpipe.stages.learn import learn
 
-        label = f"{section.stage}-{recipe.identity}"
-        return learn(run, section, dataset.path, simulator, start, workspace, label)
+        return learn(run, section, dataset.path, simulator, start, workspace, recipe)
 
     artifact, reused = run.store.build(recipe, make)
     result = result_of(artifact, reused, time.perf_counter() - began)

@@ -31,7 +31,7 @@ class _FadePenalty(Hook):
 
     def pre_optim_steps(self) -> None:
         share = offline_share(self._settings, self.trainer.collected_frames)
-        self._loss.penalty = self._settings.penalty * share
+        self._loss.penalty.fill_(self._settings.penalty * share)
 
 
 make_loss = ExploringTeamLoss

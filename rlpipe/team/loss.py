@@ -16,9 +16,12 @@ from rlpipe.training.loss import Loss, Terms
 
 
 class TeamLoss(Loss):
+    penalty: Tensor
+    """Fine-tuning changes it, and other learners are sent tensors alone."""
+
     def __init__(self, job: ReplayJob, penalty: float, double: bool) -> None:
         super().__init__(job)
-        self.penalty = penalty
+        self.register_buffer("penalty", torch.tensor(penalty), persistent=False)
         self._double = double
         self.learns_critics(job.settings.target_rate)
         self.groups["critics"].clip_norm = 10

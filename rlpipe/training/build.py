@@ -72,7 +72,7 @@ def build_trainer(
             handed_over=header,
             pretrained=start is not None,
             dataset=dataset if len(dataset.table) else None,
-            env=pipeline.env or (simulator and env_settings(simulator, dataset.folder)),
+            env=pipeline.env or (env_settings(simulator, dataset.folder) if simulator else None),
             simulator=simulator,
             runtime=runtime,
         )

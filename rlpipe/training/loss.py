@@ -74,6 +74,15 @@ class Objective(nn.Module):
         """What drives the stage, and gives each update its batch."""
         raise NotImplementedError
 
+    @property
+    def can_be_shared(self) -> bool:
+        """Whether several learners may each take some rows of a batch."""
+        return self.batch_type is Batch
+
+    def weight_of(self, batch: Any) -> float:
+        """How many things the terms are means over."""
+        return len(batch[0])
+
     def hooks(self) -> "dict[str, Hook]":
         """The algorithm's own, by the names under which their state is saved."""
         return {}

@@ -27,6 +27,7 @@ class Resumable:
     versions: dict[str, str]
     trainer: dict[str, Any]
     frames: list[bytes]
+    learners: int
 
     @classmethod
     def latest(cls, checkpoints: Checkpoints) -> "Resumable | None":
@@ -34,15 +35,24 @@ class Resumable:
             return None
         state = unpack(saved.state)
         plan = ResolvedRuntime.model_validate(state["plan"])
-        return cls(saved.step, plan, state["versions"], state["trainer"], saved.frames)
+        return cls(
+            saved.step,
+            plan,
+            state["versions"],
+            state["trainer"],
+            saved.frames,
+            state.get("learners", 1),
+        )
 
-    def restore(self, trainer: Trainer) -> None:
+    def restore(self, trainer: Trainer, learners: int = 1) -> None:
         for chunk in self.frames:
             trainer.collector.take_back(chunk)
         trainer.load_state_dict(self.trainer)
         logger.info("Resuming from step %s.", f"{self.step:,}")
-        then = self.versions | self.plan.model_dump()
-        now = _versions() | trainer.optimization_stepper.runtime.model_dump()
+        then = self.versions | self.plan.model_dump() | {"learners": self.learners}
+        now = (
+            _versions() | trainer.optimization_stepper.runtime.model_dump() | {"learners": learners}
+        )
         if changes := [
             f"{key} {then.get(key)} is now {now[key]}" for key in now if then.get(key) != now[key]
         ]:
@@ -72,6 +82,7 @@ class Checkpointer:
         trainer.optimization_stepper.check()
         state = {
             "plan": trainer.optimization_stepper.runtime.model_dump(),
+            "learners": trainer.optimization_stepper.learners,
             "versions": _versions(),
             "trainer": trainer.state_dict(),
         }

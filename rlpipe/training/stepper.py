@@ -11,7 +11,7 @@ from torchrl.trainers.trainers import OptimizationStepper
 from rlpipe.config.optimizers import OptimizerSettings
 from rlpipe.config.stage import Section
 from rlpipe.errors import DivergenceError, InputError
-from rlpipe.training.compute.gradients import Gradients, TapedGradients
+from rlpipe.training.compute.gradients import Gradients, TapedGradients, Values
 from rlpipe.training.compute.plan import ResolvedRuntime
 from rlpipe.training.loss import Objective, Terms
 from rlpipe.training.metrics import Metrics
@@ -25,15 +25,16 @@ class Stepper(OptimizationStepper):  # type: ignore[misc]
     def __init__(
         self,
         loss: Objective,
-        gradients: Gradients,
+        gradients: Callable[[Any, bool], Values],
         settings: Section,
         runtime: ResolvedRuntime,
         metrics: Metrics,
     ) -> None:
         self.updates = 0
+        self.learners = 1
         self.runtime = runtime
         self._loss = loss
-        self._gradients = gradients
+        self.gradients = gradients
         self._total = settings.updates
         self._metrics = metrics
         self._optimizers = {
@@ -54,8 +55,13 @@ class Stepper(OptimizationStepper):  # type: ignore[misc]
 
     def expect_changes(self) -> None:
         """A user's code may change the loss or freeze a network, which a tape would miss."""
-        if isinstance(self._gradients, TapedGradients):
-            self._gradients = Gradients(self._loss)
+        if isinstance(self.gradients, TapedGradients):
+            self.gradients = Gradients(self._loss)
+
+    def share(self, gradients: Callable[[Any, bool], Values], learners: int) -> None:
+        if self._loss._forward_hooks:
+            raise InputError("A hook at `loss_terms` needs `runtime.learners: 1`.")
+        self.gradients, self.learners = gradients, learners
 
     def add_terms(self, op: Callable[[TensorDictBase], Terms]) -> None:
         """Each `loss_<group>` that `op` gives joins the algorithm's, whenever that is due."""
@@ -76,7 +82,7 @@ class Stepper(OptimizationStepper):  # type: ignore[misc]
 
     def step(self, trainer: Any, sub_batch: TensorDictBase) -> TensorDictBase:
         with_actor = self._loss.actor_is_due(self.updates)
-        names, values = self._gradients(self._loss.batch_type.of(sub_batch), with_actor)
+        names, values = self.gradients(self._loss.batch_type.of(sub_batch), with_actor)
         progress = self.updates / self._total
         self.updates += 1
         self._unread.append((self.updates, names, values))

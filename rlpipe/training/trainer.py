@@ -103,8 +103,8 @@ class Trainer(torchrl.trainers.Trainer):  # type: ignore[misc]
 
     def train(self) -> None:
         """As TorchRL's, but a stage that is resumed at its end collects nothing more."""
-        with self.context, contextlib.ExitStack() as stack:
-            for context in self.fire("around_train"):
+        with contextlib.ExitStack() as stack:
+            for context in [*self.fire("around_train"), self.context]:
                 stack.enter_context(context)
             stack.callback(super()._shutdown_hook)
             super()._setup_hook()

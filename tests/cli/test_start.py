@@ -90,7 +90,7 @@ def test_the_summary_shows_each_return_and_the_verdict(done, first_run):
     lines = rlpipe("run", done).out.splitlines()
     shown = {line.split()[0]: line.split()[1] for line in lines if len(line.split()) > 1}
     result = first_run[1]
-    assert float(shown["log"]) == pytest.approx(result["ingest"]["mean_return"], rel=1e-3)
+    assert float(shown["baseline"]) == pytest.approx(result["ingest"]["mean_return"], rel=1e-3)
     for name, score in result["validate"]["scores"].items():
         assert float(shown[name]) == pytest.approx(score["mean"], rel=1e-3)
     assert any(result["promote"]["reason"] in line for line in lines)

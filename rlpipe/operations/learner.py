@@ -1,0 +1,125 @@
+"""The life of a learner other than rank 0: it builds each stage's loss, and computes gradients."""
+
+import atexit
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+from rlpipe.allocator import claim_process
+from rlpipe.config.kinds import pipeline_class
+from rlpipe.errors import InputError, StoreError
+from rlpipe.pipeline import given_policy, run_of
+from rlpipe.policy.header import POLICY_FILE
+from rlpipe.seeds import derive_seed
+from rlpipe.stages import rehearse
+from rlpipe.stages.base import Run
+from rlpipe.stages.training import section_of, settings_that_matter
+from rlpipe.store.documents import digest_of
+
+
+def join_torchrun(run: Run) -> None:
+    """Under `torchrun`, only rank 0 comes back from here. The others serve it until it ends."""
+    rank, learners = run.settings.runtime.torchrun_rank, run.settings.runtime.learners
+    if rank is None:
+        return
+    if (started := int(os.environ["WORLD_SIZE"])) != learners:
+        raise InputError(f"runtime.learners is {learners}, and torchrun started {started} ranks.")
+    from rlpipe.training.learners.group import next_stage, torchrun_store
+
+    store = torchrun_store()
+    if rank == 0:
+        atexit.register(store.set, "ended", "")
+        return
+    for number in (signal.SIGINT, signal.SIGTERM):  # Rank 0 ends its tick and saves, first.
+        signal.signal(number, signal.SIG_IGN)
+    while True:
+        stage = next_stage(store)
+        while not stage.check(["order"]):
+            if store.check(["ended"]):
+                _exit(0)
+            time.sleep(0.2)
+        _serve(run, stage, rank, int(os.environ["LOCAL_RANK"]))
+
+
+def main() -> None:
+    """A learner that rank 0 started on its own machine."""
+    file, rank, document, folder = json.loads(sys.stdin.buffer.readline())
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    claim_process()
+    from torch.distributed import FileStore
+
+    kind = pipeline_class(document["kind"])
+    _serve(
+        run_of(kind.model_validate(document, context={"folder": folder})),
+        FileStore(file),
+        rank,
+        rank,
+    )
+    _exit(0)
+
+
+def _serve(run: Run, store: Any, rank: int, gpu: int) -> None:
+    from rlpipe.training.learners.gradients import Follower
+    from rlpipe.training.learners.group import joined
+
+    try:
+        order = json.loads(store.get("order"))
+        trainer = _trainer(run, order, gpu)
+        store.set(f"ready/{rank}", "")
+        follower = Follower(trainer.loss_module, trainer.optimization_stepper.gradients)
+        with joined(store, rank, run.settings, trainer), trainer.context:
+            follower.follow(derive_seed(run.settings.seed, order["stage"], "learner"))
+    except Exception as error:
+        try:
+            store.set(f"error/{rank}", f"{type(error).__name__}: {error}")
+        finally:
+            print(f"Learner {rank} stops: {error}", file=sys.stderr)
+            _exit(1)
+
+
+def _trainer(run: Run, order: dict[str, Any], gpu: int) -> Any:
+    """From this rank's own settings. The order names only what is in the store."""
+    stage, parents, start = order["stage"], order["parents"], order["start"]
+    runs = [run] if rehearse.absent(run) else [run, rehearse.without_env(run)]
+    for run in runs:
+        has_it = stage in ("pretrain", "finetune") and section_of(run, stage)
+        if has_it and digest_of(settings_that_matter(run, stage, not start)) == order["settings"]:
+            break
+    else:
+        raise InputError("its pipeline's settings or code differ from rank 0's")
+
+    def folder(role: str) -> Path:
+        if artifact := run.store.get(parents[role]):
+            return artifact.path
+        raise StoreError(f"{parents[role]} is not in its store. All ranks need the same `store`")
+
+    checkpoint = None
+    if start:
+        given = given_policy(run)[0]
+        checkpoint = (
+            given.path if given and given.content == start else folder("start") / POLICY_FILE
+        )
+    runtime = run.settings.runtime.model_copy(
+        update={"device": f"cuda:{gpu}" if order["on_gpu"] else "cpu"}
+    )
+    run = replace(run, settings=run.settings.model_copy(update={"runtime": runtime}))
+    section = section_of(run, stage).model_copy(update={"hooks": ()})
+    simulator = folder("simulator") if "simulator" in parents else None
+    return run.kind.trainer(section, folder("dataset"), simulator, checkpoint)
+
+
+def _die_with_parent() -> None:
+    os.read(0, 1)  # returns once the parent's end is closed, however it ended
+    os._exit(1)
+
+
+def _exit(status: int) -> NoReturn:
+    """At once: the command that this process was started with is rank 0's to finish."""
+    sys.stderr.flush()
+    os._exit(status)

@@ -1,0 +1,1 @@
+"""Several processes that share each update's batch."""

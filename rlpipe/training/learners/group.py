@@ -1,0 +1,132 @@
+"""How learners find each other: started here on loopback, or by `torchrun` across machines."""
+
+import itertools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import timedelta
+from functools import cache
+from typing import Any
+from unittest.mock import patch
+
+import torch.distributed as dist
+
+from rlpipe.config.pipeline import PipelineSettings
+from rlpipe.errors import RlpipeError
+from rlpipe.training.compute.machine import available_cores
+from rlpipe.training.learners.gradients import Leader
+from rlpipe.training.trainer import Trainer
+
+SILENCE = timedelta(seconds=40)
+"""After which a rank counts as dead. One whose process ended is noticed at once."""
+_SECONDS_TO_START = 1800
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_CHILD = "import sys; sys.path = sys.argv[1:]; from rlpipe.operations.learner import main; main()"
+_stages = itertools.count()
+
+
+class LearnerError(RlpipeError):
+    """Another learner died, fell silent or could not start."""
+
+
+@cache
+def torchrun_store() -> Any:
+    store, _, _ = next(dist.rendezvous("env://"))  # type: ignore[attr-defined]
+    return dist.PrefixStore(f"rlpipe/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
+
+
+def next_stage(store: Any) -> Any:
+    """Every rank calls this once for each stage, and so gets the same keys."""
+    return dist.PrefixStore(str(next(_stages)), store)
+
+
+@contextmanager
+def joined(store: Any, rank: int, settings: PipelineSettings, trainer: Trainer) -> Iterator[None]:
+    runtime, learners = trainer.context.runtime, settings.runtime.learners
+    interfaces = {}
+    if settings.runtime.torchrun_rank is None:
+        interfaces = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
+        if settings.runtime.threads == "auto":
+            runtime.threads = max(1, min(runtime.threads, available_cores() // learners))
+    backend = "gloo" if runtime.device == "cpu" else "cpu:gloo,cuda:nccl"
+    with patch.dict(os.environ, interfaces), patch.object(sys, "excepthook", sys.excepthook):
+        dist.init_process_group(backend, None, SILENCE, learners, rank, store)
+        try:
+            yield
+        finally:
+            dist.destroy_process_group()
+
+
+@contextmanager
+def led(trainer: Trainer, settings: PipelineSettings, order: dict[str, Any]) -> Iterator[None]:
+    """Inside this, the trainer's updates are shared. `order` tells the others what to build."""
+    stepper, ranks = trainer.optimization_stepper, range(1, settings.runtime.learners)
+    with ExitStack() as stack:
+        children: dict[int, subprocess.Popen[bytes]] = {}
+        if settings.runtime.torchrun_rank is None:
+            file = f"{stack.enter_context(tempfile.TemporaryDirectory())}/learners"
+            store: Any = dist.FileStore(file)
+            children = {rank: stack.enter_context(_child(file, rank, settings)) for rank in ranks}
+        else:
+            store = next_stage(torchrun_store())
+        store.set("order", json.dumps(order))
+        _wait_until_ready(store, ranks, children)
+        leader = Leader(trainer.loss_module, stepper.gradients)
+
+        def shared(batch: Any, with_actor: bool) -> Any:
+            try:
+                return leader(batch, with_actor, stepper.updates)
+            except RuntimeError as error:
+                if "gloo" not in str(error).lower() and not isinstance(error, dist.DistError):
+                    raise
+                cause = _cause(store, ranks, children, 2) or f"A learner is lost: {error}"
+                raise LearnerError(cause) from error
+
+        stepper.share(shared, settings.runtime.learners)
+        with joined(store, 0, settings, trainer), leader.leading():
+            yield
+
+
+@contextmanager
+def _child(file: str, rank: int, settings: PipelineSettings) -> Iterator["subprocess.Popen[bytes]"]:
+    # In a session of its own, since Ctrl-C is for rank 0, which saves first.
+    command = [sys.executable, "-c", _CHILD, *sys.path]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=2, start_new_session=True
+    ) as child:
+        assert child.stdin is not None
+        try:
+            task = [file, rank, settings.as_json(), settings.resolve(".")]
+            child.stdin.write(json.dumps(task).encode() + b"\n")
+            child.stdin.flush()
+            yield child
+        finally:
+            child.kill()
+
+
+def _wait_until_ready(store: Any, ranks: range, children: dict[int, Any]) -> None:
+    deadline = time.monotonic() + _SECONDS_TO_START
+    while late := [rank for rank in ranks if not store.check([f"ready/{rank}"])]:
+        if cause := _cause(store, ranks, children, 0):
+            raise LearnerError(cause)
+        if time.monotonic() > deadline:
+            raise LearnerError(f"Learner {late[0]} was not ready after {_SECONDS_TO_START} s")
+        time.sleep(0.05)
+
+
+def _cause(store: Any, ranks: range, children: dict[int, Any], seconds: float) -> str | None:
+    for rank in ranks:
+        status = None
+        with suppress(KeyError, subprocess.TimeoutExpired):
+            status = children[rank].wait(seconds)
+        with suppress(RuntimeError):  # torchrun's store may have gone too
+            if store.check([f"error/{rank}"]):
+                return f"Learner {rank} failed: {store.get(f'error/{rank}').decode()}"
+        if status is not None:
+            return f"Learner {rank} died with status {status}"
+    return None
