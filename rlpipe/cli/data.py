@@ -189,6 +189,10 @@ def _figures(summary: "LogSummary") -> Iterator[tuple[str, str]]:
     if summary.mean_return is not None:
         yield "return", spread({"mean": summary.mean_return} | summary.returns)
     yield "length", spread(summary.lengths)
+    if summary.period:
+        yield "period", f"{summary.period:g} s"
+    if others := [f"{lines:,} {what}" for what, lines in summary.passed_over.items()]:
+        yield "other lines", ", ".join(others)
     if summary.env:
         yield "recorded on", summary.env
     if summary.reference_scores:

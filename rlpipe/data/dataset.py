@@ -106,13 +106,14 @@ class Dataset:
 
     @cached_property
     def episodes(self) -> NDArray[np.void]:
-        """`start`, `length`, `return` and `key`, a hash of the episode's first row."""
+        """`start`, `length`, `return` and `key`, a hash of the row that the episode first had."""
         episodes: NDArray[np.void] = np.load(self.folder / "episodes.npy", allow_pickle=False)
         return episodes
 
     def held_out(self, share: float) -> NDArray[np.bool_]:
         """Which episodes training must not see. It goes by content, so new logs change nothing."""
-        return np.asarray(self.episodes["key"] / 2.0**64 < share)
+        held = np.asarray(self.episodes["key"] / 2.0**64 < share)
+        return held & ~held.all()  # Some must be left to learn from.
 
     def rows_of(self, chosen: NDArray[np.bool_]) -> NDArray[np.int64]:
         """The row numbers of the chosen episodes."""
@@ -139,7 +140,7 @@ class DatasetWriter:
         layout = self._layout
         shape = (self._rows, layout.width)
         table = np.asarray(np.memmap(self._folder / "table.f32", "<f4", "r", shape=shape))
-        episodes, statistics = _index(table, layout)
+        episodes, statistics = index_table(table, layout)
         np.save(self._folder / "episodes.npy", episodes)
         description = Description(
             spaces=spaces, masked=layout.mask is not None, rows=self._rows, statistics=statistics
@@ -147,7 +148,7 @@ class DatasetWriter:
         (self._folder / "dataset.json").write_text(description.model_dump_json(), "utf-8")
 
 
-def _index(table: Floats, layout: Layout) -> tuple[NDArray[np.void], Statistics]:
+def index_table(table: Floats, layout: Layout) -> tuple[NDArray[np.void], Statistics]:
     rewards = np.empty(len(table))
     last = np.empty(len(table), bool)
     mean = squares = np.zeros(layout.observation.stop)

@@ -7,7 +7,8 @@ import numpy as np
 from rlpipe.config.data import DataSettings
 from rlpipe.config.env import EnvSettings
 from rlpipe.data.dataset import DatasetWriter, Layout
-from rlpipe.ingest.checks.profile import Profile, complete_bounds, report_constants
+from rlpipe.ingest.checks.autoreset import set_resets_aside
+from rlpipe.ingest.checks.profile import Profile, complete_bounds, report_constants, report_untried
 from rlpipe.ingest.checks.selection import Selection, select
 from rlpipe.ingest.checks.task import Task, agree_on_task
 from rlpipe.ingest.findings import Findings, LogSummary, SourceSummary, log_warnings, spread
@@ -45,6 +46,14 @@ def convert(
             progress("ingest", done := done + len(rows), transitions)
         profile.report(data, findings)
     report_constants(profiles, findings)
+    if transitions:
+        report_untried(task.action, profiles, findings)
+    if env is None and sum(int((each.used & each.last).sum()) for each in chosen) == 1:
+        text = (
+            "The log is one episode, so without `simulator` none can be held out to judge a "
+            "policy on. data.episode_length splits it."
+        )
+        findings.add("warning", "one-episode", text)
     action = complete_bounds(task.action, profiles, findings) if transitions else task.action
     spaces = Spaces(observation=task.observation, action=action)
     if writer:
@@ -63,6 +72,7 @@ def choose_rows(
                 "data.reward."
             )
             findings.add("error", "no-reward", text, log.place())
+        set_resets_aside(log, findings)
     return select(logs, data, task, findings)
 
 

@@ -113,7 +113,8 @@ class Findings:
 
 def log_warnings(findings: Sequence[Finding]) -> None:
     for finding in findings:
-        if finding.level == "warning":
+        # Validation speaks of a lone episode itself, and a learned simulator does not mind one.
+        if finding.level == "warning" and finding.kind != "one-episode":
             logger.warning("%s", finding.message)
 
 

@@ -193,3 +193,10 @@ def test_a_year_of_two_digits_may_lie_in_the_last_century(tmp_path):
     lines = ["01/01/00 00:00,2,.5", "31/12/99 23:00,1,.5", "31/12/99 22:00,0,.5"]
     path = write_csv(tmp_path / "log.csv", "timestamp,temp,valve", *lines)
     assert read(path, **PLANT).pairs == [(0, 1), (1, 2)]
+
+
+def test_the_only_episode_is_never_held_out(tmp_path):
+    found = read(export(tmp_path / "log.csv", *quarters(0, 9)), **PLANT, action_bounds=(0, 100))
+    assert not found.dataset.held_out(0.999999).any()
+    assert "data.episode_length" in found.said("one-episode")
+    assert "only from 0.5 to 0.5, and its bounds are 0 to 100" in found.said("untried-actions")

@@ -298,3 +298,24 @@ def test_columns_find_the_environments_keys(tmp_path, monkeypatch, header, doubt
     found = read(path, "Keyed-v0")
     assert found["observation"].tolist() == [[1, -1]]
     assert bool(found.said("observation-order")) == doubt
+
+
+@pytest.mark.parametrize("storage", ["hdf5", "arrow", "parquet"])
+def test_minaris_masks_are_kept(tmp_path, storage):
+    masks = np.int8([[1, 1, 0], [0, 1, 1], [1, 0, 1]])
+    store = MinariStorage.new(tmp_path / "data", LINE, gym.spaces.Discrete(3), None, storage)
+    episode = EpisodeBuffer(
+        observations=np.float32([[0], [1], [2]]),
+        actions=np.array([0, 1]),
+        rewards=[1.0, 1.0],
+        terminations=[False, False],
+        truncations=[False, True],
+        infos={"action_mask": masks, "other": np.arange(3)},
+    )
+    store.update_episodes([episode])
+    found = read(tmp_path / "data")
+    assert (found["mask"].tolist(), found["next_mask"].tolist()) == (
+        masks[:2].tolist(),
+        masks[1:].tolist(),
+    )
+    assert "never tries 1 action of 3: 2" in found.said("untried-actions")

@@ -11,6 +11,8 @@ from rlpipe.spaces import ActionSpec
 from rlpipe.text import count
 
 STUCK_ROWS = 100
+TRIED = 0.5
+"""An action that covers less of its range is reported."""
 ROUNDING = 1e-4
 """How far a value may pass a bound unreported, as a share of the bound's size."""
 
@@ -47,6 +49,7 @@ class Profile:
         self.observations = _Range(*task.observation_range)
         bounds = [action.low, action.high] if action.kind == "continuous" else [[0], [action.size]]
         self.actions = _Range(*np.array(bounds, float))
+        self.chosen = np.zeros(action.size if action.kind == "discrete" else 0, bool)
         self.rows = 0
         self._previous = np.full(size, np.nan, np.float32)
         self._changes = np.zeros(size, np.int64)
@@ -58,6 +61,8 @@ class Profile:
         observations = np.ascontiguousarray(observations)
         self.observations.add(numbers, observations)
         self.actions.add(numbers, actions)
+        if len(self.chosen):
+            self.chosen[actions[:, 0].astype(np.int64)] = True
         changed = np.vstack(
             [observations[0] != self._previous, observations[1:] != observations[:-1]]
         )
@@ -134,6 +139,27 @@ def report_constants(profiles: list[Profile], findings: Findings) -> None:
         if names and sum(profile.rows for profile in profiles) > 1:
             text = f"These {role} columns are constant, and teach nothing: {some(names)}."
             findings.add("warning", "constant-column", text)
+
+
+def report_untried(spec: ActionSpec, profiles: list[Profile], findings: Findings) -> None:
+    """Choices, and most of an action's range, that no log has."""
+    if spec.kind == "discrete":
+        tried = np.any([profile.chosen for profile in profiles], axis=0)
+        if untried := (np.flatnonzero(~tried) + spec.start).tolist():
+            shown = ", ".join(map(str, untried[:12])) + (", ..." if len(untried) > 12 else "")
+            text = f"The log never tries {count(len(untried), 'action')} of {spec.size}: {shown}. "
+            findings.add("warning", "untried-actions", text + "Nothing is known of their effect.")
+        return
+    bounds = np.array([spec.low, spec.high])
+    low, high = np.clip(_overall([profile.actions for profile in profiles]), *bounds)
+    spans = np.ptp(bounds, axis=0)
+    for entry in map(int, np.flatnonzero(np.isfinite(spans) & (high - low < TRIED * spans))):
+        text = (
+            f"The log tries {profiles[0].log.column_name('action', entry)!r} only from "
+            f"{low[entry]:g} to {high[entry]:g}, and its bounds are {bounds[0, entry]:g} to "
+            f"{bounds[1, entry]:g}. Nothing is known of the effect of the rest."
+        )
+        findings.add("info", "untried-actions", text)
 
 
 def complete_bounds(spec: ActionSpec, profiles: list[Profile], findings: Findings) -> ActionSpec:

@@ -155,23 +155,27 @@ def _arrow_episodes(
 
     from rlpipe.ingest.readers.arrow import batches_of
 
+    discrete = writer.header.action and writer.header.action.kind == "discrete"
+    names = [*FIELDS.values(), *(["infos"] if discrete else [])]
     for number, files in _episode_files(data):
         writer.header.format = f"Minari 0.5 {files[0].suffix[1:].title()}"
-        batches = [batch for file in files for batch in batches_of(file, writer, FIELDS.values())]
+        batches = [batch for file in files for batch in batches_of(file, writer, names)]
         if not batches:
             continue
         table = pa.Table.from_batches(batches)
         space = _nested(metadata, "observation_space")
         # Every column has the observations' length: the last row of the others is padding.
-        yield (
-            number,
-            {
-                name: _from_arrow(table[name].combine_chunks(), space)
-                if name == "observations"
-                else _from_arrow(table[name].combine_chunks()[:-1], {})
-                for name in table.column_names
-            },
-        )
+        arrays = {
+            name: _from_arrow(table[name].combine_chunks(), space)
+            if name == "observations"
+            else _from_arrow(table[name].combine_chunks()[:-1], {})
+            for name in table.column_names
+            if name != "infos"
+        }
+        if "infos.action_mask" in (flat := table.flatten()).column_names:
+            masks = _from_arrow(flat["infos.action_mask"].combine_chunks(), {})
+            arrays["infos"] = {"action_mask": masks}
+        yield number, arrays
 
 
 def _from_arrow(array: Any, space: dict[str, Any]) -> Any:
@@ -187,4 +191,6 @@ def _from_arrow(array: Any, space: dict[str, Any]) -> Any:
     if pa.types.is_fixed_size_list(array.type):
         values = array.flatten().to_numpy(zero_copy_only=False)
         return values.reshape(-1, array.type.list_size)
+    if pa.types.is_list(array.type) and len(set(array.value_lengths().to_pylist())) == 1:
+        return array.flatten().to_numpy(zero_copy_only=False).reshape(len(array), -1)
     return array.to_numpy(zero_copy_only=False)
