@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from rlpipe.data.arrays import Array, Flags
 from rlpipe.data.dataset import Dataset
+from rlpipe.data.rolling import new_episodes
 from rlpipe.spaces import entry_labels
 from rlpipe.text import count
 
@@ -43,8 +44,7 @@ def measure_drift(new: Dataset, reference: Dataset) -> Drift | None:
     """Compare the episodes that `reference` lacks with it. None if their spaces differ."""
     if new.spaces.mismatch(reference.spaces, "the new data", "the reference"):
         return None
-    known = set(reference.episodes[["key", "length"]].tolist())
-    fresh = np.array([each not in known for each in new.episodes[["key", "length"]].tolist()])
+    fresh = new_episodes(new, reference)
     before = float(reference.episodes["return"].mean())
     if not fresh.any():
         return Drift(
@@ -58,8 +58,8 @@ def measure_drift(new: Dataset, reference: Dataset) -> Drift | None:
         )
     random = np.random.default_rng(0)
     old_rows, old_episodes = _sample(reference, np.ones(len(reference.episodes), bool), random)
-    new_rows, new_episodes = _sample(new, fresh, random)
-    episodes = np.concatenate([old_episodes, new_episodes + old_episodes.max() + 1])
+    new_rows, later = _sample(new, fresh, random)
+    episodes = np.concatenate([old_episodes, later + old_episodes.max() + 1])
     # An episode's rows are far from independent, so whole episodes are regrouped to see what
     # chance alone gives. The first grouping is the real one.
     is_new = np.arange(episodes.max() + 1) > old_episodes.max()

@@ -3,9 +3,13 @@
 import logging
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from rlpipe.config.data import DataSettings
+from rlpipe.data.dataset import Dataset
+from rlpipe.data.rolling import carry_over
 from rlpipe.ingest.cache import content_of, forget_unused
 from rlpipe.ingest.errors import IncompleteLogError, NoLogsError
 from rlpipe.ingest.findings import LogSummary, log_warnings, some
@@ -13,9 +17,10 @@ from rlpipe.ingest.open_files import still_being_written
 from rlpipe.ingest.sources import Source, find_sources, within_days
 from rlpipe.kinds.base import Logs
 from rlpipe.stages.base import ArtifactResult, Run
-from rlpipe.store.artifact import Artifact, Recipe
-from rlpipe.store.documents import digest_of
-from rlpipe.store.store import Workspace
+from rlpipe.store.artifact import MANIFEST, Artifact, Recipe
+from rlpipe.store.documents import DamagedError, NewerFormatError, digest_of
+from rlpipe.store.secrets import redact
+from rlpipe.store.store import ARTIFACTS, Workspace
 
 logger = logging.getLogger(__name__)
 
@@ -60,8 +65,25 @@ class _Inputs:
         remembered = {each.path: self.contents[each.path] for each in self.logs if may_grow}
         logs = Logs(self.logs, self.experience, remembered)
         summary = self.run.kind.read(logs, workspace.out, self.run.progress)
+        self._keep_earlier_episodes(workspace.out, summary)
         forget_unused()
         return summary.model_dump(mode="json")
+
+    def _keep_earlier_episodes(self, out: Path, summary: LogSummary) -> None:
+        """Episodes that are cut from a running record would all shift when its start is deleted."""
+        data, store = self.run.settings.data, self.run.store
+        running = any("time" in s.roles and "episode" not in s.roles for s in summary.sources)
+        if not isinstance(data, DataSettings) or not (running or data.episode_length):
+            return
+        wanted, manifests = redact(self.recipe().settings), []
+        for key in store.keys(f"{ARTIFACTS}/ingest"):
+            with suppress(DamagedError, NewerFormatError):
+                folder, _, name = key.removeprefix(f"{ARTIFACTS}/").rpartition("/")
+                manifests += [store.manifest(folder)] if name == MANIFEST else []
+        alike = [each for each in manifests if each and each.settings == wanted]
+        newest = max(alike, key=lambda each: each.created, default=None)
+        if newest and (earlier := store.get(newest.reference)):
+            carry_over(out, Dataset(earlier.path), data.episode_length)
 
 
 def _sources(run: Run) -> list[Source]:

@@ -5,12 +5,14 @@ import sys
 import threading
 import time
 
+import numpy as np
 import pytest
-from support.logs import steps, write_csv, write_hdf5
+from support.logs import quarter_hours, steps, write_csv, write_hdf5
 from support.s3 import bucket, s3_server  # noqa: F401
 
 from rlpipe.config.load import load_pipeline
 from rlpipe.data.dataset import Dataset
+from rlpipe.data.rolling import new_episodes
 from rlpipe.errors import InputError
 from rlpipe.ingest import cache, readers
 from rlpipe.ingest.errors import LogChangedError, NoLogsError
@@ -168,3 +170,35 @@ def test_logs_in_a_bucket(logs, bucket):  # noqa: F811
     assert ingest(in_bucket).path == local.path
     files.put_file(str(write_hdf5(logs / "2.h5", **steps(start=2))), f"{folder}/logs/2.h5")
     assert ingest(in_bucket).episodes == 4
+
+
+def test_only_the_latest_copy_of_a_growing_file_stays_in_the_cache(logs, tmp_path):
+    for night in range(2, 6):
+        write_csv(logs / "2.csv", "obs,action,reward", *(f"{n},.5,1" for n in range(night)))
+        assert ingest(run(logs)).transitions == 3 + night
+    assert len(list((tmp_path / "cache").rglob("records"))) == 2
+
+
+@pytest.mark.parametrize("length", [None, 20])
+def test_a_rolling_export_keeps_its_episodes_and_what_is_held_out(logs, length):
+    (logs / "1.h5").unlink()
+    plant = ["data.columns={observation: temp, action: valve}", "data.reward=-temp"]
+    plant += [f"data.episode_length={length}"] if length else []
+
+    def night(first, stop):
+        lines = quarter_hours(n for n in range(first, stop) if n != 250)
+        write_csv(logs / "1.csv", "timestamp,temp,valve", *lines)
+        return Dataset(ingest(run(logs, *plant)).artifact.path)
+
+    def keys(dataset):
+        each = np.repeat(dataset.episodes["key"], dataset.episodes["length"])
+        return dict(zip(dataset.table[:, 0].tolist(), each.tolist(), strict=True))
+
+    earlier = night(0, 400)
+    for first, stop, grown in [(33, 400, 0), (47, 400, 0), (260, 450, 1), (275, 507, 1)]:
+        later = night(first, stop)
+        kept = {row: key for row, key in keys(earlier).items() if row >= first}
+        assert kept.items() <= keys(later).items()
+        assert new_episodes(later, earlier).any() == grown
+        assert not length or set(later.episodes["length"][1:-1]) <= {20, 9}
+        earlier = later

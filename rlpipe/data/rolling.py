@@ -1,0 +1,119 @@
+"""Exports that lose their oldest rows: what is left keeps its episodes, and stays held out."""
+
+import hashlib
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import numpy as np
+
+from rlpipe.data.arrays import Flags, Indices
+from rlpipe.data.dataset import Dataset, blocks, index_table
+from rlpipe.spaces import Floats
+
+FEWEST_ROWS = 3
+"""Fewer rows may be the same by chance."""
+ENOUGH_ROWS = 20
+MOST_CANDIDATES = 200
+
+
+def carry_over(folder: Path, earlier: Dataset, episode_length: int | None) -> None:
+    """Where a stretch of the new dataset is in the earlier one, take over its cuts and keys."""
+    new = Dataset(folder)
+    if new.layout != earlier.layout or not len(earlier.table):
+        return
+    own = new.table[:, new.layout.last] > 0
+    last, inherited = own.copy(), {}
+    starts = _stretches(new)
+    stops = [*starts[1:], len(own)]
+    for start, stop, places in zip(starts, stops, _places(new, starts, earlier), strict=True):
+        rows = new.table[start:stop]
+        shared, place = max(((_shared(rows, earlier, p), -p) for p in places), default=(0, 0))
+        place = -place
+        if not _is_same_record(rows, shared, earlier, place):
+            continue
+        episode = np.searchsorted(earlier.episodes["start"], place, "right") - 1
+        inherited[start] = earlier.episodes["key"][episode]
+        cuts = earlier.table[place : place + shared - 1, new.layout.last] > 0
+        if episode_length and (cuts != own[start : start + shared - 1]).any():
+            last[start:stop] = _cut_like(own[start:stop], cuts, episode_length)
+    if not inherited:
+        return
+    table = np.memmap(folder / "table.f32", "<f4", "r+", shape=new.table.shape)
+    table[last != own, new.layout.last] = last[last != own]
+    table.flush()
+    episodes, _ = index_table(table, new.layout)
+    episodes["key"][np.searchsorted(episodes["start"], list(inherited))] = list(inherited.values())
+    np.save(folder / "episodes.npy", episodes)
+
+
+def _is_same_record(rows: Floats, shared: int, earlier: Dataset, place: int) -> bool:
+    if shared < min(FEWEST_ROWS, len(rows)):
+        return False
+    # An export's last rows are sometimes revised in the next.
+    to_its_end = earlier.table[place + shared - 1, earlier.layout.last] > 0
+    return bool(to_its_end or len(np.unique(rows[: min(shared, 1000)], axis=0)) > ENOUGH_ROWS)
+
+
+def _stretches(dataset: Dataset) -> Indices:
+    """The first rows of the episodes that do not go on from the one before."""
+    starts, layout = dataset.episodes["start"][1:], dataset.layout
+    before, after = dataset.table[starts - 1], dataset.table[starts]
+    joined = (before[:, layout.next_observation] == after[:, layout.observation]).all(1)
+    return np.append(0, starts[~joined | (before[:, layout.terminated] > 0)])
+
+
+def _places(new: Dataset, starts: Indices, earlier: Dataset) -> list[list[int]]:
+    """Where each of these rows is in the earlier dataset."""
+    wanted = new.table[starts, : new.layout.last]
+    found: dict[bytes, list[int]] = {row.tobytes(): [] for row in wanted}
+    for block in blocks(len(earlier.table), 4 * new.layout.width):
+        rows = np.asarray(earlier.table[block, : new.layout.last])
+        likely = np.isin(rows[:, 0], wanted[:, 0]) & np.isin(rows[:, -2], wanted[:, -2])
+        for row in np.flatnonzero(likely):
+            places = found.get(rows[row].tobytes())
+            if places is not None and len(places) < MOST_CANDIDATES:
+                places.append(block.start + int(row))
+    return [found[row.tobytes()] for row in wanted]
+
+
+def _shared(rows: Floats, earlier: Dataset, place: int) -> int:
+    """How many of the rows the earlier dataset has from this place on."""
+    size, end = min(len(rows), len(earlier.table) - place), earlier.layout.last
+    for block in blocks(size, 64 * rows.strides[0]):
+        theirs = earlier.table[place + block.start : place + block.stop, :end]
+        if (differs := (rows[block, :end] != theirs).any(1)).any():
+            return block.start + int(differs.argmax())
+    return size
+
+
+def _cut_like(own: Flags, cuts: Flags, length: int) -> Flags:
+    """The earlier cuts as far as they go, and then one after every `length` rows."""
+    ends = np.flatnonzero(own)
+    last = np.zeros(len(own), bool)
+    last[ends[np.diff(ends, prepend=-1) < length]] = True  # Not made by the length alone.
+    last[: len(cuts)], last[-1] = cuts, True
+    start = int(np.flatnonzero(cuts).max(initial=-1)) + 1
+    last[start + length - 1 :: length] = True
+    return last
+
+
+def new_episodes(new: Dataset, earlier: Dataset) -> Flags:
+    """Those that the earlier dataset holds neither whole nor with more rows before them."""
+    by_key = defaultdict(list)
+    for start, length, key in earlier.episodes[["start", "length", "key"]].tolist():
+        by_key[key].append((start, length))
+    known = Counter(_digest(earlier, *each) for same in by_key.values() for each in same)
+    fresh = np.ones(len(new.episodes), bool)
+    for number, (start, length, key) in enumerate(
+        new.episodes[["start", "length", "key"]].tolist()
+    ):
+        if known[digest := _digest(new, start, length)] > 0:
+            known[digest] -= 1
+            fresh[number] = False
+        elif len(same := by_key.get(key, [])) == 1 and same[0][1] > length:
+            fresh[number] = _digest(earlier, sum(same[0]) - length, length) != digest
+    return fresh
+
+
+def _digest(dataset: Dataset, start: int, length: int) -> bytes:
+    return hashlib.sha256(dataset.table[start : start + length].data).digest()
