@@ -1,10 +1,13 @@
 """A first pipeline file: the sample's, or one for the user's own log."""
 
 import glob
+import json
 import logging
 import re
 import shutil
+import textwrap
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import yaml
 
@@ -12,7 +15,11 @@ from rlpipe.config.base import is_url
 from rlpipe.config.data import DataSettings
 from rlpipe.config.env import EnvSettings
 from rlpipe.errors import InputError
+from rlpipe.ingest.findings import LogSummary, some
 from rlpipe.operations.paths import SAMPLE
+
+if TYPE_CHECKING:
+    from rlpipe.ingest.guessing import Guess
 
 logger = logging.getLogger(__name__)
 
@@ -22,13 +29,28 @@ _WITHOUT_ENV = """\
 # Without `env` there is no fine-tuning, and validation estimates returns from the log.
 # env: MyTask-v0
 """
+_GATE = """\
+gate:
+  must_beat_baseline: true  # promote only what is shown to beat the controller that wrote the log
+"""
+_FOR_A_PLANT = """\
+history: auto  # how many steps the policy sees
+simulator: {}  # learn one from the log, to train and judge in
+"""
 _TO_TUNE = """\
 # Settings that are worth trying first:
 # network: {hidden: [256, 256]}
 # pretrain: {algorithm: iql, steps: 20000}
 # finetune: {algorithm: sac, frames: 20000}
-# gate: {min_return: 0}
 """
+_MEANINGS = {
+    "time": "when each row was logged",
+    "tag": "what each row is a reading of",
+    "value": "the reading itself",
+    "observation": "what the controller sees",
+    "action": "what it sets",
+    "exogenous": "observations that no action moves",
+}
 
 
 def write_starter(folder: Path, log: str | None, env: str | None) -> Path:
@@ -53,25 +75,103 @@ def write_starter(folder: Path, log: str | None, env: str | None) -> Path:
 
 def _for_log(folder: Path, log: str, env: str | None) -> str:
     from rlpipe.envs.make import describe_env
-    from rlpipe.ingest.inspection import inspect
+    from rlpipe.ingest.guessing import Guess, exogenous_among, guess, survey
     from rlpipe.ingest.sources import find_sources
 
     data, settings = DataSettings(path=log), EnvSettings(id=env) if env else None
-    find_sources(data, folder / "runs")
+    sources = find_sources(data, folder / "runs")
     if settings:
         describe_env(settings)
-    # What is wrong inside the log may need `data.columns`, so the file is still written.
-    summary = inspect(data, settings)
-    for finding in summary.findings:
-        if finding.level == "error":
-            logger.warning("%s", finding.message)
+    summary, problems = _try(data, settings)
+    guessed, columns = Guess({}, None), []
+    if (summary is None or summary.mean_return is None) and (
+        found := survey(sources, data)
+    ).columns:
+        guessed, columns = guess(found), list(found.columns)
+        if guessed.roles.keys() >= {"observation", "action"}:
+            tried = {"path": log, "columns": guessed.roles, "reward": guessed.reward}
+            summary, problems = _try(DataSettings.model_validate(tried), settings)
+    for problem in problems:
+        logger.warning("%s", problem)
     # A log cannot be trusted to name code, and `module:Name` would be imported.
-    env = env or (summary.env if re.fullmatch(r"[\w./-]+", summary.env or "") else None)
+    if not env and summary and re.fullmatch(r"[\w./-]+", summary.env or ""):
+        env = summary.env
+    is_plant = not env and "time" in guessed.roles
+    if not env and summary:
+        source, amounts = summary.sources[0], summary.action.startswith("continuous")
+        is_plant = bool(source.table and summary.period and amounts and not summary.terminals)
+        if (
+            is_plant
+            and not guessed.roles
+            and (loads := exogenous_among(source.roles["observation"], []))
+        ):
+            guessed.roles["exogenous"] = loads
     name = re.sub(r"[^\w.-]+", "-", folder.resolve().name).strip("._-")[:100] or "policy"
-    document = {"name": name, "env": env, "data": {"path": _as_seen_from(folder, log)}}
-    given = {key: value for key, value in document.items() if value}
-    text = yaml.safe_dump(given, sort_keys=False, allow_unicode=True, width=10_000)
-    return f"{text}\n{'' if env else _WITHOUT_ENV}{_TO_TUNE}"
+    lines = [f"name: {_inline(name)}", *([f"env: {_inline(env)}"] if env else [])]
+    lines += ["data:", f"  path: {_inline(_as_seen_from(folder, log))}"]
+    lines += _guesses(guessed, columns, is_plant)
+    if guessed.roles:
+        logger.warning(
+            "The lines marked `guess` need checking. `rlpipe inspect` shows their effect."
+        )
+    text = "\n".join(lines) + "\n"
+    if is_plant:
+        return f"{text}{_FOR_A_PLANT}{_limits(guessed, summary)}{_GATE}"
+    return f"{text}{_GATE}\n{'' if env else _WITHOUT_ENV}{_TO_TUNE}"
+
+
+def _try(data: DataSettings, env: EnvSettings | None) -> tuple[LogSummary | None, list[str]]:
+    """What is wrong inside a log is mended in the pipeline file, so that is still written."""
+    from rlpipe.ingest.inspection import inspect
+
+    try:
+        summary = inspect(data, env)
+    except InputError as error:
+        return None, [str(error)]
+    worth_saying = ("stand-in", "quality-column")
+    found = summary.findings
+    return summary, [f.message for f in found if f.level == "error" or f.kind in worth_saying]
+
+
+def _guesses(guessed: "Guess", columns: list[str], is_plant: bool) -> list[str]:
+    lines = []
+    if columns:
+        listed = f"Its {'tags' if 'tag' in guessed.roles else 'columns'} are {some(columns, 300)}."
+        lines += textwrap.wrap(listed, 100, initial_indent="  # ", subsequent_indent="  # ")
+    if guessed.roles:
+        lines.append("  columns:")
+    for role, meaning in _MEANINGS.items():
+        if role in guessed.roles:
+            lines.append(f"    {role}: {_inline(guessed.roles[role])}  # guess: {meaning}")
+    if guessed.reward:
+        lines.append(f"  reward: {_inline(guessed.reward)}  # guess: what makes a step good")
+    if is_plant:
+        lines += [
+            "  # action_bounds: [0, 100]  # without it, the logged range",
+            "  # keep: mode == 'AUTO'     # other rows are dropped",
+            "  # missing_values: [-9999]  # what stands for a lost reading",
+            "  # bad_rows: drop_rows      # without it, a row with an empty cell is an error",
+        ]
+    return lines
+
+
+def _limits(guessed: "Guess", summary: LogSummary | None) -> str:
+    roles = summary.sources[0].roles if summary else guessed.roles
+    moved = [n for n in roles.get("observation", []) if n not in guessed.roles.get("exogenous", [])]
+    examples = [(name, "max_move: 5") for name in roles.get("action", [])[:1]]
+    examples += [(name, "max: 85") for name in moved[:1]]
+    lines = [f"#   {_inline(name)}: {{{limit}}}\n" for name, limit in examples]
+    return "".join(["# limits:  # the numbers are examples\n", *lines])
+
+
+def _inline(value: str | list[str]) -> str:
+    """YAML on one line, whatever a name holds."""
+    if isinstance(value, list):
+        return f"[{', '.join(map(_inline, value))}]"
+    if not value.isprintable():
+        return json.dumps(value)
+    plain = re.fullmatch(r"-?[^\W\d][\w./*() +-]*", value) and yaml.safe_load(value) == value
+    return value if plain else json.dumps(value, ensure_ascii=False)
 
 
 def _as_seen_from(folder: Path, log: str) -> str:

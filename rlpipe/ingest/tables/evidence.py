@@ -10,7 +10,7 @@ FEWEST = 5
 """Fewer values show nothing of how a column moves."""
 
 
-def _numbers(texts: list[str]) -> list[float]:
+def numbers_in(texts: list[str]) -> list[float]:
     try:
         values = [float(text) for text in texts]
     except ValueError:
@@ -37,16 +37,16 @@ def contradicts(role: str, texts: list[str]) -> bool:
     ):
         return True
     if role in ("terminated", "truncated", "done"):
-        numbers = _numbers(list(set(texts)))
+        numbers = numbers_in(list(set(texts)))
         return 2 * sum(number not in (0, 1) for number in numbers) > len(numbers)
     if role == "episode" and len(levels := set(texts)) >= max(FEWEST, 0.9 * len(texts)):
-        return 2 * sum(number % 1 != 0 for number in _numbers(list(levels))) > len(levels)
+        return 2 * sum(number % 1 != 0 for number in numbers_in(list(levels))) > len(levels)
     return False
 
 
 def counts_steps(texts: list[str], episodes: bool, timed: bool) -> bool:
     """A column called `t` or `step` may be a temperature, or a recipe's phase."""
-    values = _numbers(texts)
+    values = numbers_in(texts)
     if len(values) < FEWEST:
         return True
     moves = [round(after - before, 6) for before, after in pairwise(values)]

@@ -1,0 +1,60 @@
+"""`rlpipe init --data` always writes a file to start from."""
+
+import json
+
+import pytest
+from support.logs import quarter_hours, write_csv
+
+from rlpipe.config.load import load_pipeline
+from rlpipe.ingest.inspection import inspect
+from rlpipe.operations.starter import write_starter
+
+TIMES = [line[:19] for line in quarter_hours(range(12))]
+
+
+def started(folder, *lines):
+    file = write_starter(folder / "new", str(write_csv(folder / "log", *lines)), None)
+    return load_pipeline(file), file.read_text("utf-8")
+
+
+def test_a_plants_roles_are_guessed_and_marked(tmp_path):
+    rows = [f"{time},{60 + n / 4},{n},65,57.5,{40 + n}.5,AUTO" for n, time in enumerate(TIMES)]
+    settings, text = started(tmp_path, "Zeit,TIC1.PV,level,TIC1.SP,Feed (m³/h),TIC1.OP,mode", *rows)
+    columns = settings.data.columns
+    assert (columns.time, columns.action) == (["Zeit"], ["TIC1.OP"])
+    assert columns.exogenous == ["TIC1.SP", "Feed (m³/h)"]
+    assert settings.data.reward == "-abs(next(`TIC1.PV`) - `TIC1.SP`)"
+    assert (settings.history, settings.gate.must_beat_baseline) == ("auto", True)
+    assert settings.simulator is not None
+    assert (text.count("# guess"), "'mode'" in text, "# limits:" in text) == (5, True, True)
+    assert inspect(settings.data).transitions == 11
+
+
+@pytest.mark.parametrize("header", ["tag,time,value", "Messstelle,Zeit,Messwert"])
+def test_the_tags_of_single_readings_are_listed(tmp_path, header):
+    tags = ("temp", "temp_sp", "valve")
+    rows = [f"{tag},{time},{n}.5" for n, time in enumerate(TIMES) for tag in tags]
+    settings, text = started(tmp_path, header, *rows)
+    assert "Its tags are 'temp', 'temp_sp', 'valve'" in text
+    assert (settings.data.columns.action, inspect(settings.data).transitions) == (["valve"], 11)
+
+
+def test_columns_without_telling_names_still_give_a_file_that_reads(tmp_path):
+    settings, _ = started(tmp_path, "x1,x2,x3", *(f"{n},{n % 3},{n / 7}" for n in range(9)))
+    assert (settings.simulator, inspect(settings.data).transitions) == (None, 8)
+
+
+@pytest.mark.parametrize("lines", [["Dear diary"], ["a,b", "x,y"], ["obs,action", "1,2,3,4", "x"]])
+def test_a_log_that_cannot_be_read_gives_a_file_and_a_warning(tmp_path, caplog, lines):
+    settings, _ = started(tmp_path, *lines)
+    assert settings.data.path == str(tmp_path / "log")
+    assert "log: " in caplog.text
+
+
+@pytest.mark.parametrize("break_", ["\n", "\u2028", "\x85"])
+def test_a_columns_name_cannot_add_a_setting(tmp_path, break_):
+    name = f"obs_x{break_}env: trap:Trap #"
+    for number, others in enumerate([{"valve": 0.5}, {"action": 0.5, "reward": 1}]):
+        (folder := tmp_path / str(number)).mkdir()
+        rows = [json.dumps({"time": t, name: n, "y: #": n} | others) for n, t in enumerate(TIMES)]
+        assert started(folder, *rows)[0].env is None
