@@ -132,6 +132,8 @@ def _is_usable(term: Expression, log: Log, spaces: Spaces, frames: Tensor) -> bo
 @lru_cache(256)
 def _place(variable: Variable, shift: int, spaces: Spaces) -> tuple[int, int] | None:
     """The frame and the column that hold a variable for the first step."""
+    if variable.text is not None:
+        return None
     observation, action = spaces.observation, spaces.action
     name = variable.column if variable.entry is None else f"{variable.column}[{variable.entry}]"
     if len(found := entries_named(name, action_names(action.names, action.columns))) == 1:
