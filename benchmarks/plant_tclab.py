@@ -62,7 +62,7 @@ def write_pipeline(folder: Path, seed: int, rows: int = 30_000) -> Path:
 
 
 def cost(controller: Callable[[Tags], float]) -> float:
-    log = pd.DataFrame(operate(controller, 20_000, seed=4242))[200:]
+    log = pd.DataFrame(operate(controller, 8_000, seed=4242))[200:]
     return float(((log.T1.shift(-1) - log.T1_sp).abs() + 0.1 * log.Q1.diff().abs()).mean())
 
 

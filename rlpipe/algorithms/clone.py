@@ -3,20 +3,30 @@
 from rlpipe.config.simulator import PretrainClone
 from rlpipe.simulator.clone import imitation_loss, is_linear
 from rlpipe.training.experience.batch import Batch
+from rlpipe.training.hooks.base import Hook
 from rlpipe.training.job import Job
 from rlpipe.training.loss import Loss, Terms
+from rlpipe.training.trainer import Trainer
+
+
+class _NothingToLearn(Hook):
+    """Ends the stage before it begins. A network could only add noise to an exact copy."""
+
+    def register(self, trainer: Trainer, name: str) -> None:
+        trainer.stopped_early = True
 
 
 class CloneLoss(Loss):
     def __init__(self, job: Job[PretrainClone]) -> None:
         super().__init__(job)
         self.learns("actor", self.agent.actor, "cosine")
-        assert job.dataset is not None
-        self._finished = is_linear(self.agent, job.dataset)
+
+    def hooks(self) -> dict[str, Hook]:
+        job = self.job
+        exact = not job.pretrained and job.dataset and is_linear(self.agent, job.dataset)
+        return {"exact": _NothingToLearn()} if exact else {}
 
     def forward(self, batch: Batch, with_actor: bool) -> Terms:
-        if self._finished:  # a network could only add noise to an exact copy
-            return {"loss_actor": 0 * self.agent.actor.log_std.sum()}
         return {"loss_actor": imitation_loss(self.agent, batch.observation, batch.action)}
 
 

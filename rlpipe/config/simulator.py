@@ -32,7 +32,7 @@ class PretrainClone(OfflineSettings):
 
     algorithm: Literal["clone"] = "clone"
     steps: PositiveCount = 1_500
-    """Updates. They change nothing where a linear controller explains the log."""
+    """Updates. None are made where a linear controller explains the log."""
     learning_rate: Positive = 3e-3
     """For the actor."""
     n_step: Literal[1] = 1

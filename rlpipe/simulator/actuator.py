@@ -45,7 +45,7 @@ def fit_slew(log: Log, lags: int) -> Tensor:
     if log.discrete or lags == 1 or len(slew) > _MOST_ACTIONS:
         return slew
     lags = min(lags, _MOST_LAGS)
-    rows = thinned(log.with_history(lags), _MOST_ROWS)
+    rows = thinned(log.transitions(lags), _MOST_ROWS)
     evidence = max(_EVIDENCE, _EVIDENCE_A_ROW * len(rows))
 
     def trial(action: int, most: float) -> tuple[float, float]:

@@ -15,17 +15,23 @@ HORIZONS = (1, 10, 50)
 _SHORTEST_PLAY, _LONGEST_PLAY = 64, 192
 
 
+def _steps_shown(simulator: Simulator, rows: Tensor) -> Tensor:
+    """How far the log goes on from each row, without the step into a true end."""
+    left = simulator.log.left[rows]
+    return left - simulator.log.terminated[rows + left - 1].long()
+
+
 def _starts(simulator: Simulator, steps: int, most: int) -> Tensor:
     log = simulator.log
     rows = simulator.starting_rows()
-    rows = rows[log.left[rows] >= min(steps, int(log.left[rows].max()))]
+    shown = _steps_shown(simulator, rows)
+    rows = rows[shown >= min(steps, int(shown.max()))]
     return thinned(rows, most).expand(simulator.ensemble.members, -1)
 
 
 def longest_horizon(simulator: Simulator, wanted: int) -> int:
     """No more than most of the log's stretches can show."""
-    log = simulator.log
-    return min(wanted, int(log.left[simulator.starting_rows()].median()))
+    return max(1, min(wanted, int(_steps_shown(simulator, simulator.starting_rows()).median())))
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,16 @@ class Ensemble:
         for rows in log.rows.split(_BLOCK):
             inputs = inputs_of(log.windows(rows, self.lags), log.actions[rows])
             parts.append(log.next_frames[rows, : log.readings] - self(inputs))
-        return torch.cat(parts, 1)
+        residuals = torch.cat(parts, 1)
+        residuals[:, log.terminated.nonzero(), log.predicted] = 0  # the log may have a filler there
+        return residuals
+
+    def completed(self, log: Log, rows: Tensor) -> Tensor:
+        """The next frames, with the members' mean in place of what follows a true end."""
+        frames, ends = log.next_frames[rows], log.terminated[rows].nonzero()[:, 0]
+        inputs = inputs_of(log.windows(rows[ends], self.lags), log.actions[rows[ends]])
+        frames[ends[:, None], log.predicted] = self(inputs).mean(0)[:, log.predicted]
+        return frames
 
     def varied(self, gains: Tensor, delays: Tensor) -> "Ensemble":
         """Members whose actions are stronger by a factor, and later by a part of a step."""

@@ -17,7 +17,7 @@ _BATCH = 128
 def fit_ensemble(
     log: Log, lags: int, members: int, hidden: int, steps: int, draws: bool = False
 ) -> Ensemble:
-    regression = Regression(log, lags, log.with_history(lags))
+    regression = Regression(log, lags, log.transitions(lags))
     features, targets = regression.features, regression.targets.expand(members, -1, -1)
     counts = torch.zeros(members, BLOCKS)
     counts.scatter_add_(1, torch.randint(BLOCKS, counts.shape), torch.ones(counts.shape))

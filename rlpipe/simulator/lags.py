@@ -23,15 +23,15 @@ def lags_needed(dataset: Dataset) -> int:
     regression = _regression(log, choices[-1])
     if _is_markov(regression):
         return 1
-    moves = log.actions - log.frames[:, log.readings :]
-    smooth = not log.discrete and bool((moves.std(0) <= log.actions.std(0) / 2).all())
-    least = min(_FOR_A_LOOP if smooth else 1, max(2, int(log.left.median())))
+    least = min(_FOR_A_LOOP if log.smooth else 1, max(2, int(log.left.median())))
     return max(least, _fewest(regression, choices, 0.01))
 
 
 def lags_of_model(log: Log) -> int:
     choices = _choices(log)
     regression = _regression(log, choices[-1])
+    if log.smooth:  # where little changes in a step, a short dead time would pass for none
+        return max(2, _fewest(regression, choices, 0.002))
     return 1 if _is_markov(regression) else _fewest(regression, choices, 0.002)
 
 
@@ -41,7 +41,7 @@ def _choices(log: Log) -> list[int]:
 
 
 def _regression(log: Log, lags: int) -> Regression:
-    return Regression(log, lags, thinned(log.with_history(lags), 20_000))
+    return Regression(log, lags, thinned(log.transitions(lags), 20_000))
 
 
 def _fewest(regression: Regression, choices: list[int], slack: float) -> int:
@@ -62,4 +62,4 @@ def _is_markov(regression: Regression) -> bool:
     gram = fitted.T @ fitted + 1e-3 * torch.eye(features.shape[1])
     weights = torch.linalg.solve(gram, fitted.T @ targets[::2].double())
     unexplained = (tested @ weights - targets[1::2]).square().mean(0)
-    return bool(unexplained.max() < 0.02)
+    return bool(unexplained.max() < (0.001 if regression.log.smooth else 0.02))

@@ -89,6 +89,12 @@ class Log:
         replayed = {*self.roles.exogenous, *self.roles.setpoints}
         return [n for n in range(self.readings) if n not in replayed]
 
+    @cached_property
+    def smooth(self) -> bool:
+        """Whether the actions move bit by bit, as under a plant's feedback loop."""
+        moves = (self.actions - self.frames[:, self.readings :]).square().mean(0)
+        return not self.discrete and bool((moves <= self.actions.var(0) / 4).all())
+
     def windows(self, rows: Tensor, steps: int) -> Tensor:
         """The frames up to each row, oldest first. Before a stretch the plant is taken to rest."""
         back = torch.minimum(torch.arange(steps - 1, -1, -1), self.age[rows][..., None])
@@ -98,6 +104,12 @@ class Log:
         """The rows whose window is all real, or else the better half of them."""
         needed = 0 if steps == 1 else min(steps, int(self.age.median()))
         return self.rows[self.age >= needed]
+
+    def transitions(self, steps: int) -> Tensor:
+        """Those of them that show what followed. After a true end, many logs have a filler."""
+        rows = self.with_history(steps)
+        going = rows[self.terminated[rows] == 0]
+        return going if 2 * len(going) > len(rows) else rows
 
     def following(self, rows: Tensor, steps: int) -> Tensor:
         """Each row and those after it, going round at the log's end."""

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from rlpipe.ingest.tables.expression import Expression, Variable, functions_of
 from rlpipe.simulator.descent import descend
+from rlpipe.simulator.ensemble import Ensemble
 from rlpipe.simulator.log import Log, spread_of, thinned
 from rlpipe.simulator.pairs import entries_named
 from rlpipe.spaces import Spaces, action_names, reading_names
@@ -93,10 +94,12 @@ class Reward(nn.Module):
         return torch.sigmoid(self.ends(frames[..., PAST - 1 : -1, :], frames[..., PAST:, :]))
 
 
-def fit_reward(log: Log, spaces: Spaces, formula: str | None, steps: int) -> Reward:
+def fit_reward(
+    log: Log, ensemble: Ensemble, spaces: Spaces, formula: str | None, steps: int
+) -> Reward:
     """A network learns whatever the usable terms of the formula leave of the logged reward."""
     rows = thinned(log.with_history(PAST if formula else 1), 50_000)
-    frames = torch.cat([log.windows(rows, PAST), log.next_frames[rows, None]], 1)
+    frames = torch.cat([log.windows(rows, PAST), ensemble.completed(log, rows)[:, None]], 1)
     terms = Expression(formula, "data.reward").terms() if formula else []
     usable = [term.text for term in terms if _is_usable(term, log, spaces, frames)]
     reward = Reward(spaces, usable, learned=False, ends=False)

@@ -61,9 +61,21 @@ class Simulator:
 
     @cached_property
     def _walls(self) -> tuple[Tensor, Tensor]:
-        """Far outside the log, but near enough that an unstable play stays finite."""
-        low, high = self.log.low[: self.log.readings], self.log.high[: self.log.readings]
-        return low - 2 * (high - low), high + 2 * (high - low)
+        """Far outside the log, but near enough that an unstable play stays finite.
+
+        An exact reading that piles up at ±x, as a cosine or a clipped speed does, is bound there.
+        """
+        log = self.log
+        low, high, readings = (
+            each[..., : log.readings] for each in (log.low, log.high, log.frames)
+        )
+
+        def room(edge: Tensor) -> Tensor:
+            at_edge = ((readings - edge).abs() <= 0.002 * (high - low)).float().mean(0)
+            bound = (at_edge > 0.002) & ((low + high).abs() < 0.01 * (high - low))
+            return 2 * (high - low) * ~(bound & (self.ensemble.lags == 1))
+
+        return low - room(low), high + room(high)
 
     def on(self, log: Log) -> "Simulator":
         return replace(self, log=log)

@@ -98,7 +98,9 @@ def _fit(
         ensemble = fit_ensemble(
             with_positions(log, slew), lags, members, own.hidden, own.steps, draws
         )
-        return Simulator(ensemble, fit_reward(log, spaces, data.reward, 2 * own.steps), log, slew)
+        return Simulator(
+            ensemble, fit_reward(log, ensemble, spaces, data.reward, 2 * own.steps), log, slew
+        )
 
     parts = _Parts(workspace, settings.seed, progress)
     training, tensors = parts.get("training", lambda: simulator(learning, own.members, False))

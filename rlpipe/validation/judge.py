@@ -123,6 +123,7 @@ class Judge:
         errors = self._errors(policy, purpose, level, gap)
         doubts = [
             *self._trust.about_actions(played, clone),
+            *self._trust.about_model,
             *self._trust.about_clone(gap),
             *self._trust.about_region(played),
         ]

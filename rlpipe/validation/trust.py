@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from statistics import fmean
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from rlpipe.simulator.diagnostics import Response, in_spreads, step_responses
+from rlpipe.simulator.diagnostics import Response, held_out_errors, in_spreads, step_responses
 from rlpipe.simulator.stored import Fitted
 from rlpipe.simulator.stretches import Played, Stretches
 from rlpipe.spaces import action_names, reading_names
@@ -70,7 +71,7 @@ class Trust:
                     step = f"Set {name} to {response.action + spec.start} and hold it"
                 yield Doubt(
                     f"the log says too little about what {name} does",
-                    f"{step} for {self._duration(self._steps)}, by hand and at times that nothing "
+                    f"{step} for {self._duration(self._steps // 2)}, by hand and at times that nothing "
                     f"in the plant prompts. Do so about 20 times, in both directions and spread "
                     f"over the whole log{self._or_setpoints()}.",
                 )
@@ -85,6 +86,20 @@ class Trust:
         units = (("hours", 3600), ("minutes", 60))
         unit, size = next((each for each in units if steps * period >= 2 * each[1]), ("seconds", 1))
         return f"{steps * period / size:.3g} {unit} ({steps} steps)"
+
+    @cached_property
+    def about_model(self) -> list[Doubt]:
+        """The simulator that training used must foresee the judge's rows, at some horizon."""
+        errors = held_out_errors(self._fitted.for_training.on(self._judge.log)).values()
+        ratios = [[each.model / each.unchanged for each in row if each.unchanged] for row in errors]
+        if not any(ratios) or fmean(min(row) for row in ratios if row) <= 1:
+            return []
+        clause = "the simulator predicts the log's last third no better than that nothing changes"
+        advice = (
+            "Add the loads that move the plant to the observations, and log for long enough that "
+            "the last third meets conditions which came before."
+        )
+        return [Doubt(clause, advice)]
 
     def clone_gap(self, clone: Played, stretches: Stretches) -> float:
         """The clone's return less the log's own, as a share of that, since the last retuning."""
@@ -117,12 +132,9 @@ class Trust:
     def about_region(self, played: Played) -> Iterator[Doubt]:
         shares, log = self.outside(played), self._judge.log
         if shares[column := int(shares.argmax())] > MOST_OUTSIDE:
-            values = played.frames[..., column][played.weights > 0.5]
-            low, high = values.quantile(torch.tensor([0.01, 0.99])).tolist()
             tag = self._tags[column]
             yield Doubt(
                 f"it leaves the logged range of {tag} ({number(float(log.low[column]))} to "
                 f"{number(float(log.high[column]))}) on {percent(float(shares[column]))} of steps",
-                f"Log the plant with {tag} between {number(low)} and {number(high)}, if that is "
-                "safe, or else give it `limits`.",
+                f"Log the plant over a wider range of {tag}, if that is safe, or give it `limits`.",
             )
