@@ -22,7 +22,6 @@ def _steps_shown(simulator: Simulator, rows: Tensor) -> Tensor:
 
 
 def _starts(simulator: Simulator, steps: int, most: int) -> Tensor:
-    log = simulator.log
     rows = simulator.starting_rows()
     shown = _steps_shown(simulator, rows)
     rows = rows[shown >= min(steps, int(shown.max()))]

@@ -71,9 +71,8 @@ class Trust:
                     step = f"Set {name} to {response.action + spec.start} and hold it"
                 yield Doubt(
                     f"the log says too little about what {name} does",
-                    f"{step} for {self._duration(self._steps // 2)}, by hand and at times that nothing "
-                    f"in the plant prompts. Do so about 20 times, in both directions and spread "
-                    f"over the whole log{self._or_setpoints()}.",
+                    f"{step} for {self._duration(self._steps // 2)}, about 20 times over the whole "
+                    f"log, both ways and when nothing calls for it{self._or_setpoints()}.",
                 )
 
     def _or_setpoints(self) -> str:
