@@ -139,7 +139,9 @@ def _validation_cost(run: Run, episode_steps: int) -> int:
     given, is_champion = given_policy(run)
     trained = [stage for stage in stages_of(run) if stage.name not in ("fit", "validate")]
     candidates = len(trained) + (given is not None and not is_champion)
-    return validation.simulator_episodes(run, candidates) * episode_steps
+    return validation.simulator_episodes(run, candidates) * episode_steps + run.kind.trial_steps(
+        episode_steps
+    )
 
 
 STAGES = (

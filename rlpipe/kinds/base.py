@@ -4,7 +4,6 @@ Making one imports nothing heavy, since a run that reuses everything asks it for
 """
 
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -71,8 +70,8 @@ class Kind(ABC, Generic[Pipeline]):
         return self.read(Logs(files), out, progress)
 
     @abstractmethod
-    def episodes(self, dataset: Path) -> Counter[tuple[bytes, int]]:
-        """A digest and the length of each episode, by which retraining tells what is new."""
+    def new_transitions(self, dataset: Path, earlier: Path | None) -> int:
+        """How many lie in episodes that the earlier dataset does not have."""
 
     def drift(self, dataset: Path, earlier: Path) -> Drift | None:
         return None
@@ -140,6 +139,10 @@ class Kind(ABC, Generic[Pipeline]):
     def try_env(self, dataset: Path) -> None:
         """As `check`, for what takes steps of the environment."""
         return
+
+    def trial_steps(self, episode_steps: int) -> int:
+        """The most that `try_env` takes."""
+        return 0
 
     @abstractmethod
     def misfit(self, policy: Path, label: str, dataset: Path) -> str | None:

@@ -1,8 +1,6 @@
 """Control from vectors: one policy, a Gymnasium environment, and a table of transitions."""
 
-import hashlib
 import re
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -13,6 +11,7 @@ from rlpipe.config.stage import FinetuneStage, OfflineSettings, OnlineSettings, 
 from rlpipe.data.dataset import Dataset
 from rlpipe.data.drift import Drift, measure_drift
 from rlpipe.data.recording import Chooser, choose_alone, record
+from rlpipe.data.rolling import new_episodes
 from rlpipe.data.writers import WRITERS, Writers, check_destination, write_log
 from rlpipe.envs.code import network_factory
 from rlpipe.envs.identity import env_identity
@@ -60,12 +59,10 @@ class Control(Kind[EpisodicPipeline]):
 
         return read(logs.files, data, env, out, progress, logs.experience, logs.contents)
 
-    def episodes(self, dataset: Path) -> Counter[tuple[bytes, int]]:
+    def new_transitions(self, dataset: Path, earlier: Path | None) -> int:
         log = Dataset(dataset)
-        return Counter(
-            (hashlib.sha256(log.table[start : start + length].data).digest(), length)
-            for start, length in log.episodes[["start", "length"]].tolist()
-        )
+        fresh = new_episodes(log, Dataset(earlier)) if earlier else slice(None)
+        return int(log.episodes["length"][fresh].sum())
 
     def drift(self, dataset: Path, earlier: Path) -> Drift | None:
         logs = Dataset(dataset), Dataset(earlier)
@@ -149,6 +146,11 @@ class Control(Kind[EpisodicPipeline]):
         from rlpipe.kinds.contract import check_simulator
 
         check_simulator(self.settings, Dataset(dataset))
+
+    def trial_steps(self, episode_steps: int) -> int:
+        from rlpipe.kinds.contract import most_steps
+
+        return most_steps(self.settings, episode_steps)
 
     def misfit(self, policy: Path, label: str, dataset: Path) -> str | None:
         spaces = read_header(policy, self.header).spaces

@@ -1,6 +1,5 @@
 """A language model as a kind of task: an episode is one prompt and its response."""
 
-import hashlib
 import json
 from collections import Counter
 from pathlib import Path
@@ -38,9 +37,9 @@ class Language(Kind[LanguagePipeline]):
 
         return read(logs, self.settings, out, progress)
 
-    def episodes(self, dataset: Path) -> Counter[tuple[bytes, int]]:
-        lines = read_corpus(dataset)
-        return Counter((hashlib.sha256(json.dumps(line).encode()).digest(), 1) for line in lines)
+    def new_transitions(self, dataset: Path, earlier: Path | None) -> int:
+        known = Counter(map(json.dumps, read_corpus(earlier) if earlier else []))
+        return (Counter(map(json.dumps, read_corpus(dataset))) - known).total()
 
     def training_identity(self, section: Section, fresh: bool) -> dict[str, Any]:
         lora, env = self.settings.network.lora, self.settings.env

@@ -1,7 +1,6 @@
 """What a pipeline last learned from, so that `retrain` can tell whether anything is new."""
 
 import logging
-from collections import Counter
 from typing import Any
 
 from pydantic import BaseModel
@@ -101,6 +100,4 @@ def new_transitions(run: Run, logs: Artifact, earlier: Artifact | None) -> int:
     """How many transitions lie in episodes that the earlier dataset does not have."""
     if earlier and earlier.content == logs.content:
         return 0
-    known = run.kind.episodes(earlier.path) if earlier else Counter()
-    fresh = run.kind.episodes(logs.path) - known
-    return sum(length * copies for (_, length), copies in fresh.items())
+    return run.kind.new_transitions(logs.path, earlier.path if earlier else None)
