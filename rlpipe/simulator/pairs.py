@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rlpipe.config.control import EpisodicPipeline
 from rlpipe.data.dataset import Dataset
@@ -13,7 +14,7 @@ from rlpipe.ingest.names import plain
 from rlpipe.ingest.tables.expression import Expression
 from rlpipe.ingest.tables.roles import globbed, named, unknown_column
 from rlpipe.policy.history import Pair
-from rlpipe.spaces import reading_names
+from rlpipe.spaces import Floats, reading_names
 
 _SETPOINT = re.compile(r"(^|_)(sp|sv|set_?point|target|reference|ref|goal|desired|soll)(?=_|$)")
 _MEASURED = re.compile(r"(^|_)(pv|measured|actual|achieved|ist)(?=_|$)")
@@ -41,7 +42,7 @@ def exogenous_entries(settings: EpisodicPipeline, dataset: Dataset) -> list[int]
 
 
 def pairs_of(settings: EpisodicPipeline, dataset: Dataset) -> tuple[Pair, ...]:
-    """From the differences in the reward formula, and then from the names."""
+    """From the differences in the reward formula, and from the names. Or else from the values."""
     names = reading_names(dataset.spaces.observation)
     exogenous = exogenous_entries(settings, dataset)
     rows, layout = dataset.table[:: len(dataset.table) // 20_000 + 1], dataset.layout
@@ -60,6 +61,7 @@ def pairs_of(settings: EpisodicPipeline, dataset: Dataset) -> tuple[Pair, ...]:
         elif len(entries) == 2 and evidence(entries[0]) < evidence(entries[1]):
             pairs.append(Pair(reading=entries[0], setpoint=entries[1]))
     pairs += _by_names(names)
+    pairs = pairs or _by_values(rows[:, layout.observation], still)
     return tuple(dict.fromkeys(pair for pair in pairs if pair.reading not in exogenous))
 
 
@@ -100,3 +102,13 @@ def _by_names(names: Sequence[str]) -> list[Pair]:
         for entry, name in enumerate(spelt)
         if _SETPOINT.search(name) and (stem := _SETPOINT.sub("", name).strip("_")) in measured
     ]
+
+
+def _by_values(readings: Floats, still: NDArray[np.bool_]) -> list[Pair]:
+    """A column that changes in rare steps, and that a moving one stays close to."""
+    pairs = []
+    for setpoint in np.flatnonzero(still).tolist():
+        apart = np.where(still, np.inf, np.abs(readings - readings[:, [setpoint]]).mean(0))
+        if apart.min() < readings[:, setpoint].std() / 2:
+            pairs.append(Pair(reading=int(apart.argmin()), setpoint=setpoint))
+    return pairs

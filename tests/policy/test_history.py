@@ -220,7 +220,8 @@ def test_a_policy_with_no_history_gives_finite_actions_too(tmp_path):
 def test_a_network_that_gives_nan_is_held(tmp_path):
     file = checkpoint(tmp_path)
     policy = load_policy(file)
-    policy.module.actor.gains.fill_(math.nan)
+    for parameter in policy.module.actor.parameters():
+        parameter.fill_(math.nan)
     answer = Controller(policy).step({"temp": 60, "temp_sp": 61, "valve": 33.3})
     assert answer[:2] == ({"valve": 33.3}, "fallback")
 

@@ -68,6 +68,14 @@ def test_setpoints_are_told_from_the_formula_or_the_names(tmp_path, names, rewar
     assert [(pair.reading, pair.setpoint, pair.level) for pair in found] == pairs
 
 
+def test_a_setpoint_that_nothing_names_is_told_from_a_reading_that_follows_it(tmp_path):
+    toy = plant(tmp_path)
+    settings, log = toy.settings.model_copy(update={"data": None}), toy.dataset
+    assert pairs_of(settings, log) == ()  # this controller is too slow to show it
+    log.table = log.table[np.arange(len(log.table)) % (STEPS - 1) > 30]
+    assert pairs_of(settings, log) == (Pair(reading=0, setpoint=1),)
+
+
 @pytest.mark.parametrize(
     ("limits", "message"),
     [
