@@ -57,6 +57,7 @@ def sweep(
 
 def _summary(result: "SweepResult") -> list[RenderableType]:
     from rlpipe.cli import summary
+    from rlpipe.operations.sweep.results import POLICIES
     from rlpipe.validation.formatting import number
 
     def cell(score: "OverSeeds | None") -> str | None:
@@ -65,12 +66,12 @@ def _summary(result: "SweepResult") -> list[RenderableType]:
         interval = f" ({summary.span(score.low, score.high)})" if len(score.values) > 1 else ""
         return number(score.iqm) + interval
 
+    names = [name for name in POLICIES if any(name in row.scores for row in result.rows)]
     rows = [
         (
             row.label,
             f"{row.seeds - row.failed} of {row.seeds}",
-            cell(row.pretrained),
-            cell(row.finetuned),
+            *(cell(row.scores.get(name)) for name in names),
         )
         for row in result.rows
     ]
@@ -81,7 +82,7 @@ def _summary(result: "SweepResult") -> list[RenderableType]:
     ]
     return [
         "Interquartile mean of the return over seeds, with its 95% bootstrap interval:",
-        table(["settings", "seeds", "pretrained", "finetuned"], rows),
+        table(["settings", "seeds", *names], rows),
         "",
         table(["settings", "policy", "each seed's score"], seeds),
         "",

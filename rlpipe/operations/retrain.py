@@ -20,7 +20,7 @@ from rlpipe.operations.retrain_state import (
 from rlpipe.operations.run import lock_of
 from rlpipe.operations.service import ServiceCheck, check_service
 from rlpipe.operations.steps import may_pass, recording
-from rlpipe.pipeline import RunResult, Step, after_ingest
+from rlpipe.pipeline import STAGES, RunResult, Step, after_ingest
 from rlpipe.stages.base import Run
 from rlpipe.stages.ingest import IngestResult, ingest
 from rlpipe.stages.promote import registry_of
@@ -82,7 +82,7 @@ def _tick(run: Run, step: Step) -> RetrainResult:
             keep(run, state)
         raise
     remember(run, inputs, result)
-    stages = (result.pretrain, result.finetune, result.validate, result.promote)
+    stages = [*(getattr(result, stage.name) for stage in STAGES), result.promote]
     if all(stage.reused for stage in stages if stage):
         return RetrainResult(**vars(result), reason="Nothing new: every stage was in the store.")
     return RetrainResult(**vars(result), retrained=True, reason=reason)

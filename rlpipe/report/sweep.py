@@ -12,7 +12,11 @@ from rlpipe.report.page import FORMAT, kept, render
 from rlpipe.store.documents import digest_of
 from rlpipe.store.store import Store
 
-_STAGES = ("pretrained", "finetuned")
+_STAGES = {
+    "pretrained": "pretrain, updates",
+    "rehearsed": "rehearse, simulated frames",
+    "finetuned": "finetune, frames",
+}
 _COLOURS = 6
 
 Records = Sequence[Mapping[str, Any]]
@@ -38,7 +42,7 @@ def write_sweep_report(
     runs: Records = (),
 ) -> Path:
     """`rows`, `comparisons` and `runs` are as in `rlpipe sweep --json`."""
-    stages = [stage for stage in _STAGES if any(row[stage] for row in rows)]
+    stages = [stage for stage in _STAGES if any(row.get(stage) for row in rows)]
     cells = [row[stage] for row in rows for stage in stages if row[stage]]
     ruler = Axis.around(x for cell in cells for x in (cell["low"], cell["high"], *cell["values"]))
     ends = [each[end] for each in comparisons for end in ("low", "high") if each[end] is not None]
@@ -58,6 +62,7 @@ def write_sweep_report(
             name=name,
             conclusion=conclusion,
             stages=stages,
+            captions=_STAGES,
             ruler=ruler,
             lead_ruler=Axis.around([0, *ends]),
             panes=_panes([run for run in runs if run["label"] in drawn], drawn),

@@ -13,6 +13,8 @@ from rlpipe.config.load import load_pipeline
 from rlpipe.errors import InputError
 from rlpipe.operations.sweep import results
 from rlpipe.operations.sweep.runs import sweep_overrides, sweep_runs_of
+from rlpipe.operations.sweep.sweep import conclude
+from rlpipe.pipeline import run_of
 from rlpipe.validation.formatting import number
 
 GRID = ["--seeds", "4", "--grid", "finetune.frames=40,60"]
@@ -43,7 +45,10 @@ def test_the_test_each_seed_and_the_curves_are_reported(swept):
     file, result = swept
     (tested,) = result["comparisons"]
     rows = {row["label"]: row for row in result["rows"]}
-    best = max((rows[result["winner"]][name] for name in results.POLICIES), key=lambda s: s["iqm"])
+    best = max(
+        (rows[result["winner"]][name] for name in ("pretrained", "finetuned")),
+        key=lambda s: s["iqm"],
+    )
     leads = np.subtract(best["values"], rows[tested["label"]][tested["policy"]]["values"])
     assert (tested["lead"], tested["seeds"]) == (pytest.approx(leads.mean()), 4)
     with Path(result["csv"]).open() as lines:
@@ -105,6 +110,22 @@ def test_settings_are_compared_as_scipy_does(iql, cql, said):
 )
 def test_no_setting_is_called_best_without_evidence(scores, said):
     assert said in concluded(**scores)[0]
+
+
+def test_a_rehearsed_policy_can_win(tmp_path):
+    file = str(tiny_pipeline(tmp_path))
+    runs = sweep_runs_of(file, sweep_overrides(2, ["gamma=0.5,0.9"]))
+    curves = {"rehearsed": [(0, 0.0), (10, 1.0)]}
+    outcomes = [
+        results.Outcome(
+            label=run.label, seed=run.seed, scores={"pretrained": 0, "rehearsed": n}, curves=curves
+        )
+        for n, run in enumerate(runs)
+    ]
+    result = conclude(run_of(load_pipeline(file)), runs, outcomes, promote=False)
+    assert (result.winner, result.comparisons[0].policy) == ("gamma=0.9", "rehearsed")
+    assert "rehearsed_seed_1" in Path(result.csv).read_text()
+    assert "rehearse, simulated frames" in Path(result.report).read_text()
 
 
 def test_among_equal_settings_one_is_seldom_called_best(monkeypatch):

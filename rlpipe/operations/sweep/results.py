@@ -13,7 +13,7 @@ from rlpipe.store.documents import Document
 from rlpipe.store.secrets import redact
 from rlpipe.validation.statistics import iqm_interval
 
-POLICIES = ("pretrained", "finetuned")
+POLICIES = ("pretrained", "rehearsed", "finetuned")
 _MOST_NAMED = 3
 
 
@@ -55,6 +55,7 @@ class Row:
     seeds: int
     failed: int
     pretrained: OverSeeds | None
+    rehearsed: OverSeeds | None
     finetuned: OverSeeds | None
 
     @property
@@ -63,7 +64,7 @@ class Row:
 
     @property
     def best(self) -> str:
-        """The policy with the higher interquartile mean."""
+        """The policy with the highest interquartile mean."""
         return max(self.scores, key=lambda name: self.scores[name].iqm)
 
 
@@ -118,15 +119,17 @@ def flat_rows(rows: Sequence[Row], comparisons: Sequence[Comparison]) -> list[di
     against = {each.label: each for each in comparisons}
     seeds = sorted({seed for row in rows for score in row.scores.values() for seed in score.seeds})
     tested = {"lead": "winner_lead", "low": "winner_lead_low", "high": "winner_lead_high"}
+    # Last, so that the other columns have the same places with a learned simulator and without.
+    names = ["pretrained", "finetuned", *{"rehearsed" for row in rows if row.rehearsed}]
     records = []
     for row in rows:
         record: dict[str, Any] = {"settings": row.label, "seeds": row.seeds, "failed": row.failed}
-        for name in POLICIES:
+        for name in names:
             for figure in ("iqm", "low", "high"):
                 record[f"{name}_{figure}"] = getattr(row.scores.get(name), figure, None)
         for figure in (*tested, "p_value"):
             record[tested.get(figure, figure)] = getattr(against.get(row.label), figure, None)
-        for name in POLICIES:
+        for name in names:
             scores = row.scores[name].by_seed if name in row.scores else {}
             record |= {f"{name}_seed_{seed}": scores.get(seed) for seed in seeds}
         records.append(record)

@@ -62,7 +62,11 @@ def train_and_score(run: Run, label: str, step: Step = directly) -> Outcome:
         trained = train(run, dataset, step)
         candidates = trained.candidates
         scores = step("validate", lambda: validate(run, dataset, candidates, purpose="sweep"))
-    stages = {"pretrained": trained.pretrain, "finetuned": trained.finetune}
+    stages = {
+        "pretrained": trained.pretrain,
+        "rehearsed": trained.rehearse,
+        "finetuned": trained.finetune,
+    }
     return Outcome(
         label=label,
         seed=run.settings.seed,
