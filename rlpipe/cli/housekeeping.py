@@ -87,13 +87,19 @@ def gc(
     """Remove what no version, recent run or live run of any pipeline in the store needs."""
     store = open_run(pipeline, overrides).store
 
+    from rlpipe.ingest.cache import forget_unused
     from rlpipe.store.gc import collect
 
     collection = collect(
         store, keep_days=keep_days, keep_runs=keep_runs, frames=frames, dry_run=dry_run
     )
     freed = sum(item.bytes for item in collection.removed)
-    return reply(json, {**collection.model_dump(), "bytes": freed}, *_collected(collection, freed))
+    cached = forget_unused(dry_run)
+    parts = list(_collected(collection, freed))
+    if cached:
+        verb = "Would free" if dry_run else "Freed"
+        parts.append(f"{verb} {decimal(cached)} of this machine's cache of decoded logs.")
+    return reply(json, {**collection.model_dump(), "bytes": freed, "cache_bytes": cached}, *parts)
 
 
 def _listing(records: list["RunRecord"], current: dict[str, Any]) -> RenderableType:

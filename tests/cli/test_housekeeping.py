@@ -1,9 +1,11 @@
+import os
 import shutil
 from pathlib import Path
 
 import pytest
 from support.cli import rlpipe
 from support.stores import build, settings_named
+from support.toy import tiny_pipeline
 
 from rlpipe.errors import InputError
 from rlpipe.store.runs import record_run
@@ -70,3 +72,15 @@ def test_gc_keeps_what_is_recent_and_its_dry_run_removes_nothing(pipeline, store
 def test_gc_refuses_a_wrong_number_of_days(pipeline, store, days):
     build(store, "any")
     assert rlpipe("gc", pipeline, f"--keep-days={days}").status == 2
+
+
+def test_gc_frees_cached_logs_that_are_long_unused(tmp_path, monkeypatch):
+    monkeypatch.setenv("RLPIPE_CACHE", str(cache := tmp_path / "cache"))
+    file = tiny_pipeline(tmp_path, data={"path": "*.hdf5"})
+    assert rlpipe("ingest", file).status == 0
+    assert rlpipe("gc", file, "--json").json["cache_bytes"] == 0
+    for path in cache.rglob("*"):
+        os.utime(path, (1e9, 1e9))
+    assert "Would free" in rlpipe("gc", file, "--dry-run").out
+    assert rlpipe("gc", file, "--json").json["cache_bytes"] > 10_000
+    assert not list(cache.glob("decoded-*/*"))

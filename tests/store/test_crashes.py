@@ -105,9 +105,9 @@ def at_once(pipeline, store, *overrides):
     def work(override):
         one = run_of(load_pipeline(pipeline, [f"store={store}", override]))
 
-        def together(name, stage):
+        def together(name, stage, *inputs):
             barrier.wait(120)
-            return stage()
+            return stage(*inputs)
 
         result = after_ingest(one, together("ingest", lambda: ingest(one)), together)
         stages = {name: getattr(result, name) for name in ("ingest", "pretrain", "finetune")}
