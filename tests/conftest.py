@@ -36,7 +36,7 @@ def kernel_or_skip():
 
     def check(kernel):
         if kernel == "sparse" and library() is None:
-            pytest.skip("the sparse kernel needs AVX2 and a C compiler")
+            pytest.skip("the sparse kernel needs a C compiler")
         if kernel == "onednn" and not torch.backends.mkldnn.is_available():
             pytest.skip("this build of torch has no oneDNN")
         return kernel

@@ -1,5 +1,6 @@
 """One group's optimizer, with its schedule and clipping."""
 
+import operator
 from typing import Any
 
 import torch
@@ -7,13 +8,21 @@ from torch import Tensor, nn
 
 from rlpipe.config.optimizers import OptimizerSettings
 from rlpipe.errors import InputError
+from rlpipe.training.compute.native import words
+from rlpipe.training.compute.plan import ResolvedRuntime
+from rlpipe.training.compute.sparse_mlp import library
 from rlpipe.training.loss import ParameterGroup
 from rlpipe.training.schedules import remaining
 
 
 class GroupOptimizer:
     def __init__(
-        self, name: str, group: ParameterGroup, settings: OptimizerSettings, rate: float
+        self,
+        name: str,
+        group: ParameterGroup,
+        settings: OptimizerSettings,
+        rate: float,
+        runtime: ResolvedRuntime | None = None,
     ) -> None:
         self.parameters = group.parameters
         self._settings = settings
@@ -23,7 +32,7 @@ class GroupOptimizer:
         plain_adam = settings.name == "Adam" and not settings.options
         try:
             self._optimizer: Any = (
-                _FusedAdam(self.parameters)
+                _adam(self.parameters, runtime)
                 if plain_adam
                 else getattr(torch.optim, settings.name)(
                     self.parameters, lr=self._rate, **settings.options
@@ -88,3 +97,31 @@ class _FusedAdam:
         for name, tensors in self.state_dict().items():
             for tensor, saved in zip(tensors, state[name], strict=True):
                 tensor.copy_(saved)
+
+
+class _KernelAdam(_FusedAdam):
+    """The same in one call into the sparse kernel's library, and on its threads."""
+
+    def __init__(self, parameters: list[nn.Parameter], threads: int) -> None:
+        super().__init__(parameters)
+        self._threads, self._counter = threads, self._count.numpy()
+        self._gradients: list[Tensor] = []
+        self._tensors = b""
+
+    def step(self) -> None:
+        self._counter += 1
+        found = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters]
+        if not self._gradients or any(map(operator.is_not, found, self._gradients)):
+            # A tape gives the same tensors each time, and is spared this.
+            self._gradients = [gradient.contiguous() for gradient in found]
+            rows = zip(self._parameters, self._gradients, self._means, self._squares, strict=True)
+            self._tensors = b"".join(words(r[0].numel(), *map(Tensor.data_ptr, r)) for r in rows)
+        group = words(self._threads, int(self._counter), len(found)) + self._tensors
+        library().adam(group, self.param_groups[0]["lr"])
+
+
+def _adam(parameters: list[nn.Parameter], runtime: ResolvedRuntime | None) -> _FusedAdam:
+    plain = all(p.dtype == torch.float32 and p.is_contiguous() and p.is_cpu for p in parameters)
+    if runtime and runtime.kernel == "sparse" and plain:
+        return _KernelAdam(parameters, runtime.threads)
+    return _FusedAdam(parameters)

@@ -1,3 +1,10 @@
+import os
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
@@ -9,21 +16,22 @@ from rlpipe.config.runtime import RuntimeSettings
 from rlpipe.errors import InputError
 from rlpipe.policy.layers import StackedMLP, dense_mlp
 from rlpipe.policy.policy import load_policy
-from rlpipe.training.compute import machine, plan, sparse_mlp
+from rlpipe.training.compute import machine, native, plan, sparse_mlp
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=60)
 @given(
     members=st.integers(1, 3),
-    rows=st.sampled_from([1, 7, 8, 65, 256, 259, 530]),
+    rows=st.sampled_from([0, 1, 7, 8, 65, 256, 259, 530]),
     inputs=st.sampled_from([1, 5, 8, 23, 64, 70, 300]),
     hidden=st.lists(st.sampled_from([64, 128, 320]), min_size=1, max_size=3),
-    outputs=st.integers(1, 9),
+    outputs=st.sampled_from([1, 1, 2, 7, 12, 70]),
     layer_norm=st.booleans(),
     frozen=st.booleans(),
+    threads=st.integers(2, 7),
 )
-def test_the_sparse_kernel_equals_torch(
-    kernel_or_skip, members, rows, inputs, hidden, outputs, layer_norm, frozen
+def test_the_sparse_kernel_equals_torch_and_its_threads_change_no_bit(
+    kernel_or_skip, members, rows, inputs, hidden, outputs, layer_norm, frozen, threads
 ):
     kernel_or_skip("sparse")
     torch.manual_seed(0)
@@ -31,14 +39,72 @@ def test_the_sparse_kernel_equals_torch(
     x = torch.randn(rows, inputs, requires_grad=True)
     upstream = torch.randn(members, rows, outputs) * (torch.rand(members, rows, outputs) < 0.7)
     results = []
-    for network.kernel in (dense_mlp, sparse_mlp.sparse_mlp):
+    threaded = partial(sparse_mlp.sparse_mlp, threads=threads)
+    for network.kernel in (dense_mlp, sparse_mlp.sparse_mlp, threaded):
         y = network(x, frozen)
         wanted = [x] if frozen else [x, *network.parameters()]
         results.append([y, *torch.autograd.grad(y, wanted, upstream)])
     torch.testing.assert_close(results[1][0], results[0][0], rtol=1e-4, atol=1e-5)
     # By norm, since rounding can put one unit of one row on the other side of a ReLU's kink.
-    for expected, found in zip(*results, strict=True):
+    for expected, found, shared in zip(*results, strict=True):
         assert (found - expected).norm() <= 5e-3 * expected.norm()
+        assert torch.equal(found, shared)
+    with torch.no_grad():
+        assert torch.equal(network(x), results[1][0])
+
+
+def test_the_threads_serve_several_callers_and_a_forked_child(kernel_or_skip):
+    kernel_or_skip("sparse")
+    network = StackedMLP(2, 5, [64, 64], 3, layer_norm=True).requires_grad_(False)
+    network.kernel, x = partial(sparse_mlp.sparse_mlp, threads=2), torch.randn(600, 5)
+    expected = network(x)
+    with ThreadPoolExecutor(3) as callers:
+        assert all(torch.equal(found, expected) for found in callers.map(network, [x] * 60))
+    if not (child := os.fork()):
+        os._exit(0 if torch.equal(network(x), expected) else 1)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_stage_gives_the_same_weights_on_any_threads(tmp_path, kernel_or_skip):
+    sections = {"network": {"hidden": [128, 64]}, "pretrain": {"steps": 20, "batch_size": 128}}
+    runtime = {"device": "cpu", "kernel": kernel_or_skip("sparse")}
+    one, three = (
+        Toy(tmp_path / str(count), runtime=runtime | {"threads": count}, **sections).pretrain()
+        for count in (1, 3)
+    )
+    assert three.runtime["threads"] == 3
+    assert same_weights(one.policy, three.policy)
+
+
+@pytest.fixture
+def avx2_kernel(kernel_or_skip):
+    if not native.has_avx2():
+        pytest.skip("the other forms are compared with that for AVX2")
+    kernel_or_skip("sparse")
+    return sparse_mlp.build()
+
+
+def test_a_wider_kernel_is_taken_only_if_it_is_faster_and_gives_the_same_bits(avx2_kernel):
+    # Made of AVX2's halves, sixteen lanes are far slower than eight.
+    sixteen, wrong = sparse_mlp.build("-DLANES=16", "-O1"), sparse_mlp.build("-O1", "-mno-avx")
+    assert sparse_mlp.better_of(sixteen, avx2_kernel) is avx2_kernel
+    assert sparse_mlp.better_of(avx2_kernel, sixteen) is avx2_kernel
+    assert sparse_mlp.better_of(sixteen, wrong) is sixteen
+
+
+@pytest.mark.skipif(
+    not (shutil.which("aarch64-linux-gnu-gcc") and shutil.which("qemu-aarch64")),
+    reason="needs Debian's gcc-aarch64-linux-gnu and qemu-user",
+)
+def test_on_arm_the_kernel_gives_the_same_bits(tmp_path, avx2_kernel):
+    def printed(compiler, flags, *emulator):
+        files = [Path(__file__).with_name("kernel_digest.c"), "-I", native.SOURCES, "-lm"]
+        subprocess.run([compiler, *native.FLAGS, *flags, *files, "-o", tmp_path / "it"], check=True)
+        return subprocess.check_output([*emulator, tmp_path / "it"], text=True).split()
+
+    expected = printed("cc", native.AVX2)
+    assert len(set(expected)) == 4
+    assert printed("aarch64-linux-gnu-gcc", ["-static"], "qemu-aarch64") == expected
 
 
 def test_the_sparse_kernel_does_not_hide_nan(kernel_or_skip):
@@ -50,9 +116,9 @@ def test_the_sparse_kernel_does_not_hide_nan(kernel_or_skip):
 
 def plan_for(monkeypatch, traits, width, updates=1000, rows=256, cores=2, **runtime):
     monkeypatch.delenv("OMP_NUM_THREADS")
-    monkeypatch.setattr(plan, "cpu_traits", lambda: frozenset(traits.split()))
+    monkeypatch.setattr(native, "cpu_traits", lambda: frozenset(traits.split()))
     monkeypatch.setattr(plan, "available_cores", lambda: cores)
-    monkeypatch.setattr(sparse_mlp, "library", lambda: "avx2" in traits or None)
+    monkeypatch.setattr(sparse_mlp, "library", lambda: True)
     settings, network = (
         RuntimeSettings(device="cpu", **runtime),
         NetworkSettings(hidden=[width] * 2),
@@ -61,19 +127,21 @@ def plan_for(monkeypatch, traits, width, updates=1000, rows=256, cores=2, **runt
     return made.kernel, made.precision, made.compile, made.threads
 
 
-ZEN3, ZEN4 = "AuthenticAMD avx2", "AuthenticAMD avx2 avx512f avx512_bf16"
+ZEN3, ZEN4 = "avx2 fma bmi1", "AuthenticAMD avx2 fma bmi1 avx512f avx512_bf16"
 
 
 @pytest.mark.parametrize(
     ("given", "expected"),
     [
-        ({"traits": ZEN3, "width": 256}, ("sparse", "float32", False, 1)),
+        ({"traits": ZEN3, "width": 256}, ("sparse", "float32", False, 2)),
         ({"traits": ZEN3, "width": 100}, ("blas", "float32", False, 1)),
-        ({"traits": ZEN3, "width": 512, "cores": 6}, ("blas", "float32", False, 6)),
+        ({"traits": ZEN3, "width": 512, "cores": 6}, ("sparse", "float32", False, 6)),
         ({"traits": ZEN3, "width": 256, "compile": True}, ("blas", "float32", True, 2)),
-        ({"traits": ZEN4, "width": 256}, ("onednn", "bfloat16", False, 2)),
-        ({"traits": ZEN4, "width": 256, "precision": "float32"}, ("onednn", "float32", False, 2)),
+        ({"traits": ZEN4, "width": 256, "updates": 10**6}, ("sparse", "float32", False, 2)),
+        ({"traits": ZEN4, "width": 300}, ("blas", "float32", False, 2)),
+        ({"traits": ZEN4, "width": 256, "precision": "bfloat16"}, ("blas", "bfloat16", False, 2)),
         ({"traits": ZEN4, "width": 64}, ("sparse", "float32", False, 1)),
+        ({"traits": "", "width": 64, "kernel": "sparse"}, ("sparse", "float32", False, 1)),
         ({"traits": "", "width": 64, "updates": 10**6}, ("blas", "float32", True, 1)),
     ],
 )

@@ -6,6 +6,7 @@ from torch import nn
 
 from rlpipe.config.optimizers import OptimizerSettings
 from rlpipe.errors import InputError
+from rlpipe.training.compute.plan import ResolvedRuntime
 from rlpipe.training.loss import ParameterGroup
 from rlpipe.training.optimizers import GroupOptimizer
 from rlpipe.training.state import pack, unpack
@@ -32,6 +33,43 @@ def test_each_optimizer_is_torchs_also_across_a_checkpoint(name):
         state, optimizer = pack(optimizer.state_dict()), optimizer_for(ours, name=name)
         optimizer.load_state_dict(unpack(state))
     torch.testing.assert_close(ours, theirs)
+
+
+def kernels_adam(parameters, threads=1):
+    runtime = ResolvedRuntime(
+        device="cpu", threads=threads, precision="float32", kernel="sparse", compile=False
+    )
+    return GroupOptimizer("actor", ParameterGroup(parameters), OptimizerSettings(), 0.1, runtime)
+
+
+def test_the_kernels_adam_is_torchs_on_any_threads_and_takes_over_its_state(kernel_or_skip):
+    kernel_or_skip("sparse")
+    torch.manual_seed(0)
+    start = [torch.randn(shape) for shape in [(), (3, 37), (5,)]]
+    theirs, *ours = ([nn.Parameter(each.clone()) for each in start] for _ in range(3))
+    oracle = torch.optim.Adam(theirs, lr=0.1)
+    optimizers = [
+        GroupOptimizer("actor", ParameterGroup(each), OptimizerSettings(), 0.1) for each in ours
+    ]
+    kept = [torch.empty(()), torch.empty(37, 3).t(), torch.empty(5)]
+    for step in range(9):
+        if step == 2:
+            states = [pack(optimizer.state_dict()) for optimizer in optimizers]
+            optimizers = [kernels_adam(ours[0]), kernels_adam(ours[1], threads=3)]
+            for optimizer, state in zip(optimizers, states, strict=True):
+                optimizer.load_state_dict(unpack(state))
+        if step == 5:  # from a transposed gradient to one that needs no copy
+            kept[1] = torch.empty(3, 37)
+        for gradient, *parameters in zip(kept, theirs, *ours, strict=True):
+            gradient.normal_()
+            for parameter in parameters:
+                parameter.grad = gradient if step >= 2 else gradient.contiguous()
+        oracle.step()
+        with torch.no_grad():
+            for optimizer in optimizers:
+                optimizer.step(0)
+    torch.testing.assert_close(ours[0], theirs)
+    assert all(map(torch.equal, *ours))
 
 
 @pytest.mark.parametrize(

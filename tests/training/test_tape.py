@@ -48,6 +48,59 @@ def test_played_on_new_numbers_it_gives_their_values_and_gradients(steps):
         assert all(map(torch.equal, taped, work(x)))
 
 
+aten = torch.ops.aten
+TRANSLATED = [
+    *(torch.add, torch.sub, torch.mul, torch.div, torch.minimum, torch.maximum),
+    *(torch.lt, torch.gt, torch.eq),
+    lambda a, b: -a.sub(b, alpha=4) / 0.3 + (0.1 - a).square() * 3,
+    lambda a, b: torch.where(a < 0.1, a, b) * (b > 0),
+    lambda a, b: a.clamp(-0.3, 0.7) + a.clamp_min(0.1) + b.clamp_max(0.2) + a.clamp(max=b),
+    lambda a, b: torch.nn.functional.hardtanh(a, -1, 0.5),
+    lambda a, b: aten.hardtanh_backward(a, b.nan_to_num(), -1, 0.5),
+    lambda a, b: aten.mse_loss_backward(a.flatten()[0], a, b.expand_as(a), 1),
+    lambda a, b: aten.mse_loss(a.contiguous(), b.expand_as(a), 1),
+    lambda a, b: aten.mse_loss(a.contiguous(), b.expand_as(a), 2),
+    lambda a, b: a.amin(0) + a.amax(0, keepdim=True),
+    lambda a, b: a.sum(0) + a.mean(-1, keepdim=True) + a.mean() + b.sum(),
+    lambda a, b: a / (a > b).sum(0),
+    lambda a, b: torch.cat([a, b.expand_as(a)], -1),
+    lambda a, b: torch.stack([a, b.expand_as(a)], -2).sum(-2),
+    lambda a, b: a.repeat(3, *[1] * (a.dim() - 1)),
+    lambda a, b: aten.slice_backward(a, [*a.shape[:-1], 2 * a.shape[-1]], -1, 1, 2**62, 2),
+    lambda a, b: torch.addcmul(a.exp(), a, b.tanh(), value=-0.5) + torch.ones_like(a),
+    # These take arguments that the translation must leave to torch.
+    lambda a, b: a.add(b, alpha=0.3) + a.div(b, rounding_mode="floor") + a**3 + 2**b + a**b,
+    lambda a, b: a.sum(dtype=torch.float64) + a.sum([]) + a.amin() + a.sum().amax(0) + a.double(),
+]
+
+
+@pytest.mark.parametrize("work", TRANSLATED)
+@pytest.mark.parametrize("shape", [(1,), (2, 67), (3, 33, 6), (2, 3, 2, 9)], ids=str)
+def test_operations_that_c_takes_over_give_torchs_bits(work, shape):
+    odd = torch.tensor([0, 0.5, -1, 1e-40, torch.inf, -torch.inf, torch.nan])
+    memory = torch.ones(2, *shape, 2)
+    strided, dense = memory[0, ..., 0], memory[1].flatten()[: memory[1].numel() // 2].view(shape)
+    for a, b in [(dense, strided), (strided.transpose(0, -1), strided.flatten()[:1]), (dense,) * 2]:
+        tape = Tape()
+        with tape.recording():
+            taped = work(a, b)
+        for share in (0, 0.2):
+            memory.normal_(generator=torch.manual_seed(0))
+            picked = odd[torch.randint(len(odd), memory.shape)]
+            memory.copy_(torch.where(torch.rand_like(memory) < share, picked, memory))
+            tape.play()
+            torch.testing.assert_close(taped, work(a, b), rtol=0, atol=0, equal_nan=True)
+
+
+def test_neighbouring_simple_operations_are_one_call(kernel_or_skip):
+    kernel_or_skip("sparse")
+    tape, x = Tape(), torch.ones(2, 5, requires_grad=True)
+    with tape.recording():
+        y = torch.where(x < 0, x.square(), x / 3).sum(0)
+        y.backward(torch.ones_like(y))
+    assert len(tape.program.steps) == 1
+
+
 @pytest.mark.parametrize(
     "work", [lambda x: x if x.sum() > 0 else -x, lambda x: x[x > 0], torch.nonzero]
 )

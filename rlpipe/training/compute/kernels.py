@@ -46,7 +46,7 @@ def use_kernels(networks: nn.Module, plan: ResolvedRuntime | None) -> None:
     elif plan and plan.kernel == "onednn":
         kernel = partial(dense_mlp, between_hidden=_OneDNN.apply)
     elif plan and plan.kernel == "sparse":
-        kernel = sparse_mlp
+        kernel = partial(sparse_mlp, threads=plan.threads)
     for module in networks.modules():
         if isinstance(module, StackedMLP):
             module.kernel = kernel

@@ -14,12 +14,11 @@ from rlpipe.config.network import NetworkSettings
 from rlpipe.config.runtime import RuntimeSettings
 from rlpipe.errors import InputError
 from rlpipe.training.compute import sparse_mlp
-from rlpipe.training.compute.machine import available_cores, cpu_traits
+from rlpipe.training.compute.machine import available_cores
+from rlpipe.training.compute.native import has_avx2
 
 logger = logging.getLogger(__name__)
 
-_WIDE = 128
-"""From this width on, matrix products take more of an update than bookkeeping does."""
 _WORK_FOR_A_THREAD = 256 * 256 * 128
 """Multiplications in a layer, below which one more thread costs more than it gives."""
 _MOST_THREADS = 8
@@ -62,7 +61,9 @@ class TorchContext:
         if self._depth == 1:
             keep_freed_memory()
             self._stack.enter_context(torch.random.fork_rng(devices=self._gpus))
-            self._stack.enter_context(threads(self.runtime.threads))
+            # The sparse kernel has threads of its own, and torch's would change the order of sums.
+            own = self.runtime.kernel == "sparse"
+            self._stack.enter_context(threads(1 if own else self.runtime.threads))
             torch.manual_seed(self._seed)
             if self._left_at:
                 self.load_state_dict(self._left_at)
@@ -105,24 +106,21 @@ def make_plan(
         plan = recorded.model_copy(update=chosen)
         if _obstacle(plan, network) is None:
             return plan
-    on_cpu, wide, traits = device == "cpu", min(network.hidden) >= _WIDE, cpu_traits()
-    has_bf16 = on_cpu and bool(BF16_TRAITS & traits) and "kernel" not in chosen
-    # MKL leaves AVX-512 unused on AMD's processors, and oneDNN does not.
-    mkl_is_slow = on_cpu and {"AuthenticAMD", "avx512f"} <= traits
+    on_cpu = device == "cpu"
     plan = ResolvedRuntime(
         device=device,
         threads=_threads(rows * max(network.hidden) ** 2) if on_cpu else 1,
-        precision="bfloat16" if wide and has_bf16 else "float32",
-        kernel="onednn" if wide and mkl_is_slow else "blas",
-        compile=rows * updates >= _ROWS_THAT_REPAY_COMPILING and chosen.get("kernel") != "sparse",
+        precision="float32",
+        kernel="blas",
+        compile=False,
     ).model_copy(update=chosen)
-    # The sparse kernel has one thread and AVX2's width, so wider or more cores can overtake it.
-    if plan.threads <= 2 and not (wide and "avx512f" in traits):
-        sparse = plan.model_copy(
-            update={"kernel": "sparse", "compile": False, "threads": 1} | chosen
-        )
-        if sparse.kernel == "sparse" and _obstacle(sparse, network) is None:
+    # The kernel's portable form has not been timed on any processor, so it is only taken by hand.
+    if "kernel" not in chosen and has_avx2():
+        sparse = plan.model_copy(update={"kernel": "sparse"})
+        if _obstacle(sparse, network) is None:
             return sparse
+    if "compile" not in chosen and on_cpu and (plan.kernel, plan.precision) == ("blas", "float32"):
+        plan.compile = rows * updates >= _ROWS_THAT_REPAY_COMPILING
     if obstacle := _obstacle(plan, network):
         raise InputError(f"runtime.kernel: `{plan.kernel}` {obstacle}. Use `auto` or `blas`.")
     return plan
@@ -132,7 +130,7 @@ def plan_for_a_model(runtime: RuntimeSettings, recorded: ResolvedRuntime | None)
     """For a large network that is not ours, to which `kernel` and `compile` do not apply."""
     device = _device(runtime.device, recorded)
     on_cpu = device == "cpu"
-    has_bf16 = bool(BF16_TRAITS & cpu_traits()) if on_cpu else torch.cuda.is_bf16_supported(False)
+    has_bf16 = not on_cpu and torch.cuda.is_bf16_supported(False)
     plan = ResolvedRuntime(
         device=device,
         threads=_threads(_MOST_THREADS * _WORK_FOR_A_THREAD) if on_cpu else 1,
@@ -157,7 +155,7 @@ def _obstacle(plan: ResolvedRuntime, network: NetworkSettings) -> str | None:
         return "is float32 and compiled already, so `precision` and `compile` do not apply"
     if any(width % sparse_mlp.TILE for width in network.hidden):
         return f"needs hidden widths that are multiples of {sparse_mlp.TILE}"
-    return None if sparse_mlp.library() else "needs Linux, a processor with AVX2 and a C compiler"
+    return None if sparse_mlp.library() else "needs a C compiler"
 
 
 def _device(wanted: str, recorded: ResolvedRuntime | None) -> str:

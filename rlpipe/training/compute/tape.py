@@ -17,6 +17,9 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from rlpipe.training.compute.elementwise import translated
+from rlpipe.training.compute.program import Program
+
 _aten = torch.ops.aten
 _ALLOCATIONS = {_aten.empty.memory_format, _aten.empty_like.default, _aten.new_empty.default}
 _recording: ContextVar["Tape | None"] = ContextVar("recording", default=None)
@@ -27,7 +30,7 @@ class Tape(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.playable = True
         """False once `item`, `float` or `bool` has read a value, or a shape has depended on one."""
-        self._calls: list[Callable[[], object]] = []
+        self.program = Program()
         self._memory: list[Any] = []
         """Keeps every tensor alive, since calls outside torch hold only addresses."""
 
@@ -43,8 +46,7 @@ class Tape(TorchDispatchMode):
     def play(self) -> None:
         """The tensors that the recorded work made take their new values."""
         with torch.inference_mode():
-            for call in self._calls:
-                call()
+            self.program.run()
 
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
@@ -59,9 +61,12 @@ class Tape(TorchDispatchMode):
         elif op in _ALLOCATIONS or torch.Tag.inplace_view in op.tags:
             pass
         elif op._schema.is_mutable:
-            self._calls.append(partial(op, *args, **kwargs))
+            self.program.append(partial(op, *args, **kwargs))
         elif _storage(outputs[0]) not in map(_storage, given):  # else a view, which stays true
-            self._calls.append(_writing(outputs, op, args, kwargs))
+            if program := translated(op, args, kwargs, given, outputs[0]):
+                self.program.extend(program)
+            else:
+                self.program.append(_writing(outputs, op, args, kwargs))
         return result
 
 
@@ -69,7 +74,7 @@ def call_on_tape(function: Callable[..., object], *args: Any) -> None:
     """For work that torch does not see, which is given the addresses of its tensors."""
     function(*args)
     if tape := _recording.get():
-        tape._calls.append(partial(function, *args))
+        tape.program.append(partial(function, *args))
 
 
 def _tensors(nested: Any) -> list[Tensor]:

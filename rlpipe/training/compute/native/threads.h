@@ -1,0 +1,105 @@
+/* Running a few tasks side by side. The caller takes back each task that its worker has not begun,
+ * so on a busy machine it does not wait for a thread that has no core, as OpenMP would.
+ */
+#pragma once
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <time.h>
+
+enum { MOST_THREADS = 64 };
+enum { IDLE, OFFERED, TAKEN };
+
+/* Waking a thread takes longer than a small task, so it stays awake between an update's tasks. */
+static const double AWAKE_SECONDS = 2e-3;
+/* The caller gives its core away only if a task is this late. */
+static const double PATIENT_SECONDS = 3e-4;
+
+typedef void Task(const void *work, int64_t number);
+
+static struct Worker {
+    _Alignas(64) atomic_int state;
+    atomic_int asleep;
+    pthread_mutex_t lock;
+    pthread_cond_t woken;
+    Task *task;
+    const void *work;
+} workers[MOST_THREADS]; /* the first stands for the caller */
+
+static int64_t started = 1;
+static atomic_flag in_use = ATOMIC_FLAG_INIT;
+
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + 1e-9 * time.tv_nsec;
+}
+
+static int take_offer(struct Worker *worker, int next) {
+    int offered = OFFERED;
+    return atomic_compare_exchange_strong(&worker->state, &offered, next);
+}
+
+static void *serve(void *argument) {
+    struct Worker *worker = argument;
+    for (;;) {
+        for (double end = now() + AWAKE_SECONDS; worker->state != OFFERED && now() < end;)
+            sched_yield();
+        if (worker->state != OFFERED) {
+            pthread_mutex_lock(&worker->lock);
+            worker->asleep = 1;
+            if (worker->state != OFFERED) pthread_cond_wait(&worker->woken, &worker->lock);
+            worker->asleep = 0;
+            pthread_mutex_unlock(&worker->lock);
+        }
+        if (take_offer(worker, TAKEN)) {
+            worker->task(worker->work, worker - workers);
+            worker->state = IDLE;
+        }
+    }
+    return 0;
+}
+
+/* Signals are left to the program's own threads. */
+static int start(struct Worker *worker) {
+    sigset_t all, before;
+    pthread_t thread;
+    worker->state = IDLE;
+    worker->asleep = 0;
+    pthread_mutex_init(&worker->lock, 0);
+    pthread_cond_init(&worker->woken, 0);
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    int failed = pthread_create(&thread, 0, serve, worker);
+    pthread_sigmask(SIG_SETMASK, &before, 0);
+    return !failed;
+}
+
+static void forget_workers(void) { started = 1, atomic_flag_clear(&in_use); }
+
+__attribute__((constructor)) static void mind_forks(void) { pthread_atfork(0, 0, forget_workers); }
+
+/* Calls `task` with each number below `count`. */
+static void in_parallel(Task *task, const void *work, int64_t count) {
+    int64_t shared = 1;
+    int owner = count > 1 && !atomic_flag_test_and_set(&in_use);
+    for (; owner && shared < count && shared < MOST_THREADS; shared++) {
+        struct Worker *worker = workers + shared;
+        if (shared == started && !start(worker)) break;
+        started += shared == started;
+        worker->task = task, worker->work = work, worker->state = OFFERED;
+        if (atomic_exchange(&worker->asleep, 0)) {
+            pthread_mutex_lock(&worker->lock);
+            pthread_mutex_unlock(&worker->lock);
+            pthread_cond_signal(&worker->woken);
+        }
+    }
+    for (int64_t i = 0; i < count; i++)
+        if (i == 0 || i >= shared || take_offer(workers + i, IDLE)) task(work, i);
+    for (int64_t i = 1; i < shared; i++)
+        for (double end = now() + PATIENT_SECONDS; workers[i].state != IDLE;)
+            if (now() > end) sched_yield();
+    if (owner) atomic_flag_clear(&in_use);
+}
