@@ -56,7 +56,7 @@ class FinetuneBPTT(OnlineSettings):
     """Plays in one update."""
     learning_rate: Positive = 1.2e-2
     """For the actor."""
-    margin: Annotated[Fraction, Field(le=0.5)] = 0.1
+    margin: Annotated[Fraction, Field(le=0.5)] = 0.15
     """Actions are made up to this share stronger or weaker, and a little later, for robustness."""
     eval_interval: Count = 0
     """Updates between the curve's points. 0 turns it off."""

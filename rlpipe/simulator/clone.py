@@ -61,18 +61,10 @@ def latest_tuning(agent: Agent, log: Log) -> Tensor:
     tails = [rows[-(len(rows) >> n) :] for n in range(5) if len(rows) >> n >= _LEAST_ROWS]
     if len(tails) < 2:
         return rows
-    features, moves = examples(agent, log, thinned(tails[-1], _MOST_ROWS))
     errors = []
     for tail in tails:
         fit_linear(agent, log, thinned(tail, 2_000))
-        errors.append(
-            float(
-                (
-                    (agent.actor.clone(features) - moves).abs()
-                    / moves.abs().mean(0).clamp_min(1e-9)
-                ).mean()
-            )
-        )
+        errors.append(float(_linear_errors(agent, log, tails[-1]).mean()))
     return next(
         tail for tail, error in zip(tails, errors, strict=True) if error <= 1.25 * errors[-1] + 0.02
     )
@@ -135,7 +127,7 @@ def fit_clone(agent: Agent, log: Log, rows: Tensor, steps: int) -> None:
     features, actions = examples(agent, log, thinned(rows, 50_000))
     if isinstance(agent.actor, FeedbackActor):
         fit_linear(agent, log, rows)
-        if _is_exact(agent, features, actions):
+        if _is_exact(agent, log, rows):
             return
 
     def loss(_: int) -> Tensor:
@@ -151,10 +143,18 @@ def is_linear(agent: Agent, dataset: Dataset) -> bool:
     if not isinstance(agent.actor, FeedbackActor):
         return False
     log, on_cpu = Log(dataset, learning_rows(dataset), Roles()), frozen_copy(agent).cpu()
-    return _is_exact(on_cpu, *examples(on_cpu, log, log.rows[-max(_LEAST_ROWS, log.size // 16) :]))
+    return _is_exact(on_cpu, log, log.rows[-max(_LEAST_ROWS, log.size // 16) :])
 
 
-def _is_exact(agent: Agent, features: Tensor, moves: Tensor) -> bool:
-    """Whether the linear clone makes the logged move in most rows, but for rounding."""
-    errors = (agent.actor.clone(features) - moves).abs()
-    return bool((errors.quantile(0.7, dim=0) <= 0.05 * moves.abs().mean(0)).all())
+def _is_exact(agent: Agent, log: Log, rows: Tensor) -> bool:
+    """Whether the linear clone takes the logged action in most rows, but for rounding."""
+    return bool((_linear_errors(agent, log, rows).quantile(0.7, dim=0) <= 0.05).all())
+
+
+def _linear_errors(agent: Agent, log: Log, rows: Tensor) -> Tensor:
+    """As shares of the mean logged move."""
+    rows = thinned(rows, _MOST_ROWS)
+    seen, actions = log.windows(rows, steps_of(agent)), log.actions[rows]
+    cloned = agent.scaler.raw_action(agent.actor.clone(agent.scaler.observation(seen)), seen)
+    usual = (actions - agent.scaler.position(seen)).abs().mean(0).clamp_min(1e-12)
+    return (cloned - actions).abs() / usual

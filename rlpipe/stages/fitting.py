@@ -92,6 +92,12 @@ def _fit(
             "those that no action moves, such as setpoints and loads."
         )
 
+    if own.lags != "auto" and own.lags * learning.width > (most := min(judged.size // 2, 4_000)):
+        raise InputError(
+            f"simulator.lags: {own.lags} steps of {learning.width} values are more than the "
+            f"{most:,} inputs that this log can fit. Lower it, or leave it at `auto`."
+        )
+
     def simulator(log: Log, members: int, draws: bool) -> Simulator:
         lags = lags_of_model(log) if own.lags == "auto" else own.lags
         slew = fit_slew(log, lags)

@@ -28,7 +28,7 @@ from rlpipe.validation.plant import PlantView
 from rlpipe.validation.trial import LOG, Player, Purpose
 from rlpipe.validation.trust import Trust
 
-FAULTS = ((1.2, 0.0), (0.8, 0.0), (1.0, 1.0))
+FAULTS = ((1.2, 0.0), (0.8, 0.0), (1.0, 0.5))
 """Errors that all judges could share: a factor on the actions' effect, and a delay in steps."""
 LEAST_ERROR = 0.02
 """As a share of the clone's return, for what no model of the log can show."""
