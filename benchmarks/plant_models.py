@@ -52,7 +52,7 @@ class Case:
     rows: int = 30_000
     tuned: bool = False
     quiet: bool = False
-    """One setpoint, and no manual moves."""
+    """One setpoint, and no manual moves but those that `operator` makes."""
     noise: float = 0.15
     stiction: float = 0.0
     """The valve sticks until the command is this far away, and then jumps to it."""
@@ -91,6 +91,42 @@ def reactor(x: Array, u: Array, load: Array, upset: Array) -> Array:
     return np.array([temperature + heat, reactant + feed - rate, jacket + steam])
 
 
+def surge_tank(x: Array, u: Array, load: Array, upset: Array) -> Array:
+    """It integrates: nothing but the controller holds its level."""
+    level, inflow = x
+    return np.array(
+        [level + inflow - 1 + 0.12 * load + 0.04 * upset, inflow + (2 * u[0] - inflow) / 3]
+    )
+
+
+def boiler(x: Array, u: Array, load: Array, upset: Array) -> Array:
+    """It first moves the wrong way."""
+    _, slow, quick = x
+    slow = slow + (100 * u[0] + 4 * load + 1.5 * upset - slow) / 25
+    quick = quick + (30 * u[0] - quick) / 4
+    return np.array([15 + slow - quick, slow, quick])
+
+
+def neutraliser(x: Array, u: Array, load: Array, upset: Array) -> Array:
+    """Its gain is three times as high in the middle of its range as at the ends."""
+    probe, excess = x
+    excess = excess + (6 * (u[0] - 0.5) + 0.25 * load + 0.1 * upset - excess) / 12
+    return np.array([probe + (50 + 12 * np.arcsinh(2 * excess) - probe) / 3, excess])
+
+
+def conveyor(x: Array, u: Array, load: Array, upset: Array) -> Array:
+    """Its dead time is three times its time constant."""
+    return x + (80 * u + 10 + 3 * load + 1.5 * upset - x) / 6
+
+
+def exchanger(x: Array, u: Array, load: Array, upset: Array) -> Array:
+    """The flow sets its gain and its speed, and its valve opens by equal percentages."""
+    outlet, shell = x
+    flow = 1 + 0.3 * np.tanh(load / 2)
+    shell = shell + (25 + 1.5 * upset + 80 * 6 ** (u[0] - 1) / flow - shell) * flow / 10
+    return np.array([outlet + (shell - outlet) / 4, shell])
+
+
 PLANTS = {
     "heater": Plant(("temp",), ("power",), "ambient", (55, 55), heater, 6, (40, 70),
                     (0.8, 0.03, 0), (2.21, 0.0792, -7.37)),
@@ -98,6 +134,16 @@ PLANTS = {
                    (33, 45), (0.6, 0.03, 0), (2.79, 0.237, -1.22)),
     "reactor": Plant(("temp",), ("steam",), "feed_temp", (66, 0.5, 62), reactor, 4, (58, 82),
                      (0.6, 0.025, 0), (1.37, 0.0749, -1.78)),
+    "surge tank": Plant(("level",), ("inlet",), "draw", (50, 1), surge_tank, 2, (40, 60),
+                        (1.2, 0.015, 0), (6.15, 0.242, -4.63)),
+    "boiler": Plant(("drum",), ("water",), "steam", (50, 50, 15), boiler, 2, (40, 60),
+                    (0.4, 0.02, 0), (2.36, 0.0622, -4.0)),
+    "neutraliser": Plant(("acidity",), ("reagent",), "feed", (50, 0), neutraliser, 3, (35, 65),
+                         (0.25, 0.02, 0), (1.66, 0.0919, -3.79)),
+    "conveyor": Plant(("moisture",), ("spray",), "feed", (50,), conveyor, 18, (35, 65),
+                      (0.1, 0.015, 0), (0.666, 0.042, -0.975)),
+    "exchanger": Plant(("outlet",), ("steam",), "flow", (58, 58), exchanger, 3, (48, 72),
+                       (0.5, 0.035, 0), (2.39, 0.15, 6.28)),
 }  # fmt: skip
 
 
@@ -138,7 +184,7 @@ def _events(plant: Plant, case: Case, steps: int, seed: int, log: bool) -> dict[
     if case.operator:
         taken, moves = rng.random(steps) < 1 / 200, np.repeat(-2 * surges[:, None], size, 1)
     upset = lfilter([0.1], [1, -0.995], rng.standard_normal(steps)) + _held(taken, surges, 25)
-    taken = taken & (log and not case.quiet) & (clock > 0)
+    taken = taken & (log and bool(case.operator or not case.quiet)) & (clock > 0)
     return {
         "setpoint": np.stack(list(map(_held, changes, setpoints)), 1),
         "load": lfilter([0.14], [1, -0.99], rng.standard_normal(steps)),

@@ -49,6 +49,40 @@ Runs = Mapping[str, Mapping[str, Case]]
 SETS: dict[str, Runs] = {
     "main": dict.fromkeys(("heater", "tanks", "reactor"), MAIN),
     "hard": dict.fromkeys(("heater", "tanks", "reactor"), HARD),
+    # Written after the defaults were frozen.
+    "unseen": {
+        "exchanger": {
+            "one setpoint, operator": Case(quiet=True, operator=6),
+            "stiction": Case(stiction=5),
+            "tuned, slow actuator": Case(tuned=True, slew=2),
+            "tuned, drift": Case(tuned=True, drift=0.15),
+            "tuned, operator": Case(tuned=True, operator=10),
+        },
+        "surge tank": {
+            "stiction": Case(stiction=2),
+            "tuned, gaps": Case(tuned=True, gaps=150),
+            "3,000 rows": Case(rows=3000),
+            "operator": Case(operator=6),
+        },
+        "boiler": {
+            "slow actuator": Case(slew=0.5),
+            "drift": Case(drift=0.2),
+            "tuned, noisy, 3,000 rows": Case(tuned=True, noise=0.6, rows=3000),
+            "retune, gaps": Case(retune=0.5, gaps=100),
+        },
+        "neutraliser": {
+            "3,000 rows, gaps": Case(rows=3000, gaps=8),
+            "tuned, stiction": Case(tuned=True, stiction=1.5),
+            "one setpoint, operator": Case(quiet=True, operator=4),
+            "drift": Case(drift=0.25),
+        },
+        "conveyor": {
+            "gaps": Case(gaps=200),
+            "tuned, operator": Case(tuned=True, operator=6),
+            "late retune": Case(retune=0.93),
+            "tuned, 3,000 rows": Case(tuned=True, rows=3000),
+        },
+    },
 }
 Row = dict[str, Any]
 
