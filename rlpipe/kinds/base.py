@@ -19,10 +19,10 @@ from rlpipe.ingest.sources import Source, find_sources, within_days
 from rlpipe.plugins import source_digest
 from rlpipe.progress import Progress
 from rlpipe.store.artifact import Artifact
+from rlpipe.training.inputs import Inputs
 from rlpipe.validation.trial import Evaluator
 
 if TYPE_CHECKING:
-    from rlpipe.training.compute.plan import ResolvedRuntime
     from rlpipe.training.trainer import Trainer
 
 Pipeline = TypeVar("Pipeline", bound=PipelineSettings)
@@ -104,15 +104,7 @@ class Kind(ABC, Generic[Pipeline]):
         return [source_digest(name, key, self.settings) for key, name in named.items()]
 
     @abstractmethod
-    def trainer(
-        self,
-        section: Section,
-        dataset: Path,
-        simulator: Path | None,
-        start: Path | None,
-        recorded: "ResolvedRuntime | None" = None,
-    ) -> "Trainer":
-        """`start` is a checkpoint, and `simulator` the folder that `fit` wrote."""
+    def trainer(self, section: Section, inputs: Inputs) -> "Trainer": ...
 
     # Its evaluator
 

@@ -27,13 +27,13 @@ from rlpipe.store.artifact import Artifact
 from rlpipe.store.disk import write_whole
 from rlpipe.training.compute.memory import check_memory
 from rlpipe.training.handoff import check_actions
+from rlpipe.training.inputs import Inputs
 from rlpipe.validation.reference import reference_returns
 from rlpipe.validation.rollouts import Rollouts
 from rlpipe.validation.trial import Evaluator
 
 if TYPE_CHECKING:
     from rlpipe.policy.agent import Agent
-    from rlpipe.training.compute.plan import ResolvedRuntime
     from rlpipe.training.trainer import Trainer
 
 
@@ -110,23 +110,16 @@ class Control(Kind[EpisodicPipeline]):
             **({"judged": True} if settings.learns_simulator and settings.env is None else {}),
         }
 
-    def trainer(
-        self,
-        section: Section,
-        dataset: Path,
-        simulator: Path | None,
-        start: Path | None,
-        recorded: "ResolvedRuntime | None" = None,
-    ) -> "Trainer":
+    def trainer(self, section: Section, inputs: Inputs) -> "Trainer":
         assert isinstance(section, OfflineSettings | OnlineSettings)
-        settings, log = self.settings, Dataset(dataset)
+        settings, log = self.settings, Dataset(inputs.dataset)
         later = settings.finetune if section.stage == "pretrain" and settings.finetunes else None
         for each in filter(None, [section, later]):
             check_actions(each, log.spaces)
-            check_memory(each, None if start else settings.network, log.spaces)
+            check_memory(each, None if inputs.start else settings.network, log.spaces)
         from rlpipe.training.build import build_trainer
 
-        return build_trainer(settings, section, self.agent(), log, simulator, start, recorded)
+        return build_trainer(settings, section, self.agent(), inputs)
 
     def protocol(self, dataset: Artifact) -> dict[str, Any]:
         return self.played_protocol()

@@ -17,10 +17,10 @@ from rlpipe.language.header import MODEL_FILES, model_folder
 from rlpipe.plugins import source_digest
 from rlpipe.progress import Progress
 from rlpipe.store.artifact import Artifact
+from rlpipe.training.inputs import Inputs
 from rlpipe.validation.trial import Evaluator
 
 if TYPE_CHECKING:
-    from rlpipe.training.compute.plan import ResolvedRuntime
     from rlpipe.training.trainer import Trainer
 
 
@@ -60,18 +60,11 @@ class Language(Kind[LanguagePipeline]):
         contents = {file.name: content_of(Source(file, file.name, named=True)) for file in files}
         return {"files": contents, "chat_template": network.chat_template}
 
-    def trainer(
-        self,
-        section: Section,
-        dataset: Path,
-        simulator: Path | None,
-        start: Path | None,
-        recorded: "ResolvedRuntime | None" = None,
-    ) -> "Trainer":
+    def trainer(self, section: Section, inputs: Inputs) -> "Trainer":
         from rlpipe.language.build import build_trainer
 
         assert isinstance(section, PretrainSFT | FinetuneGRPO)
-        return build_trainer(self.settings, section, dataset, start, recorded)
+        return build_trainer(self.settings, section, inputs)
 
     def protocol(self, dataset: Artifact) -> dict[str, Any]:
         return self.played_protocol() | {

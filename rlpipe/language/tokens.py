@@ -1,10 +1,9 @@
 """Text to tokens and back, drawing responses, and their probabilities."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
-from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from rlpipe.errors import InputError
@@ -38,13 +37,6 @@ class Texts(NamedTuple):
         return list(
             map(Texts._make, zip(*(torch.split(field, size) for field in self), strict=True))
         )
-
-    def as_tensordict(self) -> TensorDictBase:
-        return TensorDict(cast(Any, self._asdict()), self.advantage.shape)
-
-    @classmethod
-    def of(cls, tensordict: TensorDictBase) -> "Texts":
-        return cls._make(map(tensordict.get, cls._fields))
 
 
 def _pad(model: LanguageModel, rows: Sequence[Ids], side: str) -> tuple[Tensor, Tensor]:

@@ -21,6 +21,7 @@ from rlpipe.stages import rehearse
 from rlpipe.stages.base import Run
 from rlpipe.stages.training import section_of, settings_that_matter
 from rlpipe.store.documents import digest_of
+from rlpipe.training.inputs import Inputs
 
 
 def join_torchrun(run: Run) -> None:
@@ -111,7 +112,7 @@ def _trainer(run: Run, order: dict[str, Any], gpu: int) -> Any:
     run = replace(run, settings=run.settings.model_copy(update={"runtime": runtime}))
     section = section_of(run, stage).model_copy(update={"hooks": ()})
     simulator = folder("simulator") if "simulator" in parents else None
-    return run.kind.trainer(section, folder("dataset"), simulator, checkpoint)
+    return run.kind.trainer(section, Inputs(folder("dataset"), checkpoint, simulator))
 
 
 def _die_with_parent() -> None:

@@ -12,6 +12,7 @@ from rlpipe.stages.fit import fit
 from rlpipe.stages.ingest import ingest
 from rlpipe.stages.training import section_of
 from rlpipe.training.hooks.loggers import add_loggers
+from rlpipe.training.inputs import Inputs
 from rlpipe.training.trainer import Trainer
 
 
@@ -26,7 +27,9 @@ def make_trainer(run: Run, stage: str, start: str | Path | None) -> Trainer:
     simulator = (
         fit(run, dataset).artifact.path if stage == "finetune" and uses_simulator(run) else None
     )
-    trainer = run.kind.trainer(section, dataset.path, simulator, policy.path if policy else None)
+    trainer = run.kind.trainer(
+        section, Inputs(dataset.path, policy.path if policy else None, simulator)
+    )
     trainer.optimization_stepper.expect_changes()
     add_loggers(trainer, run.settings.loggers, run.settings.name, f"{stage}-{uuid4().hex[:20]}")
     return trainer

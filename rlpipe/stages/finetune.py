@@ -10,6 +10,7 @@ from rlpipe.stages.training import (
     train,
 )
 from rlpipe.store.artifact import Artifact, Recipe
+from rlpipe.training.inputs import Inputs
 
 
 def absent(run: Run) -> str | None:
@@ -47,8 +48,8 @@ def finetune(
 ) -> TrainingResult:
     """With no `start`, the networks begin from nothing."""
     folder = simulator.path if simulator and uses_simulator(run) else None
-    made_from = recipe(run, dataset, start, simulator)
-    return train(run, made_from, dataset, folder, start.path if start else None)
+    inputs = Inputs(dataset.path, start.path if start else None, folder)
+    return train(run, recipe(run, dataset, start, simulator), inputs)
 
 
 def cost(run: Run, episode_steps: int) -> int:

@@ -15,6 +15,7 @@ from rlpipe.store.documents import digest_of
 from rlpipe.store.store import Workspace
 from rlpipe.training.build import check_section
 from rlpipe.training.hooks.loggers import add_loggers
+from rlpipe.training.inputs import Inputs
 from rlpipe.training.learners.group import LearnerError, led
 from rlpipe.training.loss import Loss
 from rlpipe.training.resume import Checkpointer, Resumable
@@ -25,19 +26,13 @@ logger = logging.getLogger(__name__)
 
 
 def learn(
-    run: Run,
-    section: Section,
-    dataset: Path,
-    simulator: Path | None,
-    start: Path | None,
-    workspace: Workspace,
-    recipe: Recipe,
+    run: Run, section: Section, inputs: Inputs, workspace: Workspace, recipe: Recipe
 ) -> dict[str, Any]:
     """Train, fill `workspace.out`, and return the artifact's summary."""
     if section.stage == "pretrain" and run.settings.finetunes and run.settings.finetune:
         check_section(run.settings.finetune)
     saved = Resumable.latest(workspace.checkpoints)
-    trainer = run.kind.trainer(section, dataset, simulator, start, saved.plan if saved else None)
+    trainer = run.kind.trainer(section, inputs._replace(runtime=saved and saved.plan))
     learners = _learners(run, section, trainer)
     if saved:
         saved.restore(trainer, learners)

@@ -5,6 +5,7 @@ from typing import Any
 from rlpipe.stages.base import Run, TrainingResult
 from rlpipe.stages.training import curve_episodes, settings_that_matter, train
 from rlpipe.store.artifact import Artifact, Recipe
+from rlpipe.training.inputs import Inputs
 
 
 def absent(run: Run) -> str | None:
@@ -23,7 +24,7 @@ def recipe(run: Run, dataset: Artifact) -> Recipe:
 
 
 def pretrain(run: Run, dataset: Artifact) -> TrainingResult:
-    return train(run, recipe(run, dataset), dataset)
+    return train(run, recipe(run, dataset), Inputs(dataset.path))
 
 
 def cost(run: Run, episode_steps: int) -> int:

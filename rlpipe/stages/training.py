@@ -2,7 +2,6 @@
 
 import logging
 import time
-from pathlib import Path
 from typing import Any
 
 from rlpipe.config.hooks import ValidationRewardSettings
@@ -11,6 +10,7 @@ from rlpipe.policy.header import POLICY_FILE
 from rlpipe.stages.base import Run, TrainingResult
 from rlpipe.store.artifact import BEST_POLICY_FILE, Artifact, Recipe
 from rlpipe.store.store import Workspace
+from rlpipe.training.inputs import Inputs
 
 logger = logging.getLogger(__name__)
 
@@ -30,19 +30,13 @@ def settings_that_matter(run: Run, stage: str, fresh: bool) -> dict[str, Any]:
     }
 
 
-def train(
-    run: Run,
-    recipe: Recipe,
-    dataset: Artifact,
-    simulator: Path | None = None,
-    start: Path | None = None,
-) -> TrainingResult:
+def train(run: Run, recipe: Recipe, inputs: Inputs) -> TrainingResult:
     began, section = time.perf_counter(), section_of(run, recipe.stage)
 
     def make(workspace: Workspace) -> dict[str, Any]:
         from rlpipe.stages.learn import learn
 
-        return learn(run, section, dataset.path, simulator, start, workspace, recipe)
+        return learn(run, section, inputs, workspace, recipe)
 
     artifact, reused = run.store.build(recipe, make)
     result = result_of(artifact, reused, time.perf_counter() - began)

@@ -1,7 +1,6 @@
 """From a section of the pipeline file to its trainer: networks, loss, batches and hooks."""
 
 import importlib
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,13 +18,14 @@ from rlpipe.simulator.env import env_settings
 from rlpipe.training import handoff
 from rlpipe.training.compute.gradients import Gradients, gradients_for
 from rlpipe.training.compute.kernels import use_kernels
-from rlpipe.training.compute.plan import ResolvedRuntime, TorchContext, make_plan
+from rlpipe.training.compute.plan import TorchContext, make_plan
 from rlpipe.training.hooks.base import Hook
 from rlpipe.training.hooks.custom import hook_class
 from rlpipe.training.hooks.evaluation import Curve, Player
 from rlpipe.training.hooks.listed import listed_hooks
 from rlpipe.training.hooks.logging import Logbook
 from rlpipe.training.hooks.stopping import Floor
+from rlpipe.training.inputs import Inputs
 from rlpipe.training.job import AnyJob, Job
 from rlpipe.training.loss import Loss, Objective, ParameterGroup
 from rlpipe.training.metrics import Metrics
@@ -38,12 +38,9 @@ def build_trainer(
     pipeline: EpisodicPipeline,
     section: OfflineSettings | OnlineSettings,
     agent_class: type[Agent],
-    dataset: Dataset,
-    simulator: Path | None,
-    start: Path | None,
-    recorded: ResolvedRuntime | None,
+    inputs: Inputs,
 ) -> Trainer:
-    """The networks come from the checkpoint `start`, or are new. `recorded` settles `auto`."""
+    dataset, start, simulator = Dataset(inputs.dataset), inputs.start, inputs.simulator
     described = agent_class.described_by
     if start:
         header = handoff.continued_header(pipeline, section.algorithm, dataset, start, described)
@@ -54,7 +51,7 @@ def build_trainer(
         header.network,
         rows=section.critic_rows,
         updates=section.updates,
-        recorded=recorded,
+        recorded=inputs.runtime,
     )
     factory = network_factory(pipeline.network)
     # First, as it checks the header's sizes.

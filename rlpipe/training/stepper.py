@@ -13,6 +13,7 @@ from rlpipe.config.stage import Section
 from rlpipe.errors import DivergenceError, InputError
 from rlpipe.training.compute.gradients import Gradients, TapedGradients, Values
 from rlpipe.training.compute.plan import ResolvedRuntime
+from rlpipe.training.experience.batch import as_tensordict
 from rlpipe.training.loss import Objective, Terms
 from rlpipe.training.metrics import Metrics
 from rlpipe.training.optimizers import GroupOptimizer
@@ -68,7 +69,7 @@ class Stepper(OptimizationStepper):  # type: ignore[misc]
         known = [f"loss_{name}" for name in self._optimizers]
 
         def with_more(loss: object, inputs: Any, terms: Terms) -> Terms:
-            for name, term in op(inputs[0].as_tensordict()).items():
+            for name, term in op(as_tensordict(inputs[0])).items():
                 if not name.startswith("loss_"):
                     terms[name] = term
                 elif name not in known:
@@ -82,7 +83,8 @@ class Stepper(OptimizationStepper):  # type: ignore[misc]
 
     def step(self, trainer: Any, sub_batch: TensorDictBase) -> TensorDictBase:
         with_actor = self._loss.actor_is_due(self.updates)
-        names, values = self.gradients(self._loss.batch_type.of(sub_batch), with_actor)
+        kind = self._loss.batch_type
+        names, values = self.gradients(kind._make(map(sub_batch.get, kind._fields)), with_actor)
         progress = self.updates / self._total
         self.updates += 1
         self._unread.append((self.updates, names, values))

@@ -12,6 +12,7 @@ from tensordict import TensorDictBase
 
 from rlpipe.config.stage import Section
 from rlpipe.training.compute.plan import TorchContext
+from rlpipe.training.experience.batch import as_tensordict
 from rlpipe.training.experience.driver import Driver, Source
 from rlpipe.training.experience.nested import with_nested_keys
 from rlpipe.training.loss import Objective
@@ -141,8 +142,7 @@ class Trainer(torchrl.trainers.Trainer):  # type: ignore[misc]
         self.fire("post_updates")
 
     def _draw(self) -> TensorDictBase:
-        updates = self.optimization_stepper.updates
-        return self._sample(updates, self.collected_frames).as_tensordict()
+        return as_tensordict(self._sample(self.optimization_stepper.updates, self.collected_frames))
 
     def _process_optim_batch_hook(self, batch: TensorDictBase) -> TensorDictBase:
         if not (self._process_optim_batch_ops or self._post_optim_log_ops):

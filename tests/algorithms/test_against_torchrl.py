@@ -19,7 +19,7 @@ from torchrl.modules import (
     ValueOperator,
 )
 
-from rlpipe.training.experience.batch import Batch, Experience
+from rlpipe.training.experience.batch import Batch, Experience, as_tensordict
 
 ROWS, GAMMA, SAMPLES = 48, 0.9, 4
 pytestmark = pytest.mark.filterwarnings("ignore:No target network updater")
@@ -347,7 +347,7 @@ def test_policy_gradients(loss_of, batches, section, kind, options):
     earlier = loss.agent.actor.distribution(state).log_prob(action).detach() + torch.randn(ROWS) / 4
     earlier[0] -= 6  # beyond the largest ratio
     batch = Experience(state, action, earlier, torch.randn(ROWS, 1), torch.randn(ROWS, 1))
-    ours, theirs = loss(batch, True), dict(oracle(batch.as_tensordict()).items())
+    ours, theirs = loss(batch, True), dict(oracle(as_tensordict(batch)).items())
     critic = theirs.pop("loss_critic" if "loss_critic" in theirs else "loss_value")
     actor = sum(term for name, term in theirs.items() if name.startswith("loss_"))
     assert_same(loss, "value", ours["loss_value"], critic, oracle.critic_network_params)

@@ -109,7 +109,7 @@ def test_grpos_gradient_follows_its_equations_however_it_is_accumulated(tmp_path
     each = -torch.minimum(ratio * gain, ratio.clamp(0.9, 1.1) * gain) + 0.3 * (q - q.log() - 1)
     expected = torch.autograd.grad(each[texts.response_mask].mean(), list(loss.trained))
     texts = texts._replace(advantage=advantage, old_log_prob=old, reference_log_prob=start)
-    trainer.optimization_stepper._gradients(texts, True)
+    trainer.optimization_stepper.gradients(texts, True)
     torch.testing.assert_close([weight.grad for weight in loss.trained], list(expected))
 
 

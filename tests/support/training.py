@@ -19,6 +19,7 @@ from rlpipe.stages.finetune import finetune
 from rlpipe.stages.ingest import ingest
 from rlpipe.stages.pretrain import pretrain
 from rlpipe.store.store import open_store
+from rlpipe.training.inputs import Inputs
 
 
 class Toy:
@@ -45,7 +46,7 @@ class Toy:
     @contextmanager
     def trainer(self, stage, start=None):
         section = getattr(self.settings, stage)
-        trainer = self.run.kind.trainer(section, self.artifact.path, None, start and Path(start))
+        trainer = self.run.kind.trainer(section, Inputs(self.artifact.path, start and Path(start)))
         with trainer.context:
             yield trainer
 

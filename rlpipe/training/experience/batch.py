@@ -1,6 +1,6 @@
 """A batch of transitions, and how one is gathered from a packed table."""
 
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,8 +13,9 @@ from rlpipe.data.windows import logged_rest, windows, windows_of
 from rlpipe.policy.scaler import Scaler
 
 
-class Sampled(Protocol):
-    def as_tensordict(self) -> TensorDictBase: ...
+def as_tensordict(batch: Any) -> TensorDictBase:
+    """Any named tuple of tensors, as the trainer's hooks see it."""
+    return TensorDict._new_unsafe(batch._asdict(), batch[0].shape[:1])
 
 
 class Batch(NamedTuple):
@@ -30,14 +31,6 @@ class Batch(NamedTuple):
     return_to_go: Tensor
     """The discounted rewards that the log shows from here on. -inf where that is not known."""
 
-    def as_tensordict(self) -> TensorDictBase:
-        """As the trainer's hooks see it: the same tensors under the same names."""
-        return TensorDict._new_unsafe(cast(Any, self._asdict()), self.reward.shape)
-
-    @classmethod
-    def of(cls, tensordict: TensorDictBase) -> "Batch":
-        return cls._make(map(tensordict.get, cls._fields))
-
 
 class Experience(NamedTuple):
     """A batch for the on-policy learners, under TorchRL's names."""
@@ -48,13 +41,6 @@ class Experience(NamedTuple):
     action_log_prob: Tensor
     advantage: Tensor
     value_target: Tensor
-
-    def as_tensordict(self) -> TensorDictBase:
-        return TensorDict._new_unsafe(cast(Any, self._asdict()), self.action_log_prob.shape)
-
-    @classmethod
-    def of(cls, tensordict: TensorDictBase) -> "Experience":
-        return cls._make(map(tensordict.get, cls._fields))
 
 
 class Notes(NamedTuple):

@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 
 from tensordict import TensorDict, TensorDictBase
 
-from rlpipe.training.experience.batch import Sampled
-
 
 class Episode(NamedTuple):
     """A collected episode that has ended."""
@@ -51,8 +49,8 @@ class Driver:
 
 class Source(NamedTuple):
     driver: Driver
-    sample: Callable[[int, int], Sampled]
-    """An update's batch, given its number and the frames so far."""
+    sample: Callable[[int, int], Any]
+    """An update's batch as a named tuple of tensors, given its number and the frames so far."""
 
 
 class Ticks(Driver):

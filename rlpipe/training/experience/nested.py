@@ -1,9 +1,10 @@
 """An update's batch under the nested keys that TorchRL's own hooks look for."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 
 from rlpipe.training.loss import Loss, Objective
 
@@ -18,8 +19,8 @@ def with_nested_keys(
     scale = loss.agent.scaler.reward_scale
     reward, observation = batch["reward"][:, None] / scale, batch["next_observation"]
     ended = batch["discount"][:, None] == 0
-    after = {"observation": observation, "reward": reward, "terminated": ended, "done": ended}
-    batch["next"] = {key: value.clone() for key, value in after.items()}
+    after: Any = {"observation": observation, "reward": reward, "terminated": ended, "done": ended}
+    batch["next"] = TensorDict(after, batch.shape).clone()
     batch = hooks(batch)
     if not torch.equal(changed := batch.get(("next", "reward"), reward), reward):
         batch["reward"] = changed[:, 0] * scale
