@@ -29,7 +29,6 @@ from rlpipe.stages.ingest import ingest
 from rlpipe.stages.pretrain import pretrain
 from rlpipe.training.compute import kernels
 from rlpipe.training.compute.machine import cpu_traits
-from rlpipe.training.compute.plan import BF16_TRAITS
 
 WORK = Path(__file__).resolve().parent / "work" / "finetuning"
 TASKS = {"halfcheetah": "HalfCheetah-v5", "hopper": "Hopper-v5", "walker2d": "Walker2d-v5"}
@@ -134,7 +133,7 @@ def main() -> None:
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
     WORK.mkdir(parents=True, exist_ok=True)
-    if not BF16_TRAITS & cpu_traits():
+    if not {"avx512_bf16", "amx_bf16"} & cpu_traits():
         kernels._bfloat16 = emulated_bfloat16
     for seed in args.seeds:
         for task in args.tasks:

@@ -1,7 +1,7 @@
 """From what size a second learner pays: python benchmarks/learners.py
 
-Each row times updates of one learner on one thread, and of two learners on one thread each. It
-needs two idle cores.
+Each row times updates of one learner on one thread and on two, and of two learners on one thread
+each. It needs two idle cores.
 """
 
 import os
@@ -30,15 +30,17 @@ CASES = [
 """The algorithm, the width, the batch's size and the number of updates."""
 
 
-def ms_per_update(folder: Path, case: tuple[str, int, int, int], learners: int) -> float:
+def ms_per_update(
+    folder: Path, case: tuple[str, int, int, int], learners: int, threads: int
+) -> float:
     algorithm, width, rows, steps = case
     document = {
         "name": "timed",
-        "store": str(folder / f"runs{learners}"),
+        "store": str(folder / f"runs{learners}{threads}"),
         "data": {"path": str(folder / "log")},
         "network": {"hidden": [width, width]},
         "pretrain": {"algorithm": algorithm, "batch_size": rows, "steps": steps},
-        "runtime": {"learners": learners, "threads": 1},
+        "runtime": {"learners": learners, "threads": threads},
     }
     marks: list[tuple[int, float]] = []
 
@@ -54,13 +56,13 @@ def ms_per_update(folder: Path, case: tuple[str, int, int, int], learners: int) 
 def main() -> None:
     claim_process()
     print(f"Load before: {os.getloadavg()[0]:.1f}\n")
-    print("| update | width | batch | one learner, ms | two | times as fast |")
+    print("| update | width | batch | one thread, ms | two threads | two learners |")
     print("|---|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as name:
         random_dataset(Path(name, "log"), 20_000)
         for case in CASES:
-            one, two = (ms_per_update(Path(name), case, learners) for learners in (1, 2))
-            cells = [case[0].upper(), *case[1:3], f"{one:.1f}", f"{two:.1f}", f"{one / two:.2f}"]
+            times = [ms_per_update(Path(name), case, *way) for way in ((1, 1), (1, 2), (2, 1))]
+            cells = [case[0].upper(), *case[1:3], *(f"{each:.1f}" for each in times)]
             print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 

@@ -14,13 +14,13 @@ class RuntimeSettings(Settings):
     device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     """`auto`, `cpu`, `cuda` or `cuda:N`."""
     threads: Literal["auto"] | PositiveCount = "auto"
-    """Threads for matrix products. `auto` goes by the network's size and the cores available."""
+    """Threads for the networks. `auto` goes by their size and the cores available."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """For hidden layers. `auto` takes bfloat16 for wide layers on a processor that has it."""
+    """For hidden layers. `auto` is float32, or bfloat16 for a language model on a GPU with it."""
     kernel: Literal["auto", "blas", "onednn", "sparse"] = "auto"
-    """What computes the networks in float32 on a CPU. `auto` goes by the processor."""
+    """What computes networks on a CPU. `auto` is `sparse` with AVX2 and widths in steps of 64."""
     compile: Literal["auto"] | bool = "auto"
-    """Use `torch.compile`. `auto` does when the stage is long enough to repay it."""
+    """Use `torch.compile`. `auto` does on a CPU, when `sparse` cannot run and the stage is long."""
     checkpoint_seconds: NonNegative = 60
     """Seconds between a training stage's checkpoints."""
     learners: Annotated[PositiveCount, Field(le=256)] = added(1)

@@ -44,6 +44,7 @@ class Stepper(OptimizationStepper):  # type: ignore[misc]
                 group,
                 getattr(settings.optimizers, name, OptimizerSettings()),
                 settings.learning_rate,
+                runtime,
             )
             for name, group in loss.groups.items()
         }

@@ -18,7 +18,6 @@ import torch.distributed as dist
 
 from rlpipe.config.pipeline import PipelineSettings
 from rlpipe.errors import RlpipeError
-from rlpipe.training.compute.machine import available_cores
 from rlpipe.training.learners.gradients import Leader
 from rlpipe.training.trainer import Trainer
 
@@ -51,8 +50,6 @@ def joined(store: Any, rank: int, settings: PipelineSettings, trainer: Trainer) 
     interfaces = {}
     if settings.runtime.torchrun_rank is None:
         interfaces = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
-        if settings.runtime.threads == "auto":
-            runtime.threads = max(1, min(runtime.threads, available_cores() // learners))
     backend = "gloo" if runtime.device == "cpu" else "cpu:gloo,cuda:nccl"
     with patch.dict(os.environ, interfaces), patch.object(sys, "excepthook", sys.excepthook):
         dist.init_process_group(backend, None, SILENCE, learners, rank, store)
