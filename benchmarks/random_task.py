@@ -1,8 +1,10 @@
 """Random transitions and a simulator to match, for benchmarks that time and do not learn."""
 
+import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,17 @@ from rlpipe.envs.spaces import spaces_of
 from rlpipe.kinds.lookup import kind_of
 
 OBSERVATIONS, ACTIONS, EPISODE = 17, 6, 1_000
+# Like the peers: 1-step, with the actor in every update. Frames are few, as the peers collect none.
+PLAIN_SAC = {
+    "guard": None,
+    "average_rate": None,
+    "critic_warmup": 0,
+    "actor_interval": 1,
+    "entropy_backup": True,
+    "n_step": 1,
+    "frames": 1_000,
+    "updates_per_frame": 20,
+}
 
 
 class Noise(gym.Env[Any, Any]):
@@ -52,16 +65,41 @@ def random_dataset(folder: Path, rows: int) -> Dataset:
 
 @contextmanager
 def random_trainer(
-    dataset: Dataset, algorithm: str, width: int, step_seconds: float = 0, **section: Any
+    dataset: Dataset,
+    algorithm: str,
+    width: int,
+    step_seconds: float = 0,
+    layer_norm: bool = False,
+    runtime: dict[str, Any] | None = None,
+    **section: Any,
 ) -> Iterator[Any]:
     stage = "finetune" if algorithm == "sac" else "pretrain"
     document = {
         "name": "timed",
         "env": {"factory": "random_task:Noise", "kwargs": {"seconds": step_seconds}},
         "data": {"path": str(dataset.folder)},
-        "network": {"hidden": [width, width], "layer_norm": False},
+        "network": {"hidden": [width, width], "layer_norm": layer_norm},
+        "runtime": runtime or {},
         stage: {"algorithm": algorithm, "eval_interval": 0, **section},
     }
     settings = ControlPipeline.model_validate(document)
     claim_process()  # as the command line does
     yield kind_of(settings).trainer(getattr(settings, stage), dataset.folder, None, None)
+
+
+def ms_per_update(
+    trainer: Any, seconds: float = 3, clock: Callable[[], float] = time.perf_counter
+) -> float:
+    """The median of three blocks that take `seconds` in all, after the first updates."""
+    marks: list[tuple[float, int]] = []
+
+    def mark() -> None:
+        updates = trainer.optimization_stepper.updates
+        if updates and (not marks or clock() - marks[-1][0] >= seconds / 3):
+            marks.append((clock(), updates))
+        if len(marks) > 3:
+            trainer.request_stop()
+
+    trainer.register_op("post_steps", mark)
+    trainer.train()
+    return 1000 * statistics.median((b[0] - a[0]) / (b[1] - a[1]) for a, b in pairwise(marks))

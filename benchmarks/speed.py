@@ -1,14 +1,17 @@
-"""rlpipe beside TorchRL's stock trainer and d3rlpy: the same work, one thread, one run.
+"""rlpipe beside TorchRL's stock trainer and d3rlpy, on the same work and in one run.
 
     python benchmarks/speed.py --d3rlpy /path/to/d3rlpy-venv/bin/python
-    python benchmarks/speed.py --d3rlpy ... --whole halfcheetah.hdf5    # a whole run: half an hour
+    python benchmarks/speed.py --d3rlpy ... --whole 1      # a whole run: up to an hour
 
-The work is that of the peers' script: 100,000 random transitions (17 observations, 6 actions),
-batch 256, two hidden layers, two critics, no layer norm. rlpipe runs through its real trainer,
-with sampling, logging, hooks and every `auto` as it is for a default budget.
+d3rlpy pins an old Gymnasium, so it needs an environment of its own, with `d3rlpy mujoco imageio`.
+An update is timed on one thread, on 100,000 random transitions (17 observations, 6 actions), with
+batch 256, two hidden layers and two critics. rlpipe runs through its real trainer, with sampling,
+logging, hooks and every `auto` as it is for a default budget.
 """
 
 import argparse
+import contextlib
+import io
 import json
 import os
 import statistics
@@ -16,141 +19,147 @@ import subprocess
 import sys
 import tempfile
 import time
-from itertools import pairwise
+from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
+from typing import Any
 
-os.environ["OMP_NUM_THREADS"] = "1"
-
-import torch
-from random_task import ACTIONS, OBSERVATIONS, random_dataset, random_trainer
-
-from rlpipe.data.dataset import Dataset
-from rlpipe.training.trainer import Trainer
-
-PEERS = Path(__file__).resolve().parents[2] / "shared" / "bench" / "peers.py"
-BATCH = 256
-# Like the peers: 1-step, with the actor in every update. Frames are few, as the peers collect none.
-PLAIN_SAC = {
-    "guard": None,
-    "average_rate": None,
-    "critic_warmup": 0,
-    "actor_interval": 1,
-    "entropy_backup": True,
-    "n_step": 1,
-    "frames": 1_000,
-    "updates_per_frame": 20,
-}
+ENV, LOGGED_STEPS, DEFAULT_STEPS = "HalfCheetah-v5", 100_000, 20_000
+NETWORKS = {"default": (256, True), "256": (256, False), "64": (64, False)}
 
 
-def ms_per_update(trainer: Trainer, blocks: int = 5) -> float:
-    """The median of blocks of a second or more, after the first updates."""
-    marks: list[tuple[float, int]] = []
+def answer(folder: Path) -> None:
+    """In each library's own process: a figure for each request on the standard input."""
+    import peers
 
-    def mark() -> None:
-        if not marks or time.perf_counter() - marks[-1][0] >= 1:
-            marks.append((time.perf_counter(), trainer.optimization_stepper.updates))
-        if len(marks) > blocks:
-            trainer.request_stop()
+    @cache
+    def dataset() -> Any:
+        import random_task
 
-    trainer.register_op("post_steps", mark)
-    trainer.train()
-    return 1000 * statistics.median((b[0] - a[0]) / (b[1] - a[1]) for a, b in pairwise(marks))
+        return random_task.random_dataset(folder, LOGGED_STEPS)
 
+    def update(library: str, algorithm: str, network: str, seconds: float) -> float:
+        width, layer_norm = NETWORKS[network]
+        if make := getattr(peers, f"{library}_update", None):
+            return peers.ms_per_call(make(algorithm, width, layer_norm), seconds)
+        from random_task import PLAIN_SAC, ms_per_update, random_trainer
 
-def time_rlpipe(dataset: Dataset, algorithm: str, width: int) -> tuple[float, str]:
-    section = PLAIN_SAC if algorithm == "sac" else {}
-    with random_trainer(dataset, algorithm, width, **section) as trainer:
-        milliseconds, plan = ms_per_update(trainer), trainer.optimization_stepper.runtime
-    return milliseconds, f"{plan.kernel}, {plan.precision}" + ", compiled" * plan.compile
+        section = PLAIN_SAC if algorithm == "sac" else {}
+        with random_trainer(dataset(), algorithm, width, 0, layer_norm, **section) as trainer:
+            return ms_per_update(trainer, seconds, time.process_time)
 
-
-def time_peer(python: str, script: Path, peer: str, algorithm: str, width: int) -> float:
-    command = [python, str(script), peer, algorithm, str(width)]
-    printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    return float(json.loads(printed.splitlines()[-1])["ms_per_update"])
-
-
-def operations(algorithm: str, width: int) -> float:
-    """Floating-point operations in the dense matrix products that one update needs."""
-
-    def network(inputs: int, outputs: int) -> tuple[int, int]:
-        forward = 2 * BATCH * width * (inputs + width + outputs)
-        return forward, 3 * forward - 2 * BATCH * width * inputs
-
-    actor, trained_actor = network(OBSERVATIONS, 2 * ACTIONS)
-    critic, trained_critic = network(OBSERVATIONS + ACTIONS, 1)
-    value, trained_value = network(OBSERVATIONS, 1)
-    shared = trained_actor + 2 * critic + 2 * trained_critic
-    if algorithm == "iql":
-        return shared + value + trained_value
-    return shared + actor + 4 * critic + (60 * trained_critic if algorithm == "cql" else 0)
+    chatter = io.StringIO()
+    for line in sys.stdin:
+        kind, *arguments = json.loads(line)
+        with contextlib.redirect_stdout(chatter):
+            figure = (update if kind == "update" else peers.d3rlpy_run)(*arguments)
+        print(figure, flush=True)
 
 
-def best_rate() -> float:
-    """Operations a second of torch's float32 product, at the size that suits it best."""
-    left, right, times = torch.randn(256, 256), torch.randn(256, 256), []
-    for _ in range(500):
-        began = time.perf_counter()
-        left @ right
-        times.append(time.perf_counter() - began)
-    return 2 * 256**3 / statistics.median(times)
+@contextlib.contextmanager
+def process_of(python: str, threads: int = 1) -> Iterator[Callable[..., float]]:
+    """Gives a function that asks that process for a figure."""
+    variables = os.environ | {"OMP_NUM_THREADS": str(threads), "PYTHONWARNINGS": "ignore"}
+    pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        subprocess.Popen([python, __file__, "--answer", folder], env=variables, **pipes) as child,
+    ):
+
+        def ask(*request: object) -> float:
+            print(json.dumps(request), file=child.stdin, flush=True)
+            return float(child.stdout.readline())
+
+        yield ask
 
 
-def whole_run(log: Path, python: str, script: Path) -> None:
-    """The default pipeline, with its curves, validation and report, against d3rlpy's IQL twice."""
+def compare_updates(args: argparse.Namespace) -> None:
+    """The libraries take turns, since a shared machine's pace drifts."""
+    pythons = {"rlpipe": sys.executable, "torchrl": sys.executable, "d3rlpy": args.d3rlpy}
+    pythons |= {"earlier": args.earlier} if args.earlier else {}
+    print(f"| update | {', ms | '.join(pythons)}, ms | times as fast as the faster peer |")
+    with contextlib.ExitStack() as stack:
+        asks = {name: stack.enter_context(process_of(python)) for name, python in pythons.items()}
+        for network in args.networks:
+            for algorithm in args.algorithms:
+                case = (algorithm, network, args.seconds)
+                rounds = [
+                    [ask("update", name, *case) for name, ask in asks.items()]
+                    for _ in range(args.rounds)
+                ]
+                times = [f"{statistics.median(each):.2f}" for each in zip(*rounds, strict=True)]
+                ratios = [min(each[1:3]) / each[0] for each in rounds]
+                spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+                cells = [f"{algorithm.upper()} {network}", *times, spread]
+                print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def record_log(file: Path) -> None:
+    """Random actions, in D4RL's layout. What a log shows hardly changes the time."""
+    import gymnasium as gym
+    import h5py
+    import numpy as np
+
+    env, rows = gym.make(ENV), []
+    env.action_space.seed(0)
+    observation, _ = env.reset(seed=0)
+    for _ in range(LOGGED_STEPS):
+        action = env.action_space.sample()
+        following, reward, terminated, truncated, _ = env.step(action)
+        rows.append((observation, action, reward, terminated, truncated))
+        observation = env.reset()[0] if terminated or truncated else following
+    names = ["observations", "actions", "rewards", "terminals", "timeouts"]
+    with h5py.File(file, "w") as log:
+        for name, column in zip(names, zip(*rows, strict=True), strict=True):
+            log[name] = np.array(column, np.float32)
+
+
+def compare_runs(args: argparse.Namespace) -> None:
+    """The default pipeline, with its start-up, curves, validation and report, against d3rlpy."""
+    steps = round(args.whole * DEFAULT_STEPS)
     with tempfile.TemporaryDirectory() as folder:
-        document = {"name": "timed", "env": "HalfCheetah-v5", "data": {"path": str(log.resolve())}}
+        log = args.log or Path(folder, "log.hdf5")
+        if not log.exists():
+            record_log(log)
+        document = {
+            "name": "timed",
+            "env": ENV,
+            "data": {"path": str(log.resolve())},
+            "pretrain": {"steps": steps},
+            "finetune": {"frames": steps, "critic_warmup": steps // 20},
+            "validation": {"episodes": round(args.whole * 100)},
+        }
         Path(folder, "pipeline.yaml").write_text(json.dumps(document))
         began = time.perf_counter()
-        printed = subprocess.check_output([sys.executable, "-m", "rlpipe", "run", folder, "--json"])
+        printed = subprocess.check_output(
+            [sys.executable, "-m", "rlpipe", "run", folder, "--json"],
+            env=os.environ | {"OMP_NUM_THREADS": str(args.cores)},
+        )
         ours = time.perf_counter() - began
-    stages = {name: each for name, each in json.loads(printed).items() if name != "report"}
-    print(f"rlpipe: {ours:.0f} s,", {name: round(each["seconds"]) for name, each in stages.items()})
-    command = [python, str(script), "HalfCheetah-v5", str(log)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as peer:
-        lines = (json.loads(line) for line in peer.stdout if line.startswith("{"))
-        offline, online = next(lines), next(lines)
-        peer.terminate()  # before it fine-tunes a second time
-    theirs = offline["seconds"] + online["seconds"]
-    print(f"d3rlpy: {theirs} s, {offline}, {online}\n{theirs / ours:.2f} times as fast")
-
-
-def compare(dataset: Dataset, algorithm: str, width: int, args: argparse.Namespace) -> str:
-    """A row of the table. The three take turns, since a shared machine's pace drifts."""
-    rounds = []
-    for _ in range(args.rounds):
-        torchrl = time_peer(sys.executable, args.peers, "torchrl", algorithm, width)
-        ours, plan = time_rlpipe(dataset, algorithm, width)
-        floor = 1000 * operations(algorithm, width) / best_rate()
-        d3rlpy = time_peer(args.d3rlpy, args.peers, "d3rlpy", algorithm, width)
-        rounds.append((ours, torchrl, d3rlpy, min(torchrl, d3rlpy) / ours, ours / floor))
-    ours, torchrl, d3rlpy, ratio, above = map(statistics.median, zip(*rounds, strict=True))
-    ratios = [each[3] for each in rounds]
-    return (
-        f"| {algorithm.upper()} {width} | {ours:.2f} | {torchrl:.1f} | {d3rlpy:.1f} "
-        f"| {ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f}) | {above:.2f} | {plan} |"
-    )
+        stages = {name: each for name, each in json.loads(printed).items() if name != "report"}
+        took = {name: round(each["seconds"]) for name, each in stages.items() if each}
+        print(f"rlpipe: {ours:.0f} s, {took}", flush=True)
+        with process_of(args.d3rlpy, args.cores) as ask:
+            theirs = ask("run", ENV, str(log), steps)
+    print(f"d3rlpy: {theirs:.0f} s, so rlpipe is {theirs / ours:.2f} times as fast")
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["--answer"]:
+        answer(Path(sys.argv[2]))
+        return
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--d3rlpy", required=True, help="the Python of an environment with d3rlpy")
-    parser.add_argument("--peers", type=Path, default=PEERS, help="the script that times a peer")
-    parser.add_argument("--whole", type=Path, help="time a whole run on this HalfCheetah log")
+    parser.add_argument("--earlier", help="the Python of one with an earlier rlpipe, to time too")
     parser.add_argument("--rounds", type=int, default=3, help="each figure is their median")
+    parser.add_argument("--seconds", type=float, default=3, help="that each library is timed for")
     parser.add_argument("--algorithms", nargs="+", default=["iql", "sac", "cql"])
-    parser.add_argument("--widths", nargs="+", type=int, default=[256, 64])
+    parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS))
+    parser.add_argument("--whole", type=float, help="time a run, on this share of default budgets")
+    parser.add_argument("--cores", type=int, default=2, help="for each library in that run")
+    parser.add_argument("--log", type=Path, help="keeps the log that is recorded for that run")
     args = parser.parse_args()
-    if args.whole:
-        whole_run(args.whole, args.d3rlpy, args.peers.with_name("peer_learning.py"))
-        return
-    print("| update | rlpipe, ms | TorchRL | d3rlpy | times as fast | times the floor | `auto` |")
-    print("|---|--:|--:|--:|--:|--:|---|")
-    with tempfile.TemporaryDirectory() as folder:
-        dataset = random_dataset(Path(folder), 100_000)
-        for width in args.widths:
-            for algorithm in args.algorithms:
-                print(compare(dataset, algorithm, width, args), flush=True)
+    (compare_runs if args.whole else compare_updates)(args)
 
 
 if __name__ == "__main__":

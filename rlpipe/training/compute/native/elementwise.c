@@ -47,8 +47,8 @@ void run(const Instruction *instructions, uint64_t bytes) {
         case ADD: FLOATS(a + b);
         case MUL: FLOATS(a * b);
         case DIV: FLOATS(a / b);
-        case MIN: FLOATS((b < a) | (b != b) ? b : a);
-        case MAX: FLOATS((b > a) | (b != b) ? b : a);
+        case MIN: FLOATS(((b < a) | (b != b)) ? b : a);
+        case MAX: FLOATS(((b > a) | (b != b)) ? b : a);
         case LESS: FLOATS(a < b ? 1.0f : 0.0f);
         case EQUAL: FLOATS(a == b ? 1.0f : 0.0f);
         case WHERE: ROWS(STRIDED(float, float, a ? b : c));
