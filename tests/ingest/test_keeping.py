@@ -160,3 +160,9 @@ def test_dates_are_the_time_whatever_their_column_is_called(tmp_path, name):
 def test_the_users_names_decide_which_line_is_the_header(tmp_path):
     lines = ["date,state,action", "Zeit,temp,valve", "s,A,%", *quarter_hours(range(3))]
     assert read(write_csv(tmp_path / "log.csv", *lines), **PLANT).pairs == successive(range(3))
+
+
+def test_a_glob_of_tags_leaves_the_timestamp_alone(tmp_path):
+    path = write_csv(tmp_path / "log.csv", "timestamp,TI1,valve", *quarter_hours([0, 1, 5, 6]))
+    found = read(path, columns={"observation": "TI*", "action": "valve"}, reward="TI1")
+    assert found.pairs == [(0, 1), (5, 6)]

@@ -49,7 +49,10 @@ def find_roles(
     )
     exact = {path for names in given.values() for name in names for path in named(name, paths)}
     for role, patterns in given.items():
-        roles.columns[role] = _mapped(role, patterns, paths, exact, given)
+        found = _mapped(role, patterns, paths, exact, given)
+        if role in VECTOR_ROLES:  # TI* is not meant to match the timestamp.
+            found = [p for p in found if p in exact or not holds_dates(sample.get(p, []))] or found
+        roles.columns[role] = found
     if computed_reward:
         roles.columns["reward"] = []
     # Single columns first, and `next_obs` before `obs`, so that no family swallows them.
