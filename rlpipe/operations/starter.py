@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _SAMPLE_FILES = ("pendulum.hdf5", "pipeline.yaml")
+_FEWEST_PLANT_ROWS = 150
+"""No simulator can be learned from fewer."""
 _SAMPLE_ENV = "Pendulum-v1"
 _WITHOUT_ENV = """\
 # Without `env` there is no fine-tuning, and validation estimates returns from the log.
@@ -49,7 +51,7 @@ _MEANINGS = {
     "value": "the reading itself",
     "observation": "what the controller sees",
     "action": "what it sets",
-    "exogenous": "observations that no action moves",
+    "exogenous": "observations that no action moves: setpoints and loads",
 }
 
 
@@ -100,6 +102,7 @@ def _for_log(folder: Path, log: str, env: str | None) -> str:
     if not env and summary:
         source, amounts = summary.sources[0], summary.action.startswith("continuous")
         is_plant = bool(source.table and summary.period and amounts and not summary.terminals)
+        is_plant &= summary.rows >= _FEWEST_PLANT_ROWS
         if (
             is_plant
             and not guessed.roles

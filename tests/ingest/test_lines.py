@@ -148,7 +148,8 @@ def damaged(line, following, chance):
     return chance.choice(
         [
             (line[:cut], False),
-            (line[:cut] + following, False),
+            # Two lines that meet within a first cell of digits would make a flawless row.
+            (line[: max(cut, line.index(",") + 1)] + following, False),
             (line[:cut] + "\0" * 64, False),
             (line[:cut] + '"' + line[cut:], None),
             ('"' + line, None),
@@ -165,8 +166,14 @@ def damaged(line, following, chance):
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_damage_never_loses_a_line_or_joins_two_strangers(tmp_path, seed):
+def test_damage_never_loses_a_line_or_joins_two_strangers(tmp_path, monkeypatch, seed):
     chance = random.Random(seed)
+    if seed % 2:  # So that damage falls on the edges of what is read at once.
+        monkeypatch.setattr("rlpipe.ingest.readers.delimited.TEXT_AT_ONCE", chance.randint(1, 400))
+        monkeypatch.setattr("rlpipe.ingest.readers.delimited.TEXT_PER_COLUMN", 1)
+        monkeypatch.setattr("rlpipe.ingest.readers.regular.SHORTEST", 0)
+        monkeypatch.setattr("rlpipe.ingest.tables.body.FEWEST_ROWS", 2)
+        monkeypatch.setattr("rlpipe.ingest.tables.body.BATCH_CELLS", 1)
     timed = chance.random() < 0.5
     lines = [f"{line},ok" for line in quarter_hours(range(100, 160))]
     lines = lines if timed else [line.split(",", 1)[1] for line in lines]

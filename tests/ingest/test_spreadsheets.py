@@ -72,7 +72,9 @@ def saved(folder, content):
 
 
 @pytest.mark.parametrize("form", SAVED)
-def test_a_file_as_people_save_it_gives_the_clean_dataset(tmp_path, form):
+@pytest.mark.parametrize("shortest", [0, 10**6], ids=["in bulk", "by line"])
+def test_a_file_as_people_save_it_gives_the_clean_dataset(tmp_path, monkeypatch, form, shortest):
+    monkeypatch.setattr("rlpipe.ingest.readers.regular.SHORTEST", shortest)
     found = read(saved(tmp_path, SAVED[form]))
     expected = [
         [1234.5, -0.125, 1.234, 2e-5, 0.5, 1.25, 0, 0],

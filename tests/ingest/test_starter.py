@@ -9,7 +9,7 @@ from rlpipe.config.load import load_pipeline
 from rlpipe.ingest.inspection import inspect
 from rlpipe.operations.starter import write_starter
 
-TIMES = [line[:19] for line in quarter_hours(range(12))]
+TIMES = [line[:19] for line in quarter_hours(range(160))]
 
 
 def started(folder, *lines):
@@ -27,7 +27,7 @@ def test_a_plants_roles_are_guessed_and_marked(tmp_path):
     assert (settings.history, settings.gate.must_beat_baseline) == ("auto", True)
     assert settings.simulator is not None
     assert (text.count("# guess"), "'mode'" in text, "# limits:" in text) == (5, True, True)
-    assert inspect(settings.data).transitions == 11
+    assert inspect(settings.data).transitions == 159
 
 
 @pytest.mark.parametrize("header", ["tag,time,value", "Messstelle,Zeit,Messwert"])
@@ -36,7 +36,7 @@ def test_the_tags_of_single_readings_are_listed(tmp_path, header):
     rows = [f"{tag},{time},{n}.5" for n, time in enumerate(TIMES) for tag in tags]
     settings, text = started(tmp_path, header, *rows)
     assert "Its tags are 'temp', 'temp_sp', 'valve'" in text
-    assert (settings.data.columns.action, inspect(settings.data).transitions) == (["valve"], 11)
+    assert (settings.data.columns.action, inspect(settings.data).transitions) == (["valve"], 159)
 
 
 def test_columns_without_telling_names_still_give_a_file_that_reads(tmp_path):

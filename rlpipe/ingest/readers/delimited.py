@@ -1,6 +1,6 @@
 """CSV and TSV, as programs write them and as spreadsheets save them."""
 
-import io
+import functools
 import itertools
 import re
 from pathlib import Path
@@ -8,11 +8,14 @@ from pathlib import Path
 from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.errors import NotALogError
 from rlpipe.ingest.readers.probe import Probe
-from rlpipe.ingest.readers.text import lines_of, open_text, sample_of
-from rlpipe.ingest.tables.header import SAMPLE_ROWS, Header, filled, find_header, fit_to_rows
+from rlpipe.ingest.readers.text import open_text, sample_of, texts_of
+from rlpipe.ingest.tables.header import SAMPLE_ROWS, Header, find_header, fit_to_rows
 from rlpipe.ingest.tables.spelling import decimal_marks, is_value
 
 DELIMITERS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}
+LINE_END = re.compile(r"\r\n?|\n")
+TEXT_AT_ONCE = 1 << 21
+TEXT_PER_COLUMN = 1000
 
 
 def recognises(probe: Probe) -> bool:
@@ -20,6 +23,7 @@ def recognises(probe: Probe) -> bool:
 
 
 def read(path: Path, writer: DecodedFileWriter) -> None:
+    from rlpipe.ingest.readers.regular import split_regular
     from rlpipe.ingest.readers.splitting import Splitter
     from rlpipe.ingest.tables.body import Body
     from rlpipe.ingest.tables.loader import TableLoader
@@ -31,12 +35,18 @@ def read(path: Path, writer: DecodedFileWriter) -> None:
     fit_to_rows(header, delimiter, writer)
     loader = TableLoader(writer, _decimal_mark(header, delimiter, writer))
     body = Body(header, loader, writer, delimiter)
+
+    def take_whole(text: str, line: int) -> int:
+        return body.take_whole(functools.partial(split_regular, text, delimiter), line)
+
     with open_text(path, encoding) as stream:
-        lines = itertools.islice(lines_of(stream, writer), header.line - 1, None)
-        rows = Splitter(lines, delimiter, len(header.names), writer).rows(header.line)
-        next(rows)
-        writer.pass_over("the header", header.line)
-        body.read(rows)
+        above = header.line + len(LINE_END.findall(",".join(header.cells)))
+        for _ in range(above):
+            stream.readline()
+        writer.pass_over("the header", above)
+        texts = texts_of(stream, writer, max(TEXT_AT_ONCE, TEXT_PER_COLUMN * len(header.names)))
+        splitter = Splitter(texts, delimiter, len(header.names), writer)
+        body.read(splitter.rows(above + 1, take_whole))
 
 
 def _sniff(sample: str, writer: DecodedFileWriter) -> tuple[str, Header]:
@@ -47,8 +57,8 @@ def _sniff(sample: str, writer: DecodedFileWriter) -> tuple[str, Header]:
     for delimiter in [stated[1]] if stated else filter(sample.__contains__, DELIMITERS):
         if delimiter == " " and any(rank[0] for rank, _, _ in candidates):
             break
-        lines = itertools.islice(io.StringIO(sample, newline=""), 20 * SAMPLE_ROWS)
-        rows = (row for row in Splitter(lines, delimiter).rows() if filled(row[1]))
+        lines = itertools.islice(Splitter([sample], delimiter).rows(), 20 * SAMPLE_ROWS)
+        rows = (row for row in lines if "".join(row[1]).strip())
         if header := find_header(list(itertools.islice(rows, SAMPLE_ROWS)), writer.settings):
             if delimiter == " " and header.names[0] == "#":
                 del header.names[0]
@@ -80,7 +90,7 @@ def _plausibility(header: Header, delimiter: str) -> tuple[bool, bool, int]:
 def _decimal_mark(header: Header, delimiter: str, writer: DecodedFileWriter) -> str | None:
     if writer.settings.decimal:
         return writer.settings.decimal
-    cells = [cell for row in header.body for cell in row]
+    cells = list(itertools.chain.from_iterable(header.body))
     if delimiter != ";" and "," not in "".join(cells):
         return "."
     marks = decimal_marks(cells)

@@ -1,9 +1,10 @@
 """Splitting lines into cells, so that a stray quotation mark spoils no line but its own."""
 
 import csv
+import io
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.tables.body import Unreadable
@@ -20,33 +21,40 @@ class Splitter:
 
     def __init__(
         self,
-        lines: Iterable[str],
+        texts: Iterable[str],
         delimiter: str,
         width: int = 2,
         writer: DecodedFileWriter | None = None,
     ) -> None:
-        self._lines = iter(lines) if delimiter != " " else (f"{s.strip()}\n" for s in lines)
+        """Each of the `texts` ends at the end of a line."""
+        self._texts = iter(texts)
         self._delimiter, self._width, self._writer = delimiter, width, writer
         self._ahead: deque[str] = deque()
 
-    def rows(self, number: int = 1) -> Iterator[Row]:
+    def rows(
+        self, number: int = 1, take_whole: Callable[[str, int], int] = lambda *_: 0
+    ) -> Iterator[Row]:
+        """`take_whole` is first offered each text, and says how many lines it took: all or none."""
         # The reader is fed one line at a time. It takes CLOSING too if a quotation is still open.
         feed: list[str] = []
         reader = csv.reader(iter(feed.pop, None), delimiter=self._delimiter, skipinitialspace=True)
-        ahead, lines = self._ahead, self._lines
-        while line := ahead.popleft() if ahead else next(lines, ""):
-            feed[:] = CLOSING, line
-            try:
-                cells = self._after_nuls(line) if "\0" in line else next(reader)
-            except csv.Error as error:
-                cells, feed[:] = Unreadable(f"cannot be split into cells ({error})"), [CLOSING]
-            if feed:
-                yield number, cells
-                number += 1
-            else:
-                cells, size = self._open_quotation(number, line, cells)
+        for text in self._texts:
+            number += (size := take_whole(text, number))
+            self._look_ahead("" if size else text)
+            while self._ahead:
+                feed[:] = CLOSING, (line := self._ahead.popleft())
+                try:
+                    cells = self._after_nuls(line) if "\0" in line else next(reader)
+                except csv.Error as error:
+                    cells, feed[:] = Unreadable(f"cannot be split into cells ({error})"), [CLOSING]
+                cells, size = (cells, 1) if feed else self._open_quotation(number, line, cells)
                 yield number, cells
                 number += size
+
+    def _look_ahead(self, text: str) -> bool:
+        lines = io.StringIO(text, newline="")
+        self._ahead.extend(lines if self._delimiter != " " else (f"{s.strip()}\n" for s in lines))
+        return bool(text)
 
     def _after_nuls(self, line: str) -> Unreadable:
         rest = line.lstrip("\0").strip("\r\n")
@@ -63,8 +71,8 @@ class Splitter:
         def lines() -> Iterator[str]:
             yield line
             rows = int(self._is_like_a_row(line))
-            while more := self._ahead.popleft() if self._ahead else next(self._lines, ""):
-                taken.append(more)
+            while self._ahead or self._look_ahead(next(self._texts, "")):
+                taken.append(more := self._ahead.popleft())
                 if not is_list and (rows := rows + self._is_like_a_row(more)) > 1:
                     return
                 yield more

@@ -86,14 +86,18 @@ def sample_of(path: Path, encoding: str | None) -> str:
     return "" if controls > max(2, len(head) / 200) else sample
 
 
-def lines_of(stream: io.TextIOWrapper, writer: DecodedFileWriter) -> Iterator[str]:
-    """Within the size limit, which a small compressed file can pass."""
+def texts_of(stream: io.TextIOWrapper, writer: DecodedFileWriter, size: int) -> Iterator[str]:
+    """Whole lines, about `size` characters at a time. A small archive may pass the limits."""
     note_encoding(stream, writer)
-    size = checked = 0
-    while line := stream.readline(LONGEST_LINE):
-        size += len(line)
-        if size - checked > 1 << 20:
-            writer.reserve_text(checked := size)
-            if len(line) == LONGEST_LINE:
-                raise InputError(f"a line is longer than {LONGEST_LINE:,} characters.")
-        yield line
+    total = 0
+    while text := stream.read(size):
+        text += (rest := stream.readline(LONGEST_LINE))
+        writer.reserve_text(total := total + len(text))
+        if len(rest) == LONGEST_LINE:
+            raise InputError(f"a line is longer than {LONGEST_LINE:,} characters.")
+        yield text
+
+
+def lines_of(stream: io.TextIOWrapper, writer: DecodedFileWriter) -> Iterator[str]:
+    for text in texts_of(stream, writer, SAMPLE_BYTES):
+        yield from io.StringIO(text, newline="")

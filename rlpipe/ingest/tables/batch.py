@@ -21,6 +21,7 @@ class Batch:
         self, columns: Columns, rows: Indices, marks: Array, cells: Callable[[Path], Cells]
     ) -> None:
         self._columns, self.rows, self.marks, self.cells = columns, rows, marks, cells
+        self._numbers: dict[Path, Array] = {}
 
     def array(self, path: Path) -> Any:
         if path not in self._columns:
@@ -28,8 +29,11 @@ class Batch:
         return as_arrow(self._columns[path])
 
     def numbers(self, paths: list[Path]) -> Array:
+        for path in paths:
+            if path not in self._numbers:
+                self._numbers[path] = self.cells(path).numbers(self.array(path), self.rows)
         # Stacking whole columns and turning them once is several times quicker than filling rows.
-        return np.concatenate([self.cells(p).numbers(self.array(p), self.rows).T for p in paths]).T
+        return np.concatenate([self._numbers[path].T for path in paths]).T
 
     def variable(self, path: Path, variable: Variable, held: bool = False) -> Array:
         if variable.text is not None:

@@ -2,24 +2,27 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any
 
-import numpy as np
-import pyarrow as pa
+import pyarrow.compute as pc
 
 from rlpipe.errors import InputError
-from rlpipe.ingest.decoded import DecodedFileWriter, Mark
+from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.errors import IncompleteLogError
 from rlpipe.ingest.findings import some
-from rlpipe.ingest.tables.columns import flatten_arrow
+from rlpipe.ingest.tables.buffer import RowBuffer
 from rlpipe.ingest.tables.header import Header, Row, filled, name_in
 from rlpipe.ingest.tables.loader import TableLoader
 from rlpipe.ingest.tables.spelling import is_value
 
 BATCH_CELLS = 400_000
+FEWEST_ROWS = 100
 MOST_WAITING = 1000
 MOST_LABELS = 100_000
 TOTALS = re.compile(r"((grand |sub-?)?totals?|sum|summe|gesamt|average):?\s*", re.IGNORECASE)
+PLAIN_VALUE = r"^([-+]?\d+([.,]\d*)?([eE][-+]?\d+)?$|\d+[-/.:]\d)"
 NUMBER_STARTS = frozenset("0123456789-")
 
 
@@ -37,46 +40,47 @@ class Body:
         self, header: Header, loader: TableLoader, writer: DecodedFileWriter, delimiter: str = ""
     ) -> None:
         self._header, self._loader, self._writer = header, loader, writer
-        self._delimiter = delimiter
-        self._width = len(header.names)
-        self._names = [name or f"column {number}" for number, name in enumerate(header.names, 1)]
-        self._places = [n for n in range(self._width) if n not in header.continued]
-        sample = [cells for cells in header.body if any(map(is_value, cells))]
+        self._buffer = RowBuffer(header, loader, delimiter)
+        self._names, self._width = self._buffer.names, len(header.names)
+        sample = header.rows_of_values()
         self._lengths = _usual_lengths(sample, self._width)
-        self._last_is_sparse = any(
-            not cell.strip() for c in sample for cell in c[self._width - 1 :]
+        self._usual_length = (
+            Counter(map(len, sample)).most_common(1)[0][0] if sample else self._width
         )
-        sample = [self._padded(cells) for cells in sample if len(cells) in self._lengths]
-        self._choose(sample)
-        names_rows = 2 * sum(not is_value(cells[0]) for cells in sample[:20]) > len(sample[:20])
-        self._labelled = names_rows or self._names[0] in loader.labels
+        self._sample = [self._padded(cells) for cells in sample if len(cells) in self._lengths]
+        self._choose()
+        first = [cells[0] for cells in self._sample[:10]]
+        self._labelled = (
+            2 * sum(map(is_value, first)) < len(first) or self._names[0] in loader.labels
+        )
         """The first column holds names, and so may hold any word."""
-        plain_rows = [cells for cells in sample if not TOTALS.fullmatch(cells[0])]
-        self._least_filled = min(map(filled, plain_rows), default=2) if self._labelled else 0
         self._labels: set[str] = set()
         self._moves: list[int] = []
         """Where each column lies, once the header has come again in another order."""
         self._started = False
         self._waiting: list[Row] = []
         """Odd lines, of which only what follows shows whether they are a footer or a title."""
-        self._lines: list[int] = []
-        self._rows: list[list[str]] = []
-        self._losses: list[int] = []
-        """The places in the batch of rows that follow lost ones."""
 
-    def _choose(self, sample: list[list[str]]) -> None:
-        columns = self._columns(sample)
+    def _choose(self) -> None:
+        buffer = self._buffer
         # A column of maps shows its keys only in its cells.
-        if not any(cell.startswith("{") for cells in sample[:20] for cell in cells):
-            needed = self._loader.choose({(name,): cells for name, cells in columns})
-            self._places = [n for n in self._places if self._names[n] in needed]
-        counts = Counter(self._names[place] for place in self._places)
+        if not any(cell.startswith("{") for cells in self._sample[:20] for cell in cells):
+            paths = [(self._names[place],) for place in buffer.places]
+            needed = self._loader.choose(
+                dict(zip(paths, buffer.columns(self._sample), strict=True))
+            )
+            buffer.places = [place for place in buffer.places if self._names[place] in needed]
+        counts = Counter(self._names[place] for place in buffer.places)
         if twice := [name for name, times in counts.items() if times > 1]:
             raise InputError(f"line {self._header.line}: several columns are called {some(twice)}.")
 
     def read(self, rows: Iterable[Row]) -> None:
-        width, labels, size = self._width, self._labels, max(100, BATCH_CELLS // self._width)
-        lines, kept, calm = self._lines, self._rows, False
+        width, labels, size = (
+            self._width,
+            self._labels,
+            max(FEWEST_ROWS, BATCH_CELLS // self._width),
+        )
+        lines, kept, calm = self._buffer.lines, self._buffer.rows, False
         for line, cells in rows:
             if (
                 calm
@@ -89,10 +93,51 @@ class Body:
                 self._look_closer(line, cells)
                 calm = self._started and not (self._waiting or self._moves)
             if len(kept) > size:
-                self._flush(spare=1)
+                self._buffer.flush(spare=1)
         self._end()
-        self._flush()
+        self._buffer.flush()
         self._loader.finish()
+
+    def take_whole(self, split: Callable[[int, list[int]], list[Any] | None], line: int) -> int:
+        """Many lines at once, if none needs a closer look. It returns how many they were.
+
+        `split` is given a row's length and some places in it, and returns those columns.
+        """
+        size, places = self._usual_length, self._buffer.places
+        if self._waiting or self._moves or self._header.continued or size not in self._lengths:
+            return 0
+        wanted = list(dict.fromkeys([0, *places, *range(self._width, size)]))
+        if size < self._width or not (found := split(size, wanted)):
+            return 0
+        columns = dict(zip(wanted, found, strict=True))
+        if any(pc.max(columns[place]).as_py() for place in range(self._width, size)):
+            return 0
+        valued = pc.match_substring_regex(columns[0], PLAIN_VALUE)
+        words = (
+            pc.unique(columns[0].filter(pc.invert(valued))).to_pylist()
+            if valued.false_count
+            else []
+        )
+        if any(word.startswith("#") or TOTALS.fullmatch(word) for word in words):
+            return 0
+        for place in places:
+            if valued.false_count and place:
+                valued = pc.or_(valued, pc.match_substring_regex(columns[place], PLAIN_VALUE))
+        if valued.false_count or self._header.cells[0] in words:
+            return 0
+        if self._labelled and len(self._labels) < MOST_LABELS:
+            self._labels.update(filter(None, words))
+        self._started = True
+        self._buffer.add_columns([columns[place] for place in places], line)
+        return len(valued)
+
+    @cached_property
+    def _least_filled(self) -> int:
+        return min((filled(c) for c in self._sample if not TOTALS.fullmatch(c[0])), default=2)
+
+    @cached_property
+    def _last_is_sparse(self) -> bool:
+        return not all(cells[-1].strip() for cells in self._sample)
 
     def _look_closer(self, line: int, cells: list[str]) -> None:
         if isinstance(cells, Unreadable):
@@ -112,7 +157,7 @@ class Body:
             if like_a_row and is_value(first.lstrip("# ")):
                 self._writer.note("warning", "commented-out", f"line {line} is commented out.")
                 self._writer.drop("commented out")
-                self._losses.append(len(self._rows))
+                self._buffer.mark_loss()
             else:
                 self._writer.pass_over("a comment", characters=sum(map(len, cells)))
         elif first not in self._labels and TOTALS.fullmatch(first):
@@ -143,11 +188,11 @@ class Body:
             and cells[1:] == self._header.cells[1:]
         ):
             self._moves = []
-        elif any(map(is_value, cells)) or len(cells) < len(self._places):
+        elif any(map(is_value, cells)) or len(cells) < len(self._buffer.places):
             return False
         else:
             places = {name_in(cell): place for place, cell in enumerate(cells)}
-            if any(self._names[place] not in places for place in self._places):
+            if any(self._names[place] not in places for place in self._buffer.places):
                 return False
             self._moves = [places.get(name, -1) for name in self._names]
         self._end(complete=True)
@@ -158,11 +203,11 @@ class Body:
 
     def _unreadable(self, line: int, cells: Unreadable) -> None:
         # What follows a stretch that was never written is whole, unless its first cell is cut.
-        usual = len(self._rows[-1][0]) if self._rows else 0
+        usual = len((self._buffer.rows or self._sample or [[""]])[-1][0])
         if cells.rest and len(cells.rest) == self._width and len(cells.rest[0]) >= usual:
             self._release()
             self._writer.note("warning", "lost-lines", f"line {line} {cells.why}.")
-            self._losses.append(len(self._rows))
+            self._buffer.mark_loss()
             self._look_closer(line, cells.rest)
         else:
             self._waiting.append((line, cells))
@@ -177,7 +222,7 @@ class Body:
         for line, cells in self._waiting:
             if damage := self._damage(cells):
                 self._writer.bad_line(f"line {line} {damage}.")
-                self._losses.append(len(self._rows))
+                self._buffer.mark_loss()
                 continue
             if len(cells) < self._width and len(cells) not in self._lengths:
                 text = f"line {line} has only {len(cells)} of {self._width} cells, and may be cut."
@@ -198,7 +243,7 @@ class Body:
         elif size not in self._lengths:
             # The last cell that is there may be cut, so the row is kept only as a last resort.
             spare = 1 if self._writer.settings.bad_rows == "error" else 2
-            if size < self._places[-1] + spare:
+            if size < self._buffer.places[-1] + spare:
                 return f"has only {size} of {width} cells"
         return None
 
@@ -233,40 +278,14 @@ class Body:
     def _keep(self, line: int, cells: list[str]) -> None:
         if len(cells) > self._width and filled(cells[self._width :]):
             self._writer.bad_line(f"line {line} {self._damage(cells)}.")
-            self._losses.append(len(self._rows))
+            self._buffer.mark_loss()
             return
         self._started = True
-        self._lines.append(line)
-        self._rows.append(self._padded(cells))
+        self._buffer.lines.append(line)
+        self._buffer.rows.append(self._padded(cells))
 
     def _padded(self, cells: list[str]) -> list[str]:
         return cells if len(cells) == self._width else (cells + [""] * self._width)[: self._width]
-
-    def _columns(self, rows: list[list[str]]) -> list[tuple[str, list[str]]]:
-        columns = []
-        for place in self._places:
-            stop = place + 1
-            while stop in self._header.continued:
-                stop += 1
-            if stop == place + 1:
-                columns.append((self._names[place], [cells[place] for cells in rows]))
-            else:
-                joined = [self._delimiter.join(cells[place:stop]) for cells in rows]
-                columns.append((self._names[place], joined))
-        return columns
-
-    def _flush(self, spare: int = 0) -> None:
-        """Hand on the rows but the last `spare`, whose marks depend on what follows."""
-        size = len(self._rows) - spare
-        marks = np.zeros(len(self._rows) + 2, np.uint8)
-        losses = np.array(self._losses, np.int64)
-        marks[losses] |= Mark.BEFORE_LOSS.value
-        marks[losses + 1] |= Mark.AFTER_LOSS.value
-        columns = self._columns(self._rows[:size])
-        arrays = [(name, pa.array(cells, pa.string())) for name, cells in columns]
-        self._loader.add(flatten_arrow(arrays), np.array(self._lines[:size]), marks[1 : size + 1])
-        del self._rows[:size], self._lines[:size]
-        self._losses = [place - size for place in self._losses if place >= size]
 
 
 def _usual_lengths(rows: list[list[str]], width: int) -> set[int]:

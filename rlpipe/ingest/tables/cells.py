@@ -62,6 +62,8 @@ class Cells:
         self.width = 0
         self._noted: set[str] = set()
         self._text_allowed = False
+        self._is_plain = True
+        """So far it has held only numbers as programs write them."""
         self._lost_texts: list[str] = []
         self._lost_numbers: list[float] = []
         for cell in writer.settings.missing_values if measured else ():
@@ -108,6 +110,14 @@ class Cells:
         if array.null_count == len(array):
             self.width = self.width or 1
             return np.full((len(array), self.width), np.nan)
+        if is_text(array) and self.decimal == "." and self.width <= 1 and self._is_plain:
+            try:
+                values = np.asarray(array.cast(pa.float64()).to_numpy(zero_copy_only=False))
+            except pa.ArrowInvalid:
+                self._is_plain = False
+            else:
+                self.width = 1
+                return values[:, None]
         if is_text(array) and not self._text_allowed:
             array = self._lists_in_text(array, rows)
         sizes, shape = np.ones(len(array), np.int64), []

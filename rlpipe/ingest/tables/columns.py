@@ -39,8 +39,9 @@ class Sample(Mapping[Path, list[str]]):
                 values = values.cast(pa.string()).to_pylist()
             except pa.ArrowException:
                 return []
-        texts = (str(v).strip() for v in values if v is not None and not isinstance(v, list))
-        return list(filter(None, texts))
+        if set(map(type, values)) != {str}:
+            values = [str(v) for v in values if v is not None and not isinstance(v, list)]
+        return list(filter(None, map(str.strip, values)))
 
 
 def flatten_arrow(arrays: Iterable[tuple[str, Any]], prefix: Path = ()) -> Columns:

@@ -281,11 +281,12 @@ def quoted(column: str) -> str:
 
 def expressions_of(data: DataSettings) -> dict[str, Expression]:
     texts = {"reward": data.reward, "terminal": data.terminal, "keep": data.keep}
-    return {
-        name: Expression(text, f"data.{name}", compares_text=name == "keep")
-        for name, text in texts.items()
-        if text
-    }
+    return {name: _parsed(name, text) for name, text in texts.items() if text}
+
+
+@functools.lru_cache(maxsize=16)  # Each file of a folder asks again.
+def _parsed(name: str, text: str) -> Expression:
+    return Expression(text, f"data.{name}", compares_text=name == "keep")
 
 
 def columns_read(data: DataSettings) -> list[str]:

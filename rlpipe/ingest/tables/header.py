@@ -12,6 +12,7 @@ from rlpipe.ingest.names import READING_NAMES, USUAL, plain, usual
 from rlpipe.ingest.tables.spelling import is_date, is_value, tidy
 
 SAMPLE_ROWS = 200
+FEW_ROWS = 12
 MOST_COLUMNS = 100_000
 USUAL_NAMES = set(" ".join([*USUAL.values(), *READING_NAMES.values()]).split())
 ABOUT_TIME = re.compile("time|date|stamp|zeit|datum|fecha|hora|heure|temps$|tijd|^ts?$")
@@ -31,6 +32,16 @@ class Header:
     continued: set[int] = field(default_factory=set)
     """The places in a row of cells that are the rest of the cell before them."""
 
+    def rows_of_values(self) -> list[list[str]]:
+        """Those of the first rows that are no units, comments or footers."""
+        if len(self.body) > FEW_ROWS and len(set(map(len, self.body))) == 1:
+            return list(filter(_has_value, self.body[:FEW_ROWS])) + self.body[FEW_ROWS:]
+        return list(filter(_has_value, self.body))
+
+
+def _has_value(cells: list[str]) -> bool:
+    return any(map(is_value, cells))
+
 
 def filled(cells: list[str]) -> int:
     return len(list(filter(str.strip, cells)))
@@ -44,7 +55,10 @@ def find_header(rows: list[Row], settings: DataSettings) -> Header | None:
     """The header is a row of words that is as wide as the rows of values below it."""
     if any(len(cells) > MOST_COLUMNS for _, cells in rows[:1]):
         raise InputError(f"it has over {MOST_COLUMNS:,} columns, the limit for a table.")
-    body = [cells for _, cells in rows if any(map(is_value, cells))] or [c for _, c in rows]
+    body = [cells for _, cells in rows]
+    if body and {filled(body[0])} == set(map(len, body)):
+        body = body[:FEW_ROWS]  # There is no title to look past.
+    body = list(filter(_has_value, body)) or body
     if not body:
         return None
     typical = sorted(body, key=filled)[len(body) // 2]
@@ -80,11 +94,13 @@ def find_header(rows: list[Row], settings: DataSettings) -> Header | None:
 
 def fit_to_rows(header: Header, delimiter: str, writer: DecodedFileWriter) -> None:
     """Where the rows all have more cells than the header, find out which the extra ones are."""
-    body = [cells for cells in header.body if any(map(is_value, cells))]
+    body = header.rows_of_values()
     ((width, often),) = Counter(map(len, body)).most_common(1) or [(0, 0)]
     rows = [cells for cells in body if len(cells) == width]
     named = len(header.names)
-    if often < max(2, 0.8 * len(body)) or not any(filled(cells[named:]) for cells in rows):
+    if width <= named or often < max(2, 0.8 * len(body)):
+        return
+    if not any(filled(cells[named:]) for cells in rows):
         return
     columns = [[cell.strip() for cell in column] for column in zip(*rows, strict=True)]
     while not any(columns[-1]):

@@ -44,13 +44,13 @@ class TableLoader:
     def _shape(self, sample: Sample) -> Steps | Readings:
         """A row is a step, or else one reading of one tag."""
         settings = self.writer.settings
-        columns = reading_columns(sample, settings.columns)
-        if columns and (settings.columns.tag or settings.columns.value):
+        named = settings.columns.tag or settings.columns.value
+        if named and (columns := reading_columns(sample, settings.columns)):
             return Readings(columns, sample, self.writer)
         try:
             return Steps(sample, self.writer)
         except InputError as error:
-            if columns:
+            if columns := reading_columns(sample, settings.columns):
                 return Readings(columns, sample, self.writer)
             if not 2 < len(sample) <= FEW_COLUMNS or "no column" not in str(error):
                 raise

@@ -10,13 +10,13 @@ from rlpipe.config.data import ColumnSettings
 from rlpipe.data.arrays import Array
 from rlpipe.errors import InputError
 from rlpipe.ingest.decoded import NO_ID, DecodedFileWriter, Mark
-from rlpipe.ingest.names import READING_NAMES, plain
+from rlpipe.ingest.names import READING_NAMES
 from rlpipe.ingest.tables.batch import Batch
 from rlpipe.ingest.tables.cells import distinct, is_text
 from rlpipe.ingest.tables.columns import Sample
 from rlpipe.ingest.tables.expression import Expression, expressions_of, variables_of
 from rlpipe.ingest.tables.header import name_in
-from rlpipe.ingest.tables.roles import UNIT, Path, label, named, unknown_column, usual_columns
+from rlpipe.ingest.tables.roles import Path, label, named, stem_of, unknown_column, usual_columns
 from rlpipe.ingest.tables.spelling import folded, is_date
 from rlpipe.ingest.tables.wide import column_of
 
@@ -59,7 +59,7 @@ def reading_columns(sample: Sample, mapped: ColumnSettings) -> dict[str, list[Pa
 def _usual(role: str, paths: list[Path], sample: Sample) -> list[Path]:
     if role not in READING_NAMES:
         return usual_columns(role, paths, sample, [])
-    stems = {plain(UNIT.sub("", label(path))): path for path in reversed(paths)}
+    stems = {stem_of(label(path)): path for path in reversed(paths)}
     return [stems[name] for name in READING_NAMES[role].split() if name in stems][:1]
 
 

@@ -5,6 +5,7 @@ import fnmatch
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from rlpipe.config.data import ColumnSettings
 from rlpipe.errors import InputError
@@ -24,6 +25,11 @@ SEVERAL_COLUMNS = (*VECTOR_ROLES, "episode", "time")
 ABOUT_ACTIONS = re.compile(r"_(prob|log_?p|logit|dist|mask|noise|name|type|space|next|prev)")
 ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d")
 UNIT = re.compile(r"\s*[(\[][^\d()\[\]][^()\[\]]*[)\]]$")
+
+
+@lru_cache(maxsize=1 << 18)
+def stem_of(name: str) -> str:
+    return plain(UNIT.sub("", name))
 
 
 def label(path: Path) -> str:
@@ -172,7 +178,9 @@ def _overruled(role: str, path: Path) -> str:
 
 def usual_columns(role: str, paths: list[Path], sample: Values, doubts: list[str]) -> list[Path]:
     starts = tuple(usual(role))
-    stems = {p: stem for p in paths if (stem := plain(UNIT.sub("", p[0]))).startswith(starts)}
+    stems = {p: stem for p in paths if (stem := stem_of(p[0])).startswith(starts)}
+    if not stems:
+        return []
     for path, stem in list(stems.items()):
         if role not in VECTOR_ROLES and stem in starts and contradicts(role, sample.get(path, [])):
             del stems[path]
