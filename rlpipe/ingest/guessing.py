@@ -41,7 +41,8 @@ class Survey:
 @dataclass
 class Guess:
     roles: dict[str, list[str]]
-    reward: str | None
+    reward: str | None = None
+    hold: list[str] = field(default_factory=list)
 
 
 def survey(sources: list[Source], data: DataSettings) -> Survey:
@@ -129,7 +130,9 @@ def guess(found: Survey) -> Guess:
     roles["exogenous"] = exogenous_among(seen, controlled=list(pairs))
     errors = [f"abs(next({quoted(name)}) - {target})" for name, target in pairs.items()]
     reward = "-" + " - ".join(errors) if errors and not logged else None
-    return Guess({role: names for role, names in roles.items() if names}, reward)
+    rows = max(map(len, columns.values()), default=0)
+    sparse = [name for name in numbers if 2 * len(columns[name]) < rows and "tag" not in roles]
+    return Guess({role: names for role, names in roles.items() if names}, reward, sparse)
 
 
 def _actions(numbers: dict[str, list[float]]) -> list[str]:
@@ -137,8 +140,8 @@ def _actions(numbers: dict[str, list[float]]) -> list[str]:
     for words in (COMMAND, ACTUATOR):
         if found := [name for name in free if _words(name) & words]:
             return [
-                name for name in found if max(numbers[name]) > 1 or set(numbers[name]) - {0, 1}
-            ] or found
+                n for n in found if "%" in n or set(numbers[n]) - {0, 1}
+            ] or found  # No switches.
     return (free or list(numbers))[-1:]
 
 

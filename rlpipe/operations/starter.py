@@ -36,6 +36,10 @@ gate:
   must_beat_baseline: true  # promote only what is shown to beat the controller that wrote the log
 """
 _FOR_A_PLANT = """\
+  # action_bounds: [0, 100]  # without it, the logged range
+  # keep: mode == 'AUTO'     # other rows are dropped
+  # missing_values: [-9999]  # what stands for a lost reading
+  # bad_rows: drop_rows      # without it, a row with an empty cell is an error
 history: auto  # how many steps the policy sees
 simulator: {}  # learn one from the log, to train and judge in
 """
@@ -85,42 +89,38 @@ def _for_log(folder: Path, log: str, env: str | None) -> str:
     if settings:
         describe_env(settings)
     summary, problems = _try(data, settings)
-    guessed, columns = Guess({}, None), []
-    if (summary is None or summary.mean_return is None) and (
-        found := survey(sources, data)
-    ).columns:
+    guessed, columns = Guess({}), []
+    if summary is None or summary.mean_return is None:
+        found = survey(sources, data)
         guessed, columns = guess(found), list(found.columns)
-        if guessed.roles.keys() >= {"observation", "action"}:
-            tried = {"path": log, "columns": guessed.roles, "reward": guessed.reward}
-            summary, problems = _try(DataSettings.model_validate(tried), settings)
-    for problem in problems:
-        logger.warning("%s", problem)
+    if guessed.roles.keys() >= {"observation", "action"}:
+        tried = {"columns": guessed.roles, "reward": guessed.reward, "hold": guessed.hold}
+        summary, problems = _try(DataSettings.model_validate({"path": log} | tried), settings)
     # A log cannot be trusted to name code, and `module:Name` would be imported.
     if not env and summary and re.fullmatch(r"[\w./-]+", summary.env or ""):
         env = summary.env
-    is_plant = not env and "time" in guessed.roles
-    if not env and summary:
-        source, amounts = summary.sources[0], summary.action.startswith("continuous")
-        is_plant = bool(source.table and summary.period and amounts and not summary.terminals)
-        is_plant &= summary.rows >= _FEWEST_PLANT_ROWS
-        if (
-            is_plant
-            and not guessed.roles
-            and (loads := exogenous_among(source.roles["observation"], []))
-        ):
-            guessed.roles["exogenous"] = loads
+    roles = summary.sources[0].roles if summary else guessed.roles
+    is_plant = not env and "time" in roles and (summary is None or _can_be_simulated(summary))
+    if is_plant and not guessed.roles and (loads := exogenous_among(roles["observation"], [])):
+        guessed.roles["exogenous"] = loads
+    if guessed.roles:
+        problems.append(
+            "The lines marked `guess` need checking. `rlpipe inspect` shows their effect."
+        )
+    for problem in problems:
+        logger.warning("%s", problem)
     name = re.sub(r"[^\w.-]+", "-", folder.resolve().name).strip("._-")[:100] or "policy"
     lines = [f"name: {_inline(name)}", *([f"env: {_inline(env)}"] if env else [])]
     lines += ["data:", f"  path: {_inline(_as_seen_from(folder, log))}"]
-    lines += _guesses(guessed, columns, is_plant)
-    if guessed.roles:
-        logger.warning(
-            "The lines marked `guess` need checking. `rlpipe inspect` shows their effect."
-        )
-    text = "\n".join(lines) + "\n"
+    text = "\n".join([*lines, *_guesses(guessed, columns), ""])
     if is_plant:
-        return f"{text}{_FOR_A_PLANT}{_limits(guessed, summary)}{_GATE}"
+        return f"{text}{_FOR_A_PLANT}{_limits(roles, guessed.roles.get('exogenous', []))}{_GATE}"
     return f"{text}{_GATE}\n{'' if env else _WITHOUT_ENV}{_TO_TUNE}"
+
+
+def _can_be_simulated(summary: LogSummary) -> bool:
+    amounts = summary.action.startswith("continuous")
+    return amounts and not summary.terminals and summary.rows >= _FEWEST_PLANT_ROWS
 
 
 def _try(data: DataSettings, env: EnvSettings | None) -> tuple[LogSummary | None, list[str]]:
@@ -136,7 +136,7 @@ def _try(data: DataSettings, env: EnvSettings | None) -> tuple[LogSummary | None
     return summary, [f.message for f in found if f.level == "error" or f.kind in worth_saying]
 
 
-def _guesses(guessed: "Guess", columns: list[str], is_plant: bool) -> list[str]:
+def _guesses(guessed: "Guess", columns: list[str]) -> list[str]:
     lines = []
     if columns:
         listed = f"Its {'tags' if 'tag' in guessed.roles else 'columns'} are {some(columns, 300)}."
@@ -148,19 +148,13 @@ def _guesses(guessed: "Guess", columns: list[str], is_plant: bool) -> list[str]:
             lines.append(f"    {role}: {_inline(guessed.roles[role])}  # guess: {meaning}")
     if guessed.reward:
         lines.append(f"  reward: {_inline(guessed.reward)}  # guess: what makes a step good")
-    if is_plant:
-        lines += [
-            "  # action_bounds: [0, 100]  # without it, the logged range",
-            "  # keep: mode == 'AUTO'     # other rows are dropped",
-            "  # missing_values: [-9999]  # what stands for a lost reading",
-            "  # bad_rows: drop_rows      # without it, a row with an empty cell is an error",
-        ]
+    if guessed.hold:
+        lines.append(f"  hold: {_inline(guessed.hold)}  # guess: logged only when they change")
     return lines
 
 
-def _limits(guessed: "Guess", summary: LogSummary | None) -> str:
-    roles = summary.sources[0].roles if summary else guessed.roles
-    moved = [n for n in roles.get("observation", []) if n not in guessed.roles.get("exogenous", [])]
+def _limits(roles: dict[str, list[str]], exogenous: list[str]) -> str:
+    moved = [name for name in roles.get("observation", []) if name not in exogenous]
     examples = [(name, "max_move: 5") for name in roles.get("action", [])[:1]]
     examples += [(name, "max: 85") for name in moved[:1]]
     lines = [f"#   {_inline(name)}: {{{limit}}}\n" for name, limit in examples]
