@@ -13,8 +13,8 @@ from rlpipe.data.arrays import Array, Flags
 from rlpipe.data.dataset import Dataset
 from rlpipe.data.service_log import Tags
 from rlpipe.ingest.tables.covered import within
-from rlpipe.ingest.tables.expression import Expression
-from rlpipe.ingest.tables.roles import named
+from rlpipe.ingest.tables.expression import Expression, quoted
+from rlpipe.ingest.tables.steps import kept, values_of
 from rlpipe.serving.record import Performance
 from rlpipe.store.documents import DamagedError
 from rlpipe.store.registry_records import Ledger, Version
@@ -114,28 +114,13 @@ def _subject(acted: pd.DataFrame, ledger: Ledger) -> Version | None:
 
 def _rewards(steps: pd.DataFrame, tags: Tags, settings: ControlPipeline) -> "pd.Series[float]":
     """As ingest would work them out. NaN where a step has none."""
-    data, paths = settings.data, [(name,) for name in (*tags.readings, *tags.actions, *tags.others)]
-    ordered = steps.sort_values([log.EPISODE, log.STEP])
-
-    def column(name: str, entry: int | None = None) -> Array:
-        found = named(name if entry is None else f"{name}[{entry}]", paths)
-        if len(found) != 1:
-            return np.full(len(steps), np.nan)
-        return pd.to_numeric(ordered[found[0][0]], errors="coerce").to_numpy(float)
-
-    if data and data.reward:
-        formula = Expression(data.reward, "data.reward")
-        last = ordered.groupby(log.EPISODE)[log.STEP].shift(-1) != ordered[log.STEP] + 1
-        columns = {
-            variable: column(variable.column, variable.entry) for variable in formula.variables
-        }
-        values, complete = formula.evaluate(columns, last.to_numpy())
-        values = np.where(complete, values, np.nan)
-    else:
-        values = ordered[log.REWARD].to_numpy()
-        for name in (data.columns.reward if data else None) or ["reward"]:
-            values = np.where(np.isnan(values), column(name), values)
-    return pd.Series(np.where(np.isfinite(values), values, np.nan), ordered.index).sort_index()
+    if (data := settings.data) is None:
+        return steps[log.REWARD]
+    column = quoted((data.columns.reward or ["reward"])[0])
+    rewards = values_of(Expression(data.reward or column, "data.reward"), steps, tags)
+    return (rewards if data.reward else steps[log.REWARD].fillna(rewards)).where(
+        kept(steps, tags, data)
+    )
 
 
 def _under_control(steps: pd.DataFrame, acting: "pd.Series[bool]") -> Flags:

@@ -47,7 +47,8 @@ class Guard:
         self._app, self._token = app, token and os.fsencode(token)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = None if scope["path"] in OPEN_TO_ALL else self._refusal(Headers(scope=scope))
+        is_open = scope["type"] == "lifespan" or scope["path"] in OPEN_TO_ALL
+        refusal = None if is_open else self._refusal(Headers(scope=scope))
         await (refusal or self._app)(scope, receive, send)
 
     def _refusal(self, headers: Headers) -> JSONResponse | None:

@@ -10,7 +10,6 @@ from rlpipe.errors import InputError
 from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.errors import NotALogError
 from rlpipe.ingest.readers.probe import Probe
-from rlpipe.text import count
 
 FORMAT = "service log"
 
@@ -19,24 +18,27 @@ def recognises(probe: Probe) -> bool:
     return probe.text.startswith(",".join(ABOUT[:2]))
 
 
-def read(path: Path, part: DecodedFileWriter) -> None:
+def read(path: Path, writer: DecodedFileWriter) -> None:
     import pyarrow as pa
 
     from rlpipe.ingest.tables.cells import identifiers
+    from rlpipe.ingest.tables.keeping import NOT_KEPT
     from rlpipe.ingest.tables.loader import TableLoader
-    from rlpipe.ingest.tables.steps import read_steps
+    from rlpipe.ingest.tables.steps import kept, read_steps
 
-    part.header.format, part.header.lines, part.header.checked = FORMAT, True, True
-    steps, tags = read_steps(path, part.reserve_text)
-    own_rewards = part.settings.reward is None and bool(steps[REWARD].notna().any())
-    part.settings = _settings(part.settings, tags, own_rewards)
-    names = [TIME, EPISODE, STEP, *tags.readings, *tags.actions, *tags.others]
+    writer.header.format, writer.header.lines, writer.header.checked = FORMAT, True, True
+    steps, tags = read_steps(path, writer.reserve_text)
+    own_rewards = writer.settings.reward is None and bool(steps[REWARD].notna().any())
+    wanted = kept(steps, tags, writer.settings)
+    writer.settings = _settings(writer.settings, tags, own_rewards)
+    names = [TIME, EPISODE, STEP, *tags.readings, *tags.actions]
+    names += [name for name in tags.others if steps[name].notna().any()]
     names += [REWARD] * own_rewards + [TERMINATED] * own_rewards
-    loader = TableLoader(part)
+    loader = TableLoader(writer)
     try:
         needed = loader.choose({(name,): [] for name in names})
     except InputError as error:
-        raise NotALogError(f"it was logged under other settings: {error}") from None
+        raise NotALogError(f"the service did not log what this pipeline reads: {error}") from None
     known = steps[list(needed)].notna()
     if own_rewards:
         # A last row's reward is in the next file, if anywhere. So the row only closes its episode.
@@ -46,12 +48,13 @@ def read(path: Path, part: DecodedFileWriter) -> None:
         steps.loc[closing, list(tags.actions)] = np.nan
     if empty := [name for name in known if not known[name].any()]:
         raise NotALogError(f"no step has a value of {empty[0]!r}.")
-    if not (own_rewards or part.settings.reward or "reward" in part.header.roles):
+    if not (own_rewards or writer.settings.reward or "reward" in writer.header.roles):
         raise NotALogError("its steps have no reward. Send `last_reward`, or set data.reward.")
-    whole = steps[known.all(axis=1)]
-    if left_out := len(steps) - len(whole):
-        text = f"{count(left_out, 'step')} with an unknown value or action are left out."
-        part.note("info", "service-log", text)
+    whole = steps[wanted & known.all(axis=1)]
+    left_out = {NOT_KEPT: ~wanted, "a step with an unknown value": wanted & ~known.all(axis=1)}
+    for reason, rows in left_out.items():
+        if rows.any():
+            writer.drop(reason, int(rows.sum()))
     columns = {(name,): pa.Array.from_pandas(whole[name]) for name in names}
     loader.add(
         columns, whole.index.to_numpy() + 2, unit=identifiers(pa.array("unit " + whole[UNIT]))
@@ -72,5 +75,7 @@ def _settings(data: DataSettings, tags: Tags, own_rewards: bool) -> DataSettings
         "step": [STEP],
     }
     off: dict[str, list[str]] = {role: [] for role in ("next_observation", "truncated", "done")}
-    kept = data.model_dump(include={"path", "reward", "terminal", "keep", "max_gigabytes"})
-    return DataSettings(**kept, columns=ColumnSettings.model_validate(roles | off))
+    shared = data.model_dump(
+        include={"path", "reward", "terminal", "missing_values", "max_gigabytes"}
+    )
+    return DataSettings(**shared, columns=ColumnSettings.model_validate(roles | off))

@@ -7,6 +7,7 @@ from rlpipe.ingest.checks.ends import starts_of
 from rlpipe.ingest.findings import Findings
 from rlpipe.ingest.log import Log
 from rlpipe.ingest.readers.service import FORMAT
+from rlpipe.ingest.tables.dropping import drop_rows
 from rlpipe.text import count
 
 
@@ -28,9 +29,8 @@ def drop_covered(logs: list[Log], findings: Findings) -> None:
             continue
         text = f"{count(covered.sum(), 'step')} are left out, as another log covers their times."
         findings.add("info", "overlap", text, log.place(int(covered.argmax())))
-        findings.drop(covered.sum(), "at a time that another log covers")
-        log.computed["end"] = log.flag("end") | np.append(covered[1:], False)
-        log.keep(~covered)
+        drop_rows(log, covered, "at a time that another log covers", findings)
+        findings.rows_of_emptied_logs += 0 if len(log) else log.rows_read
     logs[:] = [log for log in logs if len(log)]
 
 

@@ -7,10 +7,15 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from rlpipe.config.data import DataSettings
 from rlpipe.data import service_log as log
+from rlpipe.data.arrays import Array
 from rlpipe.data.service_log import Tags
 from rlpipe.ingest.errors import NotALogError
 from rlpipe.ingest.readers.text import open_text
+from rlpipe.ingest.tables.expression import Expression, Variable, expressions_of
+from rlpipe.ingest.tables.roles import named
+from rlpipe.ingest.tables.spelling import folded
 
 _BLOCK = 1 << 22
 _TEXTS = (log.UNIT, log.EPISODE, log.MODE, log.POLICY, log.STATUS, log.REASON)
@@ -66,3 +71,34 @@ def _settle(steps: pd.DataFrame, tags: Tags) -> None:
         ignored = in_control & found.notna() & ~np.isclose(found, steps[name], 1e-3, 0.01)
         in_doubt = found.isna() & ignored.groupby(episodes).shift(1, fill_value=False)
         steps[name] = steps[name].mask(in_control, found.fillna(steps[name]).mask(in_doubt))
+
+
+def values_of(formula: Expression, steps: pd.DataFrame, tags: Tags) -> "pd.Series[float]":
+    """For each step. NaN where a column, a value or a neighbouring step is missing."""
+    ordered = steps.sort_values([log.EPISODE, log.STEP])
+    last = ordered.groupby(log.EPISODE)[log.STEP].shift(-1) != ordered[log.STEP] + 1
+    columns = {each: _variable(each, ordered, tags) for each in formula.variables}
+    values, complete = formula.evaluate(columns, last.to_numpy())
+    known = np.where(complete & np.isfinite(values), values, np.nan)
+    return pd.Series(known, ordered.index).reindex(steps.index)
+
+
+def kept(steps: pd.DataFrame, tags: Tags, data: DataSettings) -> "pd.Series[bool]":
+    """By `data.keep`. A condition on what was never logged, such as a quality, drops nothing."""
+    holds, keep = pd.Series(True, steps.index), expressions_of(data).get("keep")
+    for condition in keep.conditions() if keep else ():
+        if (values := values_of(condition, steps, tags)).notna().any():
+            holds &= values.fillna(0) != 0
+    return holds
+
+
+def _variable(variable: Variable, steps: pd.DataFrame, tags: Tags) -> Array:
+    name = variable.column + ("" if variable.entry is None else f"[{variable.entry}]")
+    found = named(name, [(tag,) for tag in (*tags.readings, *tags.actions, *tags.others)])
+    if len(found) != 1:
+        return np.full(len(steps), np.nan)
+    cells = steps[found[0][0]]
+    if variable.text is None:
+        return pd.to_numeric(cells, errors="coerce").to_numpy(float)
+    matches = {cell: folded(str(cell)) == variable.text for cell in cells.dropna().unique()}
+    return cells.map(matches).to_numpy(float)
