@@ -39,3 +39,6 @@ def test_the_documented_server_follows_promotions_and_rollbacks(tmp_path):
         assert_serves(3, gain=4)
         registry_of(contest.run(ONNX)).rollback(to=1)
         assert_serves(1, gain=0.5)
+        registry_of(contest.run(ONNX)).rollback(to="baseline")
+        print([0.25], file=server.stdin, flush=True)
+        assert json.loads(server.stdout.readline()) == {"version": None, "action": None}
