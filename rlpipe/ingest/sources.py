@@ -14,8 +14,10 @@ from rlpipe.errors import InputError
 from rlpipe.ingest.errors import NoLogsError
 from rlpipe.ingest.names import in_natural_order
 from rlpipe.ingest.readers import files_of_dataset
+from rlpipe.store.deltas import INDEX
 from rlpipe.store.remote import file_system, mirror
 from rlpipe.store.secrets import redact
+from rlpipe.store.store import ARTIFACTS, open_store
 
 Stamp = tuple[int, int, int, int]
 PASSED_OVER = re.compile(
@@ -121,6 +123,14 @@ def _sources_at(location: str, data: FileSettings, store: Path | None) -> Iterat
 
 
 def _sources_in(path: Path, base: Path, store: Path | None, named: bool) -> Iterator[Source]:
+    if (
+        path.is_dir()
+        and (path / INDEX).is_file()
+        and path.resolve().parent.parent.name == ARTIFACTS
+    ):
+        # The store keeps this dataset as its difference from a later one, and can bring it back.
+        folder = path.resolve()
+        open_store(str(folder.parents[2])).get(f"{folder.parent.name}/{folder.name}")
     if path.name == "main_data.hdf5" and files_of_dataset(path.parent):
         path, base = path.parent, min(base, path.parent.parent, key=lambda each: len(each.parts))
     label = os.fsencode(path.relative_to(base).as_posix()).decode(errors="replace")

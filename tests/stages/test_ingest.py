@@ -7,7 +7,7 @@ import time
 
 import numpy as np
 import pytest
-from support.logs import quarter_hours, steps, write_csv, write_hdf5
+from support.logs import look, quarter_hours, steps, write_csv, write_hdf5
 from support.s3 import bucket, s3_server  # noqa: F401
 
 from rlpipe.config.load import load_pipeline
@@ -19,6 +19,7 @@ from rlpipe.ingest.errors import LogChangedError, NoLogsError
 from rlpipe.pipeline import run_of
 from rlpipe.stages.ingest import ingest, recipe
 from rlpipe.store.remote import file_system
+from rlpipe.store.superseded import shrink_superseded
 
 
 @pytest.fixture
@@ -202,3 +203,13 @@ def test_a_rolling_export_keeps_its_episodes_and_what_is_held_out(logs, length):
         assert new_episodes(later, earlier).any() == grown
         assert not length or set(later.episodes["length"][1:-1]) <= {20, 9}
         earlier = later
+
+
+def test_a_dataset_that_the_store_has_shrunk_can_still_be_named_as_a_log(logs):
+    made = []
+    for night in range(3):
+        write_hdf5(logs / f"{night}.h5", **steps([4000], start=100 * night))
+        made.append(ingest(run(logs)))
+    shrink_superseded(run(logs).store, made[-1].artifact, ())
+    assert not (made[0].artifact.path / "table.f32").exists()
+    assert look(made[0].artifact.path).transitions == made[0].transitions

@@ -57,6 +57,7 @@ class Body:
         self._labels: set[str] = set()
         self._moves: list[int] = []
         """Where each column lies, once the header has come again in another order."""
+        self._moved_width = 0
         self._started = False
         self._waiting: list[Row] = []
         """Odd lines, of which only what follows shows whether they are a footer or a title."""
@@ -75,11 +76,8 @@ class Body:
             raise InputError(f"line {self._header.line}: several columns are called {some(twice)}.")
 
     def read(self, rows: Iterable[Row]) -> None:
-        width, labels, size = (
-            self._width,
-            self._labels,
-            max(FEWEST_ROWS, BATCH_CELLS // self._width),
-        )
+        width, labels = self._width, self._labels
+        size = max(FEWEST_ROWS, BATCH_CELLS // width)
         lines, kept, calm = self._buffer.lines, self._buffer.rows, False
         for line, cells in rows:
             if (
@@ -145,8 +143,12 @@ class Body:
         elif not "".join(cells).strip(" \t\xa0\x1a"):
             self._writer.pass_over("blank", characters=len(cells) + sum(map(len, cells)))
         elif not self._is_header(line, cells):
-            if self._moves and len(cells) > max(self._moves):
+            if self._moves and len(cells) == self._moved_width:
                 cells = [cells[place] if place >= 0 else "" for place in self._moves]
+            elif self._moves and any(map(is_value, cells)):
+                why = f"has {len(cells)} cells, but the header above it has {self._moved_width}"
+                self._unreadable(line, Unreadable(why))
+                return
             self._classify(line, cells)
 
     def _classify(self, line: int, cells: list[str]) -> None:
@@ -195,6 +197,7 @@ class Body:
             if any(self._names[place] not in places for place in self._buffer.places):
                 return False
             self._moves = [places.get(name, -1) for name in self._names]
+            self._moved_width = len(cells)
         self._end(complete=True)
         self._writer.note("info", "dialect", "the header comes again further down.")
         self._writer.pass_over("the header", characters=sum(map(len, cells)))
