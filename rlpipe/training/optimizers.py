@@ -102,9 +102,9 @@ class _FusedAdam:
 class _KernelAdam(_FusedAdam):
     """The same in one call into the sparse kernel's library, and on its threads."""
 
-    def __init__(self, parameters: list[nn.Parameter], runtime: ResolvedRuntime) -> None:
+    def __init__(self, parameters: list[nn.Parameter], threads: int) -> None:
         super().__init__(parameters)
-        self._runtime, self._counter = runtime, self._count.numpy()
+        self._threads, self._counter = threads, self._count.numpy()
         self._gradients: list[Tensor] = []
         self._tensors = b""
 
@@ -116,12 +116,12 @@ class _KernelAdam(_FusedAdam):
             self._gradients = [gradient.contiguous() for gradient in found]
             rows = zip(self._parameters, self._gradients, self._means, self._squares, strict=True)
             self._tensors = b"".join(words(r[0].numel(), *map(Tensor.data_ptr, r)) for r in rows)
-        group = words(self._runtime.threads, int(self._counter), len(found)) + self._tensors
+        group = words(self._threads, int(self._counter), len(found)) + self._tensors
         library().adam(group, self.param_groups[0]["lr"])
 
 
 def _adam(parameters: list[nn.Parameter], runtime: ResolvedRuntime | None) -> _FusedAdam:
     plain = all(p.dtype == torch.float32 and p.is_contiguous() and p.is_cpu for p in parameters)
     if runtime and runtime.kernel == "sparse" and plain:
-        return _KernelAdam(parameters, runtime)
+        return _KernelAdam(parameters, runtime.threads)
     return _FusedAdam(parameters)

@@ -38,11 +38,6 @@ class _OneDNN(torch.autograd.Function):
         )
 
 
-def _sparse_for(plan: ResolvedRuntime) -> Kernel:
-    """The threads are read at each call, since several learners share them out later."""
-    return lambda inputs, weights, layer_norm: sparse_mlp(inputs, weights, layer_norm, plan.threads)
-
-
 def use_kernels(networks: nn.Module, plan: ResolvedRuntime | None) -> None:
     """With no plan, the plain float32 products."""
     kernel: Kernel = dense_mlp
@@ -51,7 +46,7 @@ def use_kernels(networks: nn.Module, plan: ResolvedRuntime | None) -> None:
     elif plan and plan.kernel == "onednn":
         kernel = partial(dense_mlp, between_hidden=_OneDNN.apply)
     elif plan and plan.kernel == "sparse":
-        kernel = _sparse_for(plan)
+        kernel = partial(sparse_mlp, threads=plan.threads)
     for module in networks.modules():
         if isinstance(module, StackedMLP):
             module.kernel = kernel

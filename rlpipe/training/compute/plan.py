@@ -22,7 +22,6 @@ logger = logging.getLogger(__name__)
 _WORK_FOR_A_THREAD = 256 * 256 * 128
 """Multiplications in a layer, below which one more thread costs more than it gives."""
 _MOST_THREADS = 8
-BF16_TRAITS = {"avx512_bf16", "amx_bf16"}
 _ROWS_THAT_REPAY_COMPILING = 256 * 100_000
 
 
@@ -109,7 +108,7 @@ def make_plan(
     on_cpu = device == "cpu"
     plan = ResolvedRuntime(
         device=device,
-        threads=_threads(rows * max(network.hidden) ** 2) if on_cpu else 1,
+        threads=_threads(runtime, rows * max(network.hidden) ** 2) if on_cpu else 1,
         precision="float32",
         kernel="blas",
         compile=False,
@@ -133,7 +132,7 @@ def plan_for_a_model(runtime: RuntimeSettings, recorded: ResolvedRuntime | None)
     has_bf16 = not on_cpu and torch.cuda.is_bf16_supported(False)
     plan = ResolvedRuntime(
         device=device,
-        threads=_threads(_MOST_THREADS * _WORK_FOR_A_THREAD) if on_cpu else 1,
+        threads=_threads(runtime, runtime.learners * _MOST_THREADS * _WORK_FOR_A_THREAD) if on_cpu else 1,
         precision="bfloat16" if has_bf16 else "float32",
         kernel="blas",
         compile=False,
@@ -185,7 +184,8 @@ def _fault_of(gpu: str) -> str | None:
     return None
 
 
-def _threads(work: int) -> int:
+def _threads(runtime: RuntimeSettings, work: int) -> int:
+    neighbours = runtime.learners if runtime.torchrun_rank is None else 1
     limit = os.environ.get("OMP_NUM_THREADS", "")
-    cores = min(available_cores(), int(limit) if limit.isdigit() else _MOST_THREADS)
-    return max(1, min(cores, work // _WORK_FOR_A_THREAD))
+    cores = min(available_cores() // neighbours, int(limit) if limit.isdigit() else _MOST_THREADS)
+    return max(1, min(cores, work // runtime.learners // _WORK_FOR_A_THREAD))

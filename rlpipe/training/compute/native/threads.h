@@ -2,6 +2,7 @@
  * so on a busy machine it does not wait for a thread that has no core, as OpenMP would.
  */
 #pragma once
+#include <math.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -13,9 +14,9 @@ enum { MOST_THREADS = 64 };
 enum { IDLE, OFFERED, TAKEN };
 
 /* Waking a thread takes longer than a small task, so it stays awake between an update's tasks. */
-static const double AWAKE_SECONDS = 2e-3;
-/* The caller gives its core away only if a task is this late. */
-static const double PATIENT_SECONDS = 3e-4;
+static const double AWAKE_SECONDS = 4e-3;
+/* A core that is given to another program is gone for milliseconds, so a short wait keeps it. */
+static const double PATIENT_SECONDS = 1e-3;
 
 typedef void Task(const void *work, int64_t number);
 
@@ -37,6 +38,12 @@ static double now(void) {
     return time.tv_sec + 1e-9 * time.tv_nsec;
 }
 
+static void wait_for(struct Worker *worker, int state, double most_seconds) {
+    double began = now(), waited = 0;
+    for (; worker->state != state && waited < most_seconds; waited = now() - began)
+        if (waited > PATIENT_SECONDS) sched_yield();
+}
+
 static int take_offer(struct Worker *worker, int next) {
     int offered = OFFERED;
     return atomic_compare_exchange_strong(&worker->state, &offered, next);
@@ -45,8 +52,7 @@ static int take_offer(struct Worker *worker, int next) {
 static void *serve(void *argument) {
     struct Worker *worker = argument;
     for (;;) {
-        for (double end = now() + AWAKE_SECONDS; worker->state != OFFERED && now() < end;)
-            sched_yield();
+        wait_for(worker, OFFERED, AWAKE_SECONDS);
         if (worker->state != OFFERED) {
             pthread_mutex_lock(&worker->lock);
             worker->asleep = 1;
@@ -98,8 +104,6 @@ static void in_parallel(Task *task, const void *work, int64_t count) {
     }
     for (int64_t i = 0; i < count; i++)
         if (i == 0 || i >= shared || take_offer(workers + i, IDLE)) task(work, i);
-    for (int64_t i = 1; i < shared; i++)
-        for (double end = now() + PATIENT_SECONDS; workers[i].state != IDLE;)
-            if (now() > end) sched_yield();
+    for (int64_t i = 1; i < shared; i++) wait_for(workers + i, IDLE, INFINITY);
     if (owner) atomic_flag_clear(&in_use);
 }
