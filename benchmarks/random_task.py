@@ -16,6 +16,7 @@ from rlpipe.config.control import ControlPipeline
 from rlpipe.data.dataset import Dataset, Layout, write_dataset
 from rlpipe.envs.spaces import spaces_of
 from rlpipe.kinds.lookup import kind_of
+from rlpipe.training.inputs import Inputs
 
 OBSERVATIONS, ACTIONS, EPISODE = 17, 6, 1_000
 # Like the peers: 1-step, with the actor in every update. Frames are few, as the peers collect none.
@@ -84,7 +85,7 @@ def random_trainer(
     }
     settings = ControlPipeline.model_validate(document)
     claim_process()  # as the command line does
-    yield kind_of(settings).trainer(getattr(settings, stage), dataset.folder, None, None)
+    yield kind_of(settings).trainer(getattr(settings, stage), Inputs(dataset.folder))
 
 
 def ms_per_update(

@@ -76,7 +76,6 @@ def process_of(python: str, threads: int = 1) -> Iterator[Callable[..., float]]:
 def compare_updates(args: argparse.Namespace) -> None:
     """The libraries take turns, since a shared machine's pace drifts."""
     pythons = {"rlpipe": sys.executable, "torchrl": sys.executable, "d3rlpy": args.d3rlpy}
-    pythons |= {"earlier": args.earlier} if args.earlier else {}
     print(f"| update | {', ms | '.join(pythons)}, ms | times as fast as the faster peer |")
     with contextlib.ExitStack() as stack:
         asks = {name: stack.enter_context(process_of(python)) for name, python in pythons.items()}
@@ -88,7 +87,7 @@ def compare_updates(args: argparse.Namespace) -> None:
                     for _ in range(args.rounds)
                 ]
                 times = [f"{statistics.median(each):.2f}" for each in zip(*rounds, strict=True)]
-                ratios = [min(each[1:3]) / each[0] for each in rounds]
+                ratios = [min(each[1:]) / each[0] for each in rounds]
                 spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
                 cells = [f"{algorithm.upper()} {network}", *times, spread]
                 print(f"| {' | '.join(cells)} |", flush=True)
@@ -150,7 +149,6 @@ def main() -> None:
         return
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--d3rlpy", required=True, help="the Python of an environment with d3rlpy")
-    parser.add_argument("--earlier", help="the Python of one with an earlier rlpipe, to time too")
     parser.add_argument("--rounds", type=int, default=3, help="each figure is their median")
     parser.add_argument("--seconds", type=float, default=3, help="that each library is timed for")
     parser.add_argument("--algorithms", nargs="+", default=["iql", "sac", "cql"])

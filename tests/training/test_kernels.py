@@ -134,7 +134,10 @@ ZEN3, ZEN4 = "avx2 fma bmi1", "AuthenticAMD avx2 fma bmi1 avx512f avx512_bf16"
     ("given", "expected"),
     [
         ({"traits": ZEN3, "width": 256}, ("sparse", "float32", False, 2)),
-        ({"traits": ZEN3, "width": 512, "cores": 6, "learners": 3}, ("sparse", "float32", False, 2)),
+        (
+            {"traits": ZEN3, "width": 512, "cores": 6, "learners": 3},
+            ("sparse", "float32", False, 2),
+        ),
         ({"traits": ZEN3, "width": 100}, ("blas", "float32", False, 1)),
         ({"traits": ZEN3, "width": 512, "cores": 6}, ("sparse", "float32", False, 6)),
         ({"traits": ZEN3, "width": 256, "compile": True}, ("blas", "float32", True, 2)),

@@ -98,9 +98,7 @@ def make_plan(
     device = _device(runtime.device, recorded)
     if network.factory:  # our kernels compute our own layers only
         runtime = runtime.model_copy(update={"kernel": "blas", "precision": "float32"})
-    chosen = {
-        k: v for k, v in runtime.as_json("device", "checkpoint_seconds").items() if v != "auto"
-    }
+    chosen = _by_hand(runtime, "threads", "precision", "kernel", "compile")
     if recorded and recorded.device == device:
         plan = recorded.model_copy(update=chosen)
         if _obstacle(plan, network) is None:
@@ -132,14 +130,19 @@ def plan_for_a_model(runtime: RuntimeSettings, recorded: ResolvedRuntime | None)
     has_bf16 = not on_cpu and torch.cuda.is_bf16_supported(False)
     plan = ResolvedRuntime(
         device=device,
-        threads=_threads(runtime, runtime.learners * _MOST_THREADS * _WORK_FOR_A_THREAD) if on_cpu else 1,
+        threads=_threads(runtime, runtime.learners * _MOST_THREADS * _WORK_FOR_A_THREAD)
+        if on_cpu
+        else 1,
         precision="bfloat16" if has_bf16 else "float32",
         kernel="blas",
         compile=False,
     )
-    given = {"threads": runtime.threads, "precision": runtime.precision}
-    chosen = {key: value for key, value in given.items() if value != "auto"}
+    chosen = _by_hand(runtime, "threads", "precision")
     return (recorded if recorded and recorded.device == device else plan).model_copy(update=chosen)
+
+
+def _by_hand(runtime: RuntimeSettings, *names: str) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(runtime, name)) != "auto"}
 
 
 def _obstacle(plan: ResolvedRuntime, network: NetworkSettings) -> str | None:

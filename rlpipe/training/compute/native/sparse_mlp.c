@@ -240,7 +240,7 @@ static void backward_columns(const void *work, int64_t task) {
 
 static int each_block(Block b, Task *for_rows) {
     const Network *net = b.net;
-    int64_t threads = net->rows < TILE ? 1 : net->threads;
+    int64_t threads = net->rows < TILE ? 1 : threads_now(net->threads);
     char *memory = malloc(least(threads, net->members) * scratch_floats(net) * sizeof(float) + 64);
     if (!memory) return 0;
     b.scratch = (float *)(memory + 64 - (uintptr_t)memory % 64);

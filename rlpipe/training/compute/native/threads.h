@@ -14,9 +14,12 @@ enum { MOST_THREADS = 64 };
 enum { IDLE, OFFERED, TAKEN };
 
 /* Waking a thread takes longer than a small task, so it stays awake between an update's tasks. */
-static const double AWAKE_SECONDS = 4e-3;
+static const double AWAKE_SECONDS = 2e-3;
 /* A core that is given to another program is gone for milliseconds, so a short wait keeps it. */
-static const double PATIENT_SECONDS = 1e-3;
+static const double PATIENT_SECONDS = 3e-4;
+
+/* A worker that loses its core holds the caller up, who then goes on alone this many times as long. */
+static const double ALONE_FOR = 10;
 
 typedef void Task(const void *work, int64_t number);
 
@@ -31,6 +34,7 @@ static struct Worker {
 
 static int64_t started = 1;
 static atomic_flag in_use = ATOMIC_FLAG_INIT;
+static _Atomic double alone_until;
 
 static double now(void) {
     struct timespec time;
@@ -87,10 +91,13 @@ static void forget_workers(void) { started = 1, atomic_flag_clear(&in_use); }
 
 __attribute__((constructor)) static void mind_forks(void) { pthread_atfork(0, 0, forget_workers); }
 
+/* How many tasks it is worth cutting the next work into. */
+static int64_t threads_now(int64_t wanted) { return wanted > 1 && now() < alone_until ? 1 : wanted; }
+
 /* Calls `task` with each number below `count`. */
 static void in_parallel(Task *task, const void *work, int64_t count) {
     int64_t shared = 1;
-    int owner = count > 1 && !atomic_flag_test_and_set(&in_use);
+    int owner = threads_now(count) > 1 && !atomic_flag_test_and_set(&in_use);
     for (; owner && shared < count && shared < MOST_THREADS; shared++) {
         struct Worker *worker = workers + shared;
         if (shared == started && !start(worker)) break;
@@ -102,8 +109,12 @@ static void in_parallel(Task *task, const void *work, int64_t count) {
             pthread_cond_signal(&worker->woken);
         }
     }
+    double began = now();
     for (int64_t i = 0; i < count; i++)
         if (i == 0 || i >= shared || take_offer(workers + i, IDLE)) task(work, i);
+    double done = now();
     for (int64_t i = 1; i < shared; i++) wait_for(workers + i, IDLE, INFINITY);
+    double lost = now() - done - (done - began);
+    if (owner && lost > PATIENT_SECONDS) alone_until = now() + ALONE_FOR * fmin(lost, 0.1);
     if (owner) atomic_flag_clear(&in_use);
 }
