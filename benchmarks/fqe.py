@@ -1,71 +1,113 @@
-"""How well fitted Q evaluation ranks a dozen policies, against their returns in the simulator.
+"""How well each estimator ranks a dozen policies, against their true returns.
 
 python benchmarks/fqe.py LOG ENV
+python benchmarks/fqe.py heater
+
+One estimator is chosen without the true returns: the one in which a copy of the logging controller
+comes nearest to the log's own return, or FQE if none comes within half of it. Policies and
+estimates are kept under benchmarks/work/fqe.
 """
 
 import argparse
+import json
 from pathlib import Path
+from statistics import fmean
+from typing import Any
 
 import numpy as np
+import plants
 import yaml
+from plant_models import PLANTS, Case, cost, record
 from scipy.stats import spearmanr
 
 from rlpipe.config.load import load_pipeline
-from rlpipe.stages.base import Run
+from rlpipe.progress import silent
+from rlpipe.stages.base import PolicyRef, Run
 from rlpipe.stages.ingest import ingest
 from rlpipe.stages.pretrain import pretrain
+from rlpipe.stages.trial import Trial
 from rlpipe.stages.validate import validate
+from rlpipe.store.artifact import Artifact
+from rlpipe.store.documents import digest_of
 from rlpipe.store.store import open_store
 
 WORK = Path(__file__).parent / "work" / "fqe"
 POLICIES = [(name, steps) for name in ("iql", "bc") for steps in (50, 200, 500, 1000, 2000, 4000)]
+ESTIMATORS = ("fqe", "dynamics", "simulator")
+HEATER = PLANTS["heater"]
+Policies = dict[str, PolicyRef]
+
+
+def write_pipeline(log: Path, env: str | None) -> Path:
+    folder = WORK / log.stem
+    folder.mkdir(parents=True, exist_ok=True)
+    document: dict[str, Any] = {"data": {"path": str(log.absolute())}}
+    if env is None:
+        (table,) = record(HEATER, [(Case(), 0)])
+        document = json.loads(plants.write_pipeline(folder, HEATER, table, 0).read_text())
+        document["data"]["episode_length"] = 500  # The other estimators hold out whole episodes.
+    document |= {"name": "fqe", "network": {"hidden": [64, 64]}, "validation": {"episodes": 30}}
+    (folder / "pipeline.yaml").write_text(yaml.safe_dump(document))
+    return folder / "pipeline.yaml"
+
+
+def run_of(file: Path, *overrides: str) -> Run:
+    return Run(load_pipeline(file, overrides), open_store(str(WORK / "runs")))
+
+
+def true_return(file: Path, env: str | None, dataset: Artifact, policy: PolicyRef) -> float:
+    if env is None:
+        controller = plants.learned_controller(HEATER, str(policy.path))
+        return -cost(HEATER, Case(), controller, plants.COPIES)
+    played = validate(run_of(file, f"env={env}"), dataset, {"pretrained": policy}, purpose="sweep")
+    return played.scores["pretrained"].mean
+
+
+def estimates(file: Path, name: str, dataset: Artifact, policies: Policies) -> list[list[float]]:
+    """Each policy's estimate, whether it is trusted, and the gap of the log's copy, if any."""
+    needed = ["simulator={}"] if name == "simulator" else []
+    trial = Trial(run_of(file, f"validation.estimator={name}", *needed), dataset, policies, "sweep")
+    kept = file.parent / f"{name}-{digest_of([trial.protocol, trial.contents])[:12]}.json"
+    if not kept.exists():
+        evaluator = trial.evaluator()
+        samples = (evaluator.score(each.path, "test", None, silent) for each in policies.values())
+        rows = [
+            [fmean(each.values), not each.doubts, each.diagnostics.get("clone_gap", np.nan)]
+            for each in samples
+        ]
+        kept.write_text(json.dumps(rows))
+    return json.loads(kept.read_text())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("log", type=Path)
-    parser.add_argument("env")
+    parser.add_argument("env", nargs="?")
+    parser.add_argument("--estimators", nargs="+", default=ESTIMATORS)
     arguments = parser.parse_args()
-    WORK.mkdir(parents=True, exist_ok=True)
-    file = WORK / f"{arguments.log.stem}.yaml"
-    document = {
-        "name": "fqe",
-        "data": {"path": str(arguments.log.absolute())},
-        "network": {"hidden": [64, 64]},
-        "validation": {"episodes": 30},
-    }
-    file.write_text(yaml.safe_dump(document))
-
-    def run(*overrides: str) -> Run:
-        return Run(load_pipeline(file, overrides), open_store(str(WORK / "runs")))
-
-    dataset = ingest(run()).artifact
-    rows = []
-    print("| policy | return | estimate | trusted | diagnostics |\n|---|---|---|---|---|")
+    if (arguments.env is None) != (str(arguments.log) == "heater"):
+        parser.error("give LOG and ENV, or `heater`")
+    file = write_pipeline(arguments.log, arguments.env)
+    dataset, policies = ingest(run_of(file)).artifact, {}
     for algorithm, steps in POLICIES:
-        trained = pretrain(run(f"pretrain={{algorithm: {algorithm}, steps: {steps}}}"), dataset)
-        candidates = {"pretrained": trained.checkpoint}
-        played = validate(run(f"env={arguments.env}"), dataset, candidates, purpose="sweep")
-        fitted = validate(run(), dataset, candidates, purpose="sweep")
-        true, estimate = (each.scores["pretrained"].mean for each in (played, fitted))
-        rows.append((true, estimate, not fitted.doubts))
-        figures = {key: round(value, 3) for key, value in fitted.diagnostics["pretrained"].items()}
+        run = run_of(file, f"pretrain={{algorithm: {algorithm}, steps: {steps}}}")
+        policies[f"{algorithm} {steps}"] = pretrain(run, dataset).checkpoint
+    returns = np.array([true_return(file, arguments.env, dataset, p) for p in policies.values()])
+
+    print(f"returns: {np.round(returns, 2).tolist()}\n")
+    print("| estimator | the copy's gap | trusted | ρ | regret@1 | regret@3 |\n" + "|---" * 6 + "|")
+    gaps = {"fqe": 0.5}
+    for name in arguments.estimators:
+        means, trusted, gap = np.array(estimates(file, name, dataset, policies)).T
+        ranked = returns[np.argsort(-means)]
+        gaps |= {name: abs(gap[0])} if np.isfinite(gap[0]) else {}
         print(
-            f"| {algorithm} {steps} | {true:.0f} | {estimate:.1f} | {rows[-1][2]} | {figures} |",
+            f"| {name} | {gap[0]:+.0%} | {trusted.sum():.0f} | "
+            f"{spearmanr(returns, means)[0]:.2f} | {returns.max() - ranked[0]:.3g} | "
+            f"{returns.max() - ranked[:3].max():.3g} |",
             flush=True,
         )
-
-    returns, estimates, trusted = map(np.array, zip(*rows, strict=True))
-    print(f"\nreturns from {returns.min():.0f} to {returns.max():.0f}")
-    for label, chosen in (("all", np.ones_like(trusted)), ("trusted", trusted)):
-        if chosen.sum() > 1:
-            ranked = returns[chosen][np.argsort(-estimates[chosen])]
-            print(
-                f"{label} {chosen.sum()}: "
-                f"rank correlation {spearmanr(returns[chosen], estimates[chosen])[0]:.2f}, "
-                f"regret@1 {returns.max() - ranked[0]:.0f}, "
-                f"regret@3 {returns.max() - ranked[:3].max():.0f}"
-            )
+    print(f"\nchosen: {min(gaps, key=gaps.__getitem__)}")
 
 
 if __name__ == "__main__":

@@ -36,6 +36,15 @@ class FqeSettings(Settings):
     """The width of each hidden layer of the evaluating critics."""
 
 
+class DynamicsSettings(Settings):
+    """The `dynamics` estimator, which plays episodes in networks that predict the next step."""
+
+    steps: PositiveCount = 5_000
+    """Updates of the networks."""
+    hidden: tuple[PositiveCount, ...] = Field(default=(128, 128), min_length=1)
+    """The width of each of their hidden layers."""
+
+
 class ValidationSettings(Settings):
     """How candidates are scored."""
 
@@ -50,8 +59,9 @@ class ValidationSettings(Settings):
     holdout: Annotated[Number, Field(gt=0, lt=1)] = 0.1
     """Without `env`: the share of the log's episodes that is kept out of training."""
     estimator: str | None = added(None)
-    """Without `env`: `simulator`, `fqe`, or your own. Default: `simulator` where there is one."""
+    """Without `env`: `simulator`, `fqe`, `dynamics` or your own. Default: the first that can be."""
     fqe: FqeSettings = FqeSettings()
+    dynamics: DynamicsSettings = added({})
 
 
 class Limits(Settings):

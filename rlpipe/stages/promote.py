@@ -12,6 +12,8 @@ from rlpipe.stages.validate import ValidationResult, validate_against
 from rlpipe.store.documents import DamagedError
 from rlpipe.store.registry import Registry
 from rlpipe.store.registry_records import Check, Entry, Event, Ledger, Verdict, Version
+from rlpipe.validation.comparisons import LEVEL_WITH_THE_LOG
+from rlpipe.validation.formatting import change
 from rlpipe.validation.gate import judge
 
 logger = logging.getLogger(__name__)
@@ -58,6 +60,18 @@ def promote(run: Run, validation: ValidationResult, approve: bool = False) -> Pr
         logger.info("The champion changed since validation, so the new one plays the same cases.")
         validation = validate_against(trial, champion)
     assert entry.verdict is not None
+    lead = validation.improvement
+    if (
+        entry.event == "promoted"
+        and lead
+        and validation.trusted
+        and lead.high < -LEVEL_WITH_THE_LOG
+    ):
+        logger.warning(
+            "The champion's verdict stands, but it is clearly worse than the baseline (%s). "
+            "`rlpipe rollback --to baseline` leaves no champion.",
+            change(lead.mean),
+        )
     return PromotionResult(
         path=registry.location,
         reused=reused,

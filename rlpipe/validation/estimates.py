@@ -4,7 +4,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from rlpipe.config.control import EpisodicPipeline
@@ -48,9 +47,7 @@ class Estimates(Estimator):
         self, settings: EpisodicPipeline, log: Dataset, simulator: Path | None, source: str
     ) -> None:
         super().__init__(settings, log, simulator, source)
-        self._fqe, self._split = settings.validation.fqe, 0 < self.held_out.mean() < 1
-        self._fitted = ~(self.held_out & self._split)
-        self._tested = self.held_out if self._split else self._fitted
+        self._fqe = settings.validation.fqe
         self._network = NetworkSettings(hidden=self._fqe.hidden, critics=fqe.CRITICS)
         self._plan = make_plan(
             settings.runtime.model_copy(update={"device": "cpu"}),
@@ -61,7 +58,7 @@ class Estimates(Estimator):
         # The critics' units go by the log, whose actions kept none of the pipeline's limits.
         header = fresh_header(settings.model_copy(update={"limits": {}}), "fqe", log, Header)
         self._scaler, self._inputs = Scaler(header), header.inputs
-        references = self._rows(self._fitted, _REFERENCES, "references")
+        references = self.some_rows(self.fitted, _REFERENCES, "references")
         discrete = log.spaces.action.kind == "discrete"
         self._support = Support(*self._pairs(LOG, references), discrete)
 
@@ -69,20 +66,21 @@ class Estimates(Estimator):
         rewards, gamma = self.log.table[:, self.log.layout.reward], self.settings.gamma
         return [
             float(rewards[start : start + length] @ gamma ** np.arange(length))
-            for start, length in self._cases("test")[["start", "length"]].tolist()
+            for start, length in self.cases("test", MOST_STATES)[["start", "length"]].tolist()
         ]
 
     def score(
         self, policy: Player, purpose: Purpose, scenario: str | None, progress: Progress
     ) -> Sample:
-        steps, queries = self._fqe.steps, self._rows(self._tested, _QUERIES, purpose)
+        steps, queries = self._fqe.steps, self.some_rows(self.tested, _QUERIES, purpose)
         with self._plan.applied(derive_seed(self.source, purpose)):
             result = fqe.fit(
                 self._transitions(policy, purpose),
-                *self._pairs(policy, self._cases(purpose)["start"]),
+                *self._pairs(policy, self.cases(purpose, MOST_STATES)["start"]),
                 fqe.Values.of(self.log, self.settings.gamma),
                 self._network,
                 self._fqe,
+                self._plan,
                 lambda step: progress("validate", step, steps),
             )
             diagnostics = {
@@ -102,17 +100,6 @@ class Estimates(Estimator):
             at_bounds=share_at_bounds(self.log.spaces, self.actions(policy, queries)),
         )
 
-    def _cases(self, purpose: Purpose) -> NDArray[np.void]:
-        episodes = self.log.episodes[self._fitted if purpose == "selection" else self._tested]
-        return episodes[np.argsort(episodes["key"], kind="stable")[:MOST_STATES]]
-
-    def _rows(self, episodes: NDArray[np.bool_], most: int, label: str) -> Rows:
-        rows, random = (
-            self.log.rows_of(episodes),
-            np.random.default_rng(derive_seed(self.source, label)),
-        )
-        return np.sort(random.choice(rows, most, replace=False)) if len(rows) > most else rows
-
     def _pairs(self, policy: Player, rows: Rows, following: bool = False) -> tuple[Tensor, Tensor]:
         """States and the policy's actions in them, as the critics see both."""
         raw, scaler = torch.tensor(self.actions(policy, rows, following)), self._scaler
@@ -126,7 +113,7 @@ class Estimates(Estimator):
 
     def _transitions(self, policy: Player, purpose: Purpose) -> fqe.Transitions:
         most = min(_MOST_NUMBERS // self._inputs, self._fqe.steps * self._fqe.batch_size)
-        rows, layout = self._rows(self._fitted, most, purpose), self.log.layout
+        rows, layout = self.some_rows(self.fitted, most, purpose), self.log.layout
         reward, ended, last = torch.tensor(self.log.table[rows, layout.reward : layout.last + 1]).T
         next_state, next_action = self._pairs(policy, rows, following=True)
         if policy == LOG and (cut := last > ended).any():
@@ -136,17 +123,12 @@ class Estimates(Estimator):
 
     def _beyond_log(self) -> float:
         """The share of the discount's weight that falls after the log's episodes were cut off."""
-        cases = self._cases("test")
+        cases = self.cases("test", MOST_STATES)
         ended = self.log.table[cases["start"] + cases["length"] - 1, self.log.layout.terminated]
         return float(np.mean((1 - ended) * self.settings.gamma ** cases["length"]))
 
     def _doubts(self, diagnostics: dict[str, float]) -> list[str]:
-        doubts = []
-        if not self._split:
-            doubts.append(
-                f"validation.holdout does not split the log's {len(self._tested):,} episode(s) in "
-                "two (log more episodes, or change it)"
-            )
+        doubts = self.split_doubts()
         allowed = 2 * diagnostics["log_stray"] + STRAY_ALLOWANCE * self._support.spread
         if diagnostics["stray"] > allowed:
             doubts.append(

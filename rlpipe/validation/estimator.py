@@ -13,6 +13,7 @@ from rlpipe.data.windows import windows
 from rlpipe.envs.code import network_factory
 from rlpipe.policy.history import History
 from rlpipe.progress import Progress
+from rlpipe.seeds import derive_seed
 from rlpipe.spaces import Floats
 from rlpipe.validation.evidence import Method, Sample
 from rlpipe.validation.own_controller import OwnController
@@ -34,6 +35,10 @@ class Estimator(ABC):
         self.settings, self.log, self.simulator, self.source = settings, log, simulator, source
         self.held_out = log.held_out(settings.validation.holdout)
         """For each episode, whether training was kept from it."""
+        self._split = 0 < self.held_out.mean() < 1
+        self.fitted = ~(self.held_out & self._split)
+        self.tested = self.held_out if self._split else self.fitted
+        """The episodes to learn from and to test on: all of them, where the log is not split."""
 
     @abstractmethod
     def score(
@@ -44,6 +49,24 @@ class Estimator(ABC):
     def logged(self) -> list[float]:
         """What the log itself earned in the test's cases, if that can be told."""
         return []
+
+    def cases(self, purpose: Purpose, most: int) -> NDArray[np.void]:
+        """Episodes, with their `start` and `length`. The held-out ones never choose a candidate."""
+        episodes = self.log.episodes[self.fitted if purpose == "selection" else self.tested]
+        return episodes[np.argsort(episodes["key"], kind="stable")[:most]]
+
+    def some_rows(self, episodes: NDArray[np.bool_], most: int, label: str) -> Rows:
+        rows = self.log.rows_of(episodes)
+        random = np.random.default_rng(derive_seed(self.source, label))
+        return np.sort(random.choice(rows, most, replace=False)) if len(rows) > most else rows
+
+    def split_doubts(self) -> list[str]:
+        if self._split:
+            return []
+        return [
+            f"validation.holdout does not split the log's {len(self.tested):,} episode(s) in two "
+            "(split long ones with data.episode_length, log more, or change it)"
+        ]
 
     def actions(self, policy: Player, rows: Rows, following: bool = False) -> Floats:
         """What the policy would have done at these rows, or at their next observations.

@@ -19,6 +19,8 @@ from rlpipe.config.validation import FqeSettings
 from rlpipe.data.dataset import Dataset
 from rlpipe.policy.agent import frozen_copy
 from rlpipe.policy.networks import Critics
+from rlpipe.training.compute.kernels import use_kernels
+from rlpipe.training.compute.plan import ResolvedRuntime
 from rlpipe.training.loss import ParameterGroup
 from rlpipe.training.optimizers import GroupOptimizer
 
@@ -86,6 +88,7 @@ def fit(
     scale: Values,
     network: NetworkSettings,
     settings: FqeSettings,
+    plan: ResolvedRuntime,
     on_step: Callable[[int], None],
 ) -> Fit:
     """The value of taking `actions` in `states`, and following the policy from there."""
@@ -98,9 +101,10 @@ def fit(
     with torch.no_grad():
         starts = critics.body.layer(-1)[1]
         starts[0::2], starts[1::2] = _OUTPUT_SPAN / 2, -_OUTPUT_SPAN / 2
+    use_kernels(critics, plan)
     targets = frozen_copy(critics)
     part = ParameterGroup(list(critics.parameters()), "cosine")
-    optimizer = GroupOptimizer("critics", part, OptimizerSettings(), _LEARNING_RATE)
+    optimizer = GroupOptimizer("critics", part, OptimizerSettings(), _LEARNING_RATE, plan)
     pairs = list(zip(targets.parameters(), part.parameters, strict=True))
     target_rate = min(_FASTEST_TARGET_RATE, _HORIZONS / (1 - scale.gamma) / steps)
 

@@ -19,6 +19,7 @@ REVISION = 1
 ENTRY_POINTS, _KEY = "rlpipe.estimators", "validation.estimator"
 _BUILT_IN = {
     FQE: "rlpipe.validation.estimates:Estimates",
+    "dynamics": "rlpipe.validation.dynamics:Dynamics",
     SIMULATOR: "rlpipe.validation.judge:Judge",
 }
 
@@ -47,6 +48,8 @@ def protocol(
     terms |= settings.model_dump(mode="json", include={"history"})
     if method == FQE:
         return terms | {"fqe": validation.fqe.as_json()}
+    if method == "dynamics":
+        return terms | {"dynamics": validation.dynamics.as_json()}
     terms |= {"estimator": method, "simulator": simulator and simulator.content}
     return terms | own_code(settings)
 

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from rlpipe.envs.rollout import EpisodeResult
 
 _PURPOSES: tuple[Purpose, ...] = ("selection", "test", "confirmation")
+_WIDEST_KEPT = 500
 
 
 def reset_seeds(source: str, purpose: Purpose, episodes: int) -> list[int]:
@@ -103,7 +104,7 @@ class Rollouts:
             at_bounds=steps.at_bounds(),
         )
         reported = (purpose, scenario) == ("test", None)
-        if reported:
+        if reported and self._spaces.observation.size <= _WIDEST_KEPT:
             sample.steps = steps.some().tolist()
         if self._is_plant:
             traces = steps.traces()

@@ -123,8 +123,8 @@ def test_drift_from_the_champion_s_data_is_shown(browser, promoted, refused):
 
 
 @pytest.mark.parametrize("width", [340, 1200])
-def test_nothing_overflows_and_labels_stay_legible(browser, promoted, refused, width):
-    for result in (promoted, refused):
+def test_nothing_overflows_and_labels_stay_legible(browser, promoted, refused, plant, width):
+    for result in (promoted, refused, plant):
         show(browser, result["report"], width)
         overflow, labels = browser.execute_script(
             "const page = document.documentElement;"
@@ -155,6 +155,71 @@ def test_a_second_run_keeps_the_report_and_mends_a_damaged_one(pipeline, promote
     report.write_bytes(content.replace(b"Promoted", b"Refused"))
     rlpipe("run", pipeline)
     assert report.read_bytes() == content
+
+
+PLANT_ESTIMATOR = """
+import numpy as np
+from rlpipe.extend import Estimator, Sample
+from rlpipe.validation import plant, traces
+
+class Shows(Estimator):
+    def score(self, policy, purpose, scenario, progress):
+        return Sample(values=np.add([-11, -9, -10], 5 * (policy != "log")))
+
+    def view(self, finalists):
+        wave = np.sin(np.arange(4000) / 100)[None, :, None] * np.ones((3, 1, 2))
+        played = {
+            name: traces.Traces(size * wave, size * wave, -size * np.ones((3, 4000)))
+            for name, size in zip(finalists, (1, 2))
+        }
+        played["pretrained"].readings[:, 1234, 1] = 9
+        both = traces.Comparison(self.log.spaces, played, self.settings.limits, {1: 0.0})
+        fit = plant.ReadingFit(reading=HOSTILE, steps=90, error=0.25, unchanged=3)
+        step = plant.StepResponse(action="a", reading=HOSTILE, size=5, members=[[0, 1], [0, 2]])
+        return plant.PlantView(
+            period=60,
+            figures=both.figures(),
+            stretches=both.stretches(),
+            fits=[fit],
+            responses=[step],
+            ranges=[plant.ValidRange(tag=HOSTILE, low=40, high=60)],
+        )
+"""
+
+
+@pytest.fixture(scope="module")
+def plant(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plant")
+    (folder / "shows.py").write_text(f"HOSTILE = {HOSTILE!r}{PLANT_ESTIMATOR}")
+    file = tiny_pipeline(
+        folder,
+        env=None,
+        pretrain={"steps": 20},
+        validation={"estimator": "shows:Shows"},
+        limits={"observation[1]": {"max": 1.5}},
+    )
+    return rlpipe("run", file, "--json").json
+
+
+def test_a_plant_s_report_opens_with_its_own_units_and_ends_with_losses(browser, plant):
+    find = show(browser, plant["report"])
+    order = [section.get_attribute("id") for section in find("main > *")]
+    assert (order[:4], order[-1]) == (["verdict", "trends", "model", "range"], "losses")
+    assert find(".lead b")[0].text == "+50%"
+    rows = [row.text for row in find("#figures tbody tr")]
+    assert rows[0] == "reward per step -1 -2 +50%, better"
+    assert rows[-1] == "highest observation[1] 9 2"
+    assert find("#model tbody tr")[0].text == f"{HOSTILE} 90 minutes 0.25 3"
+    assert find("#range tbody tr")[0].text == f"{HOSTILE} 40 60"
+    assert not find("img")
+
+    # A peak of one step in 4,000 is drawn, on the scale of the limit and the baseline's line.
+    own, limit, other = (
+        find(f"#trends svg {part}")[0].rect
+        for part in (".pretrained polyline", ".limit", ".baseline polyline")
+    )
+    assert (limit["y"] - own["y"]) / other["height"] == pytest.approx((9 - 1.5) / 4, rel=0.1)
+    assert find("#trends figcaption")[0].text == "hours"
 
 
 def test_a_sweep_s_table(browser, tmp_path):

@@ -85,6 +85,14 @@ def test_beating_a_poor_champion_is_not_enough(contest):
     assert "rollback --to baseline" in result.reason
 
 
+def test_a_champion_that_a_later_log_outdoes_stays_with_a_warning(contest, caplog):
+    assert judged(contest, 0.3, random_log()).promoted
+    assert not caplog.text
+    again = judged(contest, 0.3, expert_log())
+    assert (again.promoted, again.reused) == (True, True)
+    assert "clearly worse than the baseline (-" in caplog.text
+
+
 def test_another_log_or_none_needs_no_new_episodes(contest):
     judged(contest, 1, random_log(), "gate.min_return=9")
     assert judged(contest, 1, expert_log(), "gate.min_return=8").validation.reused
