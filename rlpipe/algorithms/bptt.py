@@ -6,14 +6,12 @@ Plays start from logged histories, and ε is the model's own residual in the row
 """
 
 import logging
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 import torch
-from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from rlpipe.config.simulator import FinetuneBPTT
-from rlpipe.simulator.description import LEAST_INDEPENDENT
 from rlpipe.simulator.objective import mean_reward, with_margins
 from rlpipe.simulator.stored import Fitted
 from rlpipe.training.experience.driver import Source
@@ -29,13 +27,6 @@ class Starts(NamedTuple):
     rows: Tensor
     """Of the log, at which plays begin."""
 
-    def as_tensordict(self) -> TensorDictBase:
-        return TensorDict._new_unsafe(cast(Any, self._asdict()), self.rows.shape)
-
-    @classmethod
-    def of(cls, tensordict: TensorDictBase) -> "Starts":
-        return cls(tensordict.get("rows"))
-
 
 class BPTTLoss(Loss):
     batch_type = Starts
@@ -48,12 +39,12 @@ class BPTTLoss(Loss):
         self._simulator = with_margins(fitted.for_training, settings.margin)
         self._members = self._simulator.ensemble.members
         self._horizon = fitted.horizon if settings.horizon == "auto" else settings.horizon
-        self._excited = torch.tensor(fitted.description.training.independent) >= LEAST_INDEPENDENT
-        if not self._excited.all():
-            logger.warning(
-                "The log's moves of some actions all follow from feedback, so it cannot show what "
-                "they do. Training leaves those actions as they are."
-            )
+        described = fitted.description
+        excited = map(described.training.is_excited, range(described.spaces.action.size))
+        self._known = torch.tensor([each and not described.confounded for each in excited])
+        if not self._known.all():
+            which = "some actions" if self._known.any() else "the actions"
+            logger.warning("The log cannot show what %s do, so training leaves them alone.", which)
         self.learns("actor", self.agent.actor, "cosine")
         self.groups["actor"].clip_norm = 0.3
         for parameter in self.groups["actor"].parameters:
@@ -72,8 +63,8 @@ class BPTTLoss(Loss):
 
     def forward(self, batch: Starts, with_actor: bool) -> Terms:
         starts = batch.rows.view(self._members, -1)
-        horizon = self._horizon if self._excited.any() else 1
-        reward, penalty = mean_reward(self._simulator, self.agent, starts, horizon, self._excited)
+        horizon = self._horizon if self._known.any() else 1
+        reward, penalty = mean_reward(self._simulator, self.agent, starts, horizon, self._known)
         return {
             "loss_actor": penalty - reward,
             "simulated_reward": reward / self.agent.scaler.reward_scale,

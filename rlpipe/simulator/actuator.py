@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rlpipe.simulator.log import Log, thinned
-from rlpipe.simulator.regression import Regression
+from rlpipe.simulator.regression import Regression, misfit
 
 _CHUNK, _WARM_UP = 200, 200
 _MOST_ACTIONS, _MOST_ROWS, _MOST_LAGS = 4, 8_000, 24
@@ -50,7 +50,7 @@ def fit_slew(log: Log, lags: int) -> Tensor:
 
     def trial(action: int, most: float) -> tuple[float, float]:
         tried = slew.index_fill(0, torch.tensor(action), most)
-        return _misfit(Regression(with_positions(log, tried), lags, rows)), most
+        return misfit(Regression(with_positions(log, tried), lags, rows)), most
 
     least, moves = trial(0, math.inf)[0], (log.actions - log.frames[:, log.readings :]).abs()
     for action, greatest in enumerate(moves.amax(0).tolist()):
@@ -62,15 +62,3 @@ def fit_slew(log: Log, lags: int) -> Tensor:
         if best[0] < least - evidence:
             least, slew[action] = best
     return slew
-
-
-def _misfit(regression: Regression) -> float:
-    """With squares among the features, or a slew limit would stand in for a curved response."""
-    squares = (regression.inputs @ regression.summary()).square()
-    features, targets = (
-        torch.cat([regression.features, squares], 1).double(),
-        regression.targets.double(),
-    )
-    gram = features.T @ features + 1e-3 * torch.eye(features.shape[1])
-    errors = targets - features @ torch.linalg.solve(gram, features.T @ targets)
-    return len(errors) * float((errors.square().mean(0) + 1e-6).log().sum())

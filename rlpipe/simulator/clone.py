@@ -12,7 +12,7 @@ from rlpipe.simulator.split import learning_rows
 
 _LAGS = (1, 2, 4, 8)
 _LEAST_ROWS = 150
-_MOST_ROWS = 8_000
+_MOST_ROWS, _MOST_FEATURES = 8_000, 150
 
 
 def seen_by(agent: Agent, window: Tensor) -> Tensor:
@@ -64,7 +64,7 @@ def latest_tuning(agent: Agent, log: Log) -> Tensor:
     errors = []
     for tail in tails:
         fit_linear(agent, log, thinned(tail, 2_000))
-        errors.append(float(_linear_errors(agent, log, tails[-1]).mean()))
+        errors.append(float(linear_errors(agent, log, thinned(tails[-1], _MOST_ROWS)).mean()))
     return next(
         tail for tail, error in zip(tails, errors, strict=True) if error <= 1.25 * errors[-1] + 0.02
     )
@@ -103,7 +103,7 @@ def _feature_sets(levels: int, errors: int, readings: int, steps: int) -> list[T
     for lags in _LAGS:
         changes = (place >= 0) & (place < lags * levels) & ~is_level & ~(is_move & (lags < 4))
         sets += [is_error | changes] * bool(errors) + [is_error | changes | is_level]
-    return sets
+    return sets[:1] + [used for used in sets[1:] if used.sum() <= _MOST_FEATURES]
 
 
 def _robust_fit(features: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
@@ -148,12 +148,12 @@ def is_linear(agent: Agent, dataset: Dataset) -> bool:
 
 def _is_exact(agent: Agent, log: Log, rows: Tensor) -> bool:
     """Whether the linear clone takes the logged action in most rows, but for rounding."""
-    return bool((_linear_errors(agent, log, rows).quantile(0.7, dim=0) <= 0.05).all())
+    errors = linear_errors(agent, log, thinned(rows, _MOST_ROWS))
+    return bool((errors.quantile(0.7, dim=0) <= 0.05).all())
 
 
-def _linear_errors(agent: Agent, log: Log, rows: Tensor) -> Tensor:
-    """As shares of the mean logged move."""
-    rows = thinned(rows, _MOST_ROWS)
+def linear_errors(agent: Agent, log: Log, rows: Tensor) -> Tensor:
+    """How far the linear clone's actions are from the logged ones, in mean logged moves."""
     seen, actions = log.windows(rows, steps_of(agent)), log.actions[rows]
     cloned = agent.scaler.raw_action(agent.actor.clone(agent.scaler.observation(seen)), seen)
     usual = (actions - agent.scaler.position(seen)).abs().mean(0).clamp_min(1e-12)

@@ -12,6 +12,7 @@ DESCRIPTION_FILE = "simulator.json"
 MODELS_FILE = "models.safetensors"
 BASELINE_FILE = "baseline.safetensors"
 LEAST_INDEPENDENT = 0.05
+MOST_CONFOUNDING = 2.0
 
 
 class Models(BaseModel):
@@ -53,6 +54,12 @@ class Description(Document):
     """Steps that cover most of the plant's response to an action."""
     tuned_from: int
     """The judge's first row under the controller that the baseline copies."""
+    confounding: float
+    """How much moves by hand foretell beyond their effect as actions: about 1 if nothing."""
+
+    @property
+    def confounded(self) -> bool:
+        return self.confounding > MOST_CONFOUNDING
 
 
 def read_description(folder: Path) -> Description:

@@ -35,9 +35,13 @@ def lags_of_model(log: Log) -> int:
     return 1 if _is_markov(regression) else _fewest(regression, choices, 0.002)
 
 
+def most_lags(log: Log, wanted: int) -> int:
+    """No more than the log's width, its stretches and its rows allow."""
+    return max(1, min(wanted, MOST_INPUTS // log.width, int(log.left.median()), log.size // 25))
+
+
 def _choices(log: Log) -> list[int]:
-    longest = max(1, min(MOST_INPUTS // log.width, int(log.left.median()), log.size // 25))
-    return [lags for lags in LAGS if lags <= longest]
+    return [lags for lags in LAGS if lags <= most_lags(log, LAGS[-1])]
 
 
 def _regression(log: Log, lags: int) -> Regression:

@@ -117,7 +117,7 @@ class Log:
 
 
 def thinned(rows: Tensor, most: int) -> Tensor:
-    """Evenly spread, in an order that no period in the log can fall in step with."""
+    """Drawn at random but always alike. Every n-th row could fall in step with a period."""
     if len(rows) <= most:
         return rows
     return rows[

@@ -8,9 +8,8 @@ from rlpipe.simulator.reward import PAST
 from rlpipe.simulator.simulator import Player, Simulator, player_of
 
 _COPIES = 2
-_ROOM = 0.05
-_STRAYING = 5.0
-"""What a value costs for each logged range that it lies outside, in typical rewards."""
+_ROOM, _STRAYING = 0.05, 5.0
+"""Beyond this share of its logged range, a value costs so many typical rewards for each range."""
 
 
 def with_margins(simulator: Simulator, margin: float) -> Simulator:

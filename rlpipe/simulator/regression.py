@@ -104,9 +104,8 @@ class Regression:
         standing = log.frames[self.rows, log.readings :]
         past = torch.cat([past, (standing - standing.mean(0)) / spread_of(standing)], 1).double()
         moves = (log.actions[self.rows] - standing).double()
-        gram = past.T @ past + 1e-6 * torch.eye(past.shape[1])
-        left = moves - past @ torch.linalg.solve(gram, past.T @ moves)
-        return (left.norm(dim=0) / moves.norm(dim=0).clamp_min(1e-12)).float()
+        left = unexplained(past, moves, 1e-6).square().sum(0)
+        return (left / moves.square().sum(0).clamp_min(1e-24)).sqrt().float()
 
     def solve(self, counts: Tensor, targets: Tensor, draws: bool = False) -> Tensor:
         """Weights for each member, which counts each block so many times. `targets` are its own.
@@ -127,3 +126,20 @@ class Regression:
                 solved = torch.linalg.solve(gram + prior.diag(), sums[:, own] + draws * drawn)
                 weights[member, :, own] = solved.float()
         return weights
+
+
+def misfit(regression: Regression, *added: Tensor) -> float:
+    """Minus twice the log-likelihood of a plain fit, with any `added` features.
+
+    Squares are among the features, or whatever is tested would stand in for a curved response.
+    """
+    squares = (regression.inputs @ regression.summary()).square()
+    features = torch.cat([regression.features, squares, *added], 1).double()
+    errors = unexplained(features, regression.targets.double(), 1e-3)
+    return len(errors) * float((errors.square().mean(0) + 1e-6).log().sum())
+
+
+def unexplained(features: Tensor, targets: Tensor, ridge: float) -> Tensor:
+    gram = features.T @ features + ridge * torch.eye(features.shape[1])
+    left: Tensor = targets - features @ torch.linalg.solve(gram, features.T @ targets)
+    return left

@@ -23,6 +23,7 @@ from rlpipe.simulator.diagnostics import held_out_errors, response_horizon
 from rlpipe.simulator.fitting import fit_ensemble
 from rlpipe.simulator.lags import lags_of_model
 from rlpipe.simulator.log import Log, Roles, setpoints_among
+from rlpipe.simulator.operators import confounding
 from rlpipe.simulator.pairs import exogenous_entries, pairs_of
 from rlpipe.simulator.reward import fit_reward
 from rlpipe.simulator.simulator import Simulator
@@ -123,6 +124,7 @@ def _fit(
         judge=judge,
         horizon=response_horizon(unpacked(training, tensors, spaces, learning)),
         tuned_from=tuned_from,
+        confounding=confounding(baseline, learning, training.lags),
     )
     (workspace.out / files.DESCRIPTION_FILE).write_bytes(encode(described))
     save_file(parts.tensors, workspace.out / files.MODELS_FILE)

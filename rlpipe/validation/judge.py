@@ -93,9 +93,8 @@ class Judge:
         """The parts of the standard error of a lead over the clone, whose return is `level`."""
         if policy == LOG:
             return {}
-        leads, faulty = self._leads(policy, purpose, self._with_faults).tensor_split(
-            [self._members]
-        )
+        in_each = self._leads(policy, purpose, self._with_faults)
+        leads, faulty = in_each[: self._members], in_each[self._members :]
         earlier = self._leads(policy, "test", self._earlier).mean()
         later = self._leads(policy, "test", self._with_faults)[: self._members].mean()
         return {
@@ -139,6 +138,7 @@ class Judge:
                 "clone_gap": gap,
                 "disagreement": max(self._trust.disagreements, default=0),
                 "independent_moves": min(self._fitted.description.judge.independent),
+                "confounding": self._fitted.description.confounding,
                 "outside": float(self._trust.outside(played).max()),
             },
             doubts=list(dict.fromkeys(doubt.clause for doubt in doubts)),

@@ -29,6 +29,11 @@ class Doubt(NamedTuple):
     advice: str
 
 
+def _listed(names: list[str], most: int = 4) -> str:
+    shown = names if len(names) <= most + 1 else [*names[:most], f"{len(names) - most} more"]
+    return f"{', '.join(shown[:-1])} and {shown[-1]}" if shown[1:] else shown[0]
+
+
 class Trust:
     def __init__(self, fitted: Fitted) -> None:
         self._fitted, self._judge, self._described = fitted, fitted.for_judging, fitted.description
@@ -63,21 +68,25 @@ class Trust:
             or not self._described.judge.is_excited(response.action)
         ]
         changed = (played.frames - clone.frames)[..., log.readings :].abs().mean((0, 1, 2))
-        for response in unknown:
-            name = self._actions[response.action]
-            if len(unknown) == len(self.responses) or changed[response.action] > response.size / 20:
-                step = f"Step {name} by {number(response.size)} and hold it"
-                if log.discrete:
-                    step = f"Set {name} to {response.action + spec.start} and hold it"
-                yield Doubt(
-                    f"the log says too little about what {name} does",
-                    f"{step} for {self._duration(self._steps // 2)}, about 20 times over the whole "
-                    f"log, both ways and when nothing calls for it{self._or_setpoints()}.",
-                )
+        if len(unknown) < len(self.responses):
+            unknown = [each for each in unknown if changed[each.action] > each.size / 20]
+        if not unknown:
+            return
+        names = list(dict.fromkeys(self._actions[each.action] for each in unknown))
+        steps = [f"{self._actions[each.action]} by {number(each.size)}" for each in unknown]
+        step = f"Step {_listed(steps)}{', one at a time,' * (len(steps) > 1)} and hold it"
+        if log.discrete:
+            choices = _listed([str(each.action + spec.start) for each in unknown])
+            step = f"Set {names[0]} to {choices} and hold it"
+        yield Doubt(
+            f"the log says too little about what {_listed(names)} {'do' if names[1:] else 'does'}",
+            f"{step} for {self._duration(self._steps // 2)}, about 20 times over the whole log, "
+            f"both ways and when nothing calls for it{self._or_setpoints()}.",
+        )
 
     def _or_setpoints(self) -> str:
         names = [self._tags[entry] for entry in self._described.setpoints]
-        return f", or change {' and '.join(names)} as often" if names else ""
+        return f", or change {_listed(names)} as often" if names else ""
 
     def _duration(self, steps: int) -> str:
         if not (period := self._described.period):
@@ -88,17 +97,27 @@ class Trust:
 
     @cached_property
     def about_model(self) -> list[Doubt]:
+        return [*self._about_operators(), *self._about_foresight()]
+
+    def _about_operators(self) -> Iterator[Doubt]:
+        if self._described.confounded:
+            yield Doubt(
+                "only moves by hand show what the actions do, and those come with something that "
+                "the log does not hold",
+                "Log what the operators act on as an observation. Or change the setpoint about "
+                f"20 times over the whole log, and hold it for {self._duration(self._steps)}.",
+            )
+
+    def _about_foresight(self) -> Iterator[Doubt]:
         """The simulator that training used must foresee the judge's rows, at some horizon."""
         errors = held_out_errors(self._fitted.for_training.on(self._judge.log)).values()
         ratios = [[each.model / each.unchanged for each in row if each.unchanged] for row in errors]
-        if not any(ratios) or fmean(min(row) for row in ratios if row) <= 1:
-            return []
-        clause = "the simulator predicts the log's last third no better than that nothing changes"
-        advice = (
-            "Add the loads that move the plant to the observations, and log for long enough that "
-            "the last third meets conditions which came before."
-        )
-        return [Doubt(clause, advice)]
+        if any(ratios) and fmean(min(row) for row in ratios if row) > 1:
+            yield Doubt(
+                'the simulator predicts the last third no better than "nothing changes" does',
+                "Add the loads that move the plant to the observations, and log for long enough "
+                "that the last third meets conditions which came before.",
+            )
 
     def clone_gap(self, clone: Played, stretches: Stretches) -> float:
         """The clone's return less the log's own, as a share of that, since the last retuning."""

@@ -13,10 +13,12 @@ from rlpipe.policy.agent import Agent
 from rlpipe.policy.header import Header
 from rlpipe.simulator.actuator import fit_slew
 from rlpipe.simulator.clone import fit_linear, latest_tuning
+from rlpipe.simulator.description import MOST_CONFOUNDING
 from rlpipe.simulator.diagnostics import step_responses
 from rlpipe.simulator.fitting import fit_ensemble
 from rlpipe.simulator.lags import lags_needed
 from rlpipe.simulator.log import Log, Roles
+from rlpipe.simulator.operators import confounding
 from rlpipe.simulator.regression import Regression
 from rlpipe.simulator.reward import LEARNED, PAST, fit_reward
 from rlpipe.simulator.simulator import Player, Simulator, player_of
@@ -130,6 +132,13 @@ def gains_of(agent):
 
 def test_the_clone_has_the_controllers_gains_despite_manual_moves(dataset):
     assert gains_of(cloned(dataset)) == pytest.approx((0.3, 0.03), rel=0.01)
+
+
+@pytest.mark.parametrize("hidden", [0, 0.8])
+def test_operators_who_meet_an_unlogged_upset_are_told_from_a_step_test(tmp_path, hidden):
+    dataset = loop_dataset(tmp_path, operate(pi_controller(), 3000, 0, True, 100, 0.01, hidden))
+    found = confounding(cloned(dataset), Log(dataset, slice(None), ROLES), 8)
+    assert (found > MOST_CONFOUNDING) == bool(hidden), found
 
 
 def test_the_clone_follows_a_retuning(tmp_path):

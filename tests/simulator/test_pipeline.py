@@ -1,17 +1,19 @@
 """From a log alone to a verdict."""
 
 import json
-import shutil
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
+from safetensors.torch import load_file
 from support.cli import rlpipe as command
 from support.cli import rlpipe_process
 from support.loop import SMALL, loop_pipeline, operate, pi_controller, true_cost
 
 import rlpipe
+from rlpipe.simulator.description import MODELS_FILE
 from rlpipe.simulator.gym_env import LearnedEnv
 
 
@@ -82,13 +84,12 @@ def test_an_interrupted_fit_goes_on_to_the_same_files(tmp_path, table, result, m
     assert manifest["files"] == result.fit.artifact.manifest.files
 
 
-def test_training_never_reads_the_judges_rows(tmp_path, table, pipeline, result):
-    """Poison in them would reach the policy, since its header and simulator stay the same."""
-    store = shutil.copytree(pipeline.parent, tmp_path / "copy")
-    trainer = rlpipe.make_trainer(store / "pipeline.yaml", "finetune", start=result.pretrain.policy)
-    log, rows = trainer.loss_module._simulator.log, result.ingest.transitions
-    assert log.size == 2 * rows // 3
-    assert float(log.next_frames[-1, 0]) == pytest.approx(table.level.iloc[log.size + 3], abs=1e-4)
+def test_the_last_third_makes_the_judge_and_leaves_the_simulator_alone(tmp_path, table, result):
+    changed = table.assign(level=table.level + 3 * (table.index > 3050))
+    fit = command("fit", loop_pipeline(tmp_path, changed), "--json").json
+    before, after = (load_file(Path(each) / MODELS_FILE) for each in (result.fit.path, fit["path"]))
+    differing = {name.split(".")[0] for name in before if not before[name].equal(after[name])}
+    assert differing == {"judge"}
 
 
 def test_a_quiet_log_is_not_trusted_and_the_verdict_says_what_to_log(tmp_path):

@@ -27,19 +27,25 @@ def pi_controller(proportional=0.3, integral=0.03):
     return act
 
 
-def operate(controller, rows, seed=0, quiet=False, slew=100, manual=0):
-    """The level follows the valve `DELAY` steps late. An operator moves it on a share of rows."""
-    random, table = np.random.default_rng(seed), []
+def operate(controller, rows, seed=0, quiet=False, slew=100, manual=0, hidden=0):
+    """The level follows the valve `DELAY` steps late. An operator moves it on a share of rows.
+
+    With `hidden`, that is to meet an upset which is not logged, and which lasts for 20 steps.
+    In a `quiet` log the valve is held by hand for that long.
+    """
+    random, table, upsets = np.random.default_rng(seed), [], []
     level, setpoint, load, command, pipe = 40.0, 40.0, 0.0, 50.0, [50.0] * (DELAY + 1)
     for row in range(rows):
         setpoint = random.uniform(30, 50) if row % 60 == 30 and not quiet else setpoint
         load = 0.95 * load + 0.3 * random.normal()
         tags = {"level": level + 0.05 * random.normal(), "level_sp": setpoint, "load": load}
-        command = controller(tags | {"valve": command})
-        command = float(np.clip(command + (random.random() < manual) * random.normal(0, 5), 0, 100))
+        wanted = controller(tags | {"valve": command})
+        command = command if quiet and any(upsets) else wanted
+        by_hand = (random.random() < manual) * random.normal(0, 5)
+        command, upsets = float(np.clip(command + by_hand, 0, 100)), [*upsets[-19:], -by_hand]
         table.append(tags | {"valve": command})
         pipe = [*pipe[1:], pipe[-1] + np.clip(command - pipe[-1], -slew, slew)]
-        level += RATE * (GAIN * pipe[0] + load - level)
+        level += RATE * (GAIN * pipe[0] + load + hidden * sum(upsets) - level)
     return pd.DataFrame(table)
 
 
