@@ -24,7 +24,7 @@ from rlpipe.policy.header import Label, read_header
 from rlpipe.stages import validate as validation
 from rlpipe.stages.base import PolicyRef, Run
 from rlpipe.stages.ingest import IngestResult, ingest_and_remind
-from rlpipe.stages.promote import PromotionResult, promote
+from rlpipe.stages.promote import PromotionResult, promote, registry_of
 from rlpipe.stages.training import section_of
 from rlpipe.store.artifact import Artifact
 
@@ -110,6 +110,11 @@ def _latest_validation(run: Run, step: Step) -> validation.ValidationResult:
     candidates = found(run, dataset, before="validate").candidates
     if candidates and (scores := validation.find(run, dataset, candidates)):
         return scores
+    # An estimate that an earlier release left waiting is made again, by today's method.
+    for entry, verdict in registry_of(run).read().verdicts()[:1]:
+        waits = entry.event == "awaiting_approval"
+        if waits and verdict.weights in (each.content for each in candidates.values()):
+            return step("validate", partial(validation.validate, run), dataset, candidates)
     # Logs keep arriving while a scheduled run's candidate waits for approval.
     state = recall(run, may_write=False)
     is_current = not candidates and state.finished and state.finished.terms == terms_of(run)

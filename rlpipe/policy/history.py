@@ -117,12 +117,6 @@ class History(_Stored):
             "std": np.concatenate([spread[:-width], np.tile(spread[-width:], self.steps - 1)]),
         }
 
-    def affine(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """The same map as `flat @ matrix + offset`."""
-        plus, minus, weight, mean, std = self.terms().values()
-        identity = np.eye(self.steps * self.levels)
-        return (identity[:, plus] - weight * identity[:, minus]) / std, -mean / std
-
 
 class ReadingLimit(_Stored):
     name: str

@@ -107,15 +107,6 @@ def reaching(url: str) -> Iterator[None]:
         raise StoreError(redact(problem)) from None
 
 
-def read_url(url: str) -> bytes:
-    fs, path = file_system(url)
-    with reaching(url):
-        try:
-            return bytes(fs.cat_file(path))
-        except (FileNotFoundError, IsADirectoryError):
-            raise InputError(f"There is no file at {redact(url)}") from None
-
-
 def mirror(url: str) -> str:
     """Copy a remote file, folder or glob into the cache, and return its path or glob there.
 

@@ -28,6 +28,7 @@ BUDGETS = {
     "td3": {"critic_warmup": 10},
     "ddpg": {"critic_warmup": 10},
     "ppo": {**ON_POLICY, "rollout": 120, "epochs": 2, "proximal_rate": 0.2},
+    "bptt": {"frames": 20_000, "steps": 150, "horizon": 3, "batch_size": 32},  # frames: unset
     "a2c": ON_POLICY,
     "reinforce": ON_POLICY,
 }
@@ -42,7 +43,9 @@ def test_contract(tmp_path, stage, algorithm, kind):
         section |= {"frames": 400, "learning_starts": 100}
     sections = {"pretrain": None, stage: section | BUDGETS.get(algorithm, {})}
     sections |= {"env": {"subprocesses": False}, "gamma": 0.5}
-    if (algorithm, kind) == ("bc", "continuous"):  # a clone is only as good as its log
+    if algorithm == "bptt":
+        sections["simulator"] = {"members": 2, "judges": 2, "steps": 300}
+    if algorithm in ("bc", "clone") and kind == "continuous":  # a clone is only as good as its log
         pipeline = expert_pipeline
 
     toy = Toy(tmp_path / "unbroken", pipeline=pipeline, **sections)

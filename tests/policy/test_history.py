@@ -85,9 +85,7 @@ def test_features_are_levels_errors_and_changes():
     window = np.float32([[[60, 62, 40], [61, 62, 44], [63, 61, 42]]])
     expected = [0.6, 0.2, -0.4, -2 / 2, 2 / 4, 2 / 0.5, -1 / 0.25, -2 / 2, 1 / 0.5, 0, 4 / 2]
     features = Scaler(header).observation(torch.from_numpy(window))
-    matrix, offset = header.history.affine()
     np.testing.assert_allclose(features[0], expected, rtol=1e-6)
-    np.testing.assert_allclose(window.ravel() @ matrix + offset, expected, atol=1e-12)
 
 
 @pytest.mark.parametrize("rest", [None, (7.0,)])

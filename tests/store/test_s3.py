@@ -23,7 +23,7 @@ from rlpipe.errors import InputError, StoreError
 from rlpipe.store import leases
 from rlpipe.store.artifact import Recipe
 from rlpipe.store.documents import Document
-from rlpipe.store.remote import mirror, read_url
+from rlpipe.store.remote import mirror
 from rlpipe.store.runs import record_run
 from rlpipe.store.store import open_store
 
@@ -223,15 +223,14 @@ def test_a_mirror_follows_the_bucket_and_fetches_only_what_changed(bucket, s3_se
     assert sorted(path.name for path in folder.iterdir()) == ["a.csv", "b.csv", "d.txt"]
     single = Path(mirror(f"{bucket}/logs/d.txt"))
     assert single.stat().st_mtime == files.modified(f"{bucket}/logs/d.txt").timestamp()
-    assert read_url(f"{bucket}/logs/d.txt") == single.read_bytes() == b"old"
+    assert single.read_bytes() == b"old"
 
 
-@pytest.mark.parametrize("read", [mirror, read_url])
-def test_a_url_that_names_nothing_is_wrong_input(bucket, read):
+def test_a_url_that_names_nothing_is_wrong_input(bucket):
     with pytest.raises(InputError, match=f"no file at {bucket}/absent"):
-        read(f"{bucket}/absent")
+        mirror(f"{bucket}/absent")
     with pytest.raises(InputError, match="not a URL that fsspec knows"):
-        read("s4://tests/absent")
+        mirror("s4://tests/absent")
 
 
 def test_a_signed_web_address_is_one_file(tmp_path, monkeypatch):

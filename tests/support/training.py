@@ -16,6 +16,7 @@ from rlpipe.envs.rollout import run_episodes
 from rlpipe.policy.policy import load_policy
 from rlpipe.stages.base import Run
 from rlpipe.stages.finetune import finetune
+from rlpipe.stages.fit import fit
 from rlpipe.stages.ingest import ingest
 from rlpipe.stages.pretrain import pretrain
 from rlpipe.store.store import open_store
@@ -41,7 +42,10 @@ class Toy:
     def finetune(self, start=None):
         if start is None and self.settings.pretrain:
             start = self.pretrain().checkpoint
-        return finetune(self.run, self.artifact, start)
+        simulator = (
+            fit(self.run, self.artifact).artifact if self.settings.learns_simulator else None
+        )
+        return finetune(self.run, self.artifact, start, simulator)
 
     @contextmanager
     def trainer(self, stage, start=None):

@@ -50,7 +50,7 @@ def test_an_on_policy_learner_has_no_critics_to_hand_over(tmp_path):
     [
         (tiny_pipeline, "finetune", "dqn", "sac, iql, cql, td3, ddpg, ppo"),
         (doors_pipeline, "finetune", "td3", "sac, iql, cql, dqn, ppo"),
-        (doors_pipeline, "pretrain", "td3_bc", r"iql, cql, bc\."),
+        (doors_pipeline, "pretrain", "td3_bc", r"iql, cql, bc, clone\."),
     ],
 )
 def test_the_wrong_kind_of_action_is_refused_before_any_training(
