@@ -83,9 +83,8 @@ class Trial:
     @property
     def scored_baseline(self) -> Baseline | None:
         """None for the log beside played episodes, where it speaks for itself."""
-        return (
-            None if self.played and self.baseline and self.baseline.kind == "log" else self.baseline
-        )
+        unplayed = self.played and self.baseline and self.baseline.kind == "log"
+        return None if unplayed else self.baseline
 
     def confirms(self, against_champion: bool) -> bool:
         """Whether a second test is held."""

@@ -7,14 +7,13 @@ before that, and `champion.json` after it, so that the next command can finish w
 import json
 import logging
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
-from hashlib import sha256
 from pathlib import Path
 from typing import Literal
 
 from rlpipe.errors import InputError, StoreError
 from rlpipe.store.documents import DamagedError, encode
+from rlpipe.store.registry_files import VersionFiles
 from rlpipe.store.registry_records import Entry, Ledger, Version
 from rlpipe.store.store import Store
 
@@ -40,7 +39,7 @@ class Registry:
         self, store: Store, name: str, export: Callable[[Path], bytes] | None = None
     ) -> None:
         """With `export`, no version becomes the champion before its ONNX file is stored."""
-        self.store, self.name, self._export = store, name, export
+        self.store, self.name, self._files = store, name, VersionFiles(store, name, export)
         self._key = f"{name}/registry.json"
         self._champion_key = f"{name}/champion.json"
         # Outside the pipeline's folder, so that it also tells when the whole folder is lost.
@@ -78,29 +77,10 @@ class Registry:
         return Promoted(record, self.policy(record))
 
     def location_of(self, version: Version) -> str:
-        return self.store.describe(self._key_of(version, "policy"))
+        return self.store.describe(self._files.key_of(version, "policy"))
 
     def policy(self, version: Version) -> Path:
-        """A version's checkpoint. A damaged one is replaced from its artifact, if that is whole."""
-        key = self._key_of(version, "policy")
-        try:
-            return self.store.local(key, version.weights)
-        except DamagedError as error:
-            problem = str(error)
-        if self.store.read(key) is not None:
-            problem += f" It is set aside in {self.store.set_aside(key)}."
-        origin = self.store.get(version.origin) if version.origin else None
-        for name, content in origin.manifest.files.items() if origin else ():
-            if origin and content == version.weights:
-                self.store.write(key, (origin.path / name).read_bytes())
-                logger.warning(
-                    "%s Version %d is restored from its origin.", problem, version.number
-                )
-                return self.store.local(key, version.weights)
-        raise DamagedError(
-            f"{problem} Version {version.number} of {self.name!r} cannot be rebuilt. Restore the "
-            "file from a backup, or choose another version with `rlpipe rollback`."
-        )
+        return self._files.policy(version)
 
     def repair(self) -> Ledger:
         """Put right the champion's files and `champion.json`, or raise if that cannot be done."""
@@ -110,14 +90,7 @@ class Registry:
         if not self._in_step(ledger):
             ledger = self.change(lambda _: None)
             mended.append(self._champion_key)
-        champion = ledger.reigning
-        # A bucket's object may be damaged while this machine's copy of it is whole.
-        for kind, checksum in champion.checksums.items() if champion else ():
-            assert champion is not None
-            key = self._key_of(champion, kind)
-            if sha256(self.store.read(key) or b"").hexdigest() != checksum:
-                self.store.write(key, self.store.local(key, checksum).read_bytes())
-                mended.append(key)
+        mended += self._files.mend(ledger.reigning) if ledger.reigning else []
         for key in mended:
             logger.warning(
                 "%s did not agree with the registry, and is written again.",
@@ -137,7 +110,7 @@ class Registry:
         def commit(before: Ledger | None) -> Ledger | None:
             before = before or self.read()
             after = _edited(before, edit)
-            self._store_files(before, after, checkpoint)
+            self._files.store_for(before, after, checkpoint)
             return None if after == before else after
 
         with self.store.lock(f"{self.name}/registry"):
@@ -236,38 +209,11 @@ class Registry:
             self.store.keys(f"{self.name}/versions")
         )
 
-    def _key_of(self, version: Version, kind: str) -> str:
-        return f"{self.name}/{version.files[kind]}"
-
-    def _store_files(self, before: Ledger, after: Ledger, checkpoint: Path | None) -> None:
-        champion = after.reigning
-        if champion is None:
-            return
-        if champion.number > len(before.versions):
-            assert checkpoint is not None
-            content = checkpoint.read_bytes()
-            if sha256(content).hexdigest() != champion.weights:
-                raise DamagedError(f"{checkpoint} changed after it was validated. Run again.")
-            self.store.write(self._key_of(champion, "policy"), content)
-        elif after.champion != before.champion:
-            self.policy(champion)
-        if not self._export_is_ready(champion):
-            champion.onnx = None
-            if self._export:
-                content = self._export(self.policy(champion))
-                champion.onnx = sha256(content).hexdigest()
-                self.store.write(self._key_of(champion, "onnx"), content)
-
-    def _export_is_ready(self, version: Version) -> bool:
-        if version.onnx is None:
-            return self._export is None
-        with suppress(DamagedError):
-            return bool(self.store.local(self._key_of(version, "onnx"), version.onnx))
-        return False
-
     def _in_step(self, ledger: Ledger) -> bool:
         champion = ledger.reigning
-        return self._published(ledger) and (champion is None or self._export_is_ready(champion))
+        return self._published(ledger) and (
+            champion is None or self._files.export_is_ready(champion)
+        )
 
     def _published(self, ledger: Ledger) -> bool:
         return all(self.store.read(key) == body for key, body in self._derived(ledger).items())

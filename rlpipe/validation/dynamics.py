@@ -18,6 +18,7 @@ from rlpipe.policy.policy import load_policy
 from rlpipe.policy.scaler import Scaler
 from rlpipe.progress import Progress
 from rlpipe.seeds import derive_seed
+from rlpipe.spaces import Floats
 from rlpipe.training.compute.plan import threads
 from rlpipe.training.handoff import fresh_header
 from rlpipe.validation.estimator import Estimator
@@ -101,9 +102,9 @@ class Dynamics(Estimator):
         """
         torch.manual_seed(derive_seed(self.source, purpose))
         log, facts = self.log, self.log.statistics
-        starts = log.table[self.cases(purpose, _MOST_CASES)["start"], log.layout.observation]
-        state = self._state(torch.tensor(starts)).expand(MEMBERS, -1, -1)
-        act = self._actor(world, policy, MEMBERS * len(starts))
+        first = log.table[self.cases(purpose, _MOST_CASES)["start"]]
+        state = self._state(torch.tensor(first[:, log.layout.observation])).expand(MEMBERS, -1, -1)
+        act = self._actor(world, policy, np.tile(first[:, log.layout.action], (MEMBERS, 1)))
         worst = min(facts.reward_min, 0)
         alive, returns, readings = torch.ones(state.shape[:2]), torch.zeros(state.shape[:2]), []
         for step in range(self._steps):
@@ -120,13 +121,13 @@ class Dynamics(Estimator):
                 break
         return returns, torch.stack(readings)
 
-    def _actor(self, world: World, policy: Player, plays: int) -> Callable[[Tensor], Tensor]:
+    def _actor(self, world: World, policy: Player, positions: Floats) -> Callable[[Tensor], Tensor]:
         """From states to actions, both as the networks see them."""
         if not isinstance(policy, Path | OwnController):
             return world.act
-        scaler, spec = self._scaler, self.log.spaces.action
+        scaler, spec, plays = self._scaler, self.log.spaces.action, len(positions)
         if isinstance(policy, OwnController):
-            started = [policy.start() for _ in range(plays)]
+            started = list(map(policy.start, positions))
         else:
             loaded = load_policy(policy, factory=network_factory(self.settings.network))
             memory = loaded.blank_state(plays) if loaded.history else None
@@ -139,7 +140,12 @@ class Dynamics(Estimator):
             elif memory is None:
                 raw = loaded.on_windows(seen)
             else:
-                actions, memory, _ = loaded.step(seen, memory)
+                told = (
+                    positions
+                    if loaded.history and loaded.history.moves and not memory.any()
+                    else None
+                )
+                actions, memory, _ = loaded.step(seen, memory, told)
                 raw = actions.reshape(plays, -1) - spec.start
             return scaler.action(torch.tensor(raw, dtype=torch.float32))
 

@@ -113,6 +113,8 @@ class Estimator(ABC):
             start, end = starts[episodes[wanted[0]]], rows[wanted].max()
             observations = [*table[start : end + 1, layout.observation]]
             observations += [table[end, layout.next_observation]] * following
-            answers = np.stack(list(map(controller.start(), observations)))
+            answers = np.stack(
+                list(map(controller.start(table[start, layout.action]), observations))
+            )
             actions[wanted] = answers[rows[wanted] - start + following]
         return actions

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,16 +14,14 @@ from rlpipe.validation.limits import action_names, reading_names
 
 
 class Readings(np.ndarray[Any, Any]):
-    """An observation that can also be indexed by a column's name."""
+    """An observation that can also be indexed by the name of a reading or an actuator."""
 
-    names: Sequence[str] = ()
+    tags: Mapping[str, Any] = {}
 
     def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, str):
-            if key not in self.names:
-                raise KeyError(f"{key} is not among the readings {list(self.names)}")
-            key = self.names.index(key)
-        return np.asarray(self)[key]
+        if isinstance(key, str) and key not in self.tags:
+            raise KeyError(f"{key} is not among {list(self.tags)}")
+        return self.tags[key] if isinstance(key, str) else np.asarray(self)[key]
 
 
 @dataclass(frozen=True)
@@ -34,12 +32,21 @@ class OwnController:
     code: Any
     spaces: Spaces
 
-    def start(self) -> Callable[[Floats], Floats]:
-        """A controller for one episode: from a flat observation to a table's action columns."""
-        controller = self._guarded(self._fresh)
+    def start(self, position: Floats | None = None) -> Callable[[Floats], Floats]:
+        """A controller for one episode: from a flat observation to a table's action columns.
+
+        The actuator stands at `position`, or else at the middle of its range, and then at the
+        controller's last action.
+        """
+        controller, spec = self._guarded(self._fresh), self.spaces.action
+        middle = np.add(spec.low, spec.high, dtype=np.float32) / 2
+        stands = position if position is not None else middle if spec.low else np.zeros(1)
 
         def act(observation: Floats) -> Floats:
-            return self._columns(self._guarded(controller, self._structured(observation)))
+            nonlocal stands
+            seen = self._structured(observation, stands + spec.start)
+            stands = self._columns(self._guarded(controller, seen))
+            return stands
 
         return act
 
@@ -60,12 +67,13 @@ class OwnController:
                 "with one observation, and returns the action."
             ) from error
 
-    def _structured(self, flat: Floats) -> Any:
+    def _structured(self, flat: Floats, position: Any) -> Any:
         """The observation as the environment gives it."""
         spec, values = self.spaces.observation, np.array(flat, np.float32)
         if not spec.nested:
             readings = values.reshape(spec.parts[0].shape).view(Readings)
-            readings.names = reading_names(self.spaces)
+            actuators = dict(zip(action_names(self.spaces), position, strict=True))
+            readings.tags = actuators | dict(zip(reading_names(self.spaces), values, strict=True))
             return readings
         whole: dict[Any, Any] = {}
         for part in spec.parts:

@@ -138,6 +138,10 @@ def test_a_controller_gets_names_or_the_environment_s_own_structure():
     pid = OwnController("pid", lambda now: {"valve": 60 * (now["sp"] - now[0])}, named).start()
     assert [pid(np.float32(row))[0] for row in ([64, 65], [60, 65])] == [60, 100]
 
+    creeping = OwnController("creep", lambda now: now["valve"] + 1, named)
+    for act, first in ((creeping.start(), 51), (creeping.start(np.float32([7])), 8)):
+        assert [act(np.zeros(2))[0] for _ in range(2)] == [first, first + 1]
+
     parts = (ObservationPart(path=("a", 0), shape=(1,)), ObservationPart(path=("a", 1), shape=(2,)))
     choices = ActionSpec(kind="discrete", size=3, start=5)
     nested = Spaces(observation=ObservationSpec(parts=parts), action=choices)
