@@ -15,6 +15,7 @@ data:
       - SF Spd Cmd (%)
       - Occupancy
     action: [Clg Vlv Cmd (%), OA Damper Cmd (%), Prht Vlv Cmd (%)]
+    exogenous: [Eff SAT Sp (°F), RAT (°F), SA Static Press*, SF Spd Cmd (%), Occupancy]  # for `simulator`
   action_bounds: [0, 100]
   # Hold the supply air at its setpoint while the fan runs, and spend little on the coils.
   reward: >-

@@ -77,7 +77,7 @@ class FeedbackActor(Actor):
 
     def _outputs(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """The move, and the body's share of the log standard deviation."""
-        levels, changes = features.split([self.levels, features.shape[1] - self.levels], 1)
+        levels, changes = torch.split(features, [self.levels, features.shape[1] - self.levels], 1)
         filtered = (changes if self.skipped else features) @ self.filters
         signals, linear = filtered.split([self.count, self.actions], 1)
         outputs = self.body(torch.cat([levels, signals], 1)).view(-1, self.count + 2, self.actions)

@@ -26,7 +26,7 @@ def fit_ensemble(
     residuals = targets - features @ regression.solve(counts, targets)
     weights = _fit_network(summaries, residuals, counts[:, regression.block], hidden, steps)
     curved = torch.cat(
-        [network(part.expand(members, -1, -1), weights) for part in summaries.split(4096)], 1
+        [network(part.expand(members, -1, -1), weights) for part in torch.split(summaries, 4096)], 1
     )
     linear = regression.solve(counts, targets - curved, draws)
 
@@ -59,7 +59,7 @@ def _fit_network(
         torch.zeros(members, 1, hidden),
         torch.zeros(members, hidden, targets.shape[-1]),
     ]
-    drawn = torch.multinomial(counts + 1e-9, steps * _BATCH, replacement=True).split(_BATCH, 1)
+    drawn = torch.multinomial(counts + 1e-9, steps * _BATCH, replacement=True).chunk(steps, 1)
     unseen = torch.multinomial((counts == 0) + 1e-9, 4096, replacement=True)
 
     def errors(rows: Tensor) -> Tensor:

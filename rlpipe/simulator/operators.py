@@ -30,7 +30,7 @@ def confounding(clone: Agent, log: Log, lags: int) -> float:
     lags = max(lags, most_lags(log, 48))  # or the moves would stand in for a longer memory
     rows = thinned(log.transitions(lags), 20_000)
     moves = log.actions - log.frames[:, log.readings :]
-    errors = torch.cat([linear_errors(clone, log, part) for part in log.rows.split(8192)])
+    errors = torch.cat([linear_errors(clone, log, part) for part in torch.split(log.rows, 8192)])
     jumps = moves * (errors > _JUMP) * (log.age >= 2)[:, None]
     if not jumps.any():
         return 0.0
@@ -42,4 +42,4 @@ def confounding(clone: Agent, log: Log, lags: int) -> float:
 def _recent(values: Tensor, rows: Tensor) -> Tensor:
     """Their sums over each short span before a row."""
     padded = torch.nn.functional.pad(values, (0, 0, _LAGS - 1, 0))
-    return padded.unfold(0, _LAGS, 1)[rows].unflatten(-1, (-1, _SPAN)).sum(-1).flatten(1)
+    return padded.unfold(0, _LAGS, 1)[rows].reshape(len(rows), -1, _SPAN).sum(-1)

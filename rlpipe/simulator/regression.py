@@ -69,7 +69,7 @@ class Regression:
 
     def _sums(self, values: Tensor) -> Tensor:
         sizes = self.block.bincount(minlength=BLOCKS).tolist()
-        pairs = zip(self.features.split(sizes), values.split(sizes), strict=True)
+        pairs = zip(torch.split(self.features, sizes), torch.split(values, sizes), strict=True)
         return torch.stack([one.double().T @ other.double() for one, other in pairs])
 
     def _prior(self, penalty: float) -> Tensor:
@@ -118,7 +118,7 @@ class Regression:
         for member, count in enumerate(counts.double()):
             gram = torch.tensordot(count, self._grams, 1)
             sums = (self.features.T @ (targets[member] * counts[member, self.block, None])).double()
-            for penalty in penalties.unique():
+            for penalty in torch.unique(penalties):
                 prior, own = self._prior(float(penalty)), penalties == penalty
                 drawn = (prior[:, None] * noise[own]).sqrt() * torch.randn(
                     len(prior), int(own.sum())

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,6 +26,7 @@ class Player:
 
 def player_of(agent: Agent, soft: bool = False) -> Player:
     """With `soft`, a discrete choice is drawn, and carries the gradient of its probabilities."""
+    policy: Any = agent.policy
 
     def act(window: Tensor, step: int) -> Tensor:
         return choose(seen_by(agent, window).to(agent.scaler.mean.device)).cpu()
@@ -32,8 +34,8 @@ def player_of(agent: Agent, soft: bool = False) -> Player:
     def choose(seen: Tensor) -> Tensor:
         features = agent.scaler.observation(seen)
         if soft and agent.discrete:
-            return torch.nn.functional.gumbel_softmax(agent.policy.scores(features), hard=True)
-        scaled: Tensor = agent.policy.act(features)
+            return torch.nn.functional.gumbel_softmax(policy.scores(features), hard=True)
+        scaled: Tensor = policy.act(features)
         return scaled if agent.discrete else agent.scaler.raw_action(scaled, seen)
 
     return Player(act, steps_of(agent))
@@ -121,7 +123,7 @@ class Simulator:
             readings, window = self.step(window, command, each)
             frames.append(torch.cat([readings, command], 1))
             seen = window if shared else torch.cat([seen[:, 1:], frames[-1][:, None]], 1)
-        return torch.stack(frames, 1).unflatten(0, starts.shape)
+        return torch.unflatten(torch.stack(frames, 1), 0, starts.shape)
 
     def starting_rows(self) -> Tensor:
         return self.log.with_history(self.ensemble.lags)

@@ -40,7 +40,7 @@ class Stretches:
 
     def cases(self, values: Tensor) -> Tensor:
         """From `(..., plays, steps)` to the sum over each case."""
-        return values.unflatten(-1, (self.pieces, -1)).sum(-1).flatten(-2)
+        return torch.unflatten(values, -1, (self.pieces, -1)).sum(-1).flatten(-2)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Scoring a policy in models that were fitted to rows which neither it nor its simulator saw."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from rlpipe.simulator.log import Log
 from rlpipe.simulator.simulator import Simulator, player_of
 from rlpipe.simulator.stored import Fitted
 from rlpipe.simulator.stretches import Played, Stretches
+from rlpipe.spaces import Floats
 from rlpipe.training.compute.plan import threads
 from rlpipe.validation.evidence import Method, Sample
 from rlpipe.validation.judge_view import plant_view, traces_of
@@ -153,7 +154,7 @@ class Judge:
 
 def _own_player(controller: OwnController, log: Log) -> simulation.Player:
     """A controller of its own for each play."""
-    started = []
+    started: list[Callable[[Floats], Floats]] = []
 
     def act(window: Tensor, step: int) -> Tensor:
         if step == 0:
