@@ -180,7 +180,7 @@ def summarise(rows: list[Row]) -> None:
     table = pd.DataFrame(rows)
     table["gain"] = 1 - table.learned / table.logged
     table["held"] = table.trusted & (table.low <= table.gain) & (table.gain <= table.high)
-    table["worse_passed"] = table.passed & (table.gain < 0)
+    table["worse_passed"] = table.passed & (table.gain <= 0)
     table["miss"] = (table["mean"] - table.gain).abs().where(table.trusted)
     shown = ["plant", "case", "seed", "logged", "tuned", "learned", "gain", "mean", "low", "high"]
     for name, runs in table.groupby("set", sort=False):

@@ -158,7 +158,8 @@ def _own_player(controller: OwnController, log: Log) -> simulation.Player:
 
     def act(window: Tensor, step: int) -> Tensor:
         if step == 0:
-            started[:] = [controller.start() for _ in window]
+            stands = window[:, -1, log.readings :].numpy()
+            started[:] = [controller.start(None if log.discrete else each) for each in stands]
         readings = window[:, -1, : log.readings].numpy()
         actions = torch.tensor(
             np.stack([each(row) for each, row in zip(started, readings, strict=True)])

@@ -187,3 +187,19 @@ def test_a_log_of_arrays_with_discrete_actions_and_true_ends(tmp_path):
 def test_a_log_that_cannot_be_fitted_is_refused(tmp_path, table, rows, setting, message):
     with pytest.raises(rlpipe.InputError, match=message):
         rlpipe.run(loop_pipeline(tmp_path, table[:rows]), [setting])
+
+
+def test_the_air_handlers_log_supports_no_verdict(tmp_path, public_logs):
+    example = Path(__file__).parents[2] / "datasets" / "air_handler.yaml"
+    overrides = [
+        f"data.path={public_logs / 'hvac' / 'AHU7.csv'}",
+        f"store={tmp_path}",
+        "history=4",
+        "simulator={members: 2, judges: 3, steps: 30}",
+        "pretrain={algorithm: clone, steps: 30}",
+        "finetune={steps: 2, horizon: 10}",
+    ]
+    result = rlpipe.run(example, overrides)
+    assert list(result.fit.errors) == ["MAT (°F)", "SAT (°F)"]
+    assert (result.validate.trusted, result.promote.outcome) == (False, "refused")
+    assert "the log says too little about what" in result.promote.reason
