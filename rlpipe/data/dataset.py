@@ -112,7 +112,7 @@ class Dataset:
 
     def held_out(self, share: float) -> NDArray[np.bool_]:
         """Which episodes training must not see. It goes by content, so new logs change nothing."""
-        held = np.asarray(self.episodes["key"] / 2.0**64 < share)
+        held: NDArray[np.bool_] = np.asarray(self.episodes["key"] / 2.0**64 < share)
         return held & ~held.all()  # Some must be left to learn from.
 
     def rows_of(self, chosen: NDArray[np.bool_]) -> NDArray[np.int64]:

@@ -82,7 +82,7 @@ def _shared(rows: Floats, earlier: Dataset, place: int) -> int:
     for block in blocks(size, 64 * rows.strides[0]):
         theirs = earlier.table[place + block.start : place + block.stop, :end]
         if (differs := (rows[block, :end] != theirs).any(1)).any():
-            return block.start + int(differs.argmax())
+            return int(block.start + differs.argmax())
     return size
 
 

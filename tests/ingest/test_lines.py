@@ -191,3 +191,9 @@ def test_damage_never_loses_a_line_or_joins_two_strangers(tmp_path, monkeypatch,
     assert intact <= set(found.pairs) <= set(successive(range(100, 160)))
     assert (found["action"] == found["observation"] % 7 + 0.25).all()
     assert not spoilt or said(found.summary, "bad-rows") or len(found.pairs) == 59
+
+
+def test_words_that_a_controller_padded_with_nuls_are_no_damage(tmp_path):
+    lines = [line + ",AUTO\0\0\0\0" for line in quarter_hours(range(5))]
+    path = write_csv(tmp_path / "log.csv", HEADER + ",mode", *lines)
+    assert read(path, **PLANT, keep="mode == 'AUTO'").pairs == successive(range(5))

@@ -123,3 +123,10 @@ def test_rows_that_were_written_late_are_only_sorted(tmp_path):
     lines = quarter_hours([0, 1, 4, 5, 2, 3, 6, 7, 8, 7, 8, 9])
     found = read(write_csv(tmp_path / "log.csv", "timestamp,temp,valve", *lines), **PLANT)
     assert found.pairs == successive(range(10))
+
+
+@pytest.mark.parametrize(("step", "period"), [(1 / 96, 900), (0.1, 0.1)])
+def test_serial_dates_are_told_from_seconds_by_their_decimals(tmp_path, step, period):
+    lines = [f"{45456 + n * step:.10f},{n},0.5" for n in range(12)]
+    path = write_csv(tmp_path / "log.csv", "time,temp,valve", *lines)
+    assert look(path, **PLANT).period == period

@@ -81,7 +81,8 @@ def _jump(log: Log, rows: Indices, steps: Indices) -> bool:
         stored = "next_observation" in log
         after = _vectors(log, "next_observation" if stored else "observation", some + (not stored))
         with np.errstate(invalid="ignore", over="ignore"):
-            return np.nan_to_num(np.abs(after - _vectors(log, "observation", some)))
+            moved: Array = np.abs(after - _vectors(log, "observation", some))
+        return np.nan_to_num(moved)
 
     if not len(steps := np.setdiff1d(steps, rows, assume_unique=True)):
         return False

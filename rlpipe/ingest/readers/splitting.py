@@ -30,6 +30,8 @@ class Splitter:
         self._texts = iter(texts)
         self._delimiter, self._width, self._writer = delimiter, width, writer
         self._ahead: deque[str] = deque()
+        self._padding = re.compile(rf'(?<=[^\W\d])\0+(?=[{re.escape(delimiter)}"\r\n])')
+        """The NULs with which a controller fills up a word."""
 
     def rows(
         self, number: int = 1, take_whole: Callable[[str, int], int] = lambda *_: 0
@@ -56,7 +58,11 @@ class Splitter:
         self._ahead.extend(lines if self._delimiter != " " else (f"{s.strip()}\n" for s in lines))
         return bool(text)
 
-    def _after_nuls(self, line: str) -> Unreadable:
+    def _after_nuls(self, line: str) -> list[str]:
+        if "\0" not in (trimmed := self._padding.sub("", line)):
+            row = next(csv.reader([trimmed], delimiter=self._delimiter, skipinitialspace=True))
+            if len(row) >= self._width:
+                return row
         rest = line.lstrip("\0").strip("\r\n")
         cells = None
         if "\0" not in rest:

@@ -63,7 +63,7 @@ def _dates_in_numbers(log: Log, times: Array, findings: Findings) -> tuple[Array
             findings.add("info", "time", f"times are read as {name} since 1970.", log.place())
             return times / unit, False
     called_date = re.search("date|stamp", log.column_name("time"), re.IGNORECASE)
-    if called_date and SERIAL_DAYS[0] < low <= high < SERIAL_DAYS[1]:
+    if SERIAL_DAYS[0] < low <= high < SERIAL_DAYS[1] and (called_date or _are_days(times[:1000])):
         log.header.dated = True
         text = "times are read as a spreadsheet's serial dates, which count days from 1900."
         findings.add("warning", "time", text, log.place())
@@ -77,6 +77,13 @@ def _dates_in_numbers(log: Log, times: Array, findings: Findings) -> tuple[Array
                 findings.add("info", "time", f"times are read as {pattern}.", log.place())
                 return dates, True
     return times, False
+
+
+def _are_days(times: Array) -> bool:
+    """Whole seconds of a day have endless decimals, which a count of seconds has not."""
+    seconds, thousandths = times * DAY, times * 1000
+    whole = not (np.abs(seconds - seconds.round()) > 0.05).any()
+    return whole and bool((np.abs(thousandths - thousandths.round()) > 0.01).sum() > 5)
 
 
 def _digits_as_dates(numbers: Array, pattern: str) -> Array:

@@ -64,7 +64,7 @@ def find_header(rows: list[Row], settings: DataSettings) -> Header | None:
     typical = sorted(body, key=filled)[len(body) // 2]
     width, usual_values = max(2, filled(typical)), sum(map(is_value, typical))
     given = {plain(name) for _, names in settings.columns for name in names or ()}
-    ranked = []
+    ranked: list[tuple[bool, bool, tuple[int, int], int, int]] = []
     for index, (_, cells) in enumerate(rows):
         size, values = filled(cells), sum(map(is_value, cells))
         words = {plain(cell) for cell in cells} - {""}

@@ -1,5 +1,7 @@
 """From a table's batches to records. Every table format ends here."""
 
+import re
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -52,7 +54,9 @@ class TableLoader:
         except InputError as error:
             if columns := reading_columns(sample, settings.columns):
                 return Readings(columns, sample, self.writer)
-            if not 2 < len(sample) <= FEW_COLUMNS or "no column" not in str(error):
+            if not 2 < len(sample) <= FEW_COLUMNS or not re.match(
+                r"(data\.columns\.\w+: )?no column", str(error)
+            ):
                 raise
             raise type(error)(
                 f"{error} If each row holds one reading of one tag, name its columns in "

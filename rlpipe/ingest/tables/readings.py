@@ -26,7 +26,8 @@ OTHER_TEXT = -1
 
 def reading_columns(sample: Sample, mapped: ColumnSettings) -> dict[str, list[Path]] | None:
     """The tag, value, time and perhaps episode, if the table has such columns."""
-    paths, found = list(sample), {}
+    paths = list(sample)
+    found: dict[str, list[Path]] = {}
     if mapped.tag and not any(named(name, paths) for name in mapped.tag):
         wide = any(named(name, paths) for name in mapped.action or ())
         if mapped.value and not wide and named(mapped.value[0], paths):
@@ -138,7 +139,7 @@ class Readings:
     def _remember_texts(self, batch: Batch, path: Path, fields: dict[str, Array]) -> None:
         """Each tag's first value that is no number, to show if the tag turns out to need them."""
         array, kept = batch.array(path), batch.marks & Mark.NOT_KEPT.value == 0
-        rows = np.flatnonzero(np.isposinf(fields["value"]) & kept) if is_text(array) else []
+        rows = np.flatnonzero(np.isposinf(fields["value"]) & kept & is_text(array))
         tags, firsts = np.unique(fields["tag"][rows], return_index=True)
         for tag, first in zip(tags.tolist(), firsts, strict=True):
             self._writer.header.words.setdefault(tag, array[rows[first]].as_py().strip()[:60])
