@@ -92,6 +92,6 @@ class ServiceSettings(Settings):
     max_units: PositiveCount = 10_000
     """How many units `host` keeps a history for."""
     forget_after: Duration | None = None
-    """A silent unit then starts afresh. By default five periods, and at least a minute."""
+    """A silent unit then starts afresh. By default 1.5 periods, and at least a minute."""
     opcua: OpcUaSettings | None = None
     record: RecordSettings = defaults()

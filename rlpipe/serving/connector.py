@@ -147,10 +147,10 @@ class Connector:
             await self._act(session, tags, step)
             return
         self._unit.record(tags, step)
-        if not fault:
+        if fault:
+            self._unit.forget()
+        else:
             self._plants_action = {name: step.readings[name] for name in tags.actions}
-        elif step.served:
-            self._unit.reset()
         if wanted and not fault:
             self._stand_by("the policy falls back", step.reason)
         else:

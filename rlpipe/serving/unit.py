@@ -82,8 +82,12 @@ class Unit:
 
     def reset(self) -> None:
         """The next step has no past, for the controller and in the log."""
-        self._controller = None
+        self.forget()
         self._new_episode()
+
+    def forget(self) -> None:
+        """The controller misses a step that the log has."""
+        self._controller = None
 
     def decide(self, served: Served, readings: Mapping[str, Any]) -> Answer:
         if self._model is None or self._model.model() is not served.model:

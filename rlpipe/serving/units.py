@@ -19,7 +19,7 @@ from rlpipe.serving.step_log import StepLog
 from rlpipe.serving.unit import MASK, Step, Unit, columns_named, tags_of
 
 MOST_READINGS = 10_000
-_SILENT_PERIODS, _SILENT_LEAST, _SILENT_UNTIMED = 5, 60, 3600
+_SILENT_PERIODS, _SILENT_LEAST, _SILENT_UNTIMED = 1.5, 60, 3600
 _LATEST = 4e9  # The year 2096.
 
 

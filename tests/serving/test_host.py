@@ -14,11 +14,13 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 from support.cli import rlpipe
+from support.contest import write_policy
 from support.s3 import bucket, s3_server  # noqa: F401
 from support.service import MAX_MOVE, heater, stopped, until
 
 from rlpipe import load_controller, load_policy
 from rlpipe.serving.requests import MOST_BYTES
+from rlpipe.spaces import ActionSpec, ObservationSpec, Spaces
 from rlpipe.store.documents import checksum
 
 READINGS = {"temp": 54.0, "temp_sp": 60.0, "ambient": 20.0, "power": 50.0}
@@ -119,7 +121,7 @@ def test_units_are_limited_and_silent_ones_are_forgotten(site, hosted, monkeypat
         refusal = client.post("/step", json={"unit": "c", "readings": READINGS})
         assert (refusal.status_code, refusal.json()["error"][:5]) == (429, "unit:")
         clock = time.monotonic
-        monkeypatch.setattr(time, "monotonic", lambda: clock() + 301)  # Five periods are 300 s.
+        monkeypatch.setattr(time, "monotonic", lambda: clock() + 91)  # A step was missed.
         assert step(client, unit="c") == step(client, unit="b") == fresh
 
 
@@ -226,6 +228,22 @@ def test_the_protocol_carries_a_history_as_state(site, hosted):
         assert (answer["id"], answer["model_version"]) == ("7", "1")
         assert client.post("/v2/models/heater/versions/2/infer", json=body).status_code == 404
         assert client.get("/v2/models/other").status_code == 404
+
+
+def test_discrete_actions_are_whole_choices(site, hosted):
+    spaces = Spaces(
+        observation=ObservationSpec.vector(1), action=ActionSpec(kind="discrete", size=2)
+    )
+    site.policies = {"choosing": write_policy(site.folder / "choosing.safetensors", 1, spaces)}
+    site.promote("choosing")
+    with hosted() as client:
+        assert [*step(client, [1])["action"].values(), *step(client, [-1])["action"].values()] == [
+            0,
+            1,
+        ]
+        (name,) = step(client, [1])["action"]
+        for wrong in ({"applied": {name: 2}}, {"readings": {"observation": [1], name: 0.5}}):
+            assert client.post("/step", json={"readings": [1]} | wrong).status_code == 422
 
 
 def test_the_real_server(site):

@@ -6,12 +6,14 @@ from datetime import UTC, timedelta
 import numpy as np
 import pytest
 from support.cli import rlpipe
+from support.contest import Contest, Follow
 from support.service import heater
 
 from rlpipe.data.service_log import CONTROL, SHADOW, Tags
 from rlpipe.operations.service import check_service
 from rlpipe.pipeline import run_of
 from rlpipe.serving.performance import lead_of
+from rlpipe.serving.record import service_record
 from rlpipe.serving.step_log import StepLog
 from rlpipe.serving.unit import Step, Unit
 
@@ -96,6 +98,28 @@ def test_rolling_back_by_itself_is_a_setting(site, versions, after):
     assert json.loads(site.store.read("heater/champion.json"))["version"] == after
     again = check(site)
     assert (again.verdict, again.alarm, site.registry.read().champion) == ("worse", False, after)
+
+
+def test_episodes_that_can_end_are_compared_by_their_returns_and_learned_from(site, hosted):
+    Contest(site.folder).judge(4)
+    site.change(service={"record": {"min_steps": 50}}, data={"path": "service"})
+    env = Follow(sign=-1)  # The plant is not what the policy was judged in.
+    with hosted() as client:
+        for seed in range(40):
+            told, ended = {}, False
+            observation, _ = env.reset(seed=seed)
+            while True:
+                body = {"readings": observation.tolist(), "terminated": ended} | told
+                action = client.post("/step", json=body).json()["action"]
+                if ended:
+                    break
+                observation, reward, ended, _, _ = env.step(list(action.values()))
+                told = {"last_reward": reward}
+    found = service_record(site.settings, site.store).performance
+    assert (found.verdict, found.measure) == ("worse", "return of an episode")
+    learned = rlpipe("ingest", site.file, "--json").json
+    assert (learned["transitions"], learned["terminals"]) == (120, 40)
+    assert learned["mean_return"] == pytest.approx(found.real)
 
 
 def test_the_report_shows_where_a_shadow_disagrees(site):
