@@ -22,7 +22,7 @@ from rlpipe.training.compute import machine, native, plan, sparse_mlp
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=60)
 @given(
     members=st.integers(1, 3),
-    rows=st.sampled_from([0, 1, 7, 8, 65, 256, 259, 530]),
+    rows=st.sampled_from([0, 1, 7, 8, 65, 256, 259, 530, 768, 768]),
     inputs=st.sampled_from([1, 5, 8, 23, 64, 70, 300]),
     hidden=st.lists(st.sampled_from([64, 128, 320]), min_size=1, max_size=3),
     outputs=st.sampled_from([1, 1, 2, 7, 12, 70]),
@@ -36,7 +36,9 @@ def test_the_sparse_kernel_equals_torch_and_its_threads_change_no_bit(
     kernel_or_skip("sparse")
     torch.manual_seed(0)
     network = StackedMLP(members, inputs, hidden, outputs, layer_norm)
-    x = torch.randn(rows, inputs, requires_grad=True)
+    x = torch.randn(rows, inputs)
+    x[:, : inputs // 2] = x[torch.arange(rows) % 256, : inputs // 2]  # as CQL repeats its states
+    x.requires_grad_()
     upstream = torch.randn(members, rows, outputs) * (torch.rand(members, rows, outputs) < 0.7)
     results = []
     threaded = partial(sparse_mlp.sparse_mlp, threads=threads)

@@ -171,8 +171,9 @@ def translated(
     """A program that writes the result of this call into `out`, which holds that result now."""
     rule, types = _RULES.get(op.overloadpacket.__name__), {each.dtype for each in given}
     in_float32 = out.dtype == torch.float32 or (out.dtype == torch.bool and torch.float32 in types)
+    counts = rule is _sum and (types, out.dtype) == ({torch.bool}, torch.int64)
     known = types <= {torch.float32, *CONVERSIONS} and all(x.is_cpu for x in [*given, out])
-    if not (rule and in_float32 and known and interpreter()):
+    if not (rule and (in_float32 or counts) and known and interpreter()):
         return None
     program = Program()
     try:

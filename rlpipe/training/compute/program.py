@@ -12,7 +12,7 @@ from torch import Tensor
 from rlpipe.training.compute.native import load, words
 
 Code = IntEnum(
-    "Code", "COPY ADD MUL DIV MIN MAX LESS EQUAL WHERE FROM_BOOL FROM_LONG TO_BOOL", start=0
+    "Code", "COPY ADD MUL DIV MIN MAX LESS EQUAL WHERE FROM_BOOL FROM_LONG TO_BOOL TO_LONG", start=0
 )
 _DIMENSIONS = 3
 CONVERSIONS = {torch.bool: Code.FROM_BOOL, torch.int64: Code.FROM_LONG}
@@ -59,8 +59,9 @@ class Program:
 
     def add(self, code: Code, *operands: Operand, out: Tensor | None = None) -> Tensor:
         """Without `out`, the result goes to a new tensor."""
-        if out is not None and out.dtype == torch.bool:
-            return self._write(Code.TO_BOOL, out, self.add(code, *operands))
+        if out is not None and out.dtype != torch.float32:
+            conversion = Code.TO_BOOL if out.dtype == torch.bool else Code.TO_LONG
+            return self._write(conversion, out, self.add(code, *operands))
         floats = [self._as_floats(operand) for operand in operands]
         if out is None:
             out = _ZERO.new_empty(torch.broadcast_tensors(*floats)[0].shape)

@@ -3,7 +3,7 @@
  */
 #include <stdint.h>
 
-enum { COPY, ADD, MUL, DIV, MIN, MAX, LESS, EQUAL, WHERE, FROM_BOOL, FROM_LONG, TO_BOOL };
+enum { COPY, ADD, MUL, DIV, MIN, MAX, LESS, EQUAL, WHERE, FROM_BOOL, FROM_LONG, TO_BOOL, TO_LONG };
 
 typedef struct {
     char *at;
@@ -55,6 +55,7 @@ void run(const Instruction *instructions, uint64_t bytes) {
         case FROM_BOOL: ROWS(STRIDED(float, _Bool, a));
         case FROM_LONG: ROWS(STRIDED(float, int64_t, a));
         case TO_BOOL: ROWS(STRIDED(_Bool, float, a));
+        case TO_LONG: ROWS(STRIDED(int64_t, float, a));
         }
     }
 }

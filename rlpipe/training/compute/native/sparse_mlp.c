@@ -30,7 +30,8 @@ typedef struct {
     float *outputs;           /* or their gradient */
     float *const *gradients;  /* of the parameters, or NULL */
     float *input_gradients;   /* by member, or NULL */
-    float *scratch;           /* for each of the few: a block, the head, and the head's gradient */
+    float *scratch;           /* for each of the few members, what a Share points to */
+    int64_t repeated;         /* leading inputs that are the same in every block */
 } Block;
 
 /* One task's member, and where its numbers lie. The head is the last weight's transpose. */
@@ -38,6 +39,7 @@ typedef struct {
     const Network *net;
     int64_t member, slice, last, width, outputs;
     float *values, *spare, *head, *head_gradient, *output;
+    Matrix common; /* the repeated inputs' part of the first layer, or the sum of its gradients */
 } Share;
 
 /* The floats that a row has in the hidden layers below this one. */
@@ -47,7 +49,7 @@ static int64_t floats_below(const Network *net, int64_t layer) {
 
 static int64_t scratch_floats(const Network *net) {
     int64_t last = net->layers - 1;
-    return least(BLOCK, net->rows) * floats_below(net, last) +
+    return least(BLOCK, net->rows) * (floats_below(net, last) + floats_below(net, 1)) +
            2 * net->sizes[last] * net->sizes[last + 1];
 }
 
@@ -60,7 +62,8 @@ static Share share_of(const Block *b, int64_t task) {
     float *head = spare + least(BLOCK, net->rows) * floats_below(net, last);
     float *values = net->hidden ? net->hidden + row * floats_below(net, last) : spare;
     return (Share){net, member, task % b->slices, last, width, outputs,
-                   values, spare, head, head + width * outputs, b->outputs + row * outputs};
+                   values, spare, head, head + width * outputs, b->outputs + row * outputs,
+                   {head + 2 * width * outputs, floats_below(net, 1), 1}};
 }
 
 /* A hidden layer's rows, in a block of values or of their gradients. */
@@ -143,9 +146,16 @@ static void forward_rows(const void *work, int64_t task) {
 #define Z(r) from(z, r, 0).at
     for (int64_t l = 0; l < s.last; l++) {
         z = layer_of(b, s.values, l);
-        multiply(&(Product){from(z, first, 0), {bias(&s, net->parameters, l), 0, 1},
-                           from(input_of(b, &s, l), first, 0), weight(&s, net->parameters, l),
-                           end - first, net->sizes[l], net->sizes[l + 1], l ? POSITIVE : ALL});
+        Product p = {from(z, first, 0), {bias(&s, net->parameters, l), 0, 1},
+                     from(input_of(b, &s, l), first, 0), weight(&s, net->parameters, l),
+                     end - first, net->sizes[l], net->sizes[l + 1], l ? POSITIVE : ALL};
+        if (l == 0 && b->repeated) {
+            Product once = p;
+            p.start = once.y = from(s.common, first, 0), once.inner = b->repeated;
+            if (b->first == 0) multiply(&once);
+            p.x = from(p.x, 0, once.inner), p.w = from(p.w, once.inner, 0), p.inner -= once.inner;
+        }
+        multiply(&p);
         for (int64_t r = first; net->layer_norm && r < end; r += 4)
             normalise((float *[])FOUR(Z, r, end), least(4, end - r), net->sizes[l + 1]);
     }
@@ -227,7 +237,18 @@ static void backward_columns(const void *work, int64_t task) {
             p.x = (Matrix){s.output, 1, s.outputs};
             p.w = input_of(b, &s, l), p.of_w = POSITIVE;
         }
-        p.y = from(p.y, 0, first), p.w = from(p.w, 0, first), p.start = b->first ? p.y : NOTHING;
+        p.y = from(p.y, 0, first), p.w = from(p.w, 0, first);
+        if (l == 0 && b->repeated) {
+            Product once = {p.y, NOTHING, p.x, from(s.common, 0, first), b->repeated, BLOCK, p.columns};
+            for (int64_t r = 0; r < BLOCK; r++) {
+                float *sum = from(once.w, r, 0).at, *row = from(p.w, r, 0).at;
+                if (b->first == 0) memcpy(sum, row, p.columns * sizeof(float));
+                else EACH_VECTOR(k, p.columns) VECTOR(sum + k) += VECTOR(row + k);
+            }
+            if (b->first + BLOCK == net->rows) multiply(&once);
+            p.y = from(p.y, once.rows, 0), p.x = from(p.x, once.rows, 0), p.rows -= once.rows;
+        }
+        p.start = b->first ? p.y : NOTHING;
         multiply(&p);
     }
     float *offsets = bias(&s, b->gradients, s.last);
@@ -238,11 +259,21 @@ static void backward_columns(const void *work, int64_t task) {
     }
 }
 
+/* CQL scores many actions in each of a batch's states, whose products are then needed only once. */
+static int64_t repeated_inputs(const Network *net) {
+    int64_t inputs = net->sizes[0], same = net->rows > BLOCK && net->rows % BLOCK == 0 ? inputs - 1 : 0;
+    for (int64_t r = BLOCK; same && r < net->rows; r++)
+        while (memcmp(net->input + r * inputs, net->input + r % BLOCK * inputs, same * sizeof(float)))
+            same--;
+    return same;
+}
+
 static int each_block(Block b, Task *for_rows) {
     const Network *net = b.net;
     int64_t threads = net->rows < TILE ? 1 : threads_now(net->threads);
     char *memory = malloc(least(threads, net->members) * scratch_floats(net) * sizeof(float) + 64);
     if (!memory) return 0;
+    b.repeated = repeated_inputs(net);
     b.scratch = (float *)(memory + 64 - (uintptr_t)memory % 64);
     for (; b.first_member < net->members; b.first_member += b.members) {
         b.members = least(threads, net->members - b.first_member), b.slices = threads / b.members;
