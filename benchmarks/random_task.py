@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -88,6 +88,10 @@ def random_trainer(
     yield kind_of(settings).trainer(getattr(settings, stage), Inputs(dataset.folder))
 
 
+class _TimedError(Exception):
+    pass
+
+
 def ms_per_update(
     trainer: Any, seconds: float = 3, clock: Callable[[], float] = time.perf_counter
 ) -> float:
@@ -96,11 +100,12 @@ def ms_per_update(
 
     def mark() -> None:
         updates = trainer.optimization_stepper.updates
-        if updates and (not marks or clock() - marks[-1][0] >= seconds / 3):
+        if updates > 2 and (not marks or clock() - marks[-1][0] >= seconds / 3):
             marks.append((clock(), updates))
         if len(marks) > 3:
-            trainer.request_stop()
+            raise _TimedError  # `request_stop` would wait for the end of a tick
 
-    trainer.register_op("post_steps", mark)
-    trainer.train()
+    trainer.register_op("post_optim", mark)
+    with suppress(_TimedError):
+        trainer.train()
     return 1000 * statistics.median((b[0] - a[0]) / (b[1] - a[1]) for a, b in pairwise(marks))

@@ -71,7 +71,7 @@ def _fold(
 ) -> None:
     if len(dims) != 1 or not 0 < a.size(dims[0]) <= 16:
         raise UntranslatableError
-    parts = a.split(1, dims[0]) if keepdim else a.unbind(dims[0])
+    parts = torch.split(a, 1, dims[0]) if keepdim else a.unbind(dims[0])
     p.add(Code.COPY, reduce(partial(p.add, code), parts), out=out)
 
 
@@ -94,7 +94,8 @@ def _randn_like(p: Program, out: Tensor, *_: Any, **__: Any) -> None:
 
 
 def _cat(p: Program, out: Tensor, parts: list[Tensor], dim: int = 0) -> None:
-    for part, place in zip(parts, out.split([x.size(dim) for x in parts], dim), strict=True):
+    places = torch.split(out, [part.size(dim) for part in parts], dim)
+    for part, place in zip(parts, places, strict=True):
         p.add(Code.COPY, part, out=place)
 
 

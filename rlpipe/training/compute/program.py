@@ -6,6 +6,7 @@ from enum import IntEnum
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -64,7 +65,7 @@ class Program:
             return self._write(conversion, out, self.add(code, *operands))
         floats = [self._as_floats(operand) for operand in operands]
         if out is None:
-            out = _ZERO.new_empty(torch.broadcast_tensors(*floats)[0].shape)
+            out = _ZERO.new_empty(np.broadcast_shapes(*[each.shape for each in floats]))
         return self._write(code, out, *floats)
 
     def _as_floats(self, operand: Operand) -> Tensor:
