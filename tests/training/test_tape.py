@@ -70,6 +70,7 @@ TRANSLATED = [
     lambda a, b: torch.addcmul(a.exp(), a, b.tanh(), value=-0.5) + torch.ones_like(a),
     # These take arguments that the translation must leave to torch.
     lambda a, b: a.add(b, alpha=0.3) + a.div(b, rounding_mode="floor") + a**3 + 2**b + a**b,
+    lambda a, b: torch.cat([a, a.new_empty(0)]),
     lambda a, b: a.sum(dtype=torch.float64) + a.sum([]) + a.amin() + a.sum().amax(0) + a.double(),
 ]
 

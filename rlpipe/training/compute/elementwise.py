@@ -86,11 +86,11 @@ def _sum(
 
 def _mean(p: Program, out: Tensor, a: Tensor, *where: Any) -> None:
     _sum(p, out, a, *where)
-    p.add(Code.DIV, out, a.numel() // max(out.numel(), 1), out=out)
+    p.add(Code.DIV, out, a.numel() // out.numel(), out=out)
 
 
-def _randn_like(p: Program, out: Tensor, *_: Any, **__: Any) -> None:
-    p.append(out.normal_)
+def _randn_like(p: Program, out: Tensor, _: Tensor, generator: Any = None, **__: Any) -> None:
+    p.append(partial(out.normal_, generator=generator))
 
 
 def _cat(p: Program, out: Tensor, parts: list[Tensor], dim: int = 0) -> None:
@@ -170,10 +170,13 @@ def translated(
     op: OpOverload, args: Any, kwargs: Any, given: list[Tensor], out: Tensor
 ) -> Program | None:
     """A program that writes the result of this call into `out`, which holds that result now."""
-    rule, types = _RULES.get(op.overloadpacket.__name__), {each.dtype for each in given}
+    rule = _RULES.get(op.overloadpacket.__name__) if op.namespace == "aten" else None
+    types = {each.dtype for each in given}
     in_float32 = out.dtype == torch.float32 or (out.dtype == torch.bool and torch.float32 in types)
     counts = rule is _sum and (types, out.dtype) == ({torch.bool}, torch.int64)
-    known = types <= {torch.float32, *CONVERSIONS} and all(x.is_cpu for x in [*given, out])
+    known = types <= {torch.float32, *CONVERSIONS} and all(
+        x.is_cpu and x.numel() for x in [*given, out]
+    )
     if not (rule and (in_float32 or counts) and known and interpreter()):
         return None
     program = Program()
