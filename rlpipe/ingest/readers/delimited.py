@@ -23,7 +23,7 @@ def recognises(probe: Probe) -> bool:
 
 
 def read(path: Path, writer: DecodedFileWriter) -> None:
-    from rlpipe.ingest.readers.regular import split_regular
+    from rlpipe.ingest.readers.regular import count_lines, split_regular
     from rlpipe.ingest.readers.splitting import Splitter
     from rlpipe.ingest.tables.body import Body
     from rlpipe.ingest.tables.loader import TableLoader
@@ -37,6 +37,9 @@ def read(path: Path, writer: DecodedFileWriter) -> None:
     body = Body(header, loader, writer, delimiter)
 
     def take_whole(text: str, line: int) -> int:
+        if text.isspace():
+            writer.pass_over("blank", lines := count_lines(text), len(text))
+            return lines
         return body.take_whole(functools.partial(split_regular, text, delimiter), line)
 
     with open_text(path, encoding) as stream:

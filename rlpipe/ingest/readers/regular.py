@@ -10,6 +10,11 @@ SHORTEST = 50_000
 """For fewer characters, starting Arrow's reader costs more than it saves."""
 
 
+def count_lines(text: str) -> int:
+    returns = text.count("\r") - text.count("\r\n") if "\r" in text else 0
+    return text.count("\n") + returns + (not text.endswith(("\n", "\r")))
+
+
 def split_regular(text: str, delimiter: str, size: int, places: list[int]) -> Any:
     """The columns at these places, if each line has `size` cells as `Splitter` would find them."""
     if len(text) < SHORTEST or delimiter == " " or not delimiter.isascii():
@@ -17,7 +22,7 @@ def split_regular(text: str, delimiter: str, size: int, places: list[int]) -> An
     if "\0" in text or ' "' in text:
         return None
     text += "" if text.endswith(("\n", "\r")) else "\n"
-    lines = text.count("\n") + (text.count("\r") - text.count("\r\n") if "\r" in text else 0)
+    lines = count_lines(text)
     # A quotation mark that is open at the end swallows this row.
     data = (text + delimiter * (size - 1) + "\n").encode(errors="backslashreplace")
     names = list(map(str, range(size)))
