@@ -4,9 +4,13 @@ BASE := .venv/.base
 INSTALLED := .venv/.installed
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 
-.PHONY: demo test check up pins
+.PHONY: demo pendulum test check up pins
 
+# From a simulated heater's log to control over OPC UA, and retraining on the service's own log.
 demo: $(BASE)
+	$(BIN)/python datasets/closed_loop.py
+
+pendulum: $(BASE)
 	$(BIN)/rlpipe run datasets/pendulum.yaml
 
 test: $(INSTALLED)
@@ -31,7 +35,7 @@ $(BASE): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rlpipe needs Python 3.11 or later: make PYTHON=python3.11")'
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(PIP) install --quiet -c constraints.txt torch
-	$(PIP) install --quiet -c constraints.txt -e .
+	$(PIP) install --quiet -c constraints.txt -e '.[opcua]'
 	touch $@
 
 $(INSTALLED): $(BASE)
