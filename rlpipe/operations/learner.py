@@ -53,7 +53,7 @@ def main() -> None:
     file, rank, document, folder = json.loads(sys.stdin.buffer.readline())
     threading.Thread(target=_die_with_parent, daemon=True).start()
     claim_process()
-    from torch.distributed import FileStore
+    from torch.distributed import FileStore  # type: ignore[attr-defined]
 
     kind = pipeline_class(document["kind"])
     _serve(

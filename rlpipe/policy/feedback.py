@@ -79,7 +79,7 @@ class FeedbackActor(Actor):
         """The move, and the body's share of the log standard deviation."""
         levels, changes = torch.split(features, [self.levels, features.shape[1] - self.levels], 1)
         filtered = (changes if self.skipped else features) @ self.filters
-        signals, linear = filtered.split([self.count, self.actions], 1)
+        signals, linear = torch.split(filtered, [self.count, self.actions], 1)
         outputs = self.body(torch.cat([levels, signals], 1)).view(-1, self.count + 2, self.actions)
         gains, offset, spread = outputs.split([self.count, 1, 1], 1)
         scheduled = (gains.tanh() * signals[..., None]).sum(1)

@@ -13,6 +13,7 @@ from typing import Any
 
 from asyncua import Client, Node, ua
 from asyncua.crypto import security_policies, uacrypto
+from asyncua.ua.uaerrors import UaError
 from cryptography import x509
 
 from rlpipe.config.service import OpcUaSettings, SecuritySettings
@@ -142,7 +143,7 @@ def _value(data: ua.DataValue) -> Value:
 def node_id(setting: str, text: str) -> ua.NodeId:
     try:
         return ua.NodeId.from_string(text)
-    except ua.UaError:
+    except UaError:
         raise InputError(
             f"service.opcua.{setting}: {text!r} is no node, such as ns=2;s=TT101 or ns=3;i=7."
         ) from None
@@ -204,7 +205,7 @@ async def session_with(settings: OpcUaSettings) -> AsyncIterator[Session]:
     try:
         try:
             await client.connect()
-        except ua.UaError as error:
+        except UaError as error:
             if not (type(error).__name__.startswith(_REFUSALS) or "No matching" in str(error)):
                 raise
             raise InputError(

@@ -46,7 +46,7 @@ class Ensemble:
     def residuals(self, log: Log) -> Tensor:
         """What each member failed to foresee in each row: noise, upsets and its own error."""
         parts = []
-        for rows in log.rows.split(_BLOCK):
+        for rows in torch.split(log.rows, _BLOCK):
             inputs = inputs_of(log.windows(rows, self.lags), log.actions[rows])
             parts.append(log.next_frames[rows, : log.readings] - self(inputs))
         residuals = torch.cat(parts, 1)

@@ -54,7 +54,7 @@ def write_report(
             trainings=[_training(*each) for each in trained.items()],
             settings=settings,
             lineage=lineage,
-            service=record and ServiceSection(record),
+            service=ServiceSection(record) if record else None,
         ).html()
 
     served = record and record.model_dump(mode="json")

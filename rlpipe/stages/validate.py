@@ -175,7 +175,7 @@ def _result(
 ) -> ValidationResult:
     file, logged = artifact.path / _EVIDENCE, trial.dataset.manifest.summary
     evidence = decode(Evidence, file.read_bytes(), str(file))
-    evidence.baseline = trial.baseline and trial.baseline.kind
+    evidence.baseline = trial.baseline.kind if trial.baseline else None
     result = ValidationResult(
         path=str(artifact.path),
         reused=reused,

@@ -108,7 +108,7 @@ class Dynamics(Estimator):
         worst = min(facts.reward_min, 0)
         alive, returns, readings = torch.ones(state.shape[:2]), torch.zeros(state.shape[:2]), []
         for step in range(self._steps):
-            action = act(state.flatten(0, 1)).unflatten(0, state.shape[:2])
+            action = torch.unflatten(act(state.flatten(0, 1)), 0, state.shape[:2])
             free, reward, ending = world.step(state, action)
             returns += alive * reward.clamp(facts.reward_min, facts.reward_max)
             raw = free * self._scaler.std + self._scaler.mean

@@ -20,7 +20,9 @@ class Support:
     def stray(self, states: Tensor, actions: Tensor) -> Tensor:
         """Each action's distance to the nearest such action, as a share of the range."""
         found = []
-        for some, taken in zip(states.split(_BLOCK), actions.split(_BLOCK), strict=True):
+        for some, taken in zip(
+            torch.split(states, _BLOCK), torch.split(actions, _BLOCK), strict=True
+        ):
             distances = torch.cdist(some, self._states)
             nearest = distances.topk(min(_NEIGHBOURS, len(self._states)), largest=False).values
             # States that are exactly as near as the last neighbour are neighbours too.
@@ -30,5 +32,7 @@ class Support:
 
     def typical(self, states: Tensor) -> Tensor:
         """The action that was logged in the most similar state."""
-        nearest = [torch.cdist(some, self._states).argmin(1) for some in states.split(_BLOCK)]
+        nearest = [
+            torch.cdist(some, self._states).argmin(1) for some in torch.split(states, _BLOCK)
+        ]
         return self._actions[torch.cat(nearest)]

@@ -55,7 +55,9 @@ def read(path: Path, writer: DecodedFileWriter) -> None:
     for reason, rows in left_out.items():
         if rows.any():
             writer.drop(reason, int(rows.sum()))
-    columns = {(name,): pa.Array.from_pandas(whole[name]) for name in names}
+    columns: dict[tuple[str, ...], pa.Array] = {
+        (name,): pa.Array.from_pandas(whole[name]) for name in names
+    }
     loader.add(
         columns, whole.index.to_numpy() + 2, unit=identifiers(pa.array("unit " + whole[UNIT]))
     )

@@ -3,7 +3,7 @@
 import difflib
 import fnmatch
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -90,7 +90,7 @@ def find_roles(
     return roles
 
 
-def named(name: str, paths: list[Path]) -> list[Path]:
+def named(name: str, paths: Sequence[Path]) -> list[Path]:
     """The column with this name, or the keys of the map with it. Spelling counts only in a tie."""
     for fold in (str, lambda text: " ".join(text.casefold().split()), plain):
         wanted = fold(name)
@@ -132,7 +132,7 @@ def _mapped(
     return found
 
 
-def globbed(pattern: str, paths: list[Path]) -> list[Path]:
+def globbed(pattern: str, paths: Sequence[Path]) -> list[Path]:
     # Headers hold brackets more often than patterns do, so they are first taken literally.
     for glob in (pattern.replace("[", "[[]"), pattern):
         found = [p for p in paths if fnmatch.fnmatchcase(label(p).casefold(), glob.casefold())]

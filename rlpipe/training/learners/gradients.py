@@ -6,7 +6,7 @@ resumes as it does with one learner.
 """
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rlpipe.seeds import derive_seed
-from rlpipe.training.compute.gradients import Gradients, Values
+from rlpipe.training.compute.gradients import Values
 from rlpipe.training.loss import Objective
 from rlpipe.training.state import pack, unpack
 
@@ -25,7 +25,7 @@ _SECONDS_BETWEEN_SIGNS = 5
 
 
 class _Rank:
-    def __init__(self, loss: Objective, local: Gradients) -> None:
+    def __init__(self, loss: Objective, local: Callable[[Any, bool], Values]) -> None:
         self._loss, self._local = loss, local
         saved = [each for each in loss.state_dict(keep_vars=True).values() if torch.is_tensor(each)]
         scalars = [buffer for buffer in loss.buffers() if buffer.ndim == 0]
@@ -47,7 +47,7 @@ class _Rank:
 
 
 class Leader(_Rank):
-    def __init__(self, loss: Objective, local: Gradients) -> None:
+    def __init__(self, loss: Objective, local: Callable[[Any, bool], Values]) -> None:
         super().__init__(loss, local)
         self._sending = threading.Lock()
 

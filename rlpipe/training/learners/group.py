@@ -36,12 +36,12 @@ class LearnerError(RlpipeError):
 @cache
 def torchrun_store() -> Any:
     store, _, _ = next(dist.rendezvous("env://"))  # type: ignore[attr-defined]
-    return dist.PrefixStore(f"rlpipe/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
+    return dist.PrefixStore(f"rlpipe/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)  # type: ignore[attr-defined]
 
 
 def next_stage(store: Any) -> Any:
     """Every rank calls this once for each stage, and so gets the same keys."""
-    return dist.PrefixStore(str(next(_stages)), store)
+    return dist.PrefixStore(str(next(_stages)), store)  # type: ignore[attr-defined]
 
 
 @contextmanager
@@ -67,7 +67,7 @@ def led(trainer: Trainer, settings: PipelineSettings, order: dict[str, Any]) -> 
         children: dict[int, subprocess.Popen[bytes]] = {}
         if settings.runtime.torchrun_rank is None:
             file = f"{stack.enter_context(tempfile.TemporaryDirectory())}/learners"
-            store: Any = dist.FileStore(file)
+            store: Any = dist.FileStore(file)  # type: ignore[attr-defined]
             children = {rank: stack.enter_context(_child(file, rank, settings)) for rank in ranks}
         else:
             store = next_stage(torchrun_store())
