@@ -163,6 +163,6 @@ def test_the_users_names_decide_which_line_is_the_header(tmp_path):
 
 
 def test_a_glob_of_tags_leaves_the_timestamp_alone(tmp_path):
-    path = write_csv(tmp_path / "log.csv", "timestamp,TI1,valve", *quarter_hours([0, 1, 5, 6]))
+    path = write_csv(tmp_path / "log.csv", "timestamp,TI1,valve", *quarter_hours([0, 1, 2, 7, 8]))
     found = read(path, columns={"observation": "TI*", "action": "valve"}, reward="TI1")
-    assert found.pairs == [(0, 1), (5, 6)]
+    assert found.pairs == successive(range(3), (7, 8))
