@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from rlpipe.config.simulator import FinetuneBPTT
+from rlpipe.policy.feedback import FeedbackActor
 from rlpipe.simulator.objective import mean_reward, with_margins
 from rlpipe.simulator.stored import Fitted
 from rlpipe.training.experience.driver import Source
@@ -47,6 +48,9 @@ class BPTTLoss(Loss):
             logger.warning("The log cannot show what %s do, so training leaves them alone.", which)
         self.learns("actor", self.agent.actor, "cosine")
         self.groups["actor"].clip_norm = 0.3
+        if not isinstance(self.agent.actor, FeedbackActor):
+            # Its network is the whole policy, so steps that suit a correction would undo it.
+            self.groups["actor"].learning_rate = settings.learning_rate / 5
         for parameter in self.groups["actor"].parameters:
             # A formula such as sqrt(x) has no slope at some points that a play may meet.
             parameter.register_hook(lambda slope: slope.nan_to_num(0, 0, 0))  # type: ignore[no-untyped-call]

@@ -55,7 +55,7 @@ class FinetuneBPTT(OnlineSettings):
     batch_size: PositiveCount = 128
     """Plays in one update."""
     learning_rate: Positive = 1.2e-2
-    """For the actor."""
+    """For a plant's correction to its clone. Any other actor takes a fifth of it."""
     margin: Annotated[Fraction, Field(le=0.5)] = 0.15
     """Actions are made up to this share stronger or weaker, and a little later, for robustness."""
     eval_interval: Count = 0

@@ -160,7 +160,7 @@ def test_a_log_of_arrays_with_discrete_actions_and_true_ends(tmp_path):
     sections = {
         "simulator": {"members": 2, "judges": 2, "steps": 200},
         "pretrain": {"steps": 100},
-        "finetune": SMALL["finetune"] | {"steps": 40, "learning_rate": 0.01},
+        "finetune": SMALL["finetune"] | {"steps": 40, "learning_rate": 0.05},
     }
     document = {"name": "pole", "data": {"path": "log.npz"}, "history": "auto"} | sections
     (tmp_path / "pole.yaml").write_text(json.dumps(document))
