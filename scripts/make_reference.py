@@ -179,7 +179,7 @@ class _Page:
                     key = field.alias or name
                     if getattr(field.annotation, "__origin__", None) is dict:
                         key += ".<name>"
-                    elif (
+                    elif path and (
                         sum(f.annotation is field.annotation for f in model.model_fields.values())
                         > 1
                     ):
@@ -202,7 +202,8 @@ class _Page:
         choices = [f"| `{n}` | {', '.join(m.actions)} | {m.__doc__} |" for n, m in names.items()]
         yield "\n".join(
             [
-                f"{heading}\n\n`algorithm` is `{next(iter(names))}` unless given.\n",
+                f"{heading}\n\n`algorithm` is `{next(iter(names))}` unless given, or changed by "
+                "[`simulator`](plants.md). It may name [one of your own](extending.md).\n",
                 "| `algorithm` | actions | what it is |\n|---|---|---|",
                 *choices,
                 "",

@@ -30,18 +30,22 @@ class SecuritySettings(Settings):
     certificate: str
     """This client's, which the server must trust."""
     private_key: str
+    """The key of that certificate."""
     server_certificate: str
     """Only a server that holds its key is talked to."""
     policy: Literal["Basic256Sha256", "Aes128Sha256RsaOaep", "Aes256Sha256RsaPss"] = (
         "Basic256Sha256"
     )
+    """The security policy, which the server must offer."""
     mode: Literal["SignAndEncrypt", "Sign"] = "SignAndEncrypt"
+    """Whether messages are encrypted too, or only signed."""
 
 
 class OpcUaSettings(Settings):
     """The server of `rlpipe connect`. A node is written as `ns=2;s=TT101` or `nsu=URI;i=7`."""
 
     url: Annotated[str, AfterValidator(_endpoint)]
+    """Its endpoint, such as `opc.tcp://plc:4840`."""
     nodes: Annotated[dict[str, str], Field(min_length=1)]
     """The node of each reading and action, by its name in the log. Further tags are only logged."""
     write: dict[str, str] = Field(default={})

@@ -133,7 +133,11 @@ def test_a_misspelling_of_any_key_finds_that_key(refusal):
     for path in {path for path in schema.all_paths(ControlPipeline) if len(path) == 2}:
         message = refusal(BASE, f"{dotted(path)}{path[-1][-1]}=1")
         assert "unknown key" in message
-        if path[0] not in ("pretrain", "finetune"):  # There it depends on the algorithm.
+        if path[0] not in (
+            "pretrain",
+            "rehearse",
+            "finetune",
+        ):  # There it depends on the algorithm.
             assert f"`{dotted(path)}`" in message
 
 

@@ -3,6 +3,7 @@ import pytest
 from support.contest import SPACES, STEPS, Contest
 
 from rlpipe.errors import InputError
+from rlpipe.pipeline import train
 from rlpipe.spaces import ObservationSpec
 from rlpipe.stages.promote import promote
 from rlpipe.stages.validate import check, find, simulator_episodes, validate
@@ -86,7 +87,8 @@ def test_wrong_settings_are_named(contest, override, message):
 def test_a_wrong_scenario_is_caught_before_training(contest):
     run = contest.run("validation.scenarios={windy: {kwargs: {wind: 3}}}")
     with pytest.raises(InputError, match=r"(?s)scenarios\.windy.*wind"):
-        check(run, contest.dataset())
+        train(run, contest.dataset())
+    assert run.store.keys("_work/pretrain") == []
 
 
 def test_normalised_scores_need_no_new_episodes(contest):
