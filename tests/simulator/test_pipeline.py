@@ -17,6 +17,11 @@ from rlpipe.simulator.description import MODELS_FILE
 from rlpipe.simulator.gym_env import LearnedEnv
 
 
+def logging_pi():
+    """Its kicks take the valve over the range that a better controller needs."""
+    return pi_controller(proportional=1.8)
+
+
 def served(policy):
     controller = rlpipe.load_controller(policy)
     return lambda tags: controller.step(tags).action["valve"]
@@ -24,7 +29,7 @@ def served(policy):
 
 @pytest.fixture(scope="module")
 def table():
-    return operate(pi_controller(), 4500, manual=0.002).drop(range(1000, 1040))
+    return operate(logging_pi(), 4500, manual=0.002).drop(range(1000, 1040))
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +43,7 @@ def result(pipeline):
 
 
 def test_the_policy_beats_the_pid_by_what_the_judge_says(result):
-    logged = true_cost(pi_controller())
+    logged = true_cost(logging_pi())
     gain, claimed = (
         1 - true_cost(served(result.finetune.policy)) / logged,
         result.validate.improvement,
@@ -93,15 +98,13 @@ def test_the_last_third_makes_the_judge_and_leaves_the_simulator_alone(tmp_path,
 
 
 def test_a_quiet_log_is_not_trusted_and_the_verdict_says_what_to_log(tmp_path):
-    result = rlpipe.run(loop_pipeline(tmp_path, operate(pi_controller(), 1500, quiet=True)))
+    result = rlpipe.run(loop_pipeline(tmp_path, operate(logging_pi(), 1500, quiet=True)))
     assert not result.validate.trusted
     assert result.promote.outcome == "refused"
     assert "the log says too little about what valve does" in result.promote.reason
     assert "Step valve by 5 and hold it for" in result.promote.reason
     assert " minutes (" in result.promote.reason
-    costs = [
-        true_cost(each, quiet=True) for each in (served(result.finetune.policy), pi_controller())
-    ]
+    costs = [true_cost(each, quiet=True) for each in (served(result.finetune.policy), logging_pi())]
     assert costs[0] == pytest.approx(costs[1], rel=0.01), "training must leave the clone alone"
 
 
@@ -142,7 +145,7 @@ def test_iql_and_then_sac_train_in_it(tmp_path, table):
     }
     result = rlpipe.run(loop_pipeline(tmp_path, table[:1500], **sections))
     assert result.finetune.updates > 0
-    assert true_cost(served(result.finetune.policy)) < 1.2 * true_cost(pi_controller())
+    assert true_cost(served(result.finetune.policy)) < 1.2 * true_cost(logging_pi())
 
 
 def test_a_log_of_arrays_with_discrete_actions_and_true_ends(tmp_path):
