@@ -19,6 +19,8 @@ CASES = [
     for stage in ("pretrain", "finetune")
     for section in schema.sections_among(schema.types_at(ControlPipeline, (stage,)))
     for kind in section.actions
+    # A simulator cannot know Doors' masks. tests/simulator has discrete actions without any.
+    if not (section.needs_simulator and kind == "discrete")
 ]
 ON_POLICY = {"frames": 1200, "rollout": 24, "envs": 8, "learning_rate": 3e-2}
 BUDGETS = {
