@@ -13,8 +13,9 @@ demo: $(BASE)
 pendulum: $(BASE)
 	$(BIN)/rlpipe run datasets/pendulum.yaml
 
+# In the files' own order, the slow Prefect tests start early and do not hold up the end.
 test: $(INSTALLED)
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 check: $(INSTALLED)
 	$(BIN)/ruff check .
