@@ -8,6 +8,7 @@ from rlpipe.policy.agent import Agent, frozen_copy
 from rlpipe.policy.feedback import FeedbackActor
 from rlpipe.simulator.descent import descend
 from rlpipe.simulator.log import Log, Roles, thinned
+from rlpipe.simulator.regression import solve
 from rlpipe.simulator.split import learning_rows
 
 _LAGS = (1, 2, 4, 8)
@@ -116,7 +117,7 @@ def _robust_fit(features: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     ridge, moved = 1e-7 * len(target) * torch.eye(features.shape[1]), target != 0
     for _ in range(12):
         weighted = (features * weight).T
-        solved = torch.linalg.solve(weighted @ features + ridge, weighted @ target)
+        solved = solve(weighted @ features + ridge, weighted @ target)
         errors = (features @ solved - target).abs()
         weight = 1 / (1 + (errors / (3 * errors[moved].median() + 1e-9)).square())[:, None]
     return solved.float(), errors.mean()

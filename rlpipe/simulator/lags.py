@@ -6,7 +6,7 @@ import torch
 
 from rlpipe.data.dataset import Dataset
 from rlpipe.simulator.log import Log, Roles, thinned
-from rlpipe.simulator.regression import Regression
+from rlpipe.simulator.regression import Regression, solve
 from rlpipe.simulator.split import learning_rows
 
 LAGS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64)
@@ -64,6 +64,6 @@ def _is_markov(regression: Regression) -> bool:
     features = torch.cat([present, curved], 1).double()
     fitted, tested = features[::2], features[1::2]
     gram = fitted.T @ fitted + 1e-3 * torch.eye(features.shape[1])
-    weights = torch.linalg.solve(gram, fitted.T @ targets[::2].double())
+    weights = solve(gram, fitted.T @ targets[::2].double())
     unexplained = (tested @ weights - targets[1::2]).square().mean(0)
     return bool(unexplained.max() < (0.001 if regression.log.smooth else 0.02))

@@ -85,7 +85,7 @@ class Regression:
         errors = []
         for penalty in _PENALTIES:
             others = grams.sum(0) - grams + self._prior(penalty)[used].diag()
-            weights = torch.linalg.solve(others, sums.sum(0) - sums)
+            weights = solve(others, sums.sum(0) - sums)
             errors.append((weights * (grams @ weights - 2 * sums)).sum((0, 1)))
         means = (torch.stack(errors) + targets.double().square().sum(0)) / len(targets)
         least = means.amin(0).clamp_min(1e-12)
@@ -123,7 +123,7 @@ class Regression:
                 drawn = (prior[:, None] * noise[own]).sqrt() * torch.randn(
                     len(prior), int(own.sum())
                 )
-                solved = torch.linalg.solve(gram + prior.diag(), sums[:, own] + draws * drawn)
+                solved = solve(gram + prior.diag(), sums[:, own] + draws * drawn)
                 weights[member, :, own] = solved.float()
         return weights
 
@@ -141,5 +141,13 @@ def misfit(regression: Regression, *added: Tensor) -> float:
 
 def unexplained(features: Tensor, targets: Tensor, ridge: float) -> Tensor:
     gram = features.T @ features + ridge * torch.eye(features.shape[1])
-    left: Tensor = targets - features @ torch.linalg.solve(gram, features.T @ targets)
+    left: Tensor = targets - features @ solve(gram, features.T @ targets)
     return left
+
+
+def solve(matrix: Tensor, targets: Tensor) -> Tensor:
+    """One system at a time: MKL fails on a batch of large ones once torch's threads were set."""
+    if matrix.ndim > 2:
+        return torch.stack([solve(*each) for each in zip(matrix, targets, strict=True)])
+    solved: Tensor = torch.linalg.solve(matrix, targets)
+    return solved
