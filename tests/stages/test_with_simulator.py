@@ -55,7 +55,8 @@ def test_iql_then_annealed_sac_learn_in_it(tmp_path):
 
 def test_with_a_real_environment_the_learned_one_serves_first(tmp_path):
     sections = {"pretrain": {"steps": 20}, "finetune": {"frames": 10}}
-    file = tiny_pipeline(tmp_path, simulator=SMALL, rehearse={"steps": 40}, **sections)
+    rehearse = {"steps": 40, "learning_rate": 0.05}  # a plain actor takes a fifth of it
+    file = tiny_pipeline(tmp_path, simulator=SMALL, rehearse=rehearse, **sections)
     assert rlpipe("run", file, "--dry-run", "--json").json["rehearse"]["simulator_steps"] == 0
     result = run(file)
     assert result.validate.method == "rollout"
