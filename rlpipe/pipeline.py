@@ -26,7 +26,6 @@ from rlpipe.store.remote import mirror
 from rlpipe.store.store import open_store
 
 CHAMPION = "champion"
-_NO_SIMULATOR = "This pipeline learns no simulator. Add `simulator: {}` to it."
 
 Result = TypeVar("Result")
 
@@ -152,7 +151,7 @@ STAGES = (
         _finder(fitting.recipe, fitting.result_of),
         settings=lambda run: {},
         cost=lambda run, episode_steps: 0,
-        absent=lambda run: None if run.settings.learns_simulator else _NO_SIMULATOR,
+        absent=fitting.absent,
         on_demand=True,
     ),
     _training("pretrain", pretraining, "dataset"),

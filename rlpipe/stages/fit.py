@@ -34,10 +34,16 @@ class FitResult(ArtifactResult):
         return [header, *rows]
 
 
+def absent(run: Run) -> str | None:
+    if run.settings.learns_simulator:
+        return None
+    return "This pipeline learns no simulator. Add `simulator: {}` to it."
+
+
 def settings_of(run: Run) -> ControlPipeline:
     settings = run.settings
     if not isinstance(settings, ControlPipeline) or settings.simulator is None:
-        raise InputError("This pipeline learns no simulator. Add `simulator: {}` to it.")
+        raise InputError(absent(run))
     if settings.data is None:
         raise InputError("`simulator` is learned from a log, so it needs `data`.")
     return settings

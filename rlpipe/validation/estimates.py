@@ -20,7 +20,6 @@ from rlpipe.validation.estimator import Estimator, Rows
 from rlpipe.validation.evidence import Method, Sample
 from rlpipe.validation.formatting import number, percent
 from rlpipe.validation.limits import share_at_bounds
-from rlpipe.validation.methods import has_simulator
 from rlpipe.validation.support import Support
 from rlpipe.validation.trial import LOG, Player, Purpose
 
@@ -96,7 +95,7 @@ class Estimates(Estimator):
             error=float(result.values.mean(1).std()),
             diagnostics=diagnostics,
             doubts=self._doubts(diagnostics),
-            advice=[] if has_simulator(self.settings) else [_BETTER_JUDGE],
+            advice=[] if self.settings.learns_simulator else [_BETTER_JUDGE],
             at_bounds=share_at_bounds(self.log.spaces, self.actions(policy, queries)),
         )
 

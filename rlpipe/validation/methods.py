@@ -4,7 +4,7 @@ import importlib
 from inspect import isabstract
 from typing import Any
 
-from rlpipe.config.control import ControlPipeline, EpisodicPipeline
+from rlpipe.config.control import EpisodicPipeline
 from rlpipe.config.pipeline import PipelineSettings
 from rlpipe.data.dataset import Dataset
 from rlpipe.errors import InputError
@@ -27,15 +27,11 @@ _BUILT_IN = {
 def method_of(settings: PipelineSettings) -> Method:
     if settings.env is not None:
         return ROLLOUT
-    return settings.validation.estimator or (SIMULATOR if has_simulator(settings) else FQE)
-
-
-def has_simulator(settings: PipelineSettings) -> bool:
-    return isinstance(settings, ControlPipeline) and settings.simulator is not None
+    return settings.validation.estimator or (SIMULATOR if settings.learns_simulator else FQE)
 
 
 def needs_simulator(settings: PipelineSettings) -> bool:
-    return has_simulator(settings) and method_of(settings) not in (ROLLOUT, FQE)
+    return settings.learns_simulator and method_of(settings) not in (ROLLOUT, FQE)
 
 
 def protocol(
@@ -66,7 +62,7 @@ def check(settings: PipelineSettings) -> None:
     """Raise if the estimator cannot be had. None of rlpipe's own is imported for this."""
     if settings.env is not None:
         return
-    if method_of(settings) == SIMULATOR and not has_simulator(settings):
+    if method_of(settings) == SIMULATOR and not settings.learns_simulator:
         raise InputError(f"`{_KEY}: simulator` needs `simulator: {{}}` in the pipeline file.")
     own_code(settings)
 

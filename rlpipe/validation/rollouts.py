@@ -16,7 +16,6 @@ from rlpipe.seeds import derive_seed
 from rlpipe.spaces import Spaces
 from rlpipe.validation.evidence import Method, Sample
 from rlpipe.validation.limits import excursions, limits_of
-from rlpipe.validation.methods import has_simulator
 from rlpipe.validation.own_controller import OwnController
 from rlpipe.validation.plant import PlantView
 from rlpipe.validation.recorder import StepRecorder
@@ -56,7 +55,7 @@ class Rollouts:
         self._env, self._validation = settings.env, settings.validation
         self._spaces, self._source, self._load = spaces, source, load
         self._limits = limits_of(settings)
-        self._is_plant = bool(self._limits) or has_simulator(settings)
+        self._is_plant = bool(self._limits) or settings.learns_simulator
         self._tested: list[tuple[Player, Traces]] = []
 
     @property
