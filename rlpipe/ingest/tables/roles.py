@@ -92,6 +92,11 @@ def find_roles(
 
 def named(name: str, paths: Sequence[Path]) -> list[Path]:
     """The column with this name, or the keys of the map with it. Spelling counts only in a tie."""
+    return list(_named(name, tuple(paths)))
+
+
+@lru_cache(maxsize=64)  # Each file of a folder asks again.
+def _named(name: str, paths: tuple[Path, ...]) -> list[Path]:
     for fold in (str, lambda text: " ".join(text.casefold().split()), plain):
         wanted = fold(name)
         if fold is plain and re.search(r"[*?]", name):
@@ -133,6 +138,11 @@ def _mapped(
 
 
 def globbed(pattern: str, paths: Sequence[Path]) -> list[Path]:
+    return list(_globbed(pattern, tuple(paths)))
+
+
+@lru_cache(maxsize=64)
+def _globbed(pattern: str, paths: tuple[Path, ...]) -> list[Path]:
     # Headers hold brackets more often than patterns do, so they are first taken literally.
     for glob in (pattern.replace("[", "[[]"), pattern):
         found = [p for p in paths if fnmatch.fnmatchcase(label(p).casefold(), glob.casefold())]
