@@ -4,7 +4,16 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import Field
 
-from rlpipe.config.base import Count, Fraction, Number, Positive, PositiveCount, Settings, defaults
+from rlpipe.config.base import (
+    Count,
+    Fraction,
+    Number,
+    Positive,
+    PositiveCount,
+    Settings,
+    added,
+    defaults,
+)
 from rlpipe.config.hooks import HookSettings
 from rlpipe.config.optimizers import Optimizers, Shape
 
@@ -143,6 +152,9 @@ class OffPolicySettings(ReplaySettings, OnlineSettings):
     """Frames over which the share moves. All of `frames` unless given."""
     anneal: Shape = "linear"
     """How it moves. `constant` holds `offline_fraction` throughout."""
+    offline_floor: Fraction | None = added(None)
+    """Its least share while returns are below the log's. Unless given, half of `offline_fraction`,
+    or 0 where `anneal_frames` is set."""
     background: bool = False
     """Step the environment in subprocesses while the learner updates. Resume is then not exact."""
 

@@ -16,9 +16,12 @@ def remaining(shape: Shape, progress: float) -> float:
     return 0.5 + 0.5 * math.cos(math.pi * min(progress, 1.0))
 
 
-def offline_share(settings: OffPolicySettings, frames: int) -> float:
+def offline_share(settings: OffPolicySettings, frames: int, below_log: bool = False) -> float:
     left = remaining(settings.anneal, frames / (settings.anneal_frames or settings.frames))
-    return settings.offline_fraction * left + settings.final_offline_fraction * (1.0 - left)
+    share = settings.offline_fraction * left + settings.final_offline_fraction * (1.0 - left)
+    if (floor := settings.offline_floor) is None:
+        floor = 0.0 if settings.anneal_frames else settings.offline_fraction / 2
+    return max(share, floor) if below_log else share
 
 
 def epsilon(settings: FinetuneDQN, pretrained: bool, frames: int) -> float:

@@ -19,6 +19,7 @@ from rlpipe.seeds import training_reset_seed
 from rlpipe.spaces import Floats
 from rlpipe.training.experience.driver import Driver, Episode
 from rlpipe.training.experience.replay import OnlineReplay, penalties
+from rlpipe.training.experience.standing import Standing, StandingState
 
 if TYPE_CHECKING:
     from rlpipe.training.loss import Loss
@@ -54,6 +55,7 @@ class Collector(Driver):
         """The number, length and return so far of the episode that each copy is in."""
         self._latest: dict[int, Step] = {}
         self._cuts: list[int] = []
+        self.standing = Standing(loss.job.dataset)
 
     def __iter__(self) -> Iterator[TensorDictBase]:
         self._restore()
@@ -123,6 +125,7 @@ class Collector(Driver):
             if step.done:
                 del self._episodes[copy]
                 start = self.replay.size - (episode["length"] - 1) * self.replay.copies
+                self.standing.add(episode["return"], episode["length"], step.terminated)
                 penalty = episode.get("penalty", 0.0)
                 ended.append(Episode(episode["return"], episode["length"], copy, start, penalty))
         self._keep(rows)
@@ -234,9 +237,11 @@ class Collector(Driver):
 
     def state_dict(self) -> dict[str, Any]:
         """All but the frames, which are saved once each."""
-        return {"begun": self._begun, "episodes": self._episodes, "cuts": self._cuts}
+        state = {"begun": self._begun, "episodes": self._episodes, "cuts": self._cuts}
+        return state | {"standing": vars(self.standing.state)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._begun, self._episodes, self._cuts = state["begun"], state["episodes"], state["cuts"]
+        self.standing.state = StandingState(**state.get("standing", {}))
         for row in self._cuts:
             self.replay.cut(row)

@@ -30,7 +30,7 @@ def replay_source(loss: "Loss", metrics: Metrics) -> Source:
     collector = make_collector(loss, settings.n_step)
 
     def sample(update: int, frames: int) -> Batch:
-        share = offline_share(settings, frames) if log else 0.0
+        share = offline_share(settings, frames, collector.standing.below_log) if log else 0.0
         metrics.add("offline_share", share)
         return mixed(log, collector.replay, update, settings.batch_size, share)
 
