@@ -1,5 +1,7 @@
 """What DDPG, TD3 and TD3+BC have in common: a target actor, and noise for exploring."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -28,7 +30,7 @@ class DeterministicLoss(Loss):
     def actor_is_due(self, update: int) -> bool:
         return update >= self._warmup and (update + 1) % self._interval == 0
 
-    def explore(self, state: Tensor, random: np.random.Generator, frames: int) -> Tensor:
-        action: Tensor = self.agent.actor.act(state)
+    def with_noise(self, actor: Any, state: Tensor, random: np.random.Generator) -> Tensor:
+        action: Tensor = actor.act(state)
         noise = torch.from_numpy(random.normal(0, self._noise, action.shape)).to(action)
         return (action + noise).clamp(-1, 1)

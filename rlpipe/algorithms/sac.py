@@ -1,47 +1,39 @@
 """Soft actor-critic (Haarnoja and others, 2018), as the offline-to-online fine-tuner."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from rlpipe.algorithms.guard.anchor import Anchor, AnyActor, Outputs, early_states
-from rlpipe.algorithms.guard.guard import Guard
+from rlpipe.algorithms.guard.anchor import Anchor, Outputs
+from rlpipe.algorithms.guard.guarded import GuardedLoss
 from rlpipe.algorithms.soft_actor import SoftActorLoss
 from rlpipe.config.algorithms import FinetuneSAC
-from rlpipe.policy.agent import Acting, frozen_copy
 from rlpipe.training.experience.batch import Batch
 from rlpipe.training.hooks.base import Hook
 from rlpipe.training.job import Job
-from rlpipe.training.loss import TargetNetwork, Terms, bellman_error
+from rlpipe.training.loss import Terms, bellman_error
 
 
-class SACLoss(SoftActorLoss):
+class _TemperatureCap(Hook):
+    """A held actor may never reach its target entropy, and α would grow without end."""
+
+    def __init__(self, log_alpha: Tensor) -> None:
+        self._log_alpha, self._first = log_alpha, log_alpha.item()
+
+    def post_updates(self) -> None:
+        self._log_alpha.data.clamp_(max=self._first)
+
+
+class SACLoss(GuardedLoss, SoftActorLoss):
     job: Job[FinetuneSAC]
 
     def __init__(self, job: Job[FinetuneSAC]) -> None:
-        settings, actor = job.settings, job.agent.actor
         super().__init__(job)
-        self._warmup = settings.critic_warmup
-        self.average: AnyActor = actor
-        if settings.average_rate:
-            self.average = frozen_copy(actor)
-            self.targets.append(TargetNetwork("actor", self.average, settings.average_rate))
-        self.anchor: Anchor | None = None
-        if settings.guard and job.pretrained:
-            self.anchor = Anchor(actor, settings.guard.radius, early_states(job))
-            self.groups["anchor"] = self.anchor.group
+        self._warmup = job.settings.critic_warmup
+        self.guard_with(Anchor)
 
     def hooks(self) -> dict[str, Hook]:
-        return {"guard": Guard(self, self.anchor, self.average)} if self.anchor else {}
-
-    @property
-    def policy(self) -> Acting:
-        return self.anchor.actor if self.anchor else self.average
-
-    def explore(self, state: Tensor, random: np.random.Generator, frames: int) -> Tensor:
-        if self.anchor:
-            return self.anchor.collect(state, random)
-        return super().explore(state, random, frames)
+        cap = {"temperature_cap": _TemperatureCap(self.log_alpha)} if self.anchor else {}
+        return super().hooks() | cap
 
     def actor_is_due(self, update: int) -> bool:
         return update >= self._warmup and super().actor_is_due(update)

@@ -1,17 +1,18 @@
 """Twin delayed DDPG (Fujimoto, van Hoof and Meger, 2018)."""
 
 import torch
-from torch import Tensor
 
 from rlpipe.algorithms.deterministic import DeterministicLoss
-from rlpipe.config.deterministic import FinetuneTD3, PretrainTD3BC
+from rlpipe.config.deterministic import FinetuneReBRAC, FinetuneTD3, PretrainReBRAC, PretrainTD3BC
 from rlpipe.training.experience.batch import Batch
 from rlpipe.training.job import Job
 from rlpipe.training.loss import Terms, bellman_error
 
 
 class TD3Loss(DeterministicLoss):
-    def __init__(self, job: Job[FinetuneTD3 | PretrainTD3BC]) -> None:
+    def __init__(
+        self, job: Job[FinetuneTD3 | PretrainTD3BC | FinetuneReBRAC | PretrainReBRAC]
+    ) -> None:
         super().__init__(job, job.settings.actor_interval)
         self._spread, self._clip = job.settings.target_noise, job.settings.target_noise_clip
 
@@ -25,15 +26,12 @@ class TD3Loss(DeterministicLoss):
             next_value = agent.target_critics(following, next_action).amin(0)
         q = agent.critics(state, batch.action)
         terms = {"loss_critics": bellman_error(q, batch, next_value), "q": q.detach().mean()}
-        if with_actor:
-            action = agent.actor.act(state)
-            value = agent.critics(state, action, frozen=True)[0]
-            terms["loss_actor"] = self.actor_loss(value, action, batch)
-        return terms
+        return terms | self.actor_terms(batch) if with_actor else terms
 
-    def actor_loss(self, value: Tensor, action: Tensor, batch: Batch) -> Tensor:
+    def actor_terms(self, batch: Batch) -> Terms:
         """L_π = −E[Q_1(s, π(s))]"""
-        return -value.mean()
+        agent, state = self.agent, batch.observation
+        return {"loss_actor": -agent.critics(state, agent.actor.act(state), frozen=True)[0].mean()}
 
 
 make_loss = TD3Loss

@@ -13,12 +13,19 @@ from rlpipe.config.base import (
     PositiveCount,
     Settings,
 )
-from rlpipe.config.deterministic import FinetuneDDPG, FinetuneDQN, FinetuneTD3, PretrainTD3BC
-from rlpipe.config.guard import GuardSettings
+from rlpipe.config.deterministic import (
+    FinetuneDDPG,
+    FinetuneDQN,
+    FinetuneReBRAC,
+    FinetuneTD3,
+    PretrainReBRAC,
+    PretrainTD3BC,
+)
+from rlpipe.config.guard import GuardedSettings
 from rlpipe.config.on_policy import FinetuneA2C, FinetunePPO, FinetuneReinforce
 from rlpipe.config.plugin import DUMPS_PLUGINS, or_a_plugin
 from rlpipe.config.simulator import FinetuneBPTT, PretrainClone
-from rlpipe.config.stage import OfflineSettings, OffPolicySettings, Rate, StageSettings
+from rlpipe.config.stage import OfflineSettings, OffPolicySettings, StageSettings
 
 _WITH_VALUE = ("actor", "critics", "value")
 
@@ -86,7 +93,7 @@ class PretrainBC(OfflineSettings):
     algorithm: Literal["bc"] = "bc"
 
 
-class FinetuneSAC(SoftActorSettings, OffPolicySettings):
+class FinetuneSAC(GuardedSettings, SoftActorSettings, OffPolicySettings):
     """Soft actor-critic."""
 
     algorithm: Literal["sac"] = "sac"
@@ -96,10 +103,6 @@ class FinetuneSAC(SoftActorSettings, OffPolicySettings):
     """Updates of the critics for each one of the actor."""
     critic_warmup: Count = 1_000
     """Updates in which only the critics learn."""
-    average_rate: Rate | None = 0.005
-    """Policies come from a running average of the actor, at this rate. `null`: the actor itself."""
-    guard: GuardSettings | None = GuardSettings()
-    """`null` lets the actor go where it will."""
 
 
 class FinetuneIQL(IQLSettings, OffPolicySettings):
@@ -114,12 +117,15 @@ class FinetuneCQL(CQLSettings, OffPolicySettings):
     algorithm: Literal["cql"] = "cql"
 
 
-_Pretrainers = PretrainIQL | PretrainCQL | PretrainBC | PretrainTD3BC | PretrainClone
+_Pretrainers = (
+    PretrainIQL | PretrainCQL | PretrainBC | PretrainTD3BC | PretrainReBRAC | PretrainClone
+)
 _Finetuners = (
     FinetuneSAC
     | FinetuneIQL
     | FinetuneCQL
     | FinetuneTD3
+    | FinetuneReBRAC
     | FinetuneDDPG
     | FinetuneDQN
     | FinetunePPO

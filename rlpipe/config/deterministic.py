@@ -3,6 +3,7 @@
 from typing import ClassVar, Literal
 
 from rlpipe.config.base import Count, Fraction, NonNegative, Positive, PositiveCount, Settings
+from rlpipe.config.guard import GuardedSettings
 from rlpipe.config.stage import OfflineSettings, OffPolicySettings
 
 
@@ -38,6 +39,25 @@ class FinetuneTD3(TD3Settings, NoisySettings):
     """Twin delayed DDPG."""
 
     algorithm: Literal["td3"] = "td3"
+
+
+class ReBRACSettings(TD3Settings):
+    deviation: Positive = 0.55
+    """How far the actor may lie from the logged actions' mean, in their standard deviations."""
+
+
+class PretrainReBRAC(ReBRACSettings, OfflineSettings):
+    """TD3 with a cloning term whose weight sets itself."""
+
+    algorithm: Literal["rebrac"] = "rebrac"
+    learning_rate: Positive = 1e-3
+    """For every part that has no rate of its own under `optimizers`."""
+
+
+class FinetuneReBRAC(ReBRACSettings, GuardedSettings, NoisySettings):
+    """ReBRAC, continued online. Under the guard it clones the anchor in place of the log."""
+
+    algorithm: Literal["rebrac"] = "rebrac"
 
 
 class FinetuneDDPG(NoisySettings):

@@ -12,11 +12,18 @@ LARGEST_RADIUS = 2
 
 
 class GuardSettings(Settings):
-    """Keeps the actor within a radius of a proven policy. Collected returns steer the radius."""
+    """Keeps the actor within a radius of an anchor. Collected returns steer the radius."""
 
     radius: Annotated[Number, Field(gt=0, le=LARGEST_RADIUS)] = 0.05
     """The first and least: a root mean square distance, with actions scaled to [-1, 1]."""
     loosen: Annotated[Number, Field(ge=1)] = 1.2
-    """The radius's factor after an episode whose return held or rose."""
+    """The radius's factor after a trial that did at least as well as the recent ones."""
     tighten: Rate = 0.5
-    """Its factor after one whose return fell."""
+    """Its factor after one that is shown to be worse."""
+
+
+class GuardedSettings(Settings):
+    average_rate: Rate | None = 0.005
+    """Policies come from a running average of the actor, at this rate. `null`: the actor itself."""
+    guard: GuardSettings | None = GuardSettings()
+    """`null` lets the actor go where it will."""

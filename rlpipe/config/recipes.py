@@ -5,7 +5,7 @@ from typing import Any, Literal
 from rlpipe.config.schema import keys_of
 from rlpipe.config.simulator import FinetuneBPTT, PretrainClone
 
-RecipeName = Literal["guarded", "sac", "iql", "cal_ql", "rlpd", "wsrl"]
+RecipeName = Literal["guarded", "rebrac", "sac", "iql", "cal_ql", "rlpd", "wsrl"]
 
 _UNGUARDED = {
     "algorithm": "sac",
@@ -28,6 +28,11 @@ _CAL_QL = {
 
 RECIPES: dict[str, dict[str, Any]] = {
     "guarded": {},
+    "rebrac": {
+        "network": {"hidden": [128, 128]},
+        "pretrain": {"algorithm": "rebrac"},
+        "finetune": {"algorithm": "rebrac"},
+    },
     "sac": {"finetune": {**_UNGUARDED, "alpha": 1.0, "entropy_backup": True, "actor_interval": 1}},
     "iql": {"finetune": {"algorithm": "iql", **_HALF_AND_HALF}},
     "cal_ql": {"pretrain": _CAL_QL, "finetune": {**_CAL_QL, **_HALF_AND_HALF}},

@@ -133,7 +133,10 @@ class Loss(Objective):
 
     def explore(self, state: Tensor, random: np.random.Generator, frames: int) -> Tensor:
         """The actions to collect with, after so many frames."""
-        actions: Tensor = self.agent.actor.explore(state, random)
+        return self.with_noise(self.agent.actor, state, random)
+
+    def with_noise(self, actor: Any, state: Tensor, random: np.random.Generator) -> Tensor:
+        actions: Tensor = actor.explore(state, random)
         return actions
 
 

@@ -61,6 +61,29 @@ def test_deterministic_actors(tmp_path, algorithm):
     assert_terms(loss, loss(batch, True), critics=critics, actor=actor)
 
 
+def test_rebrac(tmp_path):
+    loss = trainer_of(tmp_path, stage="pretrain", algorithm="rebrac", deviation=0.2).loss_module
+    agent, batch = loss.agent, batch_of()
+    action, cloned = (each.act(batch.observation) for each in (agent.actor, loss.clone))
+    error, variance = ((each - batch.action).square().mean() for each in (action, cloned))
+    value = agent.critics(batch.observation, action).amin(0).mean()
+    weight = -loss.log_weight * (error / (1.04 * variance) - 1)
+    actor = loss.log_weight.exp() * error - value
+    assert_terms(loss, loss(batch, True), actor=actor, clone=variance, cloning_weight=weight)
+
+
+@pytest.mark.parametrize("deviation", [0.4, 0.8])
+def test_rebracs_weight_holds_the_actor_at_its_deviation(tmp_path, deviation):
+    """The log is uniform around 0, and the critics pull the actor to the bounds."""
+    pretrain = {"algorithm": "rebrac", "deviation": deviation, "actor_interval": 1}
+    pretrain |= {"steps": 900, "batch_size": 128, "eval_interval": 0}
+    with Toy(tmp_path, pretrain=pretrain, gamma=0.5).trainer("pretrain") as trainer:
+        trainer.train()
+        batch = trainer._draw()
+    distance = trainer.loss_module.agent.actor.act(batch["observation"]).square().mean().sqrt()
+    assert distance.item() == pytest.approx(deviation / 3**0.5, rel=0.25)
+
+
 @pytest.mark.parametrize("double", [True, False])
 def test_dqn(tmp_path, double):
     loss = trainer_of(tmp_path, doors_pipeline, algorithm="dqn", double=double).loss_module

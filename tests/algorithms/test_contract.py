@@ -27,6 +27,7 @@ BUDGETS = {
     "iql": {"beta": 20},
     "cql": {"samples": 2, "penalty": 0.3},
     "td3_bc": {"value_weight": 25},
+    "rebrac": {"deviation": 3},
     "td3": {"critic_warmup": 10},
     "ddpg": {"critic_warmup": 10},
     "ppo": {**ON_POLICY, "rollout": 120, "epochs": 2, "proximal_rate": 0.2},
@@ -41,6 +42,10 @@ def test_contract(tmp_path, stage, algorithm, kind):
     pipeline, bar = TASKS[kind]
     section = {"algorithm": algorithm, "eval_interval": 0, "learning_rate": 1e-2}
     section |= {"frames": 200} if stage == "finetune" else {}
+    if (stage, algorithm) == ("finetune", "rebrac"):
+        section |= {"critic_warmup": 10, "average_rate": None, "random_frames": 100}
+    if algorithm == "rebrac":  # The weight takes some hundred updates to come down.
+        section |= {"actor_interval": 1, "frames" if stage == "finetune" else "steps": 500}
     if (stage, algorithm) == ("finetune", "iql"):  # or it begins by cloning its first few frames
         section |= {"frames": 400, "learning_starts": 100}
     sections = {"pretrain": None, stage: section | BUDGETS.get(algorithm, {})}

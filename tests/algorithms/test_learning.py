@@ -39,6 +39,7 @@ def test_each_recipe_improves_a_barely_trained_policy(tmp_path, recipe):
     finetune |= {
         # It spends episodes on evidence, and the toy's returns depend much on luck.
         "guarded": {"frames": 1500, "critic_warmup": 50, "average_rate": 0.05},
+        "rebrac": {"frames": 1500, "critic_warmup": 50, "average_rate": 0.05},
         "sac": {"alpha": 0.1},
         "rlpd": {"random_frames": 20, "actor_interval": 1, "alpha": 0.1},
     }.get(recipe, {})

@@ -3,22 +3,23 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.stats import ttest_ind
 from support.toy import Line, doors_pipeline, tiny_pipeline
 from support.training import Toy
 
 from rlpipe.algorithms.guard.anchor import early_states, squared_distance
-from rlpipe.algorithms.guard.guard import ReturnBaseline
+from rlpipe.algorithms.guard.evidence import FALSE_ALARM, FALSE_PASS, MARGIN, fell, passes
 from rlpipe.training.experience.driver import Episode
 
 
 @pytest.fixture
 def episode(tmp_path):
-    """Tells the guard a return. The networks' spreads stand for them, and the tolerance is 3."""
-    toy = Toy(tmp_path, finetune={"guard": {"radius": 0.1, "loosen": 2, "tighten": 0.5}})
+    """Tells the guard a return, of 12 episodes in all. The networks' spreads stand for them."""
+    guard = {"radius": 0.1, "loosen": 2, "tighten": 0.5}
+    toy = Toy(tmp_path, pretrain={"steps": 1}, finetune={"guard": guard, "frames": 120})
     with toy.trainer("finetune", toy.pretrain().policy) as trainer:
         loss, guard = trainer.loss_module, trainer.module("guard")
     anchor, state = loss.anchor, torch.zeros(1, 2)
-    guard.noisy.logged_spread = guard.noiseless.logged_spread = 3
 
     @torch.no_grad()
     def play(total, learned):
@@ -26,71 +27,57 @@ def episode(tmp_path):
         loss.agent.actor.log_std.fill_(learned)
         loss.average.log_std.fill_(learned)
         anchor.distance.fill_(0.6)
-        guard.episode_end(Episode(total, 10, 0, 0))
+        guard.episode_end(Episode(total, 10, 0, trainer.collected_frames))
+        trainer.collected_frames += 10
         guard.post_updates()
         spreads = [each.log_std[0].item() for each in (loss.policy, anchor.trial, loss.agent.actor)]
         action = loss.explore(state, np.random.default_rng(0), 0)
         noisy = not torch.equal(action, anchor.trial.act(state))
-        return [round(anchor.radius.item(), 3), *spreads, noisy]
+        return [round(anchor.radius.item(), 3), *map(round, spreads), noisy]
 
-    for network in (anchor.actor, anchor.trial):
-        network.log_std.zero_()
-    assert anchor.examined
-    assert play(-20, 0) == [0.2, 0, 0, 0, True]  # the start, which does worse without noise
-    assert play(-5, 1) == [0.4, 0, 1, 1, True]  # holds
-    assert play(-4, 2) == [0.8, 0, 1, 2, False]  # rises, so it is examined
+    assert play(100, 1) == [0.1, 0, 0, 1, False]  # the start, without noise
+    assert play(104, 2) == [0.1, 0, 0, 2, True]
+    assert play(80, 3) == [0.2, 0, 3, 3, True]  # with noise, which harms it
+    assert play(85, 4) == [0.4, 3, 4, 4, True]  # a better trial becomes the anchor
+    assert play(79, 5) == [0.4, 3, 5, 5, True]  # a lower one does not
+    assert play(90, 6) == [0.8, 5, 6, 6, True]
+    assert play(20, 7) == [0.3, 5, 5, 5, True]  # a fall tightens and steps back
+    assert play(20, 8) == [0.3, 5, 8, 8, True]  # the anchor's own fall does not
+    assert play(95, 9) == [0.6, 8, 9, 9, True]
+    assert play(30, 1) == [0.6, 8, 8, 1, False]  # the test begins
+    play.warnings = trainer.warnings
     return play
 
 
-def test_a_clear_lead_over_the_published_policy_is_published_at_once(episode):
-    assert episode(-16, 3) == [1.6, 1, 3, 3, True]
+def test_a_policy_that_passes_the_test_is_published(episode):
+    episode(110, 1)
+    assert (episode(120, 1)[1], episode.warnings) == (8, [])
 
 
-def test_a_small_lead_has_to_last(episode):
-    assert episode(-19.5, 3) == [1.6, 0, 1, 3, False]
-    assert episode(-20.5, 4) == [2, 0, 1, 4, False]
-    assert episode(-19.5, 5) == [2, 1, 5, 5, True]
+@pytest.mark.parametrize("totals", [(101, 100), (60, 160)], ids=["no lead", "luck"])
+def test_else_the_start_is_published_whatever_the_search_saw(episode, totals):
+    assert [episode(total, 1)[1] for total in totals] == [8, 0]
+    assert "and the start 102 in 2" in episode.warnings[0]
 
 
-def test_a_policy_that_only_holds_is_not_published(episode):
-    assert episode(-22, 3) == [1.6, 0, 3, 3, True]
+RETURNS = st.lists(st.integers(-1000, 1000).map(float), min_size=2, max_size=8, unique=True)
 
 
-def test_a_fall_tightens_and_steps_back_but_one_dip_may_be_luck(episode):
-    assert episode(-90, 3) == [0.3, 0, 0, 0, False]
-    assert episode(-90, 4) == [0.3, 0, 4, 4, True]  # the published policy's own fall
-    assert episode(-5, 5) == [0.6, 0, 5, 5, True]
-    assert episode(-9, 6) == [0.6, 0, 6, 6, True]
-    assert episode(-9, 7) == [0.3, 0, 0, 0, False]
+@given(RETURNS, RETURNS)
+def test_the_last_test_is_welchs(candidate, start):
+    worse = np.array(start) - MARGIN * abs(np.mean(start))
+    chance = ttest_ind(candidate, worse, equal_var=False, alternative="greater").pvalue
+    assert passes(candidate, start) == (chance < FALSE_PASS and np.mean(candidate) > np.mean(start))
 
 
-@pytest.mark.parametrize(
-    "logged", [[], [700], [900, 1100] * 5, [10, 30] * 5, [-4000, 6000] * 5], ids=str
-)
-def test_the_tolerance_comes_to_fit_luck_whatever_the_log_says(logged):
-    level, tolerances = ReturnBaseline.of(logged, copies=1), []
-    for total in np.random.default_rng(0).normal(1000, 100, 200):
-        level.follow(total)
-        tolerances.append(level.tolerance)
-    assert 80 < np.median(tolerances) < 260
-
-
-@pytest.mark.parametrize("totals", [[1000, 1020, 990, 100], [1000, 100, 100]])
-def test_falls_do_not_come_to_pass_for_luck(totals):
-    level = ReturnBaseline.of([900, 1100] * 5, copies=1)
-    for total in totals * 10:
-        level.follow(total)
-        assert level.gain(100) < -2
-
-
-@given(st.lists(st.floats(-1e6, 1e6), min_size=2, max_size=30), st.floats(0, 1e6))
-def test_the_level_never_falls_by_more_than_the_tolerance(totals, logged_spread):
-    level = ReturnBaseline(logged_spread)
-    level.follow(totals[0])
-    for total in totals[1:]:
-        before, tolerance = level.value, level.tolerance
-        level.follow(total)
-        assert before - tolerance <= level.value <= max(before, total)
+@pytest.mark.parametrize("episodes", [2, 3, 15])
+def test_both_rules_err_as_often_as_they_state(episodes):
+    new, old, other = np.random.default_rng(0).normal(1000, 300, (3, 1500, episodes))
+    new -= MARGIN * 1000
+    passed = np.mean(list(map(passes, new.tolist(), old.tolist())))
+    alarms = np.mean(list(map(fell, new[:, :1].tolist(), old.tolist(), other.tolist())))
+    assert FALSE_PASS - 0.06 < passed < FALSE_PASS + 0.02
+    assert alarms == pytest.approx(FALSE_ALARM, abs=0.025)
 
 
 def test_the_distance_between_choices_runs_from_0_to_1():
@@ -114,12 +101,12 @@ def test_a_guard_that_published_nothing_says_so(tmp_path, frames, warned):
 
 
 def test_a_trial_lasts_an_episode_for_each_copy(tmp_path):
-    toy = Toy(tmp_path, env={"subprocesses": False}, finetune={"envs": 4, "frames": 80})
+    toy = Toy(tmp_path, env={"subprocesses": False}, finetune={"envs": 4, "frames": 240})
     with toy.trainer("finetune", toy.pretrain().policy) as trainer:
         trial, seen = trainer.loss_module.anchor.trial, []
         trainer.register_op("pre_steps_log", lambda _: seen.append(trial.log_std.tolist()))
         trainer.train()
-    assert [tick for tick in range(1, 20) if seen[tick] != seen[tick - 1]] == [10]
+    assert [tick for tick in range(1, 40) if seen[tick] != seen[tick - 1]] == [20, 30]
 
 
 class Uneven(Line):
@@ -137,23 +124,23 @@ def test_a_trial_is_judged_only_by_episodes_that_it_played_whole(tmp_path, monke
     toy = Toy(tmp_path, env=env, finetune={"envs": 4, "frames": 600, "eval_interval": 0})
     with toy.trainer("finetune", toy.pretrain().policy) as trainer:
         guard, ticks, ends = trainer.module("guard"), {}, [0]
-        judge = guard._judge
+        judge = guard._steer
 
         def note(episode):
             now = trainer.collected_frames // 4 + 1
             ticks[episode.total] = now - episode.length + 1, episode.copy
 
-        def checked(total):
-            firsts, copies = zip(*(ticks[each] for each in guard.returns), strict=True)
-            assert min(firsts) > ends[-1]
-            assert sorted(copies) == [0, 1, 2, 3]
+        def checked():
+            firsts, copies = zip(*(ticks[each] for each in guard.trial), strict=True)
+            assert min(firsts) > max(ends[-1], guard.began // 4)
+            assert np.bincount(copies).tolist() == [len(copies) // 4] * 4
             ends.append(trainer.collected_frames // 4)
-            judge(total)
+            return judge()
 
-        guard._judge = checked
+        guard._steer = checked
         trainer.register_op("episode_end", note)
         trainer.train()
-    assert len(ends) > 8
+    assert len(ends) > 5
 
 
 @pytest.mark.parametrize("pipeline", [tiny_pipeline, doors_pipeline])
@@ -169,3 +156,19 @@ def test_misleading_critics_wreck_the_policy_only_without_the_guard(tmp_path, pi
     guarded, plain = curve(), curve(guard=None)
     assert min(plain) < plain[0] - 5
     assert min(guarded) > guarded[0] - 2.5
+
+
+@pytest.mark.parametrize(
+    ("bonus", "finetune", "last"),
+    [(-5, {}, 0.25), (5, {}, 0), (-5, {"offline_floor": 0.4}, 0.4), (-5, {"anneal_frames": 20}, 0)],
+)
+def test_the_logs_share_keeps_a_floor_while_returns_are_below_the_logs(
+    tmp_path, bonus, finetune, last
+):
+    finetune = finetune | {"frames": 40, "eval_interval": 0}
+    toy = Toy(tmp_path, env={"kwargs": {"bonus": bonus}}, pretrain=None, finetune=finetune)
+    shares = []
+    with toy.trainer("finetune") as trainer:
+        trainer.metrics.add = lambda name, value: shares.extend([value] * (name == "offline_share"))
+        trainer.train()
+    assert shares[-1] == last

@@ -10,13 +10,13 @@ from rlpipe.policy.agent import load_agent
 from rlpipe.policy.header import Header, read_header
 
 ON_POLICY = ["ppo", "a2c", "reinforce"]
-CONTINUOUS = ["sac", "iql", "cql", "td3", "ddpg", *ON_POLICY]
+CONTINUOUS = ["sac", "iql", "cql", "td3", "rebrac", "ddpg", *ON_POLICY]
 DISCRETE = ["sac", "iql", "cql", "dqn", *ON_POLICY]
 
 
 @pytest.mark.parametrize(
     ("pipeline", "first", "seconds"),
-    [(tiny_pipeline, first, CONTINUOUS) for first in ("iql", "cql", "bc", "td3_bc")]
+    [(tiny_pipeline, first, CONTINUOUS) for first in ("iql", "cql", "bc", "td3_bc", "rebrac")]
     + [(doors_pipeline, first, DISCRETE) for first in ("iql", "cql", "bc")],
 )
 def test_every_pairing_hands_over_the_networks_and_says_what_it_lacks(
@@ -33,7 +33,7 @@ def test_every_pairing_hands_over_the_networks_and_says_what_it_lacks(
             trainer.train()
         assert trainer.optimization_stepper.updates
         said = " ".join(trainer.warnings)
-        lacks_value = first in ("cql", "td3_bc") and second in ("iql", *ON_POLICY)
+        lacks_value = first in ("cql", "td3_bc", "rebrac") and second in ("iql", *ON_POLICY)
         assert ("no value function" in said) == lacks_value, second
         assert ("frame 0 may differ" in said) == (second == "dqn")
 
@@ -48,7 +48,7 @@ def test_an_on_policy_learner_has_no_critics_to_hand_over(tmp_path):
 @pytest.mark.parametrize(
     ("pipeline", "stage", "algorithm", "offered"),
     [
-        (tiny_pipeline, "finetune", "dqn", "sac, iql, cql, td3, ddpg, ppo"),
+        (tiny_pipeline, "finetune", "dqn", "sac, iql, cql, td3, rebrac, ddpg, ppo"),
         (doors_pipeline, "finetune", "td3", "sac, iql, cql, dqn, ppo"),
         (doors_pipeline, "pretrain", "td3_bc", r"iql, cql, bc, clone\."),
     ],

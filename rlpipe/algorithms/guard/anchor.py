@@ -1,6 +1,7 @@
 """The penalty that holds an actor near a proven one, and the frozen policies of the guard."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -58,7 +59,7 @@ class Anchor(nn.Module):
     trial: AnyActor
     """What collects. It does not change during an episode."""
     actor: AnyActor
-    """The proven one, which is also what is scored and published."""
+    """The anchor itself, which is also what is scored and published."""
 
     def __init__(self, actor: AnyActor, radius: float, early_states: Tensor | None) -> None:
         """`early_states` are states that are held besides each batch's."""
@@ -68,18 +69,22 @@ class Anchor(nn.Module):
         self.log_weight = nn.Parameter(torch.tensor(_FIRST_LOG_WEIGHT))
         self.register_buffer("radius", torch.tensor(radius))
         self.register_buffer("distance", torch.tensor(radius))
-        self.examined = True
+        self.noiseless = True
         """Whether the trial acts without noise, as it would if it were published."""
         self.group = ParameterGroup([self.log_weight], learning_rate=0.02)
 
     def get_extra_state(self) -> bool:
-        return self.examined
+        return self.noiseless
 
     def set_extra_state(self, state: bool) -> None:
-        self.examined = state
+        self.noiseless = state
 
-    def collect(self, state: Tensor, random: np.random.Generator) -> Tensor:
-        return self.trial.act(state) if self.examined else self.trial.explore(state, random)
+    def outputs(self, actor: AnyActor, state: Tensor) -> Outputs:
+        outputs: Outputs = actor(state)
+        return outputs
+
+    def squared_distance(self, one: Outputs, other: Outputs) -> Tensor:
+        return squared_distance(one, other)
 
     def bound_weight(self) -> None:
         self.log_weight.clamp_(*_LOG_WEIGHT_RANGE)
@@ -89,13 +94,14 @@ class Anchor(nn.Module):
 
     def forward(self, actor: AnyActor, state: Tensor, outputs: Outputs) -> tuple[Tensor, Terms]:
         """The actor's penalty, λ E[(a − a_anchor)²], and the term that tunes λ."""
-        squared = held = squared_distance(outputs, self.actor(state))
+        squared = held = self.squared_distance(outputs, self.outputs(self.actor, state))
         if self.early_states is not None:
-            rows = torch.randint(
-                len(self.early_states), (_EARLY_STATES_AN_UPDATE,), device=state.device
-            )
+            count = min(_EARLY_STATES_AN_UPDATE, (len(state) + 1) // 2)
+            rows = torch.randint(len(self.early_states), (count,), device=state.device)
             early = self.early_states[rows]
-            held = held + squared_distance(actor(early), self.actor(early))
+            held = held + self.squared_distance(
+                *(self.outputs(each, early) for each in (actor, self.actor))
+            )
         distance = squared.detach().sqrt()
         self.distance.copy_(distance)
         excess = (distance / self.radius - 1).clamp(-1, 1)
@@ -107,3 +113,13 @@ class Anchor(nn.Module):
             "anchor_weight": weight,
         }
         return weight * held, terms
+
+
+class DeterministicAnchor(Anchor):
+    """For a learner that trains the best guess alone."""
+
+    def outputs(self, actor: AnyActor, state: Tensor) -> Outputs:
+        return actor.act(state)
+
+    def squared_distance(self, one: Any, other: Any) -> Tensor:
+        return nn.functional.mse_loss(one, other)

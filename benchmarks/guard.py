@@ -1,0 +1,51 @@
+"""How often the guard's last test errs, by simulation, for several kinds of returns.
+
+    python benchmarks/guard.py      # a minute
+
+The test sees only episodes that had no part in choosing the policy, so the search need not be
+simulated. Each cell is the share of runs in which the new policy is published.
+"""
+
+import numpy as np
+
+from rlpipe.algorithms.guard.evidence import passes
+
+RUNS = 4_000
+CHANGES = (-0.5, -0.2, -0.05, 0.0, 0.2)
+EPISODES = (3, 15)
+
+
+def returns(
+    kind: str, mean: float, shape: tuple[int, int], random: np.random.Generator
+) -> np.ndarray:
+    if kind.startswith("normal"):
+        return random.normal(mean, 0.02 if "2%" in kind.split() else 0.2, shape)
+    if kind.startswith("falls"):  # A fall keeps 30% of a whole episode's return.
+        whole = max(mean, 1.0) / (1 - 0.7 * 0.2)
+        fell = random.random(shape) < (1 - mean / whole) / 0.7
+        return whole * np.where(fell, 0.3, 1) + random.normal(0, 0.02, shape)
+    return (random.random(shape) < 0.3 * mean) / 0.3 + random.normal(0, 0.02, shape)
+
+
+def main() -> None:
+    random = np.random.default_rng(0)
+    kinds = (
+        "normal, deviation 2% of the mean",
+        "normal, deviation 20% of the mean",
+        "falls in a fifth of episodes; a worse policy falls more often",
+        "succeeds in 30% of episodes, and else earns nothing",
+    )
+    changes = [f"{change:+.0%}" if change else "equal" for change in CHANGES]
+    print(f"| the start's returns | episodes of each | {' | '.join(changes)} |")
+    print("|---|--:|" + "--:|" * len(CHANGES))
+    for kind in kinds:
+        for episodes in EPISODES:
+            cells = []
+            for change in CHANGES:
+                new, old = (returns(kind, m, (RUNS, episodes), random) for m in (1 + change, 1))
+                cells.append(f"{np.mean(list(map(passes, new.tolist(), old.tolist()))):.0%}")
+            print(f"| {kind} | {episodes} | {' | '.join(cells)} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,47 @@
+"""What a few returns show. benchmarks/guard.py simulates how often these rules err."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean, variance
+
+MARGIN = 0.05
+"""A policy counts as worse when it loses this share of the other's absolute return."""
+FALSE_PASS = 0.2
+"""The chance that a policy which is just that much worse passes its test."""
+FALSE_ALARM = 0.1
+"""The chance that a policy which is no worse than that is taken to have fallen."""
+
+Returns = Sequence[float]
+
+
+def passes(candidate: Returns, start: Returns) -> bool:
+    """It leads, and Welch's one-sided t-test rules out that it is worse."""
+    if min(len(candidate), len(start)) < 2:
+        return False
+    lead, sides = fmean(candidate) - fmean(start), (candidate, start)
+    squares = [variance(side) / len(side) for side in sides]
+    if not (total := sum(squares)):
+        return lead > 0
+    freedom = 1 / sum((s / total) ** 2 / (len(x) - 1) for s, x in zip(squares, sides, strict=True))
+    doubt = _quantile(freedom, FALSE_PASS) * math.sqrt(total)
+    return lead > max(doubt - MARGIN * abs(fmean(start)), 0)
+
+
+def fell(trial: Returns, recent: Returns, start: Returns) -> bool:
+    """A one-sided t-test shows it to be worse than the recent returns.
+
+    A trial may be a single episode, so the variance is pooled over all three.
+    """
+    groups = [group for group in (trial, recent, start) if len(group) > 1]
+    if not (groups and recent):
+        return False
+    freedom = sum(len(group) - 1 for group in groups)
+    pooled = sum(variance(group) * (len(group) - 1) for group in groups) / freedom
+    doubt = _quantile(freedom, FALSE_ALARM) * math.sqrt(pooled * (1 / len(trial) + 1 / len(recent)))
+    return fmean(recent) - fmean(trial) > doubt + MARGIN * abs(fmean(recent))
+
+
+def _quantile(freedom: float, chance: float) -> float:
+    from scipy.special import stdtrit
+
+    return float(stdtrit(freedom, 1 - chance))
