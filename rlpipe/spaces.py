@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from rlpipe.errors import InputError
+from rlpipe.images import KEY_COLUMNS, ImagePart
 
 Floats = NDArray[np.float32]
 
@@ -31,40 +33,65 @@ class ObservationPart(BaseModel):
 
 
 class ObservationSpec(BaseModel):
-    """The one order in which an observation's parts become a vector."""
+    """The one order in which an observation's parts become a vector, with any pixels last."""
 
     model_config = ConfigDict(frozen=True)
 
     parts: tuple[ObservationPart, ...]
     names: tuple[str, ...] | None = None
     """A name for each entry of the vector, where the log had them."""
+    images: tuple[ImagePart, ...] = Field(default=(), exclude_if=lambda images: not images)
 
     @classmethod
     def vector(cls, size: int, names: tuple[str, ...] | None = None) -> "ObservationSpec":
         return cls(parts=(ObservationPart(shape=(size,)),), names=names)
 
-    @property
+    @cached_property
     def size(self) -> int:
+        """How many readings there are. Pixels are not among them."""
         return sum(part.size for part in self.parts)
 
+    @cached_property
+    def pixels(self) -> int:
+        return sum(image.size for image in self.images)
+
     @property
+    def flat_size(self) -> int:
+        return self.size + self.pixels
+
+    @property
+    def columns(self) -> int:
+        """How many numbers one observation takes in a table."""
+        return self.size + KEY_COLUMNS * bool(self.images)
+
+    @cached_property
     def nested(self) -> bool:
-        return any(part.path for part in self.parts)
+        return any(part.path for part in self.parts) or any(image.path for image in self.images)
+
+    def brought_to(self, longest: int | None) -> "ObservationSpec":
+        images = tuple(ImagePart(path=i.path, shape=i.shape, longest=longest) for i in self.images)
+        return ObservationSpec(parts=self.parts, names=self.names, images=images)
 
     def flatten(self, observation: Any) -> Floats:
-        """One observation or a batch, as float32 with `size` as its last dimension."""
-        if self.nested and not isinstance(observation, Mapping | tuple):
-            return _flatten_part(observation, ObservationPart(shape=(self.size,)))
-        arrays = [_flatten_part(_descend(observation, part), part) for part in self.parts]
+        """One observation or a batch, as float32 with `flat_size` as its last dimension."""
+        if (self.nested and not isinstance(observation, Mapping | tuple)) or self._is_flat(
+            observation
+        ):
+            return _flatten_part(observation, ObservationPart(shape=(self.flat_size,)))
+        arrays = [_flatten_part(descend(observation, part), part) for part in self.parts]
+        arrays += [image.flatten(descend(observation, image)) for image in self.images]
         return arrays[0] if len(arrays) == 1 else np.concatenate(arrays, axis=-1)
 
+    def _is_flat(self, value: Any) -> bool:
+        return bool(self.images) and getattr(value, "shape", ())[-1:] == (self.flat_size,)
+
     def __str__(self) -> str:
-        if self.nested:
-            return ", ".join(f"{part.label} ({part.size})" for part in self.parts)
-        return f"{self.size} values"
+        if not (self.nested or self.images):
+            return f"{self.size} values"
+        return ", ".join([*(f"{p.label} ({p.size})" for p in self.parts), *map(str, self.images)])
 
 
-def _descend(observation: Any, part: ObservationPart) -> Any:
+def descend(observation: Any, part: ObservationPart | ImagePart) -> Any:
     for key in part.path:
         try:
             observation = observation[key]
@@ -167,7 +194,9 @@ class Spaces(BaseModel):
         """Why a policy for these spaces cannot serve `other`, or None if it can."""
         ours, its = self.observation, other.observation
         layouts = [{(part.path, part.size) for part in spec.parts} for spec in (ours, its)]
-        if ours.size != its.size or (ours.nested and its.nested and layouts[0] != layouts[1]):
+        unlike = ours.nested and its.nested and layouts[0] != layouts[1]
+        cameras = [[(i.path, i.shape) for i in spec.images] for spec in (ours, its)]
+        if ours.size != its.size or unlike or cameras[0] != cameras[1]:
             return f"observations are {ours} in {mine}, but {its} in {theirs}"
         if ours.names and its.names and ours.names != its.names:
             return (

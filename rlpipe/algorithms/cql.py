@@ -43,8 +43,7 @@ class CQLLoss(SoftActorLoss):
 
         # All of them are scored at s, in one pass with the logged action.
         actions = torch.cat([batch.action[None], uniform, now, later])
-        values = agent.critics(state.repeat(len(actions), 1), actions.flatten(0, 1))
-        q, drawn = values.unflatten(1, actions.shape[:2]).split([1, 3 * settings.samples], dim=1)
+        q, drawn = agent.critics.of_many(state, actions).split([1, 3 * settings.samples], dim=1)
         q = q.squeeze(1)
         if settings.calibrated:
             # Q(s,a_j) becomes max(Q(s,a_j), G(s)) for the policy's actions.
@@ -65,8 +64,8 @@ class CQLLoss(SoftActorLoss):
 
     def _best_of(self, state: Tensor, actions: Tensor) -> Tensor:
         """min_i max_j Q̄_i(s,a_j)"""
-        values = self.target_values(state.repeat(len(actions), 1), actions.flatten(0, 1))
-        return torch.unflatten(values, 1, actions.shape[:2]).amax(1).amin(0)
+        values: Tensor = self.agent.target_critics.of_many(state, actions, self.drawn_critics())
+        return values.amax(1).amin(0)
 
 
 class DiscreteCQLLoss(Loss):

@@ -44,7 +44,10 @@ def inspect(log: Log, *, env: Env = None, overrides: Overrides = (), json: Json 
 def convert(
     log: Log, *, out: Out, env: Env = None, overrides: Overrides = (), json: Json = False
 ) -> Reply:
-    kind = _kind(_settings(log, env, overrides))
+    settings = _settings(log, env, overrides)
+    if images := getattr(settings, "images", None):  # They are written as the log has them.
+        settings = settings.model_copy(update={"images": images.model_copy(update={"size": None})})
+    kind = _kind(settings)
     kind.check_destination(out := out.expanduser().absolute())
     with tempfile.TemporaryDirectory(prefix="rlpipe-") as folder:
         kind.inspect(Path(folder), terminal.progress)
@@ -174,10 +177,9 @@ def _figures(summary: "LogSummary") -> Iterator[tuple[str, str]]:
 
     yield "episodes", f"{summary.episodes:,}"
     yield "transitions", f"{summary.transitions:,}, of which {summary.terminals:,} are terminal"
-    yield (
-        "observation",
-        f"{summary.observation_size} values" if summary.observation_size else "text",
-    )
+    seen = [f"{summary.observation_size} values"] * bool(summary.observation_size)
+    seen += [f"{name}, an image of {shape}" for name, shape in summary.images.items()]
+    yield "observation", " and ".join(seen) or "text"
     bounds = ""
     if summary.action_bounds:
         low, high = (

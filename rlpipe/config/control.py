@@ -1,4 +1,4 @@
-"""The pipeline file for control from vectors, and what a team's shares with it."""
+"""The pipeline file for control, and what a team's shares with it."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -9,6 +9,7 @@ from rlpipe.config.base import Number, PositiveCount, added, defaults
 from rlpipe.config.data import DataSettings
 from rlpipe.config.env import EnvSettings
 from rlpipe.config.hooks import ValidationRewardSettings
+from rlpipe.config.images import ImageSettings
 from rlpipe.config.limits import LimitSettings
 from rlpipe.config.network import NetworkSettings
 from rlpipe.config.pipeline import PipelineSettings
@@ -54,6 +55,10 @@ class EpisodicPipeline(PipelineSettings):
         return self
 
     @property
+    def image_settings(self) -> ImageSettings:
+        return getattr(self, "images", None) or ImageSettings()
+
+    @property
     def holdout(self) -> float:
         return self.validation.holdout if self.env is None else 0.0
 
@@ -75,6 +80,7 @@ class ControlPipeline(EpisodicPipeline):
     """How many steps the policy sees. `auto` finds that from the log."""
     limits: dict[str, LimitSettings] = added({})
     """Limits on actions and readings, by name: `{valve: {max_move: 5}, temp: {max: 85}}`."""
+    images: ImageSettings = added({})
     simulator: SimulatorSettings | None = added(None)
     """`{}` learns a simulator from the log, in which policies are trained and judged."""
     rehearse: FinetuneSettings | None = added(None)

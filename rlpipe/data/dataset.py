@@ -9,12 +9,15 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel
+from pydantic import BaseModel, field_serializer
 
+from rlpipe.data.image_store import ImageStore
 from rlpipe.errors import InputError
+from rlpipe.images import KEY_COLUMNS
 from rlpipe.spaces import Floats, Spaces
 
-FORMAT = 1
+FORMAT = 2
+"""A dataset without images is written in format 1."""
 EPISODE = np.dtype([("start", "<i8"), ("length", "<i8"), ("return", "<f8"), ("key", "<u8")])
 BLOCK_BYTES = 8 << 20
 
@@ -32,6 +35,7 @@ class Layout:
 
     observation: slice
     next_observation: slice
+    """The readings. Where there are images, their key follows each of the two."""
     action: slice
     """In the environment's units, or the index of a choice counted from 0."""
     reward: int
@@ -46,19 +50,36 @@ class Layout:
 
     @classmethod
     def of(cls, spaces: Spaces, masked: bool = False) -> "Layout":
-        size, choices = spaces.observation.size, spaces.action.size
-        end = 2 * size + spaces.action.columns
+        size, columns, choices = (
+            spaces.observation.size,
+            spaces.observation.columns,
+            spaces.action.size,
+        )
+        end = 2 * columns + spaces.action.columns
         masks = end + 3
         return cls(
             observation=slice(0, size),
-            next_observation=slice(size, 2 * size),
-            action=slice(2 * size, end),
+            next_observation=slice(columns, columns + size),
+            action=slice(2 * columns, end),
             reward=end,
             terminated=end + 1,
             last=end + 2,
             mask=slice(masks, masks + choices) if masked else None,
             next_mask=slice(masks + choices, masks + 2 * choices) if masked else None,
         )
+
+    @cached_property
+    def stored(self) -> slice:
+        """The observation with its images' key."""
+        return slice(0, self.next_observation.start)
+
+    @cached_property
+    def next_stored(self) -> slice:
+        return slice(self.next_observation.start, self.action.start)
+
+    def image_keys(self, rows: Floats) -> Floats:
+        keys = [rows[:, side][:, -KEY_COLUMNS:] for side in (self.stored, self.next_stored)]
+        return np.vstack(keys)
 
     @property
     def width(self) -> int:
@@ -75,11 +96,15 @@ class Statistics(BaseModel):
 
 
 class Description(BaseModel):
-    format: int = FORMAT
+    format: int = 1
     spaces: Spaces
     masked: bool = False
     rows: int
     statistics: Statistics
+
+    @field_serializer("format")
+    def _oldest_format(self, _: int) -> int:
+        return 2 if self.spaces.observation.images else 1
 
 
 class Dataset:
@@ -109,6 +134,14 @@ class Dataset:
         """`start`, `length`, `return` and `key`, a hash of the row that the episode first had."""
         episodes: NDArray[np.void] = np.load(self.folder / "episodes.npy", allow_pickle=False)
         return episodes
+
+    @cached_property
+    def images(self) -> ImageStore | None:
+        return ImageStore.of(self.spaces.observation, self.folder, writable=False)
+
+    def filled(self, stored: Floats) -> Floats:
+        """Observations or windows of its table, with pixels in place of keys."""
+        return self.images.filled(stored, self.spaces.observation.size) if self.images else stored
 
     def held_out(self, share: float) -> NDArray[np.bool_]:
         """Which episodes training must not see. It goes by content, so new logs change nothing."""
@@ -179,12 +212,17 @@ def index_table(table: Floats, layout: Layout) -> tuple[NDArray[np.void], Statis
     )
 
 
-def write_dataset(folder: Path, spaces: Spaces, table: Floats) -> None:
+def write_dataset(
+    folder: Path, spaces: Spaces, table: Floats, images: ImageStore | None = None
+) -> None:
     """Store rows that are already packed, and whose final row has `last` set."""
     layout = Layout.of(spaces, masked=table.shape[1] > Layout.of(spaces).width)
     writer = DatasetWriter(folder, layout)
-    for block in blocks(len(table), 4 * layout.width):
+    own = ImageStore.of(spaces.observation, folder)
+    for block in blocks(len(table), 4 * layout.width + 2 * spaces.observation.pixels):
         writer.append(table[block])
+        if own and images:
+            own.load(images.dump(own.lacks(layout.image_keys(table[block]))))
     writer.finish(spaces)
 
 

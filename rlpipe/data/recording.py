@@ -9,6 +9,7 @@ import numpy as np
 from rlpipe.config.env import EnvSettings
 from rlpipe.data.arrays import Array
 from rlpipe.data.dataset import DatasetWriter, Layout
+from rlpipe.data.image_store import ImageStore
 from rlpipe.envs.make import describe_env
 from rlpipe.envs.pool import EnvPool
 from rlpipe.envs.rollout import LONGEST_EPISODE, Actors, Acts, endless_episode
@@ -43,10 +44,12 @@ def record(
     random = np.random.default_rng(derive_seed("record", seed))
     choose = (chooser or choose_alone)(spaces, policy, noise, random)
     writer: DatasetWriter | None = None
+    folder.mkdir(parents=True, exist_ok=True)
+    images = ImageStore.of(spaces.observation, folder)
     with closing(EnvPool(env, spaces.observation, ())) as pool:
         for number in range(episodes):
             reset_seed = training_reset_seed("record", seed, number)
-            while not (rows := _episode(pool, reset_seed, choose, spaces)):
+            while not (rows := _episode(pool, reset_seed, choose, spaces, images)):
                 pass  # The environment was restarted, which `env.restarts` allows only so often.
             masked = len(rows[0]) > Layout.of(spaces).width
             writer = writer or DatasetWriter(folder, Layout.of(spaces, masked))
@@ -100,7 +103,11 @@ def choose_alone(
 
 
 def _episode(
-    pool: EnvPool, seed: int, choose: Callable[[Step], Array], spaces: Spaces
+    pool: EnvPool,
+    seed: int,
+    choose: Callable[[Step], Array],
+    spaces: Spaces,
+    images: ImageStore | None,
 ) -> list[Array]:
     """Its packed rows, or none if the environment failed on the way."""
     rows: list[Array] = []
@@ -114,7 +121,7 @@ def _episode(
             outcome = [step.reward, step.terminated, step.done]
             masks = [spaces.allowed(s.observation, s.mask) for s in (before, step) if masked]
             masks = [mask if mask.any() else 1 + mask for mask in masks]  # as a dataset has them
-            rows.append(
-                np.concatenate([before.observation, step.observation, action, outcome, *masks])
-            )
+            seen = np.stack([before.observation, step.observation])
+            seen = images.stored(seen) if images else seen
+            rows.append(np.concatenate([*seen, action, outcome, *masks]))
     return rows if step else []

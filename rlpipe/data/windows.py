@@ -16,7 +16,7 @@ def windows(dataset: Dataset, rows: NDArray[Any], history: History) -> Floats:
     choices = action.size if action.kind == "discrete" else 0
     table, rest = np.asarray(dataset.table), logged_rest(history)
     found: Floats = windows_of(table, dataset.layout, rows, history.steps, rest, choices=choices)
-    return found
+    return dataset.filled(found)
 
 
 def logged_rest(history: History) -> tuple[float, ...] | None:
@@ -57,4 +57,4 @@ def windows_of(
         first = table[places, rest] if isinstance(rest, slice) else rest
         first = xp.asarray(first, dtype=table.dtype, device=table.device)
         actions = xp.where((lags >= known)[:, :, None], first, actions)
-    return xp.concatenate([table[places, layout.observation], actions], 2)
+    return xp.concatenate([table[places, layout.stored], actions], 2)

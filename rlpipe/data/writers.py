@@ -39,6 +39,8 @@ def write_log(
 ) -> None:
     """In the format that the suffix names."""
     check_destination(out, writers)
+    if dataset.spaces.observation.images and out.suffix.lower() not in ("", ".hdf5", ".h5"):
+        raise InputError("Images are written as HDF5, or with no suffix as a Minari dataset.")
     with whole_or_absent(out) as aside:
         (writers or WRITERS)[out.suffix.lower()](dataset, aside, env)
 
@@ -66,17 +68,21 @@ def unflatten(spec: ObservationSpec, leaves: list[Any]) -> Any:
             return parts[0][1]
         keys = dict.fromkeys(route[0] for route, _ in parts)
         inner = {k: build([(r[1:], leaf) for r, leaf in parts if r[0] == k]) for k in keys}
-        if list(inner) == list(range(len(inner))):
-            return tuple(inner.values())
+        if set(inner) == set(range(len(inner))):
+            return tuple(inner[position] for position in range(len(inner)))
         return {str(key): member for key, member in inner.items()}
 
-    return build([(part.path, leaf) for part, leaf in zip(spec.parts, leaves, strict=True)])
+    paths = [part.path for part in spec.parts] + [image.path for image in spec.images]
+    return build(list(zip(paths, leaves, strict=True)))
 
 
-def _observations(spec: ObservationSpec, flat: Array) -> Any:
-    pieces = np.split(flat, np.cumsum([part.size for part in spec.parts])[:-1], axis=1)
-    shapes = [(len(flat), *part.shape) for part in spec.parts]
-    return unflatten(spec, [piece.reshape(s) for piece, s in zip(pieces, shapes, strict=True)])
+def _observations(dataset: Dataset, stored: Array) -> Any:
+    spec, flat = dataset.spaces.observation, dataset.filled(stored)
+    sizes = [part.size for part in spec.parts] + [image.size for image in spec.images]
+    pieces = iter(np.split(flat, np.cumsum(sizes)[:-1], axis=1))
+    leaves: list[Array] = [next(pieces).reshape(-1, *part.shape) for part in spec.parts]
+    leaves += [image.as_given(next(pieces)) for image in spec.images]
+    return unflatten(spec, leaves)
 
 
 def _steps(dataset: Dataset, rows: slice) -> dict[str, Any]:
@@ -84,10 +90,10 @@ def _steps(dataset: Dataset, rows: slice) -> dict[str, Any]:
     table, layout, spaces = np.asarray(dataset.table[rows]), dataset.layout, dataset.spaces
     terminals = table[:, layout.terminated] > 0
     steps = {
-        "observations": _observations(spaces.observation, table[:, layout.observation]),
+        "observations": _observations(dataset, table[:, layout.stored]),
         "actions": spaces.action.for_env(table[:, layout.action]),
         "rewards": table[:, layout.reward],
-        "next_observations": _observations(spaces.observation, table[:, layout.next_observation]),
+        "next_observations": _observations(dataset, table[:, layout.next_stored]),
         "terminals": terminals,
         "timeouts": (table[:, layout.last] > 0) & ~terminals,
     }
@@ -108,7 +114,9 @@ def _by_route(tree: Any, route: str = "") -> Iterator[tuple[str, Array]]:
 
 
 def _blocks(dataset: Dataset) -> Iterator[slice]:
-    return blocks(len(dataset.table), 4 * dataset.layout.width)
+    return blocks(
+        len(dataset.table), 4 * dataset.layout.width + 8 * dataset.spaces.observation.pixels
+    )
 
 
 def _write_hdf5(dataset: Dataset, path: Path, env: EnvSettings | None) -> None:
@@ -216,7 +224,9 @@ def _gym_spaces(dataset: Dataset) -> tuple[Any, Any]:
         return spaces.Tuple(map(space_of, tree)) if isinstance(tree, tuple) else tree
 
     observation, action = dataset.spaces.observation, dataset.spaces.action
-    boxes = [spaces.Box(-np.inf, np.inf, part.shape) for part in observation.parts]
+    boxes: list[Any] = [spaces.Box(-np.inf, np.inf, part.shape) for part in observation.parts]
+    empty = np.empty((0, 0))
+    boxes += [spaces.Box(0, 255, i.as_given(empty).shape[1:], np.uint8) for i in observation.images]
     if action.kind == "discrete":
         actions: Any = spaces.Discrete(action.size, start=action.start)
     else:
@@ -231,7 +241,7 @@ def _minari_episodes(dataset: Dataset) -> Iterator[Any]:
     layout = dataset.layout
     for start, length in dataset.episodes[["start", "length"]].tolist():
         table = np.asarray(dataset.table[start : start + length])
-        seen, after = table[:, layout.observation], table[:, layout.next_observation]
+        seen, after = table[:, layout.stored], table[:, layout.next_stored]
         # Minari stores each observation once, so an episode that jumps is written in pieces.
         jumps = np.flatnonzero(~np.isclose(after[:-1], seen[1:], 1e-4, 1e-5).all(1)) + 1
         for first, stop in zip([0, *jumps], [*jumps, length], strict=True):
@@ -243,7 +253,7 @@ def _minari_episodes(dataset: Dataset) -> Iterator[Any]:
                 masks = [steps["action_mask"], steps["next_action_mask"][-1]]
                 infos["action_mask"] = np.vstack(masks)
             yield EpisodeBuffer(
-                observations=_observations(dataset.spaces.observation, flat),
+                observations=_observations(dataset, flat),
                 actions=steps["actions"],
                 rewards=steps["rewards"],
                 terminations=steps["terminals"],

@@ -6,6 +6,7 @@ from typing import Any
 from gymnasium import spaces as gym_spaces
 
 from rlpipe.errors import InputError
+from rlpipe.images import ImagePart, looks_like_image
 from rlpipe.spaces import ActionSpec, ObservationPart, ObservationSpec, Spaces
 
 
@@ -18,26 +19,32 @@ class JointChoices(gym_spaces.MultiDiscrete):
 
 
 def spaces_of(observation: gym_spaces.Space[Any], action: gym_spaces.Space[Any]) -> Spaces:
-    parts = tuple(parts_of(observation, ()))
-    return Spaces(observation=ObservationSpec(parts=parts), action=_action_spec(action))
+    found = list(parts_of(observation, ()))
+    spec = ObservationSpec(
+        parts=tuple(part for part in found if isinstance(part, ObservationPart)),
+        images=tuple(part for part in found if isinstance(part, ImagePart)),
+    )
+    if not found:
+        raise InputError(f"Observations of the kind {observation} hold no numbers and no images.")
+    return Spaces(observation=spec, action=_action_spec(action))
 
 
 def parts_of(
     space: gym_spaces.Space[Any], path: tuple[str | int, ...]
-) -> Iterator[ObservationPart]:
+) -> Iterator[ObservationPart | ImagePart]:
+    """Text is left out."""
     if isinstance(space, gym_spaces.Dict):
         for key in sorted(space.spaces):
             yield from parts_of(space[key], (*path, key))
     elif isinstance(space, gym_spaces.Tuple):
         for position, member in enumerate(space.spaces):
             yield from parts_of(member, (*path, position))
+    elif space.dtype is not None and space.dtype.kind == "U":
+        return
     elif space.shape is None:
         raise InputError(f"Observations of the kind {space} are not supported: they have no shape.")
-    elif len(space.shape) > 1 and str(space.dtype) == "uint8" and min(space.shape[:2]) > 1:
-        raise InputError(
-            f"Observations of shape {space.shape} and type uint8 are images, which are not "
-            "supported. Wrap the environment so that it gives a vector of features."
-        )
+    elif str(space.dtype) == "uint8" and looks_like_image(space.shape, "uint8"):
+        yield ImagePart.checked(path, space.shape, "uint8")
     else:
         yield ObservationPart(path=path, shape=space.shape)
 

@@ -43,7 +43,7 @@ class TorchRLEnv(gym.Env[Any, Any]):
         self._random = torch.get_rng_state()
         self.action_space = _action_space(env.action_spec, label)
         specs = {key: env.full_observation_spec[key] for key in self._keys}
-        boxes = {key: gym.spaces.Box(-np.inf, np.inf, tuple(s.shape)) for key, s in specs.items()}
+        boxes = {key: _box(spec) for key, spec in specs.items()}
         self.observation_space = self._nested(boxes, gym.spaces.Dict)
 
     def _nested(self, leaves: dict[Key, Any], branch: Any = dict) -> Any:
@@ -92,6 +92,12 @@ class TorchRLEnv(gym.Env[Any, Any]):
 
     def close(self) -> None:
         self._env.close(raise_if_closed=False)
+
+
+def _box(spec: Any) -> gym.spaces.Box:
+    if spec.dtype == torch.uint8:
+        return gym.spaces.Box(0, 255, tuple(spec.shape), np.uint8)
+    return gym.spaces.Box(-np.inf, np.inf, tuple(spec.shape))
 
 
 def _tree(leaves: dict[Key, Any], branch: Any) -> Any:

@@ -135,14 +135,16 @@ class LocalWorker:
             flat = self._observation.flatten(observation)
         except InputError as error:
             raise self._broken(f"{str(error).rstrip('.')}. See its `observation_space`") from None
-        if flat.size != self._observation.size:
+        if flat.size != self._observation.flat_size:
             raise self._broken(
                 f"the observation has {flat.size} values, where its `observation_space` has "
-                f"{self._observation.size}"
+                f"{self._observation.flat_size}"
             )
         return flat.flatten()
 
     def _number(self, value: Any, name: str) -> float:
+        if isinstance(value, float | bool):
+            return float(value)
         try:
             return float(np.asarray(value).item())
         except (TypeError, ValueError):

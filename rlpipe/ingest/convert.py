@@ -7,6 +7,7 @@ import numpy as np
 from rlpipe.config.data import DataSettings
 from rlpipe.config.env import EnvSettings
 from rlpipe.data.dataset import DatasetWriter, Layout
+from rlpipe.data.image_store import ImageStore
 from rlpipe.ingest.checks.autoreset import set_resets_aside
 from rlpipe.ingest.checks.profile import Profile, complete_bounds, report_constants, report_untried
 from rlpipe.ingest.checks.selection import Selection, select
@@ -14,7 +15,7 @@ from rlpipe.ingest.checks.task import Task, agree_on_task
 from rlpipe.ingest.findings import Findings, LogSummary, SourceSummary, log_warnings, spread
 from rlpipe.ingest.log import Log
 from rlpipe.ingest.names import TIME_UNITS, plain
-from rlpipe.ingest.packing import pack
+from rlpipe.ingest.packing import copy_images, pack
 from rlpipe.progress import Progress, silent
 from rlpipe.spaces import Spaces
 
@@ -26,9 +27,10 @@ def convert(
     findings: Findings,
     out: Path | None,
     progress: Progress = silent,
+    image_size: int | None = None,
 ) -> LogSummary:
     """Check the logs. With `out`, refuse them on errors, or else write the dataset there."""
-    task = agree_on_task(logs, data, env, findings)
+    task = agree_on_task(logs, data, env, findings, image_size)
     chosen = choose_rows(logs, data, task, findings)
     transitions = sum(int(selection.used.sum()) for selection in chosen)
     require_some(transitions, findings)
@@ -37,12 +39,18 @@ def convert(
 
     layout = Layout.of(Spaces(observation=task.observation, action=task.action), task.masked)
     writer = DatasetWriter(out, layout) if out else None
+    images = ImageStore.of(task.observation, out) if out else None
     profiles = [Profile(log, task) for log in logs]
     done = 0
     for selection, profile in zip(chosen, profiles, strict=True):
+        log = selection.log
+        source = images and log.decoded.images()
         for rows in pack(selection, layout, data, task, profile):
             if writer:
                 writer.append(rows)
+            if images and source:
+                keys = layout.image_keys(rows)
+                copy_images(keys, source, log.header.observation, images, task.observation)
             progress("ingest", done := done + len(rows), transitions)
         profile.report(data, findings)
     report_constants(profiles, findings)
@@ -95,6 +103,7 @@ def _summarize(
         transitions=transitions,
         mean_return=returns.mean() if rewarded else None,
         observation_size=spaces.observation.size,
+        images={image.label: image.shape for image in spaces.observation.images},
         action=str(action),
         findings=findings.as_list(),
         rows=sum(log.rows_read for log in logs) + findings.rows_of_emptied_logs,

@@ -53,10 +53,16 @@ def read_logs(
             except NotALogError as error:
                 pass_over(error, source.named)
                 continue
-            if content and files[0].label == source.label:
+            # Images would double the room that a log takes.
+            if (
+                content
+                and files[0].label == source.label
+                and not files[0].header.observation.images
+            ):
                 cache.keep(content, source, files[0])
         for decoded in files:
-            check_size(spent := spent + decoded.header.rows * decoded.dtype.itemsize, data)
+            row_bytes = decoded.dtype.itemsize + decoded.header.observation.pixels
+            check_size(spent := spent + decoded.header.rows * row_bytes, data)
             _report(decoded, findings)
             key = signature(decoded.header) if decoded.header.table else number
             groups.setdefault(key, []).append(decoded)

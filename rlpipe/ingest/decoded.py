@@ -2,7 +2,7 @@
 
 A reader calls `DecodedFileWriter.add` with blocks of these fields, and decides nothing else:
 
-    observation, action     vectors
+    observation, action     vectors. An observation with images ends with their key.
     reward
     next_observation        where the file stores it
     terminated, truncated   flags, where the file tells a true end from a cut-off
@@ -32,6 +32,7 @@ from pydantic import BaseModel
 from rlpipe.config.data import DataSettings
 from rlpipe.data.arrays import Array, check_lengths
 from rlpipe.data.dataset import blocks
+from rlpipe.data.image_store import ImageStore
 from rlpipe.errors import InputError
 from rlpipe.ingest.findings import BAD_ROW_ADVICE, Level
 from rlpipe.spaces import ActionSpec, ObservationSpec
@@ -117,12 +118,19 @@ class DecodedFile:
         """Mapped anew on each call, so that a thousand files are not all held open."""
         return np.asarray(np.memmap(self.path, self.dtype, "r", shape=(self.header.rows,)))
 
+    def images(self) -> ImageStore:
+        return ImageStore(self.header.observation.pixels, _images_beside(self.path), False)
+
     def column(self, name: str) -> Array:
         """A copy of one field. Only a part of the file is mapped at a time."""
         values = np.empty(self.header.rows, self.dtype[name])
         for block in blocks(len(values), self.dtype.itemsize // 4):
             values[block] = self.records()[name][block]
         return values
+
+
+def _images_beside(records: Path) -> Path:
+    return records.with_name(f"{records.name}.images")
 
 
 class DecodedFileWriter:
@@ -137,7 +145,12 @@ class DecodedFileWriter:
         self._spent = spent
         self._aside = 0
         self._noted: Counter[str] = Counter()
+        self._images: ImageStore | None = None
         path.write_bytes(b"")
+
+    def images(self, spec: ObservationSpec) -> ImageStore:
+        self._images = self._images or ImageStore(spec.pixels, _images_beside(self.path))
+        return self._images
 
     def section(self, name: str) -> "DecodedFileWriter":
         """A writer for a part of the file that is a log of its own."""
@@ -200,7 +213,7 @@ class DecodedFileWriter:
                 records[name] = array
         with self.path.open("ab") as file:
             file.write(records.data)
-        self._spent += records.nbytes
+        self._spent += records.nbytes + rows * self.header.observation.pixels
         self.header.rows += rows
 
 

@@ -143,7 +143,9 @@ class LogSummary(BaseModel):
     mean_return: float | None = None
     """Over every logged reward of the episodes kept, whether or not its row gave a transition."""
     observation_size: int | None
-    """None for text."""
+    """None for text. Pixels do not count."""
+    images: dict[str, tuple[int, ...]] = {}
+    """The shape of each, by name."""
     action: str
     findings: list[Finding] = []
     rows: int = 0

@@ -35,6 +35,7 @@ def read(
     progress: Progress,
     experience: Sequence[Source] = (),
     remembered: Mapping[Path, str] | None = None,
+    image_size: int | None = None,
 ) -> LogSummary:
     findings = Findings()
     with tempfile.TemporaryDirectory(prefix="rlpipe-", dir=out) as folder:
@@ -44,4 +45,4 @@ def read(
             for log in read_logs(list(experience), data, scratch, findings):
                 log.windowed = False
                 logs.append(log)
-        return convert(logs, data, env, findings, out, progress)
+        return convert(logs, data, env, findings, out, progress, image_size)

@@ -6,12 +6,13 @@ import numpy as np
 
 from rlpipe.config.data import DataSettings
 from rlpipe.data.arrays import Array
-from rlpipe.data.dataset import Layout
+from rlpipe.data.dataset import Layout, blocks
+from rlpipe.data.image_store import ImageStore
 from rlpipe.ingest.checks.profile import Profile
 from rlpipe.ingest.checks.scan import choices_of, masks_of
 from rlpipe.ingest.checks.selection import Selection
 from rlpipe.ingest.checks.task import Task
-from rlpipe.spaces import Floats
+from rlpipe.spaces import Floats, ObservationSpec
 
 
 def pack(
@@ -23,8 +24,8 @@ def pack(
         if not used.any():
             continue
         table = np.empty((len(used), layout.width), np.float32)
-        table[:, layout.observation] = rows["observation"]
-        after = table[:, layout.next_observation]
+        table[:, layout.stored] = rows["observation"]
+        after = table[:, layout.next_stored]
         after[:] = rows.get("next_observation", following["observation"])
         # What follows a true end has no value, but it must be finite and of this episode.
         unknown = np.flatnonzero(terminal)
@@ -49,6 +50,18 @@ def pack(
             actions = table[:, layout.action]
             np.clip(actions, task.action.low, task.action.high, out=actions)
         yield table
+
+
+def copy_images(
+    keys: Floats, source: ImageStore, own: ObservationSpec, out: ImageStore, spec: ObservationSpec
+) -> None:
+    """Those that `out` lacks, shrunk from the log's size to the dataset's."""
+    keys, edges = out.lacks(keys), np.cumsum([image.size for image in own.images])
+    shrinking = [a.to(b.longest) for a, b in zip(own.images, spec.images, strict=True)]
+    for block in blocks(len(keys), 4 * own.pixels):
+        parts = zip(shrinking, np.split(source[keys[block]], edges[:-1], axis=1), strict=True)
+        small = [image.flatten(part.reshape(-1, *image.shape)) for image, part in parts]
+        out.add(np.hstack(small).astype(np.uint8), keys[block])
 
 
 def _actions(actions: Array, normalized: bool, task: Task) -> Array:

@@ -63,6 +63,10 @@ class Kind(ABC, Generic[Pipeline]):
     def read(self, logs: Logs, out: Path | None, progress: Progress) -> LogSummary:
         """Check the logs. With `out`, refuse them on errors, or else write the dataset there."""
 
+    def reading_identity(self) -> dict[str, Any]:
+        """What decides the dataset, besides `data` and the environment."""
+        return {}
+
     def inspect(self, out: Path | None, progress: Progress) -> LogSummary:
         """`read`, outside any store."""
         data, store = self.settings.log, Path(self.settings.resolve(self.settings.store))

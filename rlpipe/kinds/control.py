@@ -1,4 +1,4 @@
-"""Control from vectors: one policy, a Gymnasium environment, and a table of transitions."""
+"""Control: one policy, a Gymnasium environment, and a table of transitions."""
 
 import re
 from collections.abc import Sequence
@@ -28,6 +28,7 @@ from rlpipe.store.disk import write_whole
 from rlpipe.training.compute.memory import check_memory
 from rlpipe.training.handoff import check_actions
 from rlpipe.training.inputs import Inputs
+from rlpipe.validation.baseline import Baseline
 from rlpipe.validation.reference import reference_returns
 from rlpipe.validation.rollouts import Rollouts
 from rlpipe.validation.trial import Evaluator
@@ -35,6 +36,24 @@ from rlpipe.validation.trial import Evaluator
 if TYPE_CHECKING:
     from rlpipe.policy.agent import Agent
     from rlpipe.training.trainer import Trainer
+
+
+def check_images_apply(settings: EpisodicPipeline) -> None:
+    baseline = Baseline.of(settings)
+    causes = {
+        "`simulator` cannot predict them. Remove it": settings.learns_simulator,
+        "`validation.estimator: dynamics` cannot predict them. Use `fqe`": (
+            settings.env is None and settings.validation.estimator == "dynamics"
+        ),
+        "`history: auto` cannot tell how many are needed. Give a number": (
+            getattr(settings, "history", 1) == "auto"
+        ),
+        "a function as `gate.baseline` would be given them shrunk. Use `log` or a policy file": (
+            baseline is not None and baseline.kind == "function"
+        ),
+    }
+    if cause := next((text for text, applies in causes.items() if applies), None):
+        raise InputError(f"The observations have images, and {cause}.")
 
 
 class Control(Kind[EpisodicPipeline]):
@@ -50,14 +69,17 @@ class Control(Kind[EpisodicPipeline]):
         return env_identity(self.settings.env) if self.settings.env else None
 
     def read(self, logs: Logs, out: Path | None, progress: Progress) -> LogSummary:
-        data, env = self.settings.data, self.settings.env
+        data, env, size = self.settings.data, self.settings.env, self.settings.image_settings.size
         if data is None:
             assert env is not None
             assert out is not None
-            return write_no_log(env, out)
+            return write_no_log(env, out, size)
         from rlpipe.ingest.inspection import read
 
-        return read(logs.files, data, env, out, progress, logs.experience, logs.contents)
+        return read(logs.files, data, env, out, progress, logs.experience, logs.contents, size)
+
+    def reading_identity(self) -> dict[str, Any]:
+        return self.settings.image_settings.model_dump(include={"size"}, exclude_defaults=True)
 
     def new_transitions(self, dataset: Path, earlier: Path | None) -> int:
         log = Dataset(dataset)
@@ -106,6 +128,7 @@ class Control(Kind[EpisodicPipeline]):
             "env": self.env_identity() if plays else None,
             "code": self.hooks_code(section) + networks,
             **history_identity(settings, fresh),
+            **settings.image_settings.model_dump(include={"shift"}, exclude_defaults=True),
             # Its judge has the log's last rows to itself.
             **({"judged": True} if settings.learns_simulator and settings.env is None else {}),
         }
@@ -131,6 +154,8 @@ class Control(Kind[EpisodicPipeline]):
         from rlpipe.training.history import limits_for
 
         log = Dataset(dataset)
+        if log.spaces.observation.images:
+            check_images_apply(self.settings)
         limits_for(self.settings, log)
         if rehearsal := getattr(self.settings, "rehearse", None):
             check_actions(rehearsal, log.spaces)

@@ -43,11 +43,17 @@ _FOR_A_PLANT = """\
 history: auto  # how many steps the policy sees
 simulator: {}  # learn one from the log, to train and judge in
 """
+_RECIPE = "recipe: rebrac  # the best in rlpipe's benchmarks. Without it, IQL and then SAC.\n"
+_FOR_IMAGES = """\
+images: {size: 32}  # the longer side, in pixels
+# history: 3        # frames to stack, where one does not show how things move
+pretrain: {steps: 5000, batch_size: 64}
+finetune: {frames: 5000, batch_size: 64}
+"""
 _TO_TUNE = """\
 # Settings that are worth trying first:
-# network: {hidden: [256, 256]}
-# pretrain: {algorithm: iql, steps: 20000}
-# finetune: {algorithm: sac, frames: 20000}
+# pretrain: {steps: 20000}
+# finetune: {frames: 20000}
 """
 _MEANINGS = {
     "time": "when each row was logged",
@@ -115,12 +121,19 @@ def _for_log(folder: Path, log: str, env: str | None) -> str:
     text = "\n".join([*lines, *_guesses(guessed, columns), ""])
     if is_plant:
         return f"{text}{_FOR_A_PLANT}{_limits(roles, guessed.roles.get('exogenous', []))}{_GATE}"
-    return f"{text}{_GATE}\n{'' if env else _WITHOUT_ENV}{_TO_TUNE}"
+    training = _TO_TUNE
+    if summary and summary.images:
+        training = _FOR_IMAGES
+    elif summary and summary.action.startswith("continuous"):
+        text += _RECIPE
+    return f"{text}{_GATE}\n{'' if env else _WITHOUT_ENV}{training}"
 
 
 def _can_be_simulated(summary: LogSummary) -> bool:
     amounts = summary.action.startswith("continuous")
-    return amounts and not summary.terminals and summary.rows >= _FEWEST_PLANT_ROWS
+    return (
+        amounts and not (summary.terminals or summary.images) and summary.rows >= _FEWEST_PLANT_ROWS
+    )
 
 
 def _try(data: DataSettings, env: EnvSettings | None) -> tuple[LogSummary | None, list[str]]:

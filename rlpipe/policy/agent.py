@@ -14,6 +14,7 @@ from torch import nn
 from rlpipe.errors import InputError
 from rlpipe.policy.bodies import Factory
 from rlpipe.policy.discrete import DiscreteActor, DiscreteCritics, DiscreteValue
+from rlpipe.policy.encoder import FEATURES, ImageBody
 from rlpipe.policy.feedback import FeedbackActor
 from rlpipe.policy.header import METADATA_KEY, Header, Label, checkpoint_file, read_header
 from rlpipe.policy.networks import Actor, Critics, Value
@@ -55,11 +56,12 @@ class Agent(nn.Module):
     def _build(self, factory: Factory | None) -> None:
         header, network = self.header, self.header.network
         observations, actions = header.inputs, header.spaces.action.size
+        images = header.spaces.observation.images
+        observations += FEATURES * len(images)
         self.scaler = Scaler(header)
         if self.discrete:
             self.actor = DiscreteActor(observations, actions, network, factory)
             self.critics = DiscreteCritics(observations, actions, network, factory)
-            self.target_critics = frozen_copy(self.critics)
             self.value = DiscreteValue(observations, actions, network, factory)
         else:
             if (history := header.history) and history.feedback:
@@ -68,8 +70,10 @@ class Agent(nn.Module):
             else:
                 self.actor = Actor(observations, actions, network, factory)
             self.critics = Critics(observations, actions, network, factory)
-            self.target_critics = frozen_copy(self.critics)
             self.value = Value(observations, network, factory)
+        for each in (self.actor, self.critics, self.value) if images else ():
+            each.body = ImageBody(images, header.history.steps if header.history else 1, each.body)
+        self.target_critics = frozen_copy(self.critics)
 
     @property
     def discrete(self) -> bool:
@@ -123,5 +127,9 @@ def _check_size(header: Header, weights: dict[str, torch.Tensor]) -> None:
     """A header must not make us allocate far more than its file holds."""
     widths = [header.inputs, *([1] if header.network.factory else header.network.hidden)]
     least = header.network.critics * sum(a * b for a, b in pairwise(widths))
+    steps = header.history.steps if header.history else 1
+    least += sum(
+        max(h * w, steps * c) for h, w, c in (i.small for i in header.spaces.observation.images)
+    )
     if max(least, header.spaces.action.size) > sum(map(torch.numel, weights.values())):
         raise RuntimeError("its header describes larger networks than it holds")

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlpipe.errors import InputError
-from rlpipe.policy.signature import Signature, Status
-from rlpipe.spaces import Floats, ObservationPart, ObservationSpec
+from rlpipe.images import ImagePart, Pixels
+from rlpipe.policy.signature import Signature, Status, image_inputs
+from rlpipe.spaces import Floats, ObservationPart, ObservationSpec, descend
 
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -49,7 +50,8 @@ class Controller:
         old, new = self.model.signature, model.signature
         state = np.zeros((1, *new.state_shape), np.float32)
         same_actions = (old.actions, old.choices) == (new.actions, new.choices)
-        if old.history and same_actions and set(new.observation_names) <= {*old.observation_names}:
+        known = set(new.observation_names) <= {*old.observation_names} and old.images == new.images
+        if old.history and same_actions and known:
             columns = [old.observation_names.index(name) for name in new.observation_names]
             columns += range(len(old.observation_names), old.state_shape[1])
             # A longer history begins at rest. The last step has no readings yet to repeat.
@@ -68,10 +70,22 @@ class Controller:
         values = {name: _number(given, name) for name in signature.observation_names}
         told = {name: _number(given, name) for name in signature.actions if name in given}
         lost = [name for name, value in (values | told).items() if math.isnan(value)]
+        images = {
+            name: _image(readings, part) for name, part in image_inputs(signature.images).items()
+        }
+        unseen = [
+            i.label
+            for i, seen in zip(signature.images, images.values(), strict=True)
+            if seen is None
+        ]
         stands = self._last | {name: value for name, value in told.items() if name not in lost}
         position = [stands.get(name, math.nan) for name in signature.actions]
 
-        inputs = {"observation": np.array([list(values.values())], np.float32)}
+        inputs: dict[str, Any] = (
+            {"observation": np.array([[*values.values()]], np.float32)} if values else {}
+        )
+        for (name, seen), image in zip(images.items(), signature.images, strict=True):
+            inputs[name] = np.zeros((1, *image.shape), np.uint8) if seen is None else seen
         if signature.discrete:
             _check_choice(signature, told)
             mask = given.get("action_mask") if mask is None else mask
@@ -79,23 +93,26 @@ class Controller:
             inputs["action_mask"] = _mask(mask, signature)
         if signature.history:
             inputs |= {"position": np.array([position], np.float32), "state": self._state}
-            if lost:
+            if lost and values:
                 inputs["observation"][0, 0] = math.nan  # also where only the position is lost
         outputs = self.model.run(inputs)
 
         action = outputs["action"].ravel().tolist()
         status = outputs["status"].item() if signature.history else Status.OK
-        reason = None
+        reason, lost = None, lost + unseen
         if lost or status == Status.HELD or not all(map(math.isfinite, action)):
             cause = "The policy's action is not finite"
             cause = f"No finite reading of {', '.join(lost)}" if lost else cause
             reason = f"{cause}, so the action is held."
-            action = _held(signature, action, position, inputs)
+            if not (signature.discrete and status == Status.HELD):  # Else the model has held it.
+                action = _held(signature, action, position, inputs)
         elif status == Status.CLONE:
             reason = _far_outside(signature, inputs["observation"][0])
         if not signature.discrete:
             action = _limited(signature, action, position)
         self._state = outputs.get("next_state", self._state)
+        if lost and images:  # The model cannot tell that an image was lost.
+            self._state = np.zeros_like(self._state)
         self._last = dict(zip(signature.actions, action, strict=True))
         return Answer(dict(self._last), "fallback" if reason else "ok", reason)
 
@@ -103,7 +120,8 @@ class Controller:
 def _by_name(readings: Any, signature: Signature) -> Mapping[str, Any]:
     names, spec = signature.observation_names, signature.observation
     if not isinstance(readings, Mapping):
-        return dict(zip(names, _one(spec, readings), strict=True))
+        readings_alone = ObservationSpec(parts=spec.parts)
+        return dict(zip(names, _one(readings_alone, readings), strict=True)) if names else {}
     found: dict[str, Any] = {}
     if "action" in readings and not signature.action_names:
         shape = ObservationPart(path=("action",), shape=(len(signature.actions),))
@@ -118,6 +136,19 @@ def _by_name(readings: Any, signature: Signature) -> Mapping[str, Any]:
                 found |= zip(names[start:], _one(one_part, readings), strict=False)
             start += part.size
     return {**readings, **found} if found else readings
+
+
+def _image(readings: Any, image: ImagePart) -> Pixels | None:
+    """By its name, or in its place in an observation. None where it is missing."""
+    if isinstance(readings, Mapping) and (image.label in readings or not image.path):
+        value = readings.get(image.label)
+    else:
+        value = descend(readings, image) if _holds(readings, image.path) else None
+    if value is None:
+        return None
+    if (array := image.checked_bytes(value)).shape != image.shape:
+        raise InputError(f"A controller takes one image at a time, not {array.shape}.")
+    return array[None]
 
 
 def _holds(value: Any, path: tuple[str | int, ...]) -> bool:
@@ -175,7 +206,7 @@ def _held(
 ) -> list[float]:
     """With no position to hold, the policy's action for the log's mean, or else mid-range."""
     if signature.discrete:
-        if signature.history or math.isnan(position[0]):
+        if math.isnan(position[0]):
             return action
         first, mask = (signature.choices or (0,))[0], inputs.get("action_mask")
         forbidden = mask is not None and not mask[0, int(position[0]) - first :][:1].any()

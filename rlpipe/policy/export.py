@@ -15,16 +15,18 @@ from numpy.typing import NDArray
 from rlpipe.errors import InputError, RlpipeError
 from rlpipe.policy.bodies import Factory
 from rlpipe.policy.exported import ExportedPolicy
+from rlpipe.policy.graphs import WithImages
 from rlpipe.policy.header import Header, checkpoint_file, read_header
 from rlpipe.policy.policy import Policy, load_policy
 from rlpipe.policy.seal import BLANK, sealed
+from rlpipe.policy.signature import image_inputs
 from rlpipe.spaces import Floats
 from rlpipe.store.documents import checksum
 
 TOLERANCE = 1e-5
 """How far an exported action may be off: this much, or this share of twice its largest bound."""
 _OPSET = 17  # Old enough for runtimes that are a few years behind.
-_PROBES = 512
+_PROBES, _PROBES_WITH_IMAGES = 512, 8
 
 
 def to_onnx(checkpoint: Path, factory: Factory | None = None) -> bytes:
@@ -33,7 +35,8 @@ def to_onnx(checkpoint: Path, factory: Factory | None = None) -> bytes:
     example = {name: torch.from_numpy(rows[:2]) for name, rows in _probes(header).items()}
     outputs = ["action", "next_state", "status"] if header.history else ["action"]
     metadata = policy.signature.model_dump(mode="json")
-    content = traced(policy.graph, example, outputs, metadata, checkpoint_file(checkpoint))
+    graph = WithImages(policy.graph, list(example)) if "image" in example else policy.graph
+    content = traced(graph, example, outputs, metadata, checkpoint_file(checkpoint))
     verify(content, policy, header)
     return content
 
@@ -73,32 +76,38 @@ def traced(
     return sealed(model.SerializeToString())
 
 
-def _probes(header: Header) -> dict[str, Floats]:
+def _probes(header: Header) -> dict[str, NDArray[Any]]:
     """Inputs around the log's mean, in the order of the graph's arguments."""
     random, scaling, action = np.random.default_rng(0), header.scaling, header.spaces.action
-    size, history = header.spaces.observation.size, header.history
-    observations = random.normal(scaling.observation_mean, scaling.observation_std, (_PROBES, size))
+    spec, history = header.spaces.observation, header.history
+    size, count = spec.size, _PROBES_WITH_IMAGES if spec.images else _PROBES
+    observations = random.normal(scaling.observation_mean, scaling.observation_std, (count, size))
     inputs: dict[str, NDArray[Any]] = {"observation": observations}
     discrete = action.kind == "discrete"
     if history:
         if discrete:
-            choices = random.integers(action.size, size=_PROBES)
+            choices = random.integers(action.size, size=count)
             position: NDArray[Any] = choices[:, None] + action.start
             stood = np.eye(action.size)[choices]
         else:
-            position = stood = random.uniform(*header.action_range, (_PROBES, action.size))
-        shape = (_PROBES, history.steps, history.levels)
+            position = stood = random.uniform(*header.action_range, (count, action.size))
+        shape = (count, history.steps, history.levels)
         changes = random.normal(0, history.spread[-history.levels :], shape)
         steps = np.hstack([observations, stood])[:, None] + changes.cumsum(1)[:, ::-1]
-        known = (random.random((_PROBES, 1)) < 0.9).repeat(history.steps, 1)
-        inputs |= {"position": position, "state": np.dstack([steps, known])}
+        known = (random.random((count, 1)) < 0.9).repeat(history.steps, 1)
+        pixels = random.integers(256, size=(count, history.steps, spec.pixels))
+        state = np.dstack([steps[..., :size], pixels, steps[..., size:], known])
+        inputs |= {"position": position, "state": state}
     if discrete:
-        mask = (random.random((_PROBES, action.size)) < 0.8).astype(np.float64)
+        mask = (random.random((count, action.size)) < 0.8).astype(np.float64)
         if entries := header.spaces.mask_entries:
             observations[:, entries] = mask
         elif header.masked:
             inputs["action_mask"] = mask
-    return {name: rows.astype(np.float32) for name, rows in inputs.items()}
+    return {name: rows.astype(np.float32) for name, rows in inputs.items() if rows.size} | {
+        name: random.integers(256, size=(count, *image.shape), dtype=np.uint8)
+        for name, image in image_inputs(spec.images).items()
+    }
 
 
 def verify(content: bytes, policy: Policy, header: Header) -> None:
@@ -107,7 +116,7 @@ def verify(content: bytes, policy: Policy, header: Header) -> None:
     if action.kind == "discrete":
         errors, allowed = _regrets(exported - action.start, policy, inputs), TOLERANCE
     else:
-        errors = np.abs(exported - policy.run(inputs)["action"]).reshape(_PROBES, -1)
+        errors = np.abs(exported - policy.run(inputs)["action"]).reshape(len(exported), -1)
         allowed = TOLERANCE * np.maximum(2 * np.abs([action.low, action.high]).max(0), 1)
     if not (errors <= allowed).all():
         raise RlpipeError(
@@ -118,7 +127,7 @@ def verify(content: bytes, policy: Policy, header: Header) -> None:
 
 def _regrets(choices: NDArray[Any], policy: Policy, inputs: dict[str, Floats]) -> NDArray[Any]:
     """How far each choice scores below the best. Rounding may tip a tie either way."""
-    tensors = {name: torch.from_numpy(rows) for name, rows in inputs.items()}
+    tensors = {name: torch.from_numpy(rows) for name, rows in policy.flat_inputs(inputs).items()}
     mask = tensors.pop("action_mask", None)
     features = policy.module.features(policy.graph.seen(**tensors), mask)
     scores = policy.module.actor.scores(features).numpy()

@@ -43,7 +43,7 @@ class ExportedPolicy:
         """With no `action_mask`, every choice is allowed."""
         feed, shape = dict(inputs), self._shapes.get("action_mask")
         if shape:
-            shape = (len(inputs["observation"]), shape[1])
+            shape = (len(next(iter(inputs.values()))), shape[1])
             if feed.setdefault("action_mask", np.ones(shape, np.float32)).shape != shape:
                 raise InputError(f"`action_mask` should be {shape[1]} flags.")
         elif "action_mask" in feed:

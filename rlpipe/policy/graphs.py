@@ -1,13 +1,14 @@
 """A policy in raw units, as the modules that both Python and the ONNX export run."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from rlpipe.policy.scaler import Scaler
-from rlpipe.policy.signature import Status
+from rlpipe.policy.signature import Status, image_inputs
 from rlpipe.spaces import Spaces
 
 LARGEST_FEATURE = 1e6
@@ -66,11 +67,16 @@ class Stateful(_Graph):
     So zeros are a fresh start, and steps before a start or a gap are filled as at rest.
     """
 
+    usual: Tensor
+
     def __init__(self, raw_units: RawUnits, spaces: Spaces) -> None:
         super().__init__(raw_units, spaces)
         history = self.scaler.history
         assert history is not None
         self._history = history
+        spec = spaces.observation
+        usual = nn.functional.pad(self.scaler.mean[: spec.size], (0, spec.pixels))
+        self.register_buffer("usual", usual, persistent=False)
         cloned = bool(getattr(raw_units.actor, "has_clone", False))
         self.known_range = history.known_range() if cloned else None
 
@@ -84,7 +90,7 @@ class Stateful(_Graph):
         """The action, the next state and a `Status`. `position` is NaN where it is not known."""
         scaler, actor = self.scaler, self.raw_units.actor
         sound = finite(observation)
-        observation = observation.where(sound, scaler.mean[: scaler.readings])
+        observation = observation.where(sound, self.usual)
         window = self.seen(observation, position, state)
         features = self.raw_units.features(window, action_mask)
         scaled = actor.act(features)
@@ -122,3 +128,18 @@ class Stateful(_Graph):
             return position.clamp(scaler.low, scaler.high)
         allowed = position * features[:, -scaler.choices :]
         return scaler.raw_action(allowed).where(allowed.sum(1, keepdim=True) > 0, action)
+
+
+class WithImages(nn.Module):
+    """A graph for inputs of these names, among which images are bytes as the camera gives them."""
+
+    def __init__(self, graph: Stateful | Stateless, names: Sequence[str]) -> None:
+        super().__init__()
+        self.graph, self._names = graph, names
+
+    def forward(self, *tensors: Tensor) -> Any:
+        inputs = dict(zip(self._names, tensors, strict=True))
+        parts = [inputs.pop("observation")] if "observation" in inputs else []
+        for name, image in image_inputs(self.graph.scaler.spec.images).items():
+            parts.append(image.shrink(inputs.pop(name).float(), torch))
+        return self.graph(observation=torch.cat(parts, 1), **inputs)

@@ -15,8 +15,8 @@ from rlpipe.errors import InputError
 from rlpipe.policy.history import History, Limits
 from rlpipe.spaces import Spaces
 
-FORMAT = 2
-"""A checkpoint with no history and no limits is written in format 1."""
+FORMAT = 3
+"""Only images need it. A history or limits need format 2."""
 POLICY_FILE = "policy.safetensors"
 METADATA_KEY = "rlpipe"
 
@@ -82,6 +82,8 @@ class Header(Label):
     @field_serializer("format")
     def _oldest_format(self, _: Any) -> int:
         """An older reader would act without these, so it must refuse the file."""
+        if self.spaces.observation.images:
+            return 3
         return 2 if self.history or self.limits or self.scaling.action_range else 1
 
     @model_validator(mode="after")
@@ -109,7 +111,7 @@ class Header(Label):
 
     @property
     def inputs(self) -> int:
-        """How many observed values a network takes."""
+        """How many observed values a network takes, besides pixels."""
         return self.history.size if self.history else self.spaces.observation.size
 
 

@@ -1,6 +1,7 @@
 """The actor, critics and value function that every stage shares. All work in scaled units."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch.nn import functional
 
 from rlpipe.config.network import NetworkSettings
 from rlpipe.policy.bodies import Factory, make_body
+from rlpipe.policy.encoder import ImageBody
 
 LOG_STD_RANGE = (-5.0, 2.0)
 _BELOW_ONE = 1 - 1e-7
@@ -112,6 +114,15 @@ class Critics(nn.Module):
     ) -> Tensor:
         values: Tensor = self.body(torch.cat([observation, action], dim=-1), frozen, only)
         return values.squeeze(-1)
+
+    def of_many(self, observation: Tensor, actions: Tensor, only: Tensor | None = None) -> Tensor:
+        """For `(draws, rows, size)` actions, as `(critics, draws, rows)`."""
+        body: Any = self.body
+        if isinstance(body, ImageBody):
+            observation, body = body.encode(observation), body.inner
+        rows = torch.cat([observation.repeat(len(actions), 1), actions.flatten(0, 1)], dim=-1)
+        values: Tensor = body(rows, False, only).squeeze(-1)
+        return torch.unflatten(values, 1, actions.shape[:2])
 
 
 class Value(nn.Module):

@@ -17,7 +17,7 @@ from rlpipe.policy.bodies import Factory
 from rlpipe.policy.controller import Controller
 from rlpipe.policy.graphs import RawUnits, Stateful, Stateless
 from rlpipe.policy.scaler import Scaler
-from rlpipe.policy.signature import Signature, Status
+from rlpipe.policy.signature import Signature, Status, image_inputs
 from rlpipe.spaces import Floats, Spaces
 
 if TYPE_CHECKING:
@@ -86,12 +86,21 @@ class Policy:
 
     def run(self, inputs: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
         """The ONNX file's outputs, from its inputs."""
+        if "image" in inputs:
+            inputs = self.flat_inputs(inputs)
         with torch.inference_mode():
             outputs = self.graph(**{name: self._tensor(array) for name, array in inputs.items()})
         if not self.history:
             return {"action": outputs.cpu().numpy()}
         names = ("action", "next_state", "status")
         return {name: each.cpu().numpy() for name, each in zip(names, outputs, strict=True)}
+
+    def flat_inputs(self, inputs: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+        """The ONNX file's inputs, with any images shrunk into the observation."""
+        flat, images = dict(inputs), image_inputs(self.spaces.observation.images)
+        parts = [flat["observation"]] if "observation" in flat else []
+        parts += [image.flatten(flat.pop(name)) for name, image in images.items()]
+        return flat | {"observation": np.hstack(parts)}
 
     def as_tensordict_module(self, env: "EnvBase | None" = None) -> "TensorDictModule":
         """For TorchRL's `env.rollout`. A history is kept under the key `policy_state`.

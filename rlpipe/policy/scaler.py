@@ -42,7 +42,8 @@ class Scaler(nn.Module):
         self.reward_scale = header.scaling.reward_scale
         self.history, self.limits = history, limits = header.history, header.limits
         self.moves = bool(history and history.moves)
-        self.readings = header.spaces.observation.size
+        self.spec = header.spaces.observation
+        self.readings = self.spec.flat_size
         action = header.spaces.action
         self.choices = action.size if action.kind == "discrete" else 0
         self.mask_entries = header.spaces.mask_entries
@@ -73,7 +74,19 @@ class Scaler(nn.Module):
             self.register_buffer(name, tensor, persistent=False)  # the header has them
 
     def observation(self, seen: Tensor, mask: Tensor | None = None) -> Tensor:
-        """With discrete actions, the mask follows it. So no network or target can miss it."""
+        """Pixels come first. With discrete actions the mask comes last, so no network misses it."""
+        if not self.spec.images:
+            return self.features(seen, mask)
+        first, last = self.spec.size, self.readings
+        rest = torch.cat([seen[..., :first], seen[..., last:]], seen.ndim - 1)
+        return self.with_pixels(seen[..., first:last], self.features(rest, mask))
+
+    @staticmethod
+    def with_pixels(pixels: Tensor, features: Tensor) -> Tensor:
+        return torch.cat([pixels.flatten(1) / 128 - 1, features], 1)
+
+    def features(self, seen: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Of readings alone."""
         values = seen
         if self.history:
             flat = seen.flatten(1)
@@ -90,7 +103,7 @@ class Scaler(nn.Module):
     def position(self, window: Tensor | None) -> Tensor:
         """Where the actuator stands."""
         assert window is not None, "this policy's actions are moves, which need the window"
-        return window[:, -1, self.readings :]
+        return window[:, -1, -len(self.rest) :]
 
     def action(self, raw: Tensor, seen: Tensor | None = None) -> Tensor:
         """In [-1, 1], or a one-hot choice."""

@@ -1,15 +1,22 @@
 """What a policy takes and gives, which is also an ONNX file's metadata. It needs no torch."""
 
+from collections.abc import Sequence
 from enum import IntEnum
 from functools import cached_property
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
+from rlpipe.images import ImagePart
 from rlpipe.spaces import ObservationPart, ObservationSpec, Spaces, action_names, reading_names
 
-FORMAT = 2
-"""A policy with no history is written in format 1."""
+FORMAT = 3
+"""Only images need it. A history needs format 2."""
+
+
+def image_inputs(images: Sequence[ImagePart]) -> dict[str, ImagePart]:
+    """By the ONNX file's names for them."""
+    return {f"image_{n}" if n else "image": image for n, image in enumerate(images)}
 
 
 class Status(IntEnum):
@@ -26,6 +33,7 @@ class Signature(BaseModel):
     format: int = 1
     observation_names: tuple[str, ...]
     observation_parts: tuple[ObservationPart, ...]
+    images: tuple[ImagePart, ...] = Field(default=(), exclude_if=lambda images: not images)
     action_kind: Literal["continuous", "discrete"]
     action_names: tuple[str, ...] | None
     """The log's, if it had any."""
@@ -53,11 +61,14 @@ class Signature(BaseModel):
             "action_high": action.high,
             "choices": (action.start, action.start + action.size - 1) if discrete else None,
         }
-        return cls.model_validate(plain | more)
+        images = spaces.observation.images
+        return cls.model_validate(
+            plain | more | ({"format": 3, "images": images} if images else {})
+        )
 
     @cached_property
     def observation(self) -> ObservationSpec:
-        return ObservationSpec(parts=self.observation_parts)
+        return ObservationSpec(parts=self.observation_parts, images=self.images)
 
     @property
     def discrete(self) -> bool:
@@ -70,6 +81,8 @@ class Signature(BaseModel):
 
     @property
     def state_shape(self) -> tuple[int, int]:
-        """Each step has the readings, the action before them, and 1 if the step is known."""
+        """Each step has the readings and pixels, the action before them, and 1 if it is known."""
         actions = self.choices[1] - self.choices[0] + 1 if self.choices else len(self.action_low)
-        return self.history or 0, len(self.observation_names) + actions + 1
+        return self.history or 0, len(
+            self.observation_names
+        ) + self.observation.pixels + actions + 1

@@ -1,5 +1,6 @@
 """A policy as TorchRL takes one."""
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -28,6 +29,7 @@ class PolicyModule(TensorDictModule):
         if spaces.action.kind == "joint":
             raise InputError("A team's policy takes PettingZoo's dicts, and has no TorchRL form.")
         parts: list[Any] = [tuple(map(str, part.path)) for part in spaces.observation.parts]
+        parts += [tuple(map(str, image.path)) for image in spaces.observation.images]
         if not spaces.observation.nested:
             parts = ["observation"] if env is None else observation_keys(env)
         results: list[Any] = ["action" if env is None else env.action_key]
@@ -49,11 +51,16 @@ class PolicyModule(TensorDictModule):
             return values
 
         parts = [rows(key) for key in self.in_keys if key in data.keys(True)]
-        if sum(part.shape[1] for part in parts) != spaces.observation.size:
+        images = spaces.observation.images
+        if sum(p.shape[1] for p in parts) != spaces.observation.size + sum(
+            math.prod(i.shape) for i in images
+        ):
             raise InputError(
                 f"This policy's observation is {spaces.observation}, which the keys {self.in_keys} "
                 "do not hold. Give `as_tensordict_module` the environment, to use its keys."
             )
+        for place, image in enumerate(images, len(parts) - len(images)):
+            parts[place] = image.shrink(parts[place].view(-1, *image.shape).cpu(), torch).to(device)
         inputs = {"observation": torch.cat(parts, 1)}
         if "action_mask" in data and spaces.action.kind == "discrete":
             inputs["action_mask"] = rows("action_mask")

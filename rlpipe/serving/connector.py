@@ -69,6 +69,8 @@ class Connector:
     def _adopt(self, served: Served | None) -> None:
         if served is None or (self._plan and served is self._plan[0]):
             return
+        if served.model.signature.images:
+            raise InputError(f"{served} needs images, which are not read from OPC UA. Use `host`")
         tags = tags_of(served.model, self._opcua.nodes)
         if lacking := [t for t in (*tags.readings, *tags.actions) if t not in self._opcua.nodes]:
             raise InputError(f"service.opcua.nodes has no node for {lacking}, which {served} needs")

@@ -13,12 +13,19 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
+from rlpipe.errors import InputError
+from rlpipe.policy.signature import image_inputs
 from rlpipe.serving.follower import Served
 from rlpipe.serving.requests import body_of, parsed, wrong
 
 MOST_ROWS = 4096
-_TYPES = {"FP32": "<f4", "FP64": "<f8", "INT32": "<i4", "INT64": "<i8", "BOOL": "?"}
-_OF_ONNX = {"tensor(float)": "FP32", "tensor(int64)": "INT64", "tensor(int32)": "INT32"}
+_TYPES = {"FP32": "<f4", "FP64": "<f8", "INT32": "<i4", "INT64": "<i8", "UINT8": "u1", "BOOL": "?"}
+_OF_ONNX = {
+    "tensor(float)": "FP32",
+    "tensor(int64)": "INT64",
+    "tensor(int32)": "INT32",
+    "tensor(uint8)": "UINT8",
+}
 _JSON_LENGTH = "Inference-Header-Content-Length"
 _STARTS_AS = {"position": math.nan, "state": 0.0}
 """The inputs that may be left out, as at a controller's first step."""
@@ -107,7 +114,13 @@ def _infer(name: str, served: Served, body: bytes, json_length: int) -> Response
         if output not in known:
             raise wrong(f"outputs.{output}", f"is none of {list(known)}.", _BAD_REQUEST)
     shapes = {tensor.name: tensor.shape[1:] for tensor in session.get_inputs()}
-    results = served.model.run(_inputs(request.inputs, shapes, body[json_length:]))
+    inputs = _inputs(request.inputs, shapes, body[json_length:])
+    for image, part in image_inputs(served.model.signature.images).items():
+        try:
+            inputs[image] = part.checked_bytes(inputs[image])
+        except InputError as error:
+            raise wrong(f"inputs.{image}", str(error), _BAD_REQUEST) from None
+    results = served.model.run(inputs)
     outputs = []
     for output in chosen:
         if not np.isfinite(values := results[output]).all():  # As an export of 0.1.0 can give.
@@ -134,11 +147,11 @@ def _inputs(given: list[_Input], shapes: dict[str, list[int]], binary: bytes) ->
             raise wrong(f"inputs.{tensor.name}", str(error), _BAD_REQUEST) from None
         binary = binary[size:]
     for name in shapes.keys() - arrays.keys():
-        if name not in _STARTS_AS or "observation" not in arrays:
+        if name not in _STARTS_AS:
             raise wrong(f"inputs.{name}", "is missing.", _BAD_REQUEST)
         arrays[name] = np.full([*rows, *shapes[name]], _STARTS_AS[name], np.float32)
     # A controller with a history holds its action, but a plain policy has none to hold.
-    if "state" not in shapes and not np.isfinite(arrays["observation"]).all():
+    if "state" not in shapes and not np.isfinite(arrays.get("observation", 0)).all():
         raise wrong("inputs.observation", "has a value that is not finite.", _BAD_REQUEST)
     return arrays
 

@@ -1,17 +1,20 @@
 """`POST /step`: a request is checked whole, and only then touches its unit's history."""
 
+import base64
 import math
 import time
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
+import numpy as np
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, FiniteFloat
 
 from rlpipe.config.control import ControlPipeline
 from rlpipe.data.service_log import CONTROL, SHADOW, Tags
 from rlpipe.errors import InputError
+from rlpipe.images import ImagePart, Pixels, decoded
 from rlpipe.ingest.names import plain
 from rlpipe.serving.follower import Served
 from rlpipe.serving.requests import wrong
@@ -58,7 +61,8 @@ class Units:
         if served is not self._served:
             self._served, self._tags = served, tags_of(served.model, self._further)
         tags, applied = self._tags, request.applied
-        readings = _readings(request.readings, tags)
+        images, given = _images(request.readings, served.model.signature.images)
+        readings = _readings(given, tags)
         if applied is not None:
             _check_applied(applied, served)
         when = request.time.timestamp() if request.time else time.time()
@@ -70,7 +74,7 @@ class Units:
         known = known or _Known(Unit(request.unit, self._log))
         readings = known.applied | readings
         try:
-            answer = known.unit.decide(served, readings)
+            answer = known.unit.decide(served, readings | images)
         except InputError as error:
             raise wrong("readings", str(error)) from None
         step = Step(
@@ -120,6 +124,31 @@ def _check_applied(applied: dict[str, float], served: Served) -> None:
     for name, value in applied.items():
         if signature.discrete and not (value.is_integer() and first <= value <= last):
             raise wrong(f"applied.{name}", "is none of the choices.")
+
+
+def _images(given: Any, parts: Sequence[ImagePart]) -> tuple[dict[str, Any], Any]:
+    """Each by its name, as nested lists or a JPEG or PNG file in base64. And the other readings."""
+    if not parts:
+        return {}, given
+    if not isinstance(given, dict):
+        raise wrong("readings", f"should be an object, with the image under {parts[0].label!r}.")
+    images, rest = {}, dict(given)
+    for part in parts:
+        if part.label not in rest:
+            raise wrong(f"readings.{part.label}", "is missing. Send null for a lost image.")
+        try:
+            images[part.label] = _pixels(rest.pop(part.label), part)
+        except (InputError, ValueError) as error:
+            raise wrong(f"readings.{part.label}", str(error)) from None
+    return images, rest
+
+
+def _pixels(value: Any, part: ImagePart) -> Pixels | None:
+    if isinstance(value, str):
+        value = np.atleast_3d(decoded(base64.b64decode(value, validate=True), "It"))
+        if value.shape == part.upright:
+            value = (np.moveaxis(value, 2, 0) if part.channels_first else value).reshape(part.shape)
+    return None if value is None else part.checked_bytes(value)
 
 
 def _readings(given: Any, tags: Tags) -> dict[str, Any]:

@@ -50,7 +50,8 @@ class _Inputs:
         roles = {"logs": self.logs, "experience": self.experience}
         return Recipe(
             "ingest",
-            {"data": data and data.for_identity(), "env": self.run.kind.env_identity()},
+            {"data": data and data.for_identity(), "env": self.run.kind.env_identity()}
+            | self.run.kind.reading_identity(),
             {
                 role: digest_of([self.contents[source.path] for source in sources])
                 for role, sources in roles.items()

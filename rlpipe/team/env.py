@@ -12,6 +12,7 @@ from pettingzoo import ParallelEnv
 
 from rlpipe.envs.spaces import JointChoices, parts_of
 from rlpipe.errors import InputError
+from rlpipe.images import ImagePart
 from rlpipe.spaces import Floats
 from rlpipe.team.roster import MASK, Roster
 
@@ -67,7 +68,10 @@ class TeamAsOne(gym.Env[Any, Any]):
 
 
 def _size(space: gym.Space[Any]) -> int:
-    return sum(part.size for part in parts_of(space, ()) if part.path != (MASK,))
+    parts = list(parts_of(space, ()))
+    if any(isinstance(part, ImagePart) for part in parts):
+        raise InputError("A team's observations cannot be images. Give each agent a vector.")
+    return sum(part.size for part in parts if part.path != (MASK,))
 
 
 def _block(roster: Roster, size: int) -> gym.spaces.Dict:

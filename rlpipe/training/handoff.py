@@ -101,6 +101,11 @@ def continued_header(
             f"Cannot fine-tune: {why}. Start from a checkpoint of this task, trained with the "
             "same `env` or `data.action_bounds`."
         )
+    if (images := header.spaces.observation.images) != theirs.observation.images:
+        raise InputError(
+            f"Cannot fine-tune: {sides[0]} sees smaller or larger images. Set `images.size` to "
+            f"{images[0].longest or 'null'}."
+        )
     if header.network.factory and not settings.network.factory:
         raise InputError(
             f"Cannot fine-tune: the networks of {start} came from {header.network.factory}. "

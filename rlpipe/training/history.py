@@ -133,7 +133,13 @@ def history_for(settings: EpisodicPipeline, dataset: Dataset) -> History | None:
         changes = log.changes
         firsts = dataset.table[dataset.episodes["start"], dataset.layout.action]
         rest = (firsts.mean(0) if logged and settings.env else centre).clip(low, high)
-        smooth = steps > 1 and logged and bool((log.moves <= log.action_std / 2).all())
+        # A linear clone of readings says nothing about a controller that sees images.
+        smooth = (
+            steps > 1
+            and logged
+            and not dataset.spaces.observation.images
+            and bool((log.moves <= log.action_std / 2).all())
+        )
         if smooth or slowed:
             most = [each or np.inf for each in limits.max_move] if limits else np.inf
             wanted = np.maximum(_HEADROOM * log.greatest_move, _LEAST_SHARE * (high - low))

@@ -14,6 +14,7 @@ from rlpipe.policy.scaler import Scaler
 from rlpipe.progress import Progress
 from rlpipe.seeds import derive_seed
 from rlpipe.training.compute.plan import make_plan
+from rlpipe.training.experience.batch import logged_states
 from rlpipe.training.handoff import fresh_header
 from rlpipe.validation import fqe
 from rlpipe.validation.estimator import Estimator, Rows
@@ -33,6 +34,7 @@ _BETTER_JUDGE = (
     "Fitted Q evaluation can misjudge a policy badly: add `simulator: {}` to the pipeline to have "
     "it trained and judged in a model that is learned from the log."
 )
+_COMPONENTS = 64
 _QUERIES, _REFERENCES = 500, 20_000
 _MOST_NUMBERS = 20_000_000  # of the states that one fit draws from
 
@@ -57,6 +59,10 @@ class Estimates(Estimator):
         # The critics' units go by the log, whose actions kept none of the pipeline's limits.
         header = fresh_header(settings.model_copy(update={"limits": {}}), "fqe", log, Header)
         self._scaler, self._inputs = Scaler(header), header.inputs
+        self._pixels = log.spaces.observation.pixels * (
+            header.history.steps if header.history else 1
+        )
+        self._components = self._principal_components() if self._pixels else None
         references = self.some_rows(self.fitted, _REFERENCES, "references")
         discrete = log.spaces.action.kind == "discrete"
         self._support = Support(*self._pairs(LOG, references), discrete)
@@ -95,7 +101,7 @@ class Estimates(Estimator):
             error=float(result.values.mean(1).std()),
             diagnostics=diagnostics,
             doubts=self._doubts(diagnostics),
-            advice=[] if self.settings.learns_simulator else [_BETTER_JUDGE],
+            advice=[] if self.settings.learns_simulator or self._pixels else [_BETTER_JUDGE],
             at_bounds=share_at_bounds(self.log.spaces, self.actions(policy, queries)),
         )
 
@@ -103,15 +109,37 @@ class Estimates(Estimator):
         """States and the policy's actions in them, as the critics see both."""
         raw, scaler = torch.tensor(self.actions(policy, rows, following)), self._scaler
         states, actions = [], []
-        for block in blocks(len(rows), 4 * (self._inputs + self.log.layout.width)):
+        for block in blocks(len(rows), 4 * (self._inputs + self._pixels + self.log.layout.width)):
             seen, mask = self.seen(rows[block], scaler.history, following)
             window = torch.tensor(seen)
-            states.append(scaler.observation(window, None if mask is None else torch.tensor(mask)))
+            state = scaler.observation(window, None if mask is None else torch.tensor(mask))
+            states.append(self._reduced(state))
             actions.append(scaler.action(raw[block], window))
         return torch.cat(states), torch.cat(actions)
 
+    def _principal_components(self) -> tuple[Tensor, Tensor]:
+        """The pixels' mean, and their map to a few features that are the same for every policy."""
+        rows = self.some_rows(self.fitted, _MOST_NUMBERS // self._pixels, "pixels")
+        pixels = logged_states(self.log, self._scaler, rows)[:, : self._pixels]
+        with self._plan.applied(derive_seed(self.source, "pixels")):
+            _, sizes, directions = torch.pca_lowrank(pixels, min(_COMPONENTS, *pixels.shape))
+        return pixels.mean(0), directions * len(
+            rows
+        ) ** 0.5 / sizes.square().mean().sqrt().clamp_min(1e-6)
+
+    def _reduced(self, state: Tensor) -> Tensor:
+        if self._components is None:
+            return state
+        mean, directions = self._components
+        return torch.cat(
+            [(state[:, : self._pixels] - mean) @ directions, state[:, self._pixels :]], 1
+        )
+
     def _transitions(self, policy: Player, purpose: Purpose) -> fqe.Transitions:
-        most = min(_MOST_NUMBERS // self._inputs, self._fqe.steps * self._fqe.batch_size)
+        most = min(
+            _MOST_NUMBERS // (self._inputs + min(self._pixels, _COMPONENTS)),
+            self._fqe.steps * self._fqe.batch_size,
+        )
         rows, layout = self.some_rows(self.fitted, most, purpose), self.log.layout
         reward, ended, last = torch.tensor(self.log.table[rows, layout.reward : layout.last + 1]).T
         next_state, next_action = self._pairs(policy, rows, following=True)
@@ -128,6 +156,11 @@ class Estimates(Estimator):
 
     def _doubts(self, diagnostics: dict[str, float]) -> list[str]:
         doubts = self.split_doubts()
+        if self._pixels:
+            doubts.append(
+                f"the estimate sees images only as {_COMPONENTS} principal components, which may "
+                "miss what matters"
+            )
         allowed = 2 * diagnostics["log_stray"] + STRAY_ALLOWANCE * self._support.spread
         if diagnostics["stray"] > allowed:
             doubts.append(

@@ -81,7 +81,11 @@ class Estimator(ABC):
         from rlpipe.policy.policy import load_policy
 
         loaded = load_policy(policy, factory=network_factory(self.settings.network))
-        width = 4 * layout.width * (loaded.history.steps if loaded.history else 1)
+        width = (
+            4
+            * (layout.width + self.log.spaces.observation.pixels)
+            * (loaded.history.steps if loaded.history else 1)
+        )
         parts = (rows[block] for block in blocks(len(rows), width))
         return np.concatenate(
             [loaded.on_windows(*self.seen(part, loaded.history, following)) for part in parts]
@@ -93,7 +97,7 @@ class Estimator(ABC):
         """The observations or windows that a policy is given, and the action masks."""
         layout, action, table = self.log.layout, self.log.spaces.action, self.log.table[rows]
         mask = layout.next_mask if following else layout.mask
-        seen = table[:, layout.next_observation if following else layout.observation]
+        seen = self.log.filled(table[:, layout.next_stored if following else layout.stored])
         if history and following:
             taken = table[:, layout.action]
             taken = taken == np.arange(action.size) if action.kind == "discrete" else taken

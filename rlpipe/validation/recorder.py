@@ -35,7 +35,10 @@ class StepRecorder:
         if place >= _KEPT and not self._whole:
             return
         columns = np.ravel(action) - self._spaces.action.start
-        row = np.concatenate([observation, step.observation, columns, [step.reward]], dtype="f4")
+        stored = self._spaces.observation.columns  # Pixels stand where a key would, and are unused.
+        row = np.concatenate(
+            [observation[:stored], step.observation[:stored], columns, [step.reward]], dtype="f4"
+        )
         if place < _KEPT:
             self._some[place : place + 1] = [row]
         if self._whole:

@@ -103,7 +103,8 @@ class Rollouts:
             at_bounds=steps.at_bounds(),
         )
         reported = (purpose, scenario) == ("test", None)
-        if reported and self._spaces.observation.size <= _WIDEST_KEPT:
+        seen = self._spaces.observation
+        if reported and seen.size <= _WIDEST_KEPT and not seen.images:
             sample.steps = steps.some().tolist()
         if self._is_plant:
             traces = steps.traces()

@@ -18,6 +18,7 @@ from rlpipe.training.loss import ParameterGroup, Terms
 _FIRST_LOG_WEIGHT = math.log(100)
 _LOG_WEIGHT_RANGE = (math.log(0.01), math.log(1000))
 _EARLY_STATES, _EARLY_STATES_AN_UPDATE = 8192, 128
+_MOST_EARLY_PIXELS = 2**23
 
 AnyActor = Actor | DiscreteActor
 Outputs = tuple[Tensor, Tensor] | Tensor
@@ -35,9 +36,11 @@ def early_states(job: AnyJob) -> Tensor | None:
         return None
     random, episodes = np.random.default_rng(job.seed_for("openings")), dataset.episodes
     end = learned_until(job) or len(dataset.table)
-    episodes = random.choice(episodes[episodes["start"] < end], _EARLY_STATES)
+    pixels = scaler.spec.pixels * (scaler.history.steps if scaler.history else 1)
+    count = min(_EARLY_STATES, _MOST_EARLY_PIXELS // (pixels + 1) + 1)
+    episodes = random.choice(episodes[episodes["start"] < end], count)
     lengths = np.minimum(episodes["length"], end - episodes["start"])
-    steps = (random.geometric(1 - gamma, _EARLY_STATES) - 1) % lengths
+    steps = (random.geometric(1 - gamma, count) - 1) % lengths
     return logged_states(dataset, scaler, episodes["start"] + steps)
 
 

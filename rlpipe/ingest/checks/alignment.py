@@ -14,17 +14,27 @@ from rlpipe.spaces import ObservationSpec, entry_labels
 
 
 def align_observations(
-    logs: list[Log], facts: EnvFacts | None, env_label: str, findings: Findings
+    logs: list[Log],
+    facts: EnvFacts | None,
+    env_label: str,
+    findings: Findings,
+    image_size: int | None,
 ) -> ObservationSpec:
     """The environment's order if there is one, and else the first log's."""
     first = logs[0].header.observation
     spec, owner = (facts.spaces.observation, env_label) if facts else (first, str(logs[0].place()))
+    spec = spec.brought_to(image_size)
     named = next((log for log in logs if log.header.observation.names), None)
     if named and not spec.nested and named.header.observation.size == spec.size:
         spec = spec.model_copy(update={"names": named.header.observation.names})
     for log in logs:
         own = log.header.observation
         order = None
+        if not _can_be_shrunk(own, spec):
+            raise InputError(
+                f"{log.place()}: observations are {own}, but {spec} in {owner}, at this "
+                "`images.size`. Check that they belong together."
+            )
         if own.nested and spec.nested:
             order = _by_name(log, entry_labels(own), entry_labels(spec), owner)
         elif own.size != spec.size:
@@ -40,13 +50,22 @@ def align_observations(
                 text = f"observations are {own}, and {spec} in {owner}: they are matched in order."
                 findings.add("warning", "observation-order", text, log.place())
         if order is not None and (order != np.arange(len(order))).any():
-            log.permutations["observation"] = order
-        if "next_observation" in log and log.width("next_observation") != own.size:
+            log.permutations["observation"] = np.append(order, np.arange(own.size, own.columns))
+        if "next_observation" in log and log.width("next_observation") != own.columns:
             raise InputError(
                 f"{log.place()}: observations have {own.size} values, but next observations "
                 f"have {log.width('next_observation')}."
             )
     return spec
+
+
+def _can_be_shrunk(own: ObservationSpec, spec: ObservationSpec) -> bool:
+    """Whether its images come to the same size. One image alone may have any name."""
+    return len(own.images) == len(spec.images) and all(
+        ours.to(theirs.longest).small == theirs.small
+        and (ours.path == theirs.path or len(own.images) == 1)
+        for ours, theirs in zip(own.images, spec.images, strict=True)
+    )
 
 
 def align_actions(logs: list[Log], findings: Findings) -> None:

@@ -38,11 +38,15 @@ class Task:
 
 
 def agree_on_task(
-    logs: list[Log], data: DataSettings, env: EnvSettings | None, findings: Findings
+    logs: list[Log],
+    data: DataSettings,
+    env: EnvSettings | None,
+    findings: Findings,
+    image_size: int | None = None,
 ) -> Task:
     facts = describe_env(env) if env else None
     label = env.label if env else ""
-    observation = align_observations(logs, facts, label, findings)
+    observation = align_observations(logs, facts, label, findings, image_size)
     action = _action(logs, data, facts, label, findings)
     align_actions(logs, findings)
     for log in logs:
@@ -68,7 +72,9 @@ def agree_on_task(
 
 def _declared_range(env: EnvSettings | None, spec: ObservationSpec) -> Array:
     unbounded: Array = np.full((2, spec.size), np.inf) * [[-1], [1]]
-    if env is None or env.real:  # A real system is not connected to again for a mere hint.
+    if (
+        env is None or env.real or not spec.parts
+    ):  # A real system is not connected to again for a mere hint.
         return unbounded
     with make_env(env) as made:
         whole: Any = made.observation_space

@@ -1,94 +1,19 @@
 """What the formats made of arrays share. An array is anything with a shape that can be sliced."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from rlpipe.data.arrays import Array, check_lengths
+from rlpipe.data.arrays import check_lengths
 from rlpipe.data.dataset import blocks
 from rlpipe.errors import InputError
 from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.errors import NotALogError
 from rlpipe.ingest.findings import some
-from rlpipe.ingest.names import FIELDS, USUAL, in_natural_order, plain, usual
-from rlpipe.ingest.readers.hdf5 import check_written
-from rlpipe.spaces import ObservationPart, ObservationSpec
-
-Route = tuple[str | int, ...]
-DEEPEST = 16
-
-
-class Observations:
-    """An array, or a dict or tuple of them, read as one vector for each step."""
-
-    def __init__(self, tree: Any, name: str) -> None:
-        self.name = name
-        self._leaves = dict(_leaves(tree, (), name))
-        if not self._leaves:
-            raise InputError(f"{name} is empty.")
-        for route, array in self._leaves.items():
-            check_numbers(array, self._label(route))
-            refuse_images(array.shape[1:], str(array.dtype), self._label(route))
-        self.spec = ObservationSpec(
-            parts=tuple(
-                ObservationPart(path=route, shape=array.shape[1:] or (1,))
-                for route, array in self._leaves.items()
-            )
-        )
-
-    def _label(self, route: Route) -> str:
-        return "/".join(map(str, (self.name, *route)))
-
-    @property
-    def lengths(self) -> dict[str, int]:
-        return {self._label(route): array.shape[0] for route, array in self._leaves.items()}
-
-    def check_written(self) -> None:
-        for route, array in self._leaves.items():
-            if hasattr(array, "chunks"):
-                check_written(array, self._label(route))
-
-    def __getitem__(self, rows: slice) -> Array:
-        arrays = [np.asarray(array[rows]) for array in self._leaves.values()]
-        flat = [array.reshape(len(array), prod(array.shape[1:])) for array in arrays]
-        return flat[0] if len(flat) == 1 else np.concatenate(flat, axis=1)
-
-
-def _leaves(tree: Any, route: Route, name: str) -> Iterator[tuple[Route, Any]]:
-    if len(route) > DEEPEST:
-        raise InputError(f"{name} is nested more than {DEEPEST} levels deep.")
-    if isinstance(tree, tuple):
-        for position, member in enumerate(tree):
-            yield from _leaves(member, (*route, position), name)
-    elif not isinstance(tree, Mapping):
-        yield route, tree
-    elif len(tree) and all(key.startswith("_index_") for key in tree):  # Minari's tuples.
-        members = tuple(tree[key] for key in sorted(tree, key=in_natural_order))
-        yield from _leaves(members, route, name)
-    else:
-        for key in sorted(tree):
-            yield from _leaves(tree[key], (*route, key), name)
-
-
-def refuse_images(shape: tuple[int, ...], dtype: str, name: str) -> None:
-    pixels = len(shape) >= 2 and dtype == "uint8" and min(shape[:2]) > 1
-    if pixels or (len(shape) >= 3 and sorted(shape)[-2] >= 32):
-        raise InputError(
-            f"{name} has shape {shape} and type {dtype} at each step. Image observations are not "
-            "supported: log a vector of features instead."
-        )
-
-
-def check_numbers(array: Any, name: str) -> None:
-    if isinstance(array, Mapping):
-        raise InputError(f"{name} is a dict or tuple, where one array is needed.")
-    if array.dtype.kind not in "biuf":
-        images = " Image observations are not supported." if "obs" in name else ""
-        raise InputError(f"{name} holds text or objects ({array.dtype}), not numbers.{images}")
-    if not array.shape:
-        raise InputError(f"{name} is one number, where one entry for each step is needed.")
+from rlpipe.ingest.names import FIELDS, USUAL, plain, usual
+from rlpipe.ingest.readers.observations import Observations, check_numbers
 
 
 def require(arrays: Mapping[str, Any], *names: str, where: str = "") -> None:
@@ -128,7 +53,7 @@ def add_steps(
     lengths = {}
     for field, (name, array) in fields.items():
         if field.endswith("observation"):
-            arrays[field] = Observations(array, name)
+            arrays[field] = Observations(array, name, writer)
             lengths[field] = arrays[field].lengths
         else:
             check_numbers(array, where + name)
@@ -146,7 +71,12 @@ def add_steps(
 
     observations = arrays["observation"]
     _describe(writer, observations, arrays["action"], where)
+    if (after := arrays.get("next_observation")) and after.spec.images != observations.spec.images:
+        raise InputError(
+            f"{where}observations are {observations.spec}, but next ones {after.spec}."
+        )
     row_bytes = 4 * (2 * observations.spec.size + prod(arrays["action"].shape[1:]) + 4)
+    row_bytes += observations.spec.pixels
     writer.reserve(max(steps, 1) * row_bytes)
     observations.check_written()
     for block in blocks(steps, row_bytes):

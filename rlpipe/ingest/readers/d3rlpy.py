@@ -9,8 +9,9 @@ from rlpipe.data.arrays import check_lengths
 from rlpipe.data.dataset import blocks
 from rlpipe.errors import InputError
 from rlpipe.ingest.decoded import DecodedFileWriter, shaped
-from rlpipe.ingest.readers.arrays import Observations, add_steps, check_numbers, require
+from rlpipe.ingest.readers.arrays import add_steps, require
 from rlpipe.ingest.readers.hdf5 import Group, open_hdf5
+from rlpipe.ingest.readers.observations import Observations, check_numbers
 from rlpipe.ingest.readers.probe import Probe
 
 
@@ -88,7 +89,7 @@ def _read_late_rewards(root: Group, fields: dict[str, str], writer: DecodedFileW
         "and each episode's last row only supplies the final observation."
     )
     writer.note("info", "late-rewards", text)
-    observations = Observations(root["observations"], "observations")
+    observations = Observations(root["observations"], "observations", writer)
     writer.header.observation = observations.spec
     arrays = {field: root[name] for field, name in fields.items() if field != "observation"}
     for field, array in arrays.items():
@@ -97,6 +98,7 @@ def _read_late_rewards(root: Group, fields: dict[str, str], writer: DecodedFileW
     lengths = {fields[field]: len(array) for field, array in arrays.items()}
     check_lengths(observations.lengths | lengths, rows)
     row_bytes = 4 * (observations.spec.size + arrays["action"].size // max(rows, 1) + 5)
+    row_bytes += observations.spec.pixels
     writer.reserve(rows * row_bytes)
     observations.check_written()
     for block in blocks(rows, row_bytes):

@@ -3,16 +3,19 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
+from math import prod
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rlpipe.errors import InputError
+from rlpipe.images import looks_like_image
 from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.errors import IncompleteLogError
-from rlpipe.ingest.readers.arrays import add_steps, check_numbers, refuse_images, require
+from rlpipe.ingest.readers.arrays import add_steps, require
 from rlpipe.ingest.readers.hdf5 import Group, open_hdf5
+from rlpipe.ingest.readers.observations import check_numbers
 from rlpipe.ingest.readers.probe import Probe
 from rlpipe.spaces import ActionSpec
 
@@ -104,7 +107,6 @@ def _nested(metadata: dict[str, Any], name: str) -> dict[str, Any]:
 def _declare(metadata: dict[str, Any], writer: DecodedFileWriter) -> None:
     header = writer.header
     try:
-        _refuse_unsupported(_nested(metadata, "observation_space"))
         header.action = _action_spec(_nested(metadata, "action_space"))
         spec = _nested(metadata, "env_spec")
         header.env = str(spec["id"]) if spec.get("id") else None
@@ -119,14 +121,6 @@ def _declare(metadata: dict[str, Any], writer: DecodedFileWriter) -> None:
 def _subspaces(space: dict[str, Any]) -> dict[str, Any]:
     inner = space.get("subspaces") or {}
     return inner if isinstance(inner, dict) else {str(n): each for n, each in enumerate(inner)}
-
-
-def _refuse_unsupported(space: dict[str, Any]) -> None:
-    if space.get("type") == "Text":
-        raise InputError("its observations hold text, which is not supported.")
-    refuse_images(tuple(space.get("shape", ())), space.get("dtype", ""), "the observation")
-    for inner in _subspaces(space).values():
-        _refuse_unsupported(inner)
 
 
 def _action_spec(space: dict[str, Any]) -> ActionSpec | None:
@@ -190,7 +184,11 @@ def _from_arrow(array: Any, space: dict[str, Any]) -> Any:
         return tuple(members.values()) if space.get("type") == "Tuple" else members
     if pa.types.is_fixed_size_list(array.type):
         values = array.flatten().to_numpy(zero_copy_only=False)
-        return values.reshape(-1, array.type.list_size)
+        shape = tuple(space.get("shape", ()))
+        is_image = (
+            looks_like_image(shape, str(values.dtype)) and prod(shape) == array.type.list_size
+        )
+        return values.reshape(-1, *(shape if is_image else [array.type.list_size]))
     if pa.types.is_list(array.type) and len(set(array.value_lengths().to_pylist())) == 1:
         return array.flatten().to_numpy(zero_copy_only=False).reshape(len(array), -1)
     return array.to_numpy(zero_copy_only=False)

@@ -19,12 +19,12 @@ from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.errors import IncompleteLogError
 from rlpipe.ingest.readers.arrays import (
     add_steps,
-    check_numbers,
     find_roles,
     has_steps,
     read_flat,
     require,
 )
+from rlpipe.ingest.readers.observations import check_numbers
 from rlpipe.ingest.readers.probe import Probe
 
 

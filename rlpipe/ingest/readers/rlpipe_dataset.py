@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from rlpipe.data import image_store
 from rlpipe.data.dataset import Dataset, blocks
 from rlpipe.errors import InputError
 from rlpipe.ingest.decoded import DecodedFileWriter
@@ -17,7 +18,8 @@ def _dataset_folder(folder: Path) -> Path:
 
 def members(folder: Path) -> list[Path]:
     files = [_dataset_folder(folder) / name for name in ("dataset.json", "table.f32")]
-    return files if all(file.is_file() for file in files) else []
+    images = [file for file in [_dataset_folder(folder) / image_store.FILE] if file.is_file()]
+    return files + images if all(file.is_file() for file in files) else []
 
 
 def _verify(files: list[Path]) -> None:
@@ -48,12 +50,15 @@ def read(path: Path, writer: DecodedFileWriter) -> None:
     header.observation, header.action = dataset.spaces.observation, action
     header.checked = True
     writer.reserve(dataset.table.nbytes)
-    for block in blocks(len(dataset.table), 4 * layout.width):
+    for block in blocks(len(dataset.table), 4 * layout.width + 2 * header.observation.pixels):
         rows = dataset.table[block]
+        if dataset.images:
+            images = writer.images(header.observation)
+            images.load(dataset.images.dump(images.lacks(layout.image_keys(rows))))
         masks = {"mask": layout.mask, "next_mask": layout.next_mask}
         writer.add(
-            observation=rows[:, layout.observation],
-            next_observation=rows[:, layout.next_observation],
+            observation=rows[:, layout.stored],
+            next_observation=rows[:, layout.next_stored],
             action=rows[:, layout.action] + action.start,
             reward=rows[:, layout.reward],
             terminated=rows[:, layout.terminated],

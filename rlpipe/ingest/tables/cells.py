@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 
 from rlpipe.data.arrays import LOST, Array, Flags, Indices
 from rlpipe.errors import InputError
+from rlpipe.images import looks_like_image
 from rlpipe.ingest.decoded import NO_ID, DecodedFileWriter
-from rlpipe.ingest.readers.arrays import refuse_images
 from rlpipe.ingest.tables.spelling import (
     EITHER,
     MISSING,
@@ -23,6 +23,7 @@ from rlpipe.ingest.tables.spelling import (
     tidy,
 )
 
+_IMAGES = " Images are read from Minari, HDF5, npz and d3rlpy files, and not from tables."
 PACKED = "BCJNG"
 """How base64 starts an LZ4 frame, in which RLlib packs a pickle."""
 LOWEST = -3.4028235e38
@@ -127,7 +128,8 @@ class Cells:
             sizes = np.diff(running[np.cumsum(sizes)], prepend=0)
             shape.append(int(lengths.max(initial=0)))
             array = array.flatten()
-        refuse_images(tuple(shape), str(array.type), f"column {self.name!r}")
+        if looks_like_image(tuple(shape), str(array.type)):
+            raise InputError(f"column {self.name!r} has shape {tuple(shape)}.{_IMAGES}")
         values = self._scalars(array, np.repeat(rows, sizes) if is_text(array) else rows)
         self.width = self.width or int(np.bincount(sizes[sizes > 0], minlength=2)[1:].argmax()) + 1
         whole = sizes == self.width
@@ -173,7 +175,7 @@ class Cells:
         if kind == pa.float32():
             return np.asarray(array.to_numpy(zero_copy_only=False))
         if pa.types.is_nested(kind) or "binary" in str(kind) or pa.types.is_temporal(kind):
-            images = " Image observations are not supported." if "binary" in str(kind) else ""
+            images = _IMAGES if "binary" in str(kind) else ""
             raise InputError(f"column {self.name!r} holds {kind}, not numbers.{images}")
         return np.asarray(array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
 

@@ -21,7 +21,9 @@ def check_memory(
     # A trained weight comes with its gradient and Adam's two moments.
     values["network.hidden and network.critics"] = 4 * weights * (critics + 1)
     rows = min(section.critic_rows, getattr(section, "rollout", section.critic_rows))
-    values[f"{section.stage}.batch_size"] = rows * (row + critics * sum(widths))
+    values[f"{section.stage}.batch_size"] = (
+        rows * (row + critics * sum(widths)) + 4 * section.batch_size * spaces.observation.pixels
+    )
     if isinstance(section, OnlineSettings):
         values[f"{section.stage}.frames"] = section.frames * row
     setting, most = max(values, key=values.__getitem__), available_memory()

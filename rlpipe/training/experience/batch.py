@@ -1,5 +1,6 @@
 """A batch of transitions, and how one is gathered from a packed table."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,8 +10,10 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from rlpipe.data.dataset import Dataset, Layout
+from rlpipe.data.image_store import ImageStore
 from rlpipe.data.windows import logged_rest, windows, windows_of
 from rlpipe.policy.scaler import Scaler
+from rlpipe.training.experience.shifts import shifted
 
 
 def as_tensordict(batch: Any) -> TensorDictBase:
@@ -66,7 +69,16 @@ class Notes(NamedTuple):
 class BatchBuilder:
     """Turns row numbers into n-step transitions that never cross an episode's end."""
 
-    def __init__(self, layout: Layout, scaler: Scaler, gamma: float, n_step: int) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        scaler: Scaler,
+        gamma: float,
+        n_step: int,
+        images: ImageStore | None = None,
+        shift: float = 0.0,
+    ) -> None:
+        self.images, self._shift = images, shift
         self._layout = layout
         self._scaler = scaler
         self._gamma = gamma
@@ -76,9 +88,17 @@ class BatchBuilder:
         self._weights = self._discounts * scaler.reward_scale
 
     def __call__(
-        self, table: Tensor, rows: Tensor, stride: int = 1, returns: Tensor | None = None
+        self,
+        table: Tensor,
+        rows: Tensor,
+        stride: int = 1,
+        returns: Tensor | None = None,
+        seed: Sequence[int] = (),
     ) -> Batch:
-        """An episode goes on `stride` rows further down, unless the table ends before that."""
+        """An episode goes on `stride` rows further down, unless the table ends before that.
+
+        With a `seed`, images are shifted.
+        """
         layout, scaler, width = self._layout, self._scaler, table.shape[1]
         first = final = table.index_select(0, rows)
         seen = seen_last = self.seen(table, rows, stride, first)
@@ -103,24 +123,36 @@ class BatchBuilder:
             final = table.index_select(0, final_rows)
             seen_last = self.seen(table, final_rows, stride, final)
             power = self._gamma**steps
-        after = scaler.advance(
-            seen_last, final[:, layout.action], final[:, layout.next_observation]
-        )
+        after = scaler.advance(seen_last, final[:, layout.action], final[:, layout.next_stored])
         asked = self.notes.asked if width > layout.width else None
         return Batch(
-            scaler.observation(seen, layout.mask and first[:, layout.mask]),
+            self._state(seen, layout.mask and first[:, layout.mask], seed and (*seed, 0)),
             first[:, asked] if asked else scaler.action(first[:, layout.action], seen),
             reward,
-            scaler.observation(after, layout.next_mask and final[:, layout.next_mask]),
+            self._state(
+                after, layout.next_mask and final[:, layout.next_mask], seed and (*seed, 1)
+            ),
             (1 - final[:, layout.terminated]) * power,
             torch.full_like(reward, -torch.inf) if returns is None else returns[rows],
         )
+
+    def _state(self, seen: Tensor, mask: Tensor | None, seed: Sequence[int]) -> Tensor:
+        scaler, spec = self._scaler, self._scaler.spec
+        if self.images is None:
+            return scaler.features(seen, mask)
+        readings, keys, rest = seen.tensor_split([spec.size, spec.columns], -1)
+        pixels = self.images[keys.cpu().numpy()]
+        pixels = shifted(
+            pixels, spec.images, self._shift * bool(seed), np.random.default_rng([*seed, 1])
+        )
+        features = scaler.features(torch.cat([readings, rest], -1), mask)
+        return scaler.with_pixels(torch.from_numpy(pixels).to(seen.device), features)
 
     def seen(self, table: Tensor, rows: Tensor, stride: int, values: Tensor) -> Tensor:
         """The windows at `rows`, or with no history the observations in those rows' `values`."""
         layout, scaler, history = self._layout, self._scaler, self._scaler.history
         if history is None:
-            return values[:, layout.observation]
+            return values[:, layout.stored]
         rest = self.notes.stood if table.shape[1] > layout.width else logged_rest(history)
         found: Tensor = windows_of(
             table,
@@ -139,7 +171,12 @@ def logged_states(dataset: Dataset, scaler: Scaler, rows: NDArray[np.int64]) -> 
     """What the networks see at these rows of a log."""
     layout, device = dataset.layout, scaler.mean.device
     values = torch.tensor(dataset.table[rows], device=device)
-    seen = values[:, layout.observation]
-    if scaler.history:
-        seen = torch.tensor(windows(dataset, rows, scaler.history), device=device)
-    return scaler.observation(seen, layout.mask and values[:, layout.mask])
+    history = scaler.history
+    seen = (
+        windows(dataset, rows, history)
+        if history
+        else dataset.filled(dataset.table[rows, layout.stored])
+    )
+    return scaler.observation(
+        torch.tensor(seen, device=device), layout.mask and values[:, layout.mask]
+    )

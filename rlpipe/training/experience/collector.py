@@ -69,12 +69,15 @@ class Collector(Driver):
     def named(self, tick: TensorDictBase) -> TensorDictBase:
         rows, layout = tick["row"], self.replay.layout
         after = {
-            "observation": rows[:, layout.next_observation],
+            "observation": self.replay.filled(rows[:, layout.next_stored]),
             "reward": rows[:, layout.reward, None],
             "terminated": rows[:, layout.terminated, None] > 0,
             "done": rows[:, layout.last, None] > 0,
         }
-        named = {"observation": rows[:, layout.observation], "action": rows[:, layout.action]}
+        named = {
+            "observation": self.replay.filled(rows[:, layout.stored]),
+            "action": rows[:, layout.action],
+        }
         return TensorDict({**named, "next": after}, tick.shape)
 
     def _start(self) -> Floats:
@@ -88,7 +91,7 @@ class Collector(Driver):
         layout, notes = self.replay.layout, self.replay.notes
         self._begin([copy for copy in copies if copy not in self._episodes])
         latest = [self._latest[copy] for copy in copies]
-        rows[copies, layout.observation] = [step.observation for step in latest]
+        rows[copies, layout.stored] = [self.replay.stored(step.observation) for step in latest]
         masks = None
         if layout.mask:
             rows[copies, layout.mask] = masks = np.stack([self._allowed(step) for step in latest])
@@ -112,7 +115,7 @@ class Collector(Driver):
         for copy, row in enumerate(rows):
             step, episode = steps[copy], self._episodes[copy]
             self._latest[copy] = step
-            row[layout.next_observation] = step.observation
+            row[layout.next_stored] = self.replay.stored(step.observation)
             row[layout.reward], row[layout.terminated] = step.reward, step.terminated
             row[layout.last] = step.done
             if layout.next_mask:
@@ -210,27 +213,27 @@ class Collector(Driver):
                 self._abandon(copy)
 
     def _replays(self, copy: int) -> bool:
-        layout = self.replay.layout
+        layout, stored = self.replay.layout, self.replay.stored
         seed = self._reset_seed(self._episodes[copy]["number"])
         latest = self._pool.reset({copy: seed})[copy]
         for row in self.replay.rows()[self._rows_under_way(copy)]:
-            if not np.array_equal(latest.observation, row[layout.observation]):
+            if not np.array_equal(stored(latest.observation), row[layout.stored]):
                 return False
             step = self._pool.step({copy: self._action.for_env(row[layout.action])}).get(copy)
-            if not step or step.done or (step.observation != row[layout.next_observation]).any():
+            if not step or step.done or (stored(step.observation) != row[layout.next_stored]).any():
                 return False
             latest = step
         self._latest[copy] = latest
         return True
 
     def frames_since(self, step: int) -> bytes:
-        return self.replay.rows(step).astype("<f4").tobytes()
+        return self.replay.dump(step)
 
     def take_back(self, frames: bytes) -> None:
-        self._keep(np.frombuffer(frames, "<f4").reshape(-1, self.replay.notes.width).copy())
+        self._keep(self.replay.load(frames))
 
     def write_frames(self, folder: Path) -> None:
-        write_dataset(folder, self._spaces, self.replay.by_episode())
+        write_dataset(folder, self._spaces, self.replay.by_episode(), self.replay.images)
 
     def shutdown(self) -> None:
         self._pool.close()

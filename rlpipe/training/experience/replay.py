@@ -26,13 +26,15 @@ _ROWS_A_BLOCK = 8192
 class _Draws:
     """Uniform numbers in [0, 1) for a block of updates."""
 
-    def __init__(self, seed: int, batch_size: int, device: torch.device) -> None:
-        self._seed = seed
+    def __init__(
+        self, seed: int, batch_size: int, device: torch.device, gather: BatchBuilder
+    ) -> None:
+        self.seed = seed
         self._device = device
-        self.shape = (max(_ROWS_A_BLOCK // batch_size, 1), batch_size)
+        self.shape = (1 if gather.images else max(_ROWS_A_BLOCK // batch_size, 1), batch_size)
 
     def __call__(self, block: int) -> Tensor:
-        uniform = np.random.default_rng([self._seed, block]).random(self.shape)
+        uniform = np.random.default_rng([self.seed, block]).random(self.shape)
         return torch.from_numpy(uniform).to(self._device)
 
 
@@ -50,7 +52,7 @@ class LogReplay:
     ) -> None:
         """Rows from `end` on are never read, nor are the held-out episodes."""
         self._gather = gather
-        self._draws = _Draws(seed, batch_size, device)
+        self._draws = _Draws(seed, batch_size, device, gather)
         self._table = _on_device(dataset.table[:end], device)
         self._block: tuple[int, Batch] | None = None
         self.returns: Tensor | None = None
@@ -75,7 +77,8 @@ class LogReplay:
             rows = (self._draws(number).view(-1) * self._size).long()
             if self._size < len(self._table):
                 rows += self._shifts[torch.searchsorted(self._ends, rows, right=True)]
-            self._block = number, self._gather(self._table, rows, returns=self.returns)
+            seed = self._draws.seed, number
+            self._block = number, self._gather(self._table, rows, returns=self.returns, seed=seed)
         return self._block[1]
 
     def sample(self, update: int, count: int | None = None) -> Batch:
@@ -125,9 +128,9 @@ class OnlineReplay:
         self.copies = copies
         self.size = 0
         self._gather = gather
-        self.notes = gather.notes
+        self.notes, self.images = gather.notes, gather.images
         self._table = torch.empty(capacity, self.notes.width, device=device)
-        self._draws = _Draws(seed, batch_size, device)
+        self._draws = _Draws(seed, batch_size, device, gather)
         self._block = (-1, torch.empty(0))
 
     def extend(self, rows: Floats) -> None:
@@ -138,10 +141,36 @@ class OnlineReplay:
         """What the policy has seen in these copies. `rows` is the coming tick's, filled so far."""
         values = torch.from_numpy(rows[copies]).to(self._table.device)
         if not self.notes.stood:
-            return values[:, self.layout.observation]
+            return self.filled(values[:, self.layout.stored])
         coming = self.size + torch.tensor(copies, device=values.device)
         self._table[coming] = values
-        return self._gather.seen(self._table, coming, self.copies, values)
+        return self.filled(self._gather.seen(self._table, coming, self.copies, values))
+
+    def stored(self, observation: Floats) -> Floats:
+        """A flat observation as a row holds it."""
+        return self.images.stored(observation[None])[0] if self.images else observation
+
+    def filled(self, stored: Tensor) -> Tensor:
+        if self.images is None:
+            return stored
+        flat = self.images.filled(stored.cpu().numpy(), self.layout.observation.stop)
+        return torch.from_numpy(flat).to(stored.device)
+
+    def dump(self, start: int) -> bytes:
+        """The rows from `start` on. With images, the rows' size comes first and the images last."""
+        rows = self.rows(start).astype("<f4")
+        if self.images is None:
+            return rows.tobytes()
+        images = self.images.dump(np.unique(self.layout.image_keys(rows), axis=0))
+        return rows.nbytes.to_bytes(8) + rows.tobytes() + images
+
+    def load(self, content: bytes) -> Floats:
+        """The rows of a dump, ready for `extend`."""
+        if self.images:
+            end = 8 + int.from_bytes(content[:8])
+            self.images.load(content[end:])
+            content = content[8:end]
+        return np.frombuffer(content, "<f4").reshape(-1, self.notes.width).copy()
 
     def cut(self, row: int) -> None:
         """End an episode at `row`, as a time limit would."""
@@ -170,7 +199,9 @@ class OnlineReplay:
         if self._block[0] != number:
             self._block = number, self._draws(number)
         rows = (self._block[1][place, :count] * self.size).long()
-        return self._gather(self._table[: self.size], rows, self.copies)
+        return self._gather(
+            self._table[: self.size], rows, self.copies, seed=(self._draws.seed, update)
+        )
 
     def latest(self, count: int) -> tuple[Batch, Tensor]:
         """The last frames in order, and which of them end an episode."""

@@ -7,6 +7,7 @@ import torch
 
 from rlpipe.config.stage import OfflineSettings, OffPolicySettings, OnlineSettings
 from rlpipe.data.dataset import Layout
+from rlpipe.data.image_store import ImageStore
 from rlpipe.simulator.split import first_judged_row
 from rlpipe.training.experience.batch import Batch, BatchBuilder
 from rlpipe.training.experience.collector import Collector
@@ -50,6 +51,11 @@ def learned_until(job: AnyJob) -> int | None:
     return first_judged_row(job.dataset) if judged and job.dataset else None
 
 
+def _builder(job: AnyJob, layout: Layout, n_step: int, images: ImageStore | None) -> BatchBuilder:
+    agent, shift = job.agent, job.pipeline.image_settings.shift
+    return BatchBuilder(layout, agent.scaler, agent.header.gamma, n_step, images, shift)
+
+
 def log_replay(job: AnyJob, n_step: int, needs_returns: bool = False) -> LogReplay | None:
     """Also starts a new agent's values at the log's level."""
     if job.dataset is None:
@@ -57,7 +63,7 @@ def log_replay(job: AnyJob, n_step: int, needs_returns: bool = False) -> LogRepl
     agent, device, end = job.agent, torch.device(job.runtime.device), learned_until(job)
     log = LogReplay(
         job.dataset,
-        BatchBuilder(job.dataset.layout, agent.scaler, agent.header.gamma, n_step),
+        _builder(job, job.dataset.layout, n_step, job.dataset.images),
         batch_size=job.settings.batch_size,
         seed=job.seed_for("log"),
         device=device,
@@ -80,7 +86,7 @@ def make_collector(loss: "Loss", n_step: int) -> Collector:
     layout = Layout.of(agent.header.spaces, masked=agent.discrete)
     frames = OnlineReplay(
         layout,
-        BatchBuilder(layout, agent.scaler, agent.header.gamma, n_step),
+        _builder(job, layout, n_step, ImageStore.of(agent.header.spaces.observation)),
         capacity=settings.frames,
         copies=settings.envs,
         batch_size=settings.batch_size,
