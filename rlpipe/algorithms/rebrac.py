@@ -44,6 +44,7 @@ class ReBRACLoss(GuardedLoss, TD3Loss):
         agent, state = self.agent, batch.observation
         action = agent.actor.act(state)
         value = agent.critics(state, action, frozen=True).amin(0).mean()
+        terms: Terms
         if self.anchor:
             penalty, terms = self.anchor(agent.actor, state, action)
         else:

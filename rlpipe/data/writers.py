@@ -226,7 +226,8 @@ def _gym_spaces(dataset: Dataset) -> tuple[Any, Any]:
     observation, action = dataset.spaces.observation, dataset.spaces.action
     boxes: list[Any] = [spaces.Box(-np.inf, np.inf, part.shape) for part in observation.parts]
     empty = np.empty((0, 0))
-    boxes += [spaces.Box(0, 255, i.as_given(empty).shape[1:], np.uint8) for i in observation.images]
+    for image in observation.images:
+        boxes.append(spaces.Box(0, 255, image.as_given(empty).shape[1:], np.uint8))
     if action.kind == "discrete":
         actions: Any = spaces.Discrete(action.size, start=action.start)
     else:

@@ -18,7 +18,7 @@ def align_observations(
     facts: EnvFacts | None,
     env_label: str,
     findings: Findings,
-    image_size: int | None,
+    image_size: int | None = None,
 ) -> ObservationSpec:
     """The environment's order if there is one, and else the first log's."""
     first = logs[0].header.observation

@@ -103,11 +103,11 @@ class _EncodedImages:
 
 def _first_bytes(array: Any) -> bytes:
     """How the first step begins, if each step is a string of bytes."""
-    may_be = (len(array.shape), array.dtype.kind) in ((1, "O"), (1, "S"), (1, "V"))
+    may_be = len(array.shape) == 1 and array.dtype.kind in "OS"
     if not (may_be or (len(array.shape), array.dtype) == (2, np.uint8)) or not array.shape[0]:
         return b""
     first = array[0]
-    return bytes(first)[:8] if isinstance(first, bytes | np.ndarray | np.void) else b""
+    return bytes(first)[:8] if isinstance(first, bytes | np.ndarray) else b""
 
 
 def _is_text(array: Any) -> bool:
