@@ -68,6 +68,7 @@ def test_stacked_frames_go_through_every_stage_to_a_champion_that_beats_the_log(
 
 def test_a_stopped_stage_resumes_to_the_same_weights_and_its_frames_are_a_log(tmp_path):
     sections = {"history": 2, "pretrain": {"steps": 5}, "finetune": {"frames": 45, "guard": None}}
+    sections |= {"network": {"hidden": [64]}}  # which takes the kernel and the tape
     whole = Toy(tmp_path / "whole", None, spot_pipeline, **sections)
     start = whole.pretrain().checkpoint
     stopped = Toy(tmp_path / "stopped", stop_at(25), spot_pipeline, **sections)

@@ -25,6 +25,7 @@ STEPS = [
     lambda x: x @ x.t().softmax(0) @ x,
     lambda x: x + torch.nn.functional.mse_loss(x, x.detach().flip(0)),
     lambda x: x.new_zeros(x.shape).add_(x),
+    lambda x: torch.conv2d(x.detach()[None], x[None, None, :, :3], padding=1)[0],
 ]
 
 

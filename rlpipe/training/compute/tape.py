@@ -101,7 +101,7 @@ def _writing(outputs: list[Tensor], op: OpOverload, args: Any, kwargs: Any) -> C
 
 def _copying(op: OpOverload, outputs: list[Tensor], args: Any, kwargs: Any) -> None:
     made = op(*args, **kwargs)
-    for output, value in zip(outputs, [made] if isinstance(made, Tensor) else made, strict=True):
+    for output, value in zip(outputs, _tensors(made), strict=True):
         output.copy_(value)
 
 
