@@ -14,7 +14,9 @@ pendulum: $(BASE)
 	$(BIN)/rlpipe run datasets/pendulum.yaml
 
 # In the files' own order, the slow Prefect tests start early and do not hold up the end.
+# They start hundreds of processes, and each would compile the source where none may be cached.
 test: $(INSTALLED)
+	$(BIN)/python -m compileall -q rlpipe flows
 	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 check: $(INSTALLED)
