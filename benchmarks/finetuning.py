@@ -1,6 +1,6 @@
 """The table in docs/handoff.md: what pretraining reaches, and what fine-tuning adds.
 
-    python benchmarks/finetuning.py LOGS                     # about two core-hours
+    python benchmarks/finetuning.py LOGS                     # about three core-hours
     python benchmarks/finetuning.py LOGS --cases hopper --seeds 0 --set recipe=sac
 
 LOGS holds what record.py writes, and perhaps Minari's `D4RL/door/human-v2` as `door`, and d3rlpy's
@@ -47,7 +47,7 @@ CASES = {
         for kind, more in {
             "": [],
             "-mixed": [],
-            "-million": ["pretrain.steps=40000", "finetune=null"],
+            "-million": ["pretrain.steps=60000", "finetune=null"],
         }.items()
         for name, env in ROBOTS.items()
     },
@@ -98,7 +98,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("logs", type=Path)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[6, 7, 8])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[7, 8, 9])
     parser.add_argument("--set", nargs="+", default=[], help="further settings, as key=value")
     args = parser.parse_args()
     WORK.mkdir(parents=True, exist_ok=True)

@@ -4,7 +4,7 @@ from typing import ClassVar, Literal
 
 from rlpipe.config.base import Count, Fraction, NonNegative, Positive, PositiveCount, Settings
 from rlpipe.config.guard import GuardedSettings
-from rlpipe.config.stage import OfflineSettings, OffPolicySettings
+from rlpipe.config.stage import OfflineSettings, OffPolicySettings, Steps
 
 
 class TD3Settings(Settings):
@@ -50,6 +50,8 @@ class PretrainReBRAC(ReBRACSettings, OfflineSettings):
     """TD3 with a cloning term whose weight sets itself."""
 
     algorithm: Literal["rebrac"] = "rebrac"
+    n_step: Steps = 6
+    """Rewards that a target adds up before it bootstraps."""
     learning_rate: Positive = 1e-3
     """For every part that has no rate of its own under `optimizers`."""
 

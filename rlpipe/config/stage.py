@@ -18,6 +18,7 @@ from rlpipe.config.hooks import HookSettings
 from rlpipe.config.optimizers import Optimizers, Shape
 
 Rate = Annotated[Number, Field(gt=0, le=1)]
+Steps = Annotated[PositiveCount, Field(le=100)]
 
 
 class Plugin(NamedTuple):
@@ -67,7 +68,7 @@ class StageSettings(Settings):
 class ReplaySettings(StageSettings):
     """For learners that fit critics to replayed transitions."""
 
-    n_step: Annotated[PositiveCount, Field(le=100)] = 3
+    n_step: Steps = 3
     """Rewards that a target adds up before it bootstraps."""
     target_rate: Rate = 0.005
     """How far the target critics move towards the critics in each update."""
