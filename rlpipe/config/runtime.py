@@ -16,7 +16,7 @@ class RuntimeSettings(Settings):
     threads: Literal["auto"] | PositiveCount = "auto"
     """Threads for the networks. `auto` goes by their size and the cores available."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """For hidden layers. `auto` is float32, or bfloat16 for a language model on a GPU with it."""
+    """For hidden layers. `auto` is bfloat16 where it is faster and learns as well."""
     kernel: Literal["auto", "blas", "onednn", "sparse"] = "auto"
     """What computes networks on a CPU. `auto` is `sparse` with AVX2 and widths in steps of 64."""
     compile: Literal["auto"] | bool = "auto"

@@ -8,7 +8,7 @@ from torch import nn
 
 from rlpipe.config.control import EpisodicPipeline
 from rlpipe.config.hooks import CustomHookSettings
-from rlpipe.config.stage import OfflineSettings, OnlineSettings, Section
+from rlpipe.config.stage import OfflineSettings, OnlineSettings, ReplaySettings, Section
 from rlpipe.data.dataset import Dataset
 from rlpipe.envs.code import network_factory
 from rlpipe.policy.agent import Agent, load_agent
@@ -51,6 +51,7 @@ def build_trainer(
         header.network,
         rows=section.critic_rows,
         updates=section.updates,
+        may_round=isinstance(section, ReplaySettings) and len(header.network.hidden) > 1,
         recorded=inputs.runtime,
     )
     factory = network_factory(pipeline.network)

@@ -19,6 +19,7 @@ from rlpipe.policy.policy import load_policy
 from rlpipe.training.compute import machine, native, plan, sparse_mlp
 
 
+@pytest.mark.parametrize("bfloat16", [False, True])
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=60)
 @given(
     members=st.integers(1, 3),
@@ -31,9 +32,9 @@ from rlpipe.training.compute import machine, native, plan, sparse_mlp
     threads=st.integers(2, 7),
 )
 def test_the_sparse_kernel_equals_torch_and_its_threads_change_no_bit(
-    kernel_or_skip, members, rows, inputs, hidden, outputs, layer_norm, frozen, threads
+    kernel_or_skip, members, rows, inputs, hidden, outputs, layer_norm, frozen, threads, bfloat16
 ):
-    kernel_or_skip("sparse")
+    kernel_or_skip("amx" if bfloat16 else "sparse")
     torch.manual_seed(0)
     network = StackedMLP(members, inputs, hidden, outputs, layer_norm)
     x = torch.randn(rows, inputs)
@@ -41,18 +42,35 @@ def test_the_sparse_kernel_equals_torch_and_its_threads_change_no_bit(
     x.requires_grad_()
     upstream = torch.randn(members, rows, outputs) * (torch.rand(members, rows, outputs) < 0.7)
     results = []
-    threaded = partial(sparse_mlp.sparse_mlp, threads=threads)
-    for network.kernel in (dense_mlp, sparse_mlp.sparse_mlp, threaded):
+    oracle = partial(dense_mlp, between_hidden=Rounded.apply) if bfloat16 else dense_mlp
+    ours = partial(sparse_mlp.sparse_mlp, bfloat16=bfloat16)
+    for network.kernel in (oracle, ours, partial(ours, threads=threads)):
         y = network(x, frozen)
         wanted = [x] if frozen else [x, *network.parameters()]
         results.append([y, *torch.autograd.grad(y, wanted, upstream)])
-    torch.testing.assert_close(results[1][0], results[0][0], rtol=1e-4, atol=1e-5)
+    # Now and then, a difference in a float's last bit decides which way it is rounded to bfloat16.
+    atol = 5e-3 if bfloat16 else 1e-5
+    torch.testing.assert_close(results[1][0], results[0][0], rtol=1e-4, atol=atol)
     # By norm, since rounding can put one unit of one row on the other side of a ReLU's kink.
     for expected, found, shared in zip(*results, strict=True):
         assert (found - expected).norm() <= 5e-3 * expected.norm()
         assert torch.equal(found, shared)
     with torch.no_grad():
         assert torch.equal(network(x), results[1][0])
+
+
+class Rounded(torch.autograd.Function):
+    """A layer whose three products round both factors to bfloat16, and add in float32."""
+
+    @staticmethod
+    def forward(ctx, bias, inputs, weight):
+        ctx.factors = inputs, weight = inputs.bfloat16().float(), weight.bfloat16().float()
+        return torch.baddbmm(bias, inputs, weight)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        (inputs, weight), rounded = ctx.factors, gradient.bfloat16().float()
+        return gradient.sum(1, keepdim=True), rounded @ weight.mT, inputs.mT @ rounded
 
 
 def test_the_threads_serve_several_callers_and_a_forked_child(kernel_or_skip):
@@ -109,27 +127,31 @@ def test_on_arm_the_kernel_gives_the_same_bits(tmp_path, avx2_kernel):
     assert printed("aarch64-linux-gnu-gcc", ["-static"], "qemu-aarch64") == expected
 
 
-def test_the_sparse_kernel_does_not_hide_nan(kernel_or_skip):
-    kernel_or_skip("sparse")
+@pytest.mark.parametrize("form", ["sparse", "amx"])
+def test_the_sparse_kernel_does_not_hide_nan(kernel_or_skip, form):
     network = StackedMLP(1, 3, [64, 64], 1, layer_norm=False).requires_grad_(False)
-    network.kernel = sparse_mlp.sparse_mlp
+    network.kernel = partial(sparse_mlp.sparse_mlp, bfloat16=kernel_or_skip(form) == "amx")
     assert network(torch.tensor([[0, torch.nan, 0], [1, 1, 1]])).isnan().tolist() == [[[1], [0]]]
 
 
-def plan_for(monkeypatch, traits, width, updates=1000, rows=256, cores=2, **runtime):
-    monkeypatch.delenv("OMP_NUM_THREADS")
+def plan_for(
+    monkeypatch, traits, width, updates=1000, rows=256, cores=2, may_round=True, **runtime
+):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setattr(native, "cpu_traits", lambda: frozenset(traits.split()))
     monkeypatch.setattr(plan, "available_cores", lambda: cores)
     monkeypatch.setattr(sparse_mlp, "library", lambda: True)
+    monkeypatch.setattr(sparse_mlp, "bfloat16_library", lambda: "amx_bf16" in traits)
     settings, network = (
         RuntimeSettings(device="cpu", **runtime),
         NetworkSettings(hidden=[width] * 2),
     )
-    made = plan.make_plan(settings, network, rows=rows, updates=updates)
+    made = plan.make_plan(settings, network, rows=rows, updates=updates, may_round=may_round)
     return made.kernel, made.precision, made.compile, made.threads
 
 
 ZEN3, ZEN4 = "avx2 fma bmi1", "AuthenticAMD avx2 fma bmi1 avx512f avx512_bf16"
+XEON = "avx2 fma bmi1 avx512f avx512_bf16 amx_bf16"
 
 
 @pytest.mark.parametrize(
@@ -147,6 +169,10 @@ ZEN3, ZEN4 = "avx2 fma bmi1", "AuthenticAMD avx2 fma bmi1 avx512f avx512_bf16"
         ({"traits": ZEN4, "width": 300}, ("blas", "float32", False, 2)),
         ({"traits": ZEN4, "width": 256, "precision": "bfloat16"}, ("blas", "bfloat16", False, 2)),
         ({"traits": ZEN4, "width": 64}, ("sparse", "float32", False, 1)),
+        ({"traits": XEON, "width": 256}, ("sparse", "bfloat16", False, 2)),
+        ({"traits": XEON, "width": 256, "may_round": False}, ("sparse", "float32", False, 2)),
+        ({"traits": XEON, "width": 256, "precision": "float32"}, ("sparse", "float32", False, 2)),
+        ({"traits": XEON, "width": 256, "kernel": "blas"}, ("blas", "float32", False, 2)),
         ({"traits": "", "width": 64, "kernel": "sparse"}, ("sparse", "float32", False, 1)),
         ({"traits": "", "width": 64, "updates": 10**6}, ("blas", "float32", True, 1)),
     ],
@@ -158,6 +184,8 @@ def test_auto_goes_by_the_processor_and_the_budget(monkeypatch, given, expected)
 def test_what_the_machine_cannot_do_is_refused(monkeypatch):
     with pytest.raises(InputError, match="multiples of 64"):
         plan_for(monkeypatch, ZEN3, 100, kernel="sparse")
+    with pytest.raises(InputError, match="bfloat16 only on Intel's processors with AMX"):
+        plan_for(monkeypatch, ZEN4, 64, kernel="sparse", precision="bfloat16")
     with pytest.raises(InputError, match="cuda:99 is not available"):
         plan.make_plan(RuntimeSettings(device="cuda:99"), NetworkSettings(), rows=1, updates=1)
 

@@ -41,12 +41,12 @@ class _OneDNN(torch.autograd.Function):
 def use_kernels(networks: nn.Module, plan: ResolvedRuntime | None) -> None:
     """With no plan, the plain float32 products."""
     kernel: Kernel = dense_mlp
-    if plan and plan.precision == "bfloat16":
+    if plan and plan.kernel == "sparse":
+        kernel = partial(sparse_mlp, threads=plan.threads, bfloat16=plan.precision == "bfloat16")
+    elif plan and plan.precision == "bfloat16":
         kernel = partial(dense_mlp, between_hidden=_bfloat16)
     elif plan and plan.kernel == "onednn":
         kernel = partial(dense_mlp, between_hidden=_OneDNN.apply)
-    elif plan and plan.kernel == "sparse":
-        kernel = partial(sparse_mlp, threads=plan.threads)
     for module in networks.modules():
         if isinstance(module, StackedMLP):
             module.kernel = kernel

@@ -92,9 +92,13 @@ def make_plan(
     *,
     rows: int,
     updates: int,
+    may_round: bool = False,
     recorded: ResolvedRuntime | None = None,
 ) -> ResolvedRuntime:
-    """`rows` pass through a critic in each update. A `recorded` plan settles what is `auto`."""
+    """`rows` pass through a critic in each update. A `recorded` plan settles what is `auto`.
+
+    `may_round` says that this kind of learner has been seen to learn as well in bfloat16.
+    """
     device = _device(runtime.device, recorded)
     if network.factory:  # our kernels compute our own layers only
         runtime = runtime.model_copy(update={"kernel": "blas", "precision": "float32"})
@@ -115,7 +119,11 @@ def make_plan(
     if "kernel" not in chosen and has_avx2():
         sparse = plan.model_copy(update={"kernel": "sparse"})
         if _obstacle(sparse, network) is None:
-            return sparse
+            plan = sparse
+    if "precision" not in chosen and plan.kernel == "sparse" and may_round:
+        rounded = plan.model_copy(update={"precision": "bfloat16"})
+        if _obstacle(rounded, network) is None:
+            plan = rounded
     if "compile" not in chosen and on_cpu and (plan.kernel, plan.precision) == ("blas", "float32"):
         plan.compile = rows * updates >= _ROWS_THAT_REPAY_COMPILING
     if obstacle := _obstacle(plan, network):
@@ -153,10 +161,12 @@ def _obstacle(plan: ResolvedRuntime, network: NetworkSettings) -> str | None:
     if plan.kernel == "onednn":
         available = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
         return None if available else "is not in this build of torch"
-    if plan.compile or plan.precision != "float32":
-        return "is float32 and compiled already, so `precision` and `compile` do not apply"
+    if plan.compile:
+        return "is compiled already, so `compile` does not apply"
     if any(width % sparse_mlp.TILE for width in network.hidden):
         return f"needs hidden widths that are multiples of {sparse_mlp.TILE}"
+    if plan.precision == "bfloat16" and not sparse_mlp.bfloat16_library():
+        return "has bfloat16 only on Intel's processors with AMX, and with GCC 11 or Clang 12"
     return None if sparse_mlp.library() else "needs a C compiler"
 
 

@@ -15,6 +15,7 @@ from rlpipe.training.compute.native import load, words
 from rlpipe.training.compute.tape import call_on_tape
 
 TILE, _PAD = 64, 16  # as in the C files
+_AMX = ("-mavx512f", "-mavx512bw", "-mavx512bf16", "-mamx-tile", "-mamx-bf16")
 
 
 def _raise_if_short(succeeded: int) -> None:
@@ -38,6 +39,13 @@ def library() -> Any:
     usual = build()
     wider = usual and "avx512f" in cpu_traits() and build("-mavx512f")
     return better_of(usual, wider) if wider else usual
+
+
+@cache
+def bfloat16_library() -> Any:
+    """The kernel whose products between hidden layers run on Intel's matrix units, or None."""
+    kernel = {"amx_bf16", "avx512_bf16"} <= cpu_traits() and build(*_AMX)
+    return kernel if kernel and kernel.claim_matrix_units() else None
 
 
 def better_of(usual: Any, wider: Any) -> Any:
@@ -133,9 +141,14 @@ class _Differentiable(torch.autograd.Function):
 
 
 def sparse_mlp(
-    inputs: Tensor, parameters: Sequence[Tensor], layer_norm: bool, threads: int = 1
+    inputs: Tensor,
+    parameters: Sequence[Tensor],
+    layer_norm: bool,
+    threads: int = 1,
+    bfloat16: bool = False,
 ) -> Tensor:
-    one_pass = _Pass(library(), inputs, parameters, layer_norm, threads)
+    kernel = bfloat16_library() if bfloat16 else library()
+    one_pass = _Pass(kernel, inputs, parameters, layer_norm, threads)
     trained = parameters if parameters[0].requires_grad else ()
     if torch.is_grad_enabled() and (trained or inputs.requires_grad):
         output: Tensor = _Differentiable.apply(one_pass, inputs, *trained)  # type: ignore[no-untyped-call]

@@ -12,6 +12,13 @@
 #include "products.h"
 #include "threads.h"
 
+#ifdef __AMX_BF16__
+#include "amx.h"
+#define multiply_hidden multiply_rounded
+#else
+#define multiply_hidden multiply
+#endif
+
 enum { PAD = 16 }; /* spreads a column over the cache's sets, and has room for the row's 1/std */
 
 typedef struct {
@@ -155,7 +162,7 @@ static void forward_rows(const void *work, int64_t task) {
             if (b->first == 0) multiply(&once);
             p.x = from(p.x, 0, once.inner), p.w = from(p.w, once.inner, 0), p.inner -= once.inner;
         }
-        multiply(&p);
+        (l ? multiply_hidden : multiply)(&p);
         for (int64_t r = first; net->layer_norm && r < end; r += 4)
             normalise((float *[])FOUR(Z, r, end), least(4, end - r), net->sizes[l + 1]);
     }
@@ -202,8 +209,8 @@ static void backward_rows(const void *work, int64_t task) {
                               least(4, rows - r), size);
         if (l == 0) break;
         Matrix below = from(layer_of(b, s.spare, l - 1), first, 0);
-        multiply(&(Product){below, NOTHING, here, turned(weight(&s, net->parameters, l)), rows, size,
-                           net->sizes[l], net->layer_norm ? ALL : NONZERO});
+        multiply_hidden(&(Product){below, NOTHING, here, turned(weight(&s, net->parameters, l)),
+                                   rows, size, net->sizes[l], net->layer_norm ? ALL : NONZERO});
         here = below;
     }
     Matrix w = weight(&s, net->parameters, 0);
@@ -249,7 +256,7 @@ static void backward_columns(const void *work, int64_t task) {
             p.y = from(p.y, once.rows, 0), p.x = from(p.x, once.rows, 0), p.rows -= once.rows;
         }
         p.start = b->first ? p.y : NOTHING;
-        multiply(&p);
+        (l && l < s.last ? multiply_hidden : multiply)(&p);
     }
     float *offsets = bias(&s, b->gradients, s.last);
     for (int64_t j = 0; s.slice == 0 && j < s.outputs; j++) {
