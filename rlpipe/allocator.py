@@ -1,6 +1,7 @@
-"""Tuning glibc's allocator for training, which only rlpipe's own processes may do."""
+"""Tuning how memory is freed, which only rlpipe's own processes may do."""
 
 import contextlib
+import gc
 
 _is_own_process = False
 
@@ -9,6 +10,7 @@ def claim_process() -> None:
     """Say that this process only runs rlpipe. In a user's, freed memory must go back as usual."""
     global _is_own_process
     _is_own_process = True
+    gc.set_threshold(20_000)  # Imports make many lasting objects and little garbage.
 
 
 def keep_freed_memory() -> None:

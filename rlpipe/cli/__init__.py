@@ -4,6 +4,8 @@ import gc
 import os
 import sys
 
+from rlpipe.allocator import claim_process
+
 
 def main() -> int:
     """The `rlpipe` program."""
@@ -13,12 +15,9 @@ def main() -> int:
     os.dup2(2, 1)
     sys.stdout = sys.stderr
 
-    gc.set_threshold(20_000)  # Imports make many lasting objects and little garbage.
-
-    from rlpipe.allocator import claim_process
+    claim_process()
     from rlpipe.cli.app import execute
 
-    claim_process()
     try:
         with out:
             status = execute(sys.argv[1:], out)
