@@ -245,6 +245,6 @@ class Collector(Driver):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._begun, self._episodes, self._cuts = state["begun"], state["episodes"], state["cuts"]
-        self.standing.state = StandingState(**state.get("standing", {}))
+        self.standing.state = StandingState(**state.get("standing", {"compares": False}))
         for row in self._cuts:
             self.replay.cut(row)

@@ -16,6 +16,8 @@ class StandingState:
     limit: int | None = None
     """The length of the longest episode that the environment cut off."""
     below_log: bool = False
+    compares: bool = True
+    """A stage that release 0.1.0 began ends as it would have there, with no floor."""
 
 
 class Standing:
@@ -27,7 +29,7 @@ class Standing:
         return self.state.below_log
 
     def add(self, total: float, length: int, terminated: bool) -> None:
-        if self._log is None:
+        if self._log is None or not self.state.compares:
             return
         state, episodes = self.state, self._log.episodes
         state.recent = [*state.recent, total][-_RECENT_EPISODES:]
