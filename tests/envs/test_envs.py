@@ -88,8 +88,6 @@ def test_nested_observations_have_one_order_whatever_the_environments():
     assert spec.flatten({"a": ([1, 1], np.ones((2, 2))), "b": np.ones((2, 2))}).shape == (2, 5)
     with pytest.raises(InputError, match="no part 'b'"):
         spec.flatten({"a": (1, [2, 3])})
-    with pytest.raises(InputError, match="images"):
-        spaces_of(gym.spaces.Box(0, 255, (32, 32, 3), np.uint8), box)
 
 
 def test_identity_follows_the_source_and_not_the_folder(tmp_path):

@@ -99,7 +99,7 @@ def test_whole_numbers_are_choices_only_when_nothing_says_otherwise(log):
         ({"observations": np.zeros((6, 3)), "actions": np.zeros((6, 2))}, "Pendulum-v1", "actions"),
         ({"observations": np.zeros((6, 4))}, "CartPole-v1", "not one of the choices of CartPole"),
         ({"rewards": np.zeros(5)}, None, "rewards has 5 rows, where 6"),
-        ({"observations": np.zeros((6, 8, 8, 3), np.uint8)}, None, "Image observations"),
+        ({"observations": np.zeros((6, 8, 8, 3), np.uint8)}, "Pendulum-v1", "but 3 values in"),
         ({"rewards": None}, None, "no reward"),
     ],
 )

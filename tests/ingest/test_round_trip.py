@@ -102,8 +102,8 @@ def test_a_dataset_folder_is_a_log_whose_flags_and_actions_stand(tmp_path):
 def test_a_newer_dataset_is_refused(tmp_path):
     random_dataset(tmp_path, Spaces(observation=OBSERVATIONS[0], action=ACTIONS[0]), [(2, True)], 0)
     file = tmp_path / "dataset.json"
-    file.write_text(file.read_text().replace('"format":1', '"format":2'))
-    with pytest.raises(InputError, match=r"format 2.*Upgrade"):
+    file.write_text(file.read_text().replace('"format":1', '"format":99'))
+    with pytest.raises(InputError, match=r"format 99.*Upgrade"):
         look(tmp_path)
 
 
