@@ -23,8 +23,6 @@ _LOG_WEIGHT_RANGE = (math.log(0.01), math.log(1000))
 
 
 class ReBRACLoss(GuardedLoss, TD3Loss):
-    """Under the guard the actor clones the anchor, and otherwise each batch's actions."""
-
     def __init__(self, job: Job[PretrainReBRAC | FinetuneReBRAC]) -> None:
         super().__init__(job)
         actor = self.agent.actor
@@ -32,23 +30,21 @@ class ReBRACLoss(GuardedLoss, TD3Loss):
         self.average, self.anchor = actor, None
         if job.online:
             self.guard_with(DeterministicAnchor)
-        if not self.anchor:
-            self._allowed = 1 + job.settings.deviation**2
-            self.clone = frozen_copy(actor).requires_grad_(True)
-            self.log_weight = nn.Parameter(torch.tensor(_FIRST_LOG_WEIGHT))
-            self.learns("clone", self.clone, job.actor_schedule)
-            self.groups["cloning_weight"] = ParameterGroup([self.log_weight], learning_rate=0.01)
+        self._allowed = 1 + job.settings.deviation**2
+        self.clone = frozen_copy(actor).requires_grad_(True)
+        self.log_weight = nn.Parameter(torch.tensor(_FIRST_LOG_WEIGHT))
+        self.learns("clone", self.clone, job.actor_schedule)
+        self.groups["cloning_weight"] = ParameterGroup([self.log_weight], learning_rate=0.01)
 
     def actor_terms(self, batch: Batch) -> Terms:
         """L_π = −E[min_i Q_i(s, π(s))] + λ E[(π(s) − a)²]"""
         agent, state = self.agent, batch.observation
         action = agent.actor.act(state)
         value = agent.critics(state, action, frozen=True).amin(0).mean()
-        terms: Terms
+        penalty, terms = self._cloning(action, batch)
         if self.anchor:
-            penalty, terms = self.anchor(agent.actor, state, action)
-        else:
-            penalty, terms = self._cloning(action, batch)
+            held, more = self.anchor(agent.actor, state, action)
+            penalty, terms = penalty + held, terms | more
         return terms | {"loss_actor": penalty - value}
 
     def _cloning(self, action: Tensor, batch: Batch) -> tuple[Tensor, Terms]:

@@ -57,9 +57,11 @@ class PretrainReBRAC(ReBRACSettings, OfflineSettings):
 
 
 class FinetuneReBRAC(ReBRACSettings, GuardedSettings, NoisySettings):
-    """ReBRAC, continued online. Under the guard it clones the anchor in place of the log."""
+    """ReBRAC, continued online. It clones the collected actions as well as the logged ones."""
 
     algorithm: Literal["rebrac"] = "rebrac"
+    deviation: Positive = 0.8
+    """How far the actor may lie from the replayed actions' mean, in their standard deviations."""
 
 
 class FinetuneDDPG(NoisySettings):

@@ -31,7 +31,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     "rebrac": {
         "network": {"hidden": [128, 128]},
         "pretrain": {"algorithm": "rebrac"},
-        "finetune": {"algorithm": "rebrac"},
+        "finetune": {"algorithm": "rebrac", "guard": {"radius": 0.15}},
     },
     "sac": {"finetune": {**_UNGUARDED, "alpha": 1.0, "entropy_backup": True, "actor_interval": 1}},
     "iql": {"finetune": {"algorithm": "iql", **_HALF_AND_HALF}},

@@ -14,9 +14,9 @@ from rlpipe.training.experience.driver import Episode
 
 @pytest.fixture
 def episode(tmp_path):
-    """Tells the guard a return, of 12 episodes in all. The networks' spreads stand for them."""
+    """Tells the guard a return, of 15 episodes in all. The networks' spreads stand for them."""
     guard = {"radius": 0.1, "loosen": 2, "tighten": 0.5}
-    toy = Toy(tmp_path, pretrain={"steps": 1}, finetune={"guard": guard, "frames": 120})
+    toy = Toy(tmp_path, pretrain={"steps": 1}, finetune={"guard": guard, "frames": 150})
     with toy.trainer("finetune", toy.pretrain().policy) as trainer:
         loss, guard = trainer.loss_module, trainer.module("guard")
     anchor, state = loss.anchor, torch.zeros(1, 2)
@@ -36,28 +36,36 @@ def episode(tmp_path):
         return [round(anchor.radius.item(), 3), *map(round, spreads), noisy]
 
     assert play(100, 1) == [0.1, 0, 0, 1, False]  # the start, without noise
-    assert play(104, 2) == [0.1, 0, 0, 2, True]
+    assert play(104, 2) == [0.1, 0, 0, 2, False]
+    assert play(102, 2) == [0.1, 0, 0, 2, True]
     assert play(80, 3) == [0.2, 0, 3, 3, True]  # with noise, which harms it
     assert play(85, 4) == [0.4, 3, 4, 4, True]  # a better trial becomes the anchor
-    assert play(79, 5) == [0.4, 3, 5, 5, True]  # a lower one does not
-    assert play(90, 6) == [0.8, 5, 6, 6, True]
-    assert play(20, 7) == [0.3, 5, 5, 5, True]  # a fall tightens and steps back
-    assert play(20, 8) == [0.3, 5, 8, 8, True]  # the anchor's own fall does not
-    assert play(95, 9) == [0.6, 8, 9, 9, True]
-    assert play(30, 1) == [0.6, 8, 8, 1, False]  # the test begins
+    assert play(79, 6) == [0.4, 3, 6, 6, True]  # a lower one does not
+    assert play(90, 7) == [0.8, 6, 7, 7, True]
+    assert play(20, 7) == [0.3, 6, 6, 6, True]  # a fall tightens and steps back
+    assert play(20, 8) == [0.15, 3, 3, 3, True]  # the anchor's own fall takes it halfway back
+    assert play(95, 8) == [0.3, 3, 8, 8, True]
+    assert play(95, 1) == [0.6, 8, 8, 1, False]  # the test begins
     play.warnings = trainer.warnings
     return play
 
 
 def test_a_policy_that_passes_the_test_is_published(episode):
-    episode(110, 1)
-    assert (episode(120, 1)[1], episode.warnings) == (8, [])
+    assert [episode(total, 1)[1] for total in (110, 120, 115, 110)] == [8] * 4
+    assert episode.warnings == []
 
 
-@pytest.mark.parametrize("totals", [(101, 100), (60, 160)], ids=["no lead", "luck"])
+@pytest.mark.parametrize(
+    "totals", [(101, 100, 101, 100), (140, 150, 110, 20)], ids=["no lead", "luck"]
+)
 def test_else_the_start_is_published_whatever_the_search_saw(episode, totals):
-    assert [episode(total, 1)[1] for total in totals] == [8, 0]
-    assert "and the start 102 in 2" in episode.warnings[0]
+    assert [episode(total, 1)[1] for total in totals] == [8, 8, 8, 0]
+    assert "and the start 102 in 3" in episode.warnings[0]
+
+
+@pytest.mark.parametrize(("total", "published"), [(105, 4), (101, 0)])
+def test_after_an_early_fall_a_policy_halfway_back_gets_a_fresh_test(episode, total, published):
+    assert [episode(each, 1)[1] for each in (20, total, total, total)] == [4, 4, 4, published]
 
 
 RETURNS = st.lists(st.integers(-1000, 1000).map(float), min_size=2, max_size=8, unique=True)

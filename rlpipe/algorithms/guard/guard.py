@@ -17,6 +17,8 @@ from rlpipe.training.loss import Loss
 Phase = Literal["start", "search", "test", "done"]
 _TEST_SHARE, _FEWEST_TEST_EPISODES, _MOST_TEST_EPISODES = 0.15, 2, 30
 """Of the frames, for the start and again for the result."""
+_WARY_SHARE, _WARY_EPISODES = 0.25, 5
+"""Where episodes are long the result gets more, or it could fall often and never be seen to."""
 _TRIAL_SHARE, _MOST_TRIAL_EPISODES = 1 / 30, 5
 _RECENT_TRIALS = 4
 
@@ -80,11 +82,27 @@ class Guard(Hook):
                 self._begin("test", self._anchor.actor)
             elif spent >= _TRIAL_SHARE or episodes >= _MOST_TRIAL_EPISODES:
                 self._begin("search", self._steer())
+        elif self._frames - now >= self._shortest_test and evidence.fell(
+            self.trial, self.start, []
+        ):
+            self._retreat()
+            self._begin("test", self._anchor.actor)
+
+    @property
+    def _shortest_test(self) -> int:
+        # Episodes that other copies have under way when the test begins do not count.
+        return _FEWEST_TEST_EPISODES * self.longest * self._copies
 
     def _test_frames(self) -> float:
-        # Episodes that other copies have under way when the test begins do not count.
-        least = _FEWEST_TEST_EPISODES * self.longest * self._copies
-        return max(least, min(_TEST_SHARE * self._frames, _MOST_TEST_EPISODES * self.longest))
+        usual = min(_TEST_SHARE * self._frames, _MOST_TEST_EPISODES * self.longest)
+        wary = min(_WARY_SHARE * self._frames, _WARY_EPISODES * self.longest)
+        return max(self._shortest_test, usual, wary)
+
+    def _retreat(self) -> None:
+        """For an anchor that falls, and so was lucky in its trial: halfway back to the start."""
+        pairs = zip(self._anchor.actor.parameters(), self._start.parameters(), strict=True)
+        for weights, first in pairs:
+            weights.lerp_(first, 0.5)
 
     def _begin(self, phase: Phase, policy: nn.Module) -> None:
         _copy(self._anchor.trial, policy)
@@ -94,14 +112,16 @@ class Guard(Hook):
     def _steer(self) -> nn.Module:
         """Act on the trial that has ended. It gives the next one."""
         anchor, recent = self._anchor, [total for trial in self.recent for total in trial]
-        if not _same(anchor.trial, anchor.actor) and evidence.fell(self.trial, recent, self.start):
+        if evidence.fell(self.trial, recent, self.start):
+            if _same(anchor.trial, anchor.actor):
+                self._retreat()
             # From the distance really reached, since the radius may have grown far beyond it.
             reached = anchor.radius.minimum(anchor.distance)
             anchor.radius.copy_((reached * self._settings.tighten).clamp_min(self._settings.radius))
             anchor.reset_weight()
             for network in (self._actor, self._average):
                 _copy(network, anchor.actor)
-            return anchor.actor
+            return self._average if _same(anchor.actor, self._start) else anchor.actor
         if not recent or fmean(self.trial) >= fmean(recent):
             _copy(anchor.actor, anchor.trial)
             anchor.radius.mul_(self._settings.loosen).clamp_(max=LARGEST_RADIUS)
