@@ -7,7 +7,11 @@ import asyncio
 import logging
 import math
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from rlpipe.config.control import ControlPipeline
 from rlpipe.data.service_log import CONTROL, HANDED_BACK, SHADOW, Tags
@@ -17,6 +21,8 @@ from rlpipe.serving.health import Health
 from rlpipe.serving.opcua import Scan, Session, WriteError, session_with
 from rlpipe.serving.step_log import StepLog
 from rlpipe.serving.unit import Step, Unit, tags_of
+from rlpipe.store.disk import cache_folder
+from rlpipe.store.documents import digest_of
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +31,23 @@ SCAN_SECONDS = 1.0
 _RECONNECT_SECONDS = 1.0
 _SHORTEST_PAUSE = 0.002
 _NO_CHAMPION = "there is no champion"
+
+
+@contextmanager
+def sole_writer(url: str, heartbeat: str | None) -> Iterator[None]:
+    """Two connectors would take turns at the actuator, and each would keep the heartbeat going."""
+    path = cache_folder() / "writers" / digest_of([url, heartbeat])[:32]
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(path, blocking=False, fallback_to_soft=False))
+        except Timeout:
+            raise InputError(
+                f"Another `rlpipe connect --write` has the heartbeat {heartbeat} at {url}. "
+                "Stop it first, or leave out --write to run as a shadow."
+            ) from None
+        except OSError as error:  # A full disk must not stop control.
+            logger.warning("Cannot check that no other connector writes: %s", error)
+        yield
 
 
 class Connector:

@@ -18,6 +18,7 @@ from support.orchestra import PATIENCE, Api, background, eventually, isolated, l
 from support.proxy import Cut, proxy
 from support.relay import relay_pipeline
 from support.s3 import bucket, s3_server  # noqa: F401
+from support.service import UNSTABLE, Site, serve
 from support.stalling import CHECKPOINT_SECONDS
 from support.toy import tiny_pipeline, write_log
 from support.words import words_pipeline
@@ -121,6 +122,18 @@ def test_an_override_that_names_code_fails_the_run_and_is_an_event(server, tmp_p
     assert event["event"] == "rlpipe.failed"
     assert "cannot set `env.factory`" in event["payload"]["reason"]
     assert not (tmp_path / "runs").exists()
+
+
+def test_a_champion_that_is_worse_in_service_is_an_event(server, tmp_path):
+    site = Site.train(tmp_path)
+    site.change(retrain={"min_new_transitions": 10**6}, data={"path": "heater.csv"})
+    site.promote("first")
+    serve(site, UNSTABLE)
+    run = server.start("retrain/default", {"parameters": {"pipeline": str(site.file)}})
+    assert server.ended(run)["state_type"] == "COMPLETED", server.log(run)
+    (event,) = eventually(lambda: server.events("heater"), "an event")
+    assert (event["event"], event["payload"]["version"]) == ("rlpipe.service-worse", 1)
+    assert "worse than the baseline" in event["payload"]["reason"]
 
 
 def test_a_task_is_retried_after_a_passing_fault_and_missed_ticks_are_dropped(server, tmp_path):

@@ -170,6 +170,15 @@ def test_wrong_settings_are_named(site, plc):
     assert "secret" not in refusal(url=plc.url.replace("//", "//user:secret@"))
 
 
+def test_a_second_connector_may_not_write(site, plc):
+    with site.process("connect", "--write") as first:
+        until(lambda: "Connected" in first.said())
+        second = rlpipe("connect", site.file, "--write")
+        assert (second.status, "Another `rlpipe connect --write`" in second.err) == (2, True)
+    with site.process("connect", "--write") as after_a_kill:
+        until(lambda: "Connected" in after_a_kill.said())
+
+
 class Operator:
     def get_user(self, iserver, username=None, password=None, certificate=None):
         return User(UserRole.User) if (username, password) == ("operator", "secret") else None

@@ -1,41 +1,18 @@
 """The champion's real record, and what `retrain` does about it."""
 
 import json
-from datetime import UTC, timedelta
 
 import numpy as np
 import pytest
 from support.cli import rlpipe
 from support.contest import Contest, Follow
-from support.service import heater
+from support.service import LOGGED, TUNED, UNSTABLE, serve
 
-from rlpipe.data.service_log import CONTROL, SHADOW, Tags
+from rlpipe.data.service_log import SHADOW
 from rlpipe.operations.service import check_service
 from rlpipe.pipeline import run_of
 from rlpipe.serving.performance import lead_of
 from rlpipe.serving.record import service_record
-from rlpipe.serving.step_log import StepLog
-from rlpipe.serving.unit import Step, Unit
-
-TAGS = Tags(("temp", "temp_sp", "ambient"), ("power",))
-LOGGED, TUNED, UNSTABLE = (0.8, 0.03), (2.2, 0.08), (12, 1.5)
-
-
-def serve(site, gains, steps=1500, mode=CONTROL, propose=None, day=5):
-    """Log the champion as if it acted as a PID with these gains does."""
-    (follower := site.follower()).refresh()
-    plant, pid = heater.Plant(day), heater.PID(*gains)
-    start = (heater.START + timedelta(day)).replace(tzinfo=UTC).timestamp()
-    with StepLog(site.settings) as log:
-        unit = Unit("heater", log)
-        for number in range(steps):
-            action = pid(readings := plant.readings())
-            proposed = propose(readings, action) if propose else action
-            when = start + 60 * number
-            unit.record(
-                TAGS, Step(when, readings, mode, follower.current, "ok", None, proposed, action)
-            )
-            plant.step(action)
 
 
 def check(site):

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from datetime import UTC, timedelta
 from pathlib import Path
 
 import pandas as pd
@@ -15,8 +16,11 @@ import yaml
 from support.cli import rlpipe
 
 from rlpipe.config.load import load_pipeline
+from rlpipe.data.service_log import CONTROL, Tags
 from rlpipe.policy.export import to_onnx
 from rlpipe.serving.follower import Follower
+from rlpipe.serving.step_log import StepLog
+from rlpipe.serving.unit import Step, Unit
 from rlpipe.store.documents import checksum
 from rlpipe.store.registry import Registry
 from rlpipe.store.registry_records import Entry, Version
@@ -56,6 +60,8 @@ POLICIES = {
     "second": ["seed=1", "history=5"],
     "plain": ["seed=2", "history=1", "limits={}"],
 }
+TAGS = Tags(("temp", "temp_sp", "ambient"), ("power",))
+LOGGED, TUNED, UNSTABLE = (0.8, 0.03), (2.2, 0.08), (12, 1.5)
 
 
 class Site:
@@ -151,6 +157,23 @@ class Site:
             assert isinstance(found, re.Match), process.said()
             process.address = found[1]
             yield process
+
+
+def serve(site, gains, steps=1500, mode=CONTROL, propose=None, day=5):
+    """Log the champion as if it acted as a PID with these gains does."""
+    (follower := site.follower()).refresh()
+    plant, pid = heater.Plant(day), heater.PID(*gains)
+    start = (heater.START + timedelta(day)).replace(tzinfo=UTC).timestamp()
+    with StepLog(site.settings) as log:
+        unit = Unit("heater", log)
+        for number in range(steps):
+            action = pid(readings := plant.readings())
+            proposed = propose(readings, action) if propose else action
+            when = start + 60 * number
+            unit.record(
+                TAGS, Step(when, readings, mode, follower.current, "ok", None, proposed, action)
+            )
+            plant.step(action)
 
 
 @functools.cache
