@@ -82,7 +82,7 @@ def test_a_short_fit_says_that_it_has_not_settled(tmp_path, steps):
 
 def test_a_fit_on_a_small_noisy_log_is_wide_but_not_refused(tmp_path):
     gate = {"must_beat_baseline": False}
-    settings = tiny_pipeline(tmp_path, env=None, validation={"fqe": {"steps": 1000}}, gate=gate)
+    settings = tiny_pipeline(tmp_path, env=None, gate=gate)
     result = rlpipe("run", settings, "--json").json
     assert result["validate"]["doubts"] == []
     assert result["promote"]["outcome"] == "awaiting_approval"
