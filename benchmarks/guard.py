@@ -12,7 +12,8 @@ from rlpipe.algorithms.guard.evidence import passes
 
 RUNS = 4_000
 CHANGES = (-0.5, -0.2, -0.05, 0.0, 0.2)
-EPISODES = (3, 15)
+EPISODES = ((3, 5), (15, 15))
+"""Of the start and of the result: 20,000 frames in episodes of 1,000 steps, and of 200."""
 
 
 def returns(
@@ -36,15 +37,16 @@ def main() -> None:
         "succeeds in 30% of episodes, and else earns nothing",
     )
     changes = [f"{change:+.0%}" if change else "equal" for change in CHANGES]
-    print(f"| the start's returns | episodes of each | {' | '.join(changes)} |")
+    print(f"| the start's returns | episodes | {' | '.join(changes)} |")
     print("|---|--:|" + "--:|" * len(CHANGES))
     for kind in kinds:
-        for episodes in EPISODES:
+        for before, after in EPISODES:
             cells = []
             for change in CHANGES:
-                new, old = (returns(kind, m, (RUNS, episodes), random) for m in (1 + change, 1))
+                new = returns(kind, 1 + change, (RUNS, after), random)
+                old = returns(kind, 1, (RUNS, before), random)
                 cells.append(f"{np.mean(list(map(passes, new.tolist(), old.tolist()))):.0%}")
-            print(f"| {kind} | {episodes} | {' | '.join(cells)} |")
+            print(f"| {kind} | {before} and {after} | {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

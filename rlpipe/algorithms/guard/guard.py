@@ -28,7 +28,7 @@ class Guard(Hook):
 
     First the start plays without noise. Then trials play with noise, and the anchor moves to those
     that do well. Last, the anchor plays without noise. Those episodes had no part in choosing it,
-    so one test of them against the start's has its stated error rate, however long the search was.
+    so a test of them against the start's has its stated error rate, however long the search was.
     """
 
     saved = ("phase", "began", "round", "played", "trial", "longest", "start", "recent")
