@@ -33,6 +33,7 @@ def main() -> None:
     kinds = (
         "normal, deviation 2% of the mean",
         "normal, deviation 20% of the mean",
+        "normal, deviation 2% of the mean, and 50% from the first state",
         "falls in a fifth of episodes; a worse policy falls more often",
         "succeeds in 30% of episodes, and else earns nothing",
     )
@@ -45,7 +46,11 @@ def main() -> None:
             for change in CHANGES:
                 new = returns(kind, 1 + change, (RUNS, after), random)
                 old = returns(kind, 1, (RUNS, before), random)
-                cells.append(f"{np.mean(list(map(passes, new.tolist(), old.tolist()))):.0%}")
+                if "first state" in kind:
+                    luck = random.normal(0, 0.5, new.shape)
+                    new, old = new + luck, old + luck[:, :before]
+                seen = (new[:, :before] - old).tolist(), new[:, before:].tolist(), old.tolist()
+                cells.append(f"{np.mean(list(map(passes, *seen))):.0%}")
             print(f"| {kind} | {before} and {after} | {' | '.join(cells)} |")
 
 

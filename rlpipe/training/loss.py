@@ -131,6 +131,10 @@ class Loss(Objective):
         changes = {"steps": self.steps_before + step, "masked": masked}
         save_agent(path, header.model_copy(update=changes), weights)
 
+    def repeated_seed(self, episode: int) -> int | None:
+        """An earlier episode's reset seed, if the episode of this number should begin as it did."""
+        return None
+
     def explore(self, state: Tensor, random: np.random.Generator, frames: int) -> Tensor:
         """The actions to collect with, after so many frames."""
         return self.with_noise(self.agent.actor, state, random)

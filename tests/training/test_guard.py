@@ -1,9 +1,11 @@
+from itertools import repeat
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.stats import ttest_ind
+from scipy.stats import ttest_1samp
 from support.toy import Line, doors_pipeline, tiny_pipeline
 from support.training import Toy
 
@@ -27,7 +29,10 @@ def episode(tmp_path):
         loss.agent.actor.log_std.fill_(learned)
         loss.average.log_std.fill_(learned)
         anchor.distance.fill_(0.6)
-        guard.episode_end(Episode(total, 10, 0, trainer.collected_frames))
+        number = trainer.collector.begun
+        seed = loss.repeated_seed(number) or 2 * number + 2
+        guard.episode_end(Episode(total, 10, 0, trainer.collected_frames, 0, seed))
+        trainer.collector._begun += 1
         trainer.collected_frames += 10
         guard.post_updates()
         spreads = [each.log_std[0].item() for each in (loss.policy, anchor.trial, loss.agent.actor)]
@@ -72,17 +77,33 @@ RETURNS = st.lists(st.integers(-1000, 1000).map(float), min_size=2, max_size=8, 
 
 
 @given(RETURNS, RETURNS)
-def test_the_last_test_is_welchs(candidate, start):
-    worse = np.array(start) - MARGIN * abs(np.mean(start))
-    chance = ttest_ind(candidate, worse, equal_var=False, alternative="greater").pvalue
-    assert passes(candidate, start) == (chance < FALSE_PASS and np.mean(candidate) > np.mean(start))
+def test_the_last_test_is_the_paired_one(gains, start):
+    worse = -MARGIN * abs(np.mean(start))
+    chance = ttest_1samp(gains, worse, alternative="greater").pvalue
+    assert passes(gains, [], start) == (chance < FALSE_PASS and np.mean(gains) > 0)
+
+
+def test_the_tests_episodes_begin_as_the_starts_did(tmp_path):
+    toy = Toy(tmp_path, env={"subprocesses": False}, finetune={"frames": 300, "eval_interval": 0})
+    with toy.trainer("finetune", toy.pretrain().policy) as trainer:
+        guard, episodes = trainer.module("guard"), []
+        trainer.register_op("episode_end", lambda each: episodes.append((guard.phase, each.start)))
+        trainer.train()
+    rows = trainer.collector.replay.rows()
+    start, search, test = (
+        [rows[first, 0] for phase, first in episodes if phase == wanted]
+        for wanted in ("start", "search", "test")
+    )
+    assert len(set(start)) == 5
+    assert test[:5] == start
+    assert not set(start) & set(search)
 
 
 @pytest.mark.parametrize("episodes", [2, 3, 15])
 def test_both_rules_err_as_often_as_they_state(episodes):
     new, old, other = np.random.default_rng(0).normal(1000, 300, (3, 1500, episodes))
     new -= MARGIN * 1000
-    passed = np.mean(list(map(passes, new.tolist(), old.tolist())))
+    passed = np.mean(list(map(passes, (new - old).tolist(), repeat([]), old.tolist())))
     alarms = np.mean(list(map(fell, new[:, :1].tolist(), old.tolist(), other.tolist())))
     assert FALSE_PASS - 0.06 < passed < FALSE_PASS + 0.02
     assert alarms == pytest.approx(FALSE_ALARM, abs=0.025)

@@ -14,17 +14,20 @@ FALSE_ALARM = 0.1
 Returns = Sequence[float]
 
 
-def passes(candidate: Returns, start: Returns) -> bool:
-    """It leads, and Welch's one-sided t-test rules out that it is worse."""
-    if min(len(candidate), len(start)) < 2:
+def passes(gains: Returns, others: Returns, start: Returns) -> bool:
+    """It leads on the start's seeds, where a paired one-sided t-test rules out that it is worse.
+
+    `others` are its returns on further seeds, which can only speak against it.
+    """
+    if len(gains) < 2 or (others and fell(others, start, [])):
         return False
-    lead, sides = fmean(candidate) - fmean(start), (candidate, start)
-    squares = [variance(side) / len(side) for side in sides]
-    if not (total := sum(squares)):
-        return lead > 0
-    freedom = 1 / sum((s / total) ** 2 / (len(x) - 1) for s, x in zip(squares, sides, strict=True))
-    doubt = _quantile(freedom, FALSE_PASS) * math.sqrt(total)
-    return lead > max(doubt - MARGIN * abs(fmean(start)), 0)
+    doubt = _quantile(len(gains) - 1, FALSE_PASS) * math.sqrt(variance(gains) / len(gains))
+    return fmean(gains) > max(doubt - MARGIN * abs(fmean(start)), 0)
+
+
+def fell_in_test(gains: Returns, others: Returns, start: Returns) -> bool:
+    """Its returns so far, less the luck that it shared with the start, show it to be worse."""
+    return fell([*(fmean(start) + gain for gain in gains), *others], start, [])
 
 
 def fell(trial: Returns, recent: Returns, start: Returns) -> bool:

@@ -1,7 +1,7 @@
 """Fine-tuning that keeps what was learned: returns steer a search, and a last test judges it."""
 
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import nn
@@ -10,6 +10,7 @@ from rlpipe.algorithms.guard import evidence
 from rlpipe.algorithms.guard.anchor import Anchor
 from rlpipe.config.guard import LARGEST_RADIUS, GuardSettings
 from rlpipe.policy.agent import frozen_copy
+from rlpipe.training.experience.collector import Collector
 from rlpipe.training.experience.driver import Episode
 from rlpipe.training.hooks.base import Hook
 from rlpipe.training.loss import Loss
@@ -29,22 +30,31 @@ class Guard(Hook):
     First the start plays without noise. Then trials play with noise, and the anchor moves to those
     that do well. Last, the anchor plays without noise. Those episodes had no part in choosing it,
     so a test of them against the start's has its stated error rate, however long the search was.
+    They begin with the start's reset seeds, which takes the luck of the first state out.
     """
 
-    saved = ("phase", "began", "round", "played", "trial", "longest", "start", "recent")
+    saved = (
+        *("phase", "began", "first", "round", "played", "trial", "seeds", "longest"),
+        *("start", "start_seeds", "recent"),
+    )
 
     def __init__(self, loss: Loss, anchor: Anchor, average: nn.Module) -> None:
         """Trials are copies of `average`."""
         self.phase: Phase = "start"
         self.began = 0
         """The frame from which the present policy collects."""
+        self.first = 0
+        """The number of its first episode."""
         self.round: list[float] = []
         self.played: list[int] = []
         """A round has one episode of each copy, or short episodes would count too often."""
         self.trial: list[float] = []
         """The present policy's returns, from whole rounds."""
+        self.seeds: list[int | None] = []
+        """Those of the trial's episodes, and then of the round's."""
         self.longest = 0
         self.start: list[float] = []
+        self.start_seeds: list[int | None] = []
         self.recent: list[list[float]] = []
         """The returns of the latest trials that did not fall."""
         self._actor, self._anchor, self._average = loss.agent.actor, anchor, average
@@ -58,6 +68,12 @@ class Guard(Hook):
         if episode.start >= self.began and episode.copy not in self.played:
             self.round.append(episode.total - episode.penalty)
             self.played.append(episode.copy)
+            self.seeds.append(episode.seed)
+
+    def repeated_seed(self, episode: int) -> int | None:
+        place = episode - self.first
+        repeats = self.phase == "test" and place < len(self.start_seeds)
+        return self.start_seeds[place] if repeats else None
 
     @torch.no_grad()
     def post_updates(self) -> None:
@@ -74,7 +90,7 @@ class Guard(Hook):
         spent = (now - self.began) / self._frames
         if self.phase == "start":
             if episodes >= (_FEWEST_TEST_EPISODES if spent >= _TEST_SHARE else _MOST_TEST_EPISODES):
-                self.start = self.trial
+                self.start, self.start_seeds = self.trial, self.seeds
                 self._begin("search", self._anchor.actor)
         elif self.phase == "search":
             if self._frames - now - self.longest * self._copies < self._test_frames():
@@ -82,11 +98,16 @@ class Guard(Hook):
                 self._begin("test", self._anchor.actor)
             elif spent >= _TRIAL_SHARE or episodes >= _MOST_TRIAL_EPISODES:
                 self._begin("search", self._steer())
-        elif self._frames - now >= self._shortest_test and evidence.fell(
-            self.trial, self.start, []
-        ):
+        elif self._frames - now >= self._shortest_test and evidence.fell_in_test(*self._tested()):
             self._retreat()
             self._begin("test", self._anchor.actor)
+
+    def _tested(self) -> tuple[list[float], list[float], list[float]]:
+        """The test's gains over the start on the same seeds, its other returns, and the start's."""
+        before = dict(zip(self.start_seeds, self.start, strict=True))
+        played = list(zip(self.seeds, self.trial, strict=False))
+        gains = [total - before[seed] for seed, total in played if seed in before]
+        return gains, [total for seed, total in played if seed not in before], self.start
 
     @property
     def _shortest_test(self) -> int:
@@ -108,6 +129,7 @@ class Guard(Hook):
         _copy(self._anchor.trial, policy)
         self._anchor.noiseless = phase != "search"
         self.phase, self.began, self.trial = phase, self.trainer.collected_frames, []
+        self.first, self.seeds = cast(Collector, self.trainer.collector).begun, []
 
     def _steer(self) -> nn.Module:
         """Act on the trial that has ended. It gives the next one."""
@@ -139,7 +161,7 @@ class Guard(Hook):
             )
         elif len(tested) < _FEWEST_TEST_EPISODES:
             warn("The stage ended before the guard's test, so only validation judges its result.")
-        elif not evidence.passes(tested, self.start):
+        elif not evidence.passes(*self._tested()):
             _copy(anchor, self._start)
             warn(
                 f"The guard saw no new policy prove itself, so the result acts as the start did. "

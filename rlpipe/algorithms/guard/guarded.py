@@ -27,7 +27,11 @@ class GuardedLoss(Loss):
             self.groups["anchor"] = self.anchor.group
 
     def hooks(self) -> dict[str, Hook]:
-        return {"guard": Guard(self, self.anchor, self.average)} if self.anchor else {}
+        self._guard = Guard(self, self.anchor, self.average) if self.anchor else None
+        return {"guard": self._guard} if self._guard else {}
+
+    def repeated_seed(self, episode: int) -> int | None:
+        return self._guard.repeated_seed(episode) if self._guard else None
 
     @property
     def policy(self) -> Acting:

@@ -130,7 +130,8 @@ class Collector(Driver):
                 start = self.replay.size - (episode["length"] - 1) * self.replay.copies
                 self.standing.add(episode["return"], episode["length"], step.terminated)
                 penalty = episode.get("penalty", 0.0)
-                ended.append(Episode(episode["return"], episode["length"], copy, start, penalty))
+                facts = episode["return"], episode["length"], copy, start, penalty
+                ended.append(Episode(*facts, self._seed_of(episode)))
         self._keep(rows)
         return rows
 
@@ -180,14 +181,23 @@ class Collector(Driver):
     def _begin(self, copies: list[int]) -> None:
         if not copies:
             return
-        numbers = {copy: self._begun + place for place, copy in enumerate(copies)}
-        self._latest |= self._pool.reset({copy: self._reset_seed(n) for copy, n in numbers.items()})
+        episodes: dict[int, dict[str, Any]] = {}
+        for number, copy in enumerate(copies, self._begun):
+            episodes[copy] = {"number": number, "length": 0, "return": 0.0}
+            if (seed := self._loss.repeated_seed(number)) is not None:
+                episodes[copy]["seed"] = seed
+        self._latest |= self._pool.reset({c: self._seed_of(each) for c, each in episodes.items()})
         self._begun += len(copies)
-        for copy, number in numbers.items():
-            self._episodes[copy] = {"number": number, "length": 0, "return": 0.0}
+        self._episodes |= episodes
 
-    def _reset_seed(self, episode: int) -> int:
-        return training_reset_seed(self._seed, episode)
+    @property
+    def begun(self) -> int:
+        """Episodes so far, which is the next one's number."""
+        return self._begun
+
+    def _seed_of(self, episode: dict[str, Any]) -> int:
+        seed: int = episode.get("seed", training_reset_seed(self._seed, episode["number"]))
+        return seed
 
     def _rows_under_way(self, copy: int) -> range:
         rows = range(copy, self.replay.size, self.replay.copies)
@@ -214,7 +224,7 @@ class Collector(Driver):
 
     def _replays(self, copy: int) -> bool:
         layout, stored = self.replay.layout, self.replay.stored
-        seed = self._reset_seed(self._episodes[copy]["number"])
+        seed = self._seed_of(self._episodes[copy])
         latest = self._pool.reset({copy: seed})[copy]
         for row in self.replay.rows()[self._rows_under_way(copy)]:
             if not np.array_equal(stored(latest.observation), row[layout.stored]):

@@ -18,6 +18,8 @@ class Episode(NamedTuple):
     """The frames that had been collected before it."""
     penalty: float = 0.0
     """What its readings beyond their limits cost, which `total` leaves out."""
+    seed: int | None = None
+    """That of its reset."""
 
 
 class Driver:
