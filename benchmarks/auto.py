@@ -26,7 +26,7 @@ ALLOWED, FAR_BEHIND = 1.1, 1.4
 def by_hand(with_compile: bool) -> list[dict[str, Any]]:
     ways = [("sparse", "float32"), ("blas", "float32"), ("onednn", "float32")]
     if {"avx512_bf16", "amx_bf16"} & cpu_traits():  # elsewhere it is emulated, and far slower
-        ways.append(("blas", "bfloat16"))
+        ways += [("blas", "bfloat16"), ("sparse", "bfloat16")]
     threads = [count for count in (1, 2, 4, 8, 16) if count <= available_cores()]
     return [
         {"kernel": kernel, "precision": precision, "compile": compiled, "threads": count}

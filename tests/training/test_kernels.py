@@ -172,7 +172,7 @@ XEON = "avx2 fma bmi1 avx512f avx512_bf16 amx_bf16"
         ({"traits": XEON, "width": 256}, ("sparse", "bfloat16", False, 2)),
         ({"traits": XEON, "width": 256, "may_round": False}, ("sparse", "float32", False, 2)),
         ({"traits": XEON, "width": 256, "precision": "float32"}, ("sparse", "float32", False, 2)),
-        ({"traits": XEON, "width": 256, "kernel": "blas"}, ("blas", "float32", False, 2)),
+        ({"traits": XEON, "width": 256, "kernel": "sparse"}, ("sparse", "float32", False, 2)),
         ({"traits": "", "width": 64, "kernel": "sparse"}, ("sparse", "float32", False, 1)),
         ({"traits": "", "width": 64, "updates": 10**6}, ("blas", "float32", True, 1)),
     ],

@@ -119,11 +119,9 @@ def make_plan(
     if "kernel" not in chosen and has_avx2():
         sparse = plan.model_copy(update={"kernel": "sparse"})
         if _obstacle(sparse, network) is None:
-            plan = sparse
-    if "precision" not in chosen and plan.kernel == "sparse" and may_round:
-        rounded = plan.model_copy(update={"precision": "bfloat16"})
-        if _obstacle(rounded, network) is None:
-            plan = rounded
+            rounded = sparse.model_copy(update={"precision": "bfloat16"})
+            rounds = may_round and "precision" not in chosen and not _obstacle(rounded, network)
+            return rounded if rounds else sparse
     if "compile" not in chosen and on_cpu and (plan.kernel, plan.precision) == ("blas", "float32"):
         plan.compile = rows * updates >= _ROWS_THAT_REPAY_COMPILING
     if obstacle := _obstacle(plan, network):
