@@ -123,7 +123,8 @@ def measure(command: str, folder: Path) -> tuple[dict[str, Any], str]:
         raise SystemExit(answer["error"])
     seconds, cpu = time.monotonic() - started, cpu_seconds() - before
     memory = f"{peak / 1e6:5.0f} MB private, {resident * 1024 / 1e6:5.0f} MB resident"
-    return answer, f"{seconds:6.1f} s ({cpu:5.1f} s of CPU) {memory}"
+    times = f"{seconds:6.1f} s ({cpu:5.1f} s of CPU, {answer['seconds']:5.1f} s in the stage)"
+    return answer, f"{times} {memory}"
 
 
 def cpu_seconds() -> float:

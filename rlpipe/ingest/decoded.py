@@ -19,6 +19,7 @@ of the observation, action and reward, until `tables.pivot` has turned it.
 """
 
 import enum
+import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -116,7 +117,8 @@ class DecodedFile:
 
     def records(self) -> Array:
         """Mapped anew on each call, so that a thousand files are not all held open."""
-        return np.asarray(np.memmap(self.path, self.dtype, "r", shape=(self.header.rows,)))
+        with self.path.open("rb", buffering=0) as file:  # Given a path, NumPy would resolve it.
+            return np.asarray(np.memmap(file, self.dtype, "r", shape=(self.header.rows,)))
 
     def images(self) -> ImageStore:
         return ImageStore(self.header.observation.pixels, _images_beside(self.path), False)
@@ -220,7 +222,7 @@ class DecodedFileWriter:
 def shaped(name: str, array: Array) -> Array:
     if array.dtype.kind not in "biuf" or array.ndim == 0:
         raise InputError(f"{name} should be an array of numbers, but holds {array.dtype}.")
-    width = int(np.prod(array.shape[1:]))
+    width = math.prod(array.shape[1:])
     if not width:
         raise InputError(f"{name} has no values in its rows.")
     if name in VECTORS:

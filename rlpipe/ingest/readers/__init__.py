@@ -44,7 +44,6 @@ FILE_READERS: tuple[FileReader, ...] = (
     service,
     rllib,
     json_lines,
-    delimited,
 )
 FOLDER_READERS: tuple[FolderReader, ...] = (minari, rlpipe_dataset)
 
@@ -58,7 +57,9 @@ def read(path: Path, writer: DecodedFileWriter) -> None:
         next(reader for reader in FOLDER_READERS if reader.members(path)).read(path, writer)
         return
     probe = Probe(path, writer.settings.encoding)
-    reader = next((reader for reader in FILE_READERS if reader.recognises(probe)), None)
-    if reader is None:
+    if reader := next((reader for reader in FILE_READERS if reader.recognises(probe)), None):
+        reader.read(path, writer)
+    elif probe.text.strip():  # Any other text may be a table.
+        delimited.read(path, probe.text, writer)
+    else:
         raise NotALogError(probe.what_else())
-    reader.read(path, writer)

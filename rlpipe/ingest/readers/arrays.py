@@ -33,7 +33,7 @@ def find_roles(names: list[str]) -> dict[str, str]:
 
 
 def has_steps(names: list[str]) -> bool:
-    return {"observation", "action"} <= find_roles(names).keys()
+    return bool(names) and {"observation", "action"} <= find_roles(names).keys()
 
 
 def add_steps(

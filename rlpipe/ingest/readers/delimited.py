@@ -7,8 +7,7 @@ from pathlib import Path
 
 from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.errors import NotALogError
-from rlpipe.ingest.readers.probe import Probe
-from rlpipe.ingest.readers.text import open_text, sample_of, texts_of
+from rlpipe.ingest.readers.text import open_text, texts_of
 from rlpipe.ingest.tables.header import SAMPLE_ROWS, Header, find_header, fit_to_rows
 from rlpipe.ingest.tables.spelling import decimal_marks, is_value
 
@@ -18,18 +17,14 @@ TEXT_AT_ONCE = 1 << 21
 TEXT_PER_COLUMN = 1000
 
 
-def recognises(probe: Probe) -> bool:
-    return bool(probe.text.strip())
-
-
-def read(path: Path, writer: DecodedFileWriter) -> None:
+def read(path: Path, sample: str, writer: DecodedFileWriter) -> None:
+    """`sample` is the start of the file's text."""
     from rlpipe.ingest.readers.regular import count_lines, split_regular
     from rlpipe.ingest.readers.splitting import Splitter
     from rlpipe.ingest.tables.body import Body
     from rlpipe.ingest.tables.loader import TableLoader
 
-    encoding = writer.settings.encoding
-    delimiter, header = _sniff(sample_of(path, encoding), writer)
+    delimiter, header = _sniff(sample, writer)
     writer.header.format = "TSV" if delimiter == "\t" else "CSV"
     writer.header.lines = True
     fit_to_rows(header, delimiter, writer)
@@ -42,7 +37,7 @@ def read(path: Path, writer: DecodedFileWriter) -> None:
             return lines
         return body.take_whole(functools.partial(split_regular, text, delimiter), line)
 
-    with open_text(path, encoding) as stream:
+    with open_text(path, writer.settings.encoding) as stream:
         above = header.line + len(LINE_END.findall(",".join(header.cells)))
         for _ in range(above):
             stream.readline()
@@ -56,22 +51,22 @@ def _sniff(sample: str, writer: DecodedFileWriter) -> tuple[str, Header]:
     from rlpipe.ingest.readers.splitting import Splitter
 
     stated = re.match(r'"?sep=([^"\r\n])', sample, re.IGNORECASE)
-    candidates: list[tuple[tuple[bool, bool, int], str, Header]] = []
+    candidates: list[tuple[str, Header]] = []
     for delimiter in [stated[1]] if stated else filter(sample.__contains__, DELIMITERS):
-        if delimiter == " " and any(rank[0] for rank, _, _ in candidates):
+        if delimiter == " " and any(_mostly_fits(header) for _, header in candidates):
             break
         lines = itertools.islice(Splitter([sample], delimiter).rows(), 20 * SAMPLE_ROWS)
         rows = (row for row in lines if "".join(row[1]).strip())
         if header := find_header(list(itertools.islice(rows, SAMPLE_ROWS)), writer.settings):
             if delimiter == " " and header.names[0] == "#":
                 del header.names[0]
-            candidates.append((_plausibility(header, delimiter), delimiter, header))
+            candidates.append((delimiter, header))
     if not candidates:
         raise NotALogError(
             "it is text, but no table with a header row was found in it. The header should name "
             "each column, with commas, semicolons or tabs between the names."
         )
-    _, delimiter, header = max(candidates, key=lambda candidate: candidate[0])
+    delimiter, header = max(candidates, key=_plausibility) if candidates[1:] else candidates[0]
     if delimiter not in ",\t":
         text = f"cells are separated by {DELIMITERS.get(delimiter, repr(delimiter))}."
         writer.note("info", "dialect", text)
@@ -81,13 +76,19 @@ def _sniff(sample: str, writer: DecodedFileWriter) -> tuple[str, Header]:
     return delimiter, header
 
 
-def _plausibility(header: Header, delimiter: str) -> tuple[bool, bool, int]:
-    fitting = [cells for cells in header.body if abs(len(cells) - len(header.names)) <= 1]
-    return (
-        len(fitting) >= len(header.body) / 2,
-        delimiter != " ",
-        sum(is_value(cell) for cells in fitting[:20] for cell in cells),
-    )
+def _fitting(header: Header) -> list[list[str]]:
+    width = len(header.names)
+    return [cells for cells in header.body if width - 1 <= len(cells) <= width + 1]
+
+
+def _mostly_fits(header: Header) -> bool:
+    return len(_fitting(header)) >= len(header.body) / 2
+
+
+def _plausibility(candidate: tuple[str, Header]) -> tuple[bool, bool, int]:
+    delimiter, header = candidate
+    values = sum(is_value(cell) for cells in _fitting(header)[:20] for cell in cells)
+    return _mostly_fits(header), delimiter != " ", values
 
 
 def _decimal_mark(header: Header, delimiter: str, writer: DecodedFileWriter) -> str | None:

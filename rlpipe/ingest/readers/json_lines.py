@@ -22,7 +22,7 @@ Step = tuple[int, dict[str, Any]]
 
 
 def recognises(probe: Probe) -> bool:
-    return bool(re.match(r'(\[\s*)?\{\s*"', start_of_json(probe.text)))
+    return "{" in probe.text and bool(re.match(r'(\[\s*)?\{\s*"', start_of_json(probe.text)))
 
 
 def start_of_json(text: str) -> str:

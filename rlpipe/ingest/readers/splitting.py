@@ -43,6 +43,11 @@ class Splitter:
         for text in self._texts:
             number += (size := take_whole(text, number))
             self._look_ahead("" if size else text)
+            if self._is_plain(text):
+                lines, self._ahead = self._ahead, deque()
+                plain = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True)
+                yield from enumerate(plain, number)
+                number += len(lines)
             while self._ahead:
                 feed[:] = CLOSING, (line := self._ahead.popleft())
                 try:
@@ -52,6 +57,11 @@ class Splitter:
                 cells, size = (cells, 1) if feed else self._open_quotation(number, line, cells)
                 yield number, cells
                 number += size
+
+    @staticmethod
+    def _is_plain(text: str) -> bool:
+        """Whether each line is sure to be one row."""
+        return len(text) < csv.field_size_limit() and '"' not in text and "\0" not in text
 
     def _look_ahead(self, text: str) -> bool:
         lines = io.StringIO(text, newline="")
