@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support.cli import rlpipe
 from support.contest import Contest, random_log
-from support.toy import tiny_pipeline
+from support.toy import tiny_pipeline, write_log
 
 from rlpipe.data.dataset import Dataset, Layout
 from rlpipe.progress import silent
@@ -82,7 +82,8 @@ def test_a_short_fit_says_that_it_has_not_settled(tmp_path, steps):
 
 def test_a_fit_on_a_small_noisy_log_is_wide_but_not_refused(tmp_path):
     gate = {"must_beat_baseline": False}
-    settings = tiny_pipeline(tmp_path, env=None, gate=gate)
+    write_log(tmp_path / "log.hdf5", episodes=300)  # With 100, a third of fits are doubted.
+    settings = tiny_pipeline(tmp_path, env=None, validation={"fqe": {"steps": 1000}}, gate=gate)
     result = rlpipe("run", settings, "--json").json
     assert result["validate"]["doubts"] == []
     assert result["promote"]["outcome"] == "awaiting_approval"
