@@ -70,7 +70,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="each figure is their median")
     parser.add_argument("--seconds", type=float, default=3, help="that each choice is timed for")
     parser.add_argument("--algorithms", nargs="+", default=["iql", "sac", "cql"])
-    parser.add_argument("--widths", nargs="+", type=int, default=[256, 64])
+    parser.add_argument("--widths", nargs="+", type=int, default=[256, 128, 64])
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         dataset = random_dataset(Path(folder), 100_000)

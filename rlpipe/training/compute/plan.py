@@ -21,6 +21,8 @@ logger = logging.getLogger(__name__)
 
 _WORK_FOR_A_THREAD = 256 * 256 * 128
 """Multiplications in a layer, below which one more thread costs more than it gives."""
+_WORK_FOR_TWO_SPARSE_THREADS = 256 * 64 * 64
+"""The sparse kernel's threads stay awake, so a second one gains on far less."""
 _MOST_THREADS = 8
 _ROWS_THAT_REPAY_COMPILING = 256 * 100_000
 
@@ -107,17 +109,19 @@ def make_plan(
         plan = recorded.model_copy(update=chosen)
         if _obstacle(plan, network) is None:
             return plan
-    on_cpu = device == "cpu"
+    on_cpu, work = device == "cpu", rows * max(network.hidden) ** 2
     plan = ResolvedRuntime(
         device=device,
-        threads=_threads(runtime, rows * max(network.hidden) ** 2) if on_cpu else 1,
+        threads=_threads(runtime, work) if on_cpu else 1,
         precision="float32",
         kernel="blas",
         compile=False,
     ).model_copy(update=chosen)
     # The kernel's portable form has not been timed on any processor, so it is only taken by hand.
     if "kernel" not in chosen and has_avx2():
-        sparse = plan.model_copy(update={"kernel": "sparse"})
+        least = 2 if work // runtime.learners >= _WORK_FOR_TWO_SPARSE_THREADS else 1
+        faster = {"kernel": "sparse", "threads": _threads(runtime, work, least)}
+        sparse = plan.model_copy(update=faster | chosen)
         if _obstacle(sparse, network) is None:
             rounded = sparse.model_copy(update={"precision": "bfloat16"})
             rounds = may_round and "precision" not in chosen and not _obstacle(rounded, network)
@@ -195,8 +199,8 @@ def _fault_of(gpu: str) -> str | None:
     return None
 
 
-def _threads(runtime: RuntimeSettings, work: int) -> int:
+def _threads(runtime: RuntimeSettings, work: int, least: int = 1) -> int:
     neighbours = runtime.learners if runtime.torchrun_rank is None else 1
     limit = os.environ.get("OMP_NUM_THREADS", "")
     cores = min(available_cores() // neighbours, int(limit) if limit.isdigit() else _MOST_THREADS)
-    return max(1, min(cores, work // runtime.learners // _WORK_FOR_A_THREAD))
+    return max(1, min(cores, max(least, work // runtime.learners // _WORK_FOR_A_THREAD)))
