@@ -26,6 +26,9 @@ from rlpipe.pipeline import run_of
 TESTS = Path(__file__).resolve().parents[1] / "tests"
 sys.path.insert(0, str(TESTS))
 
+from support import spot  # noqa: E402
+from support.lagging import lagging_pipeline  # noqa: E402
+from support.service import LOGGED, Site, serve  # noqa: E402
 from support.surface import surface  # noqa: E402
 from support.toy import tiny_pipeline, write_log  # noqa: E402
 from support.training import stop_at  # noqa: E402
@@ -46,6 +49,7 @@ PPO = {"algorithm": "ppo", "rollout": 20, "batch_size": 10, "epochs": 2, "proxim
 STOPPED = {
     "sac": (55, {"finetune": {"hooks": HOOKS, "floor": {"min_return": -100}}}),
     "td3": (55, {"finetune": {"algorithm": "td3", "critic_warmup": 10}}),
+    "rebrac": (55, {"recipe": "rebrac", "finetune": {"critic_warmup": 10}}),
     "ppo": (55, {"finetune": PPO}),
     "cql": (20, {"pretrain": {"algorithm": "cql", "steps": 60}, "finetune": None}),
 }
@@ -59,6 +63,39 @@ def write_pipeline(folder: Path, name: str, sections: dict) -> Path:
     file = folder / f"{name}.yaml"
     file.write_text(yaml.safe_dump(document))
     return file
+
+
+def with_controllers(folder: Path) -> dict:
+    """A plant with a history, limits and a learned simulator, and a camera. Each has a folder."""
+    small = {"network": {"hidden": [8]}, "pretrain": {"steps": 40}, "validation": {"episodes": 4}}
+    plant = small | {"env": None, "limits": {"valve": {"max_move": 4}, "level": {"max": 70}}}
+    plant["simulator"] = {"members": 2, "judges": 2, "steps": 30, "hidden": 8}
+    plant["finetune"] = {"frames": 40, "guard": None, "eval_interval": 0}
+    levels = [{"level": 50 + n / 2, "wanted": 55, "valve": 50 + n} for n in range(6)]
+    images = [spot.Spot().reset(seed=seed)[0].tolist() for seed in range(2)]
+    camera = small | {"finetune": None, "task": {"discrete": False}}
+    cases = {
+        "plant": (lagging_pipeline(folder / "plant", **plant), levels),
+        "camera": (spot.spot_pipeline(folder / "camera", **camera), images),
+    }
+    (folder / "plant" / "log.hdf5").unlink()
+    spot.write_log(folder / "camera" / "log.hdf5", episodes=4, discrete=False)
+    expected = {}
+    for name, (file, readings) in cases.items():
+        result = rlpipe.run(file)
+        controller = rlpipe.load_controller((result.finetune or result.pretrain).policy)
+        expected[name] = [(each, controller.step(each).action) for each in readings]
+    return expected
+
+
+def write_service_log(folder: Path) -> None:
+    with tempfile.TemporaryDirectory() as name:
+        site = Site.train(Path(name))
+        site.promote("first")
+        serve(site, LOGGED, steps=40)
+        site.change(data={"path": "service/*"})
+        shutil.copytree(site.folder / "service", folder / "service")
+        shutil.copy(site.file, folder)
 
 
 def main() -> None:
@@ -78,10 +115,12 @@ def main() -> None:
             expected[name] = {"actions": actions, "curve": last.curve}
             with suppress(StoppedError):
                 run_pipeline(run_of(load_pipeline(file), stop_at(step)))
+        controllers = with_controllers(folder)
+        write_service_log(folder / "served")
         shutil.rmtree(target, ignore_errors=True)
         unwanted = shutil.ignore_patterns("*.html", "unbroken", "__pycache__")
         shutil.copytree(folder, target, ignore=unwanted)
-    expected = {"observations": OBSERVATIONS, "stopped": expected}
+    expected = {"observations": OBSERVATIONS, "stopped": expected, "controllers": controllers}
     (target / "expected.json").write_text(json.dumps(expected) + "\n")
     (target / "surface.json").write_text(json.dumps(surface(), indent=0) + "\n")
     print(target)

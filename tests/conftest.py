@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -11,6 +12,7 @@ os.environ.update(
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
     AWS_EC2_METADATA_DISABLED="true",
 )
+gc.set_threshold(20_000)  # As the command line does. With torch loaded, a collection is slow.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
 

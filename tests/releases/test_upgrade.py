@@ -15,7 +15,11 @@ import rlpipe
 FIXTURES = Path(__file__).parent / "fixtures"
 
 
-@pytest.fixture(params=["0.1.0"])
+RELEASES = sorted(each.name for each in FIXTURES.glob("[0-9]*"))
+since_0_2 = pytest.mark.parametrize("folder", RELEASES[1:], indirect=True)
+
+
+@pytest.fixture(params=RELEASES)
 def folder(request, tmp_path):
     return shutil.copytree(FIXTURES / request.param, tmp_path / request.param)
 
@@ -32,13 +36,24 @@ def test_a_program_written_against_it_runs(folder, monkeypatch):
     assert program["main"](command) == "done"
 
 
-@pytest.mark.parametrize("name", ["sac", "td3", "ppo", "cql"])
+@pytest.mark.parametrize(
+    ("folder", "name"),
+    [
+        (release, name)
+        for release in RELEASES
+        for name in json.loads((FIXTURES / release / "expected.json").read_text())["stopped"]
+    ],
+    indirect=["folder"],
+)
 def test_a_half_finished_stage_resumes_to_that_releases_result(folder, name):
     expected = json.loads((folder / "expected.json").read_text())
     result = rlpipe.run(folder / f"{name}.yaml")
     stage, unbroken = result.finetune or result.pretrain, expected["stopped"][name]
     assert stage.resumed_from == (20 if name == "cql" else 55)
-    if name == "sac":  # Its guard had other rules, which hold only up to the stop.
+    if (folder.name, name) == (
+        "0.1.0",
+        "sac",
+    ):  # Its guard had other rules, which hold only up to the stop.
         np.testing.assert_allclose(stage.curve[:2], unbroken["curve"][:2], atol=0.01)
         assert (stage.updates, stage.curve[-1][0]) == (100, 100)
         return
@@ -61,3 +76,19 @@ def test_its_training_is_reused(folder, name):
     assert result.pretrain.reused
     assert name == "estimated" or result.finetune.reused
     assert result.promote.version == (1 if name == "played" else None)
+
+
+@since_0_2
+@pytest.mark.parametrize("name", ["plant", "camera"])
+def test_its_controller_is_reused_and_acts_the_same(folder, name):
+    result = rlpipe.run(folder / name)
+    assert all(each.reused for each in (result.fit, result.pretrain, result.finetune) if each)
+    controller = rlpipe.load_controller((result.finetune or result.pretrain).policy)
+    for readings, action in json.loads((folder / "expected.json").read_text())["controllers"][name]:
+        assert controller.step(readings).action == pytest.approx(action, abs=1e-3)
+
+
+@since_0_2
+def test_its_service_log_is_read(folder):
+    # Of its 40 steps, the first has no `prev(power)` and the last no `next(temp)`.
+    assert command("ingest", folder / "served", "--json").json["transitions"] == 38

@@ -20,7 +20,7 @@ from rlpipe.training.resume import Resumable
 FIXTURES = Path(__file__).parent / "fixtures"
 
 
-@pytest.fixture(params=["0.1.0"])
+@pytest.fixture(params=sorted(each.name for each in FIXTURES.glob("[0-9]*")))
 def release(request, tmp_path):
     return shutil.copytree(FIXTURES / request.param, tmp_path / "release")
 
