@@ -15,7 +15,7 @@ from rlpipe.training.experience.driver import Episode
 
 
 @pytest.fixture
-def episode(tmp_path):
+def play(tmp_path):
     """Tells the guard a return, of 15 episodes in all. The networks' spreads stand for them."""
     guard = {"radius": 0.1, "loosen": 2, "tighten": 0.5}
     toy = Toy(tmp_path, pretrain={"steps": 1}, finetune={"guard": guard, "frames": 150})
@@ -40,6 +40,13 @@ def episode(tmp_path):
         noisy = not torch.equal(action, anchor.trial.act(state))
         return [round(anchor.radius.item(), 3), *map(round, spreads), noisy]
 
+    play.warnings = trainer.warnings
+    return play
+
+
+@pytest.fixture
+def episode(play):
+    """The same, once a search has ended."""
     assert play(100, 1) == [0.1, 0, 0, 1, False]  # the start, without noise
     assert play(104, 2) == [0.1, 0, 0, 2, False]
     assert play(102, 2) == [0.1, 0, 0, 2, True]
@@ -51,8 +58,14 @@ def episode(tmp_path):
     assert play(20, 8) == [0.15, 3, 3, 3, True]  # the anchor's own fall takes it halfway back
     assert play(95, 8) == [0.3, 3, 8, 8, True]
     assert play(95, 1) == [0.6, 8, 8, 1, False]  # the test begins
-    play.warnings = trainer.warnings
     return play
+
+
+def test_a_lucky_trial_does_not_stay_the_bar(play):
+    for total in (100, 104, 102, 300, 100, 101, 99):
+        play(total, 0)
+    assert play(100, 5)[1:3] == [0, 5]  # the anchor has set a new bar
+    assert play(130, 6)[1:3] == [5, 6]  # and a trial that beats that is taken
 
 
 def test_a_policy_that_passes_the_test_is_published(episode):

@@ -22,6 +22,8 @@ _WARY_SHARE, _WARY_EPISODES = 0.25, 5
 """Where episodes are long the result gets more, or it could fall often and never be seen to."""
 _TRIAL_SHARE, _MOST_TRIAL_EPISODES = 1 / 30, 5
 _RECENT_TRIALS = 4
+_MOST_FALLS = 3
+"""In a row. Then the recent returns were luck, and would otherwise stay the bar for ever."""
 
 
 class Guard(Hook):
@@ -35,7 +37,7 @@ class Guard(Hook):
 
     saved = (
         *("phase", "began", "first", "round", "played", "trial", "seeds", "longest"),
-        *("start", "start_seeds", "recent"),
+        *("start", "start_seeds", "recent", "falls"),
     )
 
     def __init__(self, loss: Loss, anchor: Anchor, average: nn.Module) -> None:
@@ -57,6 +59,7 @@ class Guard(Hook):
         self.start_seeds: list[int | None] = []
         self.recent: list[list[float]] = []
         """The returns of the latest trials that did not fall."""
+        self.falls = 0
         self._actor, self._anchor, self._average = loss.agent.actor, anchor, average
         self._start = frozen_copy(anchor.actor)
         self._copies: int = loss.job.settings.envs
@@ -143,7 +146,12 @@ class Guard(Hook):
             anchor.reset_weight()
             for network in (self._actor, self._average):
                 _copy(network, anchor.actor)
+            self.falls += 1
+            if self.falls == _MOST_FALLS:
+                self.recent = []
+                return anchor.actor
             return self._average if _same(anchor.actor, self._start) else anchor.actor
+        self.falls = 0
         if not recent or fmean(self.trial) >= fmean(recent):
             _copy(anchor.actor, anchor.trial)
             anchor.radius.mul_(self._settings.loosen).clamp_(max=LARGEST_RADIUS)
