@@ -78,7 +78,8 @@ def with_controllers(folder: Path) -> dict:
         "plant": (lagging_pipeline(folder / "plant", **plant), levels),
         "camera": (spot.spot_pipeline(folder / "camera", **camera), images),
     }
-    (folder / "plant" / "log.hdf5").unlink()
+    for unused in ("plant/log.hdf5", "plant/toy_line.py", "camera/toy_line.py"):
+        (folder / unused).unlink()
     spot.write_log(folder / "camera" / "log.hdf5", episodes=4, discrete=False)
     expected = {}
     for name, (file, readings) in cases.items():

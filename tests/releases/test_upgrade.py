@@ -50,10 +50,8 @@ def test_a_half_finished_stage_resumes_to_that_releases_result(folder, name):
     result = rlpipe.run(folder / f"{name}.yaml")
     stage, unbroken = result.finetune or result.pretrain, expected["stopped"][name]
     assert stage.resumed_from == (20 if name == "cql" else 55)
-    if (folder.name, name) == (
-        "0.1.0",
-        "sac",
-    ):  # Its guard had other rules, which hold only up to the stop.
+    # Its guard had other rules, which hold only up to the stop.
+    if (folder.name, name) == ("0.1.0", "sac"):
         np.testing.assert_allclose(stage.curve[:2], unbroken["curve"][:2], atol=0.01)
         assert (stage.updates, stage.curve[-1][0]) == (100, 100)
         return

@@ -81,7 +81,7 @@ def sample_of(path: Path, encoding: str | None) -> str:
         for _ in range(SAMPLE_LINES - sample.count("\n") - sample.count("\r")):
             sample += stream.readline(max(0, LONGEST_SAMPLE - len(sample)))
         sample += stream.readline(max(0, LONGEST_SAMPLE - len(sample)))
-    head = re.sub("\0\0\0\0+", "", sample[:4096]).rstrip("\0")
+    head = re.sub("\0\0\0\0+", "", sample[:4096]).rstrip("\0")  # Quicker than `{4,}`.
     controls = len(re.findall("[\0-\x08\x0e-\x19]", head))
     return "" if controls > max(2, len(head) / 200) else sample
 

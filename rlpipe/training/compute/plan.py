@@ -119,8 +119,7 @@ def make_plan(
     ).model_copy(update=chosen)
     # The kernel's portable form has not been timed on any processor, so it is only taken by hand.
     if "kernel" not in chosen and has_avx2():
-        least = 2 if work // runtime.learners >= _WORK_FOR_TWO_SPARSE_THREADS else 1
-        faster = {"kernel": "sparse", "threads": _threads(runtime, work, least)}
+        faster = {"kernel": "sparse", "threads": _threads(runtime, work, sparse=True)}
         sparse = plan.model_copy(update=faster | chosen)
         if _obstacle(sparse, network) is None:
             rounded = sparse.model_copy(update={"precision": "bfloat16"})
@@ -199,8 +198,10 @@ def _fault_of(gpu: str) -> str | None:
     return None
 
 
-def _threads(runtime: RuntimeSettings, work: int, least: int = 1) -> int:
+def _threads(runtime: RuntimeSettings, work: int, sparse: bool = False) -> int:
     neighbours = runtime.learners if runtime.torchrun_rank is None else 1
     limit = os.environ.get("OMP_NUM_THREADS", "")
     cores = min(available_cores() // neighbours, int(limit) if limit.isdigit() else _MOST_THREADS)
-    return max(1, min(cores, max(least, work // runtime.learners // _WORK_FOR_A_THREAD)))
+    share = work // runtime.learners
+    least = 2 if sparse and share >= _WORK_FOR_TWO_SPARSE_THREADS else 1
+    return max(1, min(cores, max(least, share // _WORK_FOR_A_THREAD)))
