@@ -6,6 +6,7 @@ python benchmarks/images.py memory                            # it needs 5 GB of
 """
 
 import argparse
+import json
 import os
 import subprocess
 import sys
@@ -20,7 +21,6 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import h5py
 import numpy as np
 import torch
-import yaml
 from peers import ms_per_call
 
 HERE = Path(__file__).resolve().parent
@@ -82,7 +82,7 @@ def write_minari_log(folder: Path, seed: int) -> None:
 
 def write_pipeline(folder: Path, **sections: Any) -> Path:
     document = {"name": "images", "data": {"path": "log"}} | sections
-    (folder / "pipeline.yaml").write_text(yaml.safe_dump(document))
+    (folder / "pipeline.yaml").write_text(json.dumps(document))
     return folder / "pipeline.yaml"
 
 
