@@ -23,9 +23,9 @@ from scipy.stats import spearmanr
 from rlpipe.config.load import load_pipeline
 from rlpipe.progress import silent
 from rlpipe.stages.base import PolicyRef, Run
+from rlpipe.stages.contest import Trial
 from rlpipe.stages.ingest import ingest
 from rlpipe.stages.pretrain import pretrain
-from rlpipe.stages.trial import Trial
 from rlpipe.stages.validate import validate
 from rlpipe.store.artifact import Artifact
 from rlpipe.store.documents import digest_of

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from rlpipe.config.validation import GateSettings
 from rlpipe.progress import Progress
 from rlpipe.validation.evidence import LogBaseline, Method, Sample
-from rlpipe.validation.gate import judge
-from rlpipe.validation.trial import Player, Purpose, hold_trial
+from rlpipe.validation.gate.verdict import judge
+from rlpipe.validation.rounds import Player, Purpose, hold_trial
 
 Returns = Callable[[np.random.Generator, int], NDArray[np.float64]]
 BOUNDS = (0.0, 4200.0)

@@ -11,7 +11,7 @@ from prefect.exceptions import ObjectAlreadyExists
 from prefect.settings import PREFECT_API_URL, temporary_settings
 from prefect.workers.process import ProcessWorker
 
-from rlpipe.operations import services
+from rlpipe.operations import local_prefect as services
 from rlpipe.operations.paths import data_folder
 from rlpipe.store.documents import digest_of
 

@@ -9,7 +9,7 @@ import yaml
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from rlpipe.errors import InputError, RlpipeError
-from rlpipe.operations import services
+from rlpipe.operations import local_prefect as services
 
 from .deploy import connected, detect_crashes
 from .serve import make_process_pool

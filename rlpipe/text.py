@@ -1,7 +1,11 @@
 """Text on its way in and out."""
 
+import re
+import unicodedata
+
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 """Given a free choice, chardet takes a few accents among digits for some other script."""
+INVISIBLE = str.maketrans(dict.fromkeys("\u200b\u200e\u200f\u2060\ufeff\u202a\u202c"))
 
 
 def encoding_of(data: bytes) -> str:
@@ -18,3 +22,15 @@ def encoding_of(data: bytes) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def tidy(text: str) -> str:
+    """Without padding, invisible marks, and the guards that keep a spreadsheet's cell as text."""
+    text = unicodedata.normalize("NFC", text).translate(INVISIBLE).strip()
+    guarded = re.fullmatch(r"=\"(.*)\"|'(.*)'|'(.*)", text)
+    return guarded[guarded.lastindex or 0].strip() if guarded else text
+
+
+def folded(text: str) -> str:
+    """Texts are compared without regard to case and spacing."""
+    return " ".join(tidy(text).casefold().split())

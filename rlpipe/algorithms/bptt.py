@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from rlpipe.config.simulator import FinetuneBPTT
+from rlpipe.plant.controllers.objective import mean_reward, with_margins
+from rlpipe.plant.stored import Fitted
 from rlpipe.policy.feedback import FeedbackActor
-from rlpipe.simulator.objective import mean_reward, with_margins
-from rlpipe.simulator.stored import Fitted
 from rlpipe.training.experience.driver import Source
 from rlpipe.training.experience.sources import make_ticks
 from rlpipe.training.job import Job

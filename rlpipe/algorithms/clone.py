@@ -1,7 +1,7 @@
 """Cloning the logging controller: the actor alone, by its absolute error."""
 
 from rlpipe.config.simulator import PretrainClone
-from rlpipe.simulator.clone import imitation_loss, is_linear
+from rlpipe.plant.controllers.clone import imitation_loss, is_linear
 from rlpipe.training.experience.batch import Batch
 from rlpipe.training.hooks.base import Hook
 from rlpipe.training.job import Job

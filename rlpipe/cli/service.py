@@ -137,7 +137,7 @@ class _Dated(logging.Formatter):
 @contextmanager
 def _in_service() -> Iterator[None]:
     """Messages have a time, and one that cannot be written, as on a full disk, stops nothing."""
-    from rlpipe.operations.services import until_stopped
+    from rlpipe.operations.local_prefect import until_stopped
 
     handler = logging.StreamHandler()
     handler.setFormatter(_Dated())

@@ -29,20 +29,6 @@ def defaults() -> Any:
     return Field(default={}, validate_default=True)
 
 
-def added(default: Any) -> Any:
-    """A setting that came after release 0.1.0. At its default it is left out of every identity.
-
-    So a pipeline that does not use it is not trained again. A section's default is `{}`.
-    """
-
-    def is_default(value: Any) -> bool:
-        if isinstance(value, BaseModel) and default == {}:
-            return not value.model_dump(exclude_defaults=True)
-        return bool(value == default)
-
-    return Field(default=default, validate_default=True, exclude_if=is_default)
-
-
 def is_url(location: str) -> bool:
     return "://" in location
 

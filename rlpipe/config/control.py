@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from rlpipe.config.algorithms import FinetuneSettings, PretrainSettings
-from rlpipe.config.base import Number, PositiveCount, added, defaults
+from rlpipe.config.base import Number, PositiveCount, defaults
 from rlpipe.config.data import DataSettings
 from rlpipe.config.env import EnvSettings
 from rlpipe.config.hooks import ValidationRewardSettings
@@ -76,16 +76,16 @@ class ControlPipeline(EpisodicPipeline):
     """`null` skips the stage."""
     recipe: RecipeName = "guarded"
     """A named set of training settings. What the file itself says is laid over them."""
-    history: Literal["auto"] | Annotated[PositiveCount, Field(le=256)] = added(1)
+    history: Literal["auto"] | Annotated[PositiveCount, Field(le=256)] = 1
     """How many steps the policy sees. `auto` finds that from the log."""
-    limits: dict[str, LimitSettings] = added({})
+    limits: dict[str, LimitSettings] = {}
     """Limits on actions and readings, by name: `{valve: {max_move: 5}, temp: {max: 85}}`."""
-    images: ImageSettings = added({})
-    simulator: SimulatorSettings | None = added(None)
+    images: ImageSettings = defaults()
+    simulator: SimulatorSettings | None = None
     """`{}` learns a simulator from the log, in which policies are trained and judged."""
-    rehearse: FinetuneSettings | None = added(None)
+    rehearse: FinetuneSettings | None = None
     """With `simulator` and `env`: fine-tuning in the learned one first, by default with `bptt`."""
-    service: ServiceSettings = added({})
+    service: ServiceSettings = defaults()
 
     @model_validator(mode="before")
     @classmethod

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from rlpipe.config.base import NonNegative, Number, Positive, PositiveCount, Settings, added
+from rlpipe.config.base import NonNegative, Number, Positive, PositiveCount, Settings
 
 SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "min": 60, "h": 3600, "d": 86400}
 
@@ -68,7 +68,7 @@ class ColumnSettings(Settings):
     """What the controller saw."""
     action: Names | None = None
     """What it then did."""
-    exogenous: Names | None = added(None)
+    exogenous: Names | None = None
     """Observations that no action moves, such as setpoints and loads: names, globs or positions."""
     reward: Names | None = None
     """The reward for this row's action."""
@@ -86,9 +86,9 @@ class ColumnSettings(Settings):
     """A counter that orders an episode's rows."""
     time: Names | None = None
     """A date and time, or a number, that orders the rows. It may be a date and a time column."""
-    tag: Names | None = added(None)
+    tag: Names | None = None
     """In a table with one reading on each row, what was read. The other roles then name tags."""
-    value: Names | None = added(None)
+    value: Names | None = None
     """In such a table, the reading itself."""
     action_mask: Names | None = None
     """A flag for each discrete action, set where it was allowed."""
@@ -115,7 +115,7 @@ class FileSettings(Settings):
     """Retraining watches a new file this long, and leaves it for later if it still changes."""
     max_gigabytes: Positive = 32.0
     """Refuse logs that take more than this once decoded."""
-    encoding: Annotated[str, AfterValidator(_known_encoding)] | None = added(None)
+    encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
     """That of text files, such as `cp1251`, if it is not UTF-8, -16, -32 or Windows-1252."""
 
     @property
@@ -139,9 +139,9 @@ class DataSettings(FileSettings):
     """Arithmetic over a table's columns that gives the reward: `-abs(next(temp) - target)`."""
     terminal: str | None = None
     """A condition over a table's columns for a true end. The episode's later rows are dropped."""
-    keep: str | None = added(None)
+    keep: str | None = None
     """A condition for a table's rows, such as `mode == 'AUTO'`. Other rows cut the episode."""
-    missing_values: Annotated[list[Number | str], BeforeValidator(_as_cells)] = added([])
+    missing_values: Annotated[list[Number | str], BeforeValidator(_as_cells)] = []
     """Numbers and texts that stand for a lost reading. Their rows cut the episode."""
     action_kind: Literal["continuous", "discrete"] | None = None
     """What the actions are, where no environment says so."""
@@ -169,9 +169,9 @@ class DataSettings(FileSettings):
     """The decimal mark of text tables, where a file leaves it in doubt."""
     time_format: str | None = None
     """How dates are written, such as `%d/%m/%Y %H:%M`, where a file leaves it in doubt."""
-    timezone: Annotated[str, AfterValidator(_known_zone)] | None = added(None)
+    timezone: Annotated[str, AfterValidator(_known_zone)] | None = None
     """The zone of times that state none, such as `Europe/Berlin`. Without it they count as UTC."""
-    sheet: Names | None = added(None)
+    sheet: Names | None = None
     """The sheets of a workbook to read. Without it, every visible sheet that holds a log."""
 
     @model_validator(mode="after")

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rlpipe.config.base import NonNegative, PositiveCount, Settings, added
+from rlpipe.config.base import NonNegative, PositiveCount, Settings
 
 
 class RuntimeSettings(Settings):
@@ -23,7 +23,7 @@ class RuntimeSettings(Settings):
     """Use `torch.compile`. `auto` does on a CPU, when `sparse` cannot run and the stage is long."""
     checkpoint_seconds: NonNegative = 60
     """Seconds between a training stage's checkpoints."""
-    learners: Annotated[PositiveCount, Field(le=256)] = added(1)
+    learners: Annotated[PositiveCount, Field(le=256)] = 1
     """Processes that each take a part of every batch."""
 
     @property

@@ -11,7 +11,6 @@ from rlpipe.config.base import (
     Positive,
     PositiveCount,
     Settings,
-    added,
     defaults,
 )
 from rlpipe.config.hooks import HookSettings
@@ -153,7 +152,7 @@ class OffPolicySettings(ReplaySettings, OnlineSettings):
     """Frames over which the share moves. All of `frames` unless given."""
     anneal: Shape = "linear"
     """How it moves. `constant` holds `offline_fraction` throughout."""
-    offline_floor: Fraction | None = added(None)
+    offline_floor: Fraction | None = None
     """Its least share while returns are below the log's. Unless given, half of `offline_fraction`,
     or 0 where `anneal_frames` is set."""
     background: bool = False

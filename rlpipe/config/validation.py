@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, JsonValue, model_validator
 
-from rlpipe.config.base import NonNegative, Number, PositiveCount, Settings, added
+from rlpipe.config.base import NonNegative, Number, PositiveCount, Settings, defaults
 
 
 def _rising(pair: tuple[float, float]) -> tuple[float, float]:
@@ -58,10 +58,10 @@ class ValidationSettings(Settings):
     """`[random, expert]`: the returns that count as 0 and 100 in normalised scores."""
     holdout: Annotated[Number, Field(gt=0, lt=1)] = 0.1
     """Without `env`: the share of the log's episodes that is kept out of training."""
-    estimator: str | None = added(None)
+    estimator: str | None = None
     """Without `env`: `simulator`, `fqe`, `dynamics` or your own. Default: the first that can be."""
     fqe: FqeSettings = FqeSettings()
-    dynamics: DynamicsSettings = added({})
+    dynamics: DynamicsSettings = defaults()
 
 
 class Limits(Settings):
@@ -84,9 +84,9 @@ class Limits(Settings):
 class GateSettings(Settings):
     """When a candidate becomes the champion."""
 
-    baseline: Annotated[str, Field(min_length=1)] | None = added("log")
+    baseline: Annotated[str, Field(min_length=1)] | None = "log"
     """The controller that runs today: `log`, a policy file, `module:function`, or null for none."""
-    must_beat_baseline: bool | None = added(None)
+    must_beat_baseline: bool | None = None
     """Ask for a shown lead over it, and not only to be no worse. Default: for estimates."""
     min_return: Number | None = None
     """The mean return that a candidate must reach. It is never applied to an estimate."""

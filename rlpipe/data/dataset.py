@@ -13,8 +13,8 @@ from pydantic import BaseModel, field_serializer
 
 from rlpipe.data.image_store import ImageStore
 from rlpipe.errors import InputError
-from rlpipe.images import KEY_COLUMNS
-from rlpipe.spaces import Floats, Spaces
+from rlpipe.spaces.images import KEY_COLUMNS
+from rlpipe.spaces.specs import Floats, Spaces
 
 FORMAT = 2
 """A dataset without images is written in format 1."""

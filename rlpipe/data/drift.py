@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from rlpipe.data.arrays import Array, Flags
 from rlpipe.data.dataset import Dataset
 from rlpipe.data.rolling import new_episodes
-from rlpipe.spaces import entry_labels
+from rlpipe.spaces.specs import entry_labels
 from rlpipe.text import count
 
 SAMPLE_ROWS = 20_000

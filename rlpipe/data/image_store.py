@@ -14,8 +14,8 @@ from typing import Self
 import numpy as np
 
 from rlpipe.errors import InputError
-from rlpipe.images import KEY_COLUMNS, Pixels
-from rlpipe.spaces import Floats, ObservationSpec
+from rlpipe.spaces.images import KEY_COLUMNS, Pixels
+from rlpipe.spaces.specs import Floats, ObservationSpec
 
 FILE = "images.u8"
 _KEY_BYTES = 4 * KEY_COLUMNS

@@ -17,7 +17,7 @@ from rlpipe.envs.worker import Step
 from rlpipe.errors import InputError
 from rlpipe.progress import Progress, silent
 from rlpipe.seeds import derive_seed, training_reset_seed
-from rlpipe.spaces import Spaces
+from rlpipe.spaces.specs import Spaces
 
 Chooser = Callable[[Spaces, Acts | None, float, np.random.Generator], Callable[[Step], Array]]
 

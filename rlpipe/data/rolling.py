@@ -8,7 +8,7 @@ import numpy as np
 
 from rlpipe.data.arrays import Flags, Indices
 from rlpipe.data.dataset import Dataset, blocks, index_table
-from rlpipe.spaces import Floats
+from rlpipe.spaces.specs import Floats
 
 FEWEST_ROWS = 3
 """Fewer rows may be the same by chance."""

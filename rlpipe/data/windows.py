@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from rlpipe.data.dataset import Dataset, Layout
 from rlpipe.policy.history import History
-from rlpipe.spaces import Floats
+from rlpipe.spaces.specs import Floats
 
 
 def windows(dataset: Dataset, rows: NDArray[Any], history: History) -> Floats:

@@ -16,7 +16,7 @@ from rlpipe.config.env import EnvSettings
 from rlpipe.data.arrays import Array
 from rlpipe.data.dataset import Dataset, blocks
 from rlpipe.errors import InputError
-from rlpipe.spaces import ObservationSpec
+from rlpipe.spaces.specs import ObservationSpec
 from rlpipe.store import disk
 from rlpipe.store.secrets import redact
 

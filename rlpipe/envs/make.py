@@ -15,7 +15,7 @@ from rlpipe.config.env import EnvSettings
 from rlpipe.envs.spaces import spaces_of
 from rlpipe.errors import InputError
 from rlpipe.plugins import import_named
-from rlpipe.spaces import Spaces
+from rlpipe.spaces.specs import Spaces
 
 Env = gym.Env[Any, Any]
 

@@ -9,7 +9,7 @@ from rlpipe.config.env import EnvSettings
 from rlpipe.envs.process import ProcessWorker
 from rlpipe.envs.worker import EnvWorker, LocalWorker, Step
 from rlpipe.errors import EnvError, InputError
-from rlpipe.spaces import ObservationSpec
+from rlpipe.spaces.specs import ObservationSpec
 
 logger = logging.getLogger(__name__)
 

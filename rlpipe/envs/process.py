@@ -13,7 +13,7 @@ from typing import Any
 from rlpipe.config.env import EnvSettings
 from rlpipe.envs.worker import LocalWorker, Step
 from rlpipe.errors import EnvError, RlpipeError
-from rlpipe.spaces import ObservationSpec
+from rlpipe.spaces.specs import ObservationSpec
 
 _START_SECONDS = 600
 _CLOSE_SECONDS = 5

@@ -11,7 +11,7 @@ from rlpipe.config.env import EnvSettings
 from rlpipe.envs.pool import EnvPool
 from rlpipe.envs.worker import Step
 from rlpipe.errors import InputError
-from rlpipe.spaces import Floats, Spaces
+from rlpipe.spaces.specs import Floats, Spaces
 
 LONGEST_EPISODE = 100_000
 """Where an episode with no `env.max_episode_steps` is taken to be endless."""

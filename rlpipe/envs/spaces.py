@@ -6,8 +6,8 @@ from typing import Any
 from gymnasium import spaces as gym_spaces
 
 from rlpipe.errors import InputError
-from rlpipe.images import ImagePart, looks_like_image
-from rlpipe.spaces import ActionSpec, ObservationPart, ObservationSpec, Spaces
+from rlpipe.spaces.images import ImagePart, looks_like_image
+from rlpipe.spaces.specs import ActionSpec, ObservationPart, ObservationSpec, Spaces
 
 
 class JointChoices(gym_spaces.MultiDiscrete):

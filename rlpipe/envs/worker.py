@@ -10,7 +10,7 @@ import numpy as np
 from rlpipe.config.env import EnvSettings
 from rlpipe.envs.make import make_env
 from rlpipe.errors import DivergenceError, EnvError, InputError, RlpipeError
-from rlpipe.spaces import Floats, ObservationSpec
+from rlpipe.spaces.specs import Floats, ObservationSpec
 
 _OLD_API = "For an environment of the old `gym`, use shimmy's `GymV21CompatibilityV0`"
 

@@ -17,7 +17,7 @@ from rlpipe.ingest.log import Log
 from rlpipe.ingest.names import TIME_UNITS, plain
 from rlpipe.ingest.packing import copy_images, pack
 from rlpipe.progress import Progress, silent
-from rlpipe.spaces import Spaces
+from rlpipe.spaces.specs import Spaces
 
 
 def convert(

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from rlpipe.config.data import DataSettings
 from rlpipe.errors import InputError
+from rlpipe.formulas.expression import expressions_of
 from rlpipe.ingest import readers
 from rlpipe.ingest.cache import DecodedFiles
 from rlpipe.ingest.decoded import DecodedFile, DecodedFileWriter, check_size
@@ -14,7 +15,6 @@ from rlpipe.ingest.log import Log
 from rlpipe.ingest.sources import Source
 from rlpipe.ingest.tables.arrange import arrange
 from rlpipe.ingest.tables.covered import drop_covered
-from rlpipe.ingest.tables.expression import expressions_of
 from rlpipe.ingest.tables.merge import merge, signature
 from rlpipe.progress import Progress, silent
 

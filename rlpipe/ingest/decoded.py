@@ -36,7 +36,7 @@ from rlpipe.data.dataset import blocks
 from rlpipe.data.image_store import ImageStore
 from rlpipe.errors import InputError
 from rlpipe.ingest.findings import BAD_ROW_ADVICE, Level
-from rlpipe.spaces import ActionSpec, ObservationSpec
+from rlpipe.spaces.specs import ActionSpec, ObservationSpec
 
 NO_ID = int(np.iinfo(np.int64).min)
 TEXT_PER_BYTE = 8

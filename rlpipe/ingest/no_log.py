@@ -8,7 +8,7 @@ from rlpipe.data.dataset import write_empty_dataset
 from rlpipe.envs.make import describe_env
 from rlpipe.errors import InputError
 from rlpipe.ingest.findings import LogSummary
-from rlpipe.spaces import Spaces
+from rlpipe.spaces.specs import Spaces
 
 
 def write_no_log(env: EnvSettings, out: Path, image_size: int | None = None) -> LogSummary:

@@ -12,7 +12,7 @@ from rlpipe.ingest.checks.profile import Profile
 from rlpipe.ingest.checks.scan import choices_of, masks_of
 from rlpipe.ingest.checks.selection import Selection
 from rlpipe.ingest.checks.task import Task
-from rlpipe.spaces import Floats, ObservationSpec
+from rlpipe.spaces.specs import Floats, ObservationSpec
 
 
 def pack(

@@ -20,7 +20,7 @@ from rlpipe.plugins import source_digest
 from rlpipe.progress import Progress
 from rlpipe.store.artifact import Artifact
 from rlpipe.training.inputs import Inputs
-from rlpipe.validation.trial import Evaluator
+from rlpipe.validation.rounds import Evaluator
 
 if TYPE_CHECKING:
     from rlpipe.training.trainer import Trainer

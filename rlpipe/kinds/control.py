@@ -28,10 +28,10 @@ from rlpipe.store.disk import write_whole
 from rlpipe.training.compute.memory import check_memory
 from rlpipe.training.handoff import check_actions
 from rlpipe.training.inputs import Inputs
-from rlpipe.validation.baseline import Baseline
+from rlpipe.validation.gate.baseline import Baseline
 from rlpipe.validation.reference import reference_returns
 from rlpipe.validation.rollouts import Rollouts
-from rlpipe.validation.trial import Evaluator
+from rlpipe.validation.rounds import Evaluator
 
 if TYPE_CHECKING:
     from rlpipe.policy.agent import Agent

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rlpipe.errors import InputError
-from rlpipe.validation.trial import Purpose
+from rlpipe.validation.rounds import Purpose
 
 FORMAT = 1
 _DESCRIPTION, _LINES = "corpus.json", "lines.jsonl"

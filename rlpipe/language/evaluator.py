@@ -13,7 +13,7 @@ from rlpipe.progress import Progress
 from rlpipe.seeds import derive_seed
 from rlpipe.training.compute.plan import plan_for_a_model
 from rlpipe.validation.evidence import Method, Sample
-from rlpipe.validation.trial import Player, Purpose
+from rlpipe.validation.rounds import Player, Purpose
 
 
 def some_of(prompts: list[Line], most: int, source: object) -> list[Line]:

@@ -11,7 +11,7 @@ from rlpipe.serving.record import Performance, ServiceRecord, Verdict, service_r
 from rlpipe.stages.base import Run
 from rlpipe.stages.promote import registry_of
 from rlpipe.store.documents import DamagedError, Document
-from rlpipe.validation.statistics import Interval
+from rlpipe.validation.gate.statistics import Interval
 
 logger = logging.getLogger(__name__)
 

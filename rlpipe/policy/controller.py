@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlpipe.errors import InputError
-from rlpipe.images import ImagePart, Pixels
 from rlpipe.policy.signature import Signature, Status, image_inputs
-from rlpipe.spaces import Floats, ObservationPart, ObservationSpec, descend
+from rlpipe.spaces.images import ImagePart, Pixels
+from rlpipe.spaces.specs import Floats, ObservationPart, ObservationSpec, descend
 
 _LARGEST = float(np.finfo(np.float32).max)
 

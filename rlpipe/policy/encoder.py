@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlpipe.images import ImagePart
+from rlpipe.spaces.images import ImagePart
 
 CHANNELS = (16, 32, 32)
 FEATURES = 64

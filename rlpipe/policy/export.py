@@ -20,7 +20,7 @@ from rlpipe.policy.header import Header, checkpoint_file, read_header
 from rlpipe.policy.policy import Policy, load_policy
 from rlpipe.policy.seal import BLANK, sealed
 from rlpipe.policy.signature import image_inputs
-from rlpipe.spaces import Floats
+from rlpipe.spaces.specs import Floats
 from rlpipe.store.documents import checksum
 
 TOLERANCE = 1e-5

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from rlpipe.policy.scaler import Scaler
 from rlpipe.policy.signature import Status, image_inputs
-from rlpipe.spaces import Spaces
+from rlpipe.spaces.specs import Spaces
 
 LARGEST_FEATURE = 1e6
 """Far beyond any sound input, and small enough that no layer overflows."""

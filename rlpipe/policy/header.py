@@ -8,12 +8,11 @@ from typing import Any, ClassVar, Self, TypeVar
 from pydantic import BaseModel, Field, ValidationError, field_serializer, model_validator
 from safetensors import SafetensorError, safe_open
 
-from rlpipe.config.base import added
 from rlpipe.config.network import NetworkSettings
 from rlpipe.config.pipeline import KindName
 from rlpipe.errors import InputError
 from rlpipe.policy.history import History, Limits
-from rlpipe.spaces import Spaces
+from rlpipe.spaces.specs import Spaces
 
 FORMAT = 3
 """Only images need it. A history or limits need format 2."""
@@ -27,7 +26,7 @@ class Scaling(BaseModel):
     observation_mean: list[float]
     observation_std: list[float]
     reward_scale: float
-    action_range: tuple[tuple[float, ...], tuple[float, ...]] | None = added(None)
+    action_range: tuple[tuple[float, ...], tuple[float, ...]] | None = None
     """What [-1, 1] stands for, if not the bounds. Later limits clamp it, and do not shift it."""
 
     @classmethod
@@ -74,8 +73,8 @@ class Header(Label):
     """Whether the policy is the critics' best choice, and not the actor's."""
     masked: bool = False
     """Whether training had action masks beside the observations."""
-    history: History | None = added(None)
-    limits: Limits | None = added(None)
+    history: History | None = None
+    limits: Limits | None = None
     checksum: str | None = Field(default=None, exclude=True)
     """Of the file that it was read from, if that is sealed."""
 

@@ -18,7 +18,7 @@ from rlpipe.policy.controller import Controller
 from rlpipe.policy.graphs import RawUnits, Stateful, Stateless
 from rlpipe.policy.scaler import Scaler
 from rlpipe.policy.signature import Signature, Status, image_inputs
-from rlpipe.spaces import Floats, Spaces
+from rlpipe.spaces.specs import Floats, Spaces
 
 if TYPE_CHECKING:
     from tensordict.nn import TensorDictModule

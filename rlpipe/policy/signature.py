@@ -7,8 +7,14 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from rlpipe.images import ImagePart
-from rlpipe.spaces import ObservationPart, ObservationSpec, Spaces, action_names, reading_names
+from rlpipe.spaces.images import ImagePart
+from rlpipe.spaces.specs import (
+    ObservationPart,
+    ObservationSpec,
+    Spaces,
+    action_names,
+    reading_names,
+)
 
 FORMAT = 3
 """Only images need it. A history needs format 2."""

@@ -12,15 +12,15 @@ from rlpipe.data import service_log as log
 from rlpipe.data.arrays import Array, Flags
 from rlpipe.data.dataset import Dataset
 from rlpipe.data.service_log import Tags
+from rlpipe.formulas.expression import Expression, quoted
 from rlpipe.ingest.tables.covered import within
-from rlpipe.ingest.tables.expression import Expression, quoted
 from rlpipe.ingest.tables.steps import kept, values_of
 from rlpipe.serving.record import Performance
 from rlpipe.store.documents import DamagedError
 from rlpipe.store.registry_records import Ledger, Version
 from rlpipe.store.store import Store
 from rlpipe.validation.formatting import percent
-from rlpipe.validation.statistics import Interval
+from rlpipe.validation.gate.statistics import Interval
 
 CONFIDENCE = 0.99
 """Of each bound. It is above the gate's, since every tick of a schedule looks again."""

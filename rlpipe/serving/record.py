@@ -11,7 +11,7 @@ from rlpipe.data.service_log import SUFFIX
 from rlpipe.serving.step_log import log_folder
 from rlpipe.store.registry import Registry
 from rlpipe.store.store import Store
-from rlpipe.validation.statistics import Interval
+from rlpipe.validation.gate.statistics import Interval
 
 Verdict = Literal["worse", "short", "better", "level", "unknown"]
 """`worse` than the baseline, or `short` of the promise. `level`: no difference is shown."""

@@ -14,12 +14,12 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, FiniteFloat
 from rlpipe.config.control import ControlPipeline
 from rlpipe.data.service_log import CONTROL, SHADOW, Tags
 from rlpipe.errors import InputError
-from rlpipe.images import ImagePart, Pixels, decoded
 from rlpipe.ingest.names import plain
 from rlpipe.serving.follower import Served
 from rlpipe.serving.requests import wrong
 from rlpipe.serving.step_log import StepLog
 from rlpipe.serving.unit import MASK, Step, Unit, columns_named, tags_of
+from rlpipe.spaces.images import ImagePart, Pixels, decoded
 
 MOST_READINGS = 10_000
 _SILENT_PERIODS, _SILENT_LEAST, _SILENT_UNTIMED = 1.5, 60, 3600

@@ -5,7 +5,7 @@ from typing import Any
 
 from rlpipe.config.control import ControlPipeline
 from rlpipe.errors import InputError
-from rlpipe.simulator.description import HeldOutError
+from rlpipe.plant.description import HeldOutError
 from rlpipe.stages.base import ArtifactResult, Run
 from rlpipe.store.artifact import Artifact, Recipe
 from rlpipe.store.store import Workspace

@@ -11,24 +11,24 @@ from rlpipe.config.control import ControlPipeline
 from rlpipe.config.network import NetworkSettings
 from rlpipe.data.dataset import Dataset
 from rlpipe.errors import InputError
+from rlpipe.plant import description as files
+from rlpipe.plant.controllers.clone import fit_clone, latest_tuning, steps_of
+from rlpipe.plant.description import Description, Models
+from rlpipe.plant.log import Log, Roles, setpoints_among
+from rlpipe.plant.model.actuator import fit_slew, with_positions
+from rlpipe.plant.model.diagnostics import held_out_errors, response_horizon
+from rlpipe.plant.model.fitting import fit_ensemble
+from rlpipe.plant.model.lags import lags_of_model
+from rlpipe.plant.model.reward import fit_reward
+from rlpipe.plant.pairs import exogenous_entries, pairs_of
+from rlpipe.plant.simulator import Simulator
+from rlpipe.plant.split import judged_rows, learning_rows
+from rlpipe.plant.stored import Tensors, packed, under, unpacked, with_prefix
+from rlpipe.plant.trust.operators import confounding
 from rlpipe.policy.agent import Agent, save_agent
 from rlpipe.policy.header import Header
 from rlpipe.progress import Progress
 from rlpipe.seeds import derive_seed
-from rlpipe.simulator import description as files
-from rlpipe.simulator.actuator import fit_slew, with_positions
-from rlpipe.simulator.clone import fit_clone, latest_tuning, steps_of
-from rlpipe.simulator.description import Description, Models
-from rlpipe.simulator.diagnostics import held_out_errors, response_horizon
-from rlpipe.simulator.fitting import fit_ensemble
-from rlpipe.simulator.lags import lags_of_model
-from rlpipe.simulator.log import Log, Roles, setpoints_among
-from rlpipe.simulator.operators import confounding
-from rlpipe.simulator.pairs import exogenous_entries, pairs_of
-from rlpipe.simulator.reward import fit_reward
-from rlpipe.simulator.simulator import Simulator
-from rlpipe.simulator.split import judged_rows, learning_rows
-from rlpipe.simulator.stored import Tensors, packed, under, unpacked, with_prefix
 from rlpipe.store.artifact import Artifact
 from rlpipe.store.documents import encode
 from rlpipe.store.store import Workspace

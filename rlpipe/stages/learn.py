@@ -20,7 +20,7 @@ from rlpipe.training.learners.group import LearnerError, led
 from rlpipe.training.loss import Loss
 from rlpipe.training.resume import Checkpointer, Resumable
 from rlpipe.training.trainer import Trainer
-from rlpipe.validation import health
+from rlpipe.validation.gate import health
 
 logger = logging.getLogger(__name__)
 

@@ -7,14 +7,14 @@ from contextlib import suppress
 from pydantic import Field
 
 from rlpipe.stages.base import Run, StageResult
-from rlpipe.stages.trial import Trial
+from rlpipe.stages.contest import Trial
 from rlpipe.stages.validate import ValidationResult, validate_against
 from rlpipe.store.documents import DamagedError
 from rlpipe.store.registry import Registry
 from rlpipe.store.registry_records import Check, Entry, Event, Ledger, Verdict, Version
-from rlpipe.validation.comparisons import LEVEL_WITH_THE_LOG
 from rlpipe.validation.formatting import change
-from rlpipe.validation.gate import judge
+from rlpipe.validation.gate.comparisons import LEVEL_WITH_THE_LOG
+from rlpipe.validation.gate.verdict import judge
 
 logger = logging.getLogger(__name__)
 

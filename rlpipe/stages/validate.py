@@ -11,21 +11,22 @@ from rlpipe.data.dataset import Dataset
 from rlpipe.errors import InputError
 from rlpipe.stages import fit
 from rlpipe.stages.base import ArtifactResult, PolicyRef, Run
-from rlpipe.stages.trial import Purpose, Trial
+from rlpipe.stages.contest import Purpose, Trial
 from rlpipe.store.artifact import Artifact
 from rlpipe.store.documents import decode, encode
 from rlpipe.store.registry import Registry
 from rlpipe.store.registry_records import Ledger, Version
 from rlpipe.store.store import Workspace
-from rlpipe.validation import health, methods, notices
-from rlpipe.validation.baseline import Baseline
+from rlpipe.validation.estimators import methods
 from rlpipe.validation.evidence import BASELINE, CHAMPION, Evidence
+from rlpipe.validation.gate import health, notices
+from rlpipe.validation.gate.baseline import Baseline
+from rlpipe.validation.gate.logged import log_baseline
 from rlpipe.validation.limits import limits_of
-from rlpipe.validation.logged import log_baseline
 from rlpipe.validation.own_controller import OwnController
 from rlpipe.validation.reference import normalise
+from rlpipe.validation.rounds import hold_trial, samples_in
 from rlpipe.validation.summary import Summary, summary_of
-from rlpipe.validation.trial import hold_trial, samples_in
 
 logger = logging.getLogger(__name__)
 

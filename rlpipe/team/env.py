@@ -12,8 +12,8 @@ from pettingzoo import ParallelEnv
 
 from rlpipe.envs.spaces import JointChoices, parts_of
 from rlpipe.errors import InputError
-from rlpipe.images import ImagePart
-from rlpipe.spaces import Floats
+from rlpipe.spaces.images import ImagePart
+from rlpipe.spaces.specs import Floats
 from rlpipe.team.roster import MASK, Roster
 
 

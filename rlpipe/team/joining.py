@@ -8,7 +8,7 @@ import numpy as np
 from rlpipe.data.arrays import Array, Flags, Indices
 from rlpipe.data.dataset import Layout
 from rlpipe.ingest.findings import Findings
-from rlpipe.spaces import Floats
+from rlpipe.spaces.specs import Floats
 from rlpipe.team.roster import Roster
 from rlpipe.text import count
 

@@ -29,7 +29,7 @@ from rlpipe.ingest.sources import Source
 from rlpipe.ingest.tables.cells import identifiers
 from rlpipe.kinds.base import Logs
 from rlpipe.progress import Progress
-from rlpipe.spaces import ActionSpec, ObservationSpec, Spaces
+from rlpipe.spaces.specs import ActionSpec, ObservationSpec, Spaces
 from rlpipe.team.joining import Joined, Rows, join
 from rlpipe.team.roster import Roster
 from rlpipe.text import count

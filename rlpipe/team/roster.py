@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from rlpipe.errors import InputError
-from rlpipe.spaces import Floats, Spaces
+from rlpipe.spaces.specs import Floats, Spaces
 
 MASK = "action_mask"
 

@@ -15,7 +15,7 @@ from rlpipe.data.dataset import Dataset
 from rlpipe.data.writers import Writers
 from rlpipe.envs.rollout import Acts
 from rlpipe.envs.worker import Step
-from rlpipe.spaces import Spaces
+from rlpipe.spaces.specs import Spaces
 from rlpipe.team.roster import Roster
 
 

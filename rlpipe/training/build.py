@@ -11,10 +11,10 @@ from rlpipe.config.hooks import CustomHookSettings
 from rlpipe.config.stage import OfflineSettings, OnlineSettings, ReplaySettings, Section
 from rlpipe.data.dataset import Dataset
 from rlpipe.envs.code import network_factory
+from rlpipe.plant.controllers.clone import start_as_clone
+from rlpipe.plant.env import env_settings
 from rlpipe.policy.agent import Agent, load_agent
 from rlpipe.seeds import derive_seed
-from rlpipe.simulator.clone import start_as_clone
-from rlpipe.simulator.env import env_settings
 from rlpipe.training import handoff
 from rlpipe.training.compute.gradients import Gradients, gradients_for
 from rlpipe.training.compute.kernels import use_kernels

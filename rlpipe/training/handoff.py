@@ -10,7 +10,7 @@ from rlpipe.data.dataset import Dataset
 from rlpipe.errors import InputError
 from rlpipe.policy.header import Header, Scaling, read_header
 from rlpipe.policy.history import Limits
-from rlpipe.spaces import Spaces
+from rlpipe.spaces.specs import Spaces
 from rlpipe.training.history import history_for, limits_for, named_spaces
 
 logger = logging.getLogger(__name__)

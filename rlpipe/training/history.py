@@ -10,10 +10,10 @@ from rlpipe.config.limits import LimitSettings
 from rlpipe.data.dataset import Dataset, blocks
 from rlpipe.errors import InputError
 from rlpipe.ingest.tables.roles import unknown_column
+from rlpipe.plant.pairs import entries_named, pairs_of
 from rlpipe.policy.header import Scaling
 from rlpipe.policy.history import History, Limits, Pair, ReadingLimit
-from rlpipe.simulator.pairs import entries_named, pairs_of
-from rlpipe.spaces import Spaces, action_names, reading_names
+from rlpipe.spaces.specs import Spaces, action_names, reading_names
 
 MOST_FEATURES = 8192
 _HEADROOM, _LEAST_SHARE = 1.5, 0.02
@@ -105,7 +105,7 @@ def history_for(settings: EpisodicPipeline, dataset: Dataset) -> History | None:
         return None
     limits, steps = limits_for(settings, dataset), settings.history
     if steps == "auto":
-        from rlpipe.simulator.lags import lags_needed
+        from rlpipe.plant.model.lags import lags_needed
 
         steps = lags_needed(dataset)
     slowed = bool(limits and any(limits.max_move))

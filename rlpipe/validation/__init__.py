@@ -1,1 +1,1 @@
-"""Rollouts, fitted Q evaluation, statistics and the gate."""
+"""Measuring candidates beside their rivals, and the gate that judges them."""

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from rlpipe import spaces as names
 from rlpipe.config.control import ControlPipeline
 from rlpipe.config.limits import LimitSettings
 from rlpipe.config.pipeline import PipelineSettings
-from rlpipe.simulator.pairs import entries_named
-from rlpipe.spaces import Spaces
+from rlpipe.plant.pairs import entries_named
+from rlpipe.spaces import specs as names
+from rlpipe.spaces.specs import Spaces
 
 Edges = tuple[float | None, float | None]
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rlpipe.errors import InputError
-from rlpipe.spaces import Floats, Spaces
+from rlpipe.spaces.specs import Floats, Spaces
 from rlpipe.validation.limits import action_names, reading_names
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rlpipe.data.dataset import Layout
-from rlpipe.spaces import Floats, Spaces
+from rlpipe.spaces.specs import Floats, Spaces
 from rlpipe.validation.limits import share_at_bounds
 from rlpipe.validation.traces import Traces
 

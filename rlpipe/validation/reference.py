@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from rlpipe.config.control import EpisodicPipeline
-from rlpipe.validation.statistics import Interval
+from rlpipe.validation.gate.statistics import Interval
 
 # From D4RL (Fu et al., 2020), d4rl/infos.py. They were measured on Gym's older versions.
 _D4RL = {

@@ -13,14 +13,14 @@ from rlpipe.errors import EnvError, InputError
 from rlpipe.policy.header import Header, read_header
 from rlpipe.progress import Progress
 from rlpipe.seeds import derive_seed
-from rlpipe.spaces import Spaces
+from rlpipe.spaces.specs import Spaces
 from rlpipe.validation.evidence import Method, Sample
 from rlpipe.validation.limits import excursions, limits_of
 from rlpipe.validation.own_controller import OwnController
 from rlpipe.validation.plant import PlantView
 from rlpipe.validation.recorder import StepRecorder
+from rlpipe.validation.rounds import LOG, Player, Purpose
 from rlpipe.validation.traces import Comparison, Traces
-from rlpipe.validation.trial import LOG, Player, Purpose
 
 if TYPE_CHECKING:
     from rlpipe.envs.rollout import EpisodeResult

@@ -2,9 +2,9 @@
 
 from pydantic import BaseModel, computed_field
 
-from rlpipe.validation import statistics
 from rlpipe.validation.evidence import BASELINE, Evidence, Method, Round
-from rlpipe.validation.statistics import Interval, Score, difference, mean_interval, summarise
+from rlpipe.validation.gate import statistics
+from rlpipe.validation.gate.statistics import Interval, Score, difference, mean_interval, summarise
 
 
 class Summary(BaseModel):

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlpipe.config.limits import LimitSettings
-from rlpipe.spaces import Spaces
+from rlpipe.spaces.specs import Spaces
 from rlpipe.validation.evidence import BASELINE
 from rlpipe.validation.limits import (
     action_names,

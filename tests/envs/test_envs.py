@@ -122,7 +122,7 @@ def test_a_hung_child_does_not_outlive_a_killed_parent(tmp_path):
 import numpy
 from rlpipe.config.load import load_pipeline
 from rlpipe.envs.pool import EnvPool
-from rlpipe.spaces import ObservationSpec
+from rlpipe.spaces.specs import ObservationSpec
 pool = EnvPool(load_pipeline({str(file)!r}).env, ObservationSpec.vector(2))
 pool.reset({{0: 0}})
 print(pool._workers[0]._process.pid, flush=True)

@@ -24,7 +24,7 @@ from support.toy import tiny_pipeline, write_log
 from support.words import words_pipeline
 
 import rlpipe as api
-from rlpipe.operations.services import prefect_command
+from rlpipe.operations.local_prefect import prefect_command
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 PASSWORD = "tester:a-test-password"

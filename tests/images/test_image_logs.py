@@ -15,8 +15,8 @@ from support.spot import STEPS, Spot, flat_arrays, play, spot_pipeline, write_lo
 from rlpipe.config.data import DataSettings
 from rlpipe.data.dataset import Dataset
 from rlpipe.errors import InputError
-from rlpipe.images import ImagePart
 from rlpipe.ingest.inspection import inspect
+from rlpipe.spaces.images import ImagePart
 from rlpipe.training.experience.shifts import shifted
 
 

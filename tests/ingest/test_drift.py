@@ -4,7 +4,7 @@ from scipy.stats import ks_2samp
 
 from rlpipe.data.dataset import Dataset, write_dataset
 from rlpipe.data.drift import measure_drift
-from rlpipe.spaces import ActionSpec, ObservationSpec, Spaces
+from rlpipe.spaces.specs import ActionSpec, ObservationSpec, Spaces
 
 ACTION = ActionSpec(kind="continuous", size=1, low=(-9,), high=(9,))
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from rlpipe.ingest.tables.expression import Expression, functions_of
+from rlpipe.formulas.expression import Expression, functions_of
 
 TORCH = functions_of(torch, lambda values: torch.as_tensor(values, dtype=torch.float64))
 VALUES = {-1: [1.0, -2.0, 0.0], 0: [0.0, 3.0, -1.5], 1: [2.0, 3.0, 0.5]}

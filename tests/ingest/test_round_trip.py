@@ -12,7 +12,7 @@ from rlpipe.data.dataset import Dataset, Layout, write_dataset
 from rlpipe.data.saving import save_log
 from rlpipe.data.writers import WRITERS, write_log
 from rlpipe.errors import InputError
-from rlpipe.spaces import ActionSpec, ObservationPart, ObservationSpec, Spaces
+from rlpipe.spaces.specs import ActionSpec, ObservationPart, ObservationSpec, Spaces
 from rlpipe.store.artifact import checksum
 
 OBSERVATIONS = [

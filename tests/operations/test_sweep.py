@@ -129,7 +129,7 @@ def test_a_rehearsed_policy_can_win(tmp_path):
 
 
 def test_among_equal_settings_one_is_seldom_called_best(monkeypatch):
-    monkeypatch.setattr("rlpipe.validation.statistics.DRAWS", 2)  # The test does not use them.
+    monkeypatch.setattr("rlpipe.validation.gate.statistics.DRAWS", 2)  # The test does not use them.
     sweeps = np.random.default_rng(0).normal(size=(400, 3, 3))
     said = [concluded(a=a, b=b, c=c)[0] for a, b, c in sweeps]
     assert sum(each.startswith("Best") for each in said) <= 0.05 * len(sweeps)

@@ -11,7 +11,7 @@ from rlpipe.policy.agent import Agent, save_agent
 from rlpipe.policy.export import to_onnx, verify
 from rlpipe.policy.header import Header, Scaling, read_header
 from rlpipe.policy.policy import load_policy
-from rlpipe.spaces import ActionSpec, ObservationPart, ObservationSpec, Spaces
+from rlpipe.spaces.specs import ActionSpec, ObservationPart, ObservationSpec, Spaces
 
 NAMED = ObservationSpec.vector(3, ("température", "flow", "<level>"))
 NESTED = ObservationSpec(

@@ -20,7 +20,7 @@ from rlpipe.policy.header import Header, Scaling
 from rlpipe.policy.history import History, Limits, Pair
 from rlpipe.policy.policy import load_controller, load_policy
 from rlpipe.policy.scaler import Scaler
-from rlpipe.spaces import ActionSpec, ObservationPart, ObservationSpec, Spaces
+from rlpipe.spaces.specs import ActionSpec, ObservationPart, ObservationSpec, Spaces
 
 TAGS = ObservationSpec.vector(2, ("temp", "temp_sp"))
 VALVE = ActionSpec(kind="continuous", size=1, low=(0,), high=(100,), names=("valve",))

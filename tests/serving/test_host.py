@@ -20,7 +20,7 @@ from support.service import MAX_MOVE, heater, stopped, until
 
 from rlpipe import load_controller, load_policy
 from rlpipe.serving.requests import MOST_BYTES
-from rlpipe.spaces import ActionSpec, ObservationSpec, Spaces
+from rlpipe.spaces.specs import ActionSpec, ObservationSpec, Spaces
 from rlpipe.store.documents import checksum
 
 READINGS = {"temp": 54.0, "temp_sp": 60.0, "ambient": 20.0, "power": 50.0}

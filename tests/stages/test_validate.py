@@ -4,7 +4,7 @@ from support.contest import SPACES, STEPS, Contest
 
 from rlpipe.errors import InputError
 from rlpipe.pipeline import train
-from rlpipe.spaces import ObservationSpec
+from rlpipe.spaces.specs import ObservationSpec
 from rlpipe.stages.promote import promote
 from rlpipe.stages.validate import check, find, simulator_episodes, validate
 from rlpipe.validation.rollouts import reset_seeds

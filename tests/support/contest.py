@@ -17,7 +17,7 @@ from rlpipe.config.network import NetworkSettings
 from rlpipe.data.dataset import Layout, write_dataset
 from rlpipe.policy.agent import Agent, save_agent
 from rlpipe.policy.header import Header, Scaling
-from rlpipe.spaces import ActionSpec, ObservationSpec, Spaces
+from rlpipe.spaces.specs import ActionSpec, ObservationSpec, Spaces
 from rlpipe.stages.base import PolicyRef, Run
 from rlpipe.stages.promote import promote, registry_of
 from rlpipe.stages.validate import validate

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from rlpipe.data.dataset import Dataset, write_dataset
-from rlpipe.spaces import ActionSpec, ObservationSpec, Spaces
+from rlpipe.spaces.specs import ActionSpec, ObservationSpec, Spaces
 
 DELAY, GAIN, RATE = 3, 0.8, 0.15
 REWARD = "-abs(next(level) - level_sp) - 0.05 * abs(valve - prev(valve))"

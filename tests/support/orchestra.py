@@ -10,7 +10,7 @@ from pathlib import Path
 
 import httpx
 
-from rlpipe.operations.services import prefect_command
+from rlpipe.operations.local_prefect import prefect_command
 
 PATIENCE = 900
 

@@ -13,14 +13,14 @@ from rlpipe.data.recording import record
 from rlpipe.data.windows import windows
 from rlpipe.envs.rollout import run_episodes
 from rlpipe.errors import InputError, RlpipeError
+from rlpipe.plant.pairs import pairs_of
 from rlpipe.policy.controller import Controller
 from rlpipe.policy.exported import ExportedPolicy
 from rlpipe.policy.header import Header, read_header
 from rlpipe.policy.history import Pair
 from rlpipe.policy.policy import load_controller, load_policy
 from rlpipe.policy.scaler import Scaler
-from rlpipe.simulator.pairs import pairs_of
-from rlpipe.spaces import ObservationSpec
+from rlpipe.spaces.specs import ObservationSpec
 from rlpipe.training.experience.batch import BatchBuilder, logged_states
 from rlpipe.training.experience.replay import LogReplay
 from rlpipe.training.handoff import fresh_header

@@ -13,7 +13,7 @@ from rlpipe.config.network import NetworkSettings
 from rlpipe.data.dataset import Dataset, Layout, write_dataset
 from rlpipe.policy.header import Header, Scaling
 from rlpipe.policy.scaler import Scaler
-from rlpipe.spaces import ActionSpec, ObservationSpec, Spaces
+from rlpipe.spaces.specs import ActionSpec, ObservationSpec, Spaces
 from rlpipe.training.experience.batch import BatchBuilder
 from rlpipe.training.experience.replay import LogReplay, returns_to_go
 from rlpipe.training.schedules import offline_share

@@ -8,11 +8,11 @@ from support.toy import tiny_pipeline
 
 from rlpipe.config.validation import GateSettings
 from rlpipe.errors import InputError
-from rlpipe.spaces import ActionSpec, ObservationPart, ObservationSpec, Spaces
+from rlpipe.spaces.specs import ActionSpec, ObservationPart, ObservationSpec, Spaces
 from rlpipe.stages.promote import promote
 from rlpipe.stages.validate import check, simulator_episodes, validate
 from rlpipe.validation.evidence import Evidence, LogBaseline, Sample
-from rlpipe.validation.gate import judge
+from rlpipe.validation.gate.verdict import judge
 from rlpipe.validation.own_controller import OwnController
 
 OWN_CODE = """

@@ -6,8 +6,8 @@ from support.contest import SPACES, Contest
 
 from rlpipe.data.dataset import Dataset
 from rlpipe.progress import silent
-from rlpipe.spaces import ActionSpec
-from rlpipe.validation.dynamics import Dynamics
+from rlpipe.spaces.specs import ActionSpec
+from rlpipe.validation.estimators.dynamics import Dynamics
 from rlpipe.validation.own_controller import OwnController
 
 LONGEST = 12

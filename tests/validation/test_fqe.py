@@ -8,12 +8,12 @@ from support.toy import tiny_pipeline, write_log
 
 from rlpipe.data.dataset import Dataset, Layout
 from rlpipe.progress import silent
-from rlpipe.spaces import ActionSpec, ObservationSpec, Spaces
+from rlpipe.spaces.specs import ActionSpec, ObservationSpec, Spaces
 from rlpipe.stages.promote import promote
 from rlpipe.stages.validate import validate
-from rlpipe.validation.estimates import Estimates
+from rlpipe.validation.estimators.fqe_estimator import Estimates
 from rlpipe.validation.own_controller import OwnController
-from rlpipe.validation.trial import LOG
+from rlpipe.validation.rounds import LOG
 
 LINKS, GAMMA = 4, 0.9
 KINDS = {

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from rlpipe.config.validation import GateSettings
 from rlpipe.validation.evidence import Evidence, Sample
-from rlpipe.validation.gate import judge
+from rlpipe.validation.gate.verdict import judge
 
 NOISE = np.resize([-1.0, 1.0], 20)
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from rlpipe.config.limits import LimitSettings
-from rlpipe.spaces import ActionSpec, ObservationSpec, Spaces
+from rlpipe.spaces.specs import ActionSpec, ObservationSpec, Spaces
 from rlpipe.validation.traces import Comparison, Traces
 
 SPACES = Spaces(

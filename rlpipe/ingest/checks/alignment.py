@@ -10,7 +10,7 @@ from rlpipe.errors import InputError
 from rlpipe.ingest.findings import Findings, some
 from rlpipe.ingest.log import Log
 from rlpipe.ingest.names import plain
-from rlpipe.spaces import ObservationSpec, entry_labels
+from rlpipe.spaces.specs import ObservationSpec, entry_labels
 
 
 def align_observations(

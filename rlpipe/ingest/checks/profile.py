@@ -7,7 +7,7 @@ from rlpipe.data.arrays import Array, Indices
 from rlpipe.ingest.checks.task import Task
 from rlpipe.ingest.findings import Findings, some
 from rlpipe.ingest.log import Log
-from rlpipe.spaces import ActionSpec
+from rlpipe.spaces.specs import ActionSpec
 from rlpipe.text import count
 
 STUCK_ROWS = 100

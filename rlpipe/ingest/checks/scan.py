@@ -7,7 +7,7 @@ import numpy as np
 from rlpipe.data.arrays import LOST, Array, Flags
 from rlpipe.ingest.checks.task import Task
 from rlpipe.ingest.log import Log
-from rlpipe.spaces import mask_entries
+from rlpipe.spaces.specs import mask_entries
 
 NOT_FINITE = "a value is missing or not finite"
 READING_LOST = "a reading is lost"

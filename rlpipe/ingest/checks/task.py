@@ -16,7 +16,7 @@ from rlpipe.errors import InputError
 from rlpipe.ingest.checks.alignment import align_actions, align_observations
 from rlpipe.ingest.findings import Findings
 from rlpipe.ingest.log import Log
-from rlpipe.spaces import ActionSpec, ObservationSpec, mask_entries
+from rlpipe.spaces.specs import ActionSpec, ObservationSpec, mask_entries
 
 # Gymnasium's tasks whose `step` never reports a termination.
 NEVER_TERMINATE = {"Pendulum", "HalfCheetah", "Swimmer", "Reacher", "Pusher", "HumanoidStandup"}

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from rlpipe.errors import InputError
-from rlpipe.images import looks_like_image
 from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.errors import IncompleteLogError
 from rlpipe.ingest.readers.arrays import add_steps, require
 from rlpipe.ingest.readers.hdf5 import Group, open_hdf5
 from rlpipe.ingest.readers.observations import check_numbers
 from rlpipe.ingest.readers.probe import Probe
-from rlpipe.spaces import ActionSpec
+from rlpipe.spaces.images import looks_like_image
+from rlpipe.spaces.specs import ActionSpec
 
 FIELDS = {
     "observation": "observations",

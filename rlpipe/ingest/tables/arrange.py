@@ -7,13 +7,13 @@ import numpy as np
 from rlpipe.config.data import DataSettings
 from rlpipe.data.arrays import LOST, Array, Flags
 from rlpipe.errors import InputError
+from rlpipe.formulas.expression import expressions_of
 from rlpipe.ingest.checks.ends import every
 from rlpipe.ingest.decoded import NO_ID, Mark
 from rlpipe.ingest.findings import Findings, Level
 from rlpipe.ingest.log import Log
 from rlpipe.ingest.tables.clock import settle_times
 from rlpipe.ingest.tables.dropping import drop_rows, drop_unplaced
-from rlpipe.ingest.tables.expression import expressions_of
 from rlpipe.ingest.tables.grid import GAP, hold, latest, put_on_grid
 from rlpipe.ingest.tables.keeping import NOT_KEPT, columns_of, drop_rivals, kept, refused_alone
 from rlpipe.ingest.tables.ordering import is_too_coarse, put_in_order

@@ -11,7 +11,6 @@ import pyarrow.compute as pc
 
 from rlpipe.data.arrays import LOST, Array, Flags, Indices
 from rlpipe.errors import InputError
-from rlpipe.images import looks_like_image
 from rlpipe.ingest.decoded import NO_ID, DecodedFileWriter
 from rlpipe.ingest.tables.spelling import (
     EITHER,
@@ -20,8 +19,9 @@ from rlpipe.ingest.tables.spelling import (
     is_value,
     missing_values_with,
     parse_number,
-    tidy,
 )
+from rlpipe.spaces.images import looks_like_image
+from rlpipe.text import tidy
 
 _IMAGES = " Images are read from Minari, HDF5, npz and d3rlpy files, and not from tables."
 PACKED = "BCJNG"

@@ -9,7 +9,8 @@ from rlpipe.config.data import DataSettings
 from rlpipe.errors import InputError
 from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.names import READING_NAMES, USUAL, plain, usual
-from rlpipe.ingest.tables.spelling import is_date, is_value, tidy
+from rlpipe.ingest.tables.spelling import is_date, is_value
+from rlpipe.text import tidy
 
 SAMPLE_ROWS = 200
 FEW_ROWS = 12

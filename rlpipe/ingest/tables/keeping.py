@@ -4,9 +4,9 @@ import numpy as np
 
 from rlpipe.config.data import DataSettings
 from rlpipe.data.arrays import Array, Flags
+from rlpipe.formulas.expression import Variable, expressions_of, variables_of
 from rlpipe.ingest.findings import Findings
 from rlpipe.ingest.log import Log
-from rlpipe.ingest.tables.expression import Variable, expressions_of, variables_of
 
 NOT_KEPT = "not chosen by data.keep"
 

@@ -9,11 +9,11 @@ from rlpipe.config.data import DataSettings
 from rlpipe.data.arrays import LOST, Array, Indices
 from rlpipe.data.dataset import blocks
 from rlpipe.errors import InputError
+from rlpipe.formulas.expression import expressions_of
 from rlpipe.ingest.decoded import DecodedFile, DecodedFileWriter, check_size
 from rlpipe.ingest.findings import Findings, Place, some
 from rlpipe.ingest.log import Log
 from rlpipe.ingest.tables.columns import Sample
-from rlpipe.ingest.tables.expression import expressions_of
 from rlpipe.ingest.tables.gathering import gather
 from rlpipe.ingest.tables.grid import GAP, phase, points_of
 from rlpipe.ingest.tables.readings import compared_texts

@@ -7,12 +7,12 @@ from collections import Counter
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rlpipe.formulas.expression import quoted
 from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.findings import some
 from rlpipe.ingest.names import plain
 from rlpipe.ingest.tables.batch import Batch
 from rlpipe.ingest.tables.columns import Sample
-from rlpipe.ingest.tables.expression import quoted
 from rlpipe.ingest.tables.roles import Path, label
 from rlpipe.text import count
 

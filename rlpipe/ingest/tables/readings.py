@@ -9,16 +9,17 @@ import pyarrow.compute as pc
 from rlpipe.config.data import ColumnSettings
 from rlpipe.data.arrays import Array
 from rlpipe.errors import InputError
+from rlpipe.formulas.expression import Expression, expressions_of, variables_of
 from rlpipe.ingest.decoded import NO_ID, DecodedFileWriter, Mark
 from rlpipe.ingest.names import READING_NAMES
 from rlpipe.ingest.tables.batch import Batch
 from rlpipe.ingest.tables.cells import distinct, is_text
 from rlpipe.ingest.tables.columns import Sample
-from rlpipe.ingest.tables.expression import Expression, expressions_of, variables_of
 from rlpipe.ingest.tables.header import name_in
 from rlpipe.ingest.tables.roles import Path, label, named, stem_of, unknown_column, usual_columns
-from rlpipe.ingest.tables.spelling import folded, is_date
+from rlpipe.ingest.tables.spelling import is_date
 from rlpipe.ingest.tables.wide import column_of
+from rlpipe.text import folded
 
 MOST_TAGS = 100_000
 OTHER_TEXT = -1

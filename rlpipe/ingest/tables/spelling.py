@@ -7,6 +7,7 @@ import unicodedata
 from collections.abc import Iterable
 
 from rlpipe.config.data import DataSettings
+from rlpipe.text import tidy
 
 MISSING = {"", "na", "n/a", "#n/a", "nan", "-nan", "null", "none", "<na>", "nat", "-", "--", "\\n"}
 FLAGS = {
@@ -17,7 +18,6 @@ FLAGS = {
 }
 MINUS = str.maketrans(dict.fromkeys("\u2212\u2013\u2012\u2011\u2010", "-"))
 ONES = str.maketrans("23456789", "1" * 8)
-INVISIBLE = str.maketrans(dict.fromkeys("\u200b\u200e\u200f\u2060\ufeff\u202a\u202c"))
 CURRENCY = re.compile(r"^(-?)\s*[$€£¥]\s*|\s*[$€£¥]$")
 PLAIN = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.ASCII)
 GROUPED = re.compile(
@@ -34,18 +34,6 @@ DIGIT = re.compile(r"\d")
 
 class AmbiguousNumberError(ValueError):
     pass
-
-
-def tidy(text: str) -> str:
-    """Without padding, invisible marks, and the guards that keep a spreadsheet's cell as text."""
-    text = unicodedata.normalize("NFC", text).translate(INVISIBLE).strip()
-    guarded = re.fullmatch(r"=\"(.*)\"|'(.*)'|'(.*)", text)
-    return guarded[guarded.lastindex or 0].strip() if guarded else text
-
-
-def folded(text: str) -> str:
-    """Texts are compared without regard to case and spacing."""
-    return " ".join(tidy(text).casefold().split())
 
 
 def is_value(cell: str) -> bool:

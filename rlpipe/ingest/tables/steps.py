@@ -11,11 +11,11 @@ from rlpipe.config.data import DataSettings
 from rlpipe.data import service_log as log
 from rlpipe.data.arrays import Array
 from rlpipe.data.service_log import Tags
+from rlpipe.formulas.expression import Expression, Variable, expressions_of
 from rlpipe.ingest.errors import NotALogError
 from rlpipe.ingest.readers.text import open_text
-from rlpipe.ingest.tables.expression import Expression, Variable, expressions_of
 from rlpipe.ingest.tables.roles import named
-from rlpipe.ingest.tables.spelling import folded
+from rlpipe.text import folded
 
 _BLOCK = 1 << 22
 _TEXTS = (log.UNIT, log.EPISODE, log.MODE, log.POLICY, log.STATUS, log.REASON)

@@ -16,7 +16,8 @@ from rlpipe.errors import InputError
 from rlpipe.ingest.decoded import FileInfo
 from rlpipe.ingest.names import TIME_UNITS
 from rlpipe.ingest.tables.cells import Cells, is_text
-from rlpipe.ingest.tables.spelling import parse_number, tidy
+from rlpipe.ingest.tables.spelling import parse_number
+from rlpipe.text import tidy
 
 DAY = 86400
 LEAP_YEAR = 2000

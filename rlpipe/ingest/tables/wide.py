@@ -7,13 +7,13 @@ import numpy as np
 
 from rlpipe.data.arrays import Array
 from rlpipe.errors import InputError
+from rlpipe.formulas.expression import Variable, expressions_of, variables_of
 from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.names import FIELDS, plain
 from rlpipe.ingest.tables.batch import Batch
 from rlpipe.ingest.tables.columns import Sample
-from rlpipe.ingest.tables.expression import Variable, expressions_of, variables_of
 from rlpipe.ingest.tables.roles import Path, find_roles, globbed, label, named, unknown_column
-from rlpipe.spaces import ObservationPart, ObservationSpec
+from rlpipe.spaces.specs import ObservationPart, ObservationSpec
 
 FLAG_ROLES = ("terminated", "truncated", "done")
 MEASURED_ROLES = ("observation", "next_observation", "action", "reward")

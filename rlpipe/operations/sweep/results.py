@@ -11,7 +11,7 @@ from typing import Any
 from rlpipe.operations.sweep.runs import SweepRun
 from rlpipe.store.documents import Document
 from rlpipe.store.secrets import redact
-from rlpipe.validation.statistics import iqm_interval
+from rlpipe.validation.gate.statistics import iqm_interval
 
 POLICIES = ("pretrained", "rehearsed", "finetuned")
 _MOST_NAMED = 3

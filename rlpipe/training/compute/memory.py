@@ -6,7 +6,7 @@ from rlpipe.config.network import NetworkSettings
 from rlpipe.config.stage import OfflineSettings, OnlineSettings
 from rlpipe.data.dataset import Layout
 from rlpipe.errors import InputError
-from rlpipe.spaces import Spaces
+from rlpipe.spaces.specs import Spaces
 from rlpipe.training.compute.machine import available_memory
 
 

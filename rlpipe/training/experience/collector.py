@@ -16,7 +16,7 @@ from rlpipe.envs.pool import EnvPool
 from rlpipe.envs.worker import Step
 from rlpipe.errors import DivergenceError, InputError
 from rlpipe.seeds import training_reset_seed
-from rlpipe.spaces import Floats
+from rlpipe.spaces.specs import Floats
 from rlpipe.training.experience.driver import Driver, Episode
 from rlpipe.training.experience.replay import OnlineReplay, penalties
 from rlpipe.training.experience.standing import Standing, StandingState

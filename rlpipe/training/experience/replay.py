@@ -13,7 +13,7 @@ from torch import Tensor
 from rlpipe.data.dataset import Dataset, Layout
 from rlpipe.errors import InputError
 from rlpipe.policy.scaler import Scaler
-from rlpipe.spaces import Floats
+from rlpipe.spaces.specs import Floats
 from rlpipe.training.compute.machine import available_memory, read_ahead
 from rlpipe.training.experience.batch import Batch, BatchBuilder
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from rlpipe.images import ImagePart, Pixels
+from rlpipe.spaces.images import ImagePart, Pixels
 
 
 def shifted(

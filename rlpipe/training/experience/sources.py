@@ -8,7 +8,7 @@ import torch
 from rlpipe.config.stage import OfflineSettings, OffPolicySettings, OnlineSettings
 from rlpipe.data.dataset import Layout
 from rlpipe.data.image_store import ImageStore
-from rlpipe.simulator.split import first_judged_row
+from rlpipe.plant.split import first_judged_row
 from rlpipe.training.experience.batch import Batch, BatchBuilder
 from rlpipe.training.experience.collector import Collector
 from rlpipe.training.experience.driver import Source, Ticks

@@ -1,0 +1,1 @@
+"""Formulas over a table's columns, such as the reward."""

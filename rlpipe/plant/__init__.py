@@ -1,0 +1,1 @@
+"""A plant that is known from its log alone: its model, its controllers and the judge."""

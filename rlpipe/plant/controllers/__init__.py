@@ -1,0 +1,1 @@
+"""Controllers that are fitted to a log or trained in its model."""

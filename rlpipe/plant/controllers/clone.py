@@ -1,0 +1,161 @@
+"""A copy of the controller that wrote the log."""
+
+import torch
+from torch import Tensor
+
+from rlpipe.data.dataset import Dataset
+from rlpipe.plant.log import Log, Roles, thinned
+from rlpipe.plant.model.descent import descend
+from rlpipe.plant.model.regression import solve
+from rlpipe.plant.split import learning_rows
+from rlpipe.policy.agent import Agent, frozen_copy
+from rlpipe.policy.feedback import FeedbackActor
+
+_LAGS = (1, 2, 4, 8)
+_LEAST_ROWS = 150
+_MOST_ROWS, _MOST_FEATURES = 8_000, 150
+
+
+def seen_by(agent: Agent, window: Tensor) -> Tensor:
+    """The part of a window, which is at least as long as its history, that a policy takes."""
+    history = agent.header.history
+    if history is None:
+        return window[:, -1, : agent.header.spaces.observation.size]
+    return window if history.steps == window.shape[1] else window[:, -history.steps :]
+
+
+def steps_of(agent: Agent) -> int:
+    return agent.header.history.steps if agent.header.history else 1
+
+
+def examples(agent: Agent, log: Log, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """What the actor would have seen in these rows, and the logged actions in its units."""
+    seen, actions = seen_by(agent, log.windows(rows, steps_of(agent))), log.actions[rows]
+    features = agent.scaler.observation(seen, None if log.masks is None else log.masks[rows])
+    return features, actions if log.discrete else agent.scaler.action(actions, seen)
+
+
+def imitation_loss(agent: Agent, features: Tensor, actions: Tensor) -> Tensor:
+    """An absolute error, so that an operator's rare moves do not count as the controller's."""
+    actor = agent.actor
+    if agent.discrete:
+        log_prob: Tensor = actor.imitation_log_prob(features, actions)
+        return -log_prob.mean()
+    errors: Tensor = actor.act(features) - actions
+    if isinstance(actor, FeedbackActor):
+        return torch.nn.functional.smooth_l1_loss(errors / actor.unit, 0 * actions, beta=0.2)
+    return torch.nn.functional.smooth_l1_loss(errors, 0 * actions, beta=0.05)
+
+
+def start_as_clone(agent: Agent, dataset: Dataset) -> None:
+    """Give a fresh actor for a plant its linear clone. Any other actor stays as it is."""
+    if isinstance(agent.actor, FeedbackActor) and len(dataset.table) > 2:
+        log = Log(dataset, learning_rows(dataset), Roles())
+        fit_linear(agent, log, latest_tuning(agent, log))
+
+
+def latest_tuning(agent: Agent, log: Log) -> Tensor:
+    """The rows since the controller was last retuned, as far as a linear clone can tell."""
+    rows = log.rows[log.age >= min(2, int(log.age.max()))]
+    if not isinstance(agent.actor, FeedbackActor):
+        return rows
+    tails = [rows[-(len(rows) >> n) :] for n in range(5) if len(rows) >> n >= _LEAST_ROWS]
+    if len(tails) < 2:
+        return rows
+    errors = []
+    for tail in tails:
+        fit_linear(agent, log, thinned(tail, 2_000))
+        errors.append(float(linear_errors(agent, log, thinned(tails[-1], _MOST_ROWS)).mean()))
+    return next(
+        tail for tail, error in zip(tails, errors, strict=True) if error <= 1.25 * errors[-1] + 0.02
+    )
+
+
+def fit_linear(agent: Agent, log: Log, rows: Tensor) -> None:
+    """Regress each move on as few features as explain it.
+
+    Under feedback the features repeat each other, and a fit to all of them could agree with the
+    controller in the log and differ from it everywhere else.
+    """
+    history, actor, rows = agent.header.history, agent.actor, thinned(rows, _MOST_ROWS)
+    assert history is not None
+    features, moves = examples(agent, log, rows)
+    features = torch.cat([features, torch.ones(len(rows), 1)], 1)
+    free = (log.actions[rows] > agent.scaler.low) & (log.actions[rows] < agent.scaler.high)
+    free &= moves.abs() < 1
+    weights = torch.zeros(features.shape[1], moves.shape[1])
+    choices = _feature_sets(history.levels, len(history.pairs), history.readings, history.steps)
+    for action, (move, usable) in enumerate(zip(moves.T, free.T, strict=True)):
+        if move[usable].any():
+            fits = [_robust_fit(features[usable][:, used], move[usable]) for used in choices]
+            enough = 1.05 * min(error for _, error in fits) + 0.01 * move[usable].abs().mean()
+            chosen = next(n for n, (_, error) in enumerate(fits) if error <= enough)
+            weights[choices[chosen], action] = fits[chosen][0]
+    actor.start_as(weights[:-1], weights[-1], moves.square().mean(0).sqrt().clamp_min(1e-3))
+
+
+def _feature_sets(levels: int, errors: int, readings: int, steps: int) -> list[Tensor]:
+    """From a PI controller's features to all recent ones. The last feature is the constant 1."""
+    place = torch.arange(steps * levels + errors + 1) - levels - errors
+    is_level = (place < -errors) | (place == place[-1])
+    is_error = (place < 0) & ~is_level
+    is_move = (place >= 0) & (place % levels >= readings)
+    sets = []
+    for lags in _LAGS:
+        changes = (place >= 0) & (place < lags * levels) & ~is_level & ~(is_move & (lags < 4))
+        sets += [is_error | changes] * bool(errors) + [is_error | changes | is_level]
+    return sets[:1] + [used for used in sets[1:] if used.sum() <= _MOST_FEATURES]
+
+
+def _robust_fit(features: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """Reweighted least squares, and its mean absolute error.
+
+    The scale of an outlier comes from the rows in which the action moved. So a command that is
+    rounded, and mostly stands still, is still fitted by its mean.
+    """
+    features, target, weight = features.double(), target.double(), torch.ones(len(target), 1)
+    ridge, moved = 1e-7 * len(target) * torch.eye(features.shape[1]), target != 0
+    for _ in range(12):
+        weighted = (features * weight).T
+        solved = solve(weighted @ features + ridge, weighted @ target)
+        errors = (features @ solved - target).abs()
+        weight = 1 / (1 + (errors / (3 * errors[moved].median() + 1e-9)).square())[:, None]
+    return solved.float(), errors.mean()
+
+
+def fit_clone(agent: Agent, log: Log, rows: Tensor, steps: int) -> None:
+    """The whole actor, for a controller that a linear clone does not explain."""
+    features, actions = examples(agent, log, thinned(rows, 50_000))
+    if isinstance(agent.actor, FeedbackActor):
+        fit_linear(agent, log, rows)
+        if _is_exact(agent, log, rows):
+            return
+
+    def loss(_: int) -> Tensor:
+        drawn = torch.randint(len(features), (256,))
+        return imitation_loss(agent, features[drawn], actions[drawn])
+
+    for _ in descend(agent.actor.parameters(), loss, steps, 3e-3):
+        pass
+
+
+def is_linear(agent: Agent, dataset: Dataset) -> bool:
+    """Whether the agent's linear clone explains the latest rows that it may learn from."""
+    if not isinstance(agent.actor, FeedbackActor):
+        return False
+    log, on_cpu = Log(dataset, learning_rows(dataset), Roles()), frozen_copy(agent).cpu()
+    return _is_exact(on_cpu, log, log.rows[-max(_LEAST_ROWS, log.size // 16) :])
+
+
+def _is_exact(agent: Agent, log: Log, rows: Tensor) -> bool:
+    """Whether the linear clone takes the logged action in most rows, but for rounding."""
+    errors = linear_errors(agent, log, thinned(rows, _MOST_ROWS))
+    return bool((errors.quantile(0.7, dim=0) <= 0.05).all())
+
+
+def linear_errors(agent: Agent, log: Log, rows: Tensor) -> Tensor:
+    """How far the linear clone's actions are from the logged ones, in mean logged moves."""
+    seen, actions = log.windows(rows, steps_of(agent)), log.actions[rows]
+    cloned = agent.scaler.raw_action(agent.actor.clone(agent.scaler.observation(seen)), seen)
+    usual = (actions - agent.scaler.position(seen)).abs().mean(0).clamp_min(1e-12)
+    return (cloned - actions).abs() / usual

@@ -1,0 +1,67 @@
+"""What a fitted simulator says about itself. Reading it needs no torch."""
+
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from rlpipe.policy.history import Pair
+from rlpipe.spaces.specs import Spaces
+from rlpipe.store.documents import Document, decode
+
+DESCRIPTION_FILE = "simulator.json"
+MODELS_FILE = "models.safetensors"
+BASELINE_FILE = "baseline.safetensors"
+LEAST_INDEPENDENT = 0.05
+MOST_CONFOUNDING = 2.0
+
+
+class Models(BaseModel):
+    """One ensemble and its reward."""
+
+    lags: int
+    terms: list[str]
+    """Those of the reward formula that are computed."""
+    learned_reward: bool
+    """Whether a network gives the rest of the reward."""
+    learned_ends: bool
+    independent: list[float]
+    """For each action, the share of its moves that feedback did not cause."""
+
+    def is_excited(self, action: int) -> bool:
+        """If not, the log cannot tell the plant from the inverse of its controller."""
+        return self.independent[action] >= LEAST_INDEPENDENT
+
+
+class HeldOutError(BaseModel):
+    """Mean absolute errors in a reading's own units, so many steps ahead."""
+
+    steps: int
+    model: float
+    unchanged: float
+    """Of predicting that nothing changes."""
+
+
+class Description(Document):
+    spaces: Spaces
+    period: float | None
+    """The seconds between two steps, where the log has times."""
+    exogenous: list[int]
+    pairs: list[Pair]
+    setpoints: list[int]
+    training: Models
+    judge: Models
+    horizon: int
+    """Steps that cover most of the plant's response to an action."""
+    tuned_from: int
+    """The judge's first row under the controller that the baseline copies."""
+    confounding: float
+    """How much moves by hand foretell beyond their effect as actions: about 1 if nothing."""
+
+    @property
+    def confounded(self) -> bool:
+        return self.confounding > MOST_CONFOUNDING
+
+
+def read_description(folder: Path) -> Description:
+    file = folder / DESCRIPTION_FILE
+    return decode(Description, file.read_bytes(), str(file))

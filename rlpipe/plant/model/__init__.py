@@ -1,0 +1,1 @@
+"""The dynamics that are fitted to a log."""

@@ -1,0 +1,69 @@
+"""How many steps of the past a log's plant remembers."""
+
+import math
+
+import torch
+
+from rlpipe.data.dataset import Dataset
+from rlpipe.plant.log import Log, Roles, thinned
+from rlpipe.plant.model.regression import Regression, solve
+from rlpipe.plant.split import learning_rows
+
+LAGS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64)
+MOST_INPUTS = 400
+_FOR_A_LOOP = 8
+
+
+def lags_needed(dataset: Dataset) -> int:
+    """For `history: auto`. A controller that moves bit by bit has a memory of its own."""
+    if len(dataset.table) < 100:
+        return 1
+    log = Log(dataset, learning_rows(dataset), Roles())
+    choices = _choices(log)
+    regression = _regression(log, choices[-1])
+    if _is_markov(regression):
+        return 1
+    least = min(_FOR_A_LOOP if log.smooth else 1, max(2, int(log.left.median())))
+    return max(least, _fewest(regression, choices, 0.01))
+
+
+def lags_of_model(log: Log) -> int:
+    choices = _choices(log)
+    regression = _regression(log, choices[-1])
+    if log.smooth:  # where little changes in a step, a short dead time would pass for none
+        return max(2, _fewest(regression, choices, 0.002))
+    return 1 if _is_markov(regression) else _fewest(regression, choices, 0.002)
+
+
+def most_lags(log: Log, wanted: int) -> int:
+    """No more than the log's width, its stretches and its rows allow."""
+    return max(1, min(wanted, MOST_INPUTS // log.width, int(log.left.median()), log.size // 25))
+
+
+def _choices(log: Log) -> list[int]:
+    return [lags for lags in LAGS if lags <= most_lags(log, LAGS[-1])]
+
+
+def _regression(log: Log, lags: int) -> Regression:
+    return Regression(log, lags, thinned(log.transitions(lags), 20_000))
+
+
+def _fewest(regression: Regression, choices: list[int], slack: float) -> int:
+    """The fewest steps whose held-out error is within `slack` of the best, as a share."""
+    errors = [regression.cross_validate(regression.targets, lags)[0] for lags in choices]
+    scores = [float((each + 1e-4).log().mean()) for each in errors]
+    enough = (score <= min(scores) + slack for score in scores)
+    return next(lags for lags, good in zip(choices, enough, strict=True) if good)
+
+
+def _is_markov(regression: Regression) -> bool:
+    """Whether the present alone tells the next step. Lags would only stand in for curvature."""
+    present, targets = regression.features[:, regression.lag == 0], regression.targets
+    mixing = torch.randn(present.shape[1], 200, generator=torch.Generator().manual_seed(0))
+    curved = (present @ mixing / math.sqrt(len(mixing))).tanh()
+    features = torch.cat([present, curved], 1).double()
+    fitted, tested = features[::2], features[1::2]
+    gram = fitted.T @ fitted + 1e-3 * torch.eye(features.shape[1])
+    weights = solve(gram, fitted.T @ targets[::2].double())
+    unexplained = (tested @ weights - targets[1::2]).square().mean(0)
+    return bool(unexplained.max() < (0.001 if regression.log.smooth else 0.02))

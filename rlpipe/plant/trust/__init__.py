@@ -1,0 +1,1 @@
+"""Scoring a policy in the model, and deciding whether that score can be trusted."""

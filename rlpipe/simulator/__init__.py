@@ -1,1 +1,0 @@
-"""A simulator that is learned from a log."""

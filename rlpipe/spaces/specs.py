@@ -1,0 +1,237 @@
+"""What a policy sees and does, as plain data that a dataset and a checkpoint can both store."""
+
+import math
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field
+
+from rlpipe.errors import InputError
+from rlpipe.spaces.images import KEY_COLUMNS, ImagePart
+
+Floats = NDArray[np.float32]
+
+
+class ObservationPart(BaseModel):
+    """One array of an observation. `path` leads to it through dict keys and tuple positions."""
+
+    model_config = ConfigDict(frozen=True)
+
+    path: tuple[str | int, ...] = ()
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def label(self) -> str:
+        return ".".join(map(str, self.path)) or "observation"
+
+
+class ObservationSpec(BaseModel):
+    """The one order in which an observation's parts become a vector, with any pixels last."""
+
+    model_config = ConfigDict(frozen=True)
+
+    parts: tuple[ObservationPart, ...]
+    names: tuple[str, ...] | None = None
+    """A name for each entry of the vector, where the log had them."""
+    images: tuple[ImagePart, ...] = Field(default=(), exclude_if=lambda images: not images)
+
+    @classmethod
+    def vector(cls, size: int, names: tuple[str, ...] | None = None) -> "ObservationSpec":
+        return cls(parts=(ObservationPart(shape=(size,)),), names=names)
+
+    @cached_property
+    def size(self) -> int:
+        """How many readings there are. Pixels are not among them."""
+        return sum(part.size for part in self.parts)
+
+    @cached_property
+    def pixels(self) -> int:
+        return sum(image.size for image in self.images)
+
+    @property
+    def flat_size(self) -> int:
+        return self.size + self.pixels
+
+    @property
+    def columns(self) -> int:
+        """How many numbers one observation takes in a table."""
+        return self.size + KEY_COLUMNS * bool(self.images)
+
+    @cached_property
+    def nested(self) -> bool:
+        return any(part.path for part in self.parts) or any(image.path for image in self.images)
+
+    def brought_to(self, longest: int | None) -> "ObservationSpec":
+        images = tuple(ImagePart(path=i.path, shape=i.shape, longest=longest) for i in self.images)
+        return ObservationSpec(parts=self.parts, names=self.names, images=images)
+
+    def flatten(self, observation: Any) -> Floats:
+        """One observation or a batch, as float32 with `flat_size` as its last dimension."""
+        if (self.nested and not isinstance(observation, Mapping | tuple)) or self._is_flat(
+            observation
+        ):
+            return _flatten_part(observation, ObservationPart(shape=(self.flat_size,)))
+        arrays = [_flatten_part(descend(observation, part), part) for part in self.parts]
+        arrays += [image.flatten(descend(observation, image)) for image in self.images]
+        return arrays[0] if len(arrays) == 1 else np.concatenate(arrays, axis=-1)
+
+    def _is_flat(self, value: Any) -> bool:
+        return bool(self.images) and getattr(value, "shape", ())[-1:] == (self.flat_size,)
+
+    def __str__(self) -> str:
+        if not (self.nested or self.images):
+            return f"{self.size} values"
+        return ", ".join([*(f"{p.label} ({p.size})" for p in self.parts), *map(str, self.images)])
+
+
+def descend(observation: Any, part: ObservationPart | ImagePart) -> Any:
+    for key in part.path:
+        try:
+            observation = observation[key]
+        except (KeyError, IndexError, TypeError):
+            raise InputError(f"The observation has no part {part.label!r}.") from None
+    return observation
+
+
+def _flatten_part(value: Any, part: ObservationPart) -> Floats:
+    try:
+        array = np.asarray(value, dtype=np.float32)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{part.label} is not an array of numbers: {error}") from None
+    leading = array.ndim - len(part.shape)
+    if leading >= 0 and array.shape[leading:] == part.shape:
+        return array.reshape(*array.shape[:leading], part.size)
+    if array.shape[-1:] == (part.size,):
+        return array
+    raise InputError(f"{part.label} has shape {array.shape}, where {part.shape} is expected.")
+
+
+class ActionSpec(BaseModel):
+    """Continuous actions between finite bounds, or one of `size` choices counted from `start`.
+
+    A joint action has a choice from `low` to `high` for each of the agents in `names`.
+    """
+
+    model_config = ConfigDict(frozen=True)
+
+    kind: Literal["continuous", "discrete", "joint"]
+    size: int
+    low: tuple[float, ...] = ()
+    high: tuple[float, ...] = ()
+    start: int = 0
+    shape: tuple[int, ...] | None = None
+    """The environment's shape for one action, where that is not a plain vector."""
+    dtype: str = "float32"
+    names: tuple[str, ...] | None = None
+
+    @property
+    def columns(self) -> int:
+        """How many numbers one action takes in a table."""
+        return 1 if self.kind == "discrete" else self.size
+
+    def for_env(self, actions: NDArray[Any]) -> NDArray[Any]:
+        """Actions as a table holds them, `(..., columns)`, in the environment's shape and type."""
+        if self.kind == "discrete":
+            return actions[..., 0].astype(np.int64) + self.start
+        cast = actions.astype(self.dtype)
+        inside: NDArray[Any] = np.clip(
+            cast, np.asarray(self.low, self.dtype), np.asarray(self.high, self.dtype)
+        )
+        return inside if self.shape is None else inside.reshape(actions.shape[:-1] + self.shape)
+
+    def from_env(self, action: Any) -> Floats:
+        """One action in the environment's form, as a table holds it."""
+        row = np.asarray(action, np.float32).ravel() - np.float32(self.start)
+        if row.shape != (self.columns,) or not np.isfinite(row).all():
+            raise InputError(f"An action should be {self.columns} finite number(s), not {action}.")
+        return row
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.size}"
+
+
+def mask_entries(observation: ObservationSpec, action: ActionSpec) -> slice | None:
+    """Where the flat observation holds the allowed choices, if it has an `action_mask` part."""
+    start = 0
+    for part in observation.parts:
+        if part.path == ("action_mask",) and action.kind == "discrete":
+            return slice(start, start + part.size) if part.size == action.size else None
+        start += part.size
+    return None
+
+
+class Spaces(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    observation: ObservationSpec
+    action: ActionSpec
+
+    @property
+    def mask_entries(self) -> slice | None:
+        return mask_entries(self.observation, self.action)
+
+    def allowed(self, observation: Floats, mask: Any = None) -> Floats:
+        """1 for each choice that `mask` allows, or else the flat observation, or else for all."""
+        shape = (*observation.shape[:-1], self.action.size)
+        if mask is None:
+            entries = self.mask_entries
+            mask = observation[..., entries] if entries else np.ones(shape)
+        if self.action.kind != "discrete" or np.shape(mask) not in (shape, shape[-1:]):
+            raise InputError(
+                f"An action mask of shape {np.shape(mask)} does not fit actions that are "
+                f"{self.action}, and observations of shape {observation.shape}."
+            )
+        return np.broadcast_to(np.asarray(mask) > 0, shape).astype(np.float32)
+
+    def mismatch(self, other: "Spaces", mine: str, theirs: str) -> str | None:
+        """Why a policy for these spaces cannot serve `other`, or None if it can."""
+        ours, its = self.observation, other.observation
+        layouts = [{(part.path, part.size) for part in spec.parts} for spec in (ours, its)]
+        unlike = ours.nested and its.nested and layouts[0] != layouts[1]
+        cameras = [[(i.path, i.shape) for i in spec.images] for spec in (ours, its)]
+        if ours.size != its.size or unlike or cameras[0] != cameras[1]:
+            return f"observations are {ours} in {mine}, but {its} in {theirs}"
+        if ours.names and its.names and ours.names != its.names:
+            return (
+                f"observations are {list(ours.names)} in {mine}, but {list(its.names)} in {theirs}"
+            )
+        if str(self.action) != str(other.action):
+            return f"actions are {self.action} in {mine}, but {other.action} in {theirs}"
+        return None
+
+    def bounds_mismatch(self, other: "Spaces", mine: str, theirs: str) -> str | None:
+        ours, its = self.action, other.action
+        if np.allclose(ours.low + ours.high, its.low + its.high, rtol=1e-5):
+            return None
+        return (
+            f"actions run from {list(ours.low)} to {list(ours.high)} in {mine}, "
+            f"but from {list(its.low)} to {list(its.high)} in {theirs}"
+        )
+
+
+def entry_labels(spec: ObservationSpec) -> tuple[str, ...]:
+    def entries(part: ObservationPart) -> list[str]:
+        return [f"{part.label}[{n}]" for n in range(part.size)] if part.size > 1 else [part.label]
+
+    return tuple(label for part in spec.parts for label in entries(part))
+
+
+def reading_names(spec: ObservationSpec) -> tuple[str, ...]:
+    """The log's names, or else ones such as `observation[0]`."""
+    return spec.names or tuple(
+        part.label if part.shape == () else f"{part.label}[{index}]"
+        for part in spec.parts
+        for index in range(part.size)
+    )
+
+
+def action_names(logged: tuple[str, ...] | None, columns: int) -> tuple[str, ...]:
+    """The log's names, or else ones such as `action[0]`."""
+    return logged or tuple(f"action[{index}]" for index in range(columns))

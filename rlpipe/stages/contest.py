@@ -1,0 +1,161 @@
+"""Some candidates, their rivals, and the terms on which a pipeline measures and judges them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+from rlpipe.errors import InputError
+from rlpipe.policy.header import Label, read_header
+from rlpipe.stages.base import PolicyRef, Run
+from rlpipe.stages.fit import fit
+from rlpipe.store.artifact import Artifact, Recipe
+from rlpipe.store.documents import digest_of
+from rlpipe.store.registry import Registry
+from rlpipe.store.registry_records import Ledger, Version
+from rlpipe.validation.estimators import methods
+from rlpipe.validation.evidence import BASELINE, CHAMPION
+from rlpipe.validation.gate.baseline import Baseline
+from rlpipe.validation.limits import limits_of
+from rlpipe.validation.rounds import Evaluator, Player
+
+Purpose = Literal["gate", "sweep"]
+"""A sweep ranks its runs with no rivals, on cases that the gate never uses."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    run: Run
+    dataset: Artifact
+    candidates: Mapping[str, PolicyRef]
+    purpose: Purpose = "gate"
+
+    @property
+    def contents(self) -> dict[str, str]:
+        return {name: policy.content for name, policy in self.candidates.items()}
+
+    @property
+    def played(self) -> bool:
+        return methods.method_of(self.run.settings) == methods.ROLLOUT
+
+    @cached_property
+    def simulator(self) -> Artifact | None:
+        """The one in which an estimator may play."""
+        if not methods.needs_simulator(self.run.settings):
+            return None
+        return fit(self.run, self.dataset).artifact
+
+    @cached_property
+    def baseline(self) -> Baseline | None:
+        return Baseline.of(self.run.settings) if self.purpose == "gate" else None
+
+    @cached_property
+    def protocol(self) -> dict[str, Any]:
+        """Everything but the policies that decides the scores."""
+        settings = self.run.settings
+        limits = {name: each.as_json() for name, each in limits_of(settings).items()}
+        if self.played:
+            protocol = self.run.kind.protocol(self.dataset)
+        else:
+            protocol = methods.protocol(settings, self.dataset, self.simulator)
+        return protocol | ({"limits": limits} if limits else {})
+
+    @property
+    def floors(self) -> dict[str, float]:
+        scenarios = self.run.settings.validation.scenarios.items()
+        return {name: each.min_return for name, each in scenarios if each.min_return is not None}
+
+    @property
+    def identity(self) -> str:
+        return digest_of([self.contents, self.protocol])[:20]
+
+    @property
+    def terms(self) -> str:
+        # Without defaults, so that a new setting in a later release reopens no verdict.
+        gate = self.run.settings.gate.model_dump(
+            mode="json", exclude_defaults=True, exclude={"promote_on_estimate"}
+        )
+        if self.baseline and self.baseline.kind != "log":
+            gate[BASELINE] = self.baseline.identity
+        return digest_of([gate, self.floors, self.protocol])[:20]
+
+    @property
+    def scored_baseline(self) -> Baseline | None:
+        """None for the log beside played episodes, where it speaks for itself."""
+        unplayed = self.played and self.baseline and self.baseline.kind == "log"
+        return None if unplayed else self.baseline
+
+    def confirms(self, against_champion: bool) -> bool:
+        """Whether a second test is held."""
+        must_beat = self.run.settings.gate.must_beat(estimated=not self.played)
+        return against_champion or (must_beat and self.baseline is not None)
+
+    def rival(self, ledger: Ledger) -> Version | None:
+        """The champion, or the one of the time if these candidates have had their verdict."""
+        if self.purpose != "gate":
+            return None
+        number, identity, terms = ledger.champion, self.identity, self.terms
+        for entry, verdict in ledger.verdicts():
+            reigns = entry.event == "promoted" and entry.champion == ledger.champion
+            binds = verdict.terms == terms and ledger.stands(entry)
+            if verdict.trial == identity and (reigns or binds):
+                number = verdict.against
+                break
+        return None if number is None else ledger.version(number)
+
+    def recipe(self, rival: Version | None) -> Recipe:
+        settings = self.protocol | {
+            "info": self.run.settings.validation.info,
+            "purpose": self.purpose,
+        }
+        if baseline := self.scored_baseline:
+            settings[BASELINE] = baseline.identity
+        if rival is None and self.confirms(against_champion=False):
+            settings["confirmed"] = True
+        parents = {name: each.origin for name, each in self.candidates.items() if each.origin}
+        if self.simulator:
+            parents["simulator"] = self.simulator.reference
+        return Recipe(
+            "validate",
+            settings,
+            self.contents | ({CHAMPION: rival.weights} if rival else {}),
+            {"dataset": self.dataset.reference, **parents},
+            revision=0 if self.played else methods.REVISION,
+        )
+
+    def evaluator(self) -> Evaluator:
+        source = digest_of([self.purpose, sorted(set(self.contents.values()))])
+        if self.played:
+            return self.run.kind.evaluator(self.dataset.path, source)
+        return methods.estimator(self.run.settings, self.dataset, self.simulator, source)
+
+    def rivals(self, champion: Version | None) -> dict[str, Player]:
+        """Each is known to do this pipeline's task."""
+        rivals: dict[str, Player] = {}
+        if baseline := self.scored_baseline:
+            rivals[BASELINE] = player = baseline.player(self.dataset.path)
+            if isinstance(player, Path) and (problem := self.misfit(player, "the baseline")):
+                raise InputError(f"gate.baseline does not fit this pipeline: {problem}.")
+        if champion:
+            rivals[CHAMPION] = self.checkpoint_of(champion)
+        return rivals
+
+    def checkpoint_of(self, champion: Version) -> Path:
+        name, task = self.run.settings.name, self.run.kind.task()
+        policy = Registry(self.run.store, name).policy(champion)
+        problem = self.misfit(policy, "the champion")
+        if task and champion.task and task != champion.task:
+            problem = f"it was validated on {champion.task}, and this pipeline runs {task}"
+        if problem:
+            raise InputError(
+                f"The champion of {name!r} (version {champion.number}) is from another task: "
+                f"{problem}. Give this pipeline a `name` of its own."
+            )
+        return policy
+
+    def misfit(self, policy: Path, label: str) -> str | None:
+        ours = self.run.settings.kind
+        if (kind := read_header(policy, Label).kind) != ours:
+            return f"{label} is of `kind: {kind}`, and this pipeline of `kind: {ours}`"
+        return self.run.kind.misfit(policy, label, self.dataset.path)

@@ -1,0 +1,1 @@
+"""Scoring a policy from the log alone."""

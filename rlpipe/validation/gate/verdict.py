@@ -1,0 +1,176 @@
+"""Whether the evidence lets a candidate go into service."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from statistics import fmean
+
+from rlpipe.config.validation import GateSettings
+from rlpipe.store.registry_records import Check
+from rlpipe.validation.evidence import BASELINE, CHAMPION, Evidence, Round, Sample
+from rlpipe.validation.formatting import number, percent
+from rlpipe.validation.gate import comparisons, health, statistics
+
+
+@dataclass(frozen=True)
+class Judgement:
+    passed: bool
+    because: str
+    """A clause: the first check that failed, or what the candidate showed."""
+    checks: list[Check]
+    unseen_failure_rate: float | None
+    advice: list[str]
+    """What to do about it, each as a sentence."""
+
+
+def judge(
+    evidence: Evidence, gate: GateSettings, floors: Mapping[str, float] | None = None
+) -> Judgement:
+    """`floors` holds the scenarios' own `min_return`."""
+    if evidence.estimated:
+        own, unseen = [_trust(evidence)], None
+    else:
+        own = [
+            *_within_bounds(evidence, gate.return_bounds),
+            *_thresholds(evidence.test[evidence.candidate], gate),
+        ]
+        played = sum(len(scores[evidence.candidate].values) for _, scores in evidence.tests)
+        unseen = statistics.unseen_failure_rate(played, gate.confidence)
+    checks = [
+        *own,
+        *_reading_limits(evidence, evidence.test),
+        *(each for each in _reading_limits(evidence, evidence.confirmation) if not each.passed),
+        *comparisons.against_baseline(evidence, gate),
+        *comparisons.against_champion(evidence, gate),
+        *_scenarios(evidence, gate, floors or {}),
+    ]
+    failed = [check.finding for check in checks if not check.passed][:1]
+    advice = _advice(evidence, gate)
+    # Full force may be what a task needs, so symptoms alone refuse only where learning had ended.
+    stuck = evidence.stalled and not comparisons.shown_better(evidence, gate)
+    if (symptoms := health.symptoms(evidence)) and (failed or stuck):
+        broke = f"training {'broke' if evidence.stalled else 'may have broken'}"
+        finding = f"{broke} ({', and '.join(symptoms)})"
+        checks.insert(0, Check(name="training", passed=False, finding=finding))
+        failed, advice = [finding, *failed], [health.REMEDY, *advice]
+    because = ", and ".join(failed) or _showing(evidence, gate, unseen)
+    return Judgement(not failed, because, checks, unseen, advice)
+
+
+def _showing(evidence: Evidence, gate: GateSettings, unseen: float | None) -> str:
+    rivals = []
+    if evidence.baseline_mean is not None:
+        rivals.append(f"{evidence.baseline_noun}'s {number(evidence.baseline_mean)}")
+    if CHAMPION in evidence.test:
+        rivals.append(f"the champion's {number(fmean(evidence.test[CHAMPION].values))}")
+    measure = "estimated return" if evidence.estimated else "mean return"
+    clause = f"its {measure} is {number(fmean(evidence.test[evidence.candidate].values))}"
+    clause += f" against {' and '.join(rivals)}" if rivals else ""
+    if CHAMPION in evidence.test:
+        clause += ", a lead over the champion that a second test confirmed"
+    elif not rivals:
+        clause += " and there is no champion to beat"
+    elif gate.must_beat(evidence.estimated):
+        clause += ", a lead that a second test confirmed"
+    if unseen is not None:
+        clause += f" (a failure in up to {percent(unseen)} of episodes could have gone unseen)"
+    elif gate.min_return is not None or gate.min_worst_tenth is not None or gate.info:
+        clause += " (the gate's thresholds do not apply to an estimate)"
+    if evidence.log and evidence.log.incomparable:
+        clause += f", but it cannot be compared with the log, since {evidence.log.incomparable}"
+    return clause
+
+
+def _advice(evidence: Evidence, gate: GateSettings) -> list[str]:
+    advice = evidence.advice
+    if evidence.log and evidence.log.incomparable:
+        advice.append("Name the controller that wrote the log in `gate.baseline` to play it too.")
+    champion = evidence.test.get(CHAMPION)
+    if champion and champion.doubts and not evidence.test[evidence.candidate].doubts:
+        advice.append("`rlpipe rollback --to baseline` retires a champion that cannot be judged.")
+    elif champion and not evidence.doubts and comparisons.shown_worse(evidence, CHAMPION, gate):
+        advice.append(
+            f"The champion of this test was clearly worse than {evidence.baseline_noun}: "
+            "`rlpipe rollback --to baseline` leaves no champion."
+        )
+    return advice
+
+
+def _reading_limits(evidence: Evidence, scores: Round) -> Iterator[Check]:
+    """Upsets may carry any controller past a limit, so the baseline sets what is allowed."""
+    baseline = scores.get(BASELINE) or evidence.log
+    for tag, own in scores[evidence.candidate].excursions.items() if scores else ():
+        allowed = baseline.excursions.get(tag) if baseline else None
+        span = f"from {number(own.lowest)} to {number(own.highest)}"
+        passed, finding = not own.share, f"{tag} stayed within its limits, {span}"
+        if own.share:
+            finding = (
+                f"{tag} ran {span} and was outside its limits {percent(own.share)} of the time"
+            )
+        if own.share and allowed:
+            passed = own.share <= allowed.share and own.excess <= allowed.excess
+            finding += f", against {percent(allowed.share)} for {evidence.baseline_noun}"
+            if own.share <= allowed.share and not passed:
+                finding += ", but further outside"
+        yield Check(name=f"limits.{tag}", passed=passed, finding=finding)
+
+
+def _trust(evidence: Evidence) -> Check:
+    doubts = evidence.doubts
+    finding = f"the estimate cannot be trusted, since {doubts[0]}" if doubts else ""
+    return Check(
+        name="trust",
+        passed=not doubts,
+        finding=finding or "the log supports the estimate",
+    )
+
+
+def _within_bounds(evidence: Evidence, bounds: tuple[float, float] | None) -> Iterator[Check]:
+    if bounds is None:
+        return
+    low, high = bounds
+    samples = [*evidence.test.values(), *evidence.confirmation.values()]
+    outside = [value for sample in samples for value in sample.values if not low <= value <= high]
+    finding = "every return lies within gate.return_bounds"
+    if outside:
+        value = number(outside[0], apart_from=low if outside[0] < low else high)
+        finding = f"an episode returned {value}, so gate.return_bounds must be widened"
+    yield Check(name="bounds", passed=not outside, finding=finding)
+
+
+def _thresholds(sample: Sample, gate: GateSettings) -> Iterator[Check]:
+    if gate.min_return is not None:
+        yield _limit("min_return", "mean return", fmean(sample.values), gate.min_return)
+    if gate.min_worst_tenth is not None:
+        worst = statistics.worst_tenth(sample.values)
+        yield _limit("min_worst_tenth", "worst tenth", worst, gate.min_worst_tenth)
+    for key, limits in gate.info.items():
+        mean = fmean(sample.info[key])
+        if limits.min is not None:
+            yield _limit(f"info.{key}.min", f"mean {key}", mean, limits.min)
+        if limits.max is not None:
+            yield _limit(f"info.{key}.max", f"mean {key}", mean, limits.max, ceiling=True)
+
+
+def _limit(name: str, measure: str, value: float, limit: float, ceiling: bool = False) -> Check:
+    passed = value <= limit if ceiling else value >= limit
+    relation = "meets" if passed else "is above" if ceiling else "is below"
+    finding = f"its {measure} of {number(value, limit)} {relation} {name} of {number(limit, value)}"
+    return Check(name=name, passed=passed, finding=finding)
+
+
+def _scenarios(
+    evidence: Evidence, gate: GateSettings, floors: Mapping[str, float]
+) -> Iterator[Check]:
+    for scenario, scores in evidence.scenarios.items():
+        own = gate.model_copy(update={"min_return": floors.get(scenario, gate.min_return)})
+        checks = [
+            *_thresholds(scores[evidence.candidate], own),
+            *_reading_limits(evidence, scores),
+            *comparisons.no_regression(scores, evidence.candidate, gate.confidence),
+        ]
+        for check in checks:
+            yield Check(
+                name=f"{scenario}: {check.name}",
+                passed=check.passed,
+                finding=f"in scenario {scenario!r} {check.finding}",
+            )

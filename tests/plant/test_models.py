@@ -1,0 +1,180 @@
+"""The parts of the simulator, against a plant whose equations are known."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.loop import DELAY, GAIN, RATE, REWARD, costs, loop_dataset, operate, pi_controller
+
+from rlpipe.config.control import ControlPipeline
+from rlpipe.plant.controllers.clone import fit_linear, latest_tuning
+from rlpipe.plant.description import MOST_CONFOUNDING
+from rlpipe.plant.log import Log, Roles
+from rlpipe.plant.model.actuator import fit_slew
+from rlpipe.plant.model.diagnostics import step_responses
+from rlpipe.plant.model.fitting import fit_ensemble
+from rlpipe.plant.model.lags import lags_needed
+from rlpipe.plant.model.regression import Regression
+from rlpipe.plant.model.reward import LEARNED, PAST, fit_reward
+from rlpipe.plant.simulator import Player, Simulator, player_of
+from rlpipe.plant.trust.operators import confounding
+from rlpipe.plant.trust.stretches import Stretches
+from rlpipe.policy.agent import Agent
+from rlpipe.policy.header import Header
+from rlpipe.training.handoff import fresh_header
+
+ROLES = Roles(exogenous=[1, 2], setpoints=[1])
+
+
+def log_of(folder, table, cuts=()):
+    return Log(loop_dataset(folder, table, cuts), slice(None), ROLES)
+
+
+@pytest.fixture(scope="module")
+def dataset(tmp_path_factory):
+    return loop_dataset(
+        tmp_path_factory.mktemp("loop"), operate(pi_controller(), 3000, manual=0.02)
+    )
+
+
+@pytest.fixture(scope="module")
+def simulator(dataset):
+    torch.manual_seed(0)
+    log = Log(dataset, slice(None), ROLES)
+    ensemble = fit_ensemble(log, lags=12, members=2, hidden=8, steps=20)
+    reward = fit_reward(log, ensemble, log.spaces, REWARD, 1)
+    return Simulator(ensemble, reward, log, torch.tensor([torch.inf]))
+
+
+def replayed(simulator, starts, steps):
+    rows = simulator.log.following(starts, steps)
+    player = Player(lambda _, step: simulator.log.actions[rows[..., step].flatten()])
+    return simulator.play(player, starts, steps), rows
+
+
+def true_response(steps):
+    return GAIN * (1 - (1 - RATE) ** (np.arange(1, steps + 1) - DELAY).clip(0))
+
+
+def test_the_model_finds_the_dead_time_and_the_gain_under_feedback(simulator):
+    (response,) = step_responses(simulator, 40)
+    found = response.changes[..., 0].mean(0) / response.size
+    np.testing.assert_allclose(found, true_response(40), atol=0.02)
+
+
+def test_varied_members_are_stronger_and_later(simulator):
+    varied = simulator.ensemble.varied(torch.tensor([[1.5], [1.0]]), torch.tensor([0.0, 1.0]))
+    plain, changed = (
+        step_responses(each, 30)[0].changes[..., 0]
+        for each in (simulator, simulator.with_ensemble(varied))
+    )
+    np.testing.assert_allclose(changed[0], 1.5 * plain[0], atol=0.1)
+    np.testing.assert_allclose(changed[1, 1:], plain[1, :-1], atol=0.1)
+
+
+@pytest.mark.parametrize("slew", [torch.inf, 1.0])
+def test_the_logged_actions_give_back_the_log_and_its_rewards(simulator, slew):
+    simulator = Simulator(simulator.ensemble, simulator.reward, simulator.log, torch.tensor([slew]))
+    frames, rows = replayed(simulator, torch.tensor([[50, 700], [1500, 2000]]), 100)
+    np.testing.assert_allclose(frames[:, :, PAST:], simulator.log.next_frames[rows], atol=2e-3)
+    np.testing.assert_allclose(simulator.reward(frames), simulator.log.rewards[rows], atol=2e-3)
+    assert list(simulator.reward.parts(frames)) == [term.text for term in simulator.reward.terms]
+
+
+@pytest.mark.parametrize("term", ["unlogged", "(abs(next(level) - level_sp) > 1)", "next(valve)"])
+def test_a_term_that_cannot_be_computed_or_followed_is_learned(simulator, term):
+    log, formula = simulator.log, f"-abs(next(level) - level_sp) - {term}"
+    reward = fit_reward(log, simulator.ensemble, log.spaces, formula, 150)
+    frames, rows = replayed(simulator, torch.tensor([[50], [1500]]), 500)
+    parts = reward.parts(frames)
+    assert list(parts) == ["-abs(next(level) - level_sp)", LEARNED]
+    left = log.rewards[rows] - parts["-abs(next(level) - level_sp)"]
+    assert (parts[LEARNED] - left).std() < 0.2 * left.std()
+
+
+def test_a_slow_actuator_is_found_and_a_quick_one_is_not(tmp_path, simulator):
+    slow = log_of(tmp_path, operate(pi_controller(), 2000, slew=0.7))
+    assert float(fit_slew(slow, 12)) == pytest.approx(0.7, rel=0.1)
+    assert fit_slew(simulator.log, 12).isinf().all()
+
+
+def test_moves_that_only_feedback_made_are_told_from_others(tmp_path, simulator):
+    quiet = log_of(tmp_path, operate(pi_controller(), 1000, quiet=True))
+    shares = [
+        float(Regression(log, 8, log.transitions(8)).independent_shares())
+        for log in (quiet, simulator.log)
+    ]
+    assert shares[0] < 0.01 < 0.5 < shares[1]
+
+
+def test_auto_history_reaches_beyond_the_dead_time(dataset):
+    assert DELAY < lags_needed(dataset) <= 16
+
+
+def cloned(dataset):
+    pipeline = ControlPipeline(name="loop", data={"path": "log", "reward": REWARD}, history=8)
+    agent = Agent(fresh_header(pipeline, "clone", dataset, Header))
+    log = Log(dataset, slice(None), ROLES)
+    fit_linear(agent, log, latest_tuning(agent, log))
+    return agent
+
+
+def gains_of(agent):
+    """The move at a step of 1 in the setpoint is both gains, and the next is the integral one."""
+    window = torch.tensor([40.0, 41, 0, 50]).repeat(2, 8, 1)
+    window[0, :-1, 1] = 40
+    with torch.no_grad():
+        both, integral = (player_of(agent).act(window, 0)[:, 0] - 50).tolist()
+    return both - integral, integral
+
+
+def test_the_clone_has_the_controllers_gains_despite_manual_moves(dataset):
+    assert gains_of(cloned(dataset)) == pytest.approx((0.3, 0.03), rel=0.01)
+
+
+@pytest.mark.parametrize("hidden", [0, 0.8])
+def test_operators_who_meet_an_unlogged_upset_are_told_from_a_step_test(tmp_path, hidden):
+    dataset = loop_dataset(tmp_path, operate(pi_controller(), 3000, 0, True, 100, 0.01, hidden))
+    found = confounding(cloned(dataset), Log(dataset, slice(None), ROLES), 8)
+    assert (found > MOST_CONFOUNDING) == bool(hidden), found
+
+
+def test_the_clone_follows_a_retuning(tmp_path):
+    table = pd.concat([operate(pi_controller(), 2400), operate(pi_controller(0.8, 0.1), 600)])
+    agent = cloned(loop_dataset(tmp_path, table.reset_index(drop=True)))
+    assert gains_of(agent) == pytest.approx((0.8, 0.1), rel=0.01)
+
+
+def test_the_clone_of_a_rounded_command_still_moves(tmp_path):
+    table = operate(pi_controller(), 3000)
+    agent = cloned(loop_dataset(tmp_path, table.assign(valve=table.valve.round())))
+    assert gains_of(agent) == pytest.approx((0.3, 0.03), rel=0.2)
+
+
+@settings(max_examples=10)
+@given(st.sets(st.integers(5, 590), max_size=12))
+def test_no_window_and_no_case_reaches_across_a_gap(tmp_path_factory, simulator, cuts):
+    table = operate(pi_controller(), 600).assign(load=np.arange(600.0))
+    dataset = loop_dataset(tmp_path_factory.mktemp("gaps"), table, list(cuts))
+    rows = np.array(dataset.table)
+    rows[:, 2] += 1000 * (np.cumsum(rows[:, -1]) - rows[:, -1])  # the load now tells the stretch
+    rows[:, 5] = rows[:, 2] + 1
+    dataset.table = rows
+    log = Log(dataset, slice(None), ROLES)
+    stretch = log.windows(log.rows, 12)[..., 2] // 1000
+    assert (stretch == stretch[:, -1:]).all()
+    on_gaps = simulator.on(log)
+    for other in (False, True):
+        stretches = Stretches.of(on_gaps, longest=100, other=other)
+        frames, played = replayed(on_gaps, stretches.starts.expand(2, -1), stretches.steps)
+        counted = on_gaps.weights(frames, stretches.starts.expand(2, -1))[0] > 0
+        stretch = log.frames[played[0], 2] // 1000
+        assert (stretch == stretch[:, :1])[counted].all()
+        assert len(played[0][counted].unique()) == counted.sum(), "cases overlap"
+
+
+def test_episodes_that_were_only_cut_into_pieces_are_joined(tmp_path):
+    table = operate(pi_controller(), 300)
+    assert int(log_of(tmp_path, table, cuts=[100, 200]).left[0]) == costs(table).count()

@@ -1,0 +1,208 @@
+"""From a log alone to a verdict."""
+
+import json
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.utils.env_checker import check_env
+from safetensors.torch import load_file
+from support.cli import rlpipe as command
+from support.cli import rlpipe_process
+from support.loop import SMALL, loop_pipeline, operate, pi_controller, true_cost
+
+import rlpipe
+from rlpipe.plant.description import MODELS_FILE
+from rlpipe.plant.gym_env import LearnedEnv
+
+
+def logging_pi():
+    """Its kicks take the valve over the range that a better controller needs."""
+    return pi_controller(proportional=1.8)
+
+
+def served(policy):
+    controller = rlpipe.load_controller(policy)
+    return lambda tags: controller.step(tags).action["valve"]
+
+
+@pytest.fixture(scope="module")
+def table():
+    return operate(logging_pi(), 4500, manual=0.002).drop(range(1000, 1040))
+
+
+@pytest.fixture(scope="module")
+def pipeline(tmp_path_factory, table):
+    return loop_pipeline(tmp_path_factory.mktemp("loop"), table)
+
+
+@pytest.fixture(scope="module")
+def result(pipeline):
+    return rlpipe.run(pipeline)
+
+
+def test_the_policy_beats_the_pid_by_what_the_judge_says(result):
+    logged = true_cost(logging_pi())
+    gain, claimed = (
+        1 - true_cost(served(result.finetune.policy)) / logged,
+        result.validate.improvement,
+    )
+    assert gain > 0.3
+    assert 0 < claimed.low < gain < claimed.high
+    assert claimed.mean == pytest.approx(gain, abs=0.1)
+    assert (result.validate.method, result.validate.trusted) == ("simulator", True)
+    assert result.promote.outcome == "awaiting_approval"
+    assert true_cost(served(result.pretrain.policy)) == pytest.approx(logged, rel=0.01)
+    assert not result.pretrain.warnings
+
+
+def test_the_report_has_the_plants_view(result):
+    view = result.validate.evidence().plant
+    assert view.period == 60
+    assert [(each.action, each.reading) for each in view.responses] == [("valve", "level")]
+    assert view.fits[0].error < view.fits[0].unchanged / 10
+    assert [each.tag for each in view.ranges] == ["level", "level_sp", "load", "valve"]
+
+
+def test_fit_gives_held_out_errors_and_is_reused_without_torch(pipeline, result):
+    outcome = rlpipe_process("fit", pipeline, "--json", python_options=["-X", "importtime"])
+    fit = outcome.json
+    assert (fit["reused"], fit["history"], list(fit["errors"])) == (True, 8, ["level"])
+    assert [each["steps"] for each in fit["errors"]["level"]] == [1, 10, 50]
+    assert fit["errors"]["level"][-1]["model"] < 0.1 < 3 < fit["errors"]["level"][-1]["unchanged"]
+    assert "| torch\n" not in outcome.err
+
+
+def test_an_interrupted_fit_goes_on_to_the_same_files(tmp_path, table, result, monkeypatch):
+    def interrupted(*arguments):
+        raise KeyboardInterrupt
+
+    pipeline = loop_pipeline(tmp_path, table)
+    with monkeypatch.context() as patch:
+        patch.setattr("rlpipe.stages.fitting.fit_clone", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            rlpipe.run(pipeline)
+    fit = command("fit", pipeline, "--json").json
+    assert fit["resumed_from"] == 2
+    manifest = json.loads((tmp_path / fit["path"] / "manifest.json").read_text())
+    assert manifest["files"] == result.fit.artifact.manifest.files
+
+
+def test_the_last_third_makes_the_judge_and_leaves_the_simulator_alone(tmp_path, table, result):
+    changed = table.assign(level=table.level + 3 * (table.index > 3050))
+    fit = command("fit", loop_pipeline(tmp_path, changed), "--json").json
+    before, after = (load_file(Path(each) / MODELS_FILE) for each in (result.fit.path, fit["path"]))
+    differing = {name.split(".")[0] for name in before if not before[name].equal(after[name])}
+    assert differing == {"judge"}
+
+
+def test_a_quiet_log_is_not_trusted_and_the_verdict_says_what_to_log(tmp_path):
+    result = rlpipe.run(loop_pipeline(tmp_path, operate(logging_pi(), 1500, quiet=True)))
+    assert not result.validate.trusted
+    assert result.promote.outcome == "refused"
+    assert "the log says too little about what valve does" in result.promote.reason
+    assert "Step valve by 5 and hold it for" in result.promote.reason
+    assert " minutes (" in result.promote.reason
+    costs = [true_cost(each, quiet=True) for each in (served(result.finetune.policy), logging_pi())]
+    assert costs[0] == pytest.approx(costs[1], rel=0.01), "training must leave the clone alone"
+
+
+def test_a_baseline_that_leaves_the_logged_region_is_doubted(pipeline, result):
+    (pipeline.parent / "wide_open.py").write_text("def act(readings):\n    return [100]\n")
+    again = rlpipe.run(pipeline, ["gate.baseline=wide_open:act"]).validate
+    assert again.scores["baseline"].mean < 5 * result.validate.scores["baseline"].mean
+    assert any(
+        "leaves the logged range of" in doubt for doubt in again.evidence().test["baseline"].doubts
+    )
+
+
+def test_a_readings_limit_holds_the_policy_below_its_setpoint(pipeline, result):
+    limited = rlpipe.run(pipeline, ["limits.level.max=44", "finetune.steps=40"])
+    assert limited.fit.reused
+    excess = [
+        (operate(served(each.finetune.policy), 600, seed=5).level - 44).clip(0).mean()
+        for each in (limited, result)
+    ]
+    assert excess[0] < excess[1] / 3
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_learned_environment_is_a_gymnasium_one(result):
+    env = LearnedEnv(result.fit.path, result.ingest.path)
+    check_env(env, skip_render_check=True)
+    _, info = env.reset(seed=0)
+    steps = [env.step(info["actuator_position"]) for _ in range(60)]
+    (level, _, load), (_, setpoint, _) = steps[-1][0], steps[-2][0]
+    assert level == pytest.approx(0.8 * info["actuator_position"][0] + load, abs=1.5)
+    assert steps[-1][1] == pytest.approx(-abs(level - setpoint), abs=1e-4)
+
+
+def test_iql_and_then_sac_train_in_it(tmp_path, table):
+    sections = {
+        "pretrain": {"algorithm": "iql", "steps": 30, "eval_interval": 0},
+        "finetune": {"algorithm": "sac", "frames": 60, "eval_interval": 0},
+    }
+    result = rlpipe.run(loop_pipeline(tmp_path, table[:1500], **sections))
+    assert result.finetune.updates > 0
+    assert true_cost(served(result.finetune.policy)) < 1.2 * true_cost(logging_pi())
+
+
+def test_a_log_of_arrays_with_discrete_actions_and_true_ends(tmp_path):
+    """Nothing has a name, and the reward and the ends are learned. No row shows a fall's end."""
+    env, random, rows = gym.make("CartPole-v1"), np.random.default_rng(0), []
+    while len(rows) < 4000:
+        (seen, _), ended = env.reset(seed=len(rows)), False
+        while not ended:
+            action = int(random.random() < (0.6 if seen[2] > 0 else 0.4))
+            following, reward, ended, *_ = env.step(action)
+            rows.append((seen, action, reward, ended))
+            seen = following
+    names = ("observations", "actions", "rewards", "terminals")
+    np.savez(tmp_path / "log.npz", **dict(zip(names, zip(*rows, strict=True), strict=True)))
+    sections = {
+        "simulator": {"members": 2, "judges": 2, "steps": 200},
+        "pretrain": {"steps": 100},
+        "finetune": SMALL["finetune"] | {"steps": 40, "learning_rate": 0.05},
+    }
+    document = {"name": "pole", "data": {"path": "log.npz"}, "history": "auto"} | sections
+    (tmp_path / "pole.yaml").write_text(json.dumps(document))
+    result = rlpipe.run(tmp_path / "pole.yaml")
+    assert (result.fit.history, result.fit.learned_reward) == (1, True)
+    policy, lengths = rlpipe.load_policy(result.finetune.policy), []
+    for seed in range(3):
+        (seen, _), ended, steps = env.reset(seed=seed), False, 0
+        while not ended and steps < 200:
+            (seen, _, ended, *_), steps = env.step(policy(seen)), steps + 1
+        lengths.append(steps)
+    assert np.mean(lengths) > 100, "the log's episodes last about 25 steps"
+
+
+@pytest.mark.parametrize(
+    ("rows", "setting", "message"),
+    [
+        (100, "seed=0", "needs at least 150"),
+        (400, "data.columns.exogenous=[level, level_sp, load]", "no reading for the simulator"),
+        (400, "data.columns.exogenous=[lod]", "must name observations"),
+        (400, "simulator.lags=200", "simulator.lags"),
+    ],
+)
+def test_a_log_that_cannot_be_fitted_is_refused(tmp_path, table, rows, setting, message):
+    with pytest.raises(rlpipe.InputError, match=message):
+        rlpipe.run(loop_pipeline(tmp_path, table[:rows]), [setting])
+
+
+def test_the_air_handlers_log_supports_no_verdict(tmp_path, public_logs):
+    example = Path(__file__).parents[2] / "datasets" / "air_handler.yaml"
+    overrides = [
+        f"data.path={public_logs / 'hvac' / 'AHU7.csv'}",
+        f"store={tmp_path}",
+        "history=4",
+        "simulator={members: 2, judges: 3, steps: 30}",
+        "pretrain={algorithm: clone, steps: 30}",
+        "finetune={steps: 2, horizon: 10}",
+    ]
+    result = rlpipe.run(example, overrides)
+    assert list(result.fit.errors) == ["MAT (°F)", "SAT (°F)"]
+    assert (result.validate.trusted, result.promote.outcome) == (False, "refused")
+    assert "the log says too little about what" in result.promote.reason
