@@ -1,4 +1,4 @@
-"""The serving process in docs/serving.md, run as it stands there."""
+"""The serving process in docs/onnx.md, run as it stands there."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from support.contest import Contest
 
 from rlpipe.stages.promote import registry_of
 
-PAGE = Path(__file__).parents[1] / "docs" / "serving.md"
+PAGE = Path(__file__).parents[1] / "docs" / "onnx.md"
 WITHOUT = "import sys; sys.modules.update(rlpipe=None, torch=None)\n"
 ONNX = "export.onnx=true"
 
