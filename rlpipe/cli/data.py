@@ -150,8 +150,7 @@ def _write(folder: Path, out: Path, kind: "Kind[Any]", json: bool) -> Reply:
 
 
 def _describe(summary: "LogSummary") -> Iterator[RenderableType]:
-    from rlpipe.ingest.findings import some
-    from rlpipe.text import count
+    from rlpipe.text import count, some
 
     for source in summary.sources[:10]:
         others = f" and {source.files - 1:,} more files" if source.files > 1 else ""

@@ -143,6 +143,8 @@ class DataSettings(FileSettings):
     """A condition for a table's rows, such as `mode == 'AUTO'`. Other rows cut the episode."""
     missing_values: Annotated[list[Number | str], BeforeValidator(_as_cells)] = []
     """Numbers and texts that stand for a lost reading. Their rows cut the episode."""
+    sentinels: Literal["drop", "keep"] = "drop"
+    """Whether values such as -9999 and 32767, far from a column's others, are lost readings too."""
     action_kind: Literal["continuous", "discrete"] | None = None
     """What the actions are, where no environment says so."""
     action_bounds: tuple[Bound, Bound] | None = None

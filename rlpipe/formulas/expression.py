@@ -71,6 +71,10 @@ class Variable(NamedTuple):
     text: str | None = None
     """With it, the variable is 1 where the column holds this text, and 0 elsewhere."""
 
+    @property
+    def name(self) -> str:
+        return self.column if self.entry is None else f"{self.column}[{self.entry}]"
+
 
 Lookup = Callable[[Variable, int], Any]
 """A variable's values this many rows later: 1 under `next`, and -1 under `prev`."""
@@ -291,9 +295,7 @@ def _parsed(name: str, text: str) -> Expression:
 
 def columns_read(data: DataSettings) -> list[str]:
     """The columns that the expressions name, as they spell them."""
-    variables = variables_of(expressions_of(data))
-    names = (v.column if v.entry is None else f"{v.column}[{v.entry}]" for v in variables)
-    return list(dict.fromkeys(names))
+    return list(dict.fromkeys(each.name for each in variables_of(expressions_of(data))))
 
 
 def variables_of(expressions: Mapping[str, Expression]) -> list[Variable]:

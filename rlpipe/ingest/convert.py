@@ -8,13 +8,14 @@ from rlpipe.config.data import DataSettings
 from rlpipe.config.env import EnvSettings
 from rlpipe.data.dataset import DatasetWriter, Layout
 from rlpipe.data.image_store import ImageStore
+from rlpipe.formulas.columns import plain
 from rlpipe.ingest.checks.autoreset import set_resets_aside
 from rlpipe.ingest.checks.profile import Profile, complete_bounds, report_constants, report_untried
 from rlpipe.ingest.checks.selection import Selection, select
 from rlpipe.ingest.checks.task import Task, agree_on_task
 from rlpipe.ingest.findings import Findings, LogSummary, SourceSummary, log_warnings, spread
 from rlpipe.ingest.log import Log
-from rlpipe.ingest.names import TIME_UNITS, plain
+from rlpipe.ingest.names import TIME_UNITS
 from rlpipe.ingest.packing import copy_images, pack
 from rlpipe.progress import Progress, silent
 from rlpipe.spaces.specs import Spaces

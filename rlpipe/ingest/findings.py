@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from rlpipe.config.data import DataSettings
 from rlpipe.errors import InputError
 from rlpipe.text import count
+from rlpipe.text import some as some
 
 logger = logging.getLogger(__name__)
 
@@ -116,12 +117,6 @@ def log_warnings(findings: Sequence[Finding]) -> None:
         # Validation speaks of a lone episode itself, and a learned simulator does not mind one.
         if finding.level == "warning" and finding.kind != "one-episode":
             logger.warning("%s", finding.message)
-
-
-def some(names: Sequence[str], most: int = 12) -> str:
-    """A list for a message, cut short."""
-    shown = ", ".join(map(repr, names[:most]))
-    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
 
 
 class SourceSummary(BaseModel):

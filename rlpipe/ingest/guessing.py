@@ -11,15 +11,15 @@ import numpy as np
 
 from rlpipe.config.data import DataSettings
 from rlpipe.errors import InputError
+from rlpipe.formulas.columns import label, plain
 from rlpipe.formulas.expression import quoted
 from rlpipe.ingest import readers
 from rlpipe.ingest.decoded import DecodedFile, DecodedFileWriter
-from rlpipe.ingest.names import plain, usual
+from rlpipe.ingest.names import usual
 from rlpipe.ingest.sources import Source
 from rlpipe.ingest.tables.evidence import holds_dates, numbers_in
 from rlpipe.ingest.tables.header import ABOUT_TIME, SAMPLE_ROWS
 from rlpipe.ingest.tables.quality import QUALITY, STATUS
-from rlpipe.ingest.tables.roles import label
 
 SETPOINT = {"sp", "setpoint", "setpt", "spt", "stpt", "set", "sv", "target", "ref", "sollwert"}
 MEASUREMENT = {"pv", "temp", "temperature", "press", "pressure", "flow", "level", "fb", "feedback"}

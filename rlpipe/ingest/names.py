@@ -1,8 +1,5 @@
 """The usual names of each role, for arrays and for a table's columns alike."""
 
-import re
-from functools import lru_cache
-
 # Within a role, an earlier name wins.
 USUAL = {
     "observation": "observations observation obs states state state_features state_feature s",
@@ -49,18 +46,5 @@ TIME_UNITS = {
 """The seconds in a unit that ends a time column's name, as in `Time (min)`."""
 
 
-@lru_cache(maxsize=1 << 18)
-def plain(name: str) -> str:
-    """`Next Obs[0]`, `nextObs.0` and `next_obs_0` are one name."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])|(?<=[^\W\d])(?=\d)", "_", name)
-    return re.sub(r"[\W_]+", "_", spaced.casefold()).strip("_")
-
-
 def usual(role: str) -> list[str]:
     return USUAL[role].split()
-
-
-def in_natural_order(name: str) -> list[tuple[int, int | str]]:
-    """A sort key under which `obs_2` comes before `obs_10`."""
-    pieces = re.split(r"([0-9]{1,30})", name)
-    return [(0, int(piece)) if n % 2 else (1, piece.casefold()) for n, piece in enumerate(pieces)]

@@ -11,6 +11,7 @@ import numpy as np
 from rlpipe.config.data import DataSettings
 from rlpipe.config.language import LanguagePipeline, TextData
 from rlpipe.errors import EnvError, InputError
+from rlpipe.formulas.columns import plain
 from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.errors import IncompleteLogError, LogChangedError
 from rlpipe.ingest.findings import (
@@ -23,7 +24,6 @@ from rlpipe.ingest.findings import (
     some,
     spread,
 )
-from rlpipe.ingest.names import plain
 from rlpipe.ingest.readers import json_lines
 from rlpipe.ingest.readers.probe import Probe
 from rlpipe.ingest.sources import Source

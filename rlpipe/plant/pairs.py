@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from rlpipe.config.control import EpisodicPipeline
 from rlpipe.data.dataset import Dataset
 from rlpipe.errors import InputError
+from rlpipe.formulas.columns import entries_named as entries_named
+from rlpipe.formulas.columns import plain, unknown_column
 from rlpipe.formulas.expression import Expression
-from rlpipe.ingest.names import plain
-from rlpipe.ingest.tables.roles import globbed, named, unknown_column
 from rlpipe.policy.history import Pair
 from rlpipe.spaces.specs import Floats, reading_names
 
@@ -22,20 +22,13 @@ _STILL = 0.8
 """A setpoint stays as it is on at least this share of steps."""
 
 
-def entries_named(name: str, names: Sequence[str]) -> list[int]:
-    """The places that a name or glob stands for, spelt as freely as in `data.columns`."""
-    paths: list[tuple[str, ...]] = [(each,) for each in names]
-    found = named(name, paths) or globbed(name, paths) or globbed(f"{name}[*]", paths)
-    return [names.index(str(path[0])) for path in found]
-
-
 def exogenous_entries(settings: EpisodicPipeline, dataset: Dataset) -> list[int]:
     """The places of `data.columns.exogenous` in the flat observation."""
     names, entries = reading_names(dataset.spaces.observation), []
     for name in (settings.data and settings.data.columns.exogenous) or ():
         place = [int(name)] if name.isdecimal() and int(name) < len(names) else []
         if not (found := entries_named(name, names) or place):
-            why = unknown_column(name, [(each,) for each in names])
+            why = unknown_column(name, names)
             raise InputError(f"data.columns.exogenous must name observations, and {why}")
         entries += found
     return sorted(set(entries))

@@ -5,7 +5,7 @@ from typing import Any
 
 from rlpipe.config.control import ControlPipeline
 from rlpipe.data.service_log import Tags
-from rlpipe.ingest.tables.roles import globbed, named
+from rlpipe.formulas.columns import globbed, named
 from rlpipe.serving.opcua import Scan, Value
 
 STALE_PERIODS = 5

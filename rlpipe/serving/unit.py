@@ -10,8 +10,8 @@ from typing import Any
 from rlpipe.config.control import ControlPipeline
 from rlpipe.data.arrays import Array
 from rlpipe.data.service_log import Tags
+from rlpipe.formulas.columns import named
 from rlpipe.formulas.expression import columns_read
-from rlpipe.ingest.tables.roles import named
 from rlpipe.policy.controller import Answer, Controller
 from rlpipe.policy.exported import ExportedPolicy
 from rlpipe.serving.follower import Served

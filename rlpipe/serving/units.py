@@ -14,7 +14,7 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, FiniteFloat
 from rlpipe.config.control import ControlPipeline
 from rlpipe.data.service_log import CONTROL, SHADOW, Tags
 from rlpipe.errors import InputError
-from rlpipe.ingest.names import plain
+from rlpipe.formulas.columns import plain
 from rlpipe.serving.follower import Served
 from rlpipe.serving.requests import wrong
 from rlpipe.serving.step_log import StepLog

@@ -12,7 +12,7 @@ from rlpipe.data.dataset import Dataset
 from rlpipe.data.rolling import carry_over
 from rlpipe.ingest.cache import content_of, forget_unused
 from rlpipe.ingest.errors import IncompleteLogError, NoLogsError
-from rlpipe.ingest.findings import LogSummary, log_warnings, some
+from rlpipe.ingest.findings import LogSummary, log_warnings
 from rlpipe.ingest.open_files import still_being_written
 from rlpipe.ingest.sources import Source, find_sources, within_days
 from rlpipe.kinds.base import Logs
@@ -21,6 +21,7 @@ from rlpipe.store.artifact import MANIFEST, Artifact, Recipe
 from rlpipe.store.documents import DamagedError, NewerFormatError, digest_of
 from rlpipe.store.secrets import redact
 from rlpipe.store.store import ARTIFACTS, Workspace
+from rlpipe.text import some
 
 logger = logging.getLogger(__name__)
 

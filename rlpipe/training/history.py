@@ -9,7 +9,7 @@ from rlpipe.config.control import ControlPipeline, EpisodicPipeline
 from rlpipe.config.limits import LimitSettings
 from rlpipe.data.dataset import Dataset, blocks
 from rlpipe.errors import InputError
-from rlpipe.ingest.tables.roles import unknown_column
+from rlpipe.formulas.columns import unknown_column
 from rlpipe.plant.pairs import entries_named, pairs_of
 from rlpipe.policy.header import Scaling
 from rlpipe.policy.history import History, Limits, Pair, ReadingLimit

@@ -7,10 +7,11 @@ import numpy as np
 from rlpipe.data.arrays import Indices
 from rlpipe.envs.make import EnvFacts
 from rlpipe.errors import InputError
-from rlpipe.ingest.findings import Findings, some
+from rlpipe.formulas.columns import plain
+from rlpipe.ingest.findings import Findings
 from rlpipe.ingest.log import Log
-from rlpipe.ingest.names import plain
 from rlpipe.spaces.specs import ObservationSpec, entry_labels
+from rlpipe.text import some
 
 
 def align_observations(

@@ -5,10 +5,10 @@ import numpy as np
 from rlpipe.config.data import DataSettings
 from rlpipe.data.arrays import Array, Indices
 from rlpipe.ingest.checks.task import Task
-from rlpipe.ingest.findings import Findings, some
+from rlpipe.ingest.findings import Findings
 from rlpipe.ingest.log import Log
 from rlpipe.spaces.specs import ActionSpec
-from rlpipe.text import count
+from rlpipe.text import count, some
 
 STUCK_ROWS = 100
 TRIED = 0.5

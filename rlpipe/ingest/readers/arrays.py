@@ -9,11 +9,12 @@ import numpy as np
 from rlpipe.data.arrays import check_lengths
 from rlpipe.data.dataset import blocks
 from rlpipe.errors import InputError
+from rlpipe.formulas.columns import plain
 from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.errors import NotALogError
-from rlpipe.ingest.findings import some
-from rlpipe.ingest.names import FIELDS, USUAL, plain, usual
+from rlpipe.ingest.names import FIELDS, USUAL, usual
 from rlpipe.ingest.readers.observations import Observations, check_numbers
+from rlpipe.text import some
 
 
 def require(arrays: Mapping[str, Any], *names: str, where: str = "") -> None:

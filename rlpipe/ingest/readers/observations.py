@@ -8,8 +8,8 @@ import numpy as np
 
 from rlpipe.data.arrays import Array
 from rlpipe.errors import InputError
+from rlpipe.formulas.columns import in_natural_order
 from rlpipe.ingest.decoded import DecodedFileWriter
-from rlpipe.ingest.names import in_natural_order
 from rlpipe.ingest.readers.hdf5 import check_written
 from rlpipe.spaces.images import ImagePart, decoded, looks_like_image
 from rlpipe.spaces.specs import ObservationPart, ObservationSpec

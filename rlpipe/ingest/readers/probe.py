@@ -5,9 +5,9 @@ from functools import cached_property
 from pathlib import Path
 
 from rlpipe.ingest.errors import IncompleteLogError, NotALogError
-from rlpipe.ingest.findings import some
 from rlpipe.ingest.readers.hdf5 import is_hdf5, open_hdf5
 from rlpipe.ingest.readers.text import sample_of
+from rlpipe.text import some
 
 FORMATS = "Minari, D4RL, d3rlpy, npz, RLlib, CSV, TSV, Excel, Parquet, Arrow and JSON lines"
 

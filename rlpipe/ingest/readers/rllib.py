@@ -8,10 +8,10 @@ from typing import Any
 from rlpipe.data.arrays import check_lengths
 from rlpipe.errors import InputError
 from rlpipe.ingest.decoded import DecodedFileWriter
-from rlpipe.ingest.findings import some
 from rlpipe.ingest.readers import json_lines
 from rlpipe.ingest.readers.json_lines import Step, load_steps, objects_in
 from rlpipe.ingest.readers.probe import Probe
+from rlpipe.text import some
 
 ALIGNED = ("obs", "new_obs", "actions", "rewards", "eps_id", "dones", "terminateds", "truncateds")
 

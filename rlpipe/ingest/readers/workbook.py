@@ -10,9 +10,9 @@ from typing import Any
 from rlpipe.errors import InputError
 from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.errors import IncompleteLogError, NotALogError
-from rlpipe.ingest.findings import some
 from rlpipe.ingest.readers.probe import Probe
 from rlpipe.ingest.tables.header import SAMPLE_ROWS, Row, filled, find_header
+from rlpipe.text import some
 
 INSIDE = {"xl/workbook.xml", "xl/workbook.bin", "content.xml"}
 OLD_EXCEL = b"\xd0\xcf\x11\xe0"

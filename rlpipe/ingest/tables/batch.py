@@ -8,11 +8,11 @@ import pyarrow as pa
 
 from rlpipe.data.arrays import Array, Indices
 from rlpipe.errors import InputError
+from rlpipe.formulas.columns import Path, label
 from rlpipe.formulas.expression import Variable
 from rlpipe.ingest.decoded import NO_ID, Mark
 from rlpipe.ingest.tables.cells import Cells, distinct, identifiers
 from rlpipe.ingest.tables.columns import Columns, as_arrow
-from rlpipe.ingest.tables.roles import Path, label
 from rlpipe.text import folded
 
 

@@ -11,11 +11,11 @@ import pyarrow.compute as pc
 from rlpipe.errors import InputError
 from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.errors import IncompleteLogError
-from rlpipe.ingest.findings import some
 from rlpipe.ingest.tables.buffer import RowBuffer
 from rlpipe.ingest.tables.header import Header, Row, filled, name_in
 from rlpipe.ingest.tables.loader import TableLoader
 from rlpipe.ingest.tables.spelling import is_value
+from rlpipe.text import some
 
 BATCH_CELLS = 400_000
 FEWEST_ROWS = 100

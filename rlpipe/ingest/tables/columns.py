@@ -7,8 +7,8 @@ from typing import Any
 
 import pyarrow as pa
 
-Path = tuple[str, ...]
-"""A column's name, and the keys that lead into it if it holds maps."""
+from rlpipe.formulas.columns import Path
+
 Columns = dict[Path, Any]
 """Arrow arrays, or Python lists that are converted only if they are used."""
 SAMPLE_ROWS = 200

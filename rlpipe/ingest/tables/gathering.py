@@ -5,6 +5,7 @@ import numpy as np
 from rlpipe.config.data import DataSettings
 from rlpipe.data.arrays import LOST, Array, Indices
 from rlpipe.errors import InputError
+from rlpipe.formulas.columns import Path
 from rlpipe.ingest.checks.selection import LOST_READING
 from rlpipe.ingest.decoded import NO_ID, Mark
 from rlpipe.ingest.findings import Findings
@@ -12,7 +13,6 @@ from rlpipe.ingest.log import Log
 from rlpipe.ingest.tables.clock import settle_times
 from rlpipe.ingest.tables.keeping import NOT_KEPT
 from rlpipe.ingest.tables.ordering import cuts_at_repeated_hours
-from rlpipe.ingest.tables.roles import Path
 from rlpipe.ingest.tables.series import Series
 from rlpipe.ingest.tables.spelling import missing_values_with
 from rlpipe.ingest.tables.stand_ins import report_stand_ins

@@ -7,8 +7,9 @@ from itertools import pairwise
 
 from rlpipe.config.data import DataSettings
 from rlpipe.errors import InputError
+from rlpipe.formulas.columns import plain
 from rlpipe.ingest.decoded import DecodedFileWriter
-from rlpipe.ingest.names import READING_NAMES, USUAL, plain, usual
+from rlpipe.ingest.names import READING_NAMES, USUAL, usual
 from rlpipe.ingest.tables.spelling import is_date, is_value
 from rlpipe.text import tidy
 

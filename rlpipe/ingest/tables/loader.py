@@ -7,15 +7,16 @@ from numpy.typing import ArrayLike
 
 from rlpipe.data.arrays import Array, Indices
 from rlpipe.errors import InputError
+from rlpipe.formulas.columns import Path, label
 from rlpipe.ingest.decoded import DecodedFileWriter
-from rlpipe.ingest.findings import some
 from rlpipe.ingest.tables.batch import Batch
 from rlpipe.ingest.tables.cells import Cells
 from rlpipe.ingest.tables.columns import Columns, Sample
 from rlpipe.ingest.tables.quality import QualityColumns
 from rlpipe.ingest.tables.readings import Readings, reading_columns
-from rlpipe.ingest.tables.roles import Path, find_roles, label
+from rlpipe.ingest.tables.roles import find_roles
 from rlpipe.ingest.tables.wide import Steps
+from rlpipe.text import some
 
 FEW_COLUMNS = 8
 

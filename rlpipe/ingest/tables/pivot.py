@@ -9,18 +9,18 @@ from rlpipe.config.data import DataSettings
 from rlpipe.data.arrays import LOST, Array, Indices
 from rlpipe.data.dataset import blocks
 from rlpipe.errors import InputError
+from rlpipe.formulas.columns import Path
 from rlpipe.formulas.expression import expressions_of
 from rlpipe.ingest.decoded import DecodedFile, DecodedFileWriter, check_size
-from rlpipe.ingest.findings import Findings, Place, some
+from rlpipe.ingest.findings import Findings, Place
 from rlpipe.ingest.log import Log
 from rlpipe.ingest.tables.columns import Sample
 from rlpipe.ingest.tables.gathering import gather
 from rlpipe.ingest.tables.grid import GAP, phase, points_of
 from rlpipe.ingest.tables.readings import compared_texts
-from rlpipe.ingest.tables.roles import Path
 from rlpipe.ingest.tables.series import Series, only_on_change, usual_spacing
 from rlpipe.ingest.tables.wide import FLAG_ROLES, Steps
-from rlpipe.text import count
+from rlpipe.text import count, some
 
 SILENCE = 20
 """Where no tag has a reading for this many of the usual intervals, the historian was down."""

@@ -7,14 +7,12 @@ from collections import Counter
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rlpipe.formulas.columns import Path, label, plain
 from rlpipe.formulas.expression import quoted
 from rlpipe.ingest.decoded import DecodedFileWriter
-from rlpipe.ingest.findings import some
-from rlpipe.ingest.names import plain
 from rlpipe.ingest.tables.batch import Batch
 from rlpipe.ingest.tables.columns import Sample
-from rlpipe.ingest.tables.roles import Path, label
-from rlpipe.text import count
+from rlpipe.text import count, some
 
 QUALITY = re.compile(r"(^|_)(qualit\w*|qual|qc|(is_)?valid|validity|questionable)(_|$)")
 STATUS = re.compile(r"(^|_)(status|flags?|q)(_|$)")

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from rlpipe.config.data import ColumnSettings
 from rlpipe.data.arrays import Array
 from rlpipe.errors import InputError
+from rlpipe.formulas.columns import Path, label, named, unknown_column
 from rlpipe.formulas.expression import Expression, expressions_of, variables_of
 from rlpipe.ingest.decoded import NO_ID, DecodedFileWriter, Mark
 from rlpipe.ingest.names import READING_NAMES
@@ -16,7 +17,7 @@ from rlpipe.ingest.tables.batch import Batch
 from rlpipe.ingest.tables.cells import distinct, is_text
 from rlpipe.ingest.tables.columns import Sample
 from rlpipe.ingest.tables.header import name_in
-from rlpipe.ingest.tables.roles import Path, label, named, stem_of, unknown_column, usual_columns
+from rlpipe.ingest.tables.roles import stem_of, usual_columns
 from rlpipe.ingest.tables.spelling import is_date
 from rlpipe.ingest.tables.wide import column_of
 from rlpipe.text import folded
@@ -30,7 +31,7 @@ def reading_columns(sample: Sample, mapped: ColumnSettings) -> dict[str, list[Pa
     paths = list(sample)
     found: dict[str, list[Path]] = {}
     if mapped.tag and not any(named(name, paths) for name in mapped.tag):
-        wide = any(named(name, paths) for name in mapped.action or ())
+        wide = any(named(name, paths) for name in mapped.action or [])
         if mapped.value and not wide and named(mapped.value[0], paths):
             raise InputError(f"data.columns.tag: {unknown_column(mapped.tag[0], paths)}")
         return None  # The folder may hold tables of both shapes.

@@ -1,21 +1,18 @@
 """Which columns of a table play which role."""
 
-import difflib
-import fnmatch
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 
 from rlpipe.config.data import ColumnSettings
 from rlpipe.errors import InputError
+from rlpipe.formulas.columns import Path, globbed, in_order, label, named, plain, unknown_column
 from rlpipe.ingest.errors import NotALogError
-from rlpipe.ingest.findings import some
-from rlpipe.ingest.names import USUAL, in_natural_order, plain, usual
+from rlpipe.ingest.names import USUAL, usual
 from rlpipe.ingest.tables.evidence import contradicts, counts_steps, holds_dates, holds_words
+from rlpipe.text import some
 
-Path = tuple[str, ...]
-"""A column's name, and the keys that lead into it if it holds maps."""
 Values = Mapping[Path, list[str]]
 """Some cells of each column, as text."""
 
@@ -30,10 +27,6 @@ UNIT = re.compile(r"\s*[(\[][^\d()\[\]][^()\[\]]*[)\]]$")
 @lru_cache(maxsize=1 << 18)
 def stem_of(name: str) -> str:
     return plain(UNIT.sub("", name))
-
-
-def label(path: Path) -> str:
-    return ".".join(path)
 
 
 @dataclass
@@ -90,34 +83,6 @@ def find_roles(
     return roles
 
 
-def named(name: str, paths: Sequence[Path]) -> list[Path]:
-    """The column with this name, or the keys of the map with it. Spelling counts only in a tie."""
-    return list(_named(name, tuple(paths)))
-
-
-@lru_cache(maxsize=64)  # Each file of a folder asks again.
-def _named(name: str, paths: tuple[Path, ...]) -> list[Path]:
-    for fold in (str, lambda text: " ".join(text.casefold().split()), plain):
-        wanted = fold(name)
-        if fold is plain and re.search(r"[*?]", name):
-            break
-        found = [
-            path
-            for path in paths
-            if any(fold(label(path[:depth])) == wanted for depth in range(1, len(path) + 1))
-        ]
-        if found and wanted:
-            return _in_order(found)
-    return []
-
-
-def unknown_column(name: str, paths: list[Path]) -> str:
-    labels = [label(path) for path in paths]
-    close = difflib.get_close_matches(name, labels, 1)
-    hint = f" Did you mean {close[0]!r}?" if close else ""
-    return f"no column matches {name!r}.{hint} The columns are {some(labels, 40)}."
-
-
 def _mapped(
     role: str, patterns: list[str], paths: list[Path], exact: set[Path], given: dict[str, list[str]]
 ) -> list[Path]:
@@ -135,26 +100,6 @@ def _mapped(
         labels = some(list(map(label, found)))
         raise InputError(f"data.columns.{role} should be one column, but matches {labels}.")
     return found
-
-
-def globbed(pattern: str, paths: Sequence[Path]) -> list[Path]:
-    return list(_globbed(pattern, tuple(paths)))
-
-
-@lru_cache(maxsize=64)
-def _globbed(pattern: str, paths: tuple[Path, ...]) -> list[Path]:
-    # Headers hold brackets more often than patterns do, so they are first taken literally.
-    for glob in (pattern.replace("[", "[[]"), pattern):
-        found = [p for p in paths if fnmatch.fnmatchcase(label(p).casefold(), glob.casefold())]
-        if found:
-            return _in_order(found)
-    return []
-
-
-def _in_order(paths: list[Path]) -> list[Path]:
-    """Numbered columns by their numbers, and others as the file has them."""
-    stems = {re.sub(r"\d+", "", label(path).casefold()) for path in paths}
-    return sorted(paths, key=lambda p: in_natural_order(label(p))) if len(stems) == 1 else paths
 
 
 def _check_order_columns(
@@ -224,19 +169,19 @@ def _is_exact(role: str, stem: str) -> bool:
 
 def _family(role: str, name: str, stems: dict[Path, str]) -> list[Path]:
     if exact := [path for path, stem in stems.items() if stem == name]:
-        return _in_order(exact)
+        return in_order(exact)
     if role not in VECTOR_ROLES:
         return []
     prefixed = [path for path, stem in stems.items() if stem.startswith(f"{name}_")]
     numbered = [path for path in prefixed if re.fullmatch(r"(_\d+)+", stems[path][len(name) :])]
     if len(name) == 1 or role.endswith("mask") or (numbered and role == "action"):
-        return _in_order(numbered)
+        return in_order(numbered)
     if role == "action":
         return [path for path in prefixed if not ABOUT_ACTIONS.search(stems[path])]
     if role == "observation":
         prefixed = [path for path in prefixed if not re.search("_(next|prev)$", stems[path])]
         prefixed = [path for path in prefixed if not re.match("state_(in|out)_", stems[path])]
-    return _in_order(prefixed)
+    return in_order(prefixed)
 
 
 def _pair_next_observation(roles: Roles, paths: list[Path], observation_mapped: bool) -> None:

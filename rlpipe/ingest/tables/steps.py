@@ -11,10 +11,10 @@ from rlpipe.config.data import DataSettings
 from rlpipe.data import service_log as log
 from rlpipe.data.arrays import Array
 from rlpipe.data.service_log import Tags
+from rlpipe.formulas.columns import named
 from rlpipe.formulas.expression import Expression, Variable, expressions_of
 from rlpipe.ingest.errors import NotALogError
 from rlpipe.ingest.readers.text import open_text
-from rlpipe.ingest.tables.roles import named
 from rlpipe.text import folded
 
 _BLOCK = 1 << 22
@@ -93,11 +93,10 @@ def kept(steps: pd.DataFrame, tags: Tags, data: DataSettings) -> "pd.Series[bool
 
 
 def _variable(variable: Variable, steps: pd.DataFrame, tags: Tags) -> Array:
-    name = variable.column + ("" if variable.entry is None else f"[{variable.entry}]")
-    found = named(name, [(tag,) for tag in (*tags.readings, *tags.actions, *tags.others)])
+    found = named(variable.name, [*tags.readings, *tags.actions, *tags.others])
     if len(found) != 1:
         return np.full(len(steps), np.nan)
-    cells = steps[found[0][0]]
+    cells = steps[found[0]]
     if variable.text is None:
         return pd.to_numeric(cells, errors="coerce").to_numpy(float)
     matches = {cell: folded(str(cell)) == variable.text for cell in cells.dropna().unique()}

@@ -7,12 +7,13 @@ import numpy as np
 
 from rlpipe.data.arrays import Array
 from rlpipe.errors import InputError
+from rlpipe.formulas.columns import Path, globbed, label, named, plain, unknown_column
 from rlpipe.formulas.expression import Variable, expressions_of, variables_of
 from rlpipe.ingest.decoded import DecodedFileWriter
-from rlpipe.ingest.names import FIELDS, plain
+from rlpipe.ingest.names import FIELDS
 from rlpipe.ingest.tables.batch import Batch
 from rlpipe.ingest.tables.columns import Sample
-from rlpipe.ingest.tables.roles import Path, find_roles, globbed, label, named, unknown_column
+from rlpipe.ingest.tables.roles import find_roles
 from rlpipe.spaces.specs import ObservationPart, ObservationSpec
 
 FLAG_ROLES = ("terminated", "truncated", "done")
