@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
+from rlpipe import telemetry
 from rlpipe.errors import InputError, RlpipeError
 
 if TYPE_CHECKING:
@@ -25,6 +26,8 @@ __all__ = [
     "run",
     "save_log",
 ]
+
+telemetry.turn_off()
 
 
 def run(pipeline: str | os.PathLike[str], overrides: Sequence[str] = ()) -> "RunResult":

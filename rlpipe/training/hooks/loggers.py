@@ -3,7 +3,6 @@
 import contextlib
 import importlib.util
 import logging
-import os
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -60,7 +59,6 @@ def _tensorboard(settings: TensorBoardSettings, label: Label) -> Writer:
 
 @contextlib.contextmanager
 def _mlflow(settings: MLflowSettings, label: Label) -> Writer:
-    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")  # it is read on import
     mlflow: Any = importlib.import_module("mlflow")
 
     folder = None if settings.uri else _folder(settings)
@@ -88,7 +86,6 @@ def _mlflow(settings: MLflowSettings, label: Label) -> Writer:
 
 @contextlib.contextmanager
 def _wandb(settings: WandbSettings, label: Label) -> Writer:
-    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     wandb: Any = importlib.import_module("wandb")
 
     folder = _folder(settings)
