@@ -1,6 +1,7 @@
 """What computes a network: our stacked MLP, or modules from the user's `network.factory`."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,7 @@ class UsersBody(nn.Module):
         self, factory: Factory, role: str, members: int, inputs: int, outputs: int
     ) -> None:
         super().__init__()
+        self.inputs = inputs
         self.members = nn.ModuleList(_made(factory, role, inputs, outputs) for _ in range(members))
         self.gain = nn.Parameter(torch.ones(members, 1, outputs))
         self.bias = nn.Parameter(torch.zeros(members, 1, outputs))
@@ -48,11 +50,29 @@ def _made(factory: Factory, role: str, inputs: int, outputs: int) -> nn.Module:
         module.eval()
         with torch.no_grad():
             shape = tuple(module(torch.zeros(2, inputs)).shape)  # also sizes lazy layers
+            remembers = shape == (2, outputs) and _mixes_rows(module, inputs)
     except Exception as error:
         raise InputError(f"{call} failed: {type(error).__name__}: {error}") from error
     if shape != (2, outputs):
         raise InputError(f"{call} must map (rows, {inputs}) to (rows, {outputs}): got {shape}.")
+    if remembers:
+        raise InputError(
+            f"The output of {call} for a row depends on more than that row, as a recurrent "
+            "layer's does. The rows of a batch are unrelated steps. To let the policy see earlier "
+            "steps, set `history`."
+        )
     return module
+
+
+def _mixes_rows(module: nn.Module, inputs: int) -> bool:
+    """Whether a row's output changes with its neighbours, or from one call to the next."""
+    draw = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    # A layer that starts at zero would hide what comes before it.
+    awake = {name: draw(p.shape).to(p) for name, p in module.named_parameters() if not p.any()}
+    rows, others = draw(3, inputs), draw(3, inputs)
+    others[1] = rows[1]
+    first, second = (torch.func.functional_call(module, awake, x)[1] for x in (rows, others))
+    return not torch.allclose(first, second, rtol=1e-5, atol=1e-6, equal_nan=True)
 
 
 def make_body(

@@ -3,6 +3,7 @@ import sys
 import numpy as np
 import onnxruntime
 import pytest
+import torch
 from support import own_code
 from support.cli import rlpipe as command
 from support.toy import doors_pipeline, tiny_pipeline
@@ -10,6 +11,7 @@ from support.training import Toy, stop_at
 
 import rlpipe
 from rlpipe.errors import InputError, StoppedError
+from rlpipe.policy.bodies import UsersBody
 from rlpipe.stages.pretrain import recipe
 
 NETWORK = {"factory": "own_code:network"}
@@ -81,3 +83,33 @@ def test_changed_source_is_another_result(tmp_path):
     before = recipe(toy.run, toy.artifact).identity
     source.write_text("network = 2")
     assert recipe(toy.run, toy.artifact).identity != before
+
+
+class Recurrent(torch.nn.Module):
+    def __init__(self, how, inputs, outputs):
+        super().__init__()
+        self.how, self.carried = how, None
+        self.lstm, self.last = torch.nn.LSTM(inputs, 8), torch.nn.Linear(8, outputs)
+        if how == "behind a layer of zeros":
+            torch.nn.init.zeros_(self.last.weight)
+
+    def forward(self, rows):
+        if self.how == "within each row":
+            return self.last(self.lstm(rows[None])[0][0])
+        if self.how == "from call to call":
+            hidden = self.lstm(rows[None])[0][0] + (self.carried or 0)
+            self.carried = hidden.mean().item()
+            return self.last(hidden)
+        return self.last(self.lstm(rows)[0])
+
+
+@pytest.mark.parametrize("how", ["over the batch", "behind a layer of zeros", "from call to call"])
+def test_a_network_that_remembers_is_refused(how):
+    with pytest.raises(InputError, match=r"depends on more than that row.*`history`"):
+        UsersBody(lambda role, *sizes: Recurrent(how, *sizes), "actor", 1, 3, 2)
+
+
+def test_a_recurrent_layer_that_keeps_to_its_row_is_taken():
+    body = UsersBody(lambda role, *sizes: Recurrent("within each row", *sizes), "actor", 1, 3, 2)
+    rows = torch.randn(4, 3)
+    torch.testing.assert_close(body(rows)[:, 2:3], body(rows[2:3]))
