@@ -32,6 +32,8 @@ def test_the_documented_server_follows_promotions_and_rollbacks(tmp_path):
             assert json.loads(server.stdout.readline()) == {"version": version, "action": action}
 
         assert_serves(2, gain=1)
+        print("[NaN]", file=server.stdin, flush=True)
+        assert json.loads(server.stdout.readline()) == {"version": 2, "action": None}
         contest.judge(4, ONNX)
         next(folder.glob("versions/3-*/policy.onnx")).write_bytes(b"scratched")
         assert_serves(2, gain=1)

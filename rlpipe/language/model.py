@@ -19,8 +19,8 @@ from torch import Tensor
 from rlpipe.config.language import ModelSettings
 from rlpipe.errors import InputError, StoreError
 from rlpipe.language.header import MODEL_FILES, LanguageHeader, model_folder
-from rlpipe.policy.header import METADATA_KEY, read_header
-from rlpipe.policy.seal import check_stored
+from rlpipe.policy.header import read_header
+from rlpipe.policy.seal import check_checkpoint, seal_checkpoint, unsealed_metadata
 from rlpipe.store.disk import files_below
 from rlpipe.store.documents import checksum
 
@@ -144,13 +144,14 @@ def save_model(
     vocabulary = bytearray(tokenizer.backend_tokenizer.to_str().encode())
     tensors = {name: weight.cpu().contiguous() for name, weight in weights.items()}
     tensors[_TOKENIZER] = torch.frombuffer(vocabulary, dtype=torch.uint8)
-    save_file(tensors, path, {METADATA_KEY: header.model_dump_json()})
+    save_file(tensors, path, unsealed_metadata(header))
+    seal_checkpoint(path)
 
 
 def load_model(path: Path, **changes: Any) -> LanguageModel:
     """A checkpoint's model, on the CPU. `changes` apply to its header."""
     header = read_header(path, LanguageHeader).model_copy(update=changes)
-    check_stored(path)
+    check_checkpoint(path, header)
     try:
         weights = load_file(path)
         vocabulary = weights.pop(_TOKENIZER).numpy().tobytes().decode()

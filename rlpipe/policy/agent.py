@@ -1,7 +1,6 @@
 """Everything that a checkpoint holds, and its one file."""
 
 import copy
-import json
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
@@ -16,10 +15,10 @@ from rlpipe.policy.bodies import Factory
 from rlpipe.policy.discrete import DiscreteActor, DiscreteCritics, DiscreteValue
 from rlpipe.policy.encoder import FEATURES, ImageBody
 from rlpipe.policy.feedback import FeedbackActor
-from rlpipe.policy.header import METADATA_KEY, Header, Label, checkpoint_file, read_header
+from rlpipe.policy.header import Header, Label, checkpoint_file, read_header
 from rlpipe.policy.networks import Actor, Critics, Value
 from rlpipe.policy.scaler import Scaler
-from rlpipe.policy.seal import BLANK, check_seal, check_stored, sealed
+from rlpipe.policy.seal import check_checkpoint, seal_checkpoint, unsealed_metadata
 
 Network = TypeVar("Network", bound=nn.Module)
 Acting = Actor | DiscreteActor | DiscreteCritics
@@ -94,12 +93,8 @@ class Agent(nn.Module):
 
 def save_agent(path: Path, header: Label, weights: dict[str, torch.Tensor]) -> None:
     tensors = {name: tensor.cpu().contiguous() for name, tensor in weights.items()}
-    text = header.model_dump_json()
-    if json.loads(text)["format"] == 1:
-        path.write_bytes(save(tensors, metadata={METADATA_KEY: text}))
-    else:
-        text = json.dumps(json.loads(text) | {"checksum": BLANK})
-        path.write_bytes(sealed(save(tensors, metadata={METADATA_KEY: text})))
+    path.write_bytes(save(tensors, unsealed_metadata(header)))
+    seal_checkpoint(path)
 
 
 def load_agent(
@@ -108,9 +103,7 @@ def load_agent(
     """A checkpoint's agent, on the CPU."""
     file = checkpoint_file(path)
     header = read_header(file, kind.described_by)
-    check_stored(file)
-    if header.checksum or header.format > 1:
-        check_seal(file.read_bytes(), header.checksum or "none", file)
+    check_checkpoint(file, header)
     try:
         weights = load_file(file)
         _check_size(header, weights)

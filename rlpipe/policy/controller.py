@@ -8,8 +8,9 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from rlpipe.control import Status
 from rlpipe.errors import InputError
-from rlpipe.policy.signature import Signature, Status, image_inputs
+from rlpipe.policy.signature import Signature, image_inputs
 from rlpipe.spaces.images import ImagePart, Pixels
 from rlpipe.spaces.specs import Floats, ObservationPart, ObservationSpec, descend
 

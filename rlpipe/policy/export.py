@@ -1,5 +1,6 @@
 """A policy as one ONNX file, with its scaling, history and limits inside."""
 
+import contextlib
 import io
 import json
 import warnings
@@ -13,12 +14,12 @@ import torch
 from numpy.typing import NDArray
 
 from rlpipe.errors import InputError, RlpipeError
-from rlpipe.policy.bodies import Factory
+from rlpipe.policy.bodies import Factory, UsersBody
 from rlpipe.policy.exported import ExportedPolicy
 from rlpipe.policy.graphs import WithImages
 from rlpipe.policy.header import Header, checkpoint_file, read_header
 from rlpipe.policy.policy import Policy, load_policy
-from rlpipe.policy.seal import BLANK, sealed
+from rlpipe.policy.seal import BLANK, seal
 from rlpipe.policy.signature import image_inputs
 from rlpipe.spaces.specs import Floats
 from rlpipe.store.documents import checksum
@@ -33,10 +34,11 @@ def to_onnx(checkpoint: Path, factory: Factory | None = None) -> bytes:
     """The file's content, once onnxruntime has given the checkpoint's actions with it."""
     header, policy = read_header(checkpoint, Header), load_policy(checkpoint, factory=factory)
     example = {name: torch.from_numpy(rows[:2]) for name, rows in _probes(header).items()}
-    outputs = ["action", "next_state", "status"] if header.history else ["action"]
     metadata = policy.signature.model_dump(mode="json")
     graph = WithImages(policy.graph, list(example)) if "image" in example else policy.graph
-    content = traced(graph, example, outputs, metadata, checkpoint_file(checkpoint))
+    content = traced(
+        graph, example, policy.signature.outputs, metadata, checkpoint_file(checkpoint)
+    )
     verify(content, policy, header)
     return content
 
@@ -49,31 +51,49 @@ def traced(
     checkpoint: Path,
 ) -> bytes:
     """An ONNX file for inputs of these names with any number of rows, with its own checksum."""
-    file = io.BytesIO()
     try:
-        with warnings.catch_warnings(action="ignore"):
-            torch.onnx.export(
-                module.eval(),  # the exporter would leave every part in the whole's mode
-                tuple(example.values()),
-                file,  # type: ignore[arg-type]
-                dynamo=False,
-                opset_version=_OPSET,
-                input_names=list(example),
-                output_names=outputs,
-                dynamic_axes={name: {0: "batch"} for name in [*example, *outputs]},
-            )
+        model = _trace(module, example, outputs)
     except Exception as error:
-        raise InputError(f"The networks of network.factory cannot be exported: {error}") from error
-    model = onnx.load_from_string(file.getvalue())
+        if any(_fails_alone(part) for part in module.modules() if isinstance(part, UsersBody)):
+            raise InputError(f"network.factory's module cannot be exported: {error}") from error
+        raise RlpipeError(f"The export to ONNX failed: {type(error).__name__}: {error}") from error
     # The exporter leaves some sizes open, which servers that read the file's shapes then refuse.
     results = module(*example.values())
-    results = results if isinstance(results, tuple) else (results,)
     for output, result in zip(model.graph.output, results, strict=True):
         kind, shape = output.type.tensor_type.elem_type, ["batch", *result.shape[1:]]
         output.type.CopyFrom(onnx.helper.make_tensor_type_proto(kind, shape))
     metadata = metadata | {"checkpoint_sha256": checksum(checkpoint), "checksum": BLANK}
     onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items()})
-    return sealed(model.SerializeToString())
+    seal(content := bytearray(model.SerializeToString()))
+    return bytes(content)
+
+
+def _trace(
+    module: torch.nn.Module, example: dict[str, torch.Tensor], outputs: Sequence[str]
+) -> Any:
+    # The exporter that torch has deprecated. Its successor takes 30 times as long: docs/onnx.md.
+    file = io.BytesIO()
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            module.eval(),  # the exporter would leave every part in the whole's mode
+            tuple(example.values()),
+            file,  # type: ignore[arg-type]
+            dynamo=False,
+            opset_version=_OPSET,
+            input_names=list(example),
+            output_names=list(outputs),
+            dynamic_axes={name: {0: "batch"} for name in [*example, *outputs]},
+        )
+    return onnx.load_from_string(file.getvalue())
+
+
+def _fails_alone(body: UsersBody) -> bool:
+    """Whether the user's module fails where a plain layer does not."""
+    exported = []
+    for module in (torch.nn.Tanh(), body.members[0]):
+        with contextlib.suppress(Exception):
+            exported.append(_trace(module, {"rows": torch.zeros(2, body.inputs)}, ["output"]))
+    return len(exported) == 1
 
 
 def _probes(header: Header) -> dict[str, NDArray[Any]]:

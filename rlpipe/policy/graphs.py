@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlpipe.control import Status
 from rlpipe.policy.scaler import Scaler
-from rlpipe.policy.signature import Status, image_inputs
+from rlpipe.policy.signature import image_inputs
 from rlpipe.spaces.specs import Spaces
 
 LARGEST_FEATURE = 1e6
@@ -17,6 +18,12 @@ LARGEST_FEATURE = 1e6
 
 def finite(values: Tensor) -> Tensor:
     return values.abs() < math.inf  # two ONNX nodes, where `isfinite` takes five
+
+
+def held_unless_finite(*values: Tensor) -> Tensor:
+    """A `Status` for each row."""
+    acts = torch.cat([finite(each) for each in values], 1).all(1)
+    return (~acts).long() * int(Status.HELD)
 
 
 class RawUnits(nn.Module):
@@ -50,14 +57,18 @@ class _Graph(nn.Module):
 
 
 class Stateless(_Graph):
-    """For a policy with no history. It has nothing to hold, so its last resort is mid-range."""
+    """For a policy with no history. It knows no position, so its caller must hold the action."""
 
     def seen(self, observation: Tensor) -> Tensor:
         return observation
 
-    def forward(self, observation: Tensor, action_mask: Tensor | None = None) -> Tensor:
+    def forward(
+        self, observation: Tensor, action_mask: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The action, which is finite even where the `Status` says not to apply it."""
         scaled = self.raw_units.actor.act(self.raw_units.features(observation, action_mask))
-        return self._for_env(self.scaler.raw_action(scaled.where(finite(scaled), 0)))
+        action = self._for_env(self.scaler.raw_action(scaled.where(finite(scaled), 0)))
+        return action, held_unless_finite(observation, scaled)
 
 
 class Stateful(_Graph):

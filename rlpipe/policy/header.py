@@ -3,9 +3,9 @@
 import json
 import math
 from pathlib import Path
-from typing import Any, ClassVar, Self, TypeVar
+from typing import ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, Field, ValidationError, field_serializer, model_validator
+from pydantic import BaseModel, Field, ValidationError, model_validator
 from safetensors import SafetensorError, safe_open
 
 from rlpipe.config.network import NetworkSettings
@@ -15,7 +15,7 @@ from rlpipe.policy.history import History, Limits
 from rlpipe.spaces.specs import Spaces
 
 FORMAT = 3
-"""Only images need it. A history or limits need format 2."""
+"""Format 1 has no checksum."""
 POLICY_FILE = "policy.safetensors"
 METADATA_KEY = "rlpipe"
 
@@ -58,6 +58,8 @@ class Label(BaseModel):
     algorithm: str
     steps: int = 0
     """Pretraining's updates and fine-tuning's frames that lie behind these weights."""
+    checksum: str | None = Field(default=None, exclude=True)
+    """Of the file that it was read from."""
 
 
 class Header(Label):
@@ -75,15 +77,6 @@ class Header(Label):
     """Whether training had action masks beside the observations."""
     history: History | None = None
     limits: Limits | None = None
-    checksum: str | None = Field(default=None, exclude=True)
-    """Of the file that it was read from, if that is sealed."""
-
-    @field_serializer("format")
-    def _oldest_format(self, _: Any) -> int:
-        """An older reader would act without these, so it must refuse the file."""
-        if self.spaces.observation.images:
-            return 3
-        return 2 if self.history or self.limits or self.scaling.action_range else 1
 
     @model_validator(mode="after")
     def _fits_the_spaces(self) -> Self:

@@ -1,6 +1,5 @@
 """A trained policy as a plain function of observations."""
 
-import logging
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -11,20 +10,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rlpipe.control import Status
 from rlpipe.errors import DivergenceError, InputError
 from rlpipe.policy.agent import Agent, load_agent
 from rlpipe.policy.bodies import Factory
 from rlpipe.policy.controller import Controller
 from rlpipe.policy.graphs import RawUnits, Stateful, Stateless
 from rlpipe.policy.scaler import Scaler
-from rlpipe.policy.signature import Signature, Status, image_inputs
+from rlpipe.policy.signature import Signature, image_inputs
 from rlpipe.spaces.specs import Floats, Spaces
 
 if TYPE_CHECKING:
     from tensordict.nn import TensorDictModule
     from torchrl.envs import EnvBase
-
-logger = logging.getLogger(__name__)
 
 _NOT_FINITE = "The policy's action is not finite, and was not applied"
 
@@ -37,7 +35,6 @@ class Policy:
         self.spaces = spaces
         self.module = RawUnits(actor, scaler)
         self.history, self.limits = scaler.history, scaler.limits
-        self._warned = False
 
     def __call__(self, observation: Any, mask: Any = None) -> Any:
         """`mask` marks the allowed choices, where the observation has no `action_mask` part."""
@@ -47,9 +44,11 @@ class Policy:
                 "Load it with `rlpipe.load_controller`, which keeps them."
             )
         flat = self.spaces.observation.flatten(observation)
-        if not (self._warned or np.isfinite(flat).all()):
-            logger.warning("An observation is not finite. Such values count as the log's mean.")
-            self._warned = True
+        if not np.isfinite(flat).all():
+            raise InputError(
+                "An observation is not finite, so there is no action for it. "
+                "`rlpipe.load_controller` gives a controller that holds its last action instead."
+            )
         arrays = [flat] if mask is None else [flat, self.spaces.allowed(flat, mask)]
         actions = self.on_windows(*(array.reshape(-1, array.shape[-1]) for array in arrays))
         action = self.spaces.action
@@ -80,7 +79,7 @@ class Policy:
             more["max_move"] = limits.max_move
         if self.history and isinstance(self.graph, Stateful):
             low, high = self.graph.known_range or (None, None)
-            more |= {"format": 2, "history": self.history.steps}
+            more |= {"format": 2, "history": self.history.steps, "moves": self.history.moves}
             more |= {"known_low": low, "known_high": high}
         return Signature.of(self.spaces, **more)
 
@@ -90,9 +89,7 @@ class Policy:
             inputs = self.flat_inputs(inputs)
         with torch.inference_mode():
             outputs = self.graph(**{name: self._tensor(array) for name, array in inputs.items()})
-        if not self.history:
-            return {"action": outputs.cpu().numpy()}
-        names = ("action", "next_state", "status")
+        names = self.signature.outputs
         return {name: each.cpu().numpy() for name, each in zip(names, outputs, strict=True)}
 
     def flat_inputs(self, inputs: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
@@ -110,7 +107,7 @@ class Policy:
         """
         from rlpipe.policy.tensordict_module import PolicyModule
 
-        return PolicyModule(self, env)
+        return PolicyModule(self.graph, self.spaces, self.signature, env)
 
     def blank_state(self, rows: int) -> Floats:
         return np.zeros((rows, *self.signature.state_shape), np.float32)

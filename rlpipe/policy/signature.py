@@ -1,11 +1,10 @@
 """What a policy takes and gives, which is also an ONNX file's metadata. It needs no torch."""
 
 from collections.abc import Sequence
-from enum import IntEnum
 from functools import cached_property
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict
 
 from rlpipe.spaces.images import ImagePart
 from rlpipe.spaces.specs import (
@@ -25,21 +24,13 @@ def image_inputs(images: Sequence[ImagePart]) -> dict[str, ImagePart]:
     return {f"image_{n}" if n else "image": image for n, image in enumerate(images)}
 
 
-class Status(IntEnum):
-    OK = 0
-    HELD = 1
-    """A reading or the network's action was not finite, so the actuator stays where it is."""
-    CLONE = 2
-    """A reading was far outside the log's range, so the logging controller's clone acted."""
-
-
 class Signature(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     format: int = 1
     observation_names: tuple[str, ...]
     observation_parts: tuple[ObservationPart, ...]
-    images: tuple[ImagePart, ...] = Field(default=(), exclude_if=lambda images: not images)
+    images: tuple[ImagePart, ...] = ()
     action_kind: Literal["continuous", "discrete"]
     action_names: tuple[str, ...] | None
     """The log's, if it had any."""
@@ -50,6 +41,8 @@ class Signature(BaseModel):
     """The first and the last discrete action."""
     history: int | None = None
     """How many steps the state holds, if there is one."""
+    moves: bool | None = None
+    """Whether an action is a move from the position. None where an older file does not say."""
     known_low: tuple[float, ...] | None = None
     known_high: tuple[float, ...] | None = None
     """The readings beyond which the clone acts, if there is one."""
@@ -84,6 +77,10 @@ class Signature(BaseModel):
     def actions(self) -> tuple[str, ...]:
         """A name for each action, such as `action[0]` where the log had none."""
         return action_names(self.action_names, len(self.action_low) or 1)
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return ("action", "next_state", "status") if self.history else ("action", "status")
 
     @property
     def state_shape(self) -> tuple[int, int]:

@@ -1,7 +1,7 @@
 """A policy as TorchRL takes one."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -12,9 +12,8 @@ from torchrl.envs import EnvBase
 
 from rlpipe.envs.torchrl_env import observation_keys
 from rlpipe.errors import InputError
-
-if TYPE_CHECKING:
-    from rlpipe.policy.policy import Policy
+from rlpipe.policy.signature import Signature
+from rlpipe.spaces.specs import Spaces
 
 STATE = "policy_state"
 
@@ -24,8 +23,9 @@ class PolicyModule(TensorDictModule):
 
     module: Any
 
-    def __init__(self, policy: "Policy", env: EnvBase | None) -> None:
-        spaces = policy.spaces
+    def __init__(
+        self, graph: nn.Module, spaces: Spaces, signature: Signature, env: EnvBase | None
+    ) -> None:
         if spaces.action.kind == "joint":
             raise InputError("A team's policy takes PettingZoo's dicts, and has no TorchRL form.")
         parts: list[Any] = [tuple(map(str, part.path)) for part in spaces.observation.parts]
@@ -33,10 +33,10 @@ class PolicyModule(TensorDictModule):
         if not spaces.observation.nested:
             parts = ["observation"] if env is None else observation_keys(env)
         results: list[Any] = ["action" if env is None else env.action_key]
-        results += [STATE] if policy.history else []
-        super().__init__(policy.graph, in_keys=parts, out_keys=results)
-        self._spaces, self._state_shape = spaces, policy.signature.state_shape
-        self._remembers = policy.history is not None
+        results += [STATE] if signature.history else []
+        super().__init__(graph, in_keys=parts, out_keys=results)
+        self._spaces, self._state_shape = spaces, signature.state_shape
+        self._remembers = signature.history is not None
         self._spec = None if env is None else env.action_spec_unbatched
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
@@ -65,7 +65,7 @@ class PolicyModule(TensorDictModule):
         if "action_mask" in data and spaces.action.kind == "discrete":
             inputs["action_mask"] = rows("action_mask")
         if not self._remembers:
-            return data.set(self.out_keys[0], self._encoded(self.module(**inputs), data))
+            return data.set(self.out_keys[0], self._encoded(self.module(**inputs)[0], data))
         state = torch.zeros(count, *self._state_shape, device=device)
         state = rows(STATE).view_as(state) if STATE in data else state
         if "is_init" in data:

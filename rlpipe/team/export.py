@@ -12,6 +12,7 @@ from rlpipe.policy.bodies import Factory
 from rlpipe.policy.discrete import FORBIDDEN
 from rlpipe.policy.export import TOLERANCE, traced
 from rlpipe.policy.exported import session_of
+from rlpipe.policy.graphs import held_unless_finite
 from rlpipe.team.policy import TeamPolicy, load_team
 from rlpipe.team.roster import Roster
 
@@ -29,10 +30,13 @@ class _OneAgent(nn.Module):
         )
         self.own = torch.from_numpy(roster.own_choices)
 
-    def forward(self, observation: Tensor, agent: Tensor, action_mask: Tensor) -> Tensor:
+    def forward(
+        self, observation: Tensor, agent: Tensor, action_mask: Tensor
+    ) -> tuple[Tensor, Tensor]:
         scaled = (observation - self.mean[agent]) / self.std[agent]
         scores: Tensor = self.body(torch.cat([scaled, self.identities[agent]], 1)).mean(0)
-        return scores.masked_fill(action_mask * self.own[agent] <= 0, FORBIDDEN).argmax(1)
+        choice = scores.masked_fill(action_mask * self.own[agent] <= 0, FORBIDDEN).argmax(1)
+        return choice, held_unless_finite(observation, scores)
 
 
 def to_onnx(checkpoint: Path, factory: Factory | None) -> bytes:
@@ -50,7 +54,7 @@ def to_onnx(checkpoint: Path, factory: Factory | None) -> bytes:
         "observation_sizes": roster.sizes,
         "choices": roster.counts,
     }
-    content = traced(_OneAgent(policy, roster), example, ["action"], metadata, checkpoint)
+    content = traced(_OneAgent(policy, roster), example, ["action", "status"], metadata, checkpoint)
     _verify(content, policy, roster)
     return content
 
@@ -67,7 +71,7 @@ def _verify(content: bytes, policy: TeamPolicy, roster: Roster) -> None:
         "agent": np.tile(np.arange(len(roster.agents)), _PROBES),
         "action_mask": masks.reshape(-1, roster.choices),
     }
-    (choices,) = session_of(content).run(None, inputs)
+    (choices,) = session_of(content).run(["action"], inputs)
     state = scaler.observation(torch.from_numpy(vectors))
     scores = critics.every(state).mean(0).masked_fill(~critics.allowed(state), FORBIDDEN)
     scores = scores.flatten(0, 1).numpy()

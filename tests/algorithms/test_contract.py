@@ -70,7 +70,7 @@ def test_contract(tmp_path, stage, algorithm, kind):
     inputs = {"observation": rows[:, layout.observation]}
     if layout.mask:
         inputs["action_mask"] = rows[:, layout.mask]
-    (exported,) = onnxruntime.InferenceSession(to_onnx(trained.policy)).run(None, inputs)
+    (exported,) = onnxruntime.InferenceSession(to_onnx(trained.policy)).run(["action"], inputs)
     actions = rlpipe.load_policy(trained.policy)(*inputs.values())
     assert exported.dtype == actions.dtype
     np.testing.assert_allclose(exported, actions, atol=1e-3)

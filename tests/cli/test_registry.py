@@ -41,7 +41,7 @@ def test_rollback_restores_the_very_actions(contest):
 def test_export_writes_the_chosen_version(contest, options, gain):
     out = contest.folder / "new folder" / "policy.onnx"
     assert rlpipe("export", contest.file, "--out", out, *options).status == 0
-    (actions,) = onnxruntime.InferenceSession(out).run(None, {"observation": OBSERVATIONS})
+    (actions,) = onnxruntime.InferenceSession(out).run(["action"], {"observation": OBSERVATIONS})
     np.testing.assert_allclose(actions, np.tanh(gain * OBSERVATIONS), atol=1e-5)
 
 

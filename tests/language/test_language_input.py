@@ -1,6 +1,7 @@
 import gzip
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -105,13 +106,17 @@ def test_neither_a_model_nor_a_checkpoint_can_name_code(tmp_path):
     header = read_header(policy, LanguageHeader)
 
     def forged(changes):
-        described = header.model_copy(update={"config": header.config | changes})
+        described = header.model_copy(update={"config": header.config | changes, "format": 1})
         save_file(load_file(policy), tmp_path / "forged", {"rlpipe": described.model_dump_json()})
         return load_policy(tmp_path / "forged")
 
     assert forged(code)("red") == load_policy(policy)("red")
     with pytest.raises(InputError, match="larger model than it holds"):
         forged({"vocab_size": 10**9})
+    content = Path(policy).read_bytes()
+    (tmp_path / "copy").write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+    with pytest.raises(InputError, match="does not match its checksum"):
+        load_policy(tmp_path / "copy")
     (tmp_path / "model/config.json").write_text(json.dumps(code | {"model_type": "own"}))
     assert "remote code is never run" in rlpipe("pretrain", file).err
     assert not trace.exists()

@@ -1,8 +1,6 @@
-import shutil
 from pathlib import Path
 
 import pytest
-from support.lagging import lagging_pipeline
 from support.toy import tiny_pipeline
 
 import rlpipe
@@ -31,13 +29,3 @@ def test_a_damaged_champion_or_stage_s_policy_or_export_is_an_error(tmp_path):
         for load in (rlpipe.load_policy, rlpipe.load_controller):
             with pytest.raises(rlpipe.InputError, match=r"damaged.*checksum"):
                 load(file)
-
-
-def test_a_checkpoint_with_a_history_is_checked_wherever_it_lies(tmp_path):
-    trainer = rlpipe.make_trainer(lagging_pipeline(tmp_path, **SHORT))
-    trainer.save_policy(tmp_path / "saved")
-    copy = shutil.copy(tmp_path / "saved", tmp_path / "copy")
-    assert rlpipe.load_controller(copy).step({"level": 50, "wanted": 50}).status == "ok"
-    copy.write_bytes(zeroed(copy.read_bytes()))
-    with pytest.raises(rlpipe.InputError, match="does not match its checksum"):
-        rlpipe.load_controller(copy)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rlpipe.config.network import NetworkSettings
-from rlpipe.errors import RlpipeError
+from rlpipe.errors import InputError, RlpipeError
 from rlpipe.policy.agent import Agent, save_agent
 from rlpipe.policy.export import to_onnx, verify
 from rlpipe.policy.header import Header, Scaling, read_header
@@ -24,18 +24,20 @@ ACTIONS = {
 }
 
 
-def checkpoint(folder, action=ACTIONS["uneven bounds"], observation=NAMED, seed=0):
+def checkpoint(folder, action=ACTIONS["uneven bounds"], observation=NAMED, seed=0, factory=None):
     torch.manual_seed(seed)
     header = Header(
         algorithm="iql",
         spaces=Spaces(observation=observation, action=action),
-        network=NetworkSettings(hidden=(16, 8)),
+        network=NetworkSettings(factory="own:network")
+        if factory
+        else NetworkSettings(hidden=(16, 8)),
         scaling=Scaling(
             observation_mean=[1000, 0, -3], observation_std=[5, 1, 0.1], reward_scale=1
         ),
         gamma=0.99,
     )
-    agent, file = Agent(header), folder / f"{seed}.safetensors"
+    agent, file = Agent(header, factory), folder / f"{seed}.safetensors"
     with torch.no_grad():
         for parameter in agent.actor.parameters():
             parameter.normal_(0, 0.3)
@@ -68,3 +70,47 @@ def test_the_check_catches_an_export_with_other_actions(tmp_path):
     file, other = checkpoint(tmp_path), checkpoint(tmp_path, seed=1)
     with pytest.raises(RlpipeError, match="differs from the checkpoint"):
         verify(to_onnx(other), load_policy(file), read_header(file, Header))
+
+
+def test_a_reading_that_is_not_finite_is_never_acted_on_in_silence(tmp_path):
+    file = checkpoint(tmp_path)
+    observations = np.float32([[1000, 0, -3], [np.nan, 0, -3], [1000, -np.inf, -3]])
+    session = onnxruntime.InferenceSession(to_onnx(file))
+    action, status = session.run(None, {"observation": observations})
+    assert status.tolist() == [0, 1, 1]
+    assert np.isfinite(action).all()
+    with pytest.raises(InputError, match=r"not finite.*load_controller"):
+        load_policy(file)(observations[1])
+
+
+def test_a_checkpoint_is_checked_wherever_it_lies(tmp_path):
+    file = checkpoint(tmp_path)
+    content = bytearray(file.read_bytes())
+    content[-1] ^= 1
+    file.write_bytes(content)
+    with pytest.raises(InputError, match="does not match its checksum"):
+        load_policy(file)
+
+
+class Unexportable(torch.nn.Linear):
+    def forward(self, rows):
+        return torch.special.i0e(super().forward(rows))
+
+
+@pytest.mark.parametrize("layer", [None, torch.nn.Linear])
+def test_a_failed_export_is_not_blamed_on_a_sound_or_absent_factory(tmp_path, monkeypatch, layer):
+    def fail(*_, **__):
+        raise MemoryError("no room")
+
+    factory = layer and (lambda role, inputs, outputs: layer(inputs, outputs))
+    monkeypatch.setattr(torch.onnx, "export", fail)
+    with pytest.raises(RlpipeError, match=r"^The export to ONNX failed: MemoryError: no room"):
+        to_onnx(checkpoint(tmp_path, factory=factory), factory)
+
+
+def test_a_module_that_onnx_cannot_hold_is_named(tmp_path):
+    def factory(role, inputs, outputs):
+        return Unexportable(inputs, outputs)
+
+    with pytest.raises(InputError, match=r"network\.factory.*i0e"):
+        to_onnx(checkpoint(tmp_path, factory=factory), factory)

@@ -123,6 +123,8 @@ def test_the_champion_serves_each_agent_alone_from_python_and_onnx(tmp_path):
             "action_mask": np.float32([[1, 1, 1, 1], seen["rover"]["action_mask"]]),
         }
         assert session.run(None, inputs)[0].tolist() == [env.signs["base"], env.signs["rover"]]
+    inputs["observation"][1, 0] = np.nan
+    assert session.run(["status"], inputs)[0].tolist() == [0, 1]
     with pytest.raises(rlpipe.InputError, match="base observes 3 values"):
         policy({"base": np.zeros(3)})
 

@@ -53,6 +53,7 @@ def test_a_checkpoint_from_elsewhere_keeps_its_network_and_scaling(tmp_path):
 
 def edited(source, target, change):
     header = json.loads(read_header(source, Header).model_dump_json())
+    header["format"] = 1  # which needs no checksum
     change(header)
     save_file(load_file(source), target, metadata={"rlpipe": json.dumps(header)})
     return target
