@@ -57,6 +57,10 @@ def of_validation(
         (name, number(score.mean), span(score.low, score.high))
         for name, score in result.scores.items()
     ]
+    if own := result.compared:
+        over = f"first {result.compared_steps:,} steps"
+        rows[-1] = (f"baseline, {over}", *rows[-1][1:])
+        rows.append((f"{result.candidate}, {over}", number(own.mean), span(own.low, own.high)))
     if "baseline" not in result.scores:
         if result.log:  # Estimates are discounted, so the log's plain return would mislead.
             rows.insert(0, ("log", number(result.log.mean), span(result.log.low, result.log.high)))

@@ -87,7 +87,7 @@ class GateSettings(Settings):
     baseline: Annotated[str, Field(min_length=1)] | None = "log"
     """The controller that runs today: `log`, a policy file, `module:function`, or null for none."""
     must_beat_baseline: bool | None = None
-    """Ask for a shown lead over it, and not only to be no worse. Default: for estimates."""
+    """False asks only to be no worse. Default: true, but a champion stands in for the log."""
     min_return: Number | None = None
     """The mean return that a candidate must reach. It is never applied to an estimate."""
     min_worst_tenth: Number | None = None
@@ -101,10 +101,7 @@ class GateSettings(Settings):
     return_bounds: Span | None = None
     """`[lowest, highest]` return of an episode. With it, the tests allow for unseen failures."""
     promote_on_estimate: bool = False
-    """Without `env`: promote without waiting for `rlpipe promote --approve`."""
-
-    def must_beat(self, estimated: bool) -> bool:
-        return estimated if self.must_beat_baseline is None else self.must_beat_baseline
+    """Promote on an estimate without `promote --approve`. Never on `fqe` or `dynamics`."""
 
 
 class ExportSettings(Settings):

@@ -91,9 +91,9 @@ class RunReport:
     @property
     def _logged(self) -> float | None:
         """The log's mean return, where that can be set beside those of training's episodes."""
-        return (
-            None if self.evidence.estimated or self.summary.incomparable else self.log.mean_return
-        )
+        if self.evidence.estimated or self.summary.incomparable or self.summary.compared:
+            return None
+        return self.evidence.baseline_mean if self.evidence.log else self.log.mean_return
 
     def _panes(self) -> list[dict[str, Any]]:
         """The learning curve: a pane for each stage, all on one axis of returns."""

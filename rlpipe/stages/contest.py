@@ -88,7 +88,7 @@ class Trial:
 
     def confirms(self, against_champion: bool) -> bool:
         """Whether a second test is held."""
-        must_beat = self.run.settings.gate.must_beat(estimated=not self.played)
+        must_beat = self.run.settings.gate.must_beat_baseline is not False
         return against_champion or (must_beat and self.baseline is not None)
 
     def rival(self, ledger: Ledger) -> Version | None:
@@ -111,8 +111,7 @@ class Trial:
         }
         if baseline := self.scored_baseline:
             settings[BASELINE] = baseline.identity
-        if rival is None and self.confirms(against_champion=False):
-            settings["confirmed"] = True
+        settings["confirmed"] = self.confirms(against_champion=rival is not None)
         parents = {name: each.origin for name, each in self.candidates.items() if each.origin}
         if self.simulator:
             parents["simulator"] = self.simulator.reference
@@ -121,7 +120,7 @@ class Trial:
             settings,
             self.contents | ({CHAMPION: rival.weights} if rival else {}),
             {"dataset": self.dataset.reference, **parents},
-            revision=0 if self.played else methods.REVISION,
+            revision=1 if self.played else methods.REVISION,
         )
 
     def evaluator(self) -> Evaluator:

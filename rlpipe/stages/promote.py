@@ -13,7 +13,6 @@ from rlpipe.store.documents import DamagedError
 from rlpipe.store.registry import Registry
 from rlpipe.store.registry_records import Check, Entry, Event, Ledger, Verdict, Version
 from rlpipe.validation.formatting import change
-from rlpipe.validation.gate.comparisons import LEVEL_WITH_THE_LOG
 from rlpipe.validation.gate.verdict import judge
 
 logger = logging.getLogger(__name__)
@@ -29,6 +28,8 @@ class PromotionResult(StageResult):
     version: int | None
     policy: str | None
     candidate: str
+    candidate_id: str
+    """What `promote --approve --candidate` takes."""
     checks: list[Check]
     unseen_failure_rate: float | None
     entry: Entry = Field(exclude=True, repr=False)
@@ -61,12 +62,7 @@ def promote(run: Run, validation: ValidationResult, approve: bool = False) -> Pr
         validation = validate_against(trial, champion)
     assert entry.verdict is not None
     lead = validation.improvement
-    if (
-        entry.event == "promoted"
-        and lead
-        and validation.trusted
-        and lead.high < -LEVEL_WITH_THE_LOG
-    ):
+    if entry.event == "promoted" and lead and validation.trusted and lead.high < 0:
         logger.warning(
             "The champion's verdict stands, but it is clearly worse than the baseline (%s). "
             "`rlpipe rollback --to baseline` leaves no champion.",
@@ -82,6 +78,7 @@ def promote(run: Run, validation: ValidationResult, approve: bool = False) -> Pr
         version=ledger.champion,
         policy=None if champion is None else str(registry.policy(champion)),
         candidate=validation.candidate,
+        candidate_id=entry.verdict.candidate_id,
         checks=entry.verdict.checks,
         unseen_failure_rate=entry.verdict.unseen_failure_rate,
         entry=entry,
@@ -144,24 +141,27 @@ def _decide(
         return None
     gate, evidence = trial.run.settings.gate, validation.evidence()
     judgement = judge(evidence, gate, trial.floors)
+    verdict, because = _verdict(trial, validation), judgement.because
+    verdict.checks = judgement.checks
+    if judgement.passed and judgement.unproven:
+        because += f", but {judgement.unproven}"
+        finding = f"{judgement.unproven}, so it needs a person's approval"
+        verdict.checks.append(Check(name="approval", passed=approve, finding=finding))
     event: Event
     if not judgement.passed:
         event, state = "refused", "is not promoted"
     elif ledger.hold is not None:
         event, state = "held", "waits for the hold on promotions to be released"
-    elif evidence.estimated and not (approve or gate.promote_on_estimate):
-        event, state = "awaiting_approval", "waits for `rlpipe promote --approve`"
+    elif judgement.unproven and not approve:
+        command = f"rlpipe promote --approve --candidate {verdict.candidate_id}"
+        event, state = "awaiting_approval", f"waits for `{command}`"
     else:
         event, state = "promoted", f"is promoted to version {len(ledger.versions) + 1}"
-    verdict = _verdict(trial, validation)
     verdict.final = event in ("promoted", "refused")
-    verdict.checks = judgement.checks
     verdict.unseen_failure_rate = judgement.unseen_failure_rate
     return Entry(
         event=event,
-        reason=" ".join(
-            [f"The {verdict.candidate} policy {state}: {judgement.because}.", *judgement.advice]
-        ),
+        reason=" ".join([f"The {verdict.candidate} policy {state}: {because}.", *judgement.advice]),
         champion=len(ledger.versions) + 1 if event == "promoted" else ledger.champion,
         verdict=verdict,
     )

@@ -2,8 +2,11 @@
 
 import logging
 import time
+from itertools import zip_longest
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pydantic import Field
 
 from rlpipe.config.pipeline import PipelineSettings
@@ -30,12 +33,14 @@ from rlpipe.validation.summary import Summary, summary_of
 
 logger = logging.getLogger(__name__)
 
-_EVIDENCE = "evidence.json"
+_EVIDENCE, _REWARDS = "evidence.json", "rewards.npz"
 _PRECEDENCE = ("pretrained", "rehearsed", "finetuned")
 
 
 class ValidationResult(ArtifactResult, Summary):
     champion_version: int | None
+    policy: str
+    """The candidate's checkpoint, a path for `load_policy`."""
     dataset: Artifact = Field(exclude=True, repr=False)
     candidates: dict[str, PolicyRef] = Field(exclude=True, repr=False)
     measured: Evidence = Field(exclude=True, repr=False)
@@ -89,6 +94,7 @@ def validate_against(trial: Trial, rival: Version | None) -> ValidationResult:
             origin = trial.candidates[evidence.candidate].origin
             evidence.stalled = health.stalled_in(run.store, origin)
         (workspace.out / _EVIDENCE).write_bytes(encode(evidence, indent=None))
+        _save_rewards(evidence, workspace.out / _REWARDS)
         return summary_of(evidence).model_dump()
 
     artifact, reused = run.store.build(trial.recipe(rival), make)
@@ -129,7 +135,7 @@ def _check_baseline(trial: Trial) -> None:
             player.start()(log.table[0, log.layout.observation])
     unplayed = trial.baseline and not trial.scored_baseline
     if unplayed and not run.settings.real_system and (limit := run.kind.episode_limit()):
-        for notice in notices.incomparable_log(run.settings, Dataset(dataset.path), limit):
+        for notice in notices.incomparable_log(Dataset(dataset.path), limit):
             logger.warning("%s", notice)
 
 
@@ -152,7 +158,7 @@ def simulator_episodes(run: Run, candidates: int) -> int:
         return 0
     baseline, champion = Baseline.of(settings), _ledger(run).champion is not None
     rivals = champion + (baseline is not None and baseline.kind != "log")
-    confirm = champion or (baseline is not None and settings.gate.must_beat(estimated=False))
+    confirm = champion or (baseline is not None and settings.gate.must_beat_baseline is not False)
     validation = settings.validation
     return validation.episodes * samples_in(candidates, rivals, len(validation.scenarios), confirm)
 
@@ -171,6 +177,23 @@ def _check_settings(settings: PipelineSettings) -> None:
             )
 
 
+def _save_rewards(evidence: Evidence, file: Path) -> None:
+    """A column for each episode, filled up with zeros."""
+    tables: dict[str, Any] = {
+        f"{test} {name}": np.array([*zip_longest(*sample.rewards, fillvalue=0)], np.float32)
+        for test, scores in evidence.tests
+        for name, sample in scores.items()
+    }
+    np.savez_compressed(file, **tables)
+
+
+def _load_rewards(evidence: Evidence, file: Path) -> None:
+    with np.load(file) as tables:
+        for test, scores in evidence.tests:
+            for name, sample in scores.items():
+                sample.rewards = tables[f"{test} {name}"].T.tolist()
+
+
 def _result(
     trial: Trial, rival: Version | None, artifact: Artifact, reused: bool, started: float
 ) -> ValidationResult:
@@ -183,6 +206,7 @@ def _result(
         seconds=time.monotonic() - started,
         artifact=artifact,
         champion_version=None if rival is None else rival.number,
+        policy=str(trial.candidates[evidence.candidate].path),
         dataset=trial.dataset,
         candidates=dict(trial.candidates),
         measured=evidence,
@@ -191,6 +215,8 @@ def _result(
     if trial.baseline and not trial.scored_baseline:
         played, limits = evidence.test[evidence.candidate], limits_of(trial.run.settings)
         evidence.log = log_baseline(Dataset(trial.dataset.path), logged, played, limits)
+        if evidence.log.steps:
+            _load_rewards(evidence, artifact.path / _REWARDS)
         result.add_log(evidence)
     if reference := trial.run.kind.reference_returns(logged.get("reference_scores")):
         for score in result.scores.values():

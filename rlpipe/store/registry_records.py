@@ -37,6 +37,10 @@ class Verdict(BaseModel):
     checks: list[Check] = []
     unseen_failure_rate: float | None = None
 
+    @property
+    def candidate_id(self) -> str:
+        return self.weights[:12]
+
 
 class Entry(BaseModel):
     at: datetime = Field(default_factory=_now)

@@ -3,7 +3,7 @@
 from statistics import fmean
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from rlpipe.store.documents import Document
 from rlpipe.validation.limits import Excursions
@@ -42,6 +42,11 @@ class Sample(BaseModel):
     """Whether each of them came to a true end, and was not cut off."""
     steps: list[list[float]] = []
     """Some of their steps, each as a dataset's row up to its reward."""
+    rewards: list[list[float]] = Field(default=[], exclude=True)
+    """Each of their rewards. They are stored beside the evidence, and read only when needed."""
+
+    def returns_over(self, steps: int | None) -> list[float]:
+        return self.values if steps is None else [sum(each[:steps]) for each in self.rewards]
 
 
 Round = dict[str, Sample]
@@ -52,7 +57,9 @@ class LogBaseline(BaseModel):
     """What the log shows of the controller that wrote it, to set beside played episodes."""
 
     returns: list[float]
-    """Of its whole episodes. Empty where they cannot be compared."""
+    """Empty where they cannot be compared."""
+    steps: int | None = None
+    """Where the log's episodes are the shorter: over how many first steps both are compared."""
     incomparable: str | None = None
     """Why not, as a clause."""
     excursions: dict[str, Excursions] = {}

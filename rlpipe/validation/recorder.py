@@ -23,12 +23,14 @@ class StepRecorder:
     def __init__(self, spaces: Spaces, whole: bool) -> None:
         self._spaces, self._layout, self._whole = spaces, Layout.of(spaces), whole
         self._episodes: defaultdict[int, list[Floats]] = defaultdict(list)
+        self._rewards: defaultdict[int, list[float]] = defaultdict(list)
         self._some: list[Floats] = []
         self._seen, self._random = 0, random.Random(0)
 
     def __call__(
         self, episode: int, at: int, observation: Floats, action: Any, step: "Step"
     ) -> None:
+        self._rewards[episode][at:] = [step.reward]  # An episode that crashed begins again.
         # Reservoir sampling: each step is as likely as any other to be among those kept.
         self._seen += 1
         place = len(self._some) if self._seen <= _KEPT else self._random.randrange(self._seen)
@@ -42,7 +44,10 @@ class StepRecorder:
         if place < _KEPT:
             self._some[place : place + 1] = [row]
         if self._whole:
-            self._episodes[episode][at:] = [row]  # An episode that crashed begins again.
+            self._episodes[episode][at:] = [row]
+
+    def rewards(self) -> list[list[float]]:
+        return [self._rewards[episode] for episode in sorted(self._rewards)]
 
     def some(self) -> Floats:
         return np.stack(self._some)

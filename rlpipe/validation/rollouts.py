@@ -101,6 +101,7 @@ class Rollouts:
             lengths=[episode.length for episode in played],
             terminated=[episode.terminated for episode in played],
             at_bounds=steps.at_bounds(),
+            rewards=steps.rewards(),
         )
         reported = (purpose, scenario) == ("test", None)
         seen = self._spaces.observation

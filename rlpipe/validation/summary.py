@@ -24,6 +24,10 @@ class Summary(BaseModel):
     """What would remove those doubts."""
     incomparable: str | None = None
     """Why the log is no baseline for these episodes, if it is none."""
+    compared_steps: int | None = None
+    """Where the log's episodes are shorter: the first steps over which it is compared."""
+    compared: Interval | None = None
+    """The candidate's return over those steps."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -44,6 +48,9 @@ class Summary(BaseModel):
         assert evidence.log is not None
         self.incomparable = evidence.log.incomparable
         if lead := statistics.baseline_lead(evidence, evidence.test[self.candidate], {}):
+            if steps := evidence.log.steps:
+                returns = evidence.test[self.candidate].returns_over(steps)
+                self.compared_steps, self.compared = steps, mean_interval(returns)
             self.scores[BASELINE] = statistics.summarise_log(evidence.log.returns)
             self.differences[BASELINE] = mean_interval(lead.values, lead.error)
 

@@ -44,7 +44,7 @@ def last_run(file):
 
 
 def test_sigterm_in_any_stage_is_an_error_and_the_next_run_goes_on(tmp_path):
-    file = tiny_pipeline(tmp_path, **BRIEF, gate={"min_return": -100})
+    file = tiny_pipeline(tmp_path, **BRIEF, gate={"baseline": None})
     handler = signal.getsignal(signal.SIGTERM)
     for stage in ("ingest", "pretrain", "validate", "promote"):
         with pytest.MonkeyPatch.context() as patch:
@@ -88,7 +88,7 @@ def test_an_exit_from_a_users_code_is_a_failure(tmp_path, monkeypatch, status):
 
 
 def test_a_run_that_reused_everything_says_so_and_its_record_is_not_kept(tmp_path):
-    file = tiny_pipeline(tmp_path, **BRIEF, gate={"min_return": -100})
+    file = tiny_pipeline(tmp_path, **BRIEF, gate={"baseline": None})
     assert all(rlpipe("run", file, "--json").json["promote"]["promoted"] for _ in range(2))
     second, first = (line for line in rlpipe("runs", file).out.splitlines() if "done" in line)
     assert ("done, reused" in second, "promoted" in second) == (True, False)

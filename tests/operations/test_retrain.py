@@ -90,7 +90,7 @@ def test_experience_joins_the_log_survives_gc_and_is_not_news(tmp_path):
 
 
 def test_a_tick_with_nothing_new_repairs_the_champion_or_fails(tmp_path):
-    file = pipeline(tmp_path, pretrain={"steps": 5}, finetune=None, gate={"min_return": -100})
+    file = pipeline(tmp_path, pretrain={"steps": 5}, finetune=None, gate={"baseline": None})
     policy, pointer = Path(tick(file)["promote"]["policy"]), tmp_path / "runs/toy/champion.json"
     whole = policy.read_bytes(), pointer.read_bytes()
     pointer.unlink()

@@ -23,7 +23,7 @@ def events(contest):
 def test_a_better_policy_replaces_the_champion_and_a_worse_one_leaves_it(contest):
     first = contest.judge(1)
     assert (first.promoted, first.version, first.reused) == (True, 1, False)
-    assert "22.1% of episodes could have gone unseen" in first.reason
+    assert "11.7% of episodes could have gone unseen" in first.reason
     better = contest.judge((0.5, 4))
     assert (better.promoted, better.version, better.candidate) == (True, 2, "finetuned")
     pointer = Path(better.path, "champion.json")

@@ -32,7 +32,7 @@ def pipeline(tmp_path_factory):
         pretrain={"steps": 2, "eval_interval": 1, "eval_episodes": 1},
         finetune={"frames": 4, "eval_interval": 0, "critic_warmup": 1},
         validation={"episodes": 4},
-        gate={"min_return": -100},
+        gate={"baseline": None},
         runtime={"checkpoint_seconds": 0, "threads": 1},
     )
 

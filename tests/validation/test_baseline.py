@@ -12,6 +12,7 @@ from rlpipe.spaces.specs import ActionSpec, ObservationPart, ObservationSpec, Sp
 from rlpipe.stages.promote import promote
 from rlpipe.stages.validate import check, simulator_episodes, validate
 from rlpipe.validation.evidence import Evidence, LogBaseline, Sample
+from rlpipe.validation.formatting import number
 from rlpipe.validation.gate.verdict import judge
 from rlpipe.validation.own_controller import OwnController
 
@@ -37,6 +38,14 @@ def make():
 def wordy(observation):
     return "open"
 """
+ENDLESS = """
+from support.contest import Follow
+
+class Endless(Follow):
+    def step(self, action):
+        self.steps = 0
+        return super().step(action)
+"""
 
 
 @pytest.fixture
@@ -45,19 +54,20 @@ def contest(tmp_path):
     return Contest(tmp_path)
 
 
-def expert_log(episodes=200):
+def expert_log(episodes=200, gain=3):
     table = random_log(episodes)
-    table[:, 2] = np.tanh(3 * table[:, 0])
+    table[:, 2] = np.tanh(gain * table[:, 0])
     table[:, 3] = table[:, 0] * table[:, 2]
     return table
 
 
-def judged(contest, gain, table, *overrides):
+def judged(contest, gain, table, *overrides, approve=False):
     run = contest.run("validation.episodes=40", *overrides)
-    return promote(run, validate(run, contest.dataset(table=table), contest.candidates(gain)))
+    scores = validate(run, contest.dataset(table=table), contest.candidates(gain))
+    return promote(run, scores, approve)
 
 
-def test_a_first_candidate_must_not_be_worse_than_the_log(contest):
+def test_a_first_candidate_must_be_shown_to_beat_the_log(contest):
     table = expert_log()
     worse = judged(contest, 0.3, table)
     assert (worse.outcome, worse.version) == ("refused", None)
@@ -67,8 +77,8 @@ def test_a_first_candidate_must_not_be_worse_than_the_log(contest):
     assert lead.mean == pytest.approx(scores["pretrained"].mean / scores["baseline"].mean - 1)
     assert lead.low < lead.mean < lead.high < 0
 
-    assert not judged(contest, 3, table, "gate.must_beat_baseline=true").promoted
-    level = judged(contest, 3, table)
+    assert judged(contest, 3, table).outcome == "refused"
+    level = judged(contest, 3, table, "gate.must_beat_baseline=false")
     assert level.promoted
     promised = contest.registry.champion().record.improvement
     assert promised == level.validation.improvement.model_dump()
@@ -93,11 +103,11 @@ def test_a_champion_that_a_later_log_outdoes_stays_with_a_warning(contest, caplo
     assert "clearly worse than the baseline (-" in caplog.text
 
 
-def test_another_log_or_none_needs_no_new_episodes(contest):
+def test_another_log_needs_no_new_episodes(contest):
     judged(contest, 1, random_log(), "gate.min_return=9")
     assert judged(contest, 1, expert_log(), "gate.min_return=8").validation.reused
     without = judged(contest, 1, expert_log(), "gate.baseline=null").validation
-    assert (without.reused, without.improvement) == (True, None)
+    assert without.improvement is None
     assert "baseline" not in without.scores
 
 
@@ -163,22 +173,72 @@ def other_units():
     return table
 
 
+def cut_off(table, steps):
+    """Each episode's first steps, with no true end."""
+    table = table[np.arange(len(table)) % STEPS < steps]
+    table[:, 4:6], table[steps - 1 :: steps, 5] = 0, 1
+    return table
+
+
+def two_episodes():
+    table = expert_log(2)
+    table[:, 3] = [0, 0, 0, 1, 0, 0]
+    return table
+
+
 @pytest.mark.parametrize(
     ("table", "overrides", "why"),
     [
-        (one_stretch(), ["env.max_episode_steps=2"], "the log's episodes run for about 600 steps"),
-        (expert_log(), ["env.max_episode_steps=2"], "and the environment's for up to 2"),
+        (one_stretch(), ["env.max_episode_steps=2"], "the log has 1 episode of about 600 steps"),
         (other_units(), [], "the environment pays 0."),
+        (two_episodes(), [], "the log has only 2 whole episodes"),
     ],
 )
-def test_returns_that_cannot_be_compared_are_said_to_be_so(contest, table, overrides, why):
-    strict = judged(contest, 1, table, *overrides, "gate.must_beat_baseline=true")
-    lenient = judged(contest, 1, table, *overrides)
-    assert (strict.promoted, lenient.promoted) == (False, True)
-    for result in (strict, lenient):
-        assert "cannot be compared with the log" in result.reason
-        assert why in result.reason
-        assert result.validation.improvement is None
+def test_what_cannot_be_compared_waits_for_a_person(contest, table, overrides, why):
+    waiting = judged(contest, 1, table, *overrides)
+    assert (waiting.outcome, waiting.version) == ("awaiting_approval", None)
+    assert f"cannot be compared with the log, since {why}" in waiting.reason
+    assert judged(contest, 1, table, *overrides, approve=True).version == 1
+    assert judged(contest, 20, table, *overrides).version == 2  # It beat what runs today.
+
+
+def test_a_log_that_cannot_be_compared_is_named_before_training(contest, caplog):
+    check(contest.run("env.max_episode_steps=2"), contest.dataset(table=one_stretch()))
+    assert "may not be able to compare with the log" in caplog.text
+
+
+@pytest.mark.parametrize(("gain", "outcome"), [(0.3, "refused"), (1000, "promoted")])
+def test_longer_logged_episodes_count_by_their_first_steps(contest, gain, outcome):
+    table = expert_log(gain=1)
+    result = judged(contest, gain, table, "env.max_episode_steps=2")
+    assert result.outcome == outcome
+    assert result.validation.scores["baseline"].mean == pytest.approx(
+        cut_off(table, 2)[:, 3].sum() / 200
+    )
+
+
+@pytest.mark.parametrize(("gain", "outcome"), [(0.9, "refused"), (1000, "promoted")])
+def test_shorter_logged_episodes_are_compared_over_the_common_length(contest, gain, outcome):
+    """Over its six steps even the poorer policy earns more than the log does in three."""
+    table = cut_off(expert_log(gain=1), 3)
+    (contest.folder / "endless.py").write_text(ENDLESS)
+    result = judged(contest, gain, table, "env={factory: 'endless:Endless', max_episode_steps: 6}")
+    scores = result.validation
+    assert (result.outcome, scores.compared_steps) == (outcome, 3)
+    assert scores.compared.mean == pytest.approx(scores.scores["pretrained"].mean / 2, rel=0.2)
+    lead = scores.compared.mean - table[:, 3].sum() / 200
+    assert scores.differences["baseline"].mean == pytest.approx(lead, abs=1e-5)
+    assert "first 3 steps" in result.reason
+
+
+def test_the_figure_that_is_shown_is_the_one_that_decided(contest):
+    table = expert_log(43)
+    result = judged(contest, 3, table)
+    shown = result.validation.differences["baseline"].mean
+    assert shown == pytest.approx(
+        result.validation.scores["pretrained"].mean - table[:, 3].sum() / 43
+    )
+    assert number(abs(shown)) in result.checks[0].finding
 
 
 def test_a_table_s_last_rewards_count_although_they_give_no_transition(tmp_path):
@@ -210,8 +270,8 @@ def first_promotions(candidate, must_beat):
 def test_how_often_a_first_candidate_is_promoted():
     assert first_promotions(90, must_beat=False) < 0.01
     assert first_promotions(100, must_beat=False) > 0.95
-    assert first_promotions(100, must_beat=True) < 0.02
-    assert first_promotions(110, must_beat=True) > 0.95
+    assert first_promotions(100, must_beat=None) < 0.02
+    assert first_promotions(110, must_beat=None) > 0.95
 
 
 def test_two_logged_episodes_refuse_a_policy_that_is_far_below_them():
@@ -245,7 +305,8 @@ def test_full_force_alone_refuses_nothing(contest):
         (["env=null", "limits={observation: {max: 1}}"], "cannot check the limits of observation"),
         (["gate.promote_on_estimate=true"], "gate.promote_on_estimate will not apply"),
         (["gate={baseline: null, must_beat_baseline: true}"], "there is no baseline"),
-        (["env.max_episode_steps=2", "gate.must_beat_baseline=true"], "may promote nothing"),
+        (["env.max_episode_steps=20"], ""),
+        (["env=null", "gate.promote_on_estimate=true"], "will not apply: fitted Q evaluation"),
         (["gate.min_return=0"], ""),
     ],
 )
@@ -269,7 +330,7 @@ def test_a_reading_may_leave_its_limits_no_more_than_under_the_baseline(
     table = random_log()
     table[:, 1] = logged
     result = judged(contest, 1, table, f"limits={{observation: {{max: {limit}}}}}")
-    (limits,) = (each for each in result.checks if each.name.startswith("limits."))
+    limits = next(each for each in result.checks if each.name.startswith("limits."))
     assert finding in limits.finding
     assert result.promoted == limits.passed == (logged != 0.5)
     assert result.validation.evidence().plant.stretches[0].trends[0].limits == [limit]

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlpipe.config.validation import GateSettings
-from rlpipe.validation.evidence import Evidence, Sample
+from rlpipe.validation.evidence import Evidence, LogBaseline, Sample
 from rlpipe.validation.gate.verdict import judge
 
 NOISE = np.resize([-1.0, 1.0], 20)
@@ -108,3 +108,41 @@ def test_an_equal_candidate_is_seldom_promoted():
         judge(evidence(*random.normal(size=(2, 20))), GateSettings()).passed for _ in range(1000)
     ]
     assert np.mean(passed) < 0.01  # Two independent tests at 5% pass 0.25% of the time.
+
+
+@settings(max_examples=200)
+@given(
+    gain=st.integers(-12, 12),
+    offset=st.sampled_from([-1000, 1000, 100_000]),
+    scale=st.sampled_from([0.01, 1, 64]),
+    rival=st.sampled_from(["log", "baseline", "champion"]),
+    must_beat=st.sampled_from([None, False]),
+)
+def test_the_verdict_does_not_depend_on_the_reward_s_offset_or_unit(
+    gain, offset, scale, rival, must_beat
+):
+    draws = np.random.default_rng(gain + 12).normal(0, 5, (2, 2, 30))
+    draws[:, 0] += gain
+
+    def checks(returns):
+        test, confirmation = (
+            {"new": Sample(values=own)} | ({} if rival == "log" else {rival: Sample(values=other)})
+            for own, other in returns
+        )
+        log = LogBaseline(returns=returns[0, 1]) if rival == "log" else None
+        measured = Evidence(
+            method="rollout", candidate="new", test=test, confirmation=confirmation, log=log
+        )
+        judgement = judge(measured, GateSettings(must_beat_baseline=must_beat))
+        return [(check.name, check.passed) for check in judgement.checks], judgement.unproven
+
+    assert checks(scale * (draws + offset)) == checks(draws)
+
+
+@pytest.mark.parametrize(
+    ("method", "waits"), [("fqe", True), ("dynamics", True), ("simulator", False)]
+)
+def test_only_a_proven_estimator_promotes_without_a_person(method, waits):
+    measured = evidence(NOISE + 5, method=method)
+    assert judge(measured, GateSettings()).unproven
+    assert bool(judge(measured, GateSettings(promote_on_estimate=True)).unproven) == waits

@@ -5,12 +5,10 @@ from statistics import fmean
 
 from rlpipe.config.validation import GateSettings
 from rlpipe.store.registry_records import Check
-from rlpipe.validation.evidence import BASELINE, CHAMPION, Evidence, LogBaseline, Round, Sample
+from rlpipe.text import count
+from rlpipe.validation.evidence import BASELINE, CHAMPION, Evidence, Round, Sample
 from rlpipe.validation.formatting import number, percent
 from rlpipe.validation.gate import statistics
-
-LEVEL_WITH_THE_LOG = 0.03
-"""The log was not made on the same cases, so a deficit within this share of it counts as level."""
 
 
 def against_champion(evidence: Evidence, gate: GateSettings) -> Iterator[Check]:
@@ -21,25 +19,42 @@ def against_champion(evidence: Evidence, gate: GateSettings) -> Iterator[Check]:
         yield _lead(name, name, "the champion", gains, _least(evidence, gains, gate), gate)
 
 
+def must_beat_baseline(evidence: Evidence, gate: GateSettings) -> bool:
+    """A champion is what runs today, and the log beside it may well be its own."""
+    if gate.must_beat_baseline is None:
+        return not (evidence.log and CHAMPION in evidence.test)
+    return gate.must_beat_baseline
+
+
 def against_baseline(evidence: Evidence, gate: GateSettings) -> Iterator[Check]:
-    must_beat, rival = gate.must_beat(evidence.estimated), evidence.baseline_noun
-    if evidence.log and evidence.log.incomparable:
-        finding = f"it cannot be compared with the log, since {evidence.log.incomparable}"
-        yield Check(name=BASELINE, passed=not must_beat, finding=finding)
-    elif evidence.baseline_mean is not None:
-        worse = shown_worse(evidence, evidence.candidate, gate)
-        if worse or not must_beat:
-            own = fmean(evidence.test[evidence.candidate].values)
-            finding = (
-                f"it is {'' if worse else 'not '}clearly worse than {rival}, with "
-                f"{number(own, evidence.baseline_mean)} against "
-                f"{number(evidence.baseline_mean, own)}"
-            )
-            yield Check(name=BASELINE, passed=not worse, finding=finding)
-            return
-        for place, (name, scores) in enumerate(evidence.tests):
-            gains, least = _lead_over_baseline(_with_half(evidence, place), scores, gate)
-            yield _lead(f"{BASELINE}: {name}", name, rival, gains, least, gate)
+    if evidence.baseline_mean is None:
+        return
+    rival, steps = evidence.baseline_noun, evidence.log.steps if evidence.log else None
+    over = f" over the first {steps:,} steps" if steps else ""
+    worse = shown_worse(evidence, evidence.candidate, gate)
+    if worse or not must_beat_baseline(evidence, gate) or why_incomparable(evidence, gate):
+        own = fmean(evidence.test[evidence.candidate].returns_over(steps))
+        finding = (
+            f"it is {'' if worse else 'not '}clearly worse than {rival}{over}, with "
+            f"{number(own, evidence.baseline_mean)} against {number(evidence.baseline_mean, own)}"
+        )
+        yield Check(name=BASELINE, passed=not worse, finding=finding)
+        return
+    for name, scores in evidence.tests:
+        gains, least = _lead_over_baseline(evidence, scores, gate)
+        yield _lead(f"{BASELINE}: {name}", name + over, rival, gains, least, gate)
+
+
+def why_incomparable(evidence: Evidence, gate: GateSettings) -> str | None:
+    """Why the log cannot tell whether the candidate is better than the controller that wrote it."""
+    if evidence.log is None:
+        return None
+    if evidence.log.incomparable or len(evidence.log.returns) >= statistics.FEW:
+        return evidence.log.incomparable
+    bounds = (_lead_over_baseline(evidence, scores, gate)[1] for _, scores in evidence.tests)
+    if all((least or 0) > gate.min_improvement for least in bounds):
+        return None
+    return f"the log has only {count(len(evidence.log.returns), 'whole episode')}"
 
 
 def shown_worse(evidence: Evidence, policy: str, gate: GateSettings) -> bool:
@@ -48,9 +63,7 @@ def shown_worse(evidence: Evidence, policy: str, gate: GateSettings) -> bool:
     if gains is None or len(gains.values) < 2:
         return False
     losses = Sample(values=[-gain for gain in gains.values], error=gains.error)
-    level = LEVEL_WITH_THE_LOG * abs(evidence.baseline_mean or 0) if evidence.log else 0
-    sure = statistics.t_lower_bound(losses, (1 + gate.confidence) / 2) > 0
-    return sure and fmean(losses.values) > level
+    return statistics.t_lower_bound(losses, (1 + gate.confidence) / 2) > 0
 
 
 def shown_better(evidence: Evidence, gate: GateSettings) -> bool:
@@ -68,13 +81,6 @@ def no_regression(scores: Round, candidate: str, confidence: float) -> Iterator[
             if worse:
                 finding = f"it is worse than the {rival} by {number(fmean(losses.values))}"
             yield Check(name=name, passed=not worse, finding=finding)
-
-
-def _with_half(evidence: Evidence, which: int) -> Evidence:
-    """Each test gets half of the log's episodes, or one unlucky log would pass both."""
-    if evidence.log is None or len(evidence.log.returns) < 2 * statistics.FEW:
-        return evidence
-    return evidence.model_copy(update={"log": LogBaseline(returns=evidence.log.returns[which::2])})
 
 
 def _lead_over_baseline(
@@ -117,4 +123,5 @@ def _lead(
     else:
         needed = f"the required {number(gate.min_improvement)}" if gate.min_improvement else "zero"
         finding = f"{lead}, which is not shown to be more than {needed} {sure}"
+        finding += f" (the lower bound is {number(least)})"
     return Check(name=name, passed=passed, finding=finding)

@@ -8,12 +8,14 @@ from numpy.typing import NDArray
 
 from rlpipe.config.limits import LimitSettings
 from rlpipe.data.dataset import Dataset
+from rlpipe.text import count
 from rlpipe.validation.evidence import LogBaseline, Sample
 from rlpipe.validation.formatting import number
+from rlpipe.validation.gate.statistics import FEW
 from rlpipe.validation.limits import excursions, share_at_bounds
 
-_LEAST_WHOLE = 0.5
-"""The share of the log's steps that must lie in whole episodes."""
+_MOST = 0.5
+"""How much of the log must lie in whole episodes, or else how much of an episode is compared."""
 _REFERENCES, _LEAST_NEAR = 4_000, 20
 
 
@@ -22,37 +24,40 @@ def log_baseline(
 ) -> LogBaseline:
     """`summary` is the ingest stage's."""
     cut = [n for n, ended in zip(played.lengths, played.terminated, strict=True) if not ended]
-    if cut:
-        whole = whole_episodes(log, min(cut), max(cut))
-    else:
-        whole = whole_episodes(log, max(played.lengths, default=0), np.inf)
-    rows = _some_rows(log)
-    problem = other_lengths(log, whole, cut or played.lengths) or _other_rewards(log, rows, played)
-    return LogBaseline(
-        returns=[] if problem else _returns(log, summary)[whole].tolist(),
-        incomparable=problem,
-        excursions=excursions(log.spaces, limits, log.table[:, log.layout.next_observation]),
-        at_bounds=share_at_bounds(log.spaces, rows[:, log.layout.action]),
-    )
+    shortest, longest = (min(cut), max(cut)) if cut else (max(played.lengths, default=0), np.inf)
+    baseline, rows = logged_returns(log, summary, shortest, longest), _some_rows(log)
+    if baseline.incomparable:
+        own, logged = sum(played.values) / sum(played.lengths), log.statistics.reward_mean
+        baseline.incomparable += f" (it earns {number(own)} a step, and the log {number(logged)})"
+    elif problem := _other_rewards(log, rows, played):
+        baseline = LogBaseline(returns=[], incomparable=problem)
+    baseline.excursions = excursions(log.spaces, limits, log.table[:, log.layout.next_observation])
+    baseline.at_bounds = share_at_bounds(log.spaces, rows[:, log.layout.action])
+    return baseline
 
 
-def whole_episodes(log: Dataset, shortest: float, longest: float) -> NDArray[np.bool_]:
-    """Those that an environment could have given, which cuts episodes off at such lengths.
-
-    A log without next observations has no transition for an episode's last row.
-    """
-    lengths = log.episodes["length"]
-    return np.asarray((lengths <= longest) & (_terminated(log) | (lengths >= shortest - 1)))
-
-
-def other_lengths(log: Dataset, whole: NDArray[np.bool_], played: list[int]) -> str | None:
-    lengths = log.episodes["length"]
-    if lengths[whole].sum() >= _LEAST_WHOLE * lengths.sum():
-        return None
-    return (
-        f"the log's episodes run for about {np.median(lengths[~whole]):,.0f} steps, and the "
-        f"environment's for up to {max(played):,}"
-    )
+def logged_returns(
+    log: Dataset, summary: Mapping[str, Any], shortest: int, longest: float
+) -> LogBaseline:
+    """To set beside an environment that cuts episodes off at such lengths."""
+    lengths, ended = log.episodes["length"], _terminated(log)
+    # A log without next observations has no transition for an episode's last row.
+    whole = (lengths <= longest) & (ended | (lengths >= shortest - 1))
+    if lengths[whole].sum() >= _MOST * lengths.sum():
+        return LogBaseline(returns=_returns(log, summary)[whole].tolist())
+    usual = int(np.median(lengths[~whole]))
+    steps = min(usual, shortest)
+    reaching = log.episodes[ended | (lengths >= steps)]
+    if steps < _MOST * shortest or len(reaching) < FEW:
+        problem = (
+            f"the log has {count(len(lengths), 'episode')} of about {usual:,} steps, and the "
+            f"environment's run for {shortest:,}"
+        )
+        return LogBaseline(returns=[], incomparable=problem)
+    total = np.append(0, np.cumsum(log.table[:, log.layout.reward], dtype=np.float64))
+    starts = reaching["start"]
+    returns = total[starts + np.minimum(reaching["length"], steps)] - total[starts]
+    return LogBaseline(returns=returns.tolist(), steps=steps if steps < longest else None)
 
 
 def _terminated(log: Dataset) -> NDArray[np.bool_]:
@@ -95,7 +100,7 @@ def _other_rewards(log: Dataset, rows: NDArray[np.float64], played: Sample) -> s
     allowed = max(
         2 * np.abs(rows[own, -1] - usual).mean(),
         4 * (paid - logged).std() / np.sqrt(len(paid)),
-        0.1 * np.hypot(log.statistics.reward_mean, log.statistics.reward_std),
+        0.1 * log.statistics.reward_std,
     )
     if abs(paid.mean() - logged.mean()) <= allowed:
         return None

@@ -6,7 +6,8 @@ from rlpipe.config.pipeline import PipelineSettings
 from rlpipe.data.dataset import Dataset
 from rlpipe.validation.estimators.methods import ROLLOUT, method_of
 from rlpipe.validation.gate.baseline import Baseline
-from rlpipe.validation.gate.logged import other_lengths, whole_episodes
+from rlpipe.validation.gate.logged import logged_returns
+from rlpipe.validation.gate.verdict import UNRELIABLE
 from rlpipe.validation.limits import limited_readings, limits_of
 
 
@@ -30,6 +31,8 @@ def idle_settings(settings: PipelineSettings) -> Iterator[str]:
         }
     if idle := [name for name, is_set in given.items() if is_set]:
         yield f"{', '.join(idle)} will not apply: {why}."
+    if gate.promote_on_estimate and (method := method_of(settings)) in UNRELIABLE:
+        yield f"gate.promote_on_estimate will not apply: {UNRELIABLE[method]}."
     if gate.must_beat_baseline and Baseline.of(settings) is None:
         yield (
             "gate.must_beat_baseline will not apply: there is no baseline. Name a policy file or a "
@@ -46,11 +49,11 @@ def unchecked_limits(settings: PipelineSettings, log: Dataset) -> Iterator[str]:
         )
 
 
-def incomparable_log(settings: PipelineSettings, log: Dataset, limit: int) -> Iterator[str]:
+def incomparable_log(log: Dataset, limit: int) -> Iterator[str]:
     """`limit` is the most steps of the environment's episodes."""
-    if problem := other_lengths(log, whole_episodes(log, limit, limit), [limit]):
-        outcome = "promote nothing" if settings.gate.must_beat_baseline else "have no baseline"
+    if problem := logged_returns(log, {}, limit, limit).incomparable:
         yield (
-            f"The gate may {outcome}, since {problem}. Set `env.max_episode_steps` or "
-            "`data.episode_length` to match, or name the controller in `gate.baseline`."
+            f"The gate may not be able to compare with the log, since {problem}. Set "
+            "`env.max_episode_steps` or `data.episode_length` to match, or name the controller in "
+            "`gate.baseline`."
         )

@@ -77,11 +77,11 @@ def baseline_lead(evidence: Evidence, own: Sample, scores: Round) -> Sample | No
         return difference(own, scores[BASELINE])
     if not (evidence.log and evidence.log.returns):
         return None
-    logged = np.array(evidence.log.returns)
+    logged, returns = np.array(evidence.log.returns), own.returns_over(evidence.log.steps)
     spread = logged.std(ddof=1) if len(logged) > 1 else 0.0
     if len(logged) < FEW:  # They may agree by chance.
-        spread = max(spread, np.std(own.values))
-    leads = np.array(own.values) - logged.mean()
+        spread = max(spread, np.std(returns))
+    leads = np.array(returns) - logged.mean()
     return Sample(values=leads.tolist(), error=spread / math.sqrt(len(logged)))
 
 
@@ -101,10 +101,14 @@ def t_lower_bound(gains: Sample, confidence: float) -> float:
 
 
 def unpaired_lower_bound(gains: Sample, logged: int, confidence: float) -> float:
-    """Banerjee's bound, where `error` is that of the mean of so many logged episodes."""
+    """Banerjee's bound, where `error` is that of the mean of so many logged episodes.
+
+    Both tests share the log, so its luck is allowed for at the confidence of the two together.
+    """
     from scipy.special import stdtrit
 
-    ratio = stdtrit(logged - 1, confidence) / (stdtrit(len(gains.values) - 1, confidence) or 1)
+    together = stdtrit(logged - 1, 1 - (1 - confidence) ** 2)
+    ratio = together / (stdtrit(len(gains.values) - 1, confidence) or 1)
     return t_lower_bound(Sample(values=gains.values, error=ratio * gains.error), confidence)
 
 

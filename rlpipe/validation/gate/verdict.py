@@ -10,6 +10,11 @@ from rlpipe.validation.evidence import BASELINE, CHAMPION, Evidence, Round, Samp
 from rlpipe.validation.formatting import number, percent
 from rlpipe.validation.gate import comparisons, health, statistics
 
+UNRELIABLE = {
+    "fqe": "fitted Q evaluation can rank policies little better than chance",
+    "dynamics": "the `dynamics` estimator flatters a policy on a noisy or delayed system",
+}
+
 
 @dataclass(frozen=True)
 class Judgement:
@@ -20,6 +25,8 @@ class Judgement:
     unseen_failure_rate: float | None
     advice: list[str]
     """What to do about it, each as a sentence."""
+    unproven: str | None
+    """Why a person must approve it, although it passed."""
 
 
 def judge(
@@ -53,30 +60,43 @@ def judge(
         checks.insert(0, Check(name="training", passed=False, finding=finding))
         failed, advice = [finding, *failed], [health.REMEDY, *advice]
     because = ", and ".join(failed) or _showing(evidence, gate, unseen)
-    return Judgement(not failed, because, checks, unseen, advice)
+    return Judgement(not failed, because, checks, unseen, advice, _unproven(evidence, gate))
+
+
+def _unproven(evidence: Evidence, gate: GateSettings) -> str | None:
+    if evidence.method in UNRELIABLE:
+        return UNRELIABLE[evidence.method]
+    if evidence.estimated:
+        return None if gate.promote_on_estimate else "its return is only estimated from the log"
+    why = comparisons.why_incomparable(evidence, gate)
+    if why and comparisons.must_beat_baseline(evidence, gate):
+        return f"it cannot be compared with the log, since {why}"
+    return None
 
 
 def _showing(evidence: Evidence, gate: GateSettings, unseen: float | None) -> str:
-    rivals = []
-    if evidence.baseline_mean is not None:
+    rivals, steps = [], evidence.log and evidence.log.steps
+    if evidence.baseline_mean is not None and not steps:
         rivals.append(f"{evidence.baseline_noun}'s {number(evidence.baseline_mean)}")
     if CHAMPION in evidence.test:
         rivals.append(f"the champion's {number(fmean(evidence.test[CHAMPION].values))}")
     measure = "estimated return" if evidence.estimated else "mean return"
     clause = f"its {measure} is {number(fmean(evidence.test[evidence.candidate].values))}"
     clause += f" against {' and '.join(rivals)}" if rivals else ""
+    if steps and evidence.baseline_mean is not None:
+        own = number(fmean(evidence.test[evidence.candidate].returns_over(steps)))
+        logged = number(evidence.baseline_mean)
+        clause += f", and {own} over the first {steps:,} steps against the log's {logged}"
     if CHAMPION in evidence.test:
         clause += ", a lead over the champion that a second test confirmed"
-    elif not rivals:
+    elif evidence.baseline_mean is None:
         clause += " and there is no champion to beat"
-    elif gate.must_beat(evidence.estimated):
+    elif gate.must_beat_baseline is not False and not comparisons.why_incomparable(evidence, gate):
         clause += ", a lead that a second test confirmed"
     if unseen is not None:
         clause += f" (a failure in up to {percent(unseen)} of episodes could have gone unseen)"
     elif gate.min_return is not None or gate.min_worst_tenth is not None or gate.info:
         clause += " (the gate's thresholds do not apply to an estimate)"
-    if evidence.log and evidence.log.incomparable:
-        clause += f", but it cannot be compared with the log, since {evidence.log.incomparable}"
     return clause
 
 
