@@ -4,14 +4,15 @@ BASE := .venv/.base
 INSTALLED := .venv/.installed
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 
-.PHONY: demo pendulum test check up pins
+.PHONY: demo plant test check up pins
+
+# A log goes through offline pretraining, online fine-tuning, validation and the gate.
+demo: $(BASE)
+	$(BIN)/rlpipe run datasets/pendulum.yaml
 
 # From a simulated heater's log to control over OPC UA, and retraining on the service's own log.
-demo: $(BASE)
+plant: $(BASE)
 	$(BIN)/python datasets/closed_loop.py
-
-pendulum: $(BASE)
-	$(BIN)/rlpipe run datasets/pendulum.yaml
 
 # In the files' own order, the slow Prefect tests start early and do not hold up the end.
 # They start hundreds of processes, and each would compile the source where none may be cached.
