@@ -1,5 +1,6 @@
 """Some candidates, their rivals, and the terms on which a pipeline measures and judges them."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from rlpipe.errors import InputError
-from rlpipe.policy.header import Label, read_header
+from rlpipe.policy.header import Header, Label, read_header
 from rlpipe.stages.base import PolicyRef, Run
 from rlpipe.stages.fit import fit
 from rlpipe.store.artifact import Artifact, Recipe
@@ -22,6 +23,13 @@ from rlpipe.validation.rounds import Evaluator, Player
 
 Purpose = Literal["gate", "sweep"]
 """A sweep ranks its runs with no rivals, on cases that the gate never uses."""
+_SAME_PERIOD = 0.1
+"""The share by which the periods that were measured in two logs of one plant may differ."""
+
+
+def has_own_networks(checkpoint: Path) -> bool:
+    is_control = read_header(checkpoint, Label).kind == "control"
+    return is_control and read_header(checkpoint, Header).network.factory is not None
 
 
 @dataclass(frozen=True)
@@ -141,17 +149,31 @@ class Trial:
         return rivals
 
     def checkpoint_of(self, champion: Version) -> Path:
-        name, task = self.run.settings.name, self.run.kind.task()
-        policy = Registry(self.run.store, name).policy(champion)
-        problem = self.misfit(policy, "the champion")
-        if task and champion.task and task != champion.task:
-            problem = f"it was validated on {champion.task}, and this pipeline runs {task}"
-        if problem:
+        registry = Registry(self.run.store, self.run.settings.name)
+        policy = registry.policy(champion)
+        if problem := self._other_task(champion) or self.misfit(policy, "the champion"):
             raise InputError(
-                f"The champion of {name!r} (version {champion.number}) is from another task: "
-                f"{problem}. Give this pipeline a `name` of its own."
+                f"The champion of {registry.name!r} (version {champion.number}) is from another "
+                f"task: {problem}. Give this pipeline a `name` of its own, or retire the champion "
+                "with `rlpipe rollback --to baseline`."
             )
         return policy
+
+    def _other_task(self, champion: Version) -> str | None:
+        task, store = self.run.kind.task(), self.run.store
+        if task and champion.task and task != champion.task:
+            return f"it was validated on {champion.task}, and this pipeline runs {task}"
+        learned_from = store.manifest(champion.dataset)
+        period = learned_from.summary.get("period") if learned_from else None
+        now = self.dataset.manifest.summary.get("period")
+        if period and now and not math.isclose(period, now, rel_tol=_SAME_PERIOD):
+            return f"it acts once in {period:g} s, and this log's period is {now:g} s"
+        validated = store.manifest(champion.lineage[0]) if champion.lineage else None
+        envs = validated and validated.settings.get("env"), self.run.kind.env_identity()
+        skips = [env.get("frame_skip", 1) for env in envs if isinstance(env, dict)]
+        if len(set(skips)) > 1:
+            return f"it acts with `env.frame_skip` at {skips[0]}, and this pipeline at {skips[1]}"
+        return None
 
     def misfit(self, policy: Path, label: str) -> str | None:
         ours = self.run.settings.kind

@@ -6,8 +6,9 @@ from contextlib import suppress
 
 from pydantic import Field
 
+from rlpipe.errors import InputError
 from rlpipe.stages.base import Run, StageResult
-from rlpipe.stages.contest import Trial
+from rlpipe.stages.contest import Trial, has_own_networks
 from rlpipe.stages.validate import ValidationResult, validate_against
 from rlpipe.store.documents import DamagedError
 from rlpipe.store.registry import Registry
@@ -61,6 +62,8 @@ def promote(run: Run, validation: ValidationResult, approve: bool = False) -> Pr
         logger.info("The champion changed since validation, so the new one plays the same cases.")
         validation = validate_against(trial, champion)
     assert entry.verdict is not None
+    if champion and not (reused or champion.onnx):
+        _keep_networks(run, champion)
     lead = validation.improvement
     if entry.event == "promoted" and lead and validation.trusted and lead.high < 0:
         logger.warning(
@@ -90,6 +93,16 @@ def registry_of(run: Run) -> Registry:
     """The pipeline's registry, which exports each champion if the pipeline asks."""
     export = run.kind.onnx if run.settings.export.onnx else None
     return Registry(run.store, run.settings.name, export)
+
+
+def _keep_networks(run: Run, champion: Version) -> None:
+    """Only its ONNX file holds the networks that a factory made, once that factory is edited."""
+    registry = Registry(run.store, run.settings.name, run.kind.onnx)
+    if has_own_networks(registry.policy(champion)):
+        try:
+            registry.change(lambda _: None)
+        except InputError as error:
+            logger.warning("The champion needs `network.factory` to stay as it is. %s", error)
 
 
 def _verdict(trial: Trial, validation: ValidationResult) -> Verdict:
@@ -153,7 +166,7 @@ def _decide(
     elif ledger.hold is not None:
         event, state = "held", "waits for the hold on promotions to be released"
     elif judgement.unproven and not approve:
-        command = f"rlpipe promote --approve --candidate {verdict.candidate_id}"
+        command = f"rlpipe promote PIPELINE --approve --candidate {verdict.candidate_id}"
         event, state = "awaiting_approval", f"waits for `{command}`"
     else:
         event, state = "promoted", f"is promoted to version {len(ledger.versions) + 1}"

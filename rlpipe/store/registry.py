@@ -82,6 +82,10 @@ class Registry:
     def policy(self, version: Version) -> Path:
         return self._files.policy(version)
 
+    def onnx(self, version: Version) -> Path:
+        assert version.onnx is not None
+        return self.store.local(self._files.key_of(version, "onnx"), version.onnx)
+
     def repair(self) -> Ledger:
         """Put right the champion's files and `champion.json`, or raise if that cannot be done."""
         ledger, mended = self.read(), []

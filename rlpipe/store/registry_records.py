@@ -113,6 +113,16 @@ class Ledger(Document):
         """Newest first."""
         return [(entry, entry.verdict) for entry in reversed(self.history) if entry.verdict]
 
+    def waiting(self) -> list[Entry]:
+        """The newest entry of each candidate that has waited since a champion was last chosen."""
+        found: dict[str, Entry] = {}
+        for entry in reversed(self.history):
+            if entry.event in ("promoted", "rollback"):
+                break
+            if entry.verdict and not entry.verdict.final:
+                found.setdefault(entry.verdict.weights, entry)
+        return list(found.values())
+
     def stands(self, entry: Entry) -> bool:
         """Whether a verdict still binds. Losing to a version since rolled back does not."""
         verdict = entry.verdict

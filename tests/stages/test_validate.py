@@ -1,12 +1,14 @@
 import numpy as np
 import pytest
-from support.contest import SPACES, STEPS, Contest
+from support.contest import SPACES, STEPS, Contest, random_log
 
+from rlpipe.data.dataset import write_dataset
 from rlpipe.errors import InputError
 from rlpipe.pipeline import train
 from rlpipe.spaces.specs import ObservationSpec
 from rlpipe.stages.promote import promote
 from rlpipe.stages.validate import check, find, simulator_episodes, validate
+from rlpipe.store.artifact import Recipe
 from rlpipe.validation.rollouts import reset_seeds
 
 
@@ -125,3 +127,23 @@ def test_a_champion_of_another_environment_is_refused(contest, monkeypatch):
     assert "champion" in contest.validate(2, "env=Follow-v1").scores
     with pytest.raises(InputError, match="validated on Follow, and this pipeline runs Lookalike"):
         check(contest.run("env=Lookalike-v0"), contest.dataset())
+
+
+def test_a_champion_with_another_period_is_from_another_task(contest):
+    run = contest.run()
+
+    def logged_every(period):
+        def make(workspace):
+            write_dataset(workspace.out, SPACES, random_log())
+            return {"period": period}
+
+        return run.store.build(Recipe("ingest", {"period": period}), make)[0]
+
+    assert promote(run, validate(run, logged_every(60), contest.candidates(1))).promoted
+    check(run, logged_every(61))
+    with pytest.raises(InputError, match=r"another task: it acts once in 60 s, .* is 300 s"):
+        check(run, logged_every(300))
+    with pytest.raises(InputError, match=r"`env\.frame_skip` at 1, and this pipeline at 3"):
+        check(contest.run("env.frame_skip=3"), logged_every(60))
+    contest.registry.rollback("baseline")
+    check(run, logged_every(300))
