@@ -24,7 +24,7 @@ ALLOWED, FAR_BEHIND = 1.1, 1.4
 
 
 def by_hand(with_compile: bool) -> list[dict[str, Any]]:
-    ways = [("sparse", "float32"), ("blas", "float32"), ("onednn", "float32")]
+    ways = [("sparse", "float32"), ("blas", "float32")]
     if {"avx512_bf16", "amx_bf16"} & cpu_traits():  # elsewhere it is emulated, and far slower
         ways += [("blas", "bfloat16"), ("sparse", "bfloat16")]
     threads = [count for count in (1, 2, 4, 8, 16) if count <= available_cores()]

@@ -1,8 +1,7 @@
 """Write a user's folder as this release leaves it: python scripts/make_project_fixture.py
 
 It holds pipeline files, their code and logs, and a store with finished runs and stages that were
-stopped half-way. `surface.json` lists the names that the release offers. Every later version must
-go on from all that, so a released fixture is never replaced.
+stopped half-way. Every later version must open all that, so a released fixture is never replaced.
 """
 
 import json
@@ -29,7 +28,6 @@ sys.path.insert(0, str(TESTS))
 from support import spot  # noqa: E402
 from support.lagging import lagging_pipeline  # noqa: E402
 from support.service import LOGGED, Site, serve  # noqa: E402
-from support.surface import surface  # noqa: E402
 from support.toy import tiny_pipeline, write_log  # noqa: E402
 from support.training import stop_at  # noqa: E402
 
@@ -123,7 +121,6 @@ def main() -> None:
         shutil.copytree(folder, target, ignore=unwanted)
     expected = {"observations": OBSERVATIONS, "stopped": expected, "controllers": controllers}
     (target / "expected.json").write_text(json.dumps(expected) + "\n")
-    (target / "surface.json").write_text(json.dumps(surface(), indent=0) + "\n")
     print(target)
 
 

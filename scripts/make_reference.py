@@ -22,7 +22,7 @@ from rlpipe.config.base import Settings
 Settings.model_config["use_attribute_docstrings"] = True
 
 from rlpipe.config.hooks import HookSettings
-from rlpipe.config.kinds import KINDS, pipeline_class
+from rlpipe.config.pipeline import KINDS, pipeline_class
 from rlpipe.config.schema import alternatives, sections_among
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"

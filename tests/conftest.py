@@ -32,7 +32,6 @@ def public_logs():
 
 @pytest.fixture
 def kernel_or_skip():
-    import torch
 
     from rlpipe.training.compute.sparse_mlp import bfloat16_library, library
 
@@ -41,8 +40,6 @@ def kernel_or_skip():
             pytest.skip("the sparse kernel needs a C compiler")
         if kernel == "amx" and bfloat16_library() is None:
             pytest.skip("this processor has no AMX")
-        if kernel == "onednn" and not torch.backends.mkldnn.is_available():
-            pytest.skip("this build of torch has no oneDNN")
         return kernel
 
     return check

@@ -15,7 +15,7 @@ from rlpipe.config.simulator import FinetuneBPTT
 from rlpipe.plant.controllers.objective import mean_reward, with_margins
 from rlpipe.plant.stored import Fitted
 from rlpipe.policy.feedback import FeedbackActor
-from rlpipe.training.experience.driver import Source
+from rlpipe.training.experience.driver import BatchSource
 from rlpipe.training.experience.sources import make_ticks
 from rlpipe.training.job import Job
 from rlpipe.training.loss import Loss, Terms
@@ -55,7 +55,7 @@ class BPTTLoss(Loss):
             # A formula such as sqrt(x) has no slope at some points that a play may meet.
             parameter.register_hook(lambda slope: slope.nan_to_num(0, 0, 0))  # type: ignore[no-untyped-call]
 
-    def source(self, metrics: Metrics) -> Source:
+    def source(self, metrics: Metrics) -> BatchSource:
         rows = self._simulator.starting_rows()
         plays = -(-self.job.settings.batch_size // self._members) * self._members
 
@@ -63,7 +63,7 @@ class BPTTLoss(Loss):
             random = torch.Generator().manual_seed(self.job.seed_for(f"plays {update}"))
             return Starts(rows[torch.randint(len(rows), (plays,), generator=random)])
 
-        return Source(make_ticks(self.job), sample)
+        return BatchSource(make_ticks(self.job), sample)
 
     def forward(self, batch: Starts, with_actor: bool) -> Terms:
         starts = batch.rows.view(self._members, -1)

@@ -7,7 +7,7 @@ from torchrl.objectives.value.functional import generalized_advantage_estimate
 
 from rlpipe.config.on_policy import OnPolicySettings
 from rlpipe.training.experience.batch import Experience
-from rlpipe.training.experience.driver import Source
+from rlpipe.training.experience.driver import BatchSource
 from rlpipe.training.experience.replay import OnlineReplay
 from rlpipe.training.experience.sources import log_replay, make_collector
 from rlpipe.training.job import Job
@@ -26,11 +26,11 @@ class OnPolicyLoss(Loss):
             self.learns(name, network, "linear")
             self.groups[name].clip_norm = CLIP_NORM
 
-    def source(self, metrics: Metrics) -> Source:
+    def source(self, metrics: Metrics) -> BatchSource:
         if not self.job.pretrained:
             log_replay(self.job, n_step=1)
         collector = make_collector(self, n_step=1)
-        return Source(collector, Rollouts(self.job, collector.replay).sample)
+        return BatchSource(collector, Rollouts(self.job, collector.replay).sample)
 
     def forward(self, batch: Experience, with_actor: bool) -> Terms:
         # L_V = E[(V(s) − λ-return)²]

@@ -88,8 +88,12 @@ def gc(
     store = open_run(pipeline, overrides).store
 
     from rlpipe.ingest.cache import forget_unused
+    from rlpipe.stages.rescue import rescue_frames
     from rlpipe.store.gc import collect
 
+    if not dry_run:  # An unfinished stage's frames cannot be read without its run's record.
+        going = collect(store, keep_days=keep_days, keep_runs=keep_runs, dry_run=True).removed
+        rescue_frames(store, [item.key for item in going if item.kind == "run record"])
     collection = collect(
         store, keep_days=keep_days, keep_runs=keep_runs, frames=frames, dry_run=dry_run
     )

@@ -21,11 +21,10 @@ from rlpipe.config.deterministic import (
     PretrainReBRAC,
     PretrainTD3BC,
 )
-from rlpipe.config.guard import GuardedSettings
 from rlpipe.config.on_policy import FinetuneA2C, FinetunePPO, FinetuneReinforce
 from rlpipe.config.plugin import DUMPS_PLUGINS, or_a_plugin
 from rlpipe.config.simulator import FinetuneBPTT, PretrainClone
-from rlpipe.config.stage import OfflineSettings, OffPolicySettings, StageSettings
+from rlpipe.config.stage import GuardedSettings, OfflineSettings, OffPolicySettings, StageSettings
 
 _WITH_VALUE = ("actor", "critics", "value")
 

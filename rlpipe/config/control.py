@@ -5,11 +5,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from rlpipe.config.algorithms import FinetuneSettings, PretrainSettings
-from rlpipe.config.base import Number, PositiveCount, defaults
+from rlpipe.config.base import Number, PositiveCount, Settings, defaults
 from rlpipe.config.data import DataSettings
 from rlpipe.config.env import EnvSettings
 from rlpipe.config.hooks import ValidationRewardSettings
-from rlpipe.config.images import ImageSettings
 from rlpipe.config.limits import LimitSettings
 from rlpipe.config.network import NetworkSettings
 from rlpipe.config.pipeline import PipelineSettings
@@ -17,6 +16,15 @@ from rlpipe.config.recipes import RecipeName, with_recipe
 from rlpipe.config.service import ServiceSettings
 from rlpipe.config.simulator import SimulatorSettings
 from rlpipe.config.stage import OfflineSettings, OffPolicySettings, OnlineSettings
+
+
+class ImageSettings(Settings):
+    """For observations that have images."""
+
+    size: Annotated[PositiveCount, Field(le=256)] | None = 32
+    """A longer side is shrunk to this many pixels, and the other in proportion. `null`: none is."""
+    shift: Annotated[Number, Field(ge=0, le=0.25)] = 0.0625
+    """Training moves each image at random by up to this share of its side, in whole pixels."""
 
 
 class EpisodicPipeline(PipelineSettings):

@@ -3,8 +3,7 @@
 from typing import ClassVar, Literal
 
 from rlpipe.config.base import Count, Fraction, NonNegative, Positive, PositiveCount, Settings
-from rlpipe.config.guard import GuardedSettings
-from rlpipe.config.stage import OfflineSettings, OffPolicySettings, Steps
+from rlpipe.config.stage import GuardedSettings, OfflineSettings, OffPolicySettings, Steps
 
 
 class TD3Settings(Settings):

@@ -14,8 +14,7 @@ from rlpipe.config import schema
 from rlpipe.config.base import is_url
 from rlpipe.config.document import MAX_BYTES, Document, KeyPath, decode, parse
 from rlpipe.config.explain import explain, path_of
-from rlpipe.config.kinds import KINDS, pipeline_class
-from rlpipe.config.pipeline import PipelineSettings
+from rlpipe.config.pipeline import KINDS, PipelineSettings, pipeline_class
 from rlpipe.errors import InputError, StoreError
 from rlpipe.extras import install_hint
 

@@ -4,7 +4,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from rlpipe.config import schema
 from rlpipe.config.document import MAX_BYTES, Document, KeyPath, Origin, dotted, parse
-from rlpipe.config.kinds import any_pipeline
+from rlpipe.config.pipeline import any_pipeline
 from rlpipe.errors import InputError
 
 OPEN_TO_CALLERS = (

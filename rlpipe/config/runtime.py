@@ -17,7 +17,7 @@ class RuntimeSettings(Settings):
     """Threads for the networks. `auto` goes by their size and the cores available."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """For hidden layers. `auto` is bfloat16 where it is faster and learns as well."""
-    kernel: Literal["auto", "blas", "onednn", "sparse"] = "auto"
+    kernel: Literal["auto", "blas", "sparse"] = "auto"
     """What computes networks on a CPU. `auto` is `sparse` with AVX2 and widths in steps of 64."""
     compile: Literal["auto"] | bool = "auto"
     """Use `torch.compile`. `auto` does on a CPU, when `sparse` cannot run and the stage is long."""

@@ -19,6 +19,7 @@ from rlpipe.ingest.sources import Source, find_sources, within_days
 from rlpipe.plugins import source_digest
 from rlpipe.progress import Progress
 from rlpipe.store.artifact import Artifact
+from rlpipe.store.checkpoints import Saved
 from rlpipe.training.inputs import Inputs
 from rlpipe.validation.rounds import Evaluator
 
@@ -109,6 +110,11 @@ class Kind(ABC, Generic[Pipeline]):
 
     @abstractmethod
     def trainer(self, section: Section, inputs: Inputs) -> "Trainer": ...
+
+    @classmethod
+    @abstractmethod
+    def rescue_frames(cls, saved: Saved, copies: int, dataset: Path, out: Path) -> None:
+        """Write a checkpoint's frames as a log, at `frames_log` in `out`."""
 
     # Its evaluator
 

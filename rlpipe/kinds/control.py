@@ -5,11 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import numpy as np
+
 from rlpipe.config.control import EpisodicPipeline
 from rlpipe.config.hooks import ValidationRewardSettings
 from rlpipe.config.stage import FinetuneStage, OfflineSettings, OnlineSettings, Section
 from rlpipe.data.dataset import Dataset
 from rlpipe.data.drift import Drift, measure_drift
+from rlpipe.data.image_store import ImageStore
 from rlpipe.data.recording import Chooser, choose_alone, record
 from rlpipe.data.rolling import new_episodes
 from rlpipe.data.writers import WRITERS, Writers, check_destination, write_log
@@ -24,8 +27,10 @@ from rlpipe.plugins import source_digest
 from rlpipe.policy.header import Header, read_header
 from rlpipe.progress import Progress
 from rlpipe.store.artifact import Artifact
+from rlpipe.store.checkpoints import Saved
 from rlpipe.store.disk import write_whole
 from rlpipe.training.compute.memory import check_memory
+from rlpipe.training.experience import frames
 from rlpipe.training.handoff import check_actions
 from rlpipe.training.inputs import Inputs
 from rlpipe.validation.gate.baseline import Baseline
@@ -117,20 +122,20 @@ class Control(Kind[EpisodicPipeline]):
 
     def training_identity(self, section: Section, fresh: bool) -> dict[str, Any]:
         settings, factory = self.settings, self.settings.network.factory
-        plays = isinstance(section, FinetuneStage) or section.eval_interval
-        plays = plays or any(isinstance(h, ValidationRewardSettings) for h in section.hooks)
+        uses_env = isinstance(section, FinetuneStage) or section.eval_interval
+        uses_env = uses_env or any(isinstance(h, ValidationRewardSettings) for h in section.hooks)
         from rlpipe.training.history import history_identity
 
         networks = [source_digest(factory, "network.factory", settings)] if factory else []
         return {
             "gamma": settings.gamma,
             "network": settings.network.as_json() if fresh else None,
-            "env": self.env_identity() if plays else None,
+            "env": self.env_identity() if uses_env else None,
             "code": self.hooks_code(section) + networks,
             **history_identity(settings, fresh),
-            **settings.image_settings.model_dump(include={"shift"}, exclude_defaults=True),
+            "shift": settings.image_settings.shift,
             # Its judge has the log's last rows to itself.
-            **({"judged": True} if settings.learns_simulator and settings.env is None else {}),
+            "judged": settings.learns_simulator and settings.env is None,
         }
 
     def trainer(self, section: Section, inputs: Inputs) -> "Trainer":
@@ -143,6 +148,13 @@ class Control(Kind[EpisodicPipeline]):
         from rlpipe.training.build import build_trainer
 
         return build_trainer(settings, section, self.agent(), inputs)
+
+    @classmethod
+    def rescue_frames(cls, saved: Saved, copies: int, dataset: Path, out: Path) -> None:
+        spaces = Dataset(dataset).spaces
+        images = ImageStore.of(spaces.observation)
+        rows = np.concatenate([frames.decode(chunk, images) for chunk in saved.frames])
+        frames.write_frames(out / "frames", spaces, rows.reshape(saved.step, -1), copies, images)
 
     def protocol(self, dataset: Artifact) -> dict[str, Any]:
         return self.played_protocol()

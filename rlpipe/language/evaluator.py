@@ -7,8 +7,8 @@ from rlpipe.config.language import LanguagePipeline
 from rlpipe.errors import InputError
 from rlpipe.language.corpus import Line, prompts_for
 from rlpipe.language.model import load_model
-from rlpipe.language.policy import BATCH, LanguagePolicy
 from rlpipe.language.reward import Reward
+from rlpipe.language.tokens import BATCH, LanguagePolicy
 from rlpipe.progress import Progress
 from rlpipe.seeds import derive_seed
 from rlpipe.training.compute.plan import plan_for_a_model

@@ -17,6 +17,7 @@ from rlpipe.language.header import MODEL_FILES, model_folder
 from rlpipe.plugins import source_digest
 from rlpipe.progress import Progress
 from rlpipe.store.artifact import Artifact
+from rlpipe.store.checkpoints import Saved
 from rlpipe.training.inputs import Inputs
 from rlpipe.validation.rounds import Evaluator
 
@@ -43,11 +44,11 @@ class Language(Kind[LanguagePipeline]):
 
     def training_identity(self, section: Section, fresh: bool) -> dict[str, Any]:
         lora, env = self.settings.network.lora, self.settings.env
-        plays = isinstance(section, FinetuneGRPO) or section.eval_interval
+        uses_env = isinstance(section, FinetuneGRPO) or section.eval_interval
         return {
             "model": self._model_identity() if fresh else None,
             "lora": lora and lora.as_json(),
-            "env": self.env_identity() if plays else {"max_new_tokens": env.max_new_tokens},
+            "env": self.env_identity() if uses_env else {"max_new_tokens": env.max_new_tokens},
             "code": self.hooks_code(section),
         }
 
@@ -61,10 +62,15 @@ class Language(Kind[LanguagePipeline]):
         return {"files": contents, "chat_template": network.chat_template}
 
     def trainer(self, section: Section, inputs: Inputs) -> "Trainer":
-        from rlpipe.language.build import build_trainer
+        from rlpipe.language.objective import build_trainer
 
         assert isinstance(section, PretrainSFT | FinetuneGRPO)
         return build_trainer(self.settings, section, inputs)
+
+    @classmethod
+    def rescue_frames(cls, saved: Saved, copies: int, dataset: Path, out: Path) -> None:
+        (out / "frames").mkdir()
+        (out / cls.frames_log).write_bytes(b"".join(saved.frames))
 
     def protocol(self, dataset: Artifact) -> dict[str, Any]:
         return self.played_protocol() | {
@@ -91,7 +97,7 @@ class Language(Kind[LanguagePipeline]):
     @classmethod
     def load_policy(cls, checkpoint: Path, device: str, factory: Any) -> Any:
         from rlpipe.language.model import load_model
-        from rlpipe.language.policy import LanguagePolicy
+        from rlpipe.language.tokens import LanguagePolicy
 
         model = load_model(checkpoint)
         model.network.to(device)

@@ -15,20 +15,22 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from rlpipe.config.language import FinetuneGRPO, LanguagePipeline, PretrainSFT
-from rlpipe.language.corpus import Line, prompts_for
+from rlpipe.language.corpus import Line, prompts_for, read_corpus
 from rlpipe.language.evaluator import judged, some_of
-from rlpipe.language.model import LanguageModel, save_model
-from rlpipe.language.policy import LanguagePolicy
+from rlpipe.language.model import LanguageModel, from_source, load_model, save_model
 from rlpipe.language.reward import Reward
-from rlpipe.language.tokens import Texts
+from rlpipe.language.tokens import LanguagePolicy, Texts, prompt_ids
 from rlpipe.policy.agent import frozen_copy
 from rlpipe.seeds import derive_seed
+from rlpipe.training.build import assemble, make_loss
 from rlpipe.training.compute.gradients import Gradients, Values
-from rlpipe.training.compute.plan import ResolvedRuntime
+from rlpipe.training.compute.plan import ResolvedRuntime, plan_for_a_model
 from rlpipe.training.hooks.base import Hook
 from rlpipe.training.hooks.evaluation import Curve
-from rlpipe.training.hooks.logging import Logbook
+from rlpipe.training.hooks.usual import Logbook
+from rlpipe.training.inputs import Inputs
 from rlpipe.training.loss import Objective, ParameterGroup
+from rlpipe.training.trainer import Trainer
 
 Section = TypeVar("Section", bound=PretrainSFT | FinetuneGRPO)
 
@@ -149,3 +151,18 @@ class AccumulatedGradients(Gradients):
             for name, term in terms.items():
                 totals[name] += share * term.detach()
         return tuple(totals), torch.stack(list(totals.values()))
+
+
+def build_trainer(
+    pipeline: LanguagePipeline, section: PretrainSFT | FinetuneGRPO, inputs: Inputs
+) -> Trainer:
+    runtime, lines = plan_for_a_model(pipeline.runtime, inputs.runtime), read_corpus(inputs.dataset)
+    with runtime.applied(derive_seed(pipeline.seed, section.stage, "torch")) as context:
+        most = pipeline.env.max_new_tokens
+        if inputs.start:
+            model = load_model(inputs.start, algorithm=section.algorithm, max_new_tokens=most)
+        else:
+            model = from_source(pipeline.network, section.algorithm, most)
+        prompt_ids(model, [line.prompt for line in lines])  # none may turn out too long later
+        loss = make_loss(TextJob(pipeline, section, model, lines, runtime))
+        return assemble(loss, AccumulatedGradients(loss), section, context, {})

@@ -10,7 +10,7 @@ from rlpipe.errors import InputError
 from rlpipe.language.corpus import Line, lines_for
 from rlpipe.language.objective import TextJob, TextObjective
 from rlpipe.language.tokens import Texts, check_length, log_probs, prompt_ids, response_ids
-from rlpipe.training.experience.driver import Source, Ticks
+from rlpipe.training.experience.driver import BatchSource, Ticks
 from rlpipe.training.loss import Terms
 from rlpipe.training.metrics import Metrics
 
@@ -22,7 +22,7 @@ class SFTLoss(TextObjective):
         total = log_probs(self.model.network, batch).sum()
         return {"loss_actor": -total / batch.response_mask.sum()}
 
-    def source(self, metrics: Metrics) -> Source:
+    def source(self, metrics: Metrics) -> BatchSource:
         job, model, settings = self.job, self.model, self.job.settings
         lines = better_responses(lines_for(None, job.lines, job.pipeline.holdout), settings.keep)
         prompts = prompt_ids(model, [line.prompt for line in lines])
@@ -38,7 +38,7 @@ class SFTLoss(TextObjective):
                 model, [prompts[row] for row in rows], [responses[row] for row in rows]
             )
 
-        return Source(Ticks(0, settings.steps, most=1), sample)
+        return BatchSource(Ticks(0, settings.steps, most=1), sample)
 
 
 def better_responses(lines: list[Line], keep: float) -> list[Line]:

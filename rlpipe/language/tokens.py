@@ -10,6 +10,7 @@ from rlpipe.errors import InputError
 from rlpipe.language.model import LanguageModel
 
 Ids = list[int]
+BATCH = 16
 
 
 class Texts(NamedTuple):
@@ -109,3 +110,19 @@ def log_probs(network: Any, texts: Texts, temperature: float = 1.0) -> Tensor:
         logits.flatten(0, 1).float() / temperature, texts.response.flatten(), reduction="none"
     )
     return -losses.view_as(texts.response) * texts.response_mask
+
+
+class LanguagePolicy:
+    """Call it with a prompt or a list of them. It always takes the likeliest token."""
+
+    def __init__(self, model: LanguageModel) -> None:
+        self._model = model
+
+    def __call__(self, prompt: str | Sequence[str]) -> str | list[str]:
+        return self.answers([prompt])[0] if isinstance(prompt, str) else self.answers(prompt)
+
+    def answers(self, prompts: Sequence[str]) -> list[str]:
+        if not (isinstance(prompts, Sequence) and all(isinstance(p, str) for p in prompts)):
+            raise InputError("A language model's policy takes a prompt as text, or a list of them.")
+        responses = respond(self._model, prompt_ids(self._model, prompts), BATCH) if prompts else []
+        return [text_of(self._model, response) for response in responses]

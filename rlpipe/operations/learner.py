@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from rlpipe.allocator import claim_process
-from rlpipe.config.kinds import pipeline_class
+from rlpipe.config.pipeline import pipeline_class
 from rlpipe.errors import InputError, StoreError
 from rlpipe.pipeline import given_policy, run_of
 from rlpipe.policy.header import POLICY_FILE

@@ -3,14 +3,13 @@
 from typing import Any
 
 from rlpipe.stages.base import PolicyRef, Run, TrainingResult
-from rlpipe.stages.training import (
-    curve_episodes,
-    section_of,
-    settings_that_matter,
-    train,
-)
+from rlpipe.stages.rescue import rescue_frames
+from rlpipe.stages.training import curve_episodes, section_of, settings_that_matter, train
 from rlpipe.store.artifact import Artifact, Recipe
+from rlpipe.store.runs import run_keys
 from rlpipe.training.inputs import Inputs
+
+REVISION = 1
 
 
 def absent(run: Run) -> str | None:
@@ -40,7 +39,7 @@ def recipe(
             parents["start"] = start.origin
     if simulator and uses_simulator(run):
         inputs["simulator"], parents["simulator"] = simulator.content, simulator.reference
-    return Recipe("finetune", settings(run, fresh=start is None), inputs, parents)
+    return Recipe("finetune", settings(run, fresh=start is None), inputs, parents, REVISION)
 
 
 def finetune(
@@ -49,7 +48,10 @@ def finetune(
     """With no `start`, the networks begin from nothing."""
     folder = simulator.path if simulator and uses_simulator(run) else None
     inputs = Inputs(dataset.path, start.path if start else None, folder)
-    return train(run, recipe(run, dataset, start, simulator), inputs)
+    wanted = recipe(run, dataset, start, simulator)
+    if run.settings.env:
+        rescue_frames(run.store, run_keys(run.store, run.settings.name), resuming=wanted.reference)
+    return train(run, wanted, inputs)
 
 
 def cost(run: Run, episode_steps: int) -> int:

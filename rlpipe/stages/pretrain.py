@@ -7,6 +7,8 @@ from rlpipe.stages.training import curve_episodes, settings_that_matter, train
 from rlpipe.store.artifact import Artifact, Recipe
 from rlpipe.training.inputs import Inputs
 
+REVISION = 1
+
 
 def absent(run: Run) -> str | None:
     if run.settings.pretrain is None:
@@ -20,7 +22,7 @@ def settings(run: Run) -> dict[str, Any]:
 
 def recipe(run: Run, dataset: Artifact) -> Recipe:
     inputs, parents = {"dataset": dataset.content}, {"dataset": dataset.reference}
-    return Recipe("pretrain", settings(run), inputs, parents)
+    return Recipe("pretrain", settings(run), inputs, parents, REVISION)
 
 
 def pretrain(run: Run, dataset: Artifact) -> TrainingResult:

@@ -59,13 +59,13 @@ def result_of(artifact: Artifact, reused: bool = True, seconds: float = 0.0) -> 
 
 
 def curve_episodes(run: Run, stage: str) -> int:
-    """How many episodes the stage's curve and hooks play."""
+    """How many episodes the stage's curve and hooks run."""
     if run.settings.env is None:
         return 0
     section = section_of(run, stage)
     total = section.ticks
-    playing = [hook for hook in section.hooks if isinstance(hook, ValidationRewardSettings)]
-    hooks = sum((-(-total // h.interval) + h.at_start) * h.episodes for h in playing)
+    evaluating = [hook for hook in section.hooks if isinstance(hook, ValidationRewardSettings)]
+    hooks = sum((-(-total // h.interval) + h.at_start) * h.episodes for h in evaluating)
     if not section.eval_interval:
         return hooks
     points = -(-total // section.eval_interval) + isinstance(section, FinetuneStage)

@@ -60,8 +60,7 @@ class Recipe:
 
     @property
     def identity(self) -> str:
-        revised = [self.revision] if self.revision else []
-        return digest_of([self.stage, self.settings, self.inputs, *revised])[:20]
+        return digest_of([self.stage, self.settings, self.inputs, self.revision])[:20]
 
     @property
     def reference(self) -> str:

@@ -20,11 +20,9 @@ from rlpipe.training.compute.gradients import Gradients, gradients_for
 from rlpipe.training.compute.kernels import use_kernels
 from rlpipe.training.compute.plan import TorchContext, make_plan
 from rlpipe.training.hooks.base import Hook
-from rlpipe.training.hooks.custom import hook_class
 from rlpipe.training.hooks.evaluation import Curve, Player
-from rlpipe.training.hooks.listed import listed_hooks
-from rlpipe.training.hooks.logging import Logbook
-from rlpipe.training.hooks.stopping import Floor
+from rlpipe.training.hooks.listed import hook_class, listed_hooks
+from rlpipe.training.hooks.usual import Floor, Logbook
 from rlpipe.training.inputs import Inputs
 from rlpipe.training.job import AnyJob, Job
 from rlpipe.training.loss import Loss, Objective, ParameterGroup
@@ -123,5 +121,5 @@ def check_section(section: Section) -> None:
     for place, hook in enumerate(section.hooks):
         if isinstance(hook, CustomHookSettings):
             hook_class(hook, f"{section.stage}.hooks.{place}")
-    for name, optimizer in section.optimizers:
-        GroupOptimizer(name, ParameterGroup([nn.Parameter(torch.zeros(1, 1))]), optimizer, 1.0)
+    for name, _ in section.optimizers:
+        GroupOptimizer(name, ParameterGroup([nn.Parameter(torch.zeros(1, 1))]), section)

@@ -3,23 +3,21 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torchrl.trainers import TrainerHookBase
 
 from rlpipe.config.optimizers import Shape
 from rlpipe.policy.agent import Acting, Agent, save_agent
 from rlpipe.policy.discrete import allowed_only, best_of
 from rlpipe.training.experience.batch import Batch
-from rlpipe.training.experience.driver import Source
+from rlpipe.training.experience.driver import BatchSource
 from rlpipe.training.experience.sources import replay_source
 from rlpipe.training.job import Job
 from rlpipe.training.metrics import Metrics
-
-if TYPE_CHECKING:
-    from rlpipe.training.hooks.base import Hook
 
 Terms = dict[str, Tensor]
 
@@ -70,7 +68,7 @@ class Objective(nn.Module):
         """Write a checkpoint of the weights that the stage had at `step`."""
         raise NotImplementedError
 
-    def source(self, metrics: Metrics) -> Source:
+    def source(self, metrics: Metrics) -> BatchSource:
         """What drives the stage, and gives each update its batch."""
         raise NotImplementedError
 
@@ -83,7 +81,7 @@ class Objective(nn.Module):
         """How many things the terms are means over."""
         return len(batch[0])
 
-    def hooks(self) -> "dict[str, Hook]":
+    def hooks(self) -> dict[str, TrainerHookBase]:
         """The algorithm's own, by the names under which their state is saved."""
         return {}
 
@@ -105,7 +103,7 @@ class Loss(Objective):
         self.job, self.agent = job, job.agent
         self.saw_masks: Callable[[], bool] = lambda: False
 
-    def source(self, metrics: Metrics) -> Source:
+    def source(self, metrics: Metrics) -> BatchSource:
         return replay_source(self, metrics)
 
     def learns(self, group: str, network: nn.Module, schedule: Shape = "constant") -> None:

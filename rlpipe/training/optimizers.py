@@ -5,14 +5,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import CosineAnnealingLR, LinearLR
 
 from rlpipe.config.optimizers import OptimizerSettings
+from rlpipe.config.stage import Section
 from rlpipe.errors import InputError
 from rlpipe.training.compute.native import words
 from rlpipe.training.compute.plan import ResolvedRuntime
 from rlpipe.training.compute.sparse_mlp import library
 from rlpipe.training.loss import ParameterGroup
-from rlpipe.training.schedules import remaining
+
+_SCHEDULERS: dict[str, Any] = {
+    "linear": lambda optimizer, updates: LinearLR(optimizer, 1.0, 0.0, updates),
+    "cosine": CosineAnnealingLR,
+}
 
 
 class GroupOptimizer:
@@ -20,59 +26,68 @@ class GroupOptimizer:
         self,
         name: str,
         group: ParameterGroup,
-        settings: OptimizerSettings,
-        rate: float,
+        section: Section,
         runtime: ResolvedRuntime | None = None,
     ) -> None:
         self.parameters = group.parameters
-        self._settings = settings
-        self._rate = settings.learning_rate or group.learning_rate or rate
-        self._schedule = settings.schedule or group.schedule
+        self._settings = settings = getattr(section.optimizers, name, OptimizerSettings())
         self._clip_norm = settings.clip_norm or group.clip_norm
-        plain_adam = settings.name == "Adam" and not settings.options
+        rate = settings.learning_rate or group.learning_rate or section.learning_rate
         try:
-            self._optimizer: Any = (
-                _adam(self.parameters, runtime)
-                if plain_adam
-                else getattr(torch.optim, settings.name)(
-                    self.parameters, lr=self._rate, **settings.options
-                )
-            )
+            if settings.name == "Adam" and not settings.options:
+                self.optimizer = fast_adam(self.parameters, rate, runtime)
+            else:
+                kind = getattr(torch.optim, settings.name)
+                self.optimizer = kind(self.parameters, lr=rate, **settings.options)
         except (TypeError, ValueError, RuntimeError) as error:
             raise InputError(f"optimizers.{name}.options: {error}") from None
+        # A scheduler counts the stage's updates, also those before this group's first.
+        self.optimizer._opt_called = True
+        schedule = _SCHEDULERS.get(settings.schedule or group.schedule)
+        self.scheduler = schedule and schedule(self.optimizer, section.updates)
 
     def gradient_norm(self) -> Tensor:
         gradients = [p.grad for p in self.parameters if p.grad is not None]
         return nn.utils.get_total_norm(gradients)
 
-    def step(self, progress: float) -> None:
+    def step(self) -> None:
         if self._settings.clip_value:
             nn.utils.clip_grad_value_(self.parameters, self._settings.clip_value)
         if self._clip_norm:
             nn.utils.clip_grad_norm_(self.parameters, self._clip_norm)
-        self._optimizer.param_groups[0]["lr"] = self._rate * remaining(self._schedule, progress)
-        self._optimizer.step()
+        self.optimizer.step()
         for parameter in self.parameters:
             parameter.grad = None
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(self._optimizer.state_dict())
+        return {
+            "optimizer": self.optimizer.state_dict(),
+            "rates": [group["lr"] for group in self.optimizer.param_groups],
+            "scheduler": self.scheduler and self.scheduler.state_dict(),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._optimizer.load_state_dict(state)
+        self.optimizer.load_state_dict(state["optimizer"])
+        for group, rate in zip(self.optimizer.param_groups, state["rates"], strict=True):
+            group["lr"] = rate
+        if self.scheduler:
+            self.scheduler.load_state_dict(state["scheduler"])
 
 
-class _FusedAdam:
+class _FusedAdam(torch.optim.Optimizer):
     """`torch.optim.Adam(fused=True)` without its bookkeeping, which outweighs small networks."""
 
-    def __init__(self, parameters: list[nn.Parameter]) -> None:
-        self.param_groups = [{"lr": 0.0}]
+    def __init__(self, parameters: list[nn.Parameter], rate: float) -> None:
+        super().__init__(parameters, {"lr": rate})
         self._parameters: list[Tensor] = list(parameters)
         self._means = [torch.zeros_like(p) for p in parameters]
         self._squares = [torch.zeros_like(p) for p in parameters]
         self._count = torch.zeros((), device=parameters[0].device)
 
-    def step(self) -> None:
+    def _patch_step_function(self) -> None:
+        """torch's would put a profiler round `step`."""
+
+    def step(self, closure: Any = None) -> Any:
         self._count += 1
         torch._fused_adam_(
             self._parameters,
@@ -102,13 +117,13 @@ class _FusedAdam:
 class _KernelAdam(_FusedAdam):
     """The same in one call into the sparse kernel's library, and on its threads."""
 
-    def __init__(self, parameters: list[nn.Parameter], threads: int) -> None:
-        super().__init__(parameters)
+    def __init__(self, parameters: list[nn.Parameter], rate: float, threads: int) -> None:
+        super().__init__(parameters, rate)
         self._threads, self._counter = threads, self._count.numpy()
         self._gradients: list[Tensor] = []
         self._tensors = b""
 
-    def step(self) -> None:
+    def step(self, closure: Any = None) -> Any:
         self._counter += 1
         found = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters]
         if not self._gradients or any(map(operator.is_not, found, self._gradients)):
@@ -120,8 +135,8 @@ class _KernelAdam(_FusedAdam):
         library().adam(group, self.param_groups[0]["lr"])
 
 
-def _adam(parameters: list[nn.Parameter], runtime: ResolvedRuntime | None) -> _FusedAdam:
+def fast_adam(parameters: list[nn.Parameter], rate: float, runtime: ResolvedRuntime | None) -> Any:
     plain = all(p.dtype == torch.float32 and p.is_contiguous() and p.is_cpu for p in parameters)
     if runtime and runtime.kernel == "sparse" and plain:
-        return _KernelAdam(parameters, runtime.threads)
-    return _FusedAdam(parameters)
+        return _KernelAdam(parameters, rate, runtime.threads)
+    return _FusedAdam(parameters, rate)

@@ -8,7 +8,6 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.trainers.trainers import OptimizationStepper
 
-from rlpipe.config.optimizers import OptimizerSettings
 from rlpipe.config.stage import Section
 from rlpipe.errors import DivergenceError, InputError
 from rlpipe.training.compute.gradients import Gradients, TapedGradients, Values
@@ -36,16 +35,9 @@ class Stepper(OptimizationStepper):  # type: ignore[misc]
         self.runtime = runtime
         self._loss = loss
         self.gradients = gradients
-        self._total = settings.updates
         self._metrics = metrics
         self._optimizers = {
-            name: GroupOptimizer(
-                name,
-                group,
-                getattr(settings.optimizers, name, OptimizerSettings()),
-                settings.learning_rate,
-                runtime,
-            )
+            name: GroupOptimizer(name, group, settings, runtime)
             for name, group in loss.groups.items()
         }
         self._targets: list[tuple[str, Any, Any, float]] = [
@@ -86,7 +78,6 @@ class Stepper(OptimizationStepper):  # type: ignore[misc]
         with_actor = self._loss.actor_is_due(self.updates)
         kind = self._loss.batch_type
         names, values = self.gradients(kind._make(map(sub_batch.get, kind._fields)), with_actor)
-        progress = self.updates / self._total
         self.updates += 1
         self._unread.append((self.updates, names, values))
         reading = self.updates % _READ_EVERY == 0
@@ -96,7 +87,9 @@ class Stepper(OptimizationStepper):  # type: ignore[misc]
                     if reading:
                         norm = optimizer.gradient_norm()[None]
                         self._unread.append((self.updates, (f"gradient_norm_{name}",), norm))
-                    optimizer.step(progress)
+                    optimizer.step()
+                if optimizer.scheduler:
+                    optimizer.scheduler.step()
             for group, targets, sources, rate in self._targets:
                 if f"loss_{group}" in names:
                     torch._foreach_lerp_(targets, sources, rate)
@@ -120,7 +113,7 @@ class Stepper(OptimizationStepper):  # type: ignore[misc]
                 self._metrics.add(name, number)
 
     def check(self) -> None:
-        """Raise unless all is finite, so that only good states are saved, played or published."""
+        """Raise unless all is finite, so that no broken state is saved, evaluated or published."""
         self.read()
         for name, optimizer in self._optimizers.items():
             if not all(parameter.isfinite().all() for parameter in optimizer.parameters):

@@ -7,15 +7,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 import torchrl.trainers
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 
 from rlpipe.config.stage import Section
 from rlpipe.training.compute.plan import TorchContext
 from rlpipe.training.experience.batch import as_tensordict
-from rlpipe.training.experience.driver import Driver, Source
-from rlpipe.training.experience.nested import with_nested_keys
-from rlpipe.training.loss import Objective
+from rlpipe.training.experience.driver import BatchSource, Driver
+from rlpipe.training.loss import Loss, Objective
 from rlpipe.training.metrics import Metrics
 from rlpipe.training.stepper import Stepper
 
@@ -42,7 +42,7 @@ class Trainer(torchrl.trainers.Trainer):  # type: ignore[misc]
     def __init__(
         self,
         loss: Objective,
-        source: Source,
+        source: BatchSource,
         stepper: Stepper,
         section: Section,
         context: TorchContext,
@@ -132,7 +132,7 @@ class Trainer(torchrl.trainers.Trainer):  # type: ignore[misc]
         if (frames := self.collector.named(tick)) is not None:
             return super()._process_batch_hook(frames)
         if self._batch_process_ops:  # nothing is collected, so these hooks see logged steps
-            with_nested_keys(self._draw(), self.loss_module, super()._process_batch_hook)
+            _with_nested_keys(self._draw(), self.loss_module, super()._process_batch_hook)
         return tick
 
     def optim_steps(self, batch: TensorDictBase) -> None:
@@ -147,7 +147,7 @@ class Trainer(torchrl.trainers.Trainer):  # type: ignore[misc]
     def _process_optim_batch_hook(self, batch: TensorDictBase) -> TensorDictBase:
         if not (self._process_optim_batch_ops or self._post_optim_log_ops):
             return self._draw()
-        return with_nested_keys(self._draw(), self.loss_module, super()._process_optim_batch_hook)
+        return _with_nested_keys(self._draw(), self.loss_module, super()._process_optim_batch_hook)
 
     def _post_steps_log_hook(self, batch: TensorDictBase) -> None:
         super()._post_steps_log_hook(batch)
@@ -174,3 +174,23 @@ class Trainer(torchrl.trainers.Trainer):  # type: ignore[misc]
             module.load_state_dict(state["modules"][name])
         self._optim_count = self.optimization_stepper.updates
         self.context.load_state_dict(state)
+
+
+def _with_nested_keys(
+    batch: TensorDictBase, loss: Objective, hooks: Callable[[TensorDictBase], TensorDictBase]
+) -> TensorDictBase:
+    """TorchRL's own hooks look under `next`. What they change there reaches the loss."""
+    if not (isinstance(loss, Loss) and "reward" in batch):
+        return hooks(batch)
+    # In raw units, since a hook may have taken its statistics from collected frames.
+    scale = loss.agent.scaler.reward_scale
+    reward, observation = batch["reward"][:, None] / scale, batch["next_observation"]
+    ended = batch["discount"][:, None] == 0
+    after: Any = {"observation": observation, "reward": reward, "terminated": ended, "done": ended}
+    batch["next"] = TensorDict(after, batch.shape).clone()
+    batch = hooks(batch)
+    if not torch.equal(changed := batch.get(("next", "reward"), reward), reward):
+        batch["reward"] = changed[:, 0] * scale
+    if not torch.equal(changed := batch.get(("next", "observation"), observation), observation):
+        batch["next_observation"] = changed
+    return batch

@@ -76,7 +76,7 @@ def prepared(oracle, agent):
     return oracle
 
 
-@pytest.fixture(params=[(16, "blas", True), (64, "sparse", True), (64, "onednn", False)], ids=str)
+@pytest.fixture(params=[(16, "blas", True), (64, "sparse", True), (64, "sparse", False)], ids=str)
 def loss_of(request, tmp_path, kernel_or_skip):
     width, kernel, layer_norm = request.param
 

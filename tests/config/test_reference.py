@@ -11,7 +11,7 @@ import yaml
 
 from rlpipe.config import schema
 from rlpipe.config.control import ControlPipeline
-from rlpipe.config.kinds import KINDS, pipeline_class
+from rlpipe.config.pipeline import KINDS, pipeline_class
 
 ROOT = Path(__file__).resolve().parents[2]
 BASE = {"name": "a", "env": "Pendulum-v1", "data": {"path": "log.csv"}}

@@ -13,7 +13,7 @@ import rlpipe
 from rlpipe.config.load import load_pipeline
 from rlpipe.errors import StoppedError
 from rlpipe.language.corpus import Line, purpose_of
-from rlpipe.language.groups import advantages
+from rlpipe.language.grpo import advantages
 from rlpipe.language.model import load_model
 from rlpipe.language.sft import better_responses
 from rlpipe.language.tokens import Texts, log_probs

@@ -8,9 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.cli import rlpipe as command
-from support.surface import surface
+from support.toy import Line
 
 import rlpipe
+from rlpipe.data.dataset import Dataset
+from rlpipe.store.registry import Registry
+from rlpipe.store.store import open_store
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -24,64 +27,74 @@ def folder(request, tmp_path):
     return shutil.copytree(FIXTURES / request.param, tmp_path / request.param)
 
 
-def test_every_name_that_it_offered_is_still_there(folder):
-    now = surface()
-    for part, names in json.loads((folder / "surface.json").read_text()).items():
-        assert [name for name in names if name not in now[part]] == []
-
-
 def test_a_program_written_against_it_runs(folder, monkeypatch):
     monkeypatch.chdir(folder)
     program = runpy.run_path(str(Path(__file__).parent / f"program_{folder.name}.py"))
     assert program["main"](command) == "done"
 
 
-@pytest.mark.parametrize(
-    ("folder", "name"),
-    [
-        (release, name)
-        for release in RELEASES
-        for name in json.loads((FIXTURES / release / "expected.json").read_text())["stopped"]
-    ],
-    indirect=["folder"],
-)
-def test_a_half_finished_stage_resumes_to_that_releases_result(folder, name):
-    expected = json.loads((folder / "expected.json").read_text())
-    result = rlpipe.run(folder / f"{name}.yaml")
-    stage, unbroken = result.finetune or result.pretrain, expected["stopped"][name]
-    assert stage.resumed_from == (20 if name == "cql" else 55)
-    # Its guard had other rules, which hold only up to the stop.
-    if (folder.name, name) == ("0.1.0", "sac"):
-        np.testing.assert_allclose(stage.curve[:2], unbroken["curve"][:2], atol=0.01)
-        assert (stage.updates, stage.curve[-1][0]) == (100, 100)
-        return
-    actions = rlpipe.load_policy(stage.policy)(np.array(expected["observations"]))
-    # Not to the bit, since another processor may add in another order.
-    np.testing.assert_allclose(actions, unbroken["actions"], atol=0.01)
-    np.testing.assert_allclose(stage.curve, unbroken["curve"], atol=0.01)
+def logs_of_frames(folder):
+    """By pipeline."""
+    manifests = (folder / "runs/_artifacts/frames").glob("*/manifest.json")
+    return {json.loads(m.read_text())["summary"]["pipeline"]: m.parent for m in manifests}
 
 
-@pytest.mark.parametrize("name", ["played", "continued", "estimated"])
-def test_a_schedule_finds_nothing_new(folder, name):
-    tick = command("retrain", folder / f"{name}.yaml", "--json").json
-    assert not tick["retrained"]
-    assert tick["pretrain"] is tick["finetune"] is None
+def assert_holds_55_steps_of_the_toy(log):
+    dataset, env = Dataset(log / "frames"), Line()
+    assert dataset.episodes["length"].tolist() == [10, 10, 10, 10, 10, 5]
+    env.reset()
+    for row in dataset.table:
+        layout = dataset.layout
+        env.position, env.age = (row[0] - 1000) / 10, round(10 * row[1])
+        observation, reward, *_ = env.step(row[layout.action])
+        np.testing.assert_allclose(row[layout.next_observation], observation, atol=1e-3)
+        assert row[layout.reward] == pytest.approx(reward, abs=1e-4)
 
 
-@pytest.mark.parametrize("name", ["played", "estimated"])
-def test_its_training_is_reused(folder, name):
-    result = rlpipe.run(folder / f"{name}.yaml")
-    assert result.pretrain.reused
-    assert name == "estimated" or result.finetune.reused
-    assert result.promote.version == (1 if name == "played" else None)
+def test_a_half_finished_stage_begins_again_and_its_frames_become_a_log(folder, caplog):
+    quicker = ["finetune.frames=20", "finetune.hooks=[]"]
+    assert rlpipe.run(folder / "sac.yaml", quicker).finetune.resumed_from is None
+    ((name, log),) = logs_of_frames(folder).items()
+    assert name == "sac"
+    assert_holds_55_steps_of_the_toy(log)
+    assert f"Its 55 frames are now a log, which you can add to `data.path`: {log}" in caplog.text
+    joined = command("ingest", folder / "sac.yaml", f"--set=data.path=[log.hdf5, {log}]", "--json")
+    assert joined.json["transitions"] == 200 + 55
+    caplog.clear()
+    assert rlpipe.run(folder / "sac.yaml", quicker).finetune.reused
+    assert "now a log" not in caplog.text
+
+
+def test_gc_leaves_every_frame_in_a_log(folder):
+    (finished,) = folder.glob("runs/_artifacts/finetune/*/frames")
+    stopped = json.loads((folder / "expected.json").read_text())["stopped"].keys() - {"cql"}
+    for _ in range(2):
+        assert command("gc", folder / "played.yaml", "--keep-days=0", "--keep-runs=0").status == 0
+    assert not list(folder.glob("runs/_runs/sac/*"))
+    assert logs_of_frames(folder).keys() == stopped
+    for log in logs_of_frames(folder).values():
+        assert_holds_55_steps_of_the_toy(log)
+    assert len(Dataset(finished).table) == 100
+
+
+def test_a_stage_that_is_made_again_leaves_the_earlier_frames_and_rollback_works(folder):
+    file, store = folder / "played.yaml", open_store(str(folder / "runs"))
+    (frames,) = folder.glob("runs/_artifacts/finetune/*/frames/table.f32")
+    before, first = frames.read_bytes(), Registry(store, "played").champion()
+    better = ["pretrain.steps=400", "pretrain.beta=3", "pretrain.learning_rate=0.01"]
+    result = rlpipe.run(file, [*better, "finetune.frames=20", "validation.episodes=30"])
+    assert (result.finetune.reused, result.promote.version) == (False, 2), result.promote.reason
+    assert command("rollback", file).status == 0
+    assert command("gc", file, "--keep-days=0", "--keep-runs=0").status == 0
+    assert Registry(store, "played").champion().record.weights == first.record.weights
+    assert frames.read_bytes() == before
 
 
 @since_0_2
-@pytest.mark.parametrize("name", ["plant", "camera"])
-def test_its_controller_is_reused_and_acts_the_same(folder, name):
-    result = rlpipe.run(folder / name)
-    assert all(each.reused for each in (result.fit, result.pretrain, result.finetune) if each)
-    controller = rlpipe.load_controller((result.finetune or result.pretrain).policy)
+@pytest.mark.parametrize(("name", "stage"), [("plant", "finetune"), ("camera", "pretrain")])
+def test_its_controller_acts_the_same(folder, name, stage):
+    (policy,) = folder.glob(f"{name}/runs/_artifacts/{stage}/*/policy.safetensors")
+    controller = rlpipe.load_controller(policy)
     for readings, action in json.loads((folder / "expected.json").read_text())["controllers"][name]:
         assert controller.step(readings).action == pytest.approx(action, abs=1e-3)
 

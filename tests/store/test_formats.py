@@ -15,7 +15,6 @@ from rlpipe.store.gc import collect
 from rlpipe.store.registry import Registry
 from rlpipe.store.runs import list_runs
 from rlpipe.store.store import open_store
-from rlpipe.training.resume import Resumable
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -52,6 +51,6 @@ def test_its_artifacts_runs_and_checkpoint_are_read(release, caplog):
     assert len(Dataset(artifacts["ingest"].path).table) == 100
     assert len(Dataset(artifacts["finetune"].path / "frames").table) == 20
     (unfinished,) = collect(store, keep_days=0, keep_runs=0).frames_kept
-    assert Resumable.latest(Checkpoints(store, unfinished.key)).step == 14
+    assert Checkpoints(store, unfinished.key).latest().step == 14
     assert all(map(store.get, Registry(store, "toy").champion().record.lineage))
     assert caplog.text == ""

@@ -10,7 +10,7 @@ from support.toy import Line, doors_pipeline, tiny_pipeline
 from support.training import Toy
 
 from rlpipe.algorithms.guard.anchor import early_states, squared_distance
-from rlpipe.algorithms.guard.evidence import FALSE_ALARM, FALSE_PASS, MARGIN, fell, passes
+from rlpipe.algorithms.guard.evidence import FALSE_ALARM, FALSE_PASS, MARGIN, passes, regressed
 from rlpipe.training.experience.driver import Episode
 
 
@@ -35,9 +35,11 @@ def play(tmp_path):
         trainer.collector._begun += 1
         trainer.collected_frames += 10
         guard.post_updates()
-        spreads = [each.log_std[0].item() for each in (loss.policy, anchor.trial, loss.agent.actor)]
+        spreads = [
+            each.log_std[0].item() for each in (loss.policy, anchor.candidate, loss.agent.actor)
+        ]
         action = loss.explore(state, np.random.default_rng(0), 0)
-        noisy = not torch.equal(action, anchor.trial.act(state))
+        noisy = not torch.equal(action, anchor.candidate.act(state))
         return [round(anchor.radius.item(), 3), *map(round, spreads), noisy]
 
     play.warnings = trainer.warnings
@@ -117,7 +119,7 @@ def test_both_rules_err_as_often_as_they_state(episodes):
     new, old, other = np.random.default_rng(0).normal(1000, 300, (3, 1500, episodes))
     new -= MARGIN * 1000
     passed = np.mean(list(map(passes, (new - old).tolist(), repeat([]), old.tolist())))
-    alarms = np.mean(list(map(fell, new[:, :1].tolist(), old.tolist(), other.tolist())))
+    alarms = np.mean(list(map(regressed, new[:, :1].tolist(), old.tolist(), other.tolist())))
     assert FALSE_PASS - 0.06 < passed < FALSE_PASS + 0.02
     assert alarms == pytest.approx(FALSE_ALARM, abs=0.025)
 
@@ -145,7 +147,7 @@ def test_a_guard_that_published_nothing_says_so(tmp_path, frames, warned):
 def test_a_trial_lasts_an_episode_for_each_copy(tmp_path):
     toy = Toy(tmp_path, env={"subprocesses": False}, finetune={"envs": 4, "frames": 240})
     with toy.trainer("finetune", toy.pretrain().policy) as trainer:
-        trial, seen = trainer.loss_module.anchor.trial, []
+        trial, seen = trainer.loss_module.anchor.candidate, []
         trainer.register_op("pre_steps_log", lambda _: seen.append(trial.log_std.tolist()))
         trainer.train()
     assert [tick for tick in range(1, 40) if seen[tick] != seen[tick - 1]] == [20, 30]
@@ -173,7 +175,7 @@ def test_a_trial_is_judged_only_by_episodes_that_it_played_whole(tmp_path, monke
             ticks[episode.total] = now - episode.length + 1, episode.copy
 
         def checked():
-            firsts, copies = zip(*(ticks[each] for each in guard.trial), strict=True)
+            firsts, copies = zip(*(ticks[each] for each in guard.returns), strict=True)
             assert min(firsts) > max(ends[-1], guard.began // 4)
             assert np.bincount(copies).tolist() == [len(copies) // 4] * 4
             ends.append(trainer.collected_frames // 4)

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from rlpipe.config.optimizers import OptimizerSettings
+from rlpipe.config.stage import OfflineSettings
 from rlpipe.errors import InputError
 from rlpipe.training.compute.plan import ResolvedRuntime
 from rlpipe.training.loss import ParameterGroup
@@ -14,8 +15,12 @@ from rlpipe.training.state import pack, unpack
 NAMES = typing.get_args(OptimizerSettings.model_fields["name"].annotation)
 
 
+def section(**actor):
+    return OfflineSettings(algorithm="", steps=3, learning_rate=0.1, optimizers={"actor": actor})
+
+
 def optimizer_for(weights, **settings):
-    return GroupOptimizer("actor", ParameterGroup([weights]), OptimizerSettings(**settings), 0.1)
+    return GroupOptimizer("actor", ParameterGroup([weights]), section(**settings))
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -28,7 +33,7 @@ def test_each_optimizer_is_torchs_also_across_a_checkpoint(name):
         ours.grad = torch.randn(2, 3, 4)
         theirs.grad = ours.grad.clone()
         with torch.no_grad():
-            optimizer.step(0)
+            optimizer.step()
         oracle.step()
         state, optimizer = pack(optimizer.state_dict()), optimizer_for(ours, name=name)
         optimizer.load_state_dict(unpack(state))
@@ -39,7 +44,7 @@ def kernels_adam(parameters, threads=1):
     runtime = ResolvedRuntime(
         device="cpu", threads=threads, precision="float32", kernel="sparse", compile=False
     )
-    return GroupOptimizer("actor", ParameterGroup(parameters), OptimizerSettings(), 0.1, runtime)
+    return GroupOptimizer("actor", ParameterGroup(parameters), section(), runtime)
 
 
 def test_the_kernels_adam_is_torchs_on_any_threads_and_takes_over_its_state(kernel_or_skip):
@@ -48,9 +53,7 @@ def test_the_kernels_adam_is_torchs_on_any_threads_and_takes_over_its_state(kern
     start = [torch.randn(shape) for shape in [(), (3, 37), (5,)]]
     theirs, *ours = ([nn.Parameter(each.clone()) for each in start] for _ in range(3))
     oracle = torch.optim.Adam(theirs, lr=0.1)
-    optimizers = [
-        GroupOptimizer("actor", ParameterGroup(each), OptimizerSettings(), 0.1) for each in ours
-    ]
+    optimizers = [GroupOptimizer("actor", ParameterGroup(each), section()) for each in ours]
     kept = [torch.empty(()), torch.empty(37, 3).t(), torch.empty(5)]
     for step in range(9):
         if step == 2:
@@ -67,7 +70,7 @@ def test_the_kernels_adam_is_torchs_on_any_threads_and_takes_over_its_state(kern
         oracle.step()
         with torch.no_grad():
             for optimizer in optimizers:
-                optimizer.step(0)
+                optimizer.step()
     torch.testing.assert_close(ours[0], theirs)
     assert all(map(torch.equal, *ours))
 
@@ -88,7 +91,9 @@ def test_rates_schedules_and_clipping(settings, moved):
     weights.grad = -torch.tensor([3.0, 4.0])
     optimizer = optimizer_for(weights, name="SGD", **settings)
     assert optimizer.gradient_norm() == 5
-    optimizer.step(progress=1 / 3)
+    if optimizer.scheduler:
+        optimizer.scheduler.step()  # a third of the way
+    optimizer.step()
     assert weights.tolist() == pytest.approx(moved, rel=1e-5)
 
 

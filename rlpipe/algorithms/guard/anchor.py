@@ -59,7 +59,7 @@ class Anchor(nn.Module):
     radius: Tensor
     distance: Tensor
     """In the latest update."""
-    trial: AnyActor
+    candidate: AnyActor
     """What collects. It does not change during an episode."""
     actor: AnyActor
     """The anchor itself, which is also what is scored and published."""
@@ -68,12 +68,12 @@ class Anchor(nn.Module):
         """`early_states` are states that are held besides each batch's."""
         super().__init__()
         self.register_buffer("early_states", early_states, persistent=False)
-        self.actor, self.trial = frozen_copy(actor), frozen_copy(actor)
+        self.actor, self.candidate = frozen_copy(actor), frozen_copy(actor)
         self.log_weight = nn.Parameter(torch.tensor(_FIRST_LOG_WEIGHT))
         self.register_buffer("radius", torch.tensor(radius))
         self.register_buffer("distance", torch.tensor(radius))
         self.noiseless = True
-        """Whether the trial acts without noise, as it would if it were published."""
+        """Whether the candidate acts without noise, as it would if it were published."""
         self.group = ParameterGroup([self.log_weight], learning_rate=0.02)
 
     def get_extra_state(self) -> bool:

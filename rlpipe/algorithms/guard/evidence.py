@@ -9,39 +9,41 @@ MARGIN = 0.05
 FALSE_PASS = 0.2
 """The chance that a policy which is just that much worse passes its test."""
 FALSE_ALARM = 0.1
-"""The chance that a policy which is no worse than that is taken to have fallen."""
+"""The chance that a policy which is no worse than that is taken to have regressed."""
 
 Returns = Sequence[float]
 
 
 def passes(gains: Returns, others: Returns, start: Returns) -> bool:
-    """It leads on the start's seeds, where a paired one-sided t-test rules out that it is worse.
+    """It gains on the start's seeds, where a paired one-sided t-test rules out that it is worse.
 
     `others` are its returns on further seeds, which can only speak against it.
     """
-    if len(gains) < 2 or (others and fell(others, start, [])):
+    if len(gains) < 2 or (others and regressed(others, start, [])):
         return False
-    doubt = _quantile(len(gains) - 1, FALSE_PASS) * math.sqrt(variance(gains) / len(gains))
-    return fmean(gains) > max(doubt - MARGIN * abs(fmean(start)), 0)
+    error = _quantile(len(gains) - 1, FALSE_PASS) * math.sqrt(variance(gains) / len(gains))
+    return fmean(gains) > max(error - MARGIN * abs(fmean(start)), 0)
 
 
-def fell_in_test(gains: Returns, others: Returns, start: Returns) -> bool:
+def regressed_in_test(gains: Returns, others: Returns, start: Returns) -> bool:
     """Its returns so far, less the luck that it shared with the start, show it to be worse."""
-    return fell([*(fmean(start) + gain for gain in gains), *others], start, [])
+    return regressed([*(fmean(start) + gain for gain in gains), *others], start, [])
 
 
-def fell(trial: Returns, recent: Returns, start: Returns) -> bool:
+def regressed(candidate: Returns, recent: Returns, start: Returns) -> bool:
     """A one-sided t-test shows it to be worse than the recent returns.
 
-    A trial may be a single episode, so the variance is pooled over all three.
+    A candidate may have a single episode, so the variance is pooled over all three.
     """
-    groups = [group for group in (trial, recent, start) if len(group) > 1]
+    groups = [group for group in (candidate, recent, start) if len(group) > 1]
     if not (groups and recent):
         return False
     freedom = sum(len(group) - 1 for group in groups)
     pooled = sum(variance(group) * (len(group) - 1) for group in groups) / freedom
-    doubt = _quantile(freedom, FALSE_ALARM) * math.sqrt(pooled * (1 / len(trial) + 1 / len(recent)))
-    return fmean(recent) - fmean(trial) > doubt + MARGIN * abs(fmean(recent))
+    error = _quantile(freedom, FALSE_ALARM) * math.sqrt(
+        pooled * (1 / len(candidate) + 1 / len(recent))
+    )
+    return fmean(recent) - fmean(candidate) > error + MARGIN * abs(fmean(recent))
 
 
 def _quantile(freedom: float, chance: float) -> float:

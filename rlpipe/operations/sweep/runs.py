@@ -9,10 +9,9 @@ from typing import Any
 
 from rlpipe.config import schema
 from rlpipe.config.document import KeyPath, dotted, parse
-from rlpipe.config.kinds import any_pipeline
 from rlpipe.config.load import load_pipeline, locate
 from rlpipe.config.overrides import check_untrusted
-from rlpipe.config.pipeline import PipelineSettings
+from rlpipe.config.pipeline import PipelineSettings, any_pipeline
 from rlpipe.errors import InputError
 
 MOST_RUNS = 1000

@@ -41,7 +41,7 @@ class ResolvedRuntime(BaseModel):
     device: str
     threads: int
     precision: Literal["float32", "bfloat16"]
-    kernel: Literal["blas", "onednn", "sparse"]
+    kernel: Literal["blas", "sparse"]
     compile: bool
 
     def applied(self, seed: int) -> "TorchContext":
@@ -159,9 +159,6 @@ def _obstacle(plan: ResolvedRuntime, network: NetworkSettings) -> str | None:
         return None
     if plan.device != "cpu":
         return "runs on a CPU only"
-    if plan.kernel == "onednn":
-        available = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
-        return None if available else "is not in this build of torch"
     if plan.compile:
         return "is compiled already, so `compile` does not apply"
     if any(width % sparse_mlp.TILE for width in network.hidden):

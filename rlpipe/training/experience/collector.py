@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,18 +11,15 @@ from tensordict import TensorDict, TensorDictBase
 
 from rlpipe.config.env import EnvSettings
 from rlpipe.config.stage import OffPolicySettings, OnlineSettings
-from rlpipe.data.dataset import write_dataset
 from rlpipe.envs.pool import EnvPool
 from rlpipe.envs.worker import Step
 from rlpipe.errors import DivergenceError, InputError
 from rlpipe.seeds import training_reset_seed
 from rlpipe.spaces.specs import Floats
-from rlpipe.training.experience.driver import Driver, Episode
+from rlpipe.training.experience import frames
+from rlpipe.training.experience.driver import Driver, Episode, Learner
 from rlpipe.training.experience.replay import OnlineReplay, penalties
-from rlpipe.training.experience.standing import Standing, StandingState
-
-if TYPE_CHECKING:
-    from rlpipe.training.loss import Loss
+from rlpipe.training.experience.standing import Standing
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +29,7 @@ class Collector(Driver):
 
     def __init__(
         self,
-        loss: "Loss",
+        loss: Learner,
         env: EnvSettings,
         settings: OnlineSettings,
         replay: OnlineReplay,
@@ -55,7 +52,7 @@ class Collector(Driver):
         """The number, length and return so far of the episode that each copy is in."""
         self._latest: dict[int, Step] = {}
         self._cuts: list[int] = []
-        self.standing = Standing(loss.job.dataset)
+        self.standing = Standing()
 
     def __iter__(self) -> Iterator[TensorDictBase]:
         self._restore()
@@ -128,7 +125,8 @@ class Collector(Driver):
             if step.done:
                 del self._episodes[copy]
                 start = self.replay.size - (episode["length"] - 1) * self.replay.copies
-                self.standing.add(episode["return"], episode["length"], step.terminated)
+                if log := self._loss.job.dataset:
+                    self.standing.add(log, episode["return"], episode["length"], step.terminated)
                 penalty = episode.get("penalty", 0.0)
                 facts = episode["return"], episode["length"], copy, start, penalty
                 ended.append(Episode(*facts, self._seed_of(episode)))
@@ -164,15 +162,15 @@ class Collector(Driver):
     def _explore(self, seen: torch.Tensor, masks: Floats | None) -> tuple[Floats, Floats]:
         """The network's actions, and those to apply."""
         # Seeded by the frame, so a tick that failed is repeated with the same actions.
-        frames, agent = self.replay.size, self._loss.agent
-        random, scaler = np.random.default_rng([self._seed, frames]), agent.scaler
+        count, agent = self.replay.size, self._loss.agent
+        random, scaler = np.random.default_rng([self._seed, count]), agent.scaler
         with torch.inference_mode():
             mask = None if masks is None else torch.from_numpy(masks).to(seen.device)
             state = scaler.observation(seen, mask)
-            if frames < self._random_frames:
+            if count < self._random_frames:
                 scaled = agent.actor.at_random(state, random)
             else:
-                scaled = self._loss.explore(state, random, frames)
+                scaled = self._loss.explore(state, random, count)
             actions = scaler.raw_action(scaled, seen).cpu().numpy()
         if not np.isfinite(actions).all():
             raise DivergenceError("The policy's action is not finite, and was not applied")
@@ -210,7 +208,7 @@ class Collector(Driver):
         del self._episodes[copy]
 
     def _restore(self) -> None:
-        """Bring each copy back to where a checkpoint left it, by playing its actions again."""
+        """Bring each copy back to where a checkpoint left it, by replaying its actions."""
         for copy in sorted(self._episodes.keys() - self._latest.keys()):
             real = self._pool.settings.real
             if real or not self._replays(copy):
@@ -237,13 +235,14 @@ class Collector(Driver):
         return True
 
     def frames_since(self, step: int) -> bytes:
-        return self.replay.dump(step)
+        return frames.encode(self.replay.rows(step), self.replay.layout, self.replay.images)
 
-    def take_back(self, frames: bytes) -> None:
-        self._keep(self.replay.load(frames))
+    def take_back(self, chunk: bytes) -> None:
+        self._keep(frames.decode(chunk, self.replay.images).reshape(-1, self.replay.notes.width))
 
     def write_frames(self, folder: Path) -> None:
-        write_dataset(folder, self._spaces, self.replay.by_episode(), self.replay.images)
+        replay = self.replay
+        frames.write_frames(folder, self._spaces, replay.rows(), replay.copies, replay.images)
 
     def shutdown(self) -> None:
         self._pool.close()
@@ -251,10 +250,10 @@ class Collector(Driver):
     def state_dict(self) -> dict[str, Any]:
         """All but the frames, which are saved once each."""
         state = {"begun": self._begun, "episodes": self._episodes, "cuts": self._cuts}
-        return state | {"standing": vars(self.standing.state)}
+        return state | {"standing": vars(self.standing)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._begun, self._episodes, self._cuts = state["begun"], state["episodes"], state["cuts"]
-        self.standing.state = StandingState(**state.get("standing", {"compares": False}))
+        vars(self.standing).update(state["standing"])
         for row in self._cuts:
             self.replay.cut(row)

@@ -2,9 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from rlpipe.policy.agent import Agent
+from rlpipe.training.job import Job
 
 
 class Episode(NamedTuple):
@@ -13,7 +18,7 @@ class Episode(NamedTuple):
     total: float
     length: int
     copy: int
-    """Which copy of the environment played it."""
+    """Which copy of the environment ran it."""
     start: int
     """The frames that had been collected before it."""
     penalty: float = 0.0
@@ -39,7 +44,7 @@ class Driver:
     def frames_since(self, step: int) -> bytes:
         return b""
 
-    def take_back(self, frames: bytes) -> None:
+    def take_back(self, chunk: bytes) -> None:
         """Add what `frames_since` gave before a restart."""
 
     def write_frames(self, folder: Path) -> None:
@@ -49,7 +54,19 @@ class Driver:
         """Close whatever it has opened."""
 
 
-class Source(NamedTuple):
+class Learner(Protocol):
+    """What collection and replay need of a loss."""
+
+    job: Job[Any]
+    agent: Agent
+    needs_returns: bool
+    saw_masks: Callable[[], bool]
+
+    def explore(self, state: Tensor, random: np.random.Generator, frames: int) -> Tensor: ...
+    def repeated_seed(self, episode: int) -> int | None: ...
+
+
+class BatchSource(NamedTuple):
     driver: Driver
     sample: Callable[[int, int], Any]
     """An update's batch as a named tuple of tensors, given its number and the frames so far."""

@@ -156,43 +156,12 @@ class OnlineReplay:
         flat = self.images.filled(stored.cpu().numpy(), self.layout.observation.stop)
         return torch.from_numpy(flat).to(stored.device)
 
-    def dump(self, start: int) -> bytes:
-        """The rows from `start` on. With images, the rows' size comes first and the images last."""
-        rows = self.rows(start).astype("<f4")
-        if self.images is None:
-            return rows.tobytes()
-        images = self.images.dump(np.unique(self.layout.image_keys(rows), axis=0))
-        return rows.nbytes.to_bytes(8) + rows.tobytes() + images
-
-    def load(self, content: bytes) -> Floats:
-        """The rows of a dump, ready for `extend`."""
-        if self.images:
-            end = 8 + int.from_bytes(content[:8])
-            self.images.load(content[end:])
-            content = content[8:end]
-        return np.frombuffer(content, "<f4").reshape(-1, self.notes.width).copy()
-
     def cut(self, row: int) -> None:
         """End an episode at `row`, as a time limit would."""
         self._table[row, self.layout.last] = 1
 
     def rows(self, start: int = 0) -> Floats:
         return self._table[start : self.size].cpu().numpy()
-
-    def by_episode(self) -> Floats:
-        """A copy in which each episode's rows follow each other, and the last ones are cut."""
-        runs = [self.rows()[copy :: self.copies].copy() for copy in range(self.copies)]
-        for run in runs:
-            run[-1:, self.layout.last] = 1
-        return np.concatenate(runs)[:, : self.layout.width if self.masked else self.layout.last + 1]
-
-    @property
-    def masked(self) -> bool:
-        """Whether any choice has been forbidden."""
-        layout = self.layout
-        return (
-            bool(layout.mask) and not self._table[: self.size, layout.last + 1 : layout.width].all()
-        )
 
     def sample(self, update: int, count: int) -> Batch:
         number, place = divmod(update, self._draws.shape[0])

@@ -1,7 +1,6 @@
 """The usual source of batches: the log or, in fine-tuning, the log and the collected frames."""
 
 import math
-from typing import TYPE_CHECKING
 
 import torch
 
@@ -11,23 +10,21 @@ from rlpipe.data.image_store import ImageStore
 from rlpipe.plant.split import first_judged_row
 from rlpipe.training.experience.batch import Batch, BatchBuilder
 from rlpipe.training.experience.collector import Collector
-from rlpipe.training.experience.driver import Source, Ticks
+from rlpipe.training.experience.driver import BatchSource, Learner, Ticks
+from rlpipe.training.experience.frames import has_masks, layout_of
 from rlpipe.training.experience.replay import LogReplay, OnlineReplay, mixed, returns_to_go
 from rlpipe.training.job import AnyJob
 from rlpipe.training.metrics import Metrics
 from rlpipe.training.schedules import offline_share
 
-if TYPE_CHECKING:
-    from rlpipe.training.loss import Loss
 
-
-def replay_source(loss: "Loss", metrics: Metrics) -> Source:
+def replay_source(loss: Learner, metrics: Metrics) -> BatchSource:
     job, settings = loss.job, loss.job.settings
     assert isinstance(settings, OfflineSettings | OffPolicySettings)
     log = log_replay(job, settings.n_step, loss.needs_returns)
     if isinstance(settings, OfflineSettings):
         assert log is not None
-        return Source(make_ticks(job), lambda update, _: log.sample(update))
+        return BatchSource(make_ticks(job), lambda update, _: log.sample(update))
     collector = make_collector(loss, settings.n_step)
 
     def sample(update: int, frames: int) -> Batch:
@@ -35,7 +32,7 @@ def replay_source(loss: "Loss", metrics: Metrics) -> Source:
         metrics.add("offline_share", share)
         return mixed(log, collector.replay, update, settings.batch_size, share)
 
-    return Source(collector, sample)
+    return BatchSource(collector, sample)
 
 
 def make_ticks(job: AnyJob) -> Ticks:
@@ -79,11 +76,11 @@ def log_replay(job: AnyJob, n_step: int, needs_returns: bool = False) -> LogRepl
     return log
 
 
-def make_collector(loss: "Loss", n_step: int) -> Collector:
+def make_collector(loss: Learner, n_step: int) -> Collector:
     job, settings, agent = loss.job, loss.job.settings, loss.agent
     assert job.env is not None
     assert isinstance(settings, OnlineSettings)
-    layout = Layout.of(agent.header.spaces, masked=agent.discrete)
+    layout = layout_of(agent.header.spaces)
     frames = OnlineReplay(
         layout,
         _builder(job, layout, n_step, ImageStore.of(agent.header.spaces.observation)),
@@ -93,5 +90,5 @@ def make_collector(loss: "Loss", n_step: int) -> Collector:
         seed=job.seed_for("frames"),
         device=torch.device(job.runtime.device),
     )
-    loss.saw_masks = lambda: frames.masked
+    loss.saw_masks = lambda: agent.discrete and has_masks(frames.rows(), layout)
     return Collector(loss, job.env, settings, frames, job.seed_for("collection"))

@@ -1,6 +1,5 @@
 """Whether the collected episodes return less than the log's."""
 
-from dataclasses import dataclass, field
 from statistics import fmean
 
 import numpy as np
@@ -10,31 +9,17 @@ from rlpipe.data.dataset import Dataset
 _RECENT_EPISODES = 5
 
 
-@dataclass
-class StandingState:
-    recent: list[float] = field(default_factory=list)
-    limit: int | None = None
-    """The length of the longest episode that the environment cut off."""
-    below_log: bool = False
-    compares: bool = True
-    """A stage that release 0.1.0 began ends as it would have there, with no floor."""
-
-
 class Standing:
-    def __init__(self, log: Dataset | None) -> None:
-        self._log, self.state = log, StandingState()
+    def __init__(self) -> None:
+        self.recent: list[float] = []
+        self.limit = 0
+        """The length of the longest episode that the environment cut off."""
+        self.below_log = False
 
-    @property
-    def below_log(self) -> bool:
-        return self.state.below_log
-
-    def add(self, total: float, length: int, terminated: bool) -> None:
-        if self._log is None or not self.state.compares:
-            return
-        state, episodes = self.state, self._log.episodes
-        state.recent = [*state.recent, total][-_RECENT_EPISODES:]
+    def add(self, log: Dataset, total: float, length: int, terminated: bool) -> None:
+        self.recent = [*self.recent, total][-_RECENT_EPISODES:]
         if not terminated:
-            state.limit = max(state.limit or 0, length)
+            self.limit = max(self.limit, length)
         # Logged episodes that outlast the environment's count in proportion.
-        shares = np.minimum((state.limit or np.inf) / episodes["length"], 1)
-        state.below_log = fmean(state.recent) < float(np.mean(episodes["return"] * shares))
+        shares = np.minimum((self.limit or np.inf) / log.episodes["length"], 1)
+        self.below_log = fmean(self.recent) < float(np.mean(log.episodes["return"] * shares))

@@ -31,8 +31,7 @@ class Hook(TrainerHookBase):  # type: ignore[misc]
         return {name: getattr(self, name) for name in self.saved}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """What an earlier release did not save keeps its first value."""
-        for name in state_dict.keys() & self.saved:
+        for name in self.saved:
             setattr(self, name, state_dict[name])
 
     def point_is_due(self, previous: int, interval: int) -> bool:

@@ -26,7 +26,7 @@ Writer = Iterator[Callable[[Points], None]]
 
 
 @dataclass(frozen=True)
-class Label:
+class TrackedRun:
     pipeline: str
     run: str
     """The same for a resumed stage, and different for any other."""
@@ -42,7 +42,7 @@ def _folder(settings: TensorBoardSettings | MLflowSettings | WandbSettings) -> P
 
 
 @contextlib.contextmanager
-def _tensorboard(settings: TensorBoardSettings, label: Label) -> Writer:
+def _tensorboard(settings: TensorBoardSettings, label: TrackedRun) -> Writer:
     from torch.utils.tensorboard import SummaryWriter
 
     folder = _folder(settings) / label.pipeline / label.run
@@ -58,7 +58,7 @@ def _tensorboard(settings: TensorBoardSettings, label: Label) -> Writer:
 
 
 @contextlib.contextmanager
-def _mlflow(settings: MLflowSettings, label: Label) -> Writer:
+def _mlflow(settings: MLflowSettings, label: TrackedRun) -> Writer:
     mlflow: Any = importlib.import_module("mlflow")
 
     folder = None if settings.uri else _folder(settings)
@@ -85,7 +85,7 @@ def _mlflow(settings: MLflowSettings, label: Label) -> Writer:
 
 
 @contextlib.contextmanager
-def _wandb(settings: WandbSettings, label: Label) -> Writer:
+def _wandb(settings: WandbSettings, label: TrackedRun) -> Writer:
     wandb: Any = importlib.import_module("wandb")
 
     folder = _folder(settings)
@@ -148,7 +148,7 @@ class _Tracker:
     def opened(self) -> Iterator[None]:
         self._sent = {name: len(points) for name, points in self._series().items()}
         done = self._trainer.collected_frames
-        label = Label(*self._names, self._offset + done, resumed=done > 0)
+        label = TrackedRun(*self._names, self._offset + done, resumed=done > 0)
         with contextlib.ExitStack() as stack:
             for name, settings in self._settings:
                 if settings is not None:

@@ -14,15 +14,13 @@ import torch
 from torch import Tensor
 
 from rlpipe.config.network import NetworkSettings
-from rlpipe.config.optimizers import OptimizerSettings
 from rlpipe.config.validation import FqeSettings
 from rlpipe.data.dataset import Dataset
 from rlpipe.policy.agent import frozen_copy
 from rlpipe.policy.networks import Critics
 from rlpipe.training.compute.kernels import use_kernels
 from rlpipe.training.compute.plan import ResolvedRuntime
-from rlpipe.training.loss import ParameterGroup
-from rlpipe.training.optimizers import GroupOptimizer
+from rlpipe.training.optimizers import fast_adam
 
 CRITICS = 4
 _LEARNING_RATE = 2e-3
@@ -103,9 +101,10 @@ def fit(
         starts[0::2], starts[1::2] = _OUTPUT_SPAN / 2, -_OUTPUT_SPAN / 2
     use_kernels(critics, plan)
     targets = frozen_copy(critics)
-    part = ParameterGroup(list(critics.parameters()), "cosine")
-    optimizer = GroupOptimizer("critics", part, OptimizerSettings(), _LEARNING_RATE, plan)
-    pairs = list(zip(targets.parameters(), part.parameters, strict=True))
+    optimizer = fast_adam(list(critics.parameters()), _LEARNING_RATE, plan)
+    # It stops short of zero, at which any fit would look settled.
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, round(steps / 0.85))
+    pairs = list(zip(targets.parameters(), critics.parameters(), strict=True))
     target_rate = min(_FASTEST_TARGET_RATE, _HORIZONS / (1 - scale.gamma) / steps)
 
     readings = []
@@ -115,7 +114,9 @@ def fit(
         ahead = targets(batch.next_state, batch.next_action).clamp(*limits)
         errors = critics(batch.state, batch.action) - (batch.reward + batch.discount * ahead)
         torch.autograd.backward(errors.square().mean(1).sum())
-        optimizer.step(0.85 * step / steps)  # At a rate of zero, any fit would look settled.
+        optimizer.step()
+        critics.zero_grad()
+        scheduler.step()
         with torch.no_grad():
             for target, weight in pairs:
                 target.lerp_(weight, target_rate)
