@@ -7,8 +7,9 @@ from pydantic import BaseModel
 
 from rlpipe.pipeline import CHAMPION, STAGES, RunResult, given_policy
 from rlpipe.stages.base import Run
+from rlpipe.stages.terms import only_upgraded, terms_from
 from rlpipe.store.artifact import Artifact
-from rlpipe.store.documents import DamagedError, Document, digest_of
+from rlpipe.store.documents import DamagedError, Document
 from rlpipe.store.gc import Pins
 
 logger = logging.getLogger(__name__)
@@ -44,19 +45,16 @@ class RetrainState(Document):
 
 
 def terms_of(run: Run) -> str:
-    """Digests of every setting that bears on the verdict, and of the stages' recipes."""
+    """Of every setting that bears on the verdict, and of the code that the stages' recipes name."""
     settings = run.settings
     start = settings.finetune.start if settings.finetune else None
     named = given_policy(run)[0] if start not in (None, CHAMPION) else None
-    of_settings = digest_of(
-        [
-            settings.model_dump(mode="json", exclude=_NO_BEARING),
-            run.kind.env_identity(),
-            named.content if named else None,
-        ]
+    return terms_from(
+        settings.model_dump(mode="json", exclude=_NO_BEARING),
+        run.kind.env_identity(),
+        named.content if named else None,
+        [stage.settings(run) for stage in STAGES if not stage.absent(run)],
     )
-    recipes = {stage.name: stage.settings(run) for stage in STAGES if not stage.absent(run)}
-    return f"{of_settings}:{digest_of({name: each for name, each in recipes.items() if each})}"
 
 
 def recall(run: Run, may_write: bool = True) -> RetrainState:
@@ -65,12 +63,11 @@ def recall(run: Run, may_write: bool = True) -> RetrainState:
     except DamagedError as error:
         logger.warning("%s Every log counts as new.", error)
         return RetrainState()
-    # Release 0.1.0 kept no digest of the recipes, so they are taken to be as they are now.
-    for inputs in filter(None, [state.finished, state.begun]):
-        if ":" not in inputs.terms and (terms := terms_of(run)).startswith(f"{inputs.terms}:"):
-            inputs.terms = terms
-            if may_write:
-                keep(run, state)
+    last = state.finished
+    if last and only_upgraded(run, last.terms, state.validation, exclude=_NO_BEARING):
+        last.terms = terms_of(run)
+        if may_write:
+            keep(run, state)
     return state
 
 
@@ -98,6 +95,7 @@ def remember(run: Run, inputs: RetrainInputs, result: RunResult) -> None:
 
 def new_transitions(run: Run, logs: Artifact, earlier: Artifact | None) -> int:
     """How many transitions lie in episodes that the earlier dataset does not have."""
-    if earlier and earlier.content == logs.content:
+    # An upgrade may read the same files into another dataset.
+    if earlier and earlier.manifest.inputs == logs.manifest.inputs:
         return 0
     return run.kind.new_transitions(logs.path, earlier.path if earlier else None)

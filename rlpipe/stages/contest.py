@@ -11,10 +11,11 @@ from rlpipe.errors import InputError
 from rlpipe.policy.header import Header, Label, read_header
 from rlpipe.stages.base import PolicyRef, Run
 from rlpipe.stages.fit import fit
+from rlpipe.stages.terms import only_upgraded, terms_from
 from rlpipe.store.artifact import Artifact, Recipe
 from rlpipe.store.documents import digest_of
 from rlpipe.store.registry import Registry
-from rlpipe.store.registry_records import Ledger, Version
+from rlpipe.store.registry_records import Ledger, Verdict, Version
 from rlpipe.validation.estimators import methods
 from rlpipe.validation.evidence import BASELINE, CHAMPION
 from rlpipe.validation.gate.baseline import Baseline
@@ -23,6 +24,7 @@ from rlpipe.validation.rounds import Evaluator, Player
 
 Purpose = Literal["gate", "sweep"]
 """A sweep ranks its runs with no rivals, on cases that the gate never uses."""
+_JUDGING = {"env", "gamma", "gate", "limits", "simulator", "validation"}
 _SAME_PERIOD = 0.1
 """The share by which the periods that were measured in two logs of one plant may differ."""
 
@@ -78,15 +80,17 @@ class Trial:
     def identity(self) -> str:
         return digest_of([self.contents, self.protocol])[:20]
 
-    @property
+    @cached_property
     def terms(self) -> str:
-        # Without defaults, so that a new setting in a later release reopens no verdict.
-        gate = self.run.settings.gate.model_dump(
-            mode="json", exclude_defaults=True, exclude={"promote_on_estimate"}
-        )
+        gate = self.run.settings.gate.as_json("promote_on_estimate")
         if self.baseline and self.baseline.kind != "log":
             gate[BASELINE] = self.baseline.identity
-        return digest_of([gate, self.floors, self.protocol])[:20]
+        return terms_from(gate, self.floors, self.protocol)
+
+    def same_terms(self, verdict: Verdict) -> bool:
+        return verdict.terms == self.terms or only_upgraded(
+            self.run, verdict.terms, verdict.validation, include=_JUDGING
+        )
 
     @property
     def scored_baseline(self) -> Baseline | None:

@@ -124,15 +124,12 @@ def _recorded(trial: Trial, validation: ValidationResult, ledger: Ledger) -> Ent
         reason = f"The {verdict.candidate} policy is not promoted, as {because}."
         return Entry(event="refused", reason=reason, champion=ledger.champion, verdict=verdict)
 
-    earlier = next(
-        (
-            (entry, past)
-            for entry, past in ledger.verdicts()
-            if (past.weights, past.terms) == (verdict.weights, verdict.terms)
-            and ledger.stands(entry)
-        ),
-        None,
+    standing = (
+        (entry, past)
+        for entry, past in ledger.verdicts()
+        if past.weights == verdict.weights and ledger.stands(entry) and trial.same_terms(past)
     )
+    earlier = next(standing, None)
     own = [version for version in ledger.versions if version.weights == verdict.weights]
     if any(version.number == ledger.champion for version in own):
         if earlier and earlier[0].event == "promoted" and earlier[1].trial == verdict.trial:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from rlpipe.errors import InputError, StoreError
-from rlpipe.store.documents import DamagedError, encode
+from rlpipe.store.documents import DamagedError
 from rlpipe.store.registry_files import VersionFiles
 from rlpipe.store.registry_records import Entry, Ledger, Version
 from rlpipe.store.store import Store
@@ -224,7 +224,7 @@ class Registry:
 
     def _derived(self, ledger: Ledger) -> dict[str, bytes]:
         """The objects that follow from the ledger, in the order in which they are written."""
-        objects = {self._copy_key: encode(ledger)} if ledger.history else {}
+        objects = {self._copy_key: self.store.read(self._key) or b""} if ledger.history else {}
         if ledger.versions:  # With no champion it stays, so that a watcher can tell that from loss.
             champion = ledger.reigning
             pointer = {

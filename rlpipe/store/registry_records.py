@@ -63,8 +63,7 @@ class Version(BaseModel):
     rolled_back: bool = False
     method: str
     score: float
-    # Left out when absent, so that a registry without it is written again byte for byte.
-    improvement: dict[str, float] | None = Field(default=None, exclude_if=lambda lead: not lead)
+    improvement: dict[str, float] | None = None
     """The `mean`, `low` and `high` of its lead over the baseline, as validation gave them."""
     task: str | None
     """The environment's name without its version, where it has one."""
