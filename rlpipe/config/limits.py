@@ -1,10 +1,23 @@
 """The entries of the `limits` section."""
 
-from typing import Self
+import math
+from typing import Annotated, Self
 
-from pydantic import model_validator
+from pydantic import AfterValidator, Field, TypeAdapter, model_validator
 
-from rlpipe.config.base import Number, Positive, Settings
+from rlpipe.config.base import Count, Number, Positive, Settings
+from rlpipe.config.data import Duration
+from rlpipe.errors import InputError
+
+
+def _seconds(text: str) -> float:
+    seconds: float = TypeAdapter(Duration).validate_python(text)
+    return seconds
+
+
+def _duration(text: str) -> str:
+    _seconds(text)
+    return text
 
 
 class LimitSettings(Settings):
@@ -17,10 +30,30 @@ class LimitSettings(Settings):
     max_move: Positive | None = None
     """The most by which an action may change in one step."""
 
+    values: Annotated[list[Number], Field(min_length=1)] | None = None
+    """The only values that an action may take. Found from the log unless given."""
+    step: Positive | None = None
+    """An action is a multiple of this."""
+    min_hold: Count | Annotated[str, AfterValidator(_duration)] | None = None
+    """How long an action stays after a change: steps, or a duration such as `30min`."""
+
     @model_validator(mode="after")
     def _in_order(self) -> Self:
-        if self.min is None and self.max is None and self.max_move is None:
-            raise ValueError("give `min`, `max` or `max_move`")
+        if all(value is None for value in dict(self).values()):
+            raise ValueError("give `min`, `max`, `max_move`, `values`, `step` or `min_hold`")
         if self.min is not None and self.max is not None and self.min >= self.max:
             raise ValueError("`min` should be below `max`")
+        if self.values and self.step:
+            raise ValueError("give `values` or `step`, not both")
         return self
+
+    def hold_in_steps(self, period: float | None) -> int | None:
+        """A duration is rounded up to whole periods."""
+        if not isinstance(self.min_hold, str):
+            return self.min_hold
+        if period is None:
+            raise InputError(
+                f"`min_hold: {self.min_hold}` needs the time between steps, which no log gives. "
+                "Give a number of steps"
+            )
+        return math.ceil(_seconds(self.min_hold) / period - 1e-6)

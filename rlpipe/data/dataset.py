@@ -9,15 +9,14 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, field_serializer
+from pydantic import BaseModel
 
 from rlpipe.data.image_store import ImageStore
 from rlpipe.errors import InputError
 from rlpipe.spaces.images import KEY_COLUMNS
 from rlpipe.spaces.specs import Floats, Spaces
 
-FORMAT = 2
-"""A dataset without images is written in format 1."""
+FORMAT = 3
 EPISODE = np.dtype([("start", "<i8"), ("length", "<i8"), ("return", "<f8"), ("key", "<u8")])
 BLOCK_BYTES = 8 << 20
 
@@ -37,7 +36,7 @@ class Layout:
     next_observation: slice
     """The readings. Where there are images, their key follows each of the two."""
     action: slice
-    """In the environment's units, or the index of a choice counted from 0."""
+    """The value of each part. A `discrete` action is counted from 0."""
     reward: int
     terminated: int
     """1 where the next observation is a true end, whose value is zero."""
@@ -96,15 +95,11 @@ class Statistics(BaseModel):
 
 
 class Description(BaseModel):
-    format: int = 1
+    format: int = FORMAT
     spaces: Spaces
     masked: bool = False
     rows: int
     statistics: Statistics
-
-    @field_serializer("format")
-    def _oldest_format(self, _: int) -> int:
-        return 2 if self.spaces.observation.images else 1
 
 
 class Dataset:

@@ -16,6 +16,7 @@ from rlpipe.config.env import EnvSettings
 from rlpipe.data.arrays import Array
 from rlpipe.data.dataset import Dataset, blocks
 from rlpipe.errors import InputError
+from rlpipe.spaces.nesting import nested
 from rlpipe.spaces.specs import ObservationSpec
 from rlpipe.store import disk
 from rlpipe.store.secrets import redact
@@ -62,18 +63,8 @@ def whole_or_absent(out: Path) -> Iterator[Path]:
 
 def unflatten(spec: ObservationSpec, leaves: list[Any]) -> Any:
     """The dicts and tuples of an observation, with a leaf in the place of each part."""
-
-    def build(parts: list[tuple[tuple[str | int, ...], Any]]) -> Any:
-        if not parts[0][0]:
-            return parts[0][1]
-        keys = dict.fromkeys(route[0] for route, _ in parts)
-        inner = {k: build([(r[1:], leaf) for r, leaf in parts if r[0] == k]) for k in keys}
-        if set(inner) == set(range(len(inner))):
-            return tuple(inner[position] for position in range(len(inner)))
-        return {str(key): member for key, member in inner.items()}
-
     paths = [part.path for part in spec.parts] + [image.path for image in spec.images]
-    return build(list(zip(paths, leaves, strict=True)))
+    return nested(paths, leaves)
 
 
 def _observations(dataset: Dataset, stored: Array) -> Any:

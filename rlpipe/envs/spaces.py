@@ -6,8 +6,9 @@ from typing import Any
 from gymnasium import spaces as gym_spaces
 
 from rlpipe.errors import InputError
+from rlpipe.spaces.action import Action, Leaf
 from rlpipe.spaces.images import ImagePart, looks_like_image
-from rlpipe.spaces.specs import ActionSpec, ObservationPart, ObservationSpec, Spaces
+from rlpipe.spaces.specs import ObservationPart, ObservationSpec, Spaces
 
 
 class JointChoices(gym_spaces.MultiDiscrete):
@@ -49,27 +50,15 @@ def parts_of(
         yield ObservationPart(path=path, shape=space.shape)
 
 
-def _action_spec(space: gym_spaces.Space[Any]) -> ActionSpec:
+def _action_spec(space: gym_spaces.Space[Any]) -> Action:
     if isinstance(space, JointChoices):
-        return ActionSpec(
-            kind="joint",
-            size=len(space.agents),
-            low=(0,) * len(space.agents),
-            high=tuple((space.nvec - 1).tolist()),
-            dtype="int64",
-            names=space.agents,
-        )
+        whole = Action.box([0] * len(space.agents), (space.nvec - 1).tolist(), space.agents)
+        return whole.changed(leaves=[Leaf(shape=space.shape, dtype="int64")], joint=True)
     if isinstance(space, gym_spaces.Discrete):
-        return ActionSpec(kind="discrete", size=int(space.n), start=int(space.start), dtype="int64")
+        return Action.choice(int(space.n), int(space.start))
     if isinstance(space, gym_spaces.Box) and space.low.dtype.kind == "f":
-        return ActionSpec(
-            kind="continuous",
-            size=space.low.size,
-            low=tuple(space.low.ravel().tolist()),
-            high=tuple(space.high.ravel().tolist()),
-            shape=None if len(space.shape) == 1 else space.shape,
-            dtype=str(space.dtype),
-        )
+        whole = Action.box(space.low.ravel().tolist(), space.high.ravel().tolist())
+        return whole.changed(leaves=[Leaf(shape=space.shape, dtype=str(space.dtype))])
     raise InputError(
         f"Actions of the kind {space} are not supported. "
         "Wrap the environment so that it takes a Box of floats or a Discrete."

@@ -36,7 +36,8 @@ from rlpipe.data.dataset import blocks
 from rlpipe.data.image_store import ImageStore
 from rlpipe.errors import InputError
 from rlpipe.ingest.findings import BAD_ROW_ADVICE, Level
-from rlpipe.spaces.specs import ActionSpec, ObservationSpec
+from rlpipe.spaces.action import Action
+from rlpipe.spaces.specs import ObservationSpec
 
 NO_ID = int(np.iinfo(np.int64).min)
 TEXT_PER_BYTE = 8
@@ -70,7 +71,7 @@ class FileInfo(BaseModel):
 
     format: str = ""
     observation: ObservationSpec = ObservationSpec(parts=())
-    action: ActionSpec | None = None
+    action: Action | None = None
     """The action space, where the file declares all of it."""
     action_kind: Literal["continuous", "discrete"] | None = None
     """Where the file declares it, if only through the type of an array."""

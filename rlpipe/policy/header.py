@@ -14,7 +14,7 @@ from rlpipe.errors import InputError
 from rlpipe.policy.history import History, Limits
 from rlpipe.spaces.specs import Spaces
 
-FORMAT = 3
+FORMAT = 4
 """Format 1 has no checksum."""
 POLICY_FILE = "policy.safetensors"
 METADATA_KEY = "rlpipe"

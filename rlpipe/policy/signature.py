@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, model_validator
 
+from rlpipe.spaces.action import Action, Part
 from rlpipe.spaces.images import ImagePart
 from rlpipe.spaces.specs import (
     ObservationPart,
@@ -31,6 +32,8 @@ class Signature(BaseModel):
     observation_names: tuple[str, ...]
     observation_parts: tuple[ObservationPart, ...]
     images: tuple[ImagePart, ...] = ()
+    action: Action
+    """Under the limits that it was trained with."""
     action_kind: Literal["continuous", "discrete"]
     action_names: tuple[str, ...] | None
     """The log's, if it had any."""
@@ -46,6 +49,20 @@ class Signature(BaseModel):
     known_low: tuple[float, ...] | None = None
     known_high: tuple[float, ...] | None = None
     """The readings beyond which the clone acts, if there is one."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_parts(cls, stored: dict[str, Any]) -> dict[str, Any]:
+        """The files of releases 0.1 and 0.2 have no `action`."""
+        if "action" in stored:
+            return stored
+        if choices := stored.get("choices"):
+            action = Action.choice(choices[1] - choices[0] + 1, choices[0])
+        else:
+            low, high = stored["action_low"], stored["action_high"]
+            ranges = zip(low, high, stored.get("max_move") or [None] * len(low), strict=True)
+            action = Action.of(*(Part(low=a, high=b, max_move=most) for a, b, most in ranges))
+        return stored | {"action": action.named(stored.get("action_names") or ())}
 
     @classmethod
     def of(cls, spaces: Spaces, **more: object) -> "Signature":

@@ -3,14 +3,16 @@
 import math
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict
 
 from rlpipe.errors import InputError
+from rlpipe.spaces.action import Action
 from rlpipe.spaces.images import KEY_COLUMNS, ImagePart
+from rlpipe.spaces.nesting import taken_from
 
 Floats = NDArray[np.float32]
 
@@ -40,7 +42,7 @@ class ObservationSpec(BaseModel):
     parts: tuple[ObservationPart, ...]
     names: tuple[str, ...] | None = None
     """A name for each entry of the vector, where the log had them."""
-    images: tuple[ImagePart, ...] = Field(default=(), exclude_if=lambda images: not images)
+    images: tuple[ImagePart, ...] = ()
 
     @classmethod
     def vector(cls, size: int, names: tuple[str, ...] | None = None) -> "ObservationSpec":
@@ -92,12 +94,7 @@ class ObservationSpec(BaseModel):
 
 
 def descend(observation: Any, part: ObservationPart | ImagePart) -> Any:
-    for key in part.path:
-        try:
-            observation = observation[key]
-        except (KeyError, IndexError, TypeError):
-            raise InputError(f"The observation has no part {part.label!r}.") from None
-    return observation
+    return taken_from(observation, part.path)
 
 
 def _flatten_part(value: Any, part: ObservationPart) -> Floats:
@@ -113,51 +110,7 @@ def _flatten_part(value: Any, part: ObservationPart) -> Floats:
     raise InputError(f"{part.label} has shape {array.shape}, where {part.shape} is expected.")
 
 
-class ActionSpec(BaseModel):
-    """Continuous actions between finite bounds, or one of `size` choices counted from `start`.
-
-    A joint action has a choice from `low` to `high` for each of the agents in `names`.
-    """
-
-    model_config = ConfigDict(frozen=True)
-
-    kind: Literal["continuous", "discrete", "joint"]
-    size: int
-    low: tuple[float, ...] = ()
-    high: tuple[float, ...] = ()
-    start: int = 0
-    shape: tuple[int, ...] | None = None
-    """The environment's shape for one action, where that is not a plain vector."""
-    dtype: str = "float32"
-    names: tuple[str, ...] | None = None
-
-    @property
-    def columns(self) -> int:
-        """How many numbers one action takes in a table."""
-        return 1 if self.kind == "discrete" else self.size
-
-    def for_env(self, actions: NDArray[Any]) -> NDArray[Any]:
-        """Actions as a table holds them, `(..., columns)`, in the environment's shape and type."""
-        if self.kind == "discrete":
-            return actions[..., 0].astype(np.int64) + self.start
-        cast = actions.astype(self.dtype)
-        inside: NDArray[Any] = np.clip(
-            cast, np.asarray(self.low, self.dtype), np.asarray(self.high, self.dtype)
-        )
-        return inside if self.shape is None else inside.reshape(actions.shape[:-1] + self.shape)
-
-    def from_env(self, action: Any) -> Floats:
-        """One action in the environment's form, as a table holds it."""
-        row = np.asarray(action, np.float32).ravel() - np.float32(self.start)
-        if row.shape != (self.columns,) or not np.isfinite(row).all():
-            raise InputError(f"An action should be {self.columns} finite number(s), not {action}.")
-        return row
-
-    def __str__(self) -> str:
-        return f"{self.kind}:{self.size}"
-
-
-def mask_entries(observation: ObservationSpec, action: ActionSpec) -> slice | None:
+def mask_entries(observation: ObservationSpec, action: Action) -> slice | None:
     """Where the flat observation holds the allowed choices, if it has an `action_mask` part."""
     start = 0
     for part in observation.parts:
@@ -171,7 +124,7 @@ class Spaces(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     observation: ObservationSpec
-    action: ActionSpec
+    action: Action
 
     @property
     def mask_entries(self) -> slice | None:

@@ -29,7 +29,8 @@ from rlpipe.ingest.sources import Source
 from rlpipe.ingest.tables.cells import identifiers
 from rlpipe.kinds.base import Logs
 from rlpipe.progress import Progress
-from rlpipe.spaces.specs import ActionSpec, ObservationSpec, Spaces
+from rlpipe.spaces.action import Action
+from rlpipe.spaces.specs import ObservationSpec, Spaces
 from rlpipe.team.joining import Joined, Rows, join
 from rlpipe.team.roster import Roster
 from rlpipe.text import count
@@ -102,7 +103,7 @@ def _join_tables(
         findings.add("error", "missing-agent", f"No row is of {some(unseen)}, of {label}.")
     member = Spaces(
         observation=ObservationSpec.vector(roster.width),
-        action=ActionSpec(kind="discrete", size=roster.choices, dtype="int64"),
+        action=Action.choice(roster.choices),
     )
     seen = EnvFacts(member, facts.max_episode_steps)
     observation = align_observations(tables, seen, f"the widest agent of {label}", findings)

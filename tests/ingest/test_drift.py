@@ -4,9 +4,10 @@ from scipy.stats import ks_2samp
 
 from rlpipe.data.dataset import Dataset, write_dataset
 from rlpipe.data.drift import measure_drift
-from rlpipe.spaces.specs import ActionSpec, ObservationSpec, Spaces
+from rlpipe.spaces.action import Action
+from rlpipe.spaces.specs import ObservationSpec, Spaces
 
-ACTION = ActionSpec(kind="continuous", size=1, low=(-9,), high=(9,))
+ACTION = Action.box((-9,), (9,))
 
 
 def episodes(seed, count, shift=0.0):

@@ -12,7 +12,8 @@ from rlpipe.data.dataset import Dataset, Layout, write_dataset
 from rlpipe.data.saving import save_log
 from rlpipe.data.writers import WRITERS, write_log
 from rlpipe.errors import InputError
-from rlpipe.spaces.specs import ActionSpec, ObservationPart, ObservationSpec, Spaces
+from rlpipe.spaces.action import Action
+from rlpipe.spaces.specs import ObservationPart, ObservationSpec, Spaces
 from rlpipe.store.artifact import checksum
 
 OBSERVATIONS = [
@@ -27,9 +28,9 @@ OBSERVATIONS = [
     ),
 ]
 ACTIONS = [
-    ActionSpec(kind="continuous", size=1, low=(-2,), high=(2,)),
-    ActionSpec(kind="continuous", size=11, low=(0,) * 11, high=(100,) * 11),
-    ActionSpec(kind="discrete", size=3, dtype="int64"),
+    Action.box((-2,), (2,)),
+    Action.box((0,) * 11, (100,) * 11),
+    Action.choice(3),
 ]
 EPISODES = st.lists(st.tuples(st.integers(1, 6), st.booleans()), min_size=1, max_size=4)
 
@@ -102,7 +103,7 @@ def test_a_dataset_folder_is_a_log_whose_flags_and_actions_stand(tmp_path):
 def test_a_newer_dataset_is_refused(tmp_path):
     random_dataset(tmp_path, Spaces(observation=OBSERVATIONS[0], action=ACTIONS[0]), [(2, True)], 0)
     file = tmp_path / "dataset.json"
-    file.write_text(file.read_text().replace('"format":1', '"format":99'))
+    file.write_text(file.read_text().replace('"format":3', '"format":99'))
     with pytest.raises(InputError, match=r"format 99.*Upgrade"):
         look(tmp_path)
 

@@ -11,16 +11,17 @@ from rlpipe.policy.agent import Agent, save_agent
 from rlpipe.policy.export import to_onnx, verify
 from rlpipe.policy.header import Header, Scaling, read_header
 from rlpipe.policy.policy import load_policy
-from rlpipe.spaces.specs import ActionSpec, ObservationPart, ObservationSpec, Spaces
+from rlpipe.spaces.action import Action
+from rlpipe.spaces.specs import ObservationPart, ObservationSpec, Spaces
 
 NAMED = ObservationSpec.vector(3, ("température", "flow", "<level>"))
 NESTED = ObservationSpec(
     parts=(ObservationPart(path=("goal",), shape=(2,)), ObservationPart(path=("t",), shape=()))
 )
 ACTIONS = {
-    "uneven bounds": ActionSpec(kind="continuous", size=2, low=(0, -2), high=(10, 2)),
-    "matrix": ActionSpec(kind="continuous", size=4, low=(-1,) * 4, high=(1,) * 4, shape=(2, 2)),
-    "scalar": ActionSpec(kind="continuous", size=1, low=(-1,), high=(1,), shape=()),
+    "uneven bounds": Action.box((0, -2), (10, 2)),
+    "matrix": Action.box((-1,) * 4, (1,) * 4).changed(leaves=[{"shape": (2, 2)}]),
+    "scalar": Action.box((-1,), (1,)).changed(leaves=[{"shape": ()}]),
 }
 
 

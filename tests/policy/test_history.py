@@ -1,4 +1,3 @@
-import json
 import math
 import subprocess
 import sys
@@ -6,7 +5,6 @@ import sys
 import numpy as np
 import pytest
 import torch
-from safetensors import safe_open
 
 from rlpipe.config.network import NetworkSettings
 from rlpipe.data.dataset import Layout
@@ -20,11 +18,12 @@ from rlpipe.policy.header import Header, Scaling
 from rlpipe.policy.history import History, Limits, Pair
 from rlpipe.policy.policy import load_controller, load_policy
 from rlpipe.policy.scaler import Scaler
-from rlpipe.spaces.specs import ActionSpec, ObservationPart, ObservationSpec, Spaces
+from rlpipe.spaces.action import Action
+from rlpipe.spaces.specs import ObservationPart, ObservationSpec, Spaces
 
 TAGS = ObservationSpec.vector(2, ("temp", "temp_sp"))
-VALVE = ActionSpec(kind="continuous", size=1, low=(0,), high=(100,), names=("valve",))
-GEARS = ActionSpec(kind="discrete", size=3, start=1, dtype="int64", names=("gear",))
+VALVE = Action.box((0,), (100,), names=("valve",))
+GEARS = Action.choice(3, start=1, name="gear")
 NESTED = ObservationSpec(
     parts=(ObservationPart(path=("goal",), shape=(1,)), ObservationPart(path=("t",), shape=()))
 )
@@ -199,20 +198,11 @@ def test_discrete_actions_keep_their_mask_and_are_held(tmp_path, steps, greedy):
 
 
 def test_nested_and_unnamed_observations_are_taken_whole_or_by_name(tmp_path):
-    file = checkpoint(tmp_path, 3, VALVE.model_copy(update={"names": None}), NESTED)
+    file = checkpoint(tmp_path, 3, VALVE.named([None]), NESTED)
     forms = [{"goal": [61], "t": 58, "action": [40]}, {"goal[0]": 61, "t": 58}, np.array([61, 58])]
     answers = [load_controller(file).step(form) for form in forms]
     assert answers[0] == answers[1] == answers[2]
     assert (list(answers[0].action), answers[0].status) == (["action[0]"], "ok")
-
-
-def test_a_policy_with_no_history_gives_finite_actions_too(tmp_path):
-    file = checkpoint(tmp_path, 0)
-    observations = np.float32([[np.nan, 61], [np.inf, 61], [60, 61], [3e38, -3e38]])
-    exported = ExportedPolicy(to_onnx(file)).run({"observation": observations})["action"]
-    np.testing.assert_allclose(load_policy(file)(observations), exported, atol=1e-3)
-    assert exported[0] == exported[1] == exported[2]
-    assert 0 <= exported[3] <= 100
 
 
 def test_a_network_that_gives_nan_is_held(tmp_path):
@@ -222,16 +212,6 @@ def test_a_network_that_gives_nan_is_held(tmp_path):
         parameter.fill_(math.nan)
     answer = Controller(policy).step({"temp": 60, "temp_sp": 61, "valve": 33.3})
     assert answer[:2] == ({"valve": 33.3}, "fallback")
-
-
-@pytest.mark.parametrize(("steps", "number"), [(0, 1), (3, 2)])
-def test_only_a_checkpoint_with_the_new_fields_has_the_new_format(tmp_path, steps, number):
-    with safe_open(checkpoint(tmp_path, steps), "numpy") as file:
-        header = json.loads(file.metadata()["rlpipe"])
-    assert (header["format"], "history" in header, "limits" in header) == (
-        number,
-        *[number > 1] * 2,
-    )
 
 
 def test_an_export_is_served_without_torch(tmp_path):

@@ -20,7 +20,8 @@ from support.service import MAX_MOVE, heater, stopped, until
 
 from rlpipe import load_controller, load_policy
 from rlpipe.serving.requests import MOST_BYTES
-from rlpipe.spaces.specs import ActionSpec, ObservationSpec, Spaces
+from rlpipe.spaces.action import Action
+from rlpipe.spaces.specs import ObservationSpec, Spaces
 from rlpipe.store.documents import checksum
 
 READINGS = {"temp": 54.0, "temp_sp": 60.0, "ambient": 20.0, "power": 50.0}
@@ -231,9 +232,7 @@ def test_the_protocol_carries_a_history_as_state(site, hosted):
 
 
 def test_discrete_actions_are_whole_choices(site, hosted):
-    spaces = Spaces(
-        observation=ObservationSpec.vector(1), action=ActionSpec(kind="discrete", size=2)
-    )
+    spaces = Spaces(observation=ObservationSpec.vector(1), action=Action.choice(2))
     site.policies = {"choosing": write_policy(site.folder / "choosing.safetensors", 1, spaces)}
     site.promote("choosing")
     with hosted() as client:

@@ -17,7 +17,8 @@ from rlpipe.config.network import NetworkSettings
 from rlpipe.data.dataset import Layout, write_dataset
 from rlpipe.policy.agent import Agent, save_agent
 from rlpipe.policy.header import Header, Scaling
-from rlpipe.spaces.specs import ActionSpec, ObservationSpec, Spaces
+from rlpipe.spaces.action import Action
+from rlpipe.spaces.specs import ObservationSpec, Spaces
 from rlpipe.stages.base import PolicyRef, Run
 from rlpipe.stages.promote import promote, registry_of
 from rlpipe.stages.validate import validate
@@ -28,7 +29,7 @@ from rlpipe.store.store import open_store
 STEPS = 3
 SPACES = Spaces(
     observation=ObservationSpec.vector(1),
-    action=ActionSpec(kind="continuous", size=1, low=(-1,), high=(1,)),
+    action=Action.box((-1,), (1,)),
 )
 
 

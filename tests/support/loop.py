@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 
 from rlpipe.data.dataset import Dataset, write_dataset
-from rlpipe.spaces.specs import ActionSpec, ObservationSpec, Spaces
+from rlpipe.spaces.action import Action
+from rlpipe.spaces.specs import ObservationSpec, Spaces
 
 DELAY, GAIN, RATE = 3, 0.8, 0.15
 REWARD = "-abs(next(level) - level_sp) - 0.05 * abs(valve - prev(valve))"
@@ -60,7 +61,7 @@ def true_cost(controller, **plant):
 def loop_dataset(folder, table, cuts=()):
     """`cuts` are rows that end an episode."""
     names = ("level", "level_sp", "load")
-    action = ActionSpec(kind="continuous", size=1, low=(0,), high=(100,), names=("valve",))
+    action = Action.box((0,), (100,), names=("valve",))
     seen, last = table[list(names)].to_numpy(), np.isin(np.arange(len(table)), cuts)
     rows = np.c_[seen, np.roll(seen, -1, 0), table.valve, -costs(table), 0 * last, last][1:-1]
     rows[-1, -1] = 1

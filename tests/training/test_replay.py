@@ -13,14 +13,15 @@ from rlpipe.config.network import NetworkSettings
 from rlpipe.data.dataset import Dataset, Layout, write_dataset
 from rlpipe.policy.header import Header, Scaling
 from rlpipe.policy.scaler import Scaler
-from rlpipe.spaces.specs import ActionSpec, ObservationSpec, Spaces
+from rlpipe.spaces.action import Action
+from rlpipe.spaces.specs import ObservationSpec, Spaces
 from rlpipe.training.experience.batch import BatchBuilder
 from rlpipe.training.experience.replay import LogReplay, returns_to_go
 from rlpipe.training.schedules import offline_share
 
 SPACES = Spaces(
     observation=ObservationSpec.vector(1),
-    action=ActionSpec(kind="continuous", size=1, low=(-1,), high=(1,)),
+    action=Action.box((-1,), (1,)),
 )
 LAYOUT = Layout.of(SPACES)
 SCALING = Scaling(observation_mean=[0], observation_std=[1], reward_scale=2)

@@ -8,7 +8,8 @@ from support.toy import tiny_pipeline
 
 from rlpipe.config.validation import GateSettings
 from rlpipe.errors import InputError
-from rlpipe.spaces.specs import ActionSpec, ObservationPart, ObservationSpec, Spaces
+from rlpipe.spaces.action import Action
+from rlpipe.spaces.specs import ObservationPart, ObservationSpec, Spaces
 from rlpipe.stages.promote import promote
 from rlpipe.stages.validate import check, simulator_episodes, validate
 from rlpipe.validation.evidence import Evidence, LogBaseline, Sample
@@ -143,7 +144,7 @@ def test_a_wrong_baseline_is_named_before_training(contest, baseline, message):
 
 
 def test_a_controller_gets_names_or_the_environment_s_own_structure():
-    action = ActionSpec(kind="continuous", size=1, low=(0,), high=(100,), names=("valve",))
+    action = Action.box((0,), (100,), names=("valve",))
     named = Spaces(observation=ObservationSpec.vector(2, ("temp", "sp")), action=action)
     pid = OwnController("pid", lambda now: {"valve": 60 * (now["sp"] - now[0])}, named).start()
     assert [pid(np.float32(row))[0] for row in ([64, 65], [60, 65])] == [60, 100]
@@ -153,7 +154,7 @@ def test_a_controller_gets_names_or_the_environment_s_own_structure():
         assert [act(np.zeros(2))[0] for _ in range(2)] == [first, first + 1]
 
     parts = (ObservationPart(path=("a", 0), shape=(1,)), ObservationPart(path=("a", 1), shape=(2,)))
-    choices = ActionSpec(kind="discrete", size=3, start=5)
+    choices = Action.choice(3, start=5)
     nested = Spaces(observation=ObservationSpec(parts=parts), action=choices)
     choose = OwnController("choose", lambda now: now["a"][-1][1], nested).start()
     assert choose(np.float32([0, 0, 7])) == [2]

@@ -6,12 +6,12 @@ from support.contest import SPACES, Contest
 
 from rlpipe.data.dataset import Dataset
 from rlpipe.progress import silent
-from rlpipe.spaces.specs import ActionSpec
+from rlpipe.spaces.action import Action
 from rlpipe.validation.estimators.dynamics import Dynamics
 from rlpipe.validation.own_controller import OwnController
 
 LONGEST = 12
-CHOICES = SPACES.model_copy(update={"action": ActionSpec(kind="discrete", size=3)})
+CHOICES = SPACES.model_copy(update={"action": Action.choice(3)})
 
 
 def episode(push, position):

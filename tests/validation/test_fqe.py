@@ -8,7 +8,8 @@ from support.toy import tiny_pipeline, write_log
 
 from rlpipe.data.dataset import Dataset, Layout
 from rlpipe.progress import silent
-from rlpipe.spaces.specs import ActionSpec, ObservationSpec, Spaces
+from rlpipe.spaces.action import Action
+from rlpipe.spaces.specs import ObservationSpec, Spaces
 from rlpipe.stages.promote import promote
 from rlpipe.stages.validate import validate
 from rlpipe.validation.estimators.fqe_estimator import Estimates
@@ -17,8 +18,8 @@ from rlpipe.validation.rounds import LOG
 
 LINKS, GAMMA = 4, 0.9
 KINDS = {
-    "continuous": ActionSpec(kind="continuous", size=1, low=(0,), high=(1,)),
-    "discrete": ActionSpec(kind="discrete", size=2, start=5),
+    "continuous": Action.box((0,), (1,)),
+    "discrete": Action.choice(2, start=5),
 }
 
 

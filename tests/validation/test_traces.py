@@ -2,12 +2,13 @@ import numpy as np
 import pytest
 
 from rlpipe.config.limits import LimitSettings
-from rlpipe.spaces.specs import ActionSpec, ObservationSpec, Spaces
+from rlpipe.spaces.action import Action
+from rlpipe.spaces.specs import ObservationSpec, Spaces
 from rlpipe.validation.traces import Comparison, Traces
 
 SPACES = Spaces(
     observation=ObservationSpec.vector(2, ("temp", "temp_sp")),
-    action=ActionSpec(kind="continuous", size=1, low=(0,), high=(100,), names=("valve",)),
+    action=Action.box((0,), (100,), names=("valve",)),
 )
 
 

@@ -7,7 +7,7 @@ from rlpipe.data.arrays import Array, Indices
 from rlpipe.ingest.checks.task import Task
 from rlpipe.ingest.findings import Findings
 from rlpipe.ingest.log import Log
-from rlpipe.spaces.specs import ActionSpec
+from rlpipe.spaces.action import Action
 from rlpipe.text import count, some
 
 STUCK_ROWS = 100
@@ -141,7 +141,7 @@ def report_constants(profiles: list[Profile], findings: Findings) -> None:
             findings.add("warning", "constant-column", text)
 
 
-def report_untried(spec: ActionSpec, profiles: list[Profile], findings: Findings) -> None:
+def report_untried(spec: Action, profiles: list[Profile], findings: Findings) -> None:
     """Choices, and most of an action's range, that no log has."""
     if spec.kind == "discrete":
         tried = np.any([profile.chosen for profile in profiles], axis=0)
@@ -162,7 +162,7 @@ def report_untried(spec: ActionSpec, profiles: list[Profile], findings: Findings
         findings.add("info", "untried-actions", text)
 
 
-def complete_bounds(spec: ActionSpec, profiles: list[Profile], findings: Findings) -> ActionSpec:
+def complete_bounds(spec: Action, profiles: list[Profile], findings: Findings) -> Action:
     """The action space, with the logged range for every bound that nothing declares."""
     bounds = np.array([spec.low, spec.high])
     if spec.kind == "discrete" or np.isfinite(bounds).all():
@@ -179,7 +179,7 @@ def complete_bounds(spec: ActionSpec, profiles: list[Profile], findings: Finding
         ". The policy will stay inside it. data.action_bounds sets the real ones."
     )
     findings.add("warning", "action-bounds", text)
-    return spec.model_copy(update={"low": tuple(low), "high": tuple(high)})
+    return spec.between(low, high)
 
 
 def _overall(ranges: list[_Range]) -> Array:

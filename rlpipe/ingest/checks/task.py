@@ -16,7 +16,8 @@ from rlpipe.errors import InputError
 from rlpipe.ingest.checks.alignment import align_actions, align_observations
 from rlpipe.ingest.findings import Findings
 from rlpipe.ingest.log import Log
-from rlpipe.spaces.specs import ActionSpec, ObservationSpec, mask_entries
+from rlpipe.spaces.action import Action
+from rlpipe.spaces.specs import ObservationSpec, mask_entries
 
 # Gymnasium's tasks whose `step` never reports a termination.
 NEVER_TERMINATE = {"Pendulum", "HalfCheetah", "Swimmer", "Reacher", "Pusher", "HumanoidStandup"}
@@ -27,7 +28,7 @@ MOST_GUESSED_CHOICES = 64
 @dataclass(frozen=True)
 class Task:
     observation: ObservationSpec
-    action: ActionSpec
+    action: Action
     """A bound that nothing declares is infinite here, until the logged range is known."""
     env: EnvFacts | None
     env_label: str
@@ -90,7 +91,7 @@ def _declared_range(env: EnvSettings | None, spec: ObservationSpec) -> Array:
 
 def _action(
     logs: list[Log], data: DataSettings, facts: EnvFacts | None, label: str, findings: Findings
-) -> ActionSpec:
+) -> Action:
     declared = next((log.header.action for log in logs if log.header.action), None)
     if facts:
         spec, owner = facts.spaces.action, label
@@ -117,20 +118,21 @@ def _action(
         if log.header.action_kind == "discrete" and spec.kind == "continuous":
             text = f"actions are stored as choices or integers, but they are {spec} in {owner}."
             findings.add("warning", "action-kind", text, log.place())
+    names = logs[0].header.roles.get("action", [])
+    if logs[0].header.table and len(names) == spec.columns == logs[0].width("action"):
+        spec = spec.named(names)
     if spec.kind == "discrete":
         return spec
     return _with_bounds(spec, logs, data, from_env=facts is not None, findings=findings)
 
 
-def _undeclared_action(logs: list[Log], data: DataSettings, findings: Findings) -> ActionSpec:
+def _undeclared_action(logs: list[Log], data: DataSettings, findings: Findings) -> Action:
     first = logs[0]
     width = first.width("action")
-    unbounded = ActionSpec(
-        kind="continuous", size=width, low=(-np.inf,) * width, high=(np.inf,) * width
-    )
+    unbounded = Action.box([-np.inf] * width, [np.inf] * width)
     kind = data.action_kind or ("continuous" if data.action_bounds else None)
     if kind == "discrete" and width > 1:
-        return ActionSpec(kind="discrete", size=width)
+        return Action.choice(width)
     if kind == "continuous" or width > 1:
         return unbounded
     columns = [log.column("action") for log in logs if log.width("action") == 1]
@@ -161,12 +163,12 @@ def _undeclared_action(logs: list[Log], data: DataSettings, findings: Findings) 
         "amounts, set `data.action_kind: continuous`."
     )
     findings.add("info" if stated else "warning", "action-kind", text, first.place())
-    return ActionSpec(kind="discrete", size=choices, start=start, dtype="int64")
+    return Action.choice(choices, start=start)
 
 
 def _with_bounds(
-    spec: ActionSpec, logs: list[Log], data: DataSettings, from_env: bool, findings: Findings
-) -> ActionSpec:
+    spec: Action, logs: list[Log], data: DataSettings, from_env: bool, findings: Findings
+) -> Action:
     bounds = np.array([spec.low, spec.high], float)
     if data.action_bounds:
         given = _given_bounds(data, spec.size)
@@ -187,12 +189,7 @@ def _with_bounds(
                 findings.add("warning", "action-bounds", text, log.place())
     if data.normalized_actions and not np.isfinite(bounds).all():
         raise InputError("data.normalized_actions needs an environment or data.action_bounds.")
-    names = logs[0].header.roles.get("action", [])
-    named = logs[0].header.table and len(names) == spec.size and logs[0].header.observation.names
-    low, high = map(tuple, bounds.tolist())
-    return spec.model_copy(
-        update={"low": low, "high": high, "names": tuple(names) if named else spec.names}
-    )
+    return spec.between(*bounds)
 
 
 def _given_bounds(data: DataSettings, size: int) -> Array:

@@ -16,8 +16,8 @@ from rlpipe.ingest.readers.arrays import add_steps, require
 from rlpipe.ingest.readers.hdf5 import Group, open_hdf5
 from rlpipe.ingest.readers.observations import check_numbers
 from rlpipe.ingest.readers.probe import Probe
+from rlpipe.spaces.action import Action, Leaf
 from rlpipe.spaces.images import looks_like_image
-from rlpipe.spaces.specs import ActionSpec
 
 FIELDS = {
     "observation": "observations",
@@ -123,22 +123,19 @@ def _subspaces(space: dict[str, Any]) -> dict[str, Any]:
     return inner if isinstance(inner, dict) else {str(n): each for n, each in enumerate(inner)}
 
 
-def _action_spec(space: dict[str, Any]) -> ActionSpec | None:
+def _action_spec(space: dict[str, Any]) -> Action | None:
     match space.get("type"):
         case None:
             return None
         case "Discrete":
             start = space.get("start", 0)
-            return ActionSpec(kind="discrete", size=space["n"], start=start, dtype="int64")
+            return Action.choice(space["n"], start=start)
         case "Box":
             low, high = (tuple(np.ravel(space[side]).tolist()) for side in ("low", "high"))
             if len(low) != len(high):
                 raise ValueError("the action space's bounds differ in length")
-            shape = tuple(space["shape"]) if len(space["shape"]) != 1 else None
             dtype = "float64" if space["dtype"] == "float64" else "float32"
-            return ActionSpec(
-                kind="continuous", size=len(low), low=low, high=high, shape=shape, dtype=dtype
-            )
+            return Action.box(low, high).changed(leaves=[Leaf(shape=space["shape"], dtype=dtype)])
     raise InputError(f"its actions are a {space['type']} space; only Box and Discrete are read.")
 
 
