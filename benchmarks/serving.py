@@ -44,6 +44,7 @@ PIPELINE = {
         "action_bounds": [0, 100],
     },
     "validation": {"holdout": 0.01},
+    "simulator": None,
     "history": 24,
     "pretrain": {"algorithm": "bc", "steps": 10},
     "service": {"poll": 0.05},

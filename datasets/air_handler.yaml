@@ -3,7 +3,6 @@
 # no simulator. Put yours beside this file, and change the names to its own.
 # `rlpipe inspect air_handler.yaml` shows how it is read.
 name: air-handler
-gamma: 0.95
 data:
   path: AHU7.csv  # or a folder or glob of exports, which may overlap
   columns:
@@ -15,7 +14,7 @@ data:
       - SF Spd Cmd (%)
       - Occupancy
     action: [Clg Vlv Cmd (%), OA Damper Cmd (%), Prht Vlv Cmd (%)]
-    exogenous: [Eff SAT Sp (°F), RAT (°F), SA Static Press*, SF Spd Cmd (%), Occupancy]  # for `simulator`
+    exogenous: [Eff SAT Sp (°F), RAT (°F), SA Static Press*, SF Spd Cmd (%), Occupancy]
   action_bounds: [0, 100]
   # Hold the supply air at its setpoint while the fan runs, and spend little on the coils.
   reward: >-
@@ -25,5 +24,3 @@ data:
   hold: [Occupancy]   # logged only when it changes
   episode_length: 96  # a day; a gap in the record ends an episode too
   bad_rows: drop_rows # a sensor that misses a reading cuts the episode there
-network: {hidden: [64, 64]}
-pretrain: {algorithm: iql, steps: 5000}

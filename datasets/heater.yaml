@@ -9,7 +9,5 @@ data:
     exogenous: [temp_sp, ambient]  # no action moves these, so they are replayed from the log
   action_bounds: [0, 100]
   reward: -abs(next(temp) - temp_sp) - 0.1 * abs(power - prev(power))
-history: auto
 limits:
   temp: {max: 85}
-simulator: {}

@@ -68,7 +68,8 @@ class EpisodicPipeline(PipelineSettings):
 
     @property
     def holdout(self) -> float:
-        return self.validation.holdout if self.env is None else 0.0
+        """With a simulator, the log's last third is held out instead."""
+        return 0.0 if self.env or self.learns_simulator else self.validation.holdout
 
     @property
     def real_system(self) -> bool:
@@ -85,12 +86,12 @@ class ControlPipeline(EpisodicPipeline):
     recipe: RecipeName = "guarded"
     """A named set of training settings. What the file itself says is laid over them."""
     history: Literal["auto"] | Annotated[PositiveCount, Field(le=256)] = 1
-    """How many steps the policy sees. `auto` finds that from the log."""
+    """How many steps the policy sees. `auto`, the default with `simulator`, goes by the log."""
     limits: dict[str, LimitSettings] = {}
     """Limits on actions and readings, by name: `{valve: {max_move: 5}, temp: {max: 85}}`."""
     images: ImageSettings = defaults()
     simulator: SimulatorSettings | None = None
-    """`{}` learns a simulator from the log, in which policies are trained and judged."""
+    """`{}` learns one from the log, to train and judge in. A plant's table has it unless `null`."""
     rehearse: FinetuneSettings | None = None
     """With `simulator` and `env`: fine-tuning in the learned one first, by default with `bptt`."""
     service: ServiceSettings = defaults()

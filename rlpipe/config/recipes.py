@@ -71,7 +71,21 @@ RECIPES: dict[str, dict[str, Any]] = {
 
 def with_recipe(document: dict[str, Any]) -> dict[str, Any]:
     merged: dict[str, Any] = _overlay(RECIPES.get(str(document.get("recipe")), {}), document)
+    if _is_plant_table(merged):
+        merged = {"simulator": {}} | merged
     return merged if merged.get("simulator") is None else _overlay(_simulated(merged), merged)
+
+
+def _is_plant_table(document: dict[str, Any]) -> bool:
+    """Whether there is nothing to go on but a table, and that no agent's record of transitions."""
+    data, validation = document.get("data"), document.get("validation")
+    estimator = validation.get("estimator") if isinstance(validation, dict) else None
+    if document.get("env") or estimator not in (None, "simulator") or not isinstance(data, dict):
+        return False
+    columns = data.get("columns")
+    named = {role for role in columns if columns[role]} if isinstance(columns, dict) else set()
+    of_an_agent = named & {"episode", "next_observation", "action_mask"}
+    return bool(data.get("reward") or data.get("grid") or (named and not of_an_agent))
 
 
 def _simulated(document: dict[str, Any]) -> dict[str, Any]:
@@ -85,7 +99,7 @@ def _simulated(document: dict[str, Any]) -> dict[str, Any]:
             section["algorithm"] == algorithm if "algorithm" in section else keys >= section.keys()
         )
 
-    defaults: dict[str, Any] = {"network": {"hidden": [64, 64]}}
+    defaults: dict[str, Any] = {"history": "auto", "network": {"hidden": [64, 64]}}
     of_bptt = keys_of(FinetuneBPTT).keys() - {"frames", "envs", "floor"}
     finetune = document.get("finetune", {})
     if document.get("env") is not None:

@@ -41,7 +41,7 @@ def test_the_tags_of_single_readings_are_listed(tmp_path, header):
 
 def test_columns_without_telling_names_still_give_a_file_that_reads(tmp_path):
     settings, _ = started(tmp_path, "x1,x2,x3", *(f"{n},{n % 3},{n / 7}" for n in range(9)))
-    assert (settings.simulator, inspect(settings.data).transitions) == (None, 8)
+    assert inspect(settings.data).transitions == 8
 
 
 @pytest.mark.parametrize("lines", [["Dear diary"], ["a,b", "x,y"], ["obs,action", "1,2,3,4", "x"]])

@@ -49,6 +49,7 @@ PIPELINE = {
         "settle_seconds": 0,
     },
     "validation": {"holdout": 0.01},
+    "simulator": None,
     "history": 3,
     "limits": {"power": {"max_move": MAX_MOVE}},
     "network": {"hidden": [16]},
