@@ -11,8 +11,6 @@ INVISIBLE = str.maketrans(dict.fromkeys("\u200b\u200e\u200f\u2060\ufeff\u202a\u2
 
 def encoding_of(data: bytes) -> str:
     """Python's name for it. What is no text at all counts as UTF-8."""
-    if data.isascii() and b"\0" not in data:
-        return "utf-8"  # Most files, which need not wait for chardet to load.
     import chardet
 
     found = chardet.detect(

@@ -90,6 +90,8 @@ class ColumnSettings(Settings):
     """In a table with one reading on each row, what was read. The other roles then name tags."""
     value: Names | None = None
     """In such a table, the reading itself."""
+    quality: Names | None = None
+    """Columns that say whether readings are good. A reading that they call bad is lost."""
     action_mask: Names | None = None
     """A flag for each discrete action, set where it was allowed."""
     next_action_mask: Names | None = None
@@ -157,7 +159,7 @@ class DataSettings(FileSettings):
     """The step limit under which the log was recorded, if not the environment's."""
     bad_rows: Literal["error", "drop_rows", "drop_episodes"] = "error"
     """What to do about rows with missing, infinite or impossible values."""
-    duplicates: Literal["keep", "drop"] = "keep"
+    duplicates: Literal["keep", "drop"] = "drop"
     """What to do about an episode that an earlier file holds too."""
     grid: Duration | None = None
     """Put a table's rows on a time grid with this spacing, such as `15min`."""

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -70,7 +71,9 @@ def decode(content: bytes, name: str) -> str:
             "If it is a log, `rlpipe init DIR --data LOG` writes a pipeline file for it."
         )
     encoding = encoding_of(content := content.rstrip(b"\x1a"))
-    text = content.decode(encoding, errors="replace")
+    text = "\0"
+    with suppress(UnicodeError):
+        text = content.decode(encoding)
     if "\0" in text:
         raise InputError(
             f"{name} is not a text file, and a pipeline file is YAML. "

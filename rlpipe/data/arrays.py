@@ -22,3 +22,12 @@ def check_lengths(lengths: Mapping[str, int], expected: int, where: str = "") ->
                 f"{where}{name} has {length:,} rows, where {expected:,} are needed to match the "
                 "other fields. The log is incomplete or its fields are not aligned."
             )
+
+
+def hash_rows(values: Array) -> Array:
+    """A quick 64-bit hash of each row's values, to find copies. It is not stored."""
+    words = np.ascontiguousarray(values, np.float32).view(np.uint32).astype(np.uint64)
+    weights = np.random.default_rng(0).integers(0, 2**64, words.shape[1], np.uint64) | np.uint64(1)
+    mixed: Array = words @ weights
+    mixed ^= mixed >> np.uint64(29)
+    return mixed

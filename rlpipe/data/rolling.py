@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rlpipe.data.arrays import Flags, Indices
+from rlpipe.data.arrays import Array, Flags, Indices, hash_rows
 from rlpipe.data.dataset import Dataset, blocks, index_table
 from rlpipe.spaces.specs import Floats
 
@@ -113,6 +113,28 @@ def new_episodes(new: Dataset, earlier: Dataset) -> Flags:
         elif len(same := by_key.get(key, [])) == 1 and same[0][1] > length:
             fresh[number] = _digest(earlier, sum(same[0]) - length, length) != digest
     return fresh
+
+
+def new_transitions(new: Dataset, earlier: Dataset | None) -> int:
+    """How many rows the earlier dataset lacks. Episodes that are alike count once."""
+    rows, known = _row_hashes(new), _row_hashes(earlier) if earlier else np.zeros(0, np.uint64)
+    if not len(rows):
+        return 0
+    # Over a step or two, a deterministic system repeats itself.
+    starts, lengths = new.episodes["start"], new.episodes["length"]
+    counted = lengths <= 2
+    counted[np.unique(np.add.reduceat(rows, starts), return_index=True)[1]] = True
+    values, counts = np.unique(rows[np.repeat(counted, lengths)], return_counts=True)
+    known.sort()
+    before = np.searchsorted(known, values, "right") - np.searchsorted(known, values)
+    return int(np.maximum(counts - before, 0).sum())
+
+
+def _row_hashes(dataset: Dataset) -> Array:
+    """Where an episode is cut does not count."""
+    table, width = dataset.table, dataset.layout.last
+    pieces = [hash_rows(table[block, :width]) for block in blocks(len(table), 16 * width)]
+    return np.concatenate([np.zeros(0, np.uint64), *pieces])
 
 
 def _digest(dataset: Dataset, start: int, length: int) -> bytes:

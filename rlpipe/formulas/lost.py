@@ -18,6 +18,11 @@ SENTINELS = [*NINES, 999.25, 6999, 7999, 8888, 32767, 32768, 3276.7, 3276.8, 655
 SMALL_SENTINELS = [-99, -99.9, -99.99, -127, -273.15, -327.68, -1000, -10000]
 """These are real readings more often, and so must lie further from the others."""
 HUGE = 2**31 - 256
+SPREADSHEET_ERRORS = [
+    *("#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!", "#spill!", "#calc!"),
+    *("#nv", "#wert!", "#bezug!", "#zahl!", "#valeur!", "#nombre!", "#n/d", "#¡valor!", "#¡div/0!"),
+]
+NO_READING = [*SPREADSHEET_ERRORS, "unavailable", "unknown"]
 
 Row = Mapping[str, object]
 
@@ -45,8 +50,8 @@ class LostReadings:
 
     def __init__(self, data: DataSettings | None) -> None:
         self.numbers: list[float] = []
-        self.texts: list[str] = []
-        """The two kinds of `data.missing_values`."""
+        self.texts = [*NO_READING]
+        """What stands for a lost reading in any column, with `data.missing_values`."""
         for cell in data.missing_values if data else ():
             if math.isfinite(number := _number(cell)):
                 self.numbers.append(number)
@@ -65,7 +70,8 @@ class LostReadings:
         `logged` is the reading's range in the dataset. Without it, only what is huge is a sentinel.
         """
         number = np.array(_number(value))
-        if self.listed(number) or (isinstance(value, str) and value.strip().lower() in self.texts):
+        word = value.strip().lower() if isinstance(value, str) else None
+        if self.listed(number) or word in self.texts[len(NO_READING) :]:
             return f"is {value!r}, which data.missing_values lists"
         if not np.isfinite(number):
             return "is not a finite number"

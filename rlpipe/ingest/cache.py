@@ -21,7 +21,7 @@ from rlpipe.store.artifact import checksum
 from rlpipe.store.disk import cache_folder
 from rlpipe.store.documents import digest_of
 
-FORMAT = 2
+FORMAT = 3
 KEPT_DAYS = 30
 DECODING = {"columns", "reward", "terminal", "keep", "missing_values", "hold", "bad_rows"}
 DECODING |= {"decimal", "time_format", "encoding", "sheet"}

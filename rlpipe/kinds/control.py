@@ -14,7 +14,7 @@ from rlpipe.data.dataset import Dataset
 from rlpipe.data.drift import Drift, measure_drift
 from rlpipe.data.image_store import ImageStore
 from rlpipe.data.recording import Chooser, choose_alone, record
-from rlpipe.data.rolling import new_episodes
+from rlpipe.data.rolling import new_transitions
 from rlpipe.data.writers import WRITERS, Writers, check_destination, write_log
 from rlpipe.envs.code import network_factory
 from rlpipe.envs.identity import env_identity
@@ -87,9 +87,7 @@ class Control(Kind[EpisodicPipeline]):
         return self.settings.image_settings.model_dump(include={"size"}, exclude_defaults=True)
 
     def new_transitions(self, dataset: Path, earlier: Path | None) -> int:
-        log = Dataset(dataset)
-        fresh = new_episodes(log, Dataset(earlier)) if earlier else slice(None)
-        return int(log.episodes["length"][fresh].sum())
+        return new_transitions(Dataset(dataset), Dataset(earlier) if earlier else None)
 
     def drift(self, dataset: Path, earlier: Path) -> Drift | None:
         logs = Dataset(dataset), Dataset(earlier)

@@ -134,13 +134,13 @@ def test_the_dataset_does_not_depend_on_the_size_of_blocks(log, monkeypatch):
     assert statistics.observation_std[0] == pytest.approx(whole["observation"].std())
 
 
-def test_episodes_in_two_files_are_reported_and_can_be_dropped(tmp_path):
+def test_episodes_in_two_files_count_once(tmp_path):
     first = write_hdf5(tmp_path / "a.h5", **steps((4, 4)))
     np.savez(tmp_path / "b.npz", **steps((4, 4), start=1))
     paths = [first, tmp_path / "b.npz"]
-    assert look(paths).episodes == 4
+    assert look(paths, duplicates="keep").episodes == 4
     assert "b.npz, row 0: 1 episode" in said(look(paths), "duplicate-episodes")
-    assert read(paths, duplicates="drop")["observation"][::3].tolist() == [0, 100, 200]
+    assert read(paths)["observation"][::3].tolist() == [0, 100, 200]
 
 
 def test_the_window_keeps_the_last_episodes_and_ignores_faults_before_it(tmp_path):

@@ -1,4 +1,4 @@
-"""`data.keep`, `data.missing_values`, the warnings that suggest them, and misleading names."""
+"""`data.keep`, readings that are lost, and misleading names."""
 
 import numpy as np
 import pandas as pd
@@ -10,7 +10,6 @@ from support.logs import (
     look,
     quarter_hours,
     read,
-    said,
     successive,
     write_csv,
 )
@@ -90,16 +89,19 @@ def test_a_stand_in_does_not_apply_to_steps_and_flags(tmp_path):
     "stand_ins", [(-9999,) * 2, (-999, 32767), (-3.4028235e38,) * 2, (850,) * 2]
 )
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])
-def test_likely_stand_ins_are_reported_with_the_setting_to_paste(tmp_path, stand_ins, suffix):
+def test_sentinels_are_lost_readings(tmp_path, stand_ins, suffix):
     temp = np.arange(200, 260, dtype=np.float32) / 10
     temp[[10, 30]] = stand_ins
     frame, path = pd.DataFrame({"time": range(60), "temp": temp, "valve": 0.5}), tmp_path / "log"
     getattr(frame, f"to_{suffix}")(path, index=False)
-    warning = said(look(path, **PLANT), "stand-in")
-    assert ("lines 12, 32" if suffix == "csv" else "rows 10, 30") in warning
-    assert "column 'temp'" in warning
-    found = read(path, **PLANT, **pasted(warning))
-    assert (len(found.pairs), found.said("stand-in")) == (55, "")
+    found = read(path, **PLANT | {"reward": "-next(temp)"}, hold="*")
+    assert ("lines 12, 32" if suffix == "csv" else "rows 10, 30") in found.said("stand-in")
+    assert "column 'temp'" in found.said("stand-in")
+    assert len(found.pairs) == 55
+    assert 20 <= np.min(found.pairs) < np.max(found.pairs) < 26
+    assert -26 < found["reward"].min() < found["reward"].max() < -20
+    if stand_ins[0] > -1e38:
+        assert len(read(path, **PLANT, sentinels="keep").pairs) == 59
 
 
 @pytest.mark.parametrize(
@@ -118,13 +120,55 @@ def test_true_extremes_are_no_stand_ins(tmp_path, values):
 
 @pytest.mark.parametrize(
     ("name", "good", "bad"),
-    [("Quality", "Good", "Bad"), ("temp quality", "192", "0"), ("Güte", "GOOD", "Uncertain")],
+    [
+        ("Quality", "Good", "Bad"),
+        ("temp quality", "192", "0"),
+        ("Güte", "GOOD", "Uncertain"),
+        ("Validity", "1", "0"),
+        ("Questionable", "False", "True"),
+        ("Status", "{ok}", "{down,stale}"),
+        ("StatusCode", "0", "0x80310000"),
+    ],
 )
-def test_a_quality_column_is_reported_with_the_setting_to_paste(tmp_path, name, good, bad):
+def test_a_reading_of_bad_quality_is_lost(tmp_path, name, good, bad):
     assert not read(plant(tmp_path, **{name: (good, {})}), **PLANT).said("quality-column")
-    path = plant(tmp_path, **{name: (good, {5: bad})})
-    found = read(path, **PLANT, **pasted(read(path, **PLANT).said("quality-column")))
-    assert (found.pairs, found.said("quality-column")) == (successive(range(5), range(6, 12)), "")
+    path = plant(tmp_path, **{name: (good, {5: f'"{bad}"'})})
+    for more in ({}, {"hold": "*"}):
+        found = read(path, **PLANT, **more)
+        assert found.pairs == successive(range(5), range(6, 12))
+    assert found.summary.dropped["a lost reading"] == 1
+    assert len(read(path, **PLANT | {"columns": PLANT["columns"] | {"quality": []}}).pairs) == 11
+
+
+def test_unknown_quality_codes_are_refused_with_the_setting_to_paste(tmp_path):
+    path = plant(tmp_path, quality=("3", {5: "7"}))
+    with pytest.raises(InputError, match="not known what '7' means") as refusal:
+        read(path, **PLANT)
+    found = read(path, **PLANT, **pasted(str(refusal.value)))
+    assert found.pairs == successive(range(5), range(6, 12))
+
+
+@pytest.mark.parametrize("name", ["air quality", "flow.Quality"])
+def test_the_quality_of_something_else_loses_nothing(tmp_path, name):
+    path = plant(tmp_path, flow=("1", {}), **{name: ("Good", {5: "Bad"})})
+    assert read(path, **PLANT).pairs == successive(range(12))
+
+
+@pytest.mark.parametrize("cell", ["#N/A", "#DIV/0!", "#WERT!", "unavailable"])
+def test_a_spreadsheets_error_is_lost_and_never_held(tmp_path, cell):
+    lines = quarter_hours(range(12))
+    lines[5] = lines[5].replace(",5,", f",{cell},")
+    found = read(write_csv(tmp_path / "a.csv", "timestamp,temp,valve", *lines), **PLANT, hold="*")
+    assert found.pairs == successive(range(5), range(6, 12))
+
+
+def test_a_short_row_whose_last_cell_may_be_cut_is_lost(tmp_path):
+    lines = [f"{line},fine" for line in quarter_hours(range(40))]
+    for row in (5, 15, 25):
+        lines[row] = lines[row].removesuffix("5,fine")
+    found = read(write_csv(tmp_path / "a.csv", "timestamp,temp,valve,note", *lines), **PLANT)
+    assert found.pairs == successive(range(5), range(6, 15), range(16, 25), range(26, 40))
+    assert lines_counted(found.summary) == 41
 
 
 @pytest.mark.parametrize(
@@ -152,8 +196,10 @@ def test_a_state_in_words_is_no_observation(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["Zeit", "t"])
-def test_dates_are_the_time_whatever_their_column_is_called(tmp_path, name):
-    path = write_csv(tmp_path / "log.csv", f"{name},temp,valve", *quarter_hours([0, 1, 2, 7, 8]))
+@pytest.mark.parametrize("day", ["2024-06-01", "01.06.2024"])
+def test_dates_are_the_time_whatever_their_column_is_called(tmp_path, name, day):
+    lines = [day + line[10:] for line in quarter_hours([0, 1, 2, 7, 8])]
+    path = write_csv(tmp_path / "log.csv", f"{name},temp,valve", *lines)
     assert read(path, **PLANT).pairs == successive(range(3), (7, 8))
 
 

@@ -11,7 +11,6 @@ from support.logs import (
     look,
     quarter_hours,
     read,
-    said,
     successive,
     write_csv,
 )
@@ -190,7 +189,9 @@ def test_damage_never_loses_a_line_or_joins_two_strangers(tmp_path, monkeypatch,
     intact = {(n, n + 1) for n in range(100, 159) if not spoilt & {n, n + 1}}
     assert intact <= set(found.pairs) <= set(successive(range(100, 160)))
     assert (found["action"] == found["observation"] % 7 + 0.25).all()
-    assert not spoilt or said(found.summary, "bad-rows") or len(found.pairs) == 59
+    assert (
+        not spoilt or found.said("bad-rows") or found.said("short-line") or len(found.pairs) == 59
+    )
 
 
 def test_words_that_a_controller_padded_with_nuls_are_no_damage(tmp_path):

@@ -89,11 +89,12 @@ def test_keep_judges_readings_by_their_quality_and_rows_by_their_tags(tmp_path):
     lines += [reading("pump", *each) for each in [(0, "RUNNING"), (9.9, "Off"), (12.1, "Running")]]
     lines += [reading("valve", 16.5, 0, "Bad"), reading("valve", 17.5, 0.5)]
     path = write_csv(tmp_path / "log.csv", HEADER, *lines)
-    summary = look(path, **ON_GRID)
-    assert "data.keep: Quality == 'Good'" in said(summary, "quality-column")
+    assert (3, 5) not in read(path, **ON_GRID).pairs
+    summary = look(path, **ON_GRID | {"columns": PLANT["columns"] | {"quality": []}})
     assert "line 6" in said(summary, "bad-rows")
     assert 'data.missing_values: ["Bad Input"]' in said(summary, "bad-rows")
     found = read(path, **ON_GRID, keep="quality == 'good' and pump == 'RUNNING'")
+    assert found.pairs == read(path, **ON_GRID, keep="pump == 'RUNNING'").pairs
     assert found.pairs == successive(range(4), range(5, 10), range(13, 18), (18, 19))
 
 
@@ -102,7 +103,7 @@ def test_stand_ins_are_reported_by_tag_and_line(tmp_path):
     lines[7] = reading("temp", 7, -9999)
     path = write_csv(tmp_path / "log.csv", HEADER, *lines)
     assert "line 9, column 'temp': -9999" in said(look(path, **ON_GRID), "stand-in")
-    found = read(path, **ON_GRID, missing_values=-9999, max_gap="5min")
+    found = read(path, **ON_GRID, max_gap="5min")
     assert found.pairs == successive(range(7), range(8, 20))
 
 

@@ -150,12 +150,15 @@ def test_another_encoding_is_reported_until_it_is_named(tmp_path, encoding, name
     assert (found.dataset.spaces.observation.names, found.said("encoding")) == ((name,), "")
 
 
-@pytest.mark.parametrize("rows", [2, 30_000])
-def test_rows_appended_in_windows_1252_leave_a_utf_8_header_alone(tmp_path, rows):
-    content = ("obs (°C),action,reward,note\n" + "1,.5,1,schön\n" * rows).encode()
-    found = read(saved(tmp_path, content + "2,.5,1,geändert\n3,.5,1,\n".encode("cp1252")))
-    assert found.summary.sources[0].roles["observation"] == ["obs (°C)"]
-    assert found.pairs[-2:] == [(1, 2), (2, 3)]
+def test_the_whole_file_decides_its_encoding(tmp_path, monkeypatch):
+    lines = ["obs,action,reward,mode", *["1,.5,1,Betrieb"] * 30_000, *["2,.5,1,Störung"] * 3]
+    path = saved(tmp_path, "\n".join(lines).encode("cp1252"))
+    assert set(read(path, keep="mode != 'Störung'").pairs) == {(1, 1)}
+    with pytest.raises(InputError, match=r"no cell could hold.*data\.encoding"):
+        look(path, keep="mode != 'Стоп'")
+    monkeypatch.setattr("rlpipe.ingest.readers.text.ENCODING_BYTES", 1000)
+    with pytest.raises(InputError, match=r"not all utf-8.*data\.encoding: cp1252"):
+        look(path)
 
 
 @pytest.mark.parametrize("form", ["gzip", "bzip2", "xz", "zstd"])

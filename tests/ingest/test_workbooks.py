@@ -76,6 +76,13 @@ def test_a_finding_names_the_sheet_and_the_row_as_excel_shows_them(tmp_path):
     assert "log.xlsx, sheet 'Data', line 6, column 'temp'" in said(look(path, **PLANT), "bad-rows")
 
 
+def test_an_error_cell_is_lost_and_never_held(tmp_path):
+    lines = rows(range(8))
+    lines[3][1], lines[6][2] = "#DIV/0!", None
+    path = workbook(tmp_path / "log.xlsx", Data=[HEADER, *lines])
+    assert read(path, **PLANT, hold="*").pairs == successive(range(3), range(4, 8))
+
+
 def test_a_sheet_may_have_one_reading_on_each_row(tmp_path):
     cells = [line.split(",") for line in quarter_hours(range(4))]
     lines = [

@@ -205,6 +205,25 @@ def test_a_rolling_export_keeps_its_episodes_and_what_is_held_out(logs, length):
         earlier = later
 
 
+def test_only_the_rows_that_were_added_are_new(logs):
+    (logs / "1.h5").unlink()
+    plant = run(logs, "data.columns={observation: temp, action: valve}", "data.reward=-temp")
+
+    def dataset(rows):
+        write_csv(logs / "1.csv", "timestamp,temp,valve", *quarter_hours(range(rows)))
+        return ingest(plant).artifact.path
+
+    earlier = dataset(400)
+    assert plant.kind.new_transitions(dataset(410), earlier) == 10
+
+
+def test_episodes_that_are_alike_are_new_once(logs):
+    earlier = ingest(run(logs)).artifact.path
+    episode = steps([5], start=7)
+    write_hdf5(logs / "2.h5", **{k: np.concatenate([v, v, v]) for k, v in episode.items()})
+    assert run(logs).kind.new_transitions(ingest(run(logs)).artifact.path, earlier) == 4
+
+
 def test_a_dataset_that_the_store_has_shrunk_can_still_be_named_as_a_log(logs):
     made = []
     for night in range(3):

@@ -5,8 +5,7 @@ Its observation is the episode's final one, its action is ignored, and its rewar
 
 import numpy as np
 
-from rlpipe.data.arrays import Array, Flags, Indices
-from rlpipe.ingest.checks.scan import hash_rows
+from rlpipe.data.arrays import Array, Flags, Indices, hash_rows
 from rlpipe.ingest.findings import Findings
 from rlpipe.ingest.log import Log
 from rlpipe.text import count

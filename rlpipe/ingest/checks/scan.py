@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rlpipe.data.arrays import LOST, Array, Flags
+from rlpipe.data.arrays import LOST, Array, Flags, hash_rows
 from rlpipe.ingest.checks.task import Task
 from rlpipe.ingest.log import Log
 from rlpipe.spaces.specs import mask_entries
@@ -119,12 +119,3 @@ def _wrong_choices(rows: dict[str, Array], task: Task) -> list[tuple[str, Flags]
         allowed = masks[np.arange(len(masks)), np.where(valid, choices, 0).astype(int)]
         faults.append(("an action is one that its mask forbids", valid & ~allowed))
     return faults
-
-
-def hash_rows(values: Array) -> Array:
-    """A quick 64-bit hash of each row's values, to find copies. It is not stored."""
-    words = np.ascontiguousarray(values, np.float32).view(np.uint32).astype(np.uint64)
-    weights = np.random.default_rng(0).integers(0, 2**64, words.shape[1], np.uint64) | np.uint64(1)
-    mixed: Array = words @ weights
-    mixed ^= mixed >> np.uint64(29)
-    return mixed

@@ -77,8 +77,7 @@ def _find_copies(cut: list[_Episodes], data: DataSettings, findings: Findings) -
         text = f"{count(copies.sum(), 'episode')} duplicate those of another file ({source})."
         if data.duplicates == "drop":
             episodes.drop(copies, "a copy of an episode in another file", findings)
-        else:
-            text += " They count twice, unless you set `data.duplicates: drop`."
+            text += " They count once, unless you set `data.duplicates: keep`."
         place = episodes.log.place(int(episodes.starts[copies][0]))
         findings.add("warning", "duplicate-episodes", text, place)
 

@@ -24,7 +24,7 @@ def split_regular(text: str, delimiter: str, size: int, places: list[int]) -> An
     text += "" if text.endswith(("\n", "\r")) else "\n"
     lines = count_lines(text)
     # A quotation mark that is open at the end swallows this row.
-    data = (text + delimiter * (size - 1) + "\n").encode(errors="backslashreplace")
+    data = (text + delimiter * (size - 1) + "\n").encode()
     names = list(map(str, range(size)))
     wanted = [names[place] for place in places]
     try:

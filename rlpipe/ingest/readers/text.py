@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from xopen import xopen
 
@@ -20,8 +20,8 @@ SAMPLE_BYTES = 1 << 18
 SAMPLE_LINES = 8
 LONGEST_SAMPLE = 1 << 24
 LONGEST_LINE = 1 << 28
-FIRST_ACCENTS = re.compile(rb"[\x01-\x7f]*+[^\r\n\0]+[\r\n]")
-"""Up to the end of the first line that is not ASCII. Another program may have appended the rest."""
+ENCODING_BYTES = 1 << 26
+"""How much of a file its encoding is told from."""
 
 
 @contextmanager
@@ -55,28 +55,33 @@ class _Unpacked(io.RawIOBase):
 
 
 @contextmanager
-def open_text(path: Path, encoding: str | None) -> Iterator[io.TextIOWrapper]:
-    """Bytes that the encoding lacks are escaped, as in `\\xe4`."""
+def open_text(path: Path, encoding: str | None, errors: str = "strict") -> Iterator[TextIO]:
     with ExitStack() as opened:
-        file = io.BufferedReader(_Unpacked(path, opened), SAMPLE_BYTES)
         if encoding is None:
-            head = file.peek().split(bytes(8))[0]  # A logger that loses power leaves NULs.
-            encoding = encoding_of(first[0] if (first := FIRST_ACCENTS.match(head)) else head)
+            with io.BufferedReader(_Unpacked(path, opened)) as start:
+                encoding = encoding_of(start.read(ENCODING_BYTES))
+        file = io.BufferedReader(_Unpacked(path, opened), SAMPLE_BYTES)
         try:
-            yield opened.enter_context(io.TextIOWrapper(file, encoding, "backslashreplace", ""))
+            yield opened.enter_context(io.TextIOWrapper(file, encoding, errors, ""))
         except UnicodeError as error:
-            raise InputError(f"it is not {encoding} ({error}). See data.encoding.") from None
+            raise InputError(
+                f"it is not all {encoding} ({error}). Save it as UTF-8, or name its encoding, as "
+                "in `data.encoding: cp1252`."
+            ) from None
 
 
-def note_encoding(stream: io.TextIOWrapper, writer: DecodedFileWriter) -> None:
-    if not (writer.settings.encoding or stream.encoding.startswith("utf-8")):
-        text = f"it is read as {stream.encoding}. If names look wrong, set data.encoding."
-        writer.note("warning" if stream.encoding == "cp1252" else "info", "encoding", text)
+def _note_encoding(encoding: str, writer: DecodedFileWriter) -> None:
+    if writer.settings.encoding or encoding.startswith("utf-8"):
+        return
+    text = f"it is read as {encoding}. If names look wrong, set data.encoding."
+    if (keep := writer.settings.keep or "") != keep.encode(encoding, "ignore").decode(encoding):
+        raise InputError(f"data.keep has letters that no cell could hold, since {text}")
+    writer.note("warning" if encoding == "cp1252" else "info", "encoding", text)
 
 
 def sample_of(path: Path, encoding: str | None) -> str:
     """The start of the text, or nothing if the file is not text."""
-    with open_text(path, encoding) as stream:
+    with open_text(path, encoding, "replace") as stream:
         sample = stream.read(SAMPLE_BYTES)
         for _ in range(SAMPLE_LINES - sample.count("\n") - sample.count("\r")):
             sample += stream.readline(max(0, LONGEST_SAMPLE - len(sample)))
@@ -86,9 +91,9 @@ def sample_of(path: Path, encoding: str | None) -> str:
     return "" if controls > max(2, len(head) / 200) else sample
 
 
-def texts_of(stream: io.TextIOWrapper, writer: DecodedFileWriter, size: int) -> Iterator[str]:
+def texts_of(stream: TextIO, writer: DecodedFileWriter, size: int) -> Iterator[str]:
     """Whole lines, about `size` characters at a time. A small archive may pass the limits."""
-    note_encoding(stream, writer)
+    _note_encoding(stream.encoding, writer)
     total = 0
     while text := stream.read(size):
         text += (rest := stream.readline(LONGEST_LINE))
@@ -98,6 +103,6 @@ def texts_of(stream: io.TextIOWrapper, writer: DecodedFileWriter, size: int) -> 
         yield text
 
 
-def lines_of(stream: io.TextIOWrapper, writer: DecodedFileWriter) -> Iterator[str]:
+def lines_of(stream: TextIO, writer: DecodedFileWriter) -> Iterator[str]:
     for text in texts_of(stream, writer, SAMPLE_BYTES):
         yield from io.StringIO(text, newline="")

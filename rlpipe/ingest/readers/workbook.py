@@ -2,10 +2,13 @@
 
 import datetime
 import itertools
+import re
+import tempfile
 import zipfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from rlpipe.errors import InputError
 from rlpipe.ingest.decoded import DecodedFileWriter
@@ -29,7 +32,7 @@ def read(path: Path, writer: DecodedFileWriter) -> None:
     _check_size(path, writer)
     refusals = []
     try:
-        with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
+        with _errors_as_text(path, writer) as file, CalamineWorkbook.from_filelike(file) as book:
             for name in (names := _sheets(book, writer.settings.sheet)):
                 section = writer.section(f"sheet {name!r}")
                 try:
@@ -40,7 +43,7 @@ def read(path: Path, writer: DecodedFileWriter) -> None:
                         other = " data.sheet chooses the sheets." if len(names) > 1 else ""
                         raise type(error)(f"{refusal}{other}") from None
                     refusals.append((len(section.sample), str(refusal)))
-    except CalamineError as error:
+    except (CalamineError, zipfile.BadZipFile, zlib.error) as error:
         raise IncompleteLogError(f"the workbook cannot be read ({error}).") from None
     if not writer.parts():
         raise NotALogError(max(refusals, key=lambda each: each[0], default=(0, "it is empty."))[1])
@@ -58,6 +61,24 @@ def _check_size(path: Path, writer: DecodedFileWriter) -> None:
                 f"the workbook unpacks to {size / 1e9:.3g} GB, and the limit is "
                 f"{LARGEST_UNPACKED / 1e9:g} GB. Save its sheets as CSV."
             )
+
+
+def _errors_as_text(path: Path, writer: DecodedFileWriter) -> IO[bytes]:
+    """calamine gives an error cell such as #N/A as an empty one, which would repeat a value."""
+    if not (zipfile.is_zipfile(path) and "xl/workbook.bin" not in Probe(path).zipped):
+        if writer.settings.hold:
+            raise InputError(
+                "in this format, error cells cannot be told from the empty ones that data.hold "
+                "fills. Save it as .xlsx."
+            )
+        return path.open("rb")
+    copy = tempfile.TemporaryFile(dir=writer.path.parent)  # noqa: SIM115
+    with zipfile.ZipFile(path) as book, zipfile.ZipFile(copy, "w") as changed:
+        for name in book.namelist():
+            content = re.sub(rb"""( t=["'])e(?=["'][^<>]*>)""", rb"\1str", book.read(name))
+            changed.writestr(name, content.replace(b' office:string-value=""', b""))
+    copy.seek(0)
+    return copy
 
 
 def _sheets(book: Any, wanted: list[str] | None) -> list[str]:

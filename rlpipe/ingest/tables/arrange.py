@@ -17,7 +17,7 @@ from rlpipe.ingest.tables.dropping import drop_rows, drop_unplaced
 from rlpipe.ingest.tables.grid import GAP, hold, latest, put_on_grid
 from rlpipe.ingest.tables.keeping import NOT_KEPT, columns_of, drop_rivals, kept, refused_alone
 from rlpipe.ingest.tables.ordering import is_too_coarse, put_in_order
-from rlpipe.ingest.tables.stand_ins import look_for_stand_ins
+from rlpipe.ingest.tables.sentinels import lose_sentinels
 from rlpipe.text import count
 
 
@@ -27,7 +27,8 @@ def arrange(log: Log, data: DataSettings, scratch: Path, findings: Findings) -> 
         ids = log.column("episode")
         log.computed["episode"] = ids[np.maximum(latest(ids != NO_ID), 0)]
     if "tag" not in log.header.roles:
-        look_for_stand_ins(log, ~refused_alone(log, data), data, findings)
+        wanted = ~refused_alone(log, data)
+        lose_sentinels(log, wanted, data, scratch.with_suffix(".cleared"), findings)
     drop_rivals(log, data, findings)
     key = _choose_key(log, data, findings)
     _drop_unplaced(log, key, data, findings)

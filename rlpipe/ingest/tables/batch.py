@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rlpipe.data.arrays import Array, Indices
+from rlpipe.data.arrays import LOST, Array, Flags, Indices
 from rlpipe.errors import InputError
 from rlpipe.formulas.columns import Path, label
 from rlpipe.formulas.expression import Variable
+from rlpipe.formulas.lost import SPREADSHEET_ERRORS
 from rlpipe.ingest.decoded import NO_ID, Mark
 from rlpipe.ingest.tables.cells import Cells, distinct, identifiers
 from rlpipe.ingest.tables.columns import Columns, as_arrow
@@ -20,8 +21,19 @@ class Batch:
     def __init__(
         self, columns: Columns, rows: Indices, marks: Array, cells: Callable[[Path], Cells]
     ) -> None:
+        self.held: set[Path] = set()
         self._columns, self.rows, self.marks, self.cells = columns, rows, marks, cells
         self._numbers: dict[Path, Array] = {}
+        self._lost: dict[Path, Flags] = {}
+
+    def lose(self, paths: set[Path], rows: Flags) -> None:
+        """A verdict on a whole row says nothing of its empty cells, whose values may be held."""
+        for path in paths:
+            own = rows
+            if len(paths) > 1 and path in self.held:
+                texts, which = distinct(self.array(path))
+                own = rows & np.array([bool(text.strip()) for text in texts])[which]
+            self._lost[path] = self._lost.get(path, own) | own
 
     def array(self, path: Path) -> Any:
         if path not in self._columns:
@@ -31,15 +43,18 @@ class Batch:
     def numbers(self, paths: list[Path]) -> Array:
         for path in paths:
             if path not in self._numbers:
-                self._numbers[path] = self.cells(path).numbers(self.array(path), self.rows)
+                lost = self._lost.get(path)
+                self._numbers[path] = self.cells(path).numbers(self.array(path), self.rows, lost)
         # Stacking whole columns and turning them once is several times quicker than filling rows.
         return np.concatenate([self._numbers[path].T for path in paths]).T
 
-    def variable(self, path: Path, variable: Variable, held: bool = False) -> Array:
+    def variable(self, path: Path, variable: Variable) -> Array:
         if variable.text is not None:
             texts, which = distinct(self.array(path))
             words = np.array([folded(text) for text in texts], object)
-            return np.where(held & (words == ""), np.nan, words == variable.text)[which]
+            same = np.where((path in self.held) & (words == ""), np.nan, words == variable.text)
+            lost = np.isin(words, SPREADSHEET_ERRORS)[which] | self._lost.get(path, False)
+            return np.where(lost, LOST, same[which])
         values, entry = self.numbers([path]), variable.entry
         if (entry or 0) >= values.shape[1] or (entry is None and values.shape[1] > 1):
             raise InputError(

@@ -227,10 +227,13 @@ class Body:
                 self._writer.bad_line(f"line {line} {damage}.")
                 self._buffer.mark_loss()
                 continue
-            if len(cells) < self._width and len(cells) not in self._lengths:
-                text = f"line {line} has only {len(cells)} of {self._width} cells, and may be cut."
-                self._writer.note("warning", "short-line", text)
-            self._keep(line, cells)
+            if len(cells) == self._buffer.places[-1] + 1 and len(cells) not in self._lengths:
+                text = f"line {line} has only {len(cells)} of {self._width} cells, and is dropped."
+                self._writer.note("warning", "short-line", text + " The last may be cut.")
+                self._writer.drop("a short line")
+                self._buffer.mark_loss()
+            else:
+                self._keep(line, cells)
         self._waiting = []
 
     def _damage(self, cells: list[str]) -> str | None:
@@ -243,11 +246,8 @@ class Body:
             )
             if shifted or filled(cells[width:]):
                 return f"has {size} cells, but the header has {width}"
-        elif size not in self._lengths:
-            # The last cell that is there may be cut, so the row is kept only as a last resort.
-            spare = 1 if self._writer.settings.bad_rows == "error" else 2
-            if size < self._buffer.places[-1] + spare:
-                return f"has only {size} of {width} cells"
+        elif size not in self._lengths and size <= self._buffer.places[-1]:
+            return f"has only {size} of {width} cells"
         return None
 
     def _end(self, complete: bool = False) -> None:
@@ -296,7 +296,6 @@ def _usual_lengths(rows: list[list[str]], width: int) -> set[int]:
     counts = Counter(map(len, rows))
     short = sum(often for length, often in counts.items() if length < width)
     ragged = short == len(rows) or short > max(2, len(rows) / 4)
-    common = {
-        n for n, often in counts.items() if often > max(2, len(rows) / 100) or often == len(rows)
-    }
+    least = min(len(rows), max(3, len(rows) // 100 + 1))
+    common = {length for length, often in counts.items() if often >= least and length > width}
     return {width, *common, *(range(2, width) if ragged else ())}

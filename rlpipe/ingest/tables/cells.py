@@ -11,12 +11,12 @@ import pyarrow.compute as pc
 
 from rlpipe.data.arrays import LOST, Array, Flags, Indices
 from rlpipe.errors import InputError
+from rlpipe.formulas.lost import LostReadings
 from rlpipe.ingest.decoded import NO_ID, DecodedFileWriter
 from rlpipe.ingest.tables.spelling import (
     EITHER,
     MISSING,
     AmbiguousNumberError,
-    is_value,
     missing_values_with,
     parse_number,
 )
@@ -58,22 +58,14 @@ class Cells:
     def __init__(
         self, name: str, writer: DecodedFileWriter, decimal: str | None, measured: bool = False
     ) -> None:
-        """Only a `measured` column has the stand-ins of data.missing_values."""
+        """Only a `measured` column has lost readings."""
         self.name, self.writer, self.decimal = name, writer, decimal
         self.width = 0
         self._noted: set[str] = set()
         self._text_allowed = False
         self._is_plain = True
         """So far it has held only numbers as programs write them."""
-        self._lost_texts: list[str] = []
-        self._lost_numbers: list[float] = []
-        for cell in writer.settings.missing_values if measured else ():
-            if not isinstance(cell, str):
-                self._lost_numbers.append(cell)
-            elif is_value(cell) and (number := parse_number(cell, ".")) is not None:
-                self._lost_numbers.append(number)
-            else:
-                self._lost_texts.append(cell.strip().lower())
+        self._lost = LostReadings(writer.settings) if measured else None
 
     def allow_text(self) -> None:
         """For a column that several tags share, some of which may never hold numbers."""
@@ -88,29 +80,21 @@ class Cells:
             self._noted.add(kind)
             self.writer.note("warning", kind, f"{self._where(row)}: {text}")
 
-    def numbers(self, array: Any, rows: Indices) -> Array:
+    def numbers(self, array: Any, rows: Indices, lost: Flags | None = None) -> Array:
         """As many numbers for each row as the column's first batch had."""
-        lost = None
-        if self._lost_texts and is_text(array):
-            words = pc.utf8_lower(pc.utf8_trim_whitespace(array.cast(pa.large_string())))
-            lost = pc.is_in(words, pa.array(self._lost_texts, pa.large_string()))
-            array = pc.if_else(lost, None, array)
-        values = self._numbers(array, rows)
+        lost = np.zeros(len(array), bool) if lost is None else lost
+        if (values := self._plain_numbers(array)) is None:
+            if self._lost and is_text(array):
+                words = pc.utf8_lower(pc.utf8_trim_whitespace(array.cast(pa.string())))
+                lost = lost | np.asarray(pc.is_in(words, pa.array(self._lost.texts)))
+                array = pc.if_else(lost, None, array)
+            values = self._numbers(array, rows)
+        gone = lost[:, None] | self._lost.listed(values) if self._lost else lost[:, None]
         if (too_low := values < LOWEST).any():
-            values = np.where(too_low & ~self._stand_ins(values), np.inf, values)
-        if self._lost_numbers:
-            values = np.where(self._stand_ins(values), LOST, values)
-        return values if lost is None else np.where(np.asarray(lost)[:, None], LOST, values)
+            values = np.where(too_low, np.inf, values)
+        return np.where(gone, LOST, values) if gone.any() else values
 
-    def _stand_ins(self, values: Array) -> Flags:
-        # Within the seven digits that float32 keeps.
-        alike = [np.abs(values - each) <= 6e-7 * abs(each) for each in np.array(self._lost_numbers)]
-        return np.asarray(np.any(alike, axis=0))
-
-    def _numbers(self, array: Any, rows: Indices) -> Array:
-        if array.null_count == len(array):
-            self.width = self.width or 1
-            return np.full((len(array), self.width), np.nan)
+    def _plain_numbers(self, array: Any) -> Array | None:
         if is_text(array) and self.decimal == "." and self.width <= 1 and self._is_plain:
             try:
                 values = np.asarray(array.cast(pa.float64()).to_numpy(zero_copy_only=False))
@@ -118,7 +102,14 @@ class Cells:
                 self._is_plain = False
             else:
                 self.width = 1
-                return values[:, None]
+                if np.isfinite(values).all():  # data.missing_values may list the text NaN.
+                    return values[:, None]
+        return None
+
+    def _numbers(self, array: Any, rows: Indices) -> Array:
+        if array.null_count == len(array):
+            self.width = self.width or 1
+            return np.full((len(array), self.width), np.nan)
         if is_text(array) and not self._text_allowed:
             array = self._lists_in_text(array, rows)
         sizes, shape = np.ones(len(array), np.int64), []

@@ -13,16 +13,20 @@ from rlpipe.ingest.log import Log
 from rlpipe.ingest.tables.clock import settle_times
 from rlpipe.ingest.tables.keeping import NOT_KEPT
 from rlpipe.ingest.tables.ordering import cuts_at_repeated_hours
+from rlpipe.ingest.tables.sentinels import sentinels_among
 from rlpipe.ingest.tables.series import Series
 from rlpipe.ingest.tables.spelling import missing_values_with
-from rlpipe.ingest.tables.stand_ins import report_stand_ins
 from rlpipe.text import count
 
 
 def gather(
-    log: Log, tags: dict[Path, int], numeric: set[Path], data: DataSettings, findings: Findings
+    log: Log,
+    tags: dict[Path, int],
+    numeric: dict[Path, bool],
+    data: DataSettings,
+    findings: Findings,
 ) -> dict[int, dict[Path, Series]]:
-    """Each episode's series. `numeric` are the tags whose values must be numbers."""
+    """Each episode's series. `numeric` says of each tag that needs numbers if it is measured."""
     settle_times(log, data, findings)
     rows_of = _rows_of_tags(log, tags, data, findings)
     times, values = log.computed.pop("time"), log.column("value")
@@ -37,7 +41,10 @@ def gather(
         own[refused] = LOST
         if path in numeric:
             _lose_bad_values(log, path, tag, rows, own, data, findings)
-            report_stand_ins(log, path[0], rows, own, data, findings)
+            if data.sentinels == "drop":
+                lost = sentinels_among(log, path[0], rows, own, numeric[path], findings)
+                findings.drop(lost.sum(), LOST_READING)
+                own[lost] = LOST
         else:
             own[own != LOST] = 0
         for episode, places in _groups(ids[rows]) if ids is not None else [(0, slice(None))]:

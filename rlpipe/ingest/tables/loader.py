@@ -41,8 +41,8 @@ class TableLoader:
         roles = self.writer.header.roles
         self.labels = [name for role in ("episode", "agent", "tag") for name in roles.get(role, [])]
         self.writer.header.unused = [label(path) for path in sample if path not in table.used]
-        self._quality = QualityColumns(sample, table.used)
-        return {path[0] for path in (*table.used, *self._quality.paths)}
+        self._quality = QualityColumns(sample, table.used, table.measured, self.writer)
+        return {path[0] for path in (*table.used, *self._quality.judges)}
 
     def _shape(self, sample: Sample) -> Steps | Readings:
         """A row is a step, or else one reading of one tag."""
@@ -78,13 +78,14 @@ class TableLoader:
         assert self._quality
         marks = np.zeros(len(rows), np.uint8) if marks is None else marks
         batch = Batch(columns, rows, marks, self._cells_of)
+        batch.held = self._table.held
+        self._quality.judge(batch)
         fields = self._table.fields(batch)
-        self._quality.add(batch)
         self.writer.add(row=rows, marks=batch.marks, **fields, **more)
 
     def finish(self) -> None:
         if self._quality:
-            self._quality.report(self.writer)
+            self._quality.finish()
 
     def _cells_of(self, path: Path) -> Cells:
         assert self._table

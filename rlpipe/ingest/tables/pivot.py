@@ -70,7 +70,8 @@ class _Pivot:
         numeric = {path for paths in self.steps.roles.values() for path in paths}
         numeric |= {path for path, variable in self.steps.extra if variable.text is None}
         wanted = {path: tag for path, tag in self.tags.items() if path in self.steps.used}
-        episodes = gather(log, wanted, numeric, data, self.findings)
+        measured = {path: path not in self.steps.roles["action"] for path in numeric}
+        episodes = gather(log, wanted, measured, data, self.findings)
         every = [series for tags in episodes.values() for series in tags.values()]
         self.spacing = data.grid or self._guess_spacing(every)
         self._choose_held(list(episodes.values()))

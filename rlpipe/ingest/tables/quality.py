@@ -1,72 +1,136 @@
-"""Noticing columns that say whether a reading is good, where no setting uses them."""
+"""Columns that say whether a reading is good. One that they call bad is lost."""
 
 import json
 import re
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from rlpipe.formulas.columns import Path, label, plain
+from rlpipe.data.arrays import Flags
+from rlpipe.errors import InputError
+from rlpipe.formulas.columns import Path, label, matching, plain, unknown_column
 from rlpipe.formulas.expression import quoted
 from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.tables.batch import Batch
+from rlpipe.ingest.tables.cells import distinct
 from rlpipe.ingest.tables.columns import Sample
-from rlpipe.text import count, some
+from rlpipe.ingest.tables.roles import stem_of
+from rlpipe.ingest.tables.spelling import FLAGS
+from rlpipe.text import some
 
-QUALITY = re.compile(r"(^|_)(qualit\w*|qual|qc|(is_)?valid|validity|questionable)(_|$)")
-STATUS = re.compile(r"(^|_)(status|flags?|q)(_|$)")
-GOOD = re.compile(r"good.*|ok|valid|192(\.0)?", re.IGNORECASE)
+VALID = re.compile(r"(^|_)(is_)?(valid|validity|good)(_|$)")
+DOUBTFUL = re.compile(r"(^|_)(is_)?(questionable|invalid)(_|$)")
+QUALITY = re.compile(rf"(^|_)((opc)?qualit[^_]*|qual|qc)(_|$)|{VALID.pattern}|{DOUBTFUL.pattern}")
+STATUS = re.compile(r"(^|_)(status|statuscode|flags?|q)(_|$)")
+FILLERS = re.compile(r"(^|_)(opc|data|value|tag|reading|code|text|string|name|trend)(?=_|$)")
+GOOD = re.compile(r"good.*|\{?ok\}?|valid|")
+BAD = re.compile(
+    r"(bad|uncertain|invalid|questionable|stale|error_).*|\{.*(fault|down|stale|disabled|null).*"
+)
 VERDICT = re.compile(r"(good|bad|uncertain)\b.*", re.IGNORECASE)
+OPC_GOOD = range(192, 220)
+"""OPC's classic codes. In OPC UA, the two highest of 32 bits mark what is not good."""
 MOST_VALUES = 12
 
 
+def is_quality(name: str) -> bool:
+    return bool(QUALITY.search(plain(name)) or STATUS.search(plain(name)))
+
+
 class QualityColumns:
-    def __init__(self, sample: Sample, used: set[Path]) -> None:
-        unused = {path: plain(label(path)) for path in sample if path not in used}
-        stems = set(unused.values())
-        self._counts: dict[Path, Counter[str]] = {
-            path: Counter()
-            for path, name in unused.items()
-            if QUALITY.search(name) or STATUS.search(name) or VERDICT.fullmatch(sample.first(path))
-            if name.rpartition("_")[0] not in stems  # The quality of a column that is not used.
-        }
-        self.paths = list(self._counts)
+    """Those that no setting uses. Each judges the column that it is named after, or all."""
 
-    def add(self, batch: Batch) -> None:
-        for path, counts in list(self._counts.items()):
+    def __init__(
+        self, sample: Sample, used: set[Path], measured: set[Path], writer: DecodedFileWriter
+    ) -> None:
+        self._writer = writer
+        self.judges: dict[Path, set[Path]] = {}
+        self._classic: set[Path] = set()
+        self._unknown: dict[Path, Counter[str]] = defaultdict(Counter)
+        self._good: dict[Path, dict[str, None]] = defaultdict(dict)
+        owners = {stem_of(label(path)): path for path in sample}
+        given = writer.settings.columns.quality
+        for path in self._candidates(sample):
+            rest = FILLERS.sub("", STATUS.sub("_", QUALITY.sub("_", plain(label(path))))).strip("_")
+            judged = measured
+            if is_quality(label(path)) and rest and (rest in owners or not given):
+                judged = measured & {owners.get(rest, ())}
+            if judged and path not in used:
+                self.judges[path] = judged
+
+    def _candidates(self, sample: Sample) -> Iterator[Path]:
+        if (given := self._writer.settings.columns.quality) is None:
+            yield from (
+                p for p in sample if is_quality(label(p)) or VERDICT.fullmatch(sample.first(p))
+            )
+        for pattern in given or []:
+            if not (found := matching(pattern, list(sample))):
+                raise InputError(f"data.columns.quality: {unknown_column(pattern, list(sample))}")
+            yield from found
+
+    def judge(self, batch: Batch) -> None:
+        for path, judged in list(self.judges.items()):
             try:
-                found = pc.value_counts(pc.fill_null(batch.array(path).cast(pa.string()), ""))
+                bad = self._bad_rows(path, batch)
             except pa.ArrowException:
-                del self._counts[path]
+                del self.judges[path]
                 continue
-            for each in found[: MOST_VALUES + 1].to_pylist():
-                counts[each["values"].strip()] += each["counts"]
-            if len(counts) > MOST_VALUES:
-                del self._counts[path]
+            if bad.any():
+                text = (
+                    f"readings whose {label(path)!r} is not good are lost. "
+                    "`data.columns.quality: []` keeps them."
+                )
+                self._writer.note("warning", "quality-column", text)
+                batch.lose(judged, bad)
 
-    def report(self, writer: DecodedFileWriter) -> None:
-        conditions, seen = [], []
-        for path, counts in self._counts.items():
-            good = [value for value in counts if GOOD.fullmatch(value)]
-            if not good and QUALITY.search(plain(label(path))):
-                good = [value for value, _ in counts.most_common(1)]
-            if good and (others := [value for value in counts if value and value not in good]):
-                rows = count(sum(counts[value] for value in others), "row")
-                seen.append(f"{label(path)!r} is {some(others)} in {rows}")
-                allowed = tuple(dict.fromkeys(good + [""] * ("" in counts)))
-                test = f"== {allowed[0]!r}" if len(allowed) == 1 else f"in {allowed!r}"
-                conditions.append(f"{quoted(label(path))} {test}")
-        if conditions:
-            earlier = [f"({writer.settings.keep})"] if writer.settings.keep else []
-            setting = " and ".join(earlier + conditions)
-            setting = (
-                json.dumps(setting, ensure_ascii=False)
-                if re.search("^`|: | #", setting)
-                else setting
-            )
+    def _bad_rows(self, path: Path, batch: Batch) -> Flags:
+        texts, which = distinct(batch.array(path))
+        texts, name = [text.strip() for text in texts], plain(label(path))
+        codes = [_code(text) for text in texts[: 100 * MOST_VALUES]]
+        if QUALITY.search(name) and any(code in OPC_GOOD for code in codes if code):
+            self._classic.add(path)
+        verdicts = [_is_good(name, text, path in self._classic) for text in texts]
+        for text, verdict in zip(texts, verdicts, strict=True):
+            if verdict is None and len(self._unknown[path]) <= MOST_VALUES:
+                self._unknown[path][text] += int((which == texts.index(text)).sum())
+            elif verdict:
+                self._good[path][text] = None
+        return np.array([verdict is False for verdict in verdicts])[which]
+
+    def finish(self) -> None:
+        """Codes of an unknown scheme must not be guessed at."""
+        for path, counts in self._unknown.items():
+            stated = QUALITY.search(plain(label(path))) or self._writer.settings.columns.quality
+            good = list(self._good[path])
+            if stated and counts and not any(good):
+                good.append(counts.most_common(1)[0][0])
+            others = [text for text in counts if text not in good]
+            if not (any(good) and others) or len(counts) > MOST_VALUES:
+                continue
+            test = f"== {good[0]!r}" if len(good) == 1 else f"in {tuple(good)!r}"
+            earlier = f"({self._writer.settings.keep}) and " if self._writer.settings.keep else ""
+            setting = json.dumps(f"{earlier}{quoted(label(path))} {test}", ensure_ascii=False)
             text = (
-                f"{', and '.join(seen[:3])}. That looks like the quality of the readings, but "
-                f"they are all used. To drop such rows, set\n  data.keep: {setting}"
+                f"{label(path)!r} looks like the quality of the readings, and it is not known "
+                f"what {some(others)} means. To use every row, set `data.columns.quality: []`. To "
+                f"drop those, set\n  data.keep: {setting}"
             )
-            writer.note("warning", "quality-column", text)
+            self._writer.note("error" if stated else "warning", "quality-column", text)
+
+
+def _code(text: str) -> int | None:
+    if re.fullmatch(r"0x[0-9a-fA-F]{1,8}", text):
+        return int(text, 16)
+    return int(float(text)) if re.fullmatch(r"-?[0-9]{1,10}(\.0)?", text) else None
+
+
+def _is_good(name: str, text: str, classic: bool) -> bool | None:
+    word, code = text.casefold(), _code(text)
+    flag = FLAGS.get(word, code)
+    if flag in (0, 1) and (VALID.search(name) or DOUBTFUL.search(name)):
+        return bool(flag) != bool(DOUBTFUL.search(name))
+    if code is not None and (classic or abs(code) >= 1 << 30):
+        return code in OPC_GOOD
+    return True if GOOD.fullmatch(word) else False if BAD.fullmatch(word) else None

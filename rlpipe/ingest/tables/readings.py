@@ -32,7 +32,7 @@ def reading_columns(sample: Sample, mapped: ColumnSettings) -> dict[str, list[Pa
     found: dict[str, list[Path]] = {}
     if mapped.tag and not any(named(name, paths) for name in mapped.tag):
         wide = any(named(name, paths) for name in mapped.action or [])
-        if mapped.value and not wide and named(mapped.value[0], paths):
+        if mapped.value and not wide and bool(named(mapped.value[0], paths)):
             raise InputError(f"data.columns.tag: {unknown_column(mapped.tag[0], paths)}")
         return None  # The folder may hold tables of both shapes.
     for role in ("tag", "value", "time", "step", "episode"):
@@ -90,6 +90,7 @@ class Readings:
             for variable in condition.variables
         }
         self.measured = set(columns["value"])
+        self.held: set[Path] = set()
         self.used = {path for each in columns.values() for path in each}
         self.used |= {path for path, _ in self._variables.values()}
         writer.header.roles = {role: list(map(label, each)) for role, each in columns.items()}

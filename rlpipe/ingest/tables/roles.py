@@ -20,7 +20,6 @@ VECTOR_ROLES = ("next_action_mask", "action_mask", "next_observation", "observat
 SEVERAL_COLUMNS = (*VECTOR_ROLES, "episode", "time")
 # What learners log about an action, which is no part of it.
 ABOUT_ACTIONS = re.compile(r"_(prob|log_?p|logit|dist|mask|noise|name|type|space|next|prev)")
-ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d")
 UNIT = re.compile(r"\s*[(\[][^\d()\[\]][^()\[\]]*[)\]]$")
 
 
@@ -30,9 +29,9 @@ def stem_of(name: str) -> str:
 
 
 @dataclass
-class Roles:
+class ColumnRoles:
     columns: dict[str, list[Path]] = field(default_factory=dict)
-    doubts: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     @property
     def taken(self) -> set[Path]:
@@ -41,10 +40,10 @@ class Roles:
 
 def find_roles(
     paths: list[Path], mapped: ColumnSettings, computed_reward: bool, sample: Values | None = None
-) -> Roles:
-    roles, sample = Roles(), sample or {}
+) -> ColumnRoles:
+    roles, sample = ColumnRoles(), sample or {}
     given: dict[str, list[str]] = mapped.model_dump(
-        exclude_none=True, exclude={"exogenous", "tag", "value"}
+        exclude_none=True, exclude={"exogenous", "setpoints", "tag", "value", "quality"}
     )
     exact = {path for names in given.values() for name in names for path in named(name, paths)}
     for role, patterns in given.items():
@@ -60,7 +59,7 @@ def find_roles(
         if role not in roles.columns:
             taken = roles.taken
             free = [path for path in paths if path not in taken]
-            roles.columns[role] = usual_columns(role, free, sample, roles.doubts)
+            roles.columns[role] = usual_columns(role, free, sample, roles.warnings)
     _check_order_columns(roles, given, paths, sample)
     if "next_observation" not in given:
         _pair_next_observation(roles, paths, observation_mapped="observation" in given)
@@ -103,7 +102,7 @@ def _mapped(
 
 
 def _check_order_columns(
-    roles: Roles, given: dict[str, list[str]], paths: list[Path], sample: Values
+    roles: ColumnRoles, given: dict[str, list[str]], paths: list[Path], sample: Values
 ) -> None:
     """A step must count, and dates are a time whatever their column is called."""
     columns = roles.columns
@@ -111,17 +110,18 @@ def _check_order_columns(
         taken = roles.taken
         dated = [path for path in paths if path not in taken and holds_dates(sample.get(path, []))]
         marked = any(columns[role] for role in ("episode", "step", "next_observation"))
-        if len(dated) == 1 and not marked and ISO_TIME.match(sample[dated[0]][0]):
+        clocks = [":" in sample[path][0] for path in dated]
+        if clocks in ([True], [False, True]) and not marked:
             columns["time"] = dated
         elif dated and not marked:
-            roles.doubts.append(
+            roles.warnings.append(
                 f"{some(list(map(label, dated)), 3)} may be the time, but is not used, so gaps go "
                 "unnoticed. data.columns.time decides."
             )
     for path in columns["step"] if "step" not in given else ():
         if not counts_steps(sample.get(path, []), bool(columns["episode"]), bool(columns["time"])):
             columns["step"] = []
-            roles.doubts.append(_overruled("step", path))
+            roles.warnings.append(_overruled("step", path))
 
 
 def _overruled(role: str, path: Path) -> str:
@@ -131,7 +131,7 @@ def _overruled(role: str, path: Path) -> str:
     )
 
 
-def usual_columns(role: str, paths: list[Path], sample: Values, doubts: list[str]) -> list[Path]:
+def usual_columns(role: str, paths: list[Path], sample: Values, warnings: list[str]) -> list[Path]:
     starts = tuple(usual(role))
     stems = {p: stem for p in paths if (stem := stem_of(p[0])).startswith(starts)}
     if not stems:
@@ -139,7 +139,7 @@ def usual_columns(role: str, paths: list[Path], sample: Values, doubts: list[str
     for path, stem in list(stems.items()):
         if role not in VECTOR_ROLES and stem in starts and contradicts(role, sample.get(path, [])):
             del stems[path]
-            doubts += [] if holds_dates(sample[path]) else [_overruled(role, path)]
+            warnings += [] if holds_dates(sample[path]) else [_overruled(role, path)]
     families = [found for name in starts if (found := _family(role, name, stems))]
     if role in ("observation", "action"):
         # If all hold text, they are left for the reader to refuse with that cause.
@@ -156,7 +156,7 @@ def usual_columns(role: str, paths: list[Path], sample: Values, doubts: list[str
         chosen = chosen[:1]
     rivals = [label(found[0]) for found in families if not set(found) <= set(chosen)]
     if rivals and role != "time":
-        doubts.append(
+        warnings.append(
             f"the {role.replace('_', ' ')} is read from {some(list(map(label, chosen)), 3)}, "
             f"although {some(rivals)} could be meant. data.columns.{role} decides."
         )
@@ -184,7 +184,7 @@ def _family(role: str, name: str, stems: dict[Path, str]) -> list[Path]:
     return in_order(prefixed)
 
 
-def _pair_next_observation(roles: Roles, paths: list[Path], observation_mapped: bool) -> None:
+def _pair_next_observation(roles: ColumnRoles, paths: list[Path], observation_mapped: bool) -> None:
     """Put the next observation's columns in the order of the observation's."""
     seen, guessed = roles.columns["observation"], roles.columns["next_observation"]
     marked = [path for path in paths if {"next", "new"} & set(plain(label(path)).split("_"))]
@@ -192,7 +192,7 @@ def _pair_next_observation(roles: Roles, paths: list[Path], observation_mapped: 
         roles.columns["next_observation"] = paired
     elif observation_mapped and guessed:
         roles.columns["next_observation"] = []
-        roles.doubts.append(
+        roles.warnings.append(
             f"{some(list(map(label, guessed)), 3)} do not match the observation's columns, and "
             "are not used. data.columns.next_observation can name them."
         )

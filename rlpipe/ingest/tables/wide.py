@@ -53,8 +53,8 @@ class Steps:
         self.measured |= set(extra) - roles.taken
         """Where data.missing_values applies, which it must not to a step or a flag."""
         writer.header.roles = {role: list(map(label, each)) for role, each in self._sources.items()}
-        for doubt in roles.doubts:
-            writer.note("warning", "column-guess", doubt)
+        for text in roles.warnings:
+            writer.note("warning", "column-guess", text)
 
     def fields(self, batch: Batch) -> dict[str, Array]:
         fields: dict[str, Array] = {}
@@ -68,7 +68,7 @@ class Steps:
                 self._writer.note("info", "empty-flags", text)
                 fields[role] = np.where(empty, 0, fields[role])
         if self.extra:
-            columns = [batch.variable(path, each, path in self.held) for path, each in self.extra]
+            columns = [batch.variable(path, each) for path, each in self.extra]
             fields["extra"] = np.stack(columns, axis=1)
         if not self._writer.header.rows:
             self.describe(lambda path: batch.cells(path).width)
