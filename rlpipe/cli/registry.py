@@ -90,7 +90,14 @@ def hold(
 def release(
     pipeline: Pipeline, *, reason: Reason = "", overrides: Overrides = (), json: Json = False
 ) -> Reply:
-    return _switched(_open(pipeline, overrides).set_hold(False, reason), json)
+    run = open_run(pipeline, overrides)
+
+    from rlpipe.operations.service import release_service
+    from rlpipe.stages.promote import registry_of
+
+    entry = registry_of(run).set_hold(False, reason)
+    entry.reason += release_service(run)
+    return _switched(entry, json)
 
 
 def export(

@@ -64,7 +64,7 @@ class OpcUaSettings(Settings):
 
 
 class RecordSettings(Settings):
-    """How `retrain` judges the champion by the service's log."""
+    """How the service, `review` and `retrain` judge the champion by its rewards in service."""
 
     min_steps: Annotated[Count, Field(ge=20)] = 200
     """Fewer steps in control give no verdict."""
@@ -73,13 +73,24 @@ class RecordSettings(Settings):
     shortfall: NonNegative = 0.1
     """How far the real improvement may lie below validation's interval: 0.1 is ten points."""
     rollback: bool = False
-    """Roll back a champion that is shown to be worse than the baseline."""
+    """Have `retrain` roll back a champion that is shown to be worse than the baseline."""
 
     @model_validator(mode="after")
     def _room(self) -> Self:
         if self.window < self.min_steps:
             raise ValueError("`window` must be at least `min_steps`")
         return self
+
+
+class ServiceGuardSettings(Settings):
+    """The ways in which the service protects the plant. Turn one off only where it misjudges."""
+
+    sensors: bool = True
+    """Do not act on a reading that is frozen, or that jumps as the plant cannot."""
+    oscillation: bool = True
+    """Hand a unit back when its loop oscillates."""
+    record: bool = True
+    """Hand every unit back when the champion's record is clearly worse than the baseline's."""
 
 
 class ServiceSettings(Settings):
@@ -96,6 +107,9 @@ class ServiceSettings(Settings):
     max_units: PositiveCount = 10_000
     """How many units `host` keeps a history for."""
     forget_after: Duration | None = None
-    """A silent unit then starts afresh. By default 1.5 periods, and at least a minute."""
+    """A unit starts afresh after so long a gap between two steps. By default 1.5 periods."""
+    steady: Names = Field(default=[])
+    """Readings that may go unchanged for ever, besides those that mostly do in the log."""
+    guards: ServiceGuardSettings = defaults()
     opcua: OpcUaSettings | None = None
     record: RecordSettings = defaults()

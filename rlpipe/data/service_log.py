@@ -2,9 +2,11 @@
 
 import fcntl
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 SUFFIX = ".service.csv"
+COMPRESSED = f"{SUFFIX}.gz"
 TIME, UNIT, EPISODE, STEP = "service.time", "service.unit", "service.episode", "service.step"
 MODE, VERSION, POLICY = "service.mode", "service.version", "service.policy"
 STATUS, REASON = "service.status", "service.reason"
@@ -14,6 +16,8 @@ PROPOSED, POSITION = "proposed.", "position."
 
 CONTROL, SHADOW, HANDED_BACK = "control", "shadow", "handed back"
 """Who acted: the policy, the plant's own controller, or that one in place of the policy."""
+HANDED_BACK_SINCE = "Handed back since"
+"""How the reason begins while a person has yet to give control back."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,10 @@ class Tags:
     """Their columns hold what was applied."""
     others: tuple[str, ...] = ()
     """Logged, but not seen by the policy."""
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return (*self.readings, *self.actions, *self.others)
 
     @property
     def header(self) -> list[str]:

@@ -7,10 +7,12 @@ from pydantic import BaseModel
 
 from rlpipe.config.control import ControlPipeline
 from rlpipe.report.service import ServiceSection
+from rlpipe.serving.guards.hand_backs import HandBacks
 from rlpipe.serving.record import Performance, ServiceRecord, Verdict, service_record
 from rlpipe.stages.base import Run
 from rlpipe.stages.promote import registry_of
 from rlpipe.store.documents import DamagedError, Document
+from rlpipe.text import count
 from rlpipe.validation.gate.statistics import Interval
 
 logger = logging.getLogger(__name__)
@@ -51,6 +53,14 @@ def check_service(run: Run) -> ServiceCheck | None:
         record.hold = check.reason.removeprefix(record.summary).strip()
     logger.log(logging.WARNING if check.alarm else logging.INFO, "%s", check.reason)
     return _reported(run, record, check)
+
+
+def release_service(run: Run) -> str:
+    """Give control back to the champion. Says so, where the service had handed back."""
+    if not isinstance(run.settings, ControlPipeline):
+        return ""
+    ended = HandBacks(run.settings, run.store).release()
+    return f" {count(len(ended), 'hand-back')} ended: the champion has control." if ended else ""
 
 
 def _check_of(record: ServiceRecord) -> ServiceCheck:

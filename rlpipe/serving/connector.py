@@ -16,11 +16,12 @@ from filelock import FileLock, Timeout
 from rlpipe.config.control import ControlPipeline
 from rlpipe.data.service_log import CONTROL, HANDED_BACK, SHADOW, Tags
 from rlpipe.errors import InputError
-from rlpipe.serving.follower import Follower, Served
+from rlpipe.serving.follower import Follower
 from rlpipe.serving.health import Health
 from rlpipe.serving.opcua import Scan, Session, WriteError, session_with
+from rlpipe.serving.served import Served
 from rlpipe.serving.step_log import StepLog
-from rlpipe.serving.unit import Step, Unit, tags_of
+from rlpipe.serving.unit import Step, Unit
 from rlpipe.store.disk import cache_folder
 from rlpipe.store.documents import digest_of
 
@@ -94,7 +95,7 @@ class Connector:
             return
         if served.model.signature.images:
             raise InputError(f"{served} needs images, which are not read from OPC UA. Use `host`")
-        tags = tags_of(served.model, self._opcua.nodes)
+        tags = served.tags
         if lacking := [t for t in (*tags.readings, *tags.actions) if t not in self._opcua.nodes]:
             raise InputError(f"service.opcua.nodes has no node for {lacking}, which {served} needs")
         if spare := sorted(set(self._opcua.write) - set(tags.actions)):

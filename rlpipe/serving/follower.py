@@ -5,19 +5,24 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
 from typing import Literal, Self
 
+import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from rlpipe.config.control import ControlPipeline
+from rlpipe.data.dataset import Dataset
 from rlpipe.errors import RlpipeError, StoreError
 from rlpipe.policy.exported import ExportedPolicy
+from rlpipe.serving.baseline import Baseline, baseline_of
+from rlpipe.serving.guards.hand_backs import HandBacks
+from rlpipe.serving.guards.watch import Guards
+from rlpipe.serving.served import Served, tags_of
 from rlpipe.store.documents import DamagedError, refuse_newer
 from rlpipe.store.registry import CHAMPION_FORMAT, Registry
-from rlpipe.store.registry_records import Verdict
+from rlpipe.store.registry_records import Verdict, Version
 from rlpipe.store.store import Store
 
 logger = logging.getLogger(__name__)
@@ -25,18 +30,6 @@ logger = logging.getLogger(__name__)
 Candidates = Literal["never", "without a champion", "first"]
 """When a candidate that waits for approval is followed."""
 _LONGEST_PAUSE = 30
-
-
-@dataclass(frozen=True)
-class Served:
-    model: ExportedPolicy
-    version: int | None
-    """None for a candidate."""
-    weights: str
-    period: float | None
-
-    def __str__(self) -> str:
-        return f"version {self.version}" if self.version else f"candidate {self.weights[:12]}"
 
 
 class _Pointer(BaseModel):
@@ -62,6 +55,7 @@ class Follower:
         self.problem: str | None = None
         """Why `current` may not be what the store names."""
         self.swaps = 0
+        self.hand_backs = HandBacks(settings, store)
         self._settings, self._store, self._export = settings, store, export
         self._registry, self._candidates = Registry(store, settings.name), candidates
         self._loaded: _Pointer | Verdict | None = None
@@ -81,6 +75,7 @@ class Follower:
 
     def refresh(self) -> None:
         try:
+            self.hand_backs.refresh()
             wanted = self._wanted()
             if wanted != self._loaded:
                 if wanted == self._failed and time.monotonic() < self._retry_at:
@@ -148,10 +143,11 @@ class Follower:
                 raise DamagedError(f"{where} is missing, or does not match its checksum.")
         else:
             content = self._export(self._store.local(keys["policy"], weights), weights)
-        dataset = None
-        with suppress(StoreError, IndexError):
-            dataset = self._registry.read().version(pointer.version).dataset
-        return Served(_checked(content, weights), pointer.version, weights, self._period(dataset))
+        versions: list[Version] = []
+        with suppress(StoreError):
+            versions = self._registry.read().versions[: pointer.version]
+        dataset = versions[-1].dataset if versions else None
+        return self._served(_checked(content, weights), pointer.version, dataset, versions)
 
     def _candidate(self, verdict: Verdict) -> Served:
         validation = self._store.manifest(verdict.validation)
@@ -161,8 +157,24 @@ class Follower:
             for name, content in artifact.manifest.files.items():
                 if content == verdict.weights:
                     model = _checked(self._export(artifact.path / name, content), content)
-                    return Served(model, None, content, self._period(dataset))
+                    return self._served(model, None, dataset, [])
         raise DamagedError("The candidate that waits for approval is not in the store.")
+
+    def _served(
+        self, model: ExportedPolicy, version: int | None, log: str | None, versions: list[Version]
+    ) -> Served:
+        settings, period, dataset = self._settings, self._period(log), None
+        baseline, tags = Baseline(np.zeros(0)), tags_of(model, settings)
+        with suppress(StoreError):
+            dataset = Dataset(found.path) if log and (found := self._store.get(log)) else None
+            baseline = baseline_of(versions, settings, self._store)
+        if dataset is None or dataset.spaces.observation.size != len(tags.readings):
+            dataset = None
+            logger.warning(
+                "The policy's log is not in the store, so no sensor can be judged by it."
+            )
+        guards = Guards(settings, model.signature, tags, dataset, period, baseline, self.hand_backs)
+        return Served(model, version, model.metadata["checkpoint_sha256"], period, guards)
 
     def _period(self, dataset: str | None) -> float | None:
         settings = self._settings

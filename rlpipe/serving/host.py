@@ -15,9 +15,10 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from rlpipe.config.control import ControlPipeline
 from rlpipe.errors import InputError
 from rlpipe.serving import inference
-from rlpipe.serving.follower import Follower, Served
+from rlpipe.serving.follower import Follower
 from rlpipe.serving.metrics import Metrics
-from rlpipe.serving.requests import Guard, body_of, parsed
+from rlpipe.serving.requests import STRANGER, Access, body_of, is_our_user, parsed
+from rlpipe.serving.served import Served
 from rlpipe.serving.step_log import StepLog
 from rlpipe.serving.units import StepRequest, Units
 
@@ -30,7 +31,7 @@ _MOST_HEAD_BYTES = 2**16
 
 def build_app(
     settings: ControlPipeline, follower: Follower, log: StepLog, token: str | None
-) -> Guard:
+) -> Access:
     # FastAPI's own pages load their scripts from the internet.
     app = FastAPI(openapi_url=None, telemetry={"tracing": False, "metrics": False, "logs": False})
     units = Units(settings, log)
@@ -73,13 +74,18 @@ def build_app(
         return Response(content, media_type=prometheus.CONTENT_TYPE_LATEST)
 
     app.include_router(inference.routes(settings.name, champion))
-    return Guard(app, token)
+    return Access(app, token)
 
 
 class _Protocol(HttpToolsProtocol):
-    """uvicorn's quick parser, which has no limit of its own on a request's headers."""
+    """uvicorn's quick parser, with a limit on a request's headers and a look at who connects."""
 
     _head_bytes: int | None = 0
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        if not self.config.app.has_token:  # type: ignore[union-attr]
+            self.app_state = {STRANGER: not is_our_user(self.client, self.server)}
 
     def data_received(self, data: bytes) -> None:
         if self._head_bytes is not None:
@@ -108,7 +114,7 @@ def listen(address: str, port: int) -> socket.socket:
     return listener
 
 
-def serve(app: Guard, listener: socket.socket) -> None:
+def serve(app: Access, listener: socket.socket) -> None:
     """Until a signal comes. Requests that are under way are answered first."""
     address, port = listener.getsockname()[:2]
     logger.info("Listening on http://%s:%d", f"[{address}]" if ":" in address else address, port)

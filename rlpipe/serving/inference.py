@@ -10,13 +10,14 @@ from fastapi import APIRouter
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from rlpipe.errors import InputError
 from rlpipe.policy.signature import image_inputs
-from rlpipe.serving.follower import Served
 from rlpipe.serving.requests import body_of, parsed, wrong
+from rlpipe.serving.served import Served
 
 MOST_ROWS = 4096
 _TYPES = {"FP32": "<f4", "FP64": "<f8", "INT32": "<i4", "INT64": "<i8", "UINT8": "u1", "BOOL": "?"}
@@ -92,6 +93,8 @@ def routes(name: str, champion: Callable[[], Served]) -> APIRouter:
     @router.post("/models/{model}/versions/{number}/infer")
     async def infer(request: Request) -> Response:
         served, body = asked_for(request), await body_of(request)
+        if hand_back := served.guards.hand_backs.of(None):
+            raise HTTPException(503, hand_back.reason)
         length = request.headers.get(_JSON_LENGTH, str(len(body)))
         if not (length.isdecimal() and len(length) < 10):
             raise wrong(_JSON_LENGTH, "should be a number of bytes.", _BAD_REQUEST)
@@ -120,6 +123,12 @@ def _infer(name: str, served: Served, body: bytes, json_length: int) -> Response
             inputs[image] = part.checked_bytes(inputs[image])
         except InputError as error:
             raise wrong(f"inputs.{image}", str(error), _BAD_REQUEST) from None
+    for key, columns in (("observation", served.tags.readings), ("position", served.tags.actions)):
+        if key in inputs:
+            inputs[key] = served.guards.screen.blanked(inputs[key], columns)
+    # A controller with a history holds its action, but a plain policy has none to hold.
+    if "state" not in shapes and not np.isfinite(inputs.get("observation", 0)).all():
+        raise wrong("inputs.observation", "has a value that is lost or not finite.", _BAD_REQUEST)
     results = served.model.run(inputs)
     outputs = []
     for output in chosen:
@@ -150,9 +159,6 @@ def _inputs(given: list[_Input], shapes: dict[str, list[int]], binary: bytes) ->
         if name not in _STARTS_AS:
             raise wrong(f"inputs.{name}", "is missing.", _BAD_REQUEST)
         arrays[name] = np.full([*rows, *shapes[name]], _STARTS_AS[name], np.float32)
-    # A controller with a history holds its action, but a plain policy has none to hold.
-    if "state" not in shapes and not np.isfinite(arrays.get("observation", 0)).all():
-        raise wrong("inputs.observation", "has a value that is not finite.", _BAD_REQUEST)
     return arrays
 
 

@@ -27,11 +27,19 @@ class Metrics(Collector):
         own.register(self)
 
     def collect(self) -> Iterator[Metric]:
-        follower, served = self._follower, self._follower.current
-        version, behind = (served and served.version) or 0, follower.problem is not None
-        yield GaugeMetricFamily("rlpipe_champion_version", "0 where there is none.", version)
-        yield GaugeMetricFamily("rlpipe_champion_behind", "1 if it cannot be followed.", behind)
-        yield CounterMetricFamily("rlpipe_champion_swaps", "Changes of champion.", follower.swaps)
-        yield GaugeMetricFamily("rlpipe_units", "Units with a history.", len(self._units))
-        yield CounterMetricFamily("rlpipe_log_rows", "Steps logged.", self._log.written)
-        yield CounterMetricFamily("rlpipe_log_rows_lost", "Steps not logged.", self._log.lost)
+        follower, served, log = self._follower, self._follower.current, self._log
+        gauges = [
+            ("champion_version", "0 where there is none.", (served and served.version) or 0),
+            ("champion_behind", "1 if it cannot be followed.", follower.problem is not None),
+            ("handed_back", "Hand-backs that await a release.", len(follower.hand_backs.standing)),
+            ("units", "Units with a history.", len(self._units)),
+            ("log_rows_waiting", "Steps in memory, not yet logged.", log.waiting),
+            ("log_seconds_left", "Until the log fills its disk.", log.seconds_left),
+        ]
+        counters = [
+            ("champion_swaps", "Changes of champion.", follower.swaps),
+            ("log_rows", "Steps logged.", log.written),
+            ("log_rows_lost", "Steps not logged.", log.lost),
+        ]
+        for family, members in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
+            yield from (family(f"rlpipe_{name}", text, value) for name, text, value in members)

@@ -1,30 +1,22 @@
 """A version's rewards in service, beside the baseline's and beside what validation promised."""
 
 import math
-from contextlib import suppress
 
 import numpy as np
 import pandas as pd
-from scipy.special import stdtrit
 
 from rlpipe.config.control import ControlPipeline
 from rlpipe.data import service_log as log
 from rlpipe.data.arrays import Array, Flags
-from rlpipe.data.dataset import Dataset
 from rlpipe.data.service_log import Tags
-from rlpipe.formulas.expression import Expression, quoted
 from rlpipe.ingest.tables.covered import within
 from rlpipe.ingest.tables.steps import kept, values_of
+from rlpipe.serving.baseline import BATCHES, Spread, baseline_of, reward_formula, same_reward
 from rlpipe.serving.record import Performance
-from rlpipe.store.documents import DamagedError
 from rlpipe.store.registry_records import Ledger, Version
 from rlpipe.store.store import Store
 from rlpipe.validation.formatting import percent
 from rlpipe.validation.gate.statistics import Interval
-
-CONFIDENCE = 0.99
-"""Of each bound. It is above the gate's, since every tick of a schedule looks again."""
-BATCHES = 20
 
 
 def performance_of(
@@ -37,6 +29,7 @@ def performance_of(
     rules, number = settings.service.record, version.number
     rewards = _rewards(steps, tags, settings)
     own = acting & (steps[log.POLICY] == version.weights[:12]) & rewards.notna()
+    own &= ~steps[log.REASON].str.startswith(log.HANDED_BACK_SINCE, na=False)
     own &= own[::-1].cumsum() <= rules.window
     watched = ~acting & rewards.notna() & ~_under_control(steps, acting)
     found = Performance(
@@ -46,57 +39,55 @@ def performance_of(
         reason=f"Version {number} has {own.sum():,} steps with a reward, too few for a verdict.",
     )
 
-    first = _dataset(ledger.version(1), settings, store)
-    logged = first.table[:, first.layout.reward] if first else np.zeros(0)
-    real, usual = rewards[own].to_numpy(), np.concatenate([logged, rewards[watched]])
+    baseline = baseline_of(ledger.versions[:number], settings, store)
+    real, usual = rewards[own].to_numpy(), np.concatenate([baseline.rewards, rewards[watched]])
     enough = len(real) >= rules.min_steps, len(usual) >= rules.min_steps
-    if first and settings.env and first.table[:, first.layout.terminated].any():
-        # Where an episode can end, lasting longer is part of doing well.
+    if baseline.returns is not None:
         found.measure = "return of an episode"
         real = _returns(steps, rewards, own)
-        usual = np.concatenate([first.episodes["return"], _returns(steps, rewards, watched)])
+        usual = np.concatenate([baseline.returns, _returns(steps, rewards, watched)])
     if not enough[0] or len(real) < BATCHES:
         return found
     found.real = float(real.mean())
     if not enough[1] or len(usual) < BATCHES:
-        found.reason = f"Version {number} cannot be judged, as the baseline has too short a record."
+        why = "has too short a record" if len(usual) else "has no log that data.reward can score"
+        found.reason = f"Version {number} cannot be judged, as the baseline {why}."
         return found
     found.baseline = float(usual.mean())
-    if version.improvement and _same_reward(version, settings, store):
+    if version.improvement and same_reward(version, settings, store):
         found.promised = Interval(**version.improvement)
-    return _judged(found, lead_of(real, usual), rules.shortfall)
+    gain = Spread.of(real).minus(Spread.of(usual))
+    found.improvement = _as_share(gain, real, usual)
+    return _judged(found, gain, rules.shortfall)
 
 
-def lead_of(real: Array, usual: Array) -> Interval:
-    """The difference of the means, by batch means, since neighbouring steps are alike.
+def _as_share(gain: Interval, real: Array, usual: Array) -> Interval | None:
+    """Of the baseline's mean. Where all rewards have one sign, no bound lies beyond zero.
 
-    A short record may have missed the plant's rare upsets, or met one, so its variance is pooled
-    with the baseline's, and is never taken to be less.
+    The ratio of the means then gets Miettinen's interval, which holds 1 just when `gain` holds 0.
     """
-    own, theirs = (
-        len(values) * np.var([*map(np.mean, np.array_split(values, BATCHES))], ddof=1) / BATCHES
-        for values in (real, usual)
-    )
-    error = math.sqrt(max(math.sqrt(own * theirs), theirs) / len(real) + theirs / len(usual))
-    lead, margin = real.mean() - usual.mean(), stdtrit(BATCHES - 1, CONFIDENCE) * error
-    return Interval(mean=lead, low=lead - margin, high=lead + margin)
+    if not (mean := usual.mean()):
+        return None
+    sign, ratio = np.sign(mean), real.mean() / mean
+    if (sign * np.append(real, usual) >= 0).all() and ratio > 0 and gain.mean:
+        powers = {name: min(math.log(ratio) * bound / gain.mean, 50) for name, bound in gain}
+        return Interval(**{name: sign * math.expm1(power) for name, power in powers.items()})
+    return Interval(**{name: bound / abs(mean) for name, bound in gain})
 
 
-def _judged(found: Performance, lead: Interval, shortfall: float) -> Performance:
+def _judged(found: Performance, gain: Interval, shortfall: float) -> Performance:
     figures = ""
-    if scale := abs(found.baseline or 0):
-        gain = found.improvement = Interval(**{name: value / scale for name, value in lead})
-        figures = (
-            f": its lead is {percent(gain.mean)} ({percent(gain.low)} to {percent(gain.high)})"
-        )
+    if share := found.improvement:
+        bounds = f"{percent(share.low)} to {percent(share.high)}"
+        figures = f": its improvement is {percent(share.mean)} ({bounds})"
         if found.promised:
             figures += f", and validation promised {percent(found.promised.mean)}"
-    least = found.promised.low - shortfall if found.promised and scale else -math.inf
-    if lead.high < 0:
+    least = found.promised.low - shortfall if found.promised else -math.inf
+    if gain.high < 0:
         found.verdict, state = "worse", "is shown to be worse than the baseline"
     elif found.improvement and found.improvement.high < least:
         found.verdict, state = "short", "is shown to be worse than validation promised"
-    elif lead.low > 0:
+    elif gain.low > 0:
         found.verdict, state = "better", "is shown to be better than the baseline"
     else:
         found.verdict, state = "level", "is not shown to differ from the baseline"
@@ -114,10 +105,9 @@ def _subject(acted: pd.DataFrame, ledger: Ledger) -> Version | None:
 
 def _rewards(steps: pd.DataFrame, tags: Tags, settings: ControlPipeline) -> "pd.Series[float]":
     """As ingest would work them out. NaN where a step has none."""
-    if (data := settings.data) is None:
+    if (data := settings.data) is None or (formula := reward_formula(settings)) is None:
         return steps[log.REWARD]
-    column = quoted((data.columns.reward or ["reward"])[0])
-    rewards = values_of(Expression(data.reward or column, "data.reward"), steps, tags)
+    rewards = values_of(formula, steps, tags)
     return (rewards if data.reward else steps[log.REWARD].fillna(rewards)).where(
         kept(steps, tags, data)
     )
@@ -144,17 +134,3 @@ def _returns(steps: pd.DataFrame, rewards: "pd.Series[float]", chosen: "pd.Serie
     over = (own[log.TERMINATED].max() > 0) | ~own.size().index.isin(latest)
     returns = rewards[chosen].groupby(episodes[chosen], sort=False).sum()
     return returns[over & (own[log.STEP].min() == 0)].to_numpy()
-
-
-def _same_reward(version: Version, settings: ControlPipeline, store: Store) -> bool:
-    with suppress(DamagedError):
-        if manifest := store.manifest(version.dataset):
-            then = (manifest.settings.get("data") or {}).get("reward")
-            return bool(then == (settings.data and settings.data.reward))
-    return False
-
-
-def _dataset(version: Version, settings: ControlPipeline, store: Store) -> Dataset | None:
-    """Only the first version's is sure to hold no champion's steps."""
-    artifact = store.get(version.dataset) if _same_reward(version, settings, store) else None
-    return Dataset(artifact.path) if artifact else None

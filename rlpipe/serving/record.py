@@ -7,7 +7,8 @@ from pydantic import BaseModel
 
 from rlpipe.config.control import ControlPipeline
 from rlpipe.config.pipeline import PipelineSettings
-from rlpipe.data.service_log import SUFFIX
+from rlpipe.data.service_log import COMPRESSED, SUFFIX
+from rlpipe.serving.guards.hand_backs import HandBacks
 from rlpipe.serving.step_log import log_folder
 from rlpipe.store.registry import Registry
 from rlpipe.store.store import Store
@@ -69,6 +70,8 @@ class ServiceRecord(BaseModel):
     shadow: Shadow | None
     hold: str | None = None
     """Why promotions are on hold, while they are."""
+    hand_backs: list[str] = []
+    """Why the service has handed back, until `rlpipe release`."""
 
     @property
     def summary(self) -> str:
@@ -83,7 +86,7 @@ class ServiceRecord(BaseModel):
             sentences.append(
                 f"As a shadow, {shadow.policy} watched {shadow.steps:,} steps: {', '.join(apart)}."
             )
-        return " ".join(sentences)
+        return " ".join([*sentences, *self.hand_backs])
 
 
 def service_record(settings: PipelineSettings, store: Store) -> ServiceRecord | None:
@@ -102,9 +105,11 @@ def service_record(settings: PipelineSettings, store: Store) -> ServiceRecord | 
     if performance is None and shadow is None:
         return None
     hold = ledger.hold.reason if ledger.hold else None
-    return ServiceRecord(performance=performance, shadow=shadow, hold=hold)
+    (hand_backs := HandBacks(settings, store)).refresh()
+    reasons = list(map(str, hand_backs.standing))
+    return ServiceRecord(performance=performance, shadow=shadow, hold=hold, hand_backs=reasons)
 
 
 def _files(settings: ControlPipeline) -> list[Path]:
     folder = log_folder(settings)
-    return sorted(folder.glob(f"*{SUFFIX}")) if folder else []
+    return sorted([*folder.glob(f"*{SUFFIX}"), *folder.glob(f"*{COMPRESSED}")]) if folder else []

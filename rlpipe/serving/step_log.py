@@ -2,9 +2,13 @@
 
 import csv
 import fcntl
+import glob
+import gzip
 import io
 import logging
+import math
 import os
+import shutil
 import threading
 import time
 from collections import deque
@@ -16,8 +20,9 @@ from typing import Self
 
 from rlpipe.config.base import is_url
 from rlpipe.config.control import ControlPipeline
-from rlpipe.data.service_log import SUFFIX, Tags
+from rlpipe.data.service_log import COMPRESSED, SUFFIX, Tags, being_written
 from rlpipe.errors import InputError
+from rlpipe.store import disk
 from rlpipe.store.objects import unique_name
 
 logger = logging.getLogger(__name__)
@@ -28,6 +33,10 @@ MOST_WAITING = 50_000
 _MOST_BYTES = 2**26
 _BLOCK_ROWS = 256
 _LONGEST_TEXT = 200
+_PLAIN_FILES = 24
+"""A file is compressed once it is so many times `service.new_file_after` old."""
+_TIDY_SECONDS = 60
+_WARNED_DAYS = 7
 
 Cell = float | str | None
 
@@ -50,25 +59,40 @@ class StepLog:
                 "The pipeline file is at a URL, so `service.log` must be an absolute path, or null."
             )
         self.written = self.lost = 0
+        self.seconds_left = math.inf
+        """Until the disk is full, at the rate of this service's log."""
         self._seconds = settings.service.new_file_after
+        # A file that `data.path` finds only by its ending would be lost to it under another.
+        paths = settings.data.locations if settings.data else []
+        self._by_ending = [settings.resolve(path) for path in paths if path.endswith(".csv")]
+        self._began, self._bytes = time.monotonic(), 0
         self._waiting: deque[tuple[Tags, float, Sequence[Cell]]] = deque()
         self._file: _File | None = None
         self._failing = False
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._work, name="step log", daemon=True)
+        self._tidier = threading.Thread(target=self._tidy, name="old logs", daemon=True)
 
     def __enter__(self) -> Self:
         self._thread.start()
+        self._tidier.start()
         return self
 
     def __exit__(self, *error: object) -> None:
         self._stop.set()
         self._thread.join()
+        self._tidier.join()
         self.lost += len(self._waiting)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
 
     def add(self, tags: Tags, when: float, cells: Sequence[Cell]) -> None:
         """`cells` are the header's columns after the time."""
         if len(self._waiting) >= MOST_WAITING:
+            if not self.lost:
+                logger.warning("%d steps wait to be logged, and later ones are lost.", MOST_WAITING)
             self.lost += 1
         elif self.folder:
             self._waiting.append((tags, when, cells))
@@ -107,7 +131,8 @@ class StepLog:
         if self._file and (self._file.tags != tags or not self._file.usable()):
             self._finish_file()
         self._file = self._file or _File(self.folder, tags)
-        self._file.append(_csv(rows))
+        self._file.append(content := _csv(rows))
+        self._bytes += len(content)
         for _ in rows:
             self._waiting.popleft()
         self.written += len(rows)
@@ -117,6 +142,32 @@ class StepLog:
         if file:
             with suppress(OSError):
                 file.close()
+
+    def _tidy(self) -> None:
+        while self.folder and not self._stop.wait(min(self._seconds, _TIDY_SECONDS)):
+            with suppress(OSError):  # `_flush` says what is wrong with the folder.
+                self._foresee(shutil.disk_usage(self.folder).free)
+                named = {Path(f) for p in self._by_ending for f in glob.iglob(p, recursive=True)}  # noqa: PTH207
+                for path in sorted(self.folder.glob(f"*{SUFFIX}")):
+                    old = time.time() - path.stat().st_mtime > _PLAIN_FILES * self._seconds
+                    if old and not (path in named or being_written(path) or self._stop.is_set()):
+                        _compress(path)
+
+    def _foresee(self, free: int) -> None:
+        rate, before = self._bytes / (time.monotonic() - self._began), self.seconds_left
+        self.seconds_left = free / rate if rate else math.inf
+        if self.seconds_left < _WARNED_DAYS * 86400 <= before:
+            days = self.seconds_left / 86400
+            logger.warning("At this rate the disk of %s is full in %.1f days.", self.folder, days)
+
+
+def _compress(path: Path) -> None:
+    """In place and then renamed, so that a kill never leaves its rows twice."""
+    content, status = path.read_bytes(), path.stat()
+    with disk.replacing(path) as part:
+        part.write_bytes(content if content.startswith(b"\x1f\x8b") else gzip.compress(content, 6))
+        os.utime(part, ns=(status.st_atime_ns, status.st_mtime_ns))  # `data.window` goes by it.
+    path.rename(path.with_name(path.name.removesuffix(SUFFIX) + COMPRESSED))
 
 
 class _File:

@@ -1,4 +1,4 @@
-"""One controlled unit: its controller, which follows the champion, and its rows in the log."""
+"""One controlled unit: its controller, its guards, and its rows in the log."""
 
 import math
 import uuid
@@ -7,41 +7,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rlpipe.config.control import ControlPipeline
 from rlpipe.data.arrays import Array
-from rlpipe.data.service_log import Tags
-from rlpipe.formulas.columns import named
-from rlpipe.formulas.expression import columns_read
+from rlpipe.data.service_log import CONTROL, Tags
 from rlpipe.policy.controller import Answer, Controller
 from rlpipe.policy.exported import ExportedPolicy
-from rlpipe.serving.follower import Served
+from rlpipe.serving.guards.watch import Watch
+from rlpipe.serving.served import Served, mask_names
 from rlpipe.serving.step_log import Cell, StepLog
 
-MASK = "action_mask"
 _LARGEST = 3e38  # Beyond it, float32 has only infinity.
-
-
-def columns_named(settings: ControlPipeline) -> list[str]:
-    """The columns that ingest reads besides observations and actions, as the file spells them."""
-    if (data := settings.data) is None:
-        return []
-    return [*columns_read(data), *(data.columns.reward or [])]
-
-
-def mask_names(model: ExportedPolicy) -> list[str]:
-    """The readings that say which choices are allowed, where they come beside the observation."""
-    sizes = [each.shape[1] for each in model.session.get_inputs() if each.name == MASK]
-    return [f"{MASK}[{choice}]" for choice in range(sum(sizes))]
-
-
-def tags_of(model: ExportedPolicy, further: Iterable[str]) -> Tags:
-    readings, actions = model.signature.observation_names, model.signature.actions
-    known = [(name,) for name in (*readings, *actions)]
-    for name in (*mask_names(model), *further):
-        if not named(name, known):
-            known.append((name,))
-    others = tuple(name for (name,) in known[len(readings) + len(actions) :])
-    return Tags(tuple(readings), tuple(actions), others)
 
 
 @dataclass
@@ -55,7 +29,8 @@ class Step:
     status: str
     reason: str | None
     proposed: Mapping[str, float]
-    applied: Mapping[str, Any]
+    applied: Mapping[str, Any] | None
+    """None where only the actuator's position at the next step can tell."""
     last_reward: float | None = None
     terminated: bool = False
 
@@ -74,34 +49,62 @@ class _Borrowed:
 
 
 class Unit:
+    """`host` and `connect` both step a policy through this, once a period."""
+
     def __init__(self, name: str, log: StepLog) -> None:
-        self.name, self._log = name, log
+        self.name, self._log, self._watch = name, log, Watch(name)
         self._controller: Controller | None = None
         self._model: _Borrowed | None = None
+        self._unfit: Iterable[str] = ()
+        self._steps, self._overruled = 0, True
         self._new_episode()
 
     def reset(self) -> None:
         """The next step has no past, for the controller and in the log."""
         self.forget()
+        self._watch.gap()
         self._new_episode()
 
     def forget(self) -> None:
         """The controller misses a step that the log has."""
         self._controller = None
 
-    def decide(self, served: Served, readings: Mapping[str, Any]) -> Answer:
+    def unfit(self, served: Served, readings: Mapping[str, Any]) -> str | None:
+        """Between steps, why the policy could not act now."""
+        if hand_back := served.guards.hand_backs.of(self.name):
+            return hand_back.reason
+        return self._watch.unfit(served.guards, readings)[1]
+
+    def decide(
+        self, served: Served, readings: Mapping[str, Any], fault: str | None = None
+    ) -> Answer:
+        """With a `fault` of the caller's, as with one that the guards find, the action is held."""
         if self._model is None or self._model.model() is not served.model:
             self._model = _Borrowed(served.model)
             if self._controller:
                 self._controller.swap(self._model)
         self._controller = self._controller or Controller(self._model)
+        self._unfit, unfit = self._watch.before_step(served.guards, readings)
+        fault, hand_back = unfit or fault, served.guards.hand_backs.of(self.name)
+        self._overruled = bool(fault or hand_back)
         mask = [readings.get(name) for name in self._model.masks]
-        return self._controller.step(readings, mask if mask and None not in mask else None)
+        readings = {**readings} | dict.fromkeys(self._unfit)
+        if self._overruled:
+            readings |= dict.fromkeys(served.tags.readings)
+        answer = self._controller.step(readings, mask if mask and None not in mask else None)
+        if hand_back:
+            return Answer(answer.action, "fallback", hand_back.reason)
+        return (
+            Answer(answer.action, "fallback", f"{fault}, so the action is held.")
+            if fault
+            else answer
+        )
 
     def record(self, tags: Tags, step: Step) -> None:
-        served, readings = step.served, step.readings
+        """After every step, once it is known what was applied."""
+        served, readings = step.served, {**step.readings} | dict.fromkeys(self._unfit)
         values = [_cell(readings.get(name)) for name in tags.readings]
-        values += [_cell(step.applied.get(name)) for name in tags.actions]
+        applied = {name: _cell((step.applied or {}).get(name)) for name in tags.actions}
         self._log.add(
             tags,
             step.when,
@@ -110,12 +113,16 @@ class Unit:
                 *((served.version, served.weights[:12]) if served else (None, None)),
                 *(step.status, step.reason, step.last_reward, 1 if step.terminated else None),
                 *values,
+                *applied.values(),
                 *[step.proposed.get(name) for name in tags.actions],
                 *[_cell(readings.get(name)) for name in (*tags.actions, *tags.others)],
             ),
         )
-        self._steps += 1
-        if None in values:  # Ingest drops this row, and must not join its neighbours.
+        in_control = step.mode == CONTROL and not self._overruled
+        self._watch.after_step(readings | applied, in_control, step.last_reward)
+        self._steps, self._unfit, self._overruled = self._steps + 1, (), True
+        # Ingest drops such a row, and must not join its neighbours.
+        if None in values or (step.applied is not None and None in applied.values()):
             self._new_episode()
 
     def _new_episode(self) -> None:

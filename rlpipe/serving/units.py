@@ -1,6 +1,8 @@
 """`POST /step`: a request is checked whole, and only then touches its unit's history."""
 
 import base64
+import copy
+import logging
 import math
 import time
 from collections import OrderedDict
@@ -12,18 +14,23 @@ import numpy as np
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, FiniteFloat
 
 from rlpipe.config.control import ControlPipeline
-from rlpipe.data.service_log import CONTROL, SHADOW, Tags
+from rlpipe.data.service_log import CONTROL, HANDED_BACK, SHADOW, Tags
 from rlpipe.errors import InputError
 from rlpipe.formulas.columns import plain
-from rlpipe.serving.follower import Served
+from rlpipe.serving.pace import Pace, Turn, silence
 from rlpipe.serving.requests import wrong
+from rlpipe.serving.served import MASK, Served
 from rlpipe.serving.step_log import StepLog
-from rlpipe.serving.unit import MASK, Step, Unit, columns_named, tags_of
+from rlpipe.serving.unit import Step, Unit
 from rlpipe.spaces.images import ImagePart, Pixels, decoded
 
+logger = logging.getLogger(__name__)
+
 MOST_READINGS = 10_000
-_SILENT_PERIODS, _SILENT_LEAST, _SILENT_UNTIMED = 1.5, 60, 3600
+_SILENCES_KEPT = 100
+"""While there is room, a silent unit is kept so much longer, to notice a caller that is slow."""
 _LATEST = 4e9  # The year 2096.
+Readings = dict[str, Any]
 
 
 class StepRequest(BaseModel):
@@ -41,79 +48,118 @@ class StepRequest(BaseModel):
 @dataclass
 class _Known:
     unit: Unit
-    heard: float = 0
+    pace: Pace = field(default_factory=Pace)
     applied: dict[str, float] = field(default_factory=dict)
     """What the caller's own controller did at the last step."""
+    answer: dict[str, Any] | None = None
+    """To the last step."""
 
 
 class Units:
     def __init__(self, settings: ControlPipeline, log: StepLog) -> None:
         self._settings, self._log = settings.service, log
-        self._further = columns_named(settings)
         self._known: OrderedDict[str, _Known] = OrderedDict()  # The longest silent comes first.
-        self._served: Served | None = None
-        self._tags = Tags((), ())
+        self._warned = False
 
     def __len__(self) -> int:
         return len(self._known)
 
     def step(self, served: Served, request: StepRequest) -> dict[str, Any]:
-        if served is not self._served:
-            self._served, self._tags = served, tags_of(served.model, self._further)
-        tags, applied = self._tags, request.applied
         images, given = _images(request.readings, served.model.signature.images)
-        readings = _readings(given, tags)
-        if applied is not None:
-            _check_applied(applied, served)
-        when = request.time.timestamp() if request.time else time.time()
-        if not 0 <= when < _LATEST:
+        readings = _readings(given, served)
+        if request.applied is not None:
+            _check_applied(request.applied, served)
+        when = request.time.timestamp() if request.time else None
+        if not 0 <= (when or 0) < _LATEST:
             raise wrong("time", "should lie between 1970 and 2096.")
 
         self._make_room(request.unit, served)
-        known = None if request.reset else self._known.get(request.unit)
-        known = known or _Known(Unit(request.unit, self._log))
+        before = known = self._known.get(request.unit)
+        if known is None or (request.reset and when != known.pace.asked):
+            known = _Known(Unit(request.unit, self._log))
+        pace = copy.copy(known.pace)  # A request that is refused has not had its turn.
+        turn = pace.turn(when, served.period, self._settings.forget_after)
+        answer = None if request.terminated else _standing(known, turn, served, readings, when)
+        if answer and when is None and not self._warned:
+            self._warned = True
+            logger.warning(
+                "Unit %r asks more often than once in %g s, and gets the same action until that "
+                "has passed. A simulation must send its `time`.",
+                *(request.unit, served.period),
+            )
+        answer = answer or self._take(known, turn, served, request, readings | images)
+        if before and before is not known:
+            before.unit.reset()
+        known.pace = pace
+        self._known.pop(request.unit, None)
+        if request.terminated:
+            known.unit.reset()
+        else:
+            self._known[request.unit] = known
+        return answer
+
+    def _take(
+        self, known: _Known, turn: Turn, served: Served, request: StepRequest, readings: Readings
+    ) -> dict[str, Any]:
+        applied, fault = request.applied, None
+        if turn in (Turn.AFTER_A_GAP, Turn.TOO_SELDOM):
+            known.unit.reset()
+            known.applied = {}
+        if turn == Turn.TOO_SELDOM:
+            fault = f"Steps come more seldom than the policy's period of {served.period:g} s"
         readings = known.applied | readings
         try:
-            answer = known.unit.decide(served, readings | images)
+            answer = known.unit.decide(served, readings, fault)
         except InputError as error:
             raise wrong("readings", str(error)) from None
+        handed_back = served.guards.hand_backs.of(request.unit)
         step = Step(
-            when=when,
+            when=request.time.timestamp() if request.time else time.time(),
             readings=readings,
-            mode=SHADOW if applied else CONTROL,
+            mode=SHADOW if applied else HANDED_BACK if handed_back else CONTROL,
             served=served,
             status=answer.status,
             reason=answer.reason,
             proposed=answer.action,
-            applied=applied or answer.action,
+            applied=applied or (None if handed_back else answer.action),
             last_reward=request.last_reward,
             terminated=request.terminated,
         )
-        known.unit.record(tags, step)
-        known.heard, known.applied = time.monotonic(), applied or {}
-        self._known.pop(request.unit, None)
-        if not request.terminated:
-            self._known[request.unit] = known
-        return {
-            "action": answer.action,
-            "status": answer.status,
-            "reason": answer.reason,
-            "version": served.version,
-        }
+        known.unit.record(served.tags, step)
+        known.applied = applied or {}
+        known.answer = answer._asdict() | {"version": served.version}
+        return known.answer
 
     def _make_room(self, name: str, served: Served) -> None:
-        now, period = time.monotonic(), served.period
-        silence = self._settings.forget_after or (
-            max(_SILENT_PERIODS * period, _SILENT_LEAST) if period else _SILENT_UNTIMED
-        )
-        while self._known and now - next(iter(self._known.values())).heard > silence:
+        def full() -> bool:
+            return name not in self._known and len(self._known) >= self._settings.max_units
+
+        now, seconds = time.monotonic(), silence(served.period, self._settings.forget_after)
+        while self._known:
+            silent = now - next(iter(self._known.values())).pace.heard
+            if silent <= seconds * (1 if full() else _SILENCES_KEPT):
+                break
             self._known.popitem(last=False)
-        if name not in self._known and len(self._known) >= self._settings.max_units:
+        if full():
             why = (
                 f"{len(self._known):,} units are in service, the most that service.max_units "
-                f"allows. One is forgotten after {silence:g} s of silence."
+                f"allows. One makes room after {seconds:g} s of silence."
             )
             raise wrong("unit", why, 429)
+
+
+def _standing(
+    known: _Known, turn: Turn, served: Served, readings: Readings, when: float | None
+) -> dict[str, Any] | None:
+    """For a request that is no step, the last step's action."""
+    if known.answer is None or turn not in (Turn.EARLY, Turn.OUT_OF_ORDER):
+        return None
+    if when is None and known.answer["version"] != served.version:
+        return None  # Whoever asks by hand would wait a period to see the new champion.
+    reason = known.unit.unfit(served, readings) if known.answer["status"] == "ok" else None
+    if turn == Turn.OUT_OF_ORDER:
+        reason = "This step is older than the last one, whose action stands."
+    return known.answer | ({"status": "fallback", "reason": reason} if reason else {})
 
 
 def _check_applied(applied: dict[str, float], served: Served) -> None:
@@ -151,8 +197,9 @@ def _pixels(value: Any, part: ImagePart) -> Pixels | None:
     return None if value is None else part.checked_bytes(value)
 
 
-def _readings(given: Any, tags: Tags) -> dict[str, Any]:
+def _readings(given: Any, served: Served) -> Readings:
     """By name. A list in a map is numbered, as in `goal[0]`, and a list alone is taken in order."""
+    tags, code = served.tags, served.guards.screen.code
     if isinstance(given, list):
         if len(given) != len(tags.readings):
             raise wrong("readings", f"should have {len(tags.readings)} values, not {len(given)}.")
@@ -165,7 +212,7 @@ def _readings(given: Any, tags: Tags) -> dict[str, Any]:
         raise wrong("readings", "should be an object with a value for each reading.")
     masks = (name for name in tags.others if name.startswith(MASK))
     for name in (*tags.readings, *tags.actions, *masks):
-        if not isinstance(value := readings.get(name), int | float | None):
+        if not (isinstance(value := readings.get(name), int | float | None) or code(name, value)):
             raise wrong(f"readings.{name}", "should be a number, or null where it is unknown.")
         if type(value) is int and abs(value) >= 2**127:
             raise wrong(f"readings.{name}", "is too large.")
@@ -174,7 +221,7 @@ def _readings(given: Any, tags: Tags) -> dict[str, Any]:
         raise wrong(f"readings.{unknown}", f"is not known, and {missing[0]} is missing.")
     if absent := [name for name in tags.others if name not in readings]:
         spelt = {plain(name): value for name, value in readings.items()}
-        readings |= {name: spelt.get(plain(name)) for name in absent}
+        readings |= {name: spelt[plain(name)] for name in absent if plain(name) in spelt}
     return readings
 
 

@@ -11,8 +11,12 @@ from support.service import LOGGED, TUNED, UNSTABLE, serve
 from rlpipe.data.service_log import SHADOW
 from rlpipe.operations.service import check_service
 from rlpipe.pipeline import run_of
-from rlpipe.serving.performance import lead_of
+from rlpipe.serving.baseline import Spread
 from rlpipe.serving.record import service_record
+
+
+def lead_of(real, usual):
+    return Spread.of(real).minus(Spread.of(usual))
 
 
 def check(site):
@@ -79,7 +83,9 @@ def test_rolling_back_by_itself_is_a_setting(site, versions, after):
 
 def test_episodes_that_can_end_are_compared_by_their_returns_and_learned_from(site, hosted):
     Contest(site.folder).judge(4)
-    site.change(service={"record": {"min_steps": 50}}, data={"path": "service"})
+    site.change(
+        service={"record": {"min_steps": 50}, "guards": {"record": False}}, data={"path": "service"}
+    )
     env = Follow(sign=-1)  # The plant is not what the policy was judged in.
     with hosted() as client:
         for seed in range(40):

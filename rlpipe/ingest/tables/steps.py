@@ -71,6 +71,8 @@ def _settle(steps: pd.DataFrame, tags: Tags) -> None:
         ignored = in_control & found.notna() & ~np.isclose(found, steps[name], 1e-3, 0.01)
         in_doubt = found.isna() & ignored.groupby(episodes).shift(1, fill_value=False)
         steps[name] = steps[name].mask(in_control, found.fillna(steps[name]).mask(in_doubt))
+        # So it is where `host` has handed back, and cannot know what its caller does.
+        steps[name] = steps[name].fillna(following[log.POSITION + name].mask(in_control))
 
 
 def values_of(formula: Expression, steps: pd.DataFrame, tags: Tags) -> "pd.Series[float]":

@@ -1,0 +1,94 @@
+"""Which readings may be acted on."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from rlpipe.config.control import ControlPipeline
+from rlpipe.data.arrays import Array, Flags
+from rlpipe.data.dataset import Dataset
+from rlpipe.data.service_log import Tags
+from rlpipe.formulas.columns import matching
+from rlpipe.formulas.expression import expressions_of
+from rlpipe.formulas.lost import LostReadings, Row, is_sentinel
+from rlpipe.serving.guards.sensors import Behaviour
+
+_MOST_ROWS, _FEWEST_ROWS = 500_000, 200
+
+
+class Screen:
+    """What ingest would drop, and how each reading behaves in a policy's log."""
+
+    def __init__(self, settings: ControlPipeline, tags: Tags, dataset: Dataset | None) -> None:
+        data, service, self._tags = settings.data, settings.service, tags
+        self._lost, keep = LostReadings(data), data and expressions_of(data).get("keep")
+        self.reach = 1 - min([0, *(shift for _, shift in keep.reads)]) if keep else 0
+        """How many rows `data.keep` reads."""
+        self.exogenous = _matching((data and data.columns.exogenous) or [], tags.readings)
+        told = [*service.steady, *(service.opcua.steady if service.opcua else [])]
+        steady = _matching(told, tags.readings)
+        self.behaviours: dict[str, Behaviour] = {}
+        if dataset and len(dataset.table) >= _FEWEST_ROWS:
+            rows, layout = dataset.table[-_MOST_ROWS:], dataset.layout
+            sides = rows[:, layout.observation].T, rows[:, layout.next_observation].T
+            for name, now, after in zip(tags.readings, *sides, strict=True):
+                if (known := ~(self._coded(now) | self._coded(after))).any():
+                    self.behaviours[name] = Behaviour.of(
+                        now[known], after[known], name in self.exogenous, name in steady
+                    )
+            for name, values in zip(tags.actions, rows[:, layout.action].T, strict=True):
+                self.behaviours[name] = Behaviour(float(values.min()), float(values.max()))
+        still = (name for name, each in self.behaviours.items() if each.longest_still == math.inf)
+        self.steady = frozenset({*steady, *(still if self.behaviours else self.exogenous)})
+        """The readings that may go unchanged for ever."""
+
+    def _coded(self, values: Array) -> Flags:
+        """An older release, or a file that did not list them yet, let such values into the log."""
+        return self._lost.listed(values) | is_sentinel(values, *np.quantile(values, [0.01, 0.99]))
+
+    def code(self, name: str, value: Any) -> str | None:
+        """Says so, where a value is a code for a lost reading: the file's, or a usual one."""
+        usual = self.behaviours.get(name)
+        if isinstance(value, str):
+            return self._lost.why_lost(value) if value.strip().lower() in self._lost.texts else None
+        if not (isinstance(value, int | float) and abs(value) < 3e38):
+            return None
+        # The rules take longer than a step does, and almost no reading needs them.
+        plain = usual.near(value) if usual else abs(value) < 1e9
+        if plain and not any(math.isclose(value, n, rel_tol=1e-6) for n in self._lost.numbers):
+            return None
+        return self._lost.why_lost(value, (usual.low, usual.high) if usual else None)
+
+    def codes(self, readings: Row) -> dict[str, str]:
+        found = ((name, self.code(name, readings.get(name))) for name in self._tags.names)
+        return {name: why for name, why in found if why}
+
+    def blanked(self, rows: Array, names: Sequence[str]) -> Array:
+        """With NaN for each code in these columns."""
+        rows = rows.copy()
+        for name, values in zip(names, rows.T, strict=True):
+            usual = self.behaviours.get(name, Behaviour(0, 1))
+            suspect = self._lost.listed(values) | is_sentinel(values, usual.low, usual.high)
+            codes = [each for each in set(values[suspect].tolist()) if self.code(name, each)]
+            values[np.isin(values, codes)] = np.nan
+        return rows
+
+    def not_kept(self, rows: Sequence[Row]) -> str | None:
+        """A row's action is yet to be chosen, so a condition on one cannot be told."""
+        if not self.reach:
+            return None
+        seen = rows[-1].keys() & {*self._tags.readings, *self._tags.others}
+        failed = self._lost.failed_condition([*rows[:-1], {name: rows[-1][name] for name in seen}])
+        return failed and f"data.keep does not hold ({failed})"
+
+
+def _matching(patterns: Iterable[str], names: Sequence[str]) -> list[str]:
+    """By name, glob or position."""
+    return [
+        name
+        for pattern in patterns
+        for name in matching(pattern, names)
+        or (names[int(pattern) :][:1] if pattern.isdecimal() else [])
+    ]

@@ -1,0 +1,153 @@
+"""The guards of one policy, and what they remember of each unit."""
+
+import math
+from array import array
+from collections import defaultdict, deque
+from typing import Any
+
+import numpy as np
+
+from rlpipe.config.control import ControlPipeline
+from rlpipe.data.dataset import Dataset
+from rlpipe.data.service_log import Tags
+from rlpipe.policy.signature import Signature
+from rlpipe.serving.baseline import Baseline, reward_formula
+from rlpipe.serving.formulas import Row, StepFormula
+from rlpipe.serving.guards.hand_backs import HandBacks
+from rlpipe.serving.guards.oscillation import CYCLES, Oscillation, least_swing
+from rlpipe.serving.guards.rewards import BLOCK, RunningRecord
+from rlpipe.serving.guards.screen import Screen
+from rlpipe.serving.guards.sensors import Sensor
+
+
+class Guards:
+    """`dataset` is the log that the policy learned from."""
+
+    def __init__(
+        self,
+        settings: ControlPipeline,
+        signature: Signature,
+        tags: Tags,
+        dataset: Dataset | None,
+        period: float | None,
+        baseline: Baseline,
+        hand_backs: HandBacks,
+    ) -> None:
+        self.tags, self.hand_backs, enabled = tags, hand_backs, settings.service.guards
+        self.screen = screen = Screen(settings, tags, dataset)
+        # A robot that walks cycles by design, and one that has learned leaves its log far behind.
+        of_a_plant = bool(period or not settings.env)
+        self.sensed = {
+            name: screen.behaviours[name]
+            for name in tags.readings
+            if of_a_plant and enabled.sensors and name in screen.behaviours
+        }
+        self.least_swings: dict[str, float] = {}
+        if of_a_plant and enabled.oscillation and not signature.discrete:
+            no_log = np.zeros((0, len(tags.actions)))
+            logged = dataset.table[:, dataset.layout.action] if dataset else no_log
+            ranges = zip(tags.actions, signature.action_low, signature.action_high, strict=True)
+            for column, (name, low, high) in enumerate(ranges):
+                if high > low:
+                    self.least_swings[name] = least_swing(logged[:, column], high - low)
+        self.causes = screen.exogenous
+        record = RunningRecord(baseline, settings.service.record)
+        self.record = record if enabled.record and record.comparable else None
+        formula = reward_formula(settings)
+        self.reward = StepFormula(formula, tags.names) if formula else None
+        self.reward_is_told = not (settings.data and settings.data.reward)
+        self.span = max(self.reward.span if self.reward else 0, screen.reach)
+        """How many rows its formulas read."""
+
+
+class Watch:
+    """One unit's. What it knows of the sensors outlives a change of champion."""
+
+    def __init__(self, unit: str) -> None:
+        self._unit = unit
+        self._guards: Guards | None = None
+        self._sensors: defaultdict[str, Sensor] = defaultdict(Sensor)
+        self._rows: deque[Row] = deque()
+        self._oscillation: Oscillation | None = None
+        self._rewards = array("d")
+        self._acted = 0
+        """For how many steps on end the champion has had control."""
+
+    def unfit(self, guards: Guards, readings: Row) -> tuple[dict[str, str], str | None]:
+        """Each reading that is not believed, with its fault, and why the policy may not act.
+
+        It only looks, and so may be asked between steps.
+        """
+        faults = guards.screen.codes(readings)
+        faults |= {name: fault for name in guards.sensed if (fault := self._sensors[name].fault)}
+        seen = (*guards.tags.readings, *guards.tags.actions)
+        if reasons := [f"{name} {faults[name]}" for name in seen if name in faults]:
+            return faults, "; ".join(reasons)
+        return faults, guards.screen.not_kept([*self._rows, {**readings} | dict.fromkeys(faults)])
+
+    def before_step(self, guards: Guards, readings: Row) -> tuple[dict[str, str], str | None]:
+        """`unfit`, for readings that are a period after the last."""
+        if guards is not self._guards:
+            self._guards, self._rows = guards, deque(self._rows, guards.span)
+            self._oscillation, self._rewards, self._acted = None, array("d"), 0
+        for name, usual in guards.sensed.items():
+            value: Any = readings.get(name)
+            if _is_number(value) and not guards.screen.code(name, value):
+                self._sensors[name].read(value, usual)
+            else:
+                self._sensors[name].miss()
+        return self.unfit(guards, readings)
+
+    def after_step(self, row: Row, in_control: bool, last_reward: float | None) -> None:
+        """`row` has the readings that are believed, and the actions that were applied."""
+        self._rows.append(row)
+        if (guards := self._guards) is None:
+            return
+        if guards.record:
+            self._note_reward(guards, last_reward)
+        self._acted = self._acted + 1 if in_control else 0
+        if in_control and guards.least_swings:
+            self._note_swings(guards, row)
+
+    def gap(self) -> None:
+        """The next step does not follow on the last."""
+        self._hand_in()
+        self._rows.clear()
+        self._acted = 0
+        for sensor in self._sensors.values():
+            sensor.pause()
+
+    def _note_reward(self, guards: Guards, told: float | None) -> None:
+        assert guards.record is not None
+        formula = None if guards.reward_is_told and told is not None else guards.reward
+        reward, steps_ago = (
+            (formula.value(self._rows), formula.ahead or 1) if formula else (told, 1)
+        )
+        if self._acted >= steps_ago and reward is not None and math.isfinite(reward):
+            self._rewards.append(reward)
+        if len(self._rewards) >= BLOCK and not guards.record.by_episode:
+            self._hand_in()
+
+    def _hand_in(self) -> None:
+        guards, rewards, self._rewards = self._guards, self._rewards, array("d")
+        if not (guards and guards.record and rewards) or guards.hand_backs.of(None):
+            return
+        if cause := guards.record.add(rewards):
+            guards.hand_backs.add(None, cause)
+
+    def _note_swings(self, guards: Guards, row: Row) -> None:
+        names, least = [*guards.least_swings], [*guards.least_swings.values()]
+        self._oscillation = self._oscillation or Oscillation(least, len(guards.causes))
+        signals: list[Any] = [row.get(name) for name in (*names, *guards.causes)]
+        if all(map(_is_number, signals)) and (found := self._oscillation.add(signals)):
+            place, cycle = found
+            self._oscillation = None
+            guards.hand_backs.add(
+                self._unit,
+                f"the loop oscillates. {names[place]} has swung between {cycle.low:.4g} and "
+                f"{cycle.high:.4g} for {CYCLES} cycles of {cycle.period:.0f} steps.",
+            )
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and abs(value) < 3e38

@@ -1,0 +1,53 @@
+"""A policy that is ready for service, with all that the service knows about it."""
+
+from dataclasses import dataclass
+
+from rlpipe.config.control import ControlPipeline
+from rlpipe.data.service_log import Tags
+from rlpipe.formulas.columns import named
+from rlpipe.formulas.expression import columns_read
+from rlpipe.policy.exported import ExportedPolicy
+from rlpipe.serving.guards.watch import Guards
+
+MASK = "action_mask"
+
+
+@dataclass(frozen=True)
+class Served:
+    model: ExportedPolicy
+    version: int | None
+    """None for a candidate."""
+    weights: str
+    period: float | None
+    guards: Guards
+
+    def __str__(self) -> str:
+        return f"version {self.version}" if self.version else f"candidate {self.weights[:12]}"
+
+    @property
+    def tags(self) -> Tags:
+        return self.guards.tags
+
+    @property
+    def steady(self) -> frozenset[str]:
+        """The readings that may go unchanged for ever."""
+        return self.guards.screen.steady
+
+
+def mask_names(model: ExportedPolicy) -> list[str]:
+    """The readings that say which choices are allowed, where they come beside the observation."""
+    sizes = [each.shape[1] for each in model.session.get_inputs() if each.name == MASK]
+    return [f"{MASK}[{choice}]" for choice in range(sum(sizes))]
+
+
+def tags_of(model: ExportedPolicy, settings: ControlPipeline) -> Tags:
+    """Besides the policy's own, the OPC UA server's nodes and the columns that ingest reads."""
+    readings, actions = model.signature.observation_names, model.signature.actions
+    data, opcua = settings.data, settings.service.opcua
+    further = [*mask_names(model), *(opcua.nodes if opcua else ())]
+    further += [*columns_read(data), *(data.columns.reward or [])] if data else []
+    known = [*readings, *actions]
+    for name in further:
+        if not named(name, known):
+            known.append(name)
+    return Tags(tuple(readings), tuple(actions), tuple(known[len(readings) + len(actions) :]))
