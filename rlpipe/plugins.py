@@ -1,11 +1,12 @@
 """Finding the code that a pipeline file names. Never give this a name from anywhere else."""
 
+import ast
 import contextlib
 import hashlib
 import importlib
 import importlib.util
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
@@ -44,7 +45,10 @@ def import_named(name: str, key: str, settings: Located) -> Any:
 
 
 def source_digest(name: str, key: str, settings: Located) -> str | None:
-    """Of the module in `name`. `key` is where the pipeline file names it."""
+    """Of the module in `name`, and of those beside the pipeline file that it imports.
+
+    `key` is where the pipeline file names it.
+    """
     module = name.partition(":")[0]
     _BESIDE.look_in(settings.resolve("."))
     try:
@@ -55,7 +59,19 @@ def source_digest(name: str, key: str, settings: Located) -> str | None:
         import_named(module, key, settings)  # raises, unless the module has no file
     if spec is None or not spec.has_location:
         return None
-    return hashlib.sha256(Path(str(spec.origin)).read_bytes()).hexdigest()
+    source = Path(str(spec.origin)).read_bytes()
+    return hashlib.sha256(b"\0".join([source, *_BESIDE.imported_by(module)])).hexdigest()
+
+
+def _imports(source: bytes, package: str) -> Iterator[str]:
+    """Every name that may be a module which this source imports, also inside its functions."""
+    with contextlib.suppress(SyntaxError, ValueError, ImportError):  # importing it will tell
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Import):
+                yield from (each.name for each in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+                yield from (f"{base}.{each.name}" for each in node.names)
 
 
 class _Beside:
@@ -95,6 +111,22 @@ class _Beside:
             self._added.add(folder)
         if self not in sys.meta_path:
             sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
+
+    def imported_by(self, module: str) -> list[bytes]:
+        """The sources of the folder's other modules that run with this one, if it lies there."""
+        files = {
+            ".".join(file.relative_to(str(self._folder)).with_suffix("").parts): source
+            for file, source in self._sources.items()
+        }
+        found, waiting = {}, [module]
+        while waiting:
+            name = waiting.pop()
+            waiting += filter(None, [name.rpartition(".")[0]])
+            file = name if name in files else f"{name}.__init__"
+            if file in files and name not in found and name.partition(".")[0] != "rlpipe":
+                found[name] = files[file]
+                waiting += _imports(files[file], file.rpartition(".")[0])
+        return [found[name] for name in sorted(found) if name != module]
 
     def _forget(self, folder: Path, edited: bool) -> None:
         stale = set()

@@ -6,7 +6,7 @@ import pytest
 
 from rlpipe.config.base import Settings
 from rlpipe.errors import InputError
-from rlpipe.plugins import import_named
+from rlpipe.plugins import import_named, source_digest
 
 
 def folder_with(folder, cost):
@@ -38,3 +38,25 @@ def test_an_installed_module_comes_first(tmp_path, monkeypatch):
     (tmp_path / "colorsys.py").write_text("ONE_THIRD = 0")
     monkeypatch.delitem(sys.modules, "colorsys", raising=False)
     assert import_named("colorsys:ONE_THIRD", "env", settings) == 1 / 3
+
+
+def test_a_module_counts_with_what_it_imports_from_its_folder(tmp_path):
+    settings = folder_with(tmp_path, 1)
+    (tmp_path / "tank_parts").mkdir()
+    files = {
+        "tank_params.py": "def cost():\n    import json, tank_parts.pump",
+        "tank_parts/__init__.py": "",
+        "tank_parts/pump.py": "from . import motor",
+        "tank_parts/motor.py": "import tank_sim",
+        "tank_parts/unused.py": "",
+        "plots.py": "import tank_sim",
+    }
+
+    def digest_with_an_edit_of(edited):
+        for name, source in files.items():
+            (tmp_path / name).write_text(source + "\nGAIN = 2" * (name == edited))
+        return source_digest("tank_sim:COST", "env", settings)
+
+    unedited = digest_with_an_edit_of(None)
+    idle = [name for name in files if digest_with_an_edit_of(name) == unedited]
+    assert idle == ["tank_parts/unused.py", "plots.py"]

@@ -62,6 +62,15 @@ class EpisodicPipeline(PipelineSettings):
                 object.__setattr__(self, "env", env.model_copy(update={"subprocesses": True}))
         return self
 
+    @model_validator(mode="after")
+    def _no_curve_on_a_real_system(self) -> Self:
+        """It would try half-trained policies there, and break into fine-tuning's episodes."""
+        asking = {"eval_interval", "eval_episodes", "patience"}
+        for stage in ("pretrain", "finetune") if self.real_system else ():
+            if (section := getattr(self, stage)) and not asking & section.model_fields_set:
+                object.__setattr__(self, stage, section.model_copy(update={"eval_interval": 0}))
+        return self
+
     @property
     def image_settings(self) -> ImageSettings:
         return getattr(self, "images", None) or ImageSettings()

@@ -21,8 +21,8 @@ class RuntimeSettings(Settings):
     """What computes networks on a CPU. `auto` is `sparse` with AVX2 and widths in steps of 64."""
     compile: Literal["auto"] | bool = "auto"
     """Use `torch.compile`. `auto` does on a CPU, when `sparse` cannot run and the stage is long."""
-    checkpoint_seconds: NonNegative = 60
-    """Seconds between a training stage's checkpoints."""
+    checkpoint_seconds: NonNegative | None = None
+    """Between a stage's checkpoints. Unless given, 60, or 5 while collecting on a real system."""
     learners: Annotated[PositiveCount, Field(le=256)] = 1
     """Processes that each take a part of every batch."""
 

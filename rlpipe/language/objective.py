@@ -27,7 +27,7 @@ from rlpipe.training.compute.gradients import Gradients, Values
 from rlpipe.training.compute.plan import ResolvedRuntime, plan_for_a_model
 from rlpipe.training.hooks.base import Hook
 from rlpipe.training.hooks.evaluation import Curve
-from rlpipe.training.hooks.usual import Logbook
+from rlpipe.training.hooks.usual import CollapseCheck, Logbook
 from rlpipe.training.inputs import Inputs
 from rlpipe.training.loss import Objective, ParameterGroup
 from rlpipe.training.trainer import Trainer
@@ -87,6 +87,9 @@ class TextObjective(Objective):
                 section,
                 lambda _: {"return": fmean(s["reward"] for s in judged(policy, cases, reward))},
             )
+            if isinstance(section, PretrainSFT):
+                rewards = [line.reward for line in self.job.lines if line.reward is not None]
+                hooks["collapse"] = CollapseCheck(rewards)
         return hooks
 
     @property

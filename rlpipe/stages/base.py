@@ -59,7 +59,7 @@ def policy_at(path: str | Path) -> PolicyRef:
 
 class TrainingResult(ArtifactResult):
     policy: str
-    """The last checkpoint, a path for `load_policy`."""
+    """The checkpoint that it hands on, a path for `load_policy`."""
     best_policy: str | None
     """The checkpoint at the curve's highest point, where there is a curve."""
     updates: int

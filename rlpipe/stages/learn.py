@@ -47,7 +47,9 @@ def learn(
         trainer.register_op("around_train", lambda: led(trainer, run.settings, order))
     label = f"{section.stage}-{recipe.identity}"
     add_loggers(trainer, run.settings.loggers, run.settings.name, label)
-    seconds = run.settings.runtime.checkpoint_seconds
+    if (seconds := run.settings.runtime.checkpoint_seconds) is None:
+        # A power cut costs the frames since the last checkpoint.
+        seconds = 5 if section.stage == "finetune" and run.settings.real_system else 60
     checkpointer = Checkpointer(trainer, workspace.checkpoints, seconds)
     trainer.register_op("post_tick", checkpointer)
     trainer.register_op("post_tick", lambda: _report(run, section.stage, trainer))

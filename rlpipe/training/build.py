@@ -22,7 +22,7 @@ from rlpipe.training.compute.plan import TorchContext, make_plan
 from rlpipe.training.hooks.base import Hook
 from rlpipe.training.hooks.evaluation import Curve, Player
 from rlpipe.training.hooks.listed import hook_class, listed_hooks
-from rlpipe.training.hooks.usual import Floor, Logbook
+from rlpipe.training.hooks.usual import CollapseCheck, Floor, Logbook
 from rlpipe.training.inputs import Inputs
 from rlpipe.training.job import AnyJob, Job
 from rlpipe.training.loss import Loss, Objective, ParameterGroup
@@ -111,6 +111,8 @@ def _usual_hooks(job: AnyJob, loss: Loss) -> dict[str, Hook]:
     seen = job.dataset and job.dataset.statistics
     hooks["logbook"] = Logbook(max(-seen.reward_min, seen.reward_max) if seen else 0.0)
     if job.env and section.eval_interval:  # last, since its environment may fail
+        if job.dataset and not job.online:
+            hooks["collapse"] = CollapseCheck(job.dataset.episodes["return"])
         player = Player(loss, section.eval_episodes, (job.pipeline.seed, "curve"))
         hooks["curve"] = Curve(section, player)
     return hooks

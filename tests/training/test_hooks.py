@@ -1,6 +1,9 @@
 import pytest
 from support.training import Toy, metric, same_weights
+from torchrl.trainers import TrainerHookBase
 
+from rlpipe.config.load import load_pipeline
+from rlpipe.data.dataset import Dataset
 from rlpipe.training.metrics import MOST_POINTS
 
 
@@ -24,6 +27,42 @@ def test_the_best_checkpoint_is_kept_beside_the_last(tmp_path):
     assert "Stopped early at step 30" in result.warnings[0]
     assert same_weights(result.best_policy, toy.pretrain().policy)
     assert toy.score(result.policy) < toy.score(result.best_policy) - 3
+
+
+class Wrecker(TrainerHookBase):
+    """Drives the actor to its bounds in update 50."""
+
+    def register(self, trainer, name):
+        def wreck():
+            if trainer.optimization_stepper.updates == 50:
+                trainer.loss_module.agent.actor.body.layer(-1)[1].data += 5
+
+        trainer.register_op("post_optim", wreck)
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state_dict):
+        pass
+
+
+@pytest.mark.parametrize("bonus", [0, 1000])
+def test_pretraining_does_not_hand_on_a_collapsed_policy(tmp_path, monkeypatch, bonus):
+    monkeypatch.setattr("support.toy.Wrecker", Wrecker, raising=False)
+    hooks = [{"hook": "custom", "class": "support.toy:Wrecker"}]
+    pretrain = {"steps": 50, "eval_interval": 20, "hooks": hooks}
+    toy = Toy(tmp_path, env={"kwargs": {"bonus": bonus}}, pretrain=pretrain)
+    toy.dataset.episodes["return"] += 10 * bonus
+    monkeypatch.setattr(Dataset, "episodes", toy.dataset.episodes)
+    result = toy.pretrain()
+    (step, best), (_, last) = max(result.curve, key=lambda point: point[1]), result.curve[-1]
+    assert last < best - 3
+    assert same_weights(result.policy, result.best_policy)
+    assert result.warnings == [
+        f"The return dropped from {best:.4g} at step {step} to {last:.4g} at the end, so the "
+        f"policy is that of step {step}. A lower `learning_rate` or another `algorithm` may train "
+        "more steadily."
+    ]
 
 
 def test_the_floor_stops_collection_and_keeps_the_starting_policy(tmp_path, caplog):
@@ -55,3 +94,19 @@ def test_a_long_stage_keeps_a_bounded_log(tmp_path):
             trainer.module("logbook").post_steps()
     assert len(trainer.metrics.points["anything"]) <= MOST_POINTS
     assert not trainer._log_dict
+
+
+def test_a_real_system_runs_no_curve_unless_asked(tmp_path):
+    file = tmp_path / "pipeline.yaml"
+    file.write_text("{name: a, data: {path: log.csv}, env: {factory: 'plant:connect'}}")
+
+    def intervals(*overrides):
+        settings = load_pipeline(file, overrides)
+        return settings.pretrain.eval_interval, settings.finetune.eval_interval
+
+    assert intervals() == (2000, 2000)
+    assert intervals("env.real=true") == (0, 0)
+    assert intervals("env.real=true", "pretrain.patience=3", "finetune.eval_interval=9") == (
+        2000,
+        9,
+    )

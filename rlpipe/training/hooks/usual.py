@@ -2,6 +2,9 @@
 
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from rlpipe.config.stage import FloorSettings
 from rlpipe.policy.agent import Agent, frozen_copy, save_agent
 from rlpipe.policy.header import Header
@@ -9,6 +12,8 @@ from rlpipe.training.experience.driver import Episode
 from rlpipe.training.hooks.base import Hook
 from rlpipe.training.loss import Loss
 from rlpipe.training.metrics import MOST_POINTS
+
+_COLLAPSE, _POOR_QUANTILE = 0.1, 0.1
 
 
 class Logbook(Hook):
@@ -82,3 +87,29 @@ class Floor(Hook):
         if self.breached:
             save_agent(path, *self._start)
         return self.breached
+
+
+class CollapseCheck(Hook):
+    """Hands on the weights of the curve's best point, where its last is far below that.
+
+    The loss is measured against the way up from a poor return, so the reward's offset is no matter.
+    """
+
+    def __init__(self, logged_returns: ArrayLike) -> None:
+        self._poor = float(np.quantile(np.asarray(logged_returns), _POOR_QUANTILE))
+
+    def save_policy(self, path: Path) -> bool:
+        trainer, curve = self.trainer, self.trainer.module("curve")
+        if not trainer.finished:
+            return False
+        scores = [score for _, score in curve.points]
+        step, best = max(curve.points, key=lambda point: point[1])
+        if best - scores[-1] <= _COLLAPSE * (best - min(self._poor, *scores)):
+            return False
+        trainer.loss_module.save(path, curve.best_weights, step)
+        trainer.warnings.append(
+            f"The return dropped from {best:.4g} at step {step:,} to {scores[-1]:.4g} at the end, "
+            f"so the policy is that of step {step:,}. A lower `learning_rate` or another "
+            "`algorithm` may train more steadily."
+        )
+        return True
