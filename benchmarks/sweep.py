@@ -12,7 +12,7 @@ import sys
 import time
 from pathlib import Path
 
-from rlpipe.operations.paths import SAMPLE
+from rlpipe.operations.starter import SAMPLE
 
 WORK = Path(__file__).resolve().parent / "work" / "sweep"
 

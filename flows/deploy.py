@@ -60,14 +60,10 @@ def schedule_of(cron: str | None, every: float | None, timezone: str) -> Schedul
         raise InputError(problem) from None
 
 
-def configured_server() -> str | None:
-    return get_current_settings().api.url
-
-
 @contextmanager
 def connected() -> Iterator[SyncPrefectClient]:
     """A client of the configured server, with its authentication. Never a temporary server."""
-    if not (url := configured_server()):
+    if not (url := get_current_settings().api.url):
         raise InputError(
             "No Prefect server is configured. Set PREFECT_API_URL, or use `rlpipe serve`, "
             "which starts one."

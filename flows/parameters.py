@@ -10,10 +10,15 @@ from prefect.runtime import deployment
 from rlpipe.config.base import is_url
 from rlpipe.config.overrides import check_untrusted
 from rlpipe.errors import InputError
-from rlpipe.operations.paths import SAMPLE, data_folder
+from rlpipe.operations.starter import SAMPLE
 from rlpipe.store.secrets import redact
 
 _VARIABLE = "RLPIPE_PINNED"
+
+
+def data_folder() -> Path:
+    """For what belongs to no pipeline's store."""
+    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share") / "rlpipe"
 
 
 def pin(pipeline: str, overrides: Sequence[str]) -> dict[str, str]:

@@ -18,9 +18,9 @@ from rlpipe.allocator import claim_process
 from rlpipe.config.load import load_pipeline
 from rlpipe.config.pipeline import PipelineSettings
 from rlpipe.errors import StoppedError
-from rlpipe.operations.reporting import ProgressLines, routed_to
 from rlpipe.operations.steps import may_pass, waits
 from rlpipe.pipeline import Result, run_of
+from rlpipe.progress import ProgressLines, routed_to
 from rlpipe.stages.base import Run
 
 from .events import announce_failure

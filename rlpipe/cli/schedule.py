@@ -46,10 +46,10 @@ def serve(
 ) -> Reply:
     name = open_run(pipeline, overrides).settings.name
 
-    from rlpipe.flows import serve as serving
+    from rlpipe.flows import local
     from rlpipe.flows.deploy import schedule_of
 
-    serving.serve(name, locate(pipeline), overrides, schedule_of(cron, every, timezone), port)
+    local.serve(name, locate(pipeline), overrides, schedule_of(cron, every, timezone), port)
     return Reply()
 
 

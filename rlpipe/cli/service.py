@@ -13,7 +13,7 @@ from rlpipe.cli.reply import Reply, reply
 from rlpipe.cli.terminal import printable
 from rlpipe.errors import InputError
 from rlpipe.extras import install_hint
-from rlpipe.operations.reporting import routed_to
+from rlpipe.progress import routed_to
 from rlpipe.text import count
 
 if TYPE_CHECKING:
@@ -137,7 +137,7 @@ class _Dated(logging.Formatter):
 @contextmanager
 def _in_service() -> Iterator[None]:
     """Messages have a time, and one that cannot be written, as on a full disk, stops nothing."""
-    from rlpipe.operations.local_prefect import until_stopped
+    from rlpipe.operations.stopping import until_stopped
 
     handler = logging.StreamHandler()
     handler.setFormatter(_Dated())

@@ -1,11 +1,10 @@
 """The commands that run one stage alone."""
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
 from json import dumps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from cyclopts import Parameter
 
@@ -20,93 +19,37 @@ from rlpipe.cli.options import (
 )
 from rlpipe.cli.reply import Reply, reply
 
-if TYPE_CHECKING:
-    from rlpipe.pipeline import Step
-    from rlpipe.stages.base import Run
-
 Source = Annotated[str | None, Parameter(name="--from")]
 
 
-def ingest(
-    pipeline: Pipeline,
-    *,
-    source: Annotated[Source, Parameter(help="A log, in place of data.path.")] = None,
-    overrides: Overrides = (),
-    force: Force = False,
-    json: Json = False,
-) -> Reply:
-    with _stage("ingest", pipeline, [*overrides, *_log_override(source)], force) as (run, step):
+def _command(name: str, summary_of: str, source_is: str) -> Callable[..., Reply]:
+    def command(
+        pipeline: Pipeline,
+        *,
+        source: Annotated[Source, Parameter(help=source_is)] = None,
+        overrides: Overrides = (),
+        force: Force = False,
+        json: Json = False,
+    ) -> Reply:
+        run = open_run(pipeline, [*overrides, *_as_overrides(name, source)])
+
         from rlpipe.cli import summary
-        from rlpipe.operations.single import ingest_alone
+        from rlpipe.operations.run import forced
+        from rlpipe.operations.single import alone
+        from rlpipe.operations.steps import recording
 
-        result = ingest_alone(run, step)
-    return reply(json, result, *summary.of_ingest(result))
+        with recording(run, name) as step:
+            result = alone(forced(run, name) if force else run, step, name, _from_here(source))
+        return reply(json, result, *getattr(summary, summary_of)(result))
 
-
-def fit(
-    pipeline: Pipeline,
-    *,
-    source: Annotated[Source, Parameter(help="A dataset that ingest wrote, or a log.")] = None,
-    overrides: Overrides = (),
-    force: Force = False,
-    json: Json = False,
-) -> Reply:
-    with _stage("fit", pipeline, [*overrides, *_log_override(source)], force) as (run, step):
-        from rlpipe.cli import summary
-        from rlpipe.operations.single import train_alone
-
-        result = train_alone(run, step, "fit", _from_here(source))
-    return reply(json, result, *summary.of_fit(result))
+    return command
 
 
-def pretrain(
-    pipeline: Pipeline,
-    *,
-    source: Annotated[Source, Parameter(help="A dataset that ingest wrote, or a log.")] = None,
-    overrides: Overrides = (),
-    force: Force = False,
-    json: Json = False,
-) -> Reply:
-    with _stage("pretrain", pipeline, [*overrides, *_log_override(source)], force) as (run, step):
-        from rlpipe.cli import summary
-        from rlpipe.operations.single import train_alone
-
-        result = train_alone(run, step, "pretrain", _from_here(source))
-    return reply(json, result, *summary.of_training(result))
-
-
-def finetune(
-    pipeline: Pipeline,
-    *,
-    source: Annotated[Source, Parameter(help="A policy from any store, or champion.")] = None,
-    overrides: Overrides = (),
-    force: Force = False,
-    json: Json = False,
-) -> Reply:
-    start = source if source == "champion" else _from_here(source)
-    given = [f"finetune.from={dumps(start, ensure_ascii=False)}"] if start else []
-    with _stage("finetune", pipeline, [*overrides, *given], force) as (run, step):
-        from rlpipe.cli import summary
-        from rlpipe.operations.single import train_alone
-
-        result = train_alone(run, step, "finetune")
-    return reply(json, result, *summary.of_training(result))
-
-
-def validate(
-    pipeline: Pipeline,
-    *,
-    source: Annotated[Source, Parameter(help="A policy from any store.")] = None,
-    overrides: Overrides = (),
-    force: Force = False,
-    json: Json = False,
-) -> Reply:
-    with _stage("validate", pipeline, overrides, force) as (run, step):
-        from rlpipe.cli import summary
-        from rlpipe.operations.single import validate_alone
-
-        result = validate_alone(run, step, _from_here(source))
-    return reply(json, result, *summary.of_validation(result))
+ingest = _command("ingest", "of_ingest", "A log, in place of data.path.")
+fit = _command("fit", "of_fit", "A dataset that ingest wrote, or a log.")
+pretrain = _command("pretrain", "of_training", "A dataset that ingest wrote, or a log.")
+finetune = _command("finetune", "of_training", "A policy from any store, or champion.")
+validate = _command("validate", "of_validation", "A policy from any store.")
 
 
 def promote(
@@ -121,26 +64,16 @@ def promote(
     require_promotion: RequirePromotion = False,
     json: Json = False,
 ) -> Reply:
-    with _stage("promote", pipeline, overrides) as (run, step):
-        from rlpipe.cli import summary
-        from rlpipe.operations.single import promote_alone
+    run = open_run(pipeline, overrides)
 
+    from rlpipe.cli import summary
+    from rlpipe.operations.single import promote_alone
+    from rlpipe.operations.steps import recording
+
+    with recording(run, "promote") as step:
         result = promote_alone(run, step, _from_here(source), approve)
     status = NOT_PROMOTED if require_promotion and not result.promoted else 0
     return reply(json, result, *summary.of_promotion(result), status=status)
-
-
-@contextmanager
-def _stage(
-    name: str, pipeline: str, overrides: Sequence[str], force: bool = False
-) -> Iterator["tuple[Run, Step]"]:
-    run = open_run(pipeline, overrides)
-
-    from rlpipe.operations.force import forced
-    from rlpipe.operations.steps import recording
-
-    with recording(run, name) as step:
-        yield forced(run, name) if force else run, step
 
 
 def _from_here(source: str | None) -> str | None:
@@ -150,8 +83,13 @@ def _from_here(source: str | None) -> str | None:
     return str(Path(source).expanduser().absolute())
 
 
-def _log_override(log: str | None) -> list[str]:
-    if log is None:
+def _as_overrides(stage: str, source: str | None) -> list[str]:
+    """`--from`, where it stands for a setting."""
+    if source is None or stage == "validate":
         return []
-    is_minari_id = re.fullmatch(r"[\w/-]+-v\d+", log) and not Path(log).exists()
-    return [f"data.path={dumps(log if is_minari_id else _from_here(log), ensure_ascii=False)}"]
+    if stage == "finetune":
+        key, is_a_name = "finetune.from", source == "champion"
+    else:
+        is_minari_id = re.fullmatch(r"[\w/-]+-v\d+", source)
+        key, is_a_name = "data.path", bool(is_minari_id) and not Path(source).exists()
+    return [f"{key}={dumps(source if is_a_name else _from_here(source), ensure_ascii=False)}"]

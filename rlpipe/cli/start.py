@@ -49,9 +49,8 @@ def run(
     opened = open_run(pipeline, overrides)
 
     from rlpipe.cli import summary
-    from rlpipe.operations.force import forced
     from rlpipe.operations.plan import plan
-    from rlpipe.operations.run import run_pipeline
+    from rlpipe.operations.run import forced, run_pipeline
 
     if dry_run:
         stages = plan(opened, force)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TextIO
 
 from rich.console import Console
 
-from rlpipe.operations.reporting import ProgressLines, routed_to
+from rlpipe.progress import ProgressLines, routed_to
 
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID

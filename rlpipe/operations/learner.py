@@ -5,7 +5,6 @@ import json
 import os
 import signal
 import sys
-import threading
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -48,20 +47,13 @@ def join_torchrun(run: Run) -> None:
         _serve(run, stage, rank, int(os.environ["LOCAL_RANK"]))
 
 
-def main() -> None:
+def serve_parent(parent: object, rank: int, file: str, document: Any, folder: str) -> None:
     """A learner that rank 0 started on its own machine."""
-    file, rank, document, folder = json.loads(sys.stdin.buffer.readline())
-    threading.Thread(target=_die_with_parent, daemon=True).start()
     claim_process()
     from torch.distributed import FileStore  # type: ignore[attr-defined]
 
-    kind = pipeline_class(document["kind"])
-    _serve(
-        run_of(kind.model_validate(document, context={"folder": folder})),
-        FileStore(file),
-        rank,
-        rank,
-    )
+    settings = pipeline_class(document["kind"]).model_validate(document, context={"folder": folder})
+    _serve(run_of(settings), FileStore(file), rank, rank)
     _exit(0)
 
 
@@ -113,11 +105,6 @@ def _trainer(run: Run, order: dict[str, Any], gpu: int) -> Any:
     section = section_of(run, stage).model_copy(update={"hooks": ()})
     simulator = folder("simulator") if "simulator" in parents else None
     return run.kind.trainer(section, Inputs(folder("dataset"), checkpoint, simulator))
-
-
-def _die_with_parent() -> None:
-    os.read(0, 1)  # returns once the parent's end is closed, however it ended
-    os._exit(1)
 
 
 def _exit(status: int) -> NoReturn:

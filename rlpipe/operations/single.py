@@ -31,6 +31,15 @@ from rlpipe.store.artifact import Artifact
 logger = logging.getLogger(__name__)
 
 
+def alone(run: Run, step: Step, name: str, source: str | None) -> Any:
+    """Any stage but promotion, from the input that `source` names or else from the store's."""
+    if name == "ingest":
+        return ingest_alone(run, step)
+    if name == "validate":
+        return validate_alone(run, step, source)
+    return train_alone(run, step, name, None if name == "finetune" else source)
+
+
 def ingest_alone(run: Run, step: Step) -> IngestResult:
     return step("ingest", partial(ingest_and_remind, run))
 

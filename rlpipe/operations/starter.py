@@ -16,13 +16,13 @@ from rlpipe.config.data import DataSettings
 from rlpipe.config.env import EnvSettings
 from rlpipe.errors import InputError
 from rlpipe.ingest.findings import LogSummary, some
-from rlpipe.operations.paths import SAMPLE
 
 if TYPE_CHECKING:
     from rlpipe.ingest.guessing import Guess
 
 logger = logging.getLogger(__name__)
 
+SAMPLE = Path(__file__).parents[1] / "sample"
 _SAMPLE_FILES = ("pendulum.hdf5", "pipeline.yaml")
 _FEWEST_PLANT_ROWS = 150
 """No simulator can be learned from fewer."""

@@ -1,8 +1,6 @@
 """The ONNX file of a checkpoint that has none. A child process makes it, since that takes torch."""
 
 import logging
-import subprocess
-import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,11 +9,10 @@ from hashlib import sha256
 from pathlib import Path
 
 from rlpipe.errors import RlpipeError
+from rlpipe.processes import run_module
 from rlpipe.store import disk
 
 logger = logging.getLogger(__name__)
-
-_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -39,18 +36,10 @@ class Exporter:
     def _export(self, checkpoint: Path) -> bytes:
         with tempfile.TemporaryDirectory(prefix="rlpipe-") as scratch:
             out = Path(scratch, "policy.onnx")
-            command = [sys.executable, "-P", "-m", "rlpipe", "export", self.pipeline]
-            command += [f"--from={checkpoint}", f"--out={out}"]
-            command += [f"--set={override}" for override in self.overrides]
-            done = subprocess.run(
-                command,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                errors="replace",
-                timeout=_SECONDS,
-            )
-            if done.returncode:
-                cause = done.stderr.rpartition("Error: ")[2].strip()[-500:]
+            options = [f"--from={checkpoint}", f"--out={out}"]
+            options += [f"--set={override}" for override in self.overrides]
+            if (said := run_module("rlpipe", "export", self.pipeline, *options)) is not None:
+                cause = said.rpartition("Error: ")[2].strip()[-500:]
                 raise RlpipeError(
                     f"The policy could not be exported here: {cause} With `export.onnx` set, "
                     "`rlpipe run` stores the champion's ONNX file."

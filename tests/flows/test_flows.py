@@ -14,18 +14,27 @@ from pathlib import Path
 import httpx
 import pytest
 from support.cli import rlpipe, rlpipe_process
-from support.orchestra import PATIENCE, Api, background, eventually, isolated, living
+from support.orchestra import (
+    PATIENCE,
+    Api,
+    background,
+    eventually,
+    isolated,
+    living,
+    prefect_command,
+)
 from support.proxy import Cut, proxy
 from support.relay import relay_pipeline
 from support.s3 import bucket, s3_server  # noqa: F401
 from support.service import UNSTABLE, Site, serve
 from support.stalling import CHECKPOINT_SECONDS
 from support.toy import tiny_pipeline, write_log
+from support.warm import warm  # noqa: F401
 from support.words import words_pipeline
 
 import rlpipe as api
-from rlpipe.operations.local_prefect import prefect_command
 
+pytestmark = pytest.mark.usefixtures("warm")
 CHECKOUT = Path(__file__).resolve().parents[2]
 PASSWORD = "tester:a-test-password"
 
@@ -44,7 +53,7 @@ def home(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(home):
+def server(home, warm):
     """What `make up` starts. Ctrl-C has to stop all of it."""
     environment = isolated(home) | {
         "PREFECT_SERVER_API_PORT": "0",

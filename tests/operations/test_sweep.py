@@ -8,6 +8,7 @@ import pytest
 from scipy.stats import ttest_rel
 from support.cli import rlpipe
 from support.toy import tiny_pipeline
+from support.warm import warm  # noqa: F401
 
 from rlpipe.config.load import load_pipeline
 from rlpipe.errors import InputError
@@ -17,6 +18,7 @@ from rlpipe.operations.sweep.sweep import conclude
 from rlpipe.pipeline import run_of
 from rlpipe.validation.formatting import number
 
+pytestmark = pytest.mark.usefixtures("warm")
 GRID = ["--seeds", "4", "--grid", "finetune.frames=40,60"]
 
 

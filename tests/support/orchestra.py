@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -10,9 +11,11 @@ from pathlib import Path
 
 import httpx
 
-from rlpipe.operations.local_prefect import prefect_command
-
 PATIENCE = 900
+
+
+def prefect_command(*arguments):
+    return [sys.executable, "-m", "prefect", *arguments]
 
 
 def isolated(home):
@@ -38,7 +41,7 @@ def eventually(find, what):
     deadline = time.monotonic() + PATIENCE
     while not (found := find()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(1)
+        time.sleep(0.5)
     return found
 
 

@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from pydantic import BaseModel
 
 from rlpipe.config.load import load_pipeline
-from rlpipe.errors import RlpipeError, StoppedError
+from rlpipe.errors import RlpipeError
 from rlpipe.operations.run import turn
 from rlpipe.operations.steps import recording
 from rlpipe.operations.sweep import results
@@ -75,16 +75,6 @@ def train_and_score(run: Run, label: str, step: Step = directly) -> Outcome:
         curves={name: stage.curve for name, stage in stages.items() if stage and stage.curve},
         reused=scores.reused,
     )
-
-
-def attempt(sweep_run: SweepRun, progress: Progress = silent) -> Outcome:
-    """A run's failure is its outcome, so that it loses no other run."""
-    try:
-        return train_and_score(opened(sweep_run, progress), sweep_run.label)
-    except StoppedError:
-        raise
-    except (Exception, SystemExit) as error:
-        return Outcome.failed(sweep_run, describe(error))
 
 
 def describe(error: BaseException) -> str:

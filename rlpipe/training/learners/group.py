@@ -12,12 +12,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from functools import cache
 from typing import Any
-from unittest.mock import patch
 
 import torch.distributed as dist
 
 from rlpipe.config.pipeline import PipelineSettings
 from rlpipe.errors import RlpipeError
+from rlpipe.processes import Child
 from rlpipe.training.learners.gradients import Leader
 from rlpipe.training.trainer import Trainer
 
@@ -25,7 +25,7 @@ SILENCE = timedelta(seconds=40)
 """After which a rank counts as dead. One whose process ended is noticed at once."""
 _SECONDS_TO_START = 1800
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-_CHILD = "import sys; sys.path = sys.argv[1:]; from rlpipe.operations.learner import main; main()"
+_LEARNER = "rlpipe.operations.learner:serve_parent"
 _stages = itertools.count()
 
 
@@ -47,16 +47,22 @@ def next_stage(store: Any) -> Any:
 @contextmanager
 def joined(store: Any, rank: int, settings: PipelineSettings, trainer: Trainer) -> Iterator[None]:
     runtime, learners = trainer.context.runtime, settings.runtime.learners
-    interfaces = {}
-    if settings.runtime.torchrun_rank is None:
-        interfaces = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
     backend = "gloo" if runtime.device == "cpu" else "cpu:gloo,cuda:nccl"
-    with patch.dict(os.environ, interfaces), patch.object(sys, "excepthook", sys.excepthook):
+    with ExitStack() as stack:
+        if settings.runtime.torchrun_rank is None:
+            for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+                stack.callback(_set_variable, name, os.environ.get(name))
+                os.environ[name] = _LOOPBACK
+        stack.callback(setattr, sys, "excepthook", sys.excepthook)  # torch puts in its own
         dist.init_process_group(backend, None, SILENCE, learners, rank, store)
-        try:
-            yield
-        finally:
-            dist.destroy_process_group()
+        stack.callback(dist.destroy_process_group)
+        yield
+
+
+def _set_variable(name: str, value: str | None) -> None:
+    os.environ.pop(name, None)
+    if value is not None:
+        os.environ[name] = value
 
 
 @contextmanager
@@ -64,11 +70,12 @@ def led(trainer: Trainer, settings: PipelineSettings, order: dict[str, Any]) -> 
     """Inside this, the trainer's updates are shared. `order` tells the others what to build."""
     stepper, ranks = trainer.optimization_stepper, range(1, settings.runtime.learners)
     with ExitStack() as stack:
-        children: dict[int, subprocess.Popen[bytes]] = {}
+        children: dict[int, Child] = {}
         if settings.runtime.torchrun_rank is None:
             file = f"{stack.enter_context(tempfile.TemporaryDirectory())}/learners"
             store: Any = dist.FileStore(file)  # type: ignore[attr-defined]
-            children = {rank: stack.enter_context(_child(file, rank, settings)) for rank in ranks}
+            task = file, settings.as_json(), settings.resolve(".")
+            children = {rank: stack.enter_context(Child(_LEARNER, rank, *task)) for rank in ranks}
         else:
             store = next_stage(torchrun_store())
         store.set("order", json.dumps(order))
@@ -89,24 +96,7 @@ def led(trainer: Trainer, settings: PipelineSettings, order: dict[str, Any]) -> 
             yield
 
 
-@contextmanager
-def _child(file: str, rank: int, settings: PipelineSettings) -> Iterator["subprocess.Popen[bytes]"]:
-    # In a session of its own, since Ctrl-C is for rank 0, which saves first.
-    command = [sys.executable, "-c", _CHILD, *sys.path]
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=2, start_new_session=True
-    ) as child:
-        assert child.stdin is not None
-        try:
-            task = [file, rank, settings.as_json(), settings.resolve(".")]
-            child.stdin.write(json.dumps(task).encode() + b"\n")
-            child.stdin.flush()
-            yield child
-        finally:
-            child.kill()
-
-
-def _wait_until_ready(store: Any, ranks: range, children: dict[int, Any]) -> None:
+def _wait_until_ready(store: Any, ranks: range, children: dict[int, Child]) -> None:
     deadline = time.monotonic() + _SECONDS_TO_START
     while late := [rank for rank in ranks if not store.check([f"ready/{rank}"])]:
         if cause := _cause(store, ranks, children, 0):
@@ -116,7 +106,7 @@ def _wait_until_ready(store: Any, ranks: range, children: dict[int, Any]) -> Non
         time.sleep(0.05)
 
 
-def _cause(store: Any, ranks: range, children: dict[int, Any], seconds: float) -> str | None:
+def _cause(store: Any, ranks: range, children: dict[int, Child], seconds: float) -> str | None:
     for rank in ranks:
         status = None
         with suppress(KeyError, subprocess.TimeoutExpired):
