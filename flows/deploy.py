@@ -75,7 +75,8 @@ def connected() -> Iterator[SyncPrefectClient]:
         if error.response.status_code in (401, 403):
             raise InputError(
                 f"The Prefect server at {redact(url)} refused the credentials. Set "
-                "PREFECT_API_AUTH_STRING, or PREFECT_API_KEY for Prefect Cloud."
+                "PREFECT_API_AUTH_STRING, or PREFECT_API_KEY for Prefect Cloud. A server that "
+                "rlpipe started keeps it in the file `password`, beside its database."
             ) from None
         raise RlpipeError(redact(f"The Prefect server refused a request: {error}")) from None
     except httpx.TransportError as error:

@@ -1,18 +1,27 @@
-"""A Prefect server and a worker as child processes, on loopback and with telemetry off."""
+"""A Prefect server and a worker as child processes, for their owner alone and with no telemetry."""
 
+import errno
 import logging
 import os
+import secrets
+import shlex
 import socket
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
+from typing import Any
 
 import uvicorn
 from prefect.client.schemas.actions import WorkPoolCreate
 from prefect.exceptions import ObjectAlreadyExists
-from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+from prefect.settings import (
+    PREFECT_API_AUTH_STRING,
+    PREFECT_API_URL,
+    get_current_settings,
+    temporary_settings,
+)
 from prefect.workers.process import ProcessWorker
 
 from rlpipe.errors import InputError, RlpipeError
@@ -38,23 +47,36 @@ _NO_TELEMETRY = {
 class Server:
     address: str
     process: Child
-    environment: Mapping[str, str]
-    """What a client or a worker needs."""
+    environment: Mapping[str, str] = field(repr=False)
+    """What a client or a worker needs, with the password."""
+    password_file: Path
+
+    @property
+    def directions(self) -> str:
+        return (
+            f"Its UI is at {self.address}, and asks for the password in {self.password_file}. "
+            "For clients:\n"
+            f"  export PREFECT_API_URL={self.address}/api\n"
+            f'  export PREFECT_API_AUTH_STRING="$(cat {shlex.quote(str(self.password_file))})"'
+        )
 
 
 @contextmanager
 def server(home: Path, port: int) -> Iterator[Server]:
     """A server whose database and log lie in `home`, and this process as its client."""
     logger.info("Starting a Prefect server, with its database in %s.", home)
-    try:
+    try:  # Bound here and held to the end, so that nobody else can be sent the password.
         listener = socket.create_server(("127.0.0.1", port))
     except (OSError, OverflowError) as error:
         raise InputError(f"Port {port} cannot be used ({error}). Choose another.") from None
     port = listener.getsockname()[1]
     address = f"http://127.0.0.1:{port}"
-    home.mkdir(parents=True, exist_ok=True)
-    shared = _NO_TELEMETRY | {"PREFECT_HOME": str(home), "PREFECT_API_URL": f"{address}/api"}
+    password = _kept_password(home / "password")
+    client: dict[Any, str] = {PREFECT_API_URL: f"{address}/api", PREFECT_API_AUTH_STRING: password}
+    shared = _NO_TELEMETRY | {setting.name: value for setting, value in client.items()}
+    shared["PREFECT_HOME"] = str(home)
     own = shared | {
+        "PREFECT_SERVER_API_AUTH_STRING": password,
         # The default is `*`, which lets any page in the user's browser start flow runs.
         "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": f"{address},http://localhost:{port}",
         # Else a run that dies together with the server holds its concurrency slot for ever.
@@ -76,14 +98,32 @@ def server(home: Path, port: int) -> Iterator[Server]:
             output=output,
             descriptors=[descriptor],
         ) as process,
-        temporary_settings({PREFECT_API_URL: f"{address}/api"}),
+        temporary_settings(client),
     ):
         try:
             process.connection.recv()
         except (EOFError, OSError):
             raise RlpipeError(f"The Prefect server did not start. Its log is {log}.") from None
-        logger.info("Its UI is at %s. For clients: PREFECT_API_URL=%s/api", address, address)
-        yield Server(address, process, shared)
+        yield Server(address, process, shared, home / "password")
+
+
+def _kept_password(file: Path) -> str:
+    """The user's own, else the last start's, else a new one. Only its owner can open the folder."""
+    try:
+        file.parent.mkdir(0o700, parents=True, exist_ok=True)
+        if file.parent.stat().st_uid != os.getuid():
+            raise PermissionError(errno.EPERM, "it belongs to another user")
+        file.parent.chmod(0o700)
+        file.touch(0o600)
+        chosen = get_current_settings().server.api.auth_string
+        password = chosen and chosen.get_secret_value()
+        password = password or file.read_text().strip() or f"rlpipe:{secrets.token_urlsafe()}"
+        file.write_text(password)
+    except OSError as error:
+        raise InputError(
+            f"Cannot keep the server in {file.parent}: {error.strerror}. Set PREFECT_HOME."
+        ) from None
+    return password
 
 
 def _serve_api(connection: Connection, descriptor: int) -> None:
@@ -128,6 +168,7 @@ def serve(
             homes = Path(os.environ.get("PREFECT_HOME") or data_folder()).expanduser()
             home = homes.absolute() / "servers" / f"{name}-{digest_of(pipeline)[:8]}"
             own = stack.enter_context(server(home, port))
+            logger.info("%s", own.directions)
         make_process_pool(pool)
         deployed = deploy_retraining(name, pipeline, overrides, pool, schedule)
         logger.info("Serving %s. Ctrl-C stops it.", deployed.deployment)

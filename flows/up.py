@@ -1,8 +1,11 @@
 """`make up`: a Prefect server on loopback, the deployments in prefect.yaml, and a worker."""
 
+import json
 import logging
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import yaml
@@ -33,6 +36,21 @@ def deploy_project(server: local.Server) -> None:
                 detect_crashes(client, name, deployment.id, restart=False)
 
 
+@contextmanager
+def _signed_in(server: local.Server) -> Iterator[None]:
+    """Prefect's commands find the password by themselves in this folder, unless it has settings."""
+    link, file = Path("prefect.toml"), server.password_file.with_name("client.toml")
+    password = json.dumps(server.password_file.read_text(), ensure_ascii=False)
+    file.write_text(f"api.auth_string = {password}\n")
+    with suppress(FileExistsError):
+        link.symlink_to(file)
+    try:
+        yield
+    finally:
+        if link.is_symlink() and link.readlink() == file:
+            link.unlink()
+
+
 def up() -> None:
     if not Path("prefect.yaml").is_file():
         raise InputError("There is no prefect.yaml here. Run `make up` in rlpipe's checkout.")
@@ -40,11 +58,10 @@ def up() -> None:
     port = os.environ.get("PREFECT_SERVER_API_PORT", "4200")
     if not port.isdecimal():
         raise InputError(f"PREFECT_SERVER_API_PORT should be a number, not {port!r}.")
-    with until_stopped(), local.server(home, int(port)) as server:
+    with until_stopped(), local.server(home, int(port)) as server, _signed_in(server):
         deploy_project(server)
         print(
-            f"Prefect is up at {server.address}. Ctrl-C stops it. In another terminal:\n"
-            f"  export PREFECT_API_URL={server.address}/api\n"
+            f"Prefect is up, until Ctrl-C. {server.directions}\n"
             f"  {Path(sys.executable).with_name('prefect')} "
             "deployment run offline-to-online/default --watch",
             flush=True,

@@ -81,7 +81,7 @@ def _summary(result: "SweepResult") -> list[RenderableType]:
         for name, score in row.scores.items()
     ]
     return [
-        "Interquartile mean of the return over seeds, with its 95% bootstrap interval:",
+        "Interquartile mean of the return over seeds, with its 95% interval:",
         table(["settings", "seeds", *names], rows),
         "",
         table(["settings", "policy", "each seed's score"], seeds),

@@ -1,7 +1,6 @@
 """The life of a learner other than rank 0: it builds each stage's loss, and computes gradients."""
 
 import atexit
-import json
 import os
 import signal
 import sys
@@ -59,14 +58,14 @@ def serve_parent(parent: object, rank: int, file: str, document: Any, folder: st
 
 def _serve(run: Run, store: Any, rank: int, gpu: int) -> None:
     from rlpipe.training.learners.gradients import Follower
-    from rlpipe.training.learners.group import joined
+    from rlpipe.training.learners.group import joined, order_in
 
     try:
-        order = json.loads(store.get("order"))
+        order = order_in(run.store, store)
         trainer = _trainer(run, order, gpu)
         store.set(f"ready/{rank}", "")
         follower = Follower(trainer.loss_module, trainer.optimization_stepper.gradients)
-        with joined(store, rank, run.settings, trainer), trainer.context:
+        with joined(store, rank, run.settings, trainer, order["secret"]), trainer.context:
             follower.follow(derive_seed(run.settings.seed, order["stage"], "learner"))
     except Exception as error:
         try:

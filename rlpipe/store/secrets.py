@@ -5,7 +5,13 @@ import re
 from typing import Any
 
 HIDDEN = "***"
-_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "PREFECT_API_KEY")
+_VARIABLES = (
+    "AWS_ACCESS_KEY_ID",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+    "PREFECT_API_KEY",
+    "PREFECT_API_AUTH_STRING",
+)
 _SHORTEST_SECRET = 8  # replacing anything shorter would garble ordinary words
 _URL_USER = re.compile(r"(?<=://)(?:[^\s/]+|[^\s/@:]+:(?!\d+/)[^\s@]*)@")
 _URL_QUERY = re.compile(r"(://[^\s?]*\?)[^\s=]*=[^\s'\"]*")

@@ -3,6 +3,7 @@
 # ruff: noqa: F811 - fixtures are imported by name
 import json
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -36,7 +37,6 @@ import rlpipe as api
 
 pytestmark = pytest.mark.usefixtures("warm")
 CHECKOUT = Path(__file__).resolve().parents[2]
-PASSWORD = "tester:a-test-password"
 
 
 def stops_whole(started, number):
@@ -58,15 +58,28 @@ def server(home, warm):
     environment = isolated(home) | {
         "PREFECT_SERVER_API_PORT": "0",
         "PREFECT_SERVER_SERVICES_CANCELLATION_CLEANUP_LOOP_SECONDS": "3",
-        "PREFECT_SERVER_API_AUTH_STRING": PASSWORD,
-        "PREFECT_API_AUTH_STRING": PASSWORD,
     }
+    shutil.copy(CHECKOUT / "prefect.yaml", home)
     command = [sys.executable, "-m", "rlpipe.flows.up"]
-    with background(command, environment, home / "up.log", cwd=CHECKOUT) as up:
+    with background(command, environment, home / "up.log", cwd=home) as up:
         url = re.search(r"PREFECT_API_URL=(http://127\.0\.0\.1:\S+)", up.says("--watch"))[1]
         with httpx.Client(timeout=120, trust_env=False, headers={"Connection": "close"}) as client:
-            yield Api(url, PASSWORD, client)
+            yield Api(url, (home / "prefect/password").read_text(), client)
         stops_whole(up, signal.SIGINT)
+    assert not (home / "prefect.toml").is_symlink()
+
+
+def assert_private(url, folder, *logs):
+    """Only who can open the server's folder can use it."""
+    password = (folder / "password").read_text()
+    for auth, status in (None, 401), (("rlpipe", ""), 401), (tuple(password.split(":")), 200):
+        answer = httpx.post(f"{url}/flows/filter", auth=auth, trust_env=False, timeout=120)
+        assert answer.status_code == status
+    assert [each.stat().st_mode & 0o077 for each in (folder, folder / "password")] == [0, 0]
+    commands = subprocess.check_output(["ps", "-A", "-ww", "-o", "args="], text=True)
+    shown = [commands, *(log.read_text() for log in (folder / "server.log", *logs))]
+    assert len(secret := password.partition(":")[2]) >= 32
+    assert not any(secret in text for text in shown)
 
 
 def champion(folder):
@@ -74,14 +87,13 @@ def champion(folder):
     return file.read_bytes()
 
 
-def test_the_three_ways_in_give_the_same_weights(server, tmp_path):
+def test_the_three_ways_in_give_the_same_weights(server, home, tmp_path):
     files = [tiny_pipeline(tmp_path / way, name="ways") for way in ("flow", "command", "python")]
     parameters = ["-p", f"pipeline={files[0]}", "-p", 'overrides=["seed=1"]']
     watch = ["--watch", "--watch-interval", "1", "--watch-timeout", str(PATIENCE)]
     command = prefect_command("deployment", "run", "offline-to-online/default", *parameters, *watch)
-    watched = subprocess.run(
-        command, env=server.environment(tmp_path), capture_output=True, text=True
-    )
+    told = isolated(tmp_path) | {"PREFECT_API_URL": server.url}  # and not the password
+    watched = subprocess.run(command, env=told, cwd=home, capture_output=True, text=True)
     assert watched.returncode == 0, watched.stdout + watched.stderr
     assert "Completed" in watched.stdout
     assert rlpipe("run", files[1], "--set", "seed=1").status == 0
@@ -102,6 +114,10 @@ def test_the_three_ways_in_give_the_same_weights(server, tmp_path):
     assert (event["event"], event["payload"]["version"]) == ("rlpipe.promoted", 1)
     artifacts = server.call("POST", "/artifacts/filter", own)
     assert sorted(artifact["type"] for artifact in artifacts) == ["markdown", "table"]
+
+
+def test_only_its_owner_can_use_the_server(server, home):
+    assert_private(server.url, home / "prefect", home / "up.log")
 
 
 def test_with_no_pipeline_the_demo_runs_into_a_lasting_store(server, home):
@@ -266,7 +282,8 @@ def test_serve_starts_a_server_of_its_own_and_stops_it(tmp_path):
     file = tiny_pipeline(tmp_path)
     command = [sys.executable, "-m", "rlpipe", "serve", file, "--every", "3", "--set", "store=own"]
     with background(command, isolated(tmp_path / "home"), tmp_path / "serve.log") as serve:
-        assert "PREFECT_API_URL=http://127.0.0.1:" in serve.says("is promoted to version 1")
+        url = re.search(r"PREFECT_API_URL=(\S+)", serve.says("is promoted to version 1"))[1]
+        assert_private(url, *tmp_path.glob("home/prefect/servers/*"), serve.log)
         stops_whole(serve, signal.SIGTERM)
     assert champion(tmp_path / "own")
 

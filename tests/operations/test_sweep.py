@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy.stats import ttest_rel
 from support.cli import rlpipe
-from support.toy import tiny_pipeline
+from support.toy import tiny_pipeline, write_log
 from support.warm import warm  # noqa: F401
 
 from rlpipe.config.load import load_pipeline
@@ -39,7 +39,7 @@ def test_a_row_has_the_interquartile_mean_of_its_seeds_in_every_form(swept):
             own = [m["scores"][name] for m in result["members"] if m["label"] == row["label"]]
             score = row[name]
             assert score["iqm"] == pytest.approx(sum(sorted(own)[1:3]) / 2)
-            assert min(own) <= score["low"] < score["iqm"] < score["high"] <= max(own)
+            assert score["low"] < score["iqm"] < score["high"]
             assert float(record[f"{name}_iqm"]) == score["iqm"]
 
 
@@ -114,6 +114,29 @@ def test_no_setting_is_called_best_without_evidence(scores, said):
     assert said in concluded(**scores)[0]
 
 
+@pytest.mark.parametrize("seeds", [2, 3, 5])
+def test_a_rows_interval_holds_the_truth_as_often_as_it_says(seeds):
+    draws = np.random.default_rng(seeds).normal(size=(500, seeds))
+    rows = results.rows_of(
+        [
+            results.Outcome(label=str(row), seed=seed, scores={"finetuned": value})
+            for (row, seed), value in np.ndenumerate(draws)
+        ]
+    )
+    assert 0.92 < np.mean([row.finetuned.low < 0 < row.finetuned.high for row in rows]) < 0.98
+
+
+def test_the_winner_is_judged_by_the_pipeline_and_not_by_its_variant(tmp_path):
+    brief = {"pretrain": {"steps": 5, "eval_interval": 0}, "finetune": None}
+    sweep = {"seeds": 1, "variants": {"easy": {"data.path": "other.hdf5"}}}
+    file = tiny_pipeline(tmp_path, **brief, sweep=sweep)
+    write_log(tmp_path / "other.hdf5", episodes=5, seed=1)
+    runs = sweep_runs_of(str(file), [])
+    outcome = results.Outcome(label="easy", seed=0, scores={"pretrained": 0})
+    judged = conclude(run_of(load_pipeline(file)), runs, [outcome], promote=True).promote.validation
+    assert str(judged.dataset.path) == rlpipe("ingest", file, "--json").json["path"]
+
+
 def test_a_rehearsed_policy_can_win(tmp_path):
     file = str(tiny_pipeline(tmp_path))
     runs = sweep_runs_of(file, sweep_overrides(2, ["gamma=0.5,0.9"]))
@@ -130,8 +153,7 @@ def test_a_rehearsed_policy_can_win(tmp_path):
     assert "rehearse, simulated frames" in Path(result.report).read_text()
 
 
-def test_among_equal_settings_one_is_seldom_called_best(monkeypatch):
-    monkeypatch.setattr("rlpipe.validation.gate.statistics.DRAWS", 2)  # The test does not use them.
+def test_among_equal_settings_one_is_seldom_called_best():
     sweeps = np.random.default_rng(0).normal(size=(400, 3, 3))
     said = [concluded(a=a, b=b, c=c)[0] for a, b, c in sweeps]
     assert sum(each.startswith("Best") for each in said) <= 0.05 * len(sweeps)

@@ -15,12 +15,17 @@ import torch
 from safetensors.torch import load_file
 from support.toy import tiny_pipeline
 from support.training import Toy, metric, same_weights
+from support.warm import PYTHON, warm  # noqa: F401
 from support.words import words_pipeline
 
 import rlpipe
 from rlpipe.errors import RlpipeError
+from rlpipe.store.store import Store
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it looks into /proc")
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="it looks into /proc"),
+    pytest.mark.usefixtures("warm"),
+]
 SHORT = {"steps": 30, "batch_size": 33, "eval_interval": 0}  # 17 rows and 16
 TWO = {"learners": 2, "checkpoint_seconds": 0}
 
@@ -42,7 +47,8 @@ def listening(pid):
     return {r[1].split(":")[0] for r in rows if r[3] == "0A" and f"socket:[{r[9]}]" in own}
 
 
-def test_two_on_loopback_match_one_on_the_same_batch(tmp_path):
+def test_two_on_loopback_match_one_on_the_same_batch(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "executable", PYTHON)
     sections, seen = {"pretrain": SHORT, "network": {"hidden": [64, 64]}}, []
     one = Toy(tmp_path / "one", **sections).pretrain()
 
@@ -91,11 +97,26 @@ def test_sft_and_grpo_match_too(tmp_path):
     assert not same_weights(two.pretrain.policy, two.finetune.policy)
 
 
+def test_the_secret_is_its_owners_and_a_learner_without_it_is_refused(tmp_path, monkeypatch):
+    write, modes = Store.write, []
+
+    def with_another_secret(store, key, content):
+        if key.endswith("order.json"):
+            modes.append((store.backend.folder / key).parent.stat().st_mode & 0o777)
+            content = json.dumps(json.loads(content) | {"secret": "a guess"}).encode()
+        write(store, key, content)
+
+    monkeypatch.setattr(Store, "write", with_another_secret)
+    with pytest.raises(RlpipeError, match="learner 1 does not know this stage's secret"):
+        Toy(tmp_path, pretrain=SHORT, runtime=TWO).pretrain()
+    assert (modes, list(tmp_path.glob("runs/_learners/*"))) == ([0o700], [])
+
+
 def test_a_learner_that_cannot_start_says_why(tmp_path):
     (tmp_path / "picky.py").write_text(
-        "import sys, torch\n"
+        "import os, torch\n"
         "def make(role, inputs, outputs):\n"
-        "    assert sys.argv[0] != '-c' or 'pytest' in sys.modules, 'no licence is left'\n"
+        f"    assert os.getpid() == {os.getpid()}, 'no licence is left'\n"
         "    return torch.nn.Linear(inputs, outputs)\n"
     )
     with pytest.raises(RlpipeError, match=r"Learner 1 failed: .*no licence is left"):
@@ -131,7 +152,7 @@ def test_one_run_spans_two_hosts_under_torchrun(tmp_path, hosts):
     ranks = [
         subprocess.Popen(
             [
-                *("ip", "netns", "exec", host, sys.executable, "-m", "torch.distributed.run"),
+                *("ip", "netns", "exec", host, PYTHON, "-m", "torch.distributed.run"),
                 *("--nnodes=2", f"--node-rank={rank}", "--master-addr=10.77.0.1"),
                 *("-m", "rlpipe", "run", file, "--json"),
             ],

@@ -11,7 +11,6 @@ from typing import Any
 from rlpipe.operations.sweep.runs import SweepRun
 from rlpipe.store.documents import Document
 from rlpipe.store.secrets import redact
-from rlpipe.validation.gate.statistics import iqm_interval
 
 POLICIES = ("pretrained", "rehearsed", "finetuned")
 _MOST_NAMED = 3
@@ -151,14 +150,26 @@ def as_csv(records: Sequence[dict[str, Any]]) -> bytes:
 def _row(label: str, outcomes: Sequence[Outcome]) -> Row:
     def over_seeds(name: str) -> OverSeeds | None:
         scores = {each.seed: each.scores[name] for each in outcomes if name in each.scores}
-        if not scores:
-            return None
         values = list(scores.values())
-        interval = iqm_interval(values)
-        return OverSeeds(interval.mean, interval.low, interval.high, values, list(scores))
+        return OverSeeds(*_iqm_interval(values), values, list(scores)) if scores else None
 
     failed = sum(outcome.error is not None for outcome in outcomes)
     return Row(label, len(outcomes), failed, *map(over_seeds, POLICIES))
+
+
+def _iqm_interval(values: Sequence[float]) -> tuple[float, float, float]:
+    """Tukey and McLaughlin's. A bootstrap of so few values is far too narrow."""
+    from scipy.special import stdtrit
+
+    ordered, cut = sorted(values), len(values) // 4
+    kept = ordered[cut : len(values) - cut]
+    iqm, count = statistics.fmean(kept), len(kept)
+    if count < 2:
+        return iqm, iqm, iqm
+    winsorized = [kept[0]] * cut + kept + [kept[-1]] * cut
+    squares = statistics.pvariance(winsorized) * len(values)
+    margin = float(stdtrit(count - 1, 0.975)) * math.sqrt(squares / (count * (count - 1)))
+    return iqm, iqm - margin, iqm + margin
 
 
 def _compare(winner: Row, other: Row) -> Comparison:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 from pydantic import BaseModel
 
@@ -125,12 +125,10 @@ def conclude(
 
 
 def _to_the_gate(run: Run, sweep_run: SweepRun, policy: str, step: Step) -> PromotionResult:
-    """The winner is measured again on fresh seeds, under the pipeline's own terms, not its own."""
+    """The winner is judged afresh by the pipeline as it stands, whatever its variant set."""
     logger.info("The %s policy of %s goes before the gate.", policy, sweep_run.title)
     own = opened(sweep_run, run.progress)
-    terms = {key: getattr(run.settings, key) for key in ("env", "validation", "gate", "export")}
-    gate = replace(own, settings=own.settings.model_copy(update=terms))
-    with turn(run), recording(gate, "sweep", step) as step:
-        dataset = step("ingest", lambda: ingest(own)).artifact
-        candidate = train(own, dataset, step).candidates[policy]
-        return judge(gate, dataset, {policy: candidate}, step)
+    with turn(run), recording(run, "sweep", step) as step:
+        candidate = train(own, ingest(own).artifact, step).candidates[policy]
+        dataset = step("ingest", lambda: ingest(run)).artifact
+        return judge(run, dataset, {policy: candidate}, step)

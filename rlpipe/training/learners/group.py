@@ -1,8 +1,10 @@
 """How learners find each other: started here on loopback, or by `torchrun` across machines."""
 
+import hmac
 import itertools
 import json
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -13,11 +15,14 @@ from datetime import timedelta
 from functools import cache
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from rlpipe.config.pipeline import PipelineSettings
-from rlpipe.errors import RlpipeError
+from rlpipe.errors import RlpipeError, StoreError
 from rlpipe.processes import Child
+from rlpipe.store.objects import unique_name
+from rlpipe.store.store import Store, open_store
 from rlpipe.training.learners.gradients import Leader
 from rlpipe.training.trainer import Trainer
 
@@ -26,6 +31,7 @@ SILENCE = timedelta(seconds=40)
 _SECONDS_TO_START = 1800
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _LEARNER = "rlpipe.operations.learner:serve_parent"
+_ORDERS = "_learners"
 _stages = itertools.count()
 
 
@@ -44,8 +50,30 @@ def next_stage(store: Any) -> Any:
     return dist.PrefixStore(str(next(_stages)), store)  # type: ignore[attr-defined]
 
 
+def order_in(artifacts: Store, store: Any) -> dict[str, Any]:
+    """What rank 0 wants built, with the stage's secret. The open rendezvous only says where."""
+    if (order := artifacts.read(f"{_ORDERS}/{store.get('order').decode()}/order.json")) is None:
+        raise StoreError("rank 0's order is not in its store. All ranks need the same `store`")
+    return dict(json.loads(order))
+
+
 @contextmanager
-def joined(store: Any, rank: int, settings: PipelineSettings, trainer: Trainer) -> Iterator[None]:
+def _ordered(settings: PipelineSettings, store: Any, order: dict[str, Any]) -> Iterator[None]:
+    artifacts, name = open_store(settings.resolve(settings.store)), unique_name()
+    folder = artifacts.backend.folder / _ORDERS / name
+    folder.mkdir(0o700, parents=True)
+    try:
+        artifacts.write(f"{_ORDERS}/{name}/order.json", json.dumps(order).encode())
+        store.set("order", name)
+        yield
+    finally:
+        artifacts.clear(f"{_ORDERS}/{name}")
+
+
+@contextmanager
+def joined(
+    store: Any, rank: int, settings: PipelineSettings, trainer: Trainer, secret: str
+) -> Iterator[None]:
     runtime, learners = trainer.context.runtime, settings.runtime.learners
     backend = "gloo" if runtime.device == "cpu" else "cpu:gloo,cuda:nccl"
     with ExitStack() as stack:
@@ -56,7 +84,22 @@ def joined(store: Any, rank: int, settings: PipelineSettings, trainer: Trainer) 
         stack.callback(setattr, sys, "excepthook", sys.excepthook)  # torch puts in its own
         dist.init_process_group(backend, None, SILENCE, learners, rank, store)
         stack.callback(dist.destroy_process_group)
+        _check_each_other(secret, rank, learners)
         yield
+
+
+def _check_each_other(secret: str, rank: int, learners: int) -> None:
+    """gloo takes whoever connects first, so each pair shows the secret before any weights move."""
+
+    def proof(sender: int, receiver: int) -> list[int]:
+        return list(hmac.digest(secret.encode(), f"{sender} to {receiver}".encode(), "sha256"))
+
+    ours = torch.tensor([proof(rank, other) for other in range(learners)])
+    theirs = torch.empty_like(ours)
+    dist.all_to_all_single(theirs, ours)
+    for other, given in enumerate(theirs.tolist()):
+        if given != proof(other, rank):
+            raise LearnerError(f"What joined as learner {other} does not know this stage's secret")
 
 
 def _set_variable(name: str, value: str | None) -> None:
@@ -78,7 +121,8 @@ def led(trainer: Trainer, settings: PipelineSettings, order: dict[str, Any]) -> 
             children = {rank: stack.enter_context(Child(_LEARNER, rank, *task)) for rank in ranks}
         else:
             store = next_stage(torchrun_store())
-        store.set("order", json.dumps(order))
+        secret = secrets.token_hex()
+        stack.enter_context(_ordered(settings, store, order | {"secret": secret}))
         _wait_until_ready(store, ranks, children)
         leader = Leader(trainer.loss_module, stepper.gradients)
 
@@ -92,7 +136,7 @@ def led(trainer: Trainer, settings: PipelineSettings, order: dict[str, Any]) -> 
                 raise LearnerError(cause) from error
 
         stepper.share(shared, settings.runtime.learners)
-        with joined(store, 0, settings, trainer), leader.leading():
+        with joined(store, 0, settings, trainer, secret), leader.leading():
             yield
 
 
