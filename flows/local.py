@@ -35,12 +35,6 @@ from .parameters import data_folder
 logger = logging.getLogger(__name__)
 
 _STOP_SECONDS = 40  # Prefect gives a flow 30 s to end.
-_NO_TELEMETRY = {
-    "DO_NOT_TRACK": "1",
-    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
-    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
-    "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
-}
 
 
 @dataclass(frozen=True)
@@ -73,10 +67,11 @@ def server(home: Path, port: int) -> Iterator[Server]:
     address = f"http://127.0.0.1:{port}"
     password = _kept_password(home / "password")
     client: dict[Any, str] = {PREFECT_API_URL: f"{address}/api", PREFECT_API_AUTH_STRING: password}
-    shared = _NO_TELEMETRY | {setting.name: value for setting, value in client.items()}
+    shared = {setting.name: value for setting, value in client.items()}
     shared["PREFECT_HOME"] = str(home)
     own = shared | {
         "PREFECT_SERVER_API_AUTH_STRING": password,
+        "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
         # The default is `*`, which lets any page in the user's browser start flow runs.
         "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": f"{address},http://localhost:{port}",
         # Else a run that dies together with the server holds its concurrency slot for ever.

@@ -5,8 +5,8 @@ from datetime import UTC, datetime
 from functools import partial
 
 from prefect import flow, get_client
-from prefect.client.schemas import filters
-from prefect.client.schemas.objects import State, StateType
+from prefect.client.schemas.filters import FlowRunFilter
+from prefect.client.schemas.objects import State
 from prefect.context import FlowRunContext
 from prefect.states import Cancelled
 
@@ -60,13 +60,11 @@ def _cancel_missed_ticks() -> None:
     this = context.flow_run if context else None
     if this is None or this.deployment_id is None:
         return
-    overdue = filters.FlowRunFilter(
-        deployment_id=filters.FlowRunFilterDeploymentId(any_=[this.deployment_id]),
-        state=filters.FlowRunFilterState(
-            type=filters.FlowRunFilterStateType(any_=[StateType.SCHEDULED])
-        ),
-        tags=filters.FlowRunFilterTags(all_=["auto-scheduled"]),
-        expected_start_time=filters.FlowRunFilterExpectedStartTime(before_=datetime.now(UTC)),
+    overdue = FlowRunFilter(
+        deployment_id={"any_": [this.deployment_id]},
+        state={"type": {"any_": ["SCHEDULED"]}},
+        tags={"all_": ["auto-scheduled"]},
+        expected_start_time={"before_": datetime.now(UTC)},
     )
     with get_client(sync_client=True) as client:
         for missed in client.read_flow_runs(flow_run_filter=overdue):

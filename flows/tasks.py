@@ -7,9 +7,10 @@ from contextlib import contextmanager
 from typing import Any
 from uuid import UUID
 
-from prefect import Task, get_client, get_run_logger
+from prefect import Task, flow_engine, get_client, get_run_logger
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
+from prefect.context import FlowRunContext
 from prefect.exceptions import Abort, MissingContextError
 from prefect.runtime import deployment, flow_run
 from prefect.states import Cancelled
@@ -25,9 +26,22 @@ from rlpipe.stages.base import Run
 
 from .events import announce_failure
 from .parameters import resolve
-from .slots import outlast_lost_slots
 
-outlast_lost_slots()
+_maintain_lease = getattr(flow_engine, "maintain_concurrency_lease", None)
+
+
+def _maintain_leniently(*arguments: Any, **options: Any) -> Any:
+    """A lost concurrency slot is a warning for rlpipe's flows, whose store keeps runs apart.
+
+    Prefect would end the run at once, as in any outage of the server, and has no setting for it.
+    """
+    context = FlowRunContext.get()
+    if context and context.flow and context.flow.fn.__module__.startswith(f"{__package__}."):
+        options["raise_on_lease_renewal_failure"] = False
+    return _maintain_lease(*arguments, **options)  # type: ignore[misc]
+
+
+flow_engine.maintain_concurrency_lease = _maintain_leniently  # type: ignore[attr-defined]
 
 
 class AsTasks:

@@ -87,10 +87,10 @@ def make_trainer(
     Call `train()`, and then `save_policy(path)`.
     """
     from rlpipe.config.load import load_pipeline
-    from rlpipe.operations import trainer
+    from rlpipe.operations import single
     from rlpipe.pipeline import run_of
 
-    return trainer.make_trainer(run_of(load_pipeline(pipeline, overrides)), stage, start)
+    return single.make_trainer(run_of(load_pipeline(pipeline, overrides)), stage, start)
 
 
 def save_log(path: str | os.PathLike[str], steps: "Mapping[str, Any] | pd.DataFrame") -> "Path":

@@ -26,11 +26,12 @@ from rlpipe.store.remote import mirror
 from rlpipe.store.store import open_store
 
 CHAMPION = "champion"
+POLICIES = ("pretrained", "rehearsed", "finetuned")
 
 Result = TypeVar("Result")
 
 
-class Step(Protocol):
+class Runner(Protocol):
     """Carries out one stage: directly, with retries, or as a Prefect task."""
 
     def __call__(self, name: str, work: Callable[..., Result], *inputs: Any) -> Result: ...
@@ -81,13 +82,15 @@ class Chain:
         return self.rehearse.checkpoint if self.rehearse else self.pretrained
 
     @property
+    def trained(self) -> dict[str, TrainingResult]:
+        """By the name of the policy that each stage gave."""
+        results = zip(POLICIES, (self.pretrain, self.rehearse, self.finetune), strict=True)
+        return {name: result for name, result in results if result}
+
+    @property
     def candidates(self) -> dict[str, PolicyRef]:
-        policies = {
-            "pretrained": None if self.given_is_champion else self.pretrained,
-            "rehearsed": self.rehearse and self.rehearse.checkpoint,
-            "finetuned": self.finetune and self.finetune.checkpoint,
-        }
-        return {name: policy for name, policy in policies.items() if policy}
+        given = {"pretrained": self.given} if self.given and not self.given_is_champion else {}
+        return given | {name: result.checkpoint for name, result in self.trained.items()}
 
 
 @dataclass(frozen=True)
@@ -107,7 +110,7 @@ class Stage:
     on_demand: bool = False
     """Whether a later stage that runs alone may run it first."""
 
-    def carry_out(self, run: Run, chain: Chain, step: Step) -> Chain:
+    def carry_out(self, run: Run, chain: Chain, step: Runner) -> Chain:
         result = step(self.name, partial(self.function, run), *self._references(chain))
         return replace(chain, **{self.name: result})
 
@@ -219,7 +222,7 @@ def reference_of(folder: Path) -> str:
     return f"{folder.parent.name}/{folder.name}"
 
 
-def train(run: Run, dataset: Artifact, step: Step = directly) -> Chain:
+def train(run: Run, dataset: Artifact, step: Runner = directly) -> Chain:
     """Every stage before validation."""
     if not found(run, dataset).validate:
         run.kind.try_env(dataset.path)
@@ -230,13 +233,13 @@ def train(run: Run, dataset: Artifact, step: Step = directly) -> Chain:
 
 
 def judge(
-    run: Run, dataset: Artifact, candidates: dict[str, PolicyRef], step: Step = directly
+    run: Run, dataset: Artifact, candidates: dict[str, PolicyRef], step: Runner = directly
 ) -> PromotionResult:
     scores = step("validate", partial(validation.validate, run), dataset, candidates)
     return step("promote", partial(promote, run), scores)
 
 
-def after_ingest(run: Run, ingested: IngestResult, step: Step = directly) -> RunResult:
+def after_ingest(run: Run, ingested: IngestResult, step: Runner = directly) -> RunResult:
     """Every later stage, and the report."""
     dataset = ingested.artifact
     validation.check(run, dataset)

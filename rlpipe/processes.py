@@ -87,6 +87,8 @@ def run_module(
 
 def _main() -> None:
     target, connection = sys.argv[1], Connection(int(sys.argv[2]))
+    # A shell's `&` has it ignored, and a Prefect worker stops by sending it to itself.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     os.set_inheritable(connection.fileno(), False)
     lifeline = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

@@ -14,8 +14,8 @@ from rlpipe.operations.stopping import Terminated, interrupted_by_sigterm
 # A command's module is imported only when it is used, which keeps `--help` quick.
 COMMANDS: dict[str, list[tuple[str, str]]] = {
     "Start": [
-        ("start:init", "Write a pipeline file, for your log or with a small sample."),
-        ("start:run", "Run every stage in order, reusing what has not changed."),
+        ("stages:init", "Write a pipeline file, for your log or with a small sample."),
+        ("stages:run", "Run every stage in order, reusing what has not changed."),
     ],
     "One stage": [
         ("stages:ingest", "Turn the logs into a checked dataset."),
@@ -53,7 +53,7 @@ COMMANDS: dict[str, list[tuple[str, str]]] = {
         ("schedule:retrain", "Run, if there is anything new to learn from."),
         ("schedule:serve", "Retrain on a schedule, from this process."),
         ("schedule:deploy", "Retrain on a schedule, on a Prefect work pool."),
-        ("sweep:sweep", "Compare settings over several seeds."),
+        ("schedule:sweep", "Compare settings over several seeds."),
     ],
 }
 
@@ -84,13 +84,12 @@ def execute(arguments: Sequence[str], out: TextIO) -> int:
     except KeyboardInterrupt as error:
         how = "Stopped on SIGTERM" if isinstance(error, Terminated) else "Interrupted"
         answer = _failure(arguments, f"{how}. The same command goes on from here.", 1)
-    except SystemExit as error:  # From a simulator, a hook or a library. Its status may be 0.
-        traceback.print_exc()
-        message = f"Code that rlpipe called raised SystemExit({error.code!r}) before the end."
-        answer = _failure(arguments, message, 1)
     except BaseException as error:
         traceback.print_exc()
-        answer = _failure(arguments, f"{type(error).__name__}: {error}", 1)
+        message = f"{type(error).__name__}: {error}"
+        if isinstance(error, SystemExit):  # From a simulator or a library. Its status may be 0.
+            message = f"Code that rlpipe called raised SystemExit({error.code!r}) before the end."
+        answer = _failure(arguments, message, 1)
     answer.write(out)
     return answer.status
 

@@ -1,13 +1,18 @@
-"""`retrain`, and the two commands that put it on a schedule."""
+"""The commands that make many runs: `retrain`, the two that schedule it, and `sweep`."""
 
+from collections.abc import Sequence
 from typing import Annotated
 
-from cyclopts import Parameter
+from cyclopts import Parameter, validators
 
 from rlpipe.cli.options import NOT_PROMOTED, Json, Overrides, Pipeline, RequirePromotion, open_run
 from rlpipe.cli.reply import Reply, reply
 from rlpipe.config.load import locate
+from rlpipe.errors import InputError
+from rlpipe.operations.sweep.runs import sweep_overrides, sweep_runs_of
 
+Count = Annotated[int | None, Parameter(validator=validators.Number(gt=0))]
+Repeated = Annotated[Sequence[str], Parameter(show_default=False, json_list=False)]
 Cron = Annotated[str | None, Parameter(help='When to retrain, as in "0 3 * * *".')]
 Timezone = Annotated[str, Parameter(help="The time zone of --cron, as in Europe/Paris.")]
 Every = Annotated[float | None, Parameter(help="Seconds between ticks, in place of --cron.")]
@@ -71,3 +76,40 @@ def deploy(
     deployed = deploy_retraining(name, locate(pipeline), overrides, pool, schedule)
     paused = ["Its schedule was paused, and stays so."] if deployed.paused else []
     return reply(json, deployed, f"Deployed {deployed.deployment} on the pool {pool}.", *paused)
+
+
+def sweep(
+    pipeline: Pipeline,
+    *,
+    seeds: Annotated[Count, Parameter(help="How many seeds. Default: sweep.seeds.")] = None,
+    grid: Annotated[Repeated, Parameter(help="Values to try: dotted.key=a,b. Repeatable.")] = (),
+    variant: Annotated[
+        Repeated, Parameter(help="Settings that go together: 'name={key: value}'. Repeatable.")
+    ] = (),
+    jobs: Annotated[Count, Parameter(help="Runs at once. Default: one for each core.")] = None,
+    pool: Annotated[str | None, Parameter(help="Send the runs to this Prefect work pool.")] = None,
+    promote: Annotated[
+        bool,
+        Parameter(help="Validate the winner afresh and send it to the gate.", show_default=False),
+    ] = False,
+    overrides: Overrides = (),
+    json: Json = False,
+) -> Reply:
+    if pool and jobs:
+        raise InputError("--jobs is for this machine. With --pool, the workers set the limit.")
+    overrides = [*overrides, *sweep_overrides(seeds, grid, variant)]
+    sweep_runs, run = sweep_runs_of(pipeline, overrides), open_run(pipeline, overrides)
+
+    from rlpipe.cli import summary
+    from rlpipe.operations.sweep.parallel import run_in_processes
+    from rlpipe.operations.sweep.sweep import check_logs, conclude
+
+    check_logs(sweep_runs[0], run.progress)
+    if pool:
+        from rlpipe.flows.members import run_on_pool
+
+        outcomes = run_on_pool(run, sweep_runs, pool)
+    else:
+        outcomes = run_in_processes(sweep_runs, jobs, run.progress)
+    result = conclude(run, sweep_runs, outcomes, promote)
+    return reply(json, result, *summary.of_sweep(result), status=1 if result.failures else 0)

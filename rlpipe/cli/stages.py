@@ -1,6 +1,7 @@
-"""The commands that run one stage alone."""
+"""`init`, `run`, and the commands that run one stage alone."""
 
 import re
+import shlex
 from collections.abc import Callable
 from json import dumps
 from pathlib import Path
@@ -20,6 +21,49 @@ from rlpipe.cli.options import (
 from rlpipe.cli.reply import Reply, reply
 
 Source = Annotated[str | None, Parameter(name="--from")]
+
+
+def init(
+    directory: Annotated[Path, Parameter(help="Where to write pipeline.yaml.")],
+    *,
+    data: Annotated[str | None, Parameter(help="A file, folder, glob, URL or Minari id.")] = None,
+    env: Annotated[str | None, Parameter(help="A Gymnasium id.")] = None,
+    json: Json = False,
+) -> Reply:
+    from rlpipe.operations.starter import write_starter
+
+    file = write_starter(directory, data, env)
+    following = f"Next: rlpipe run {shlex.quote(str(file))}"
+    return reply(json, {"pipeline": str(file.absolute())}, f"Wrote {file}", following)
+
+
+def run(
+    pipeline: Pipeline,
+    *,
+    overrides: Overrides = (),
+    dry_run: Annotated[
+        bool,
+        Parameter(
+            help="Say which stages would run, and their simulator steps.", show_default=False
+        ),
+    ] = False,
+    force: Force = False,
+    require_promotion: RequirePromotion = False,
+    json: Json = False,
+) -> Reply:
+    opened = open_run(pipeline, overrides)
+
+    from rlpipe.cli import summary
+    from rlpipe.operations.run import forced, plan, run_pipeline
+
+    if dry_run:
+        stages = plan(opened, force)
+        counts = [stage.simulator_steps for stage in stages.values() if stage]
+        total = None if None in counts else sum(filter(None, counts))
+        return reply(json, {**stages, "simulator_steps": total}, *summary.of_plan(stages, total))
+    result = run_pipeline(forced(opened) if force else opened)
+    refused = require_promotion and not (result.promote and result.promote.promoted)
+    return reply(json, result, *summary.of_run(result), status=NOT_PROMOTED if refused else 0)
 
 
 def _command(name: str, summary_of: str, source_is: str) -> Callable[..., Reply]:

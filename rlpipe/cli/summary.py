@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from rich.console import RenderableType
 
 from rlpipe.cli.reply import table
-from rlpipe.operations.plan import Planned
-from rlpipe.pipeline import RunResult
+from rlpipe.operations.run import Planned
+from rlpipe.operations.sweep.results import OverSeeds, PairedTest
+from rlpipe.operations.sweep.sweep import SweepResult
+from rlpipe.pipeline import POLICIES, RunResult
 from rlpipe.stages.base import StageResult, TrainingResult
 from rlpipe.stages.fit import FitResult
 from rlpipe.stages.ingest import IngestResult
@@ -82,6 +84,39 @@ def of_promotion(result: PromotionResult) -> list[RenderableType]:
     if result.policy is None:
         return [verdict, "There is no champion."]
     return [verdict, f"Champion: version {result.version}, {result.policy}"]
+
+
+def of_sweep(result: SweepResult) -> list[RenderableType]:
+    def cell(score: OverSeeds) -> str:
+        interval = f" ({span(score.low, score.high)})" if len(score.values) > 1 else ""
+        return number(score.iqm) + interval
+
+    def test(each: PairedTest) -> list[str]:
+        if each.lead is None or each.low is None or each.high is None:
+            return ["too few seeds"]
+        return [number(each.lead), span(each.low, each.high), f"{each.p_value:.2g}"]
+
+    names = [name for name in POLICIES if any(name in row.scores for row in result.rows)]
+    rows, seeds = [], []
+    for row in result.rows:
+        cells = [cell(row.scores[name]) if name in row.scores else None for name in names]
+        rows.append([row.label, f"{row.seeds - row.failed} of {row.seeds}", *cells])
+        for name, score in row.scores.items():
+            scores = (f"{seed}: {number(value)}" for seed, value in score.by_seed.items())
+            seeds.append([row.label, name, "; ".join(scores)])
+    parts: list[RenderableType] = [
+        "Interquartile mean of the return over seeds, with its 95% interval:",
+        table(["settings", "seeds", *names], rows),
+        "",
+        table(["settings", "policy", "each seed's score"], seeds),
+        "",
+    ]
+    if tests := [[each.label, each.policy, *test(each)] for each in result.comparisons]:
+        parts.append(f"The improvement of {result.winner} on the same seeds, by a paired t-test:")
+        parts += [table(["over", "policy", "improvement", "95% interval", "p"], tests), ""]
+    parts += [f"Failed: {each.label}, seed {each.seed}: {each.error}" for each in result.failures]
+    parts += [result.conclusion, *(of_promotion(result.promote) if result.promote else [])]
+    return [*parts, f"CSV: {result.csv}", f"Report: {result.report}"]
 
 
 def of_plan(stages: Mapping[str, Planned | None], total: int | None) -> list[RenderableType]:

@@ -5,14 +5,12 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, TextIO
+from typing import TextIO
 
+from rich import progress as bars
 from rich.console import Console
 
 from rlpipe.progress import ProgressLines, routed_to
-
-if TYPE_CHECKING:
-    from rich.progress import Progress, TaskID
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -47,24 +45,8 @@ class _Bars:
 
     def __init__(self) -> None:
         self._lines = ProgressLines(say)
-        self._display: Progress | None = None
-        self._tasks: dict[str, TaskID] = {}
-
-    def __call__(self, task: str, done: int, total: int, note: str = "") -> None:
-        if not sys.stderr.isatty():
-            self._lines(task, done, total, note)
-            return
-        display = self._display = self._display or self._start()
-        if task not in self._tasks:
-            self._tasks[task] = display.add_task(printable(task), completed=done, note="")
-        display.update(self._tasks[task], completed=done, total=total)
-        if note:
-            display.update(self._tasks[task], note=printable(note))
-
-    def _start(self) -> "Progress":
-        from rich import progress as bars
-
-        display = bars.Progress(
+        self._tasks: dict[str, bars.TaskID] = {}
+        self.display = bars.Progress(
             bars.TextColumn("{task.description}", markup=False),
             bars.BarColumn(),
             bars.MofNCompleteColumn(),
@@ -73,13 +55,17 @@ class _Bars:
             console=_console,
             refresh_per_second=4,
         )
-        display.start()
-        return display
 
-    def close(self) -> None:
-        if self._display:
-            self._display.stop()
-        self._display, self._tasks, self._lines = None, {}, ProgressLines(say)
+    def __call__(self, task: str, done: int, total: int, note: str = "") -> None:
+        if not sys.stderr.isatty():
+            self._lines(task, done, total, note)
+            return
+        if task not in self._tasks:
+            self.display.start()
+            self._tasks[task] = self.display.add_task(printable(task), completed=done, note="")
+        self.display.update(self._tasks[task], completed=done, total=total)
+        if note:
+            self.display.update(self._tasks[task], note=printable(note))
 
 
 progress = _Bars()
@@ -88,8 +74,10 @@ progress = _Bars()
 @contextmanager
 def reporting() -> Iterator[None]:
     """Show rlpipe's messages and progress while a command runs."""
+    global progress
+    progress = _Bars()
     try:
         with routed_to(_Messages()):
             yield
     finally:
-        progress.close()
+        progress.display.live.stop()

@@ -21,13 +21,13 @@ class ProcessWorker:
     ) -> None:
         self._settings = settings
         arguments = settings, observation, info_keys
-        self._child = Child(f"{__name__}:_serve", *arguments, grace=_CLOSE_SECONDS)
+        self._process = Child(f"{__name__}:_serve", *arguments, grace=_CLOSE_SECONDS)
         self._started = False
         self._waiting_for = ""
 
     def ask(self, method: str, argument: Any) -> None:
         self._waiting_for = method
-        self._child.send((method, argument))
+        self._process.send((method, argument))
 
     def answer(self) -> Step:
         if not self._started:
@@ -37,7 +37,7 @@ class ProcessWorker:
         return step
 
     def _receive(self, seconds: float | None) -> Any:
-        label, method, child = self._settings.label, self._waiting_for, self._child
+        label, method, child = self._settings.label, self._waiting_for, self._process
         try:
             if not child.connection.poll(seconds):
                 child.close(at_once=True)
@@ -52,7 +52,7 @@ class ProcessWorker:
         return reply
 
     def close(self) -> None:
-        self._child.close()
+        self._process.close()
 
 
 def _serve(connection: Connection, *arguments: Any) -> None:

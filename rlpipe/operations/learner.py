@@ -57,16 +57,16 @@ def serve_parent(parent: object, rank: int, file: str, document: Any, folder: st
 
 
 def _serve(run: Run, store: Any, rank: int, gpu: int) -> None:
-    from rlpipe.training.learners.gradients import Follower
+    from rlpipe.training.learners.gradients import Replica
     from rlpipe.training.learners.group import joined, order_in
 
     try:
         order = order_in(run.store, store)
         trainer = _trainer(run, order, gpu)
         store.set(f"ready/{rank}", "")
-        follower = Follower(trainer.loss_module, trainer.optimization_stepper.gradients)
+        replica = Replica(trainer.loss_module, trainer.optimization_stepper.gradients)
         with joined(store, rank, run.settings, trainer, order["secret"]), trainer.context:
-            follower.follow(derive_seed(run.settings.seed, order["stage"], "learner"))
+            replica.follow(derive_seed(run.settings.seed, order["stage"], "learner"))
     except Exception as error:
         try:
             store.set(f"error/{rank}", f"{type(error).__name__}: {error}")

@@ -20,7 +20,7 @@ from rlpipe.operations.retrain_state import (
 from rlpipe.operations.run import lock_of
 from rlpipe.operations.service import ServiceCheck, check_service
 from rlpipe.operations.steps import may_pass, recording
-from rlpipe.pipeline import STAGES, RunResult, Step, after_ingest
+from rlpipe.pipeline import STAGES, Runner, RunResult, after_ingest
 from rlpipe.stages.base import Run
 from rlpipe.stages.ingest import IngestResult, ingest
 from rlpipe.stages.promote import registry_of
@@ -39,7 +39,7 @@ class RetrainResult(RunResult):
 
 
 def retrain(
-    run: Run, step: Step, on_alarm: Callable[[ServiceCheck], None] | None = None
+    run: Run, step: Runner, on_alarm: Callable[[ServiceCheck], None] | None = None
 ) -> RetrainResult:
     """`on_alarm` hears of a champion that does badly in service before training can fail."""
     with run.store.try_lock(lock_of(run)) as ours:
@@ -55,7 +55,7 @@ def retrain(
             return replace(_tick(run, step), service=service)
 
 
-def _tick(run: Run, step: Step) -> RetrainResult:
+def _tick(run: Run, step: Runner) -> RetrainResult:
     state, terms = recall(run), terms_of(run)
     if state.begun and (dataset := _interrupted(run, state, terms)):
         inputs, reason = state.begun, "An interrupted run goes on from its checkpoint."
@@ -124,7 +124,9 @@ def _is_due(run: Run, state: RetrainState, terms: str, logs: IngestResult) -> tu
     return True, f"{new:,} transitions are new."
 
 
-def _with_experience(run: Run, state: RetrainState, logs: IngestResult, step: Step) -> IngestResult:
+def _with_experience(
+    run: Run, state: RetrainState, logs: IngestResult, step: Runner
+) -> IngestResult:
     wanted = run.settings.retrain.keep_experience
     folders: list[Path] = []
     for reference in state.experience[-wanted:] if wanted else []:

@@ -6,11 +6,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from pydantic import BaseModel
+
 from rlpipe.operations.retrain_state import RetrainInputs, remember, terms_of
 from rlpipe.operations.steps import recording
-from rlpipe.pipeline import RunResult, Step, after_ingest, directly
+from rlpipe.pipeline import STAGES, Runner, RunResult, after_ingest, directly, found, stages_of
+from rlpipe.stages import ingest, validate
 from rlpipe.stages.base import Run
-from rlpipe.stages.ingest import ingest_and_remind
 from rlpipe.store.artifact import Artifact, Recipe
 from rlpipe.store.store import Store, Workspace
 
@@ -25,14 +27,37 @@ def turn(run: Run) -> AbstractContextManager[object]:
     return run.store.lock(lock_of(run), waiting)
 
 
-def run_pipeline(run: Run, step: Step = directly) -> RunResult:
+def run_pipeline(run: Run, step: Runner = directly) -> RunResult:
     with turn(run), recording(run, "run", step) as step:
         terms = terms_of(run)
-        logs = step("ingest", partial(ingest_and_remind, run))
+        logs = step("ingest", partial(ingest.ingest_and_remind, run))
         result = after_ingest(run, logs, step)
         reference = logs.artifact.reference
         remember(run, RetrainInputs(logs=reference, dataset=reference, terms=terms), result)
     return result
+
+
+class Planned(BaseModel):
+    reused: bool
+    simulator_steps: int | None = 0
+    """At most. None where the environment sets no limit on an episode's length."""
+
+
+def plan(run: Run, force: bool = False) -> dict[str, Planned | None]:
+    """What a run would do, found without writing. A stage that it does not have is None."""
+    validate.warn_of_idle_settings(run.settings)
+    limit, dataset = run.kind.episode_limit(), None if force else run.store.find(ingest.recipe(run))
+    chain = dataset and found(run, dataset)
+    stages: dict[str, Planned | None] = {"ingest": Planned(reused=dataset is not None)}
+    stages |= dict.fromkeys(stage.name for stage in STAGES)
+    for stage in stages_of(run):
+        if getattr(chain, stage.name, None):
+            stages[stage.name] = Planned(reused=True)
+        else:
+            is_unbounded = limit is None and stage.cost(run, 1) != stage.cost(run, 0)
+            steps = None if is_unbounded else stage.cost(run, limit or 0)
+            stages[stage.name] = Planned(reused=False, simulator_steps=steps)
+    return stages | {"promote": Planned(reused=False)}
 
 
 class _Forgetful(Store):

@@ -3,7 +3,8 @@
 import logging
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from uuid import uuid4
 
 from rlpipe.config import schema
 from rlpipe.errors import InputError
@@ -12,8 +13,8 @@ from rlpipe.pipeline import (
     CHAMPION,
     STAGES,
     Chain,
+    Runner,
     Stage,
-    Step,
     found,
     given_policy,
     named_policy,
@@ -23,15 +24,21 @@ from rlpipe.pipeline import (
 from rlpipe.policy.header import Label, read_header
 from rlpipe.stages import validate as validation
 from rlpipe.stages.base import PolicyRef, Run
-from rlpipe.stages.ingest import IngestResult, ingest_and_remind
+from rlpipe.stages.finetune import uses_simulator
+from rlpipe.stages.fit import fit
+from rlpipe.stages.ingest import IngestResult, ingest, ingest_and_remind
 from rlpipe.stages.promote import PromotionResult, promote, registry_of
 from rlpipe.stages.training import section_of
 from rlpipe.store.artifact import Artifact
+from rlpipe.training.inputs import Inputs
+
+if TYPE_CHECKING:
+    from rlpipe.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
 
-def alone(run: Run, step: Step, name: str, source: str | None) -> Any:
+def alone(run: Run, step: Runner, name: str, source: str | None) -> Any:
     """Any stage but promotion, from the input that `source` names or else from the store's."""
     if name == "ingest":
         return ingest_alone(run, step)
@@ -40,11 +47,11 @@ def alone(run: Run, step: Step, name: str, source: str | None) -> Any:
     return train_alone(run, step, name, None if name == "finetune" else source)
 
 
-def ingest_alone(run: Run, step: Step) -> IngestResult:
+def ingest_alone(run: Run, step: Runner) -> IngestResult:
     return step("ingest", partial(ingest_and_remind, run))
 
 
-def train_alone(run: Run, step: Step, name: str, source: str | None = None) -> Any:
+def train_alone(run: Run, step: Runner, name: str, source: str | None = None) -> Any:
     """A `source` that is no dataset of this store is read as a log: it is also `data.path`."""
     stage = stage_named(run, name)
     if (
@@ -63,7 +70,25 @@ def train_alone(run: Run, step: Step, name: str, source: str | None = None) -> A
     return getattr(stage.carry_out(run, chain_before(run, dataset, stage, step), step), name)
 
 
-def chain_before(run: Run, dataset: Artifact, stage: Stage, step: Step) -> Chain:
+def make_trainer(run: Run, name: str, start: str | Path | None) -> "Trainer":
+    """A stage's trainer, for callers who drive it themselves."""
+    from rlpipe.training.hooks.loggers import add_loggers
+
+    if name not in ("pretrain", "finetune"):
+        raise InputError(f"`stage` should be pretrain or finetune, not {name!r}.")
+    section, online = section_of(run, stage_named(run, name).name), name == "finetune"
+    given = given_policy(run)[0] if online and not start else None
+    policy = named_policy(run, str(start)) if start else given
+    dataset = ingest(run).artifact
+    simulator = fit(run, dataset).artifact.path if online and uses_simulator(run) else None
+    inputs = Inputs(dataset.path, policy.path if policy else None, simulator)
+    trainer = run.kind.trainer(section, inputs)
+    trainer.optimization_stepper.expect_changes()
+    add_loggers(trainer, run.settings.loggers, run.settings.name, f"{name}-{uuid4().hex[:20]}")
+    return trainer
+
+
+def chain_before(run: Run, dataset: Artifact, stage: Stage, step: Runner) -> Chain:
     chain = Chain(dataset, *given_policy(run))
     for earlier in stages_of(run):
         if STAGES.index(earlier) >= STAGES.index(stage):
@@ -84,7 +109,7 @@ def stage_named(run: Run, name: str) -> Stage:
     return stage
 
 
-def validate_alone(run: Run, step: Step, source: str | None) -> validation.ValidationResult:
+def validate_alone(run: Run, step: Runner, source: str | None) -> validation.ValidationResult:
     named = _candidate_at(run, source) if source else None
     dataset = ingest_alone(run, step).artifact
     candidates = named or _candidates_in_store(run, dataset)
@@ -93,7 +118,7 @@ def validate_alone(run: Run, step: Step, source: str | None) -> validation.Valid
     return step("validate", partial(validation.validate, run), dataset, candidates)
 
 
-def promote_alone(run: Run, step: Step, source: str | None, approve: bool) -> PromotionResult:
+def promote_alone(run: Run, step: Runner, source: str | None, approve: bool) -> PromotionResult:
     if earlier := _artifact_at(run, source, "validate"):
         scores = _validated_again(run, earlier)
     elif source:
@@ -114,7 +139,7 @@ def _candidates_in_store(run: Run, dataset: Artifact) -> dict[str, PolicyRef]:
     return chain.candidates
 
 
-def _latest_validation(run: Run, step: Step) -> validation.ValidationResult:
+def _latest_validation(run: Run, step: Runner) -> validation.ValidationResult:
     dataset = ingest_alone(run, step).artifact
     candidates = found(run, dataset, before="validate").candidates
     if candidates and (scores := validation.find(run, dataset, candidates)):

@@ -9,7 +9,7 @@ from typing import Any
 from rlpipe.config.pipeline import PipelineSettings
 from rlpipe.errors import EnvError, StoreError
 from rlpipe.ingest.errors import LogChangedError
-from rlpipe.pipeline import Result, Step, directly
+from rlpipe.pipeline import Result, Runner, directly
 from rlpipe.stages.base import Run, StageResult
 from rlpipe.store.documents import DamagedError, NewerFormatError
 from rlpipe.store.runs import record_run
@@ -20,7 +20,7 @@ _LONGEST_WAIT = 3600
 
 
 @contextmanager
-def recording(run: Run, command: str, step: Step = directly) -> Iterator[Step]:
+def recording(run: Run, command: str, step: Runner = directly) -> Iterator[Runner]:
     """The same step, with the block entered in the store's history as one run."""
     with record_run(run.store, run.settings, command) as record:
 
@@ -48,7 +48,7 @@ def waits(settings: PipelineSettings) -> list[float]:
     return [min(first * 2**retry, _LONGEST_WAIT) for retry in range(retries)]
 
 
-def retrying(settings: PipelineSettings) -> Step:
+def retrying(settings: PipelineSettings) -> Runner:
     def step(name: str, work: Callable[..., Result], *inputs: Any) -> Result:
         for wait in waits(settings):
             try:

@@ -150,14 +150,16 @@ def _become(descriptors, numbers, arguments, environment, folder):
 
     prefect.context.GLOBAL_SETTINGS_CONTEXT = prefect.context.root_settings_context()
 
-    sys.executable, option, target, *rest = arguments
+    sys.executable, option, *rest = arguments
     sys.path[:0] = [folder, *filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))]
-    sys.argv = [option, *rest]
+    sys.argv = [option, *rest[option in ("-m", "-c") :]]
     if option == "-m":
-        runpy.run_module(target, run_name="__main__", alter_sys=True)
+        sys.modules.pop(rest[0], None)
+        runpy.run_module(rest[0], run_name="__main__", alter_sys=True)
+    elif option == "-c":
+        exec(rest[0], {"__name__": "__main__"})
     else:
-        assert option == "-c", arguments
-        exec(target, {"__name__": "__main__"})
+        runpy.run_path(option, run_name="__main__")
 
 
 def _main():

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlpipe.operations.sweep.runs import SweepRun
+from rlpipe.pipeline import POLICIES
 from rlpipe.store.documents import Document
 from rlpipe.store.secrets import redact
 
-POLICIES = ("pretrained", "rehearsed", "finetuned")
 _MOST_NAMED = 3
 
 
@@ -68,8 +68,8 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Comparison:
-    """The winner's lead over another row's best policy, seed by seed: a paired t-test.
+class PairedTest:
+    """The winner's improvement on another row's best policy, seed by seed: a paired t-test.
 
     The interval is at 95%, and the test two-sided. Both need two seeds that the rows share.
     """
@@ -94,19 +94,19 @@ def winner_of(rows: Sequence[Row]) -> Row | None:
     return max(scored, key=lambda row: row.scores[row.best].iqm, default=None)
 
 
-def compare(winner: Row, rows: Sequence[Row]) -> list[Comparison]:
+def compare(winner: Row, rows: Sequence[Row]) -> list[PairedTest]:
     return [_compare(winner, row) for row in rows if row is not winner and row.scores]
 
 
-def conclusion_of(winner: Row | None, comparisons: Sequence[Comparison]) -> str:
-    """A setting is called best only if it leads every other, which also allows for its choice."""
+def conclusion_of(winner: Row | None, comparisons: Sequence[PairedTest]) -> str:
+    """A setting is called best only if it beats every other, which also allows for its choice."""
     if winner is None:
         return "No run finished."
     if not comparisons:
         return f"Only {winner.label} has scores, so nothing was compared."
     close = [each.label for each in comparisons if not each.significant]
     if not close:
-        return f"Best: {winner.label}. It leads every other setting by more than chance explains."
+        return f"Best: {winner.label}. It beats every other setting by more than chance explains."
     others = "; ".join(close) if len(close) <= _MOST_NAMED else f"{len(close)} other settings"
     return (
         f"No clear winner. {winner.label} scores highest, but these seeds cannot tell it from "
@@ -114,7 +114,7 @@ def conclusion_of(winner: Row | None, comparisons: Sequence[Comparison]) -> str:
     )
 
 
-def flat_rows(rows: Sequence[Row], comparisons: Sequence[Comparison]) -> list[dict[str, Any]]:
+def flat_rows(rows: Sequence[Row], comparisons: Sequence[PairedTest]) -> list[dict[str, Any]]:
     against = {each.label: each for each in comparisons}
     seeds = sorted({seed for row in rows for score in row.scores.values() for seed in score.seeds})
     tested = {"lead": "winner_lead", "low": "winner_lead_low", "high": "winner_lead_high"}
@@ -151,38 +151,37 @@ def _row(label: str, outcomes: Sequence[Outcome]) -> Row:
     def over_seeds(name: str) -> OverSeeds | None:
         scores = {each.seed: each.scores[name] for each in outcomes if name in each.scores}
         values = list(scores.values())
-        return OverSeeds(*_iqm_interval(values), values, list(scores)) if scores else None
+        if not values:
+            return None
+        iqm, low, high, _ = _t_test(values, len(values) // 4)
+        return OverSeeds(iqm, low, high, values, list(scores))
 
     failed = sum(outcome.error is not None for outcome in outcomes)
     return Row(label, len(outcomes), failed, *map(over_seeds, POLICIES))
 
 
-def _iqm_interval(values: Sequence[float]) -> tuple[float, float, float]:
-    """Tukey and McLaughlin's. A bootstrap of so few values is far too narrow."""
-    from scipy.special import stdtrit
+def _t_test(values: Sequence[float], cut: int) -> tuple[float, float, float, float]:
+    """The mean without `cut` values at each end, its 95% interval, and the p of its being zero.
 
-    ordered, cut = sorted(values), len(values) // 4
-    kept = ordered[cut : len(values) - cut]
-    iqm, count = statistics.fmean(kept), len(kept)
-    if count < 2:
-        return iqm, iqm, iqm
-    winsorized = [kept[0]] * cut + kept + [kept[-1]] * cut
-    squares = statistics.pvariance(winsorized) * len(values)
-    margin = float(stdtrit(count - 1, 0.975)) * math.sqrt(squares / (count * (count - 1)))
-    return iqm, iqm - margin, iqm + margin
-
-
-def _compare(winner: Row, other: Row) -> Comparison:
+    This is Tukey and McLaughlin's test. A bootstrap of so few values is far too narrow.
+    """
     from scipy.special import stdtr, stdtrit
 
+    kept = sorted(values)[cut : len(values) - cut]
+    mean, freedom = statistics.fmean(kept), len(kept) - 1
+    squares = statistics.pvariance([kept[0]] * cut + kept + [kept[-1]] * cut) * len(values)
+    if squares == 0:
+        return mean, mean, mean, float(mean == 0)
+    error = math.sqrt(squares / (len(kept) * freedom))
+    margin = float(stdtrit(freedom, 0.975)) * error
+    return mean, mean - margin, mean + margin, float(2 * stdtr(freedom, -abs(mean) / error))
+
+
+def _compare(winner: Row, other: Row) -> PairedTest:
     ours, theirs = (row.scores[row.best].by_seed for row in (winner, other))
     # Runs on one seed start from the same draws, and may share their pretraining.
-    leads = [ours[seed] - theirs[seed] for seed in ours if seed in theirs]
-    if len(leads) < 2:
-        return Comparison(other.label, other.best, len(leads), leads[0] if leads else None)
-    lead, freedom = statistics.fmean(leads), len(leads) - 1
-    error = statistics.stdev(leads) / math.sqrt(len(leads))
-    margin = float(stdtrit(freedom, 0.975)) * error
-    p_value = float(2 * stdtr(freedom, -abs(lead) / error) if error else lead == 0)
-    low, high = lead - margin, lead + margin
-    return Comparison(other.label, other.best, len(leads), lead, low, high, p_value, low > 0)
+    gains = [ours[seed] - theirs[seed] for seed in ours if seed in theirs]
+    if len(gains) < 2:
+        return PairedTest(other.label, other.best, len(gains), gains[0] if gains else None)
+    mean, low, high, p_value = _t_test(gains, 0)
+    return PairedTest(other.label, other.best, len(gains), mean, low, high, p_value, low > 0)

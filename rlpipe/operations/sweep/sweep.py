@@ -11,9 +11,9 @@ from rlpipe.errors import RlpipeError
 from rlpipe.operations.run import turn
 from rlpipe.operations.steps import recording
 from rlpipe.operations.sweep import results
-from rlpipe.operations.sweep.results import Comparison, Outcome, Row
+from rlpipe.operations.sweep.results import Outcome, PairedTest, Row
 from rlpipe.operations.sweep.runs import SweepRun
-from rlpipe.pipeline import Step, directly, judge, run_of, train
+from rlpipe.pipeline import Runner, directly, judge, run_of, train
 from rlpipe.progress import Progress, silent
 from rlpipe.report.sweep import write_sweep_report
 from rlpipe.stages.base import Run
@@ -30,10 +30,10 @@ class SweepResult(BaseModel):
     members: list[Outcome]
     """Each run."""
     winner: str | None
-    """The row with the highest interquartile mean, whether or not its lead is significant."""
+    """The row with the highest interquartile mean, whether or not it wins clearly."""
     significant: bool
-    """Whether it leads every other row in the test."""
-    comparisons: list[Comparison]
+    """Whether it beats every other row in the test."""
+    comparisons: list[PairedTest]
     conclusion: str
     promote: PromotionResult | None
     csv: str
@@ -55,24 +55,18 @@ def check_logs(sweep_run: SweepRun, progress: Progress) -> None:
         step("ingest", lambda: ingest(run))
 
 
-def train_and_score(run: Run, label: str, step: Step = directly) -> Outcome:
+def train_and_score(run: Run, label: str, step: Runner = directly) -> Outcome:
     """One run of a sweep. The champion takes no part and no verdict is recorded."""
     with recording(run, "sweep", step) as step:
         dataset = step("ingest", lambda: ingest(run)).artifact
-        trained = train(run, dataset, step)
-        candidates = trained.candidates
-        scores = step("validate", lambda: validate(run, dataset, candidates, purpose="sweep"))
-    stages = {
-        "pretrained": trained.pretrain,
-        "rehearsed": trained.rehearse,
-        "finetuned": trained.finetune,
-    }
+        chain = train(run, dataset, step)
+        scores = step("validate", lambda: validate(run, dataset, chain.candidates, purpose="sweep"))
     return Outcome(
         label=label,
         seed=run.settings.seed,
         scores={name: score.mean for name, score in scores.scores.items()},
-        weights={name: policy.content for name, policy in candidates.items()},
-        curves={name: stage.curve for name, stage in stages.items() if stage and stage.curve},
+        weights={name: policy.content for name, policy in chain.candidates.items()},
+        curves={name: stage.curve for name, stage in chain.trained.items() if stage.curve},
         reused=scores.reused,
     )
 
@@ -86,7 +80,7 @@ def conclude(
     sweep_runs: Sequence[SweepRun],
     outcomes: Sequence[Outcome],
     promote: bool,
-    step: Step = directly,
+    step: Runner = directly,
 ) -> SweepResult:
     name, store = run.settings.name, run.store
     rows = results.rows_of(outcomes)
@@ -124,7 +118,7 @@ def conclude(
     )
 
 
-def _to_the_gate(run: Run, sweep_run: SweepRun, policy: str, step: Step) -> PromotionResult:
+def _to_the_gate(run: Run, sweep_run: SweepRun, policy: str, step: Runner) -> PromotionResult:
     """The winner is judged afresh by the pipeline as it stands, whatever its variant set."""
     logger.info("The %s policy of %s goes before the gate.", policy, sweep_run.title)
     own = opened(sweep_run, run.progress)

@@ -86,7 +86,7 @@ class Leader(_Rank):
         return True
 
 
-class Follower(_Rank):
+class Replica(_Rank):
     def follow(self, seed: int) -> None:
         length = torch.tensor(_STILL_THERE)
         while length != _FINISHED:
