@@ -90,7 +90,7 @@ def write_log(path, episodes=100, seed=0):
 
 
 def tiny_pipeline(folder, **sections):
-    """A pipeline file that learns `Line` in a second or two. Sections are merged key by key."""
+    """A pipeline file that trains on `Line` for a second or two. Sections are merged key by key."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     if not (folder / "log.hdf5").exists():
@@ -107,6 +107,7 @@ def tiny_pipeline(folder, **sections):
         "pretrain": {**quick, "steps": 200, "eval_interval": 100},
         "finetune": {**quick, "frames": 100, "eval_interval": 50},
         "validation": {"episodes": 20},
+        "gate": {"must_beat_baseline": False},  # So brief a training seldom shows that it does.
     }
     for name, section in sections.items():
         merge = isinstance(section, dict) and isinstance(document.get(name), dict)
