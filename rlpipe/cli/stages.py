@@ -102,8 +102,9 @@ def promote(
     source: Annotated[Source, Parameter(help="A validation, or a policy to validate.")] = None,
     approve: Annotated[
         bool,
-        Parameter(help="Accept an estimate from the log that passed the gate.", show_default=False),
+        Parameter(help="Accept a candidate that waits for approval.", show_default=False),
     ] = False,
+    candidate: Annotated[str | None, Parameter(help="Its ID, as the report gives it.")] = None,
     overrides: Overrides = (),
     require_promotion: RequirePromotion = False,
     json: Json = False,
@@ -115,7 +116,7 @@ def promote(
     from rlpipe.operations.steps import recording
 
     with recording(run, "promote") as step:
-        result = promote_alone(run, step, _from_here(source), approve)
+        result = promote_alone(run, step, _from_here(source), approve, candidate)
     status = NOT_PROMOTED if require_promotion and not result.promoted else 0
     return reply(json, result, *summary.of_promotion(result), status=status)
 

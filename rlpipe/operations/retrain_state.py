@@ -57,7 +57,7 @@ def terms_of(run: Run) -> str:
     )
 
 
-def recall(run: Run, may_write: bool = True) -> RetrainState:
+def recall(run: Run) -> RetrainState:
     try:
         state = run.store.load(f"{run.settings.name}/learned.json", RetrainState) or RetrainState()
     except DamagedError as error:
@@ -66,8 +66,7 @@ def recall(run: Run, may_write: bool = True) -> RetrainState:
     last = state.finished
     if last and only_upgraded(run, last.terms, state.validation, exclude=_NO_BEARING):
         last.terms = terms_of(run)
-        if may_write:
-            keep(run, state)
+        keep(run, state)
     return state
 
 

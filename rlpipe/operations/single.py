@@ -8,7 +8,6 @@ from uuid import uuid4
 
 from rlpipe.config import schema
 from rlpipe.errors import InputError
-from rlpipe.operations.retrain_state import recall, terms_of
 from rlpipe.pipeline import (
     CHAMPION,
     STAGES,
@@ -30,6 +29,7 @@ from rlpipe.stages.ingest import IngestResult, ingest, ingest_and_remind
 from rlpipe.stages.promote import PromotionResult, promote, registry_of
 from rlpipe.stages.training import section_of
 from rlpipe.store.artifact import Artifact
+from rlpipe.store.registry_records import Ledger, Verdict
 from rlpipe.training.inputs import Inputs
 
 if TYPE_CHECKING:
@@ -118,14 +118,39 @@ def validate_alone(run: Run, step: Runner, source: str | None) -> validation.Val
     return step("validate", partial(validation.validate, run), dataset, candidates)
 
 
-def promote_alone(run: Run, step: Runner, source: str | None, approve: bool) -> PromotionResult:
+def promote_alone(
+    run: Run, step: Runner, source: str | None, approve: bool, candidate: str | None = None
+) -> PromotionResult:
+    """`candidate` is the start of the SHA-256 of the weights that are meant."""
+    ledger = registry_of(run).read()
     if earlier := _artifact_at(run, source, "validate"):
         scores = _validated_again(run, earlier)
     elif source:
         scores = validate_alone(run, step, source)
+    elif candidate:
+        scores = _as_judged(run, ledger.verdict_on(candidate))
     else:
-        scores = _latest_validation(run, step)
+        scores = _latest_validation(run, step, ledger)
+    weights = scores.candidates[scores.candidate].content
+    if candidate and not weights.startswith(candidate):
+        raise InputError(f"This validation's candidate is {weights[:12]}, and not {candidate}.")
+    if approve and not (source or candidate):
+        _check_unambiguous(ledger, weights)
     return step("promote", partial(promote, run), scores, approve)
+
+
+def _check_unambiguous(ledger: Ledger, weights: str) -> None:
+    """A person may have read the report of any candidate that waited."""
+    waiting = ledger.waiting()
+    if any(verdict.weights != weights for _, verdict in waiting):
+        listed = "".join(
+            f"\n  {verdict.candidate_id}, judged at {entry.at:%Y-%m-%d %H:%M} UTC"
+            for entry, verdict in waiting
+        )
+        raise InputError(
+            "There has been more than one candidate since the last decision. Add `--candidate ID`, "
+            f"as the report that you read gives it. These have waited:{listed}"
+        )
 
 
 def _candidates_in_store(run: Run, dataset: Artifact) -> dict[str, PolicyRef]:
@@ -139,23 +164,22 @@ def _candidates_in_store(run: Run, dataset: Artifact) -> dict[str, PolicyRef]:
     return chain.candidates
 
 
-def _latest_validation(run: Run, step: Runner) -> validation.ValidationResult:
+def _latest_validation(run: Run, step: Runner, ledger: Ledger) -> validation.ValidationResult:
     dataset = ingest_alone(run, step).artifact
     candidates = found(run, dataset, before="validate").candidates
     if candidates and (scores := validation.find(run, dataset, candidates)):
         return scores
-    # An estimate that an earlier release left waiting is made again, by today's method.
-    for entry, verdict in registry_of(run).read().verdicts()[:1]:
-        waits = entry.event == "awaiting_approval"
-        if waits and verdict.weights in (each.content for each in candidates.values()):
-            return step("validate", partial(validation.validate, run), dataset, candidates)
-    # Logs keep arriving while a scheduled run's candidate waits for approval.
-    state = recall(run, may_write=False)
-    is_current = not candidates and state.finished and state.finished.terms == terms_of(run)
-    if is_current and state.validation and (artifact := run.store.get(state.validation)):
-        logger.info("Nothing was trained on the newest logs, so the last run's policy is judged.")
-        return _validated_again(run, artifact)
+    # Logs keep arriving, and rlpipe may be upgraded, while a candidate waits.
+    if waiting := ledger.waiting():
+        logger.info("Nothing newer was validated, so the candidate that waits is judged.")
+        return _as_judged(run, waiting[0][1])
     raise _missing("validation", "validate")
+
+
+def _as_judged(run: Run, verdict: Verdict) -> validation.ValidationResult:
+    if (artifact := run.store.get(verdict.validation)) is None:
+        raise InputError(f"Candidate {verdict.candidate_id} is no longer in the store.")
+    return _validated_again(run, artifact)
 
 
 def _validated_again(run: Run, earlier: Artifact) -> validation.ValidationResult:

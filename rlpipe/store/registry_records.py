@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from rlpipe.errors import InputError
 from rlpipe.store.documents import Document
 
 Outcome = Literal["promoted", "refused", "held", "awaiting_approval"]
@@ -112,15 +113,22 @@ class Ledger(Document):
         """Newest first."""
         return [(entry, entry.verdict) for entry in reversed(self.history) if entry.verdict]
 
-    def waiting(self) -> list[Entry]:
-        """The newest entry of each candidate that has waited since a champion was last chosen."""
-        found: dict[str, Entry] = {}
+    def waiting(self) -> list[tuple[Entry, Verdict]]:
+        """Each candidate that has waited since a champion was last chosen, newest first."""
+        found: dict[str, tuple[Entry, Verdict]] = {}
         for entry in reversed(self.history):
             if entry.event in ("promoted", "rollback"):
                 break
             if entry.verdict and not entry.verdict.final:
-                found.setdefault(entry.verdict.weights, entry)
+                found.setdefault(entry.verdict.weights, (entry, entry.verdict))
         return list(found.values())
+
+    def verdict_on(self, candidate_id: str) -> Verdict:
+        """The newest one."""
+        for _, verdict in self.verdicts():
+            if candidate_id in (verdict.candidate_id, verdict.weights):
+                return verdict
+        raise InputError(f"There is no candidate {candidate_id}. `rlpipe policies` names them.")
 
     def stands(self, entry: Entry) -> bool:
         """Whether a verdict still binds. Losing to a version since rolled back does not."""

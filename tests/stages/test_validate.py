@@ -147,3 +147,7 @@ def test_a_champion_with_another_period_is_from_another_task(contest):
         check(contest.run("env.frame_skip=3"), logged_every(60))
     contest.registry.rollback("baseline")
     check(run, logged_every(300))
+
+
+def test_the_result_names_the_gate_s_choice(contest):
+    assert contest.validate((3, 0.5)).policy == str(contest.policy(3).path)
