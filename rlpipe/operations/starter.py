@@ -31,10 +31,7 @@ _WITHOUT_ENV = """\
 # Without `env` there is no fine-tuning, and validation estimates returns from the log.
 # env: MyTask-v0
 """
-_GATE = """\
-gate:
-  must_beat_baseline: true  # promote only what is shown to beat the controller that wrote the log
-"""
+_WITHOUT_SIMULATOR = "simulator: null  # none can be learned from this log\n"
 _FOR_A_PLANT = """\
   # action_bounds: [0, 100]  # without it, the logged range
   # keep: mode == 'AUTO'     # other rows are dropped
@@ -120,13 +117,15 @@ def _for_log(folder: Path, log: str, env: str | None) -> str:
     lines += ["data:", f"  path: {_inline(_as_seen_from(folder, log))}"]
     text = "\n".join([*lines, *_guesses(guessed, columns), ""])
     if is_plant:
-        return f"{text}{_FOR_A_PLANT}{_limits(roles, guessed.roles.get('exogenous', []))}{_GATE}"
+        return f"{text}{_FOR_A_PLANT}{_limits(roles, guessed.roles.get('exogenous', []))}"
     training = _TO_TUNE
     if summary and summary.images:
         training = _FOR_IMAGES
     elif summary and summary.action.startswith("continuous"):
         text += _RECIPE
-    return f"{text}{_GATE}\n{'' if env else _WITHOUT_ENV}{training}"
+    if guessed.roles and not env:
+        text += _WITHOUT_SIMULATOR
+    return f"{text}\n{'' if env else _WITHOUT_ENV}{training}"
 
 
 def _can_be_simulated(summary: LogSummary) -> bool:

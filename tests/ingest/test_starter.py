@@ -24,7 +24,7 @@ def test_a_plants_roles_are_guessed_and_marked(tmp_path):
     assert (columns.time, columns.action) == (["Zeit"], ["TIC1.OP"])
     assert columns.exogenous == ["TIC1.SP", "Feed (m³/h)"]
     assert settings.data.reward == "-abs(next(`TIC1.PV`) - `TIC1.SP`)"
-    assert (settings.history, settings.gate.must_beat_baseline) == ("auto", True)
+    assert settings.history == "auto"
     assert settings.simulator is not None
     assert (text.count("# guess"), "'mode'" in text, "# limits:" in text) == (5, True, True)
     assert inspect(settings.data).transitions == 159
@@ -42,6 +42,7 @@ def test_the_tags_of_single_readings_are_listed(tmp_path, header):
 def test_columns_without_telling_names_still_give_a_file_that_reads(tmp_path):
     settings, _ = started(tmp_path, "x1,x2,x3", *(f"{n},{n % 3},{n / 7}" for n in range(9)))
     assert inspect(settings.data).transitions == 8
+    assert settings.simulator is None
 
 
 @pytest.mark.parametrize("lines", [["Dear diary"], ["a,b", "x,y"], ["obs,action", "1,2,3,4", "x"]])
