@@ -7,19 +7,21 @@ import os
 import random
 import shutil
 import sys
+from contextlib import suppress
 
 import pytest
-from support.crashes import PowerCuts, before_each_change, outcome
+from support.crashes import PowerCuts, artifacts, before_each_change, outcome
 from support.toy import tiny_pipeline, write_log
 
-import rlpipe
 from rlpipe.config.load import load_pipeline
 from rlpipe.errors import StoreError
+from rlpipe.operations.run import run_pipeline
 from rlpipe.pipeline import after_ingest, run_of
 from rlpipe.stages.ingest import ingest
 from rlpipe.store.registry import Registry
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it finds open files in /proc")
+STAGES = ("ingest", "pretrain", "finetune", "validate", "promote")
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +31,7 @@ def pipeline(tmp_path_factory):
     write_log(folder / "log.hdf5", episodes=10)
     return tiny_pipeline(
         folder,
+        env={"factory": "support.toy:Line"},
         pretrain={"steps": 2, "eval_interval": 1, "eval_episodes": 1},
         finetune={"frames": 4, "eval_interval": 0, "critic_warmup": 1},
         validation={"episodes": 4},
@@ -39,7 +42,7 @@ def pipeline(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def unbroken(pipeline):
-    assert run(pipeline, pipeline.parent / "unbroken").promote.promoted
+    assert run(pipeline, pipeline.parent / "unbroken")["promote"].promoted
     return outcome(pipeline.parent / "unbroken")
 
 
@@ -49,52 +52,81 @@ def no_waiting_for_the_disk(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
-def run(pipeline, store):
-    return rlpipe.run(pipeline, overrides=[f"store={store}"])
+class Enough(Exception):
+    pass
+
+
+def run(pipeline, store, last="promote", before=lambda stage: None):
+    """It ends with the stage `last`, since those after a broken one begin as in any other run."""
+    results = {}
+
+    def runner(stage, work, *inputs):
+        before(stage)
+        if last in results:
+            raise Enough
+        results[stage] = work(*inputs)
+        return results[stage]
+
+    with suppress(Enough):
+        run_pipeline(run_of(load_pipeline(pipeline, [f"store={store}"])), runner)
+    return results
+
+
+def is_whole(store, last, unbroken):
+    if last == "promote":
+        return outcome(store) == unbroken
+    done, made = STAGES[: STAGES.index(last) + 1], unbroken["artifacts"]
+    return artifacts(store) == {key: files for key, files in made.items() if key.startswith(done)}
 
 
 def test_a_power_cut_at_any_moment(pipeline, unbroken, tmp_path, caplog):
-    store = tmp_path / "store"
+    store, since = tmp_path / "store", {}
     store.mkdir()
     cuts = PowerCuts(store, tmp_path / "wrecks", random.Random(0))
     with before_each_change(store, cuts):
-        run(pipeline, store)
-    resumed = set()
-    for wreck, moment in cuts.wrecks.items():
-        result = run(pipeline, wreck)
-        assert outcome(wreck) == unbroken, moment
+        run(pipeline, store, before=lambda stage: since.update({len(cuts.wrecks): stage}))
+    resumed, stage = set(), "ingest"
+    for number, (wreck, moment) in enumerate(cuts.wrecks.items()):
+        stage = since.get(number, stage)
+        result = run(pipeline, wreck, stage)[stage]
+        assert is_whole(wreck, stage, unbroken), moment
         assert "damaged" not in caplog.text, moment
-        resumed.add((result.pretrain.resumed_from, result.finetune.resumed_from))
-    assert resumed >= {(1, None), (2, None), *((None, frame) for frame in range(1, 5))}
-    print(f"{cuts.moments} moments, {len(cuts.wrecks)} different wrecks")
+        resumed.add((stage, getattr(result, "resumed_from", None)))
+    assert resumed >= {("pretrain", 1), ("pretrain", 2), *(("finetune", n) for n in range(1, 5))}
+    assert {stage for stage, _ in resumed} == set(STAGES)
 
 
-def test_an_error_from_any_write_sync_or_rename(pipeline, unbroken, tmp_path):
-    store, errors, failed = tmp_path / "store", random.Random(0), []
+@pytest.mark.parametrize("stage", STAGES)
+def test_an_error_from_any_write_sync_or_rename(pipeline, unbroken, tmp_path, stage):
+    start, store, errors, failed = tmp_path / "start", tmp_path / "store", random.Random(0), []
+    start.mkdir()
+    if stage != "ingest":
+        run(pipeline, start, STAGES[STAGES.index(stage) - 1])
 
-    def fail_at(number):
-        changes = itertools.count()
+    def run_failing_at(number):
+        changes, begun = itertools.count(), ["ingest"]
 
         def listener(kind, path):
-            if kind in ("write", "sync", "rename") and next(changes) == number:
+            counts = begun[-1] == stage and kind in ("write", "sync", "rename")
+            if counts and next(changes) == number:
                 failed.append(f"{kind} {path}")
                 code = errors.choice([errno.ENOSPC, errno.EIO, errno.EROFS])
                 raise OSError(code, os.strerror(code), str(path))
 
-        return listener
+        with before_each_change(store, listener):
+            run(pipeline, store, stage, begun.append)
 
     for number in itertools.count():
-        with before_each_change(store, fail_at(number)):
-            try:
-                run(pipeline, store)
-            except StoreError:  # and no other kind: it is the one that explains itself
-                run(pipeline, store)
-        assert outcome(store) == unbroken, failed[-1]
+        shutil.copytree(start, store)
+        try:
+            run_failing_at(number)
+        except StoreError:  # and no other kind: it is the one that explains itself
+            run(pipeline, store, stage)
+        assert is_whole(store, stage, unbroken), failed[-1]
         shutil.rmtree(store)
         if len(failed) == number:
             break
     assert {moment.split()[0] for moment in failed} == {"write", "sync", "rename"}
-    print(f"{len(failed)} failures")
 
 
 def at_once(pipeline, store, *overrides):

@@ -16,14 +16,20 @@ _CHANGES = {"os.rename": "rename", "os.remove": "remove", "os.mkdir": "mkdir", "
 _listeners = []
 
 
-def outcome(store_folder, name="toy"):
-    """Every artifact's checked files, and the registry without its times."""
+def artifacts(store_folder):
+    """Every artifact's checked files."""
     store = open_store(str(store_folder))
     references = {"/".join(key.split("/")[1:3]) for key in store.keys("_artifacts")}
+    return {reference: store.get(reference).manifest.files for reference in references}
+
+
+def outcome(store_folder, name="toy"):
+    """The artifacts, and the registry without its times."""
+    store = open_store(str(store_folder))
     registry = Registry(store, name)
     timeless = {"__all__": {"at"}}
     return {
-        "artifacts": {reference: store.get(reference).manifest.files for reference in references},
+        "artifacts": artifacts(store_folder),
         "registry": registry.read().model_dump(exclude={"versions": timeless, "history": timeless}),
         "champion": registry.champion().policy.read_bytes(),
         "pointer": store.read(f"{name}/champion.json"),
