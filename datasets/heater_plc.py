@@ -44,6 +44,8 @@ class Plc:
         self.server, self.loop = Server(), ThreadLoop()
         self.spoilt: dict[str, ua.DataValue] = {}
         """What to show in place of some readings, as a failed sensor would."""
+        self.obeys = True
+        """If not, its PID stays in charge whatever `enable` says, as in a wrongly wired loop."""
         self._nodes: dict[str, Any] = {}
         self._read = asyncio.Event()
         self._watched = self._remote = False
@@ -65,6 +67,7 @@ class Plc:
 
     def __enter__(self) -> Self:
         self.loop.start()
+        self.loop.post(self.server.init())
         self.loop.post(self._build())
         self.start()
         return self
@@ -94,7 +97,6 @@ class Plc:
         return [self.loop.post(self._step()) for _ in range(steps)]
 
     async def _build(self) -> None:
-        await self.server.init()
         index = await self.server.register_namespace(NAMESPACE)
         folder = await self.server.nodes.objects.add_object(index, "heater")
         first = {"remote_power": 0.0, "enable": False, "heartbeat": 0, "clock": self._stamp}
@@ -136,7 +138,7 @@ class Plc:
             self._watched = False
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._client_is_done(), WATCHDOG_SECONDS)
-        self._remote = self.get("enable") and self.get("heartbeat") != beat
+        self._remote = self.obeys and self.get("enable") and self.get("heartbeat") != beat
         action = {"power": self.get("remote_power")} if self._remote else own
         await self._show(action)
         self.plant.step(action)

@@ -3,7 +3,7 @@
 import importlib.util
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
@@ -82,13 +82,12 @@ def connect(
 
     import asyncio
 
-    from rlpipe.serving.connector import Connector, sole_writer
+    from rlpipe.serving.opcua.connector import Connector
 
     logging.getLogger("asyncua").setLevel(logging.CRITICAL)  # The connector says what matters.
     shadowed: Candidates = "first" if candidate else "without a champion"
     follower, log = _parts(settings, pipeline, overrides, "never" if write else shadowed)
-    alone = sole_writer(opcua.url, opcua.heartbeat) if write else nullcontext()
-    with _in_service(), alone, log, follower:
+    with _in_service(), log, follower:
         asyncio.run(Connector(settings, follower, log, write).run())
     return _stopped(log, json)
 

@@ -42,7 +42,7 @@ class SecuritySettings(Settings):
 
 
 class OpcUaSettings(Settings):
-    """The server of `rlpipe connect`. A node is written as `ns=2;s=TT101` or `nsu=URI;i=7`."""
+    """The server of `rlpipe connect`. A node is written as `nsu=URI;s=TT101` or `ns=2;i=7`."""
 
     url: Annotated[str, AfterValidator(_endpoint)]
     """Its endpoint, such as `opc.tcp://plc:4840`."""
@@ -53,9 +53,10 @@ class OpcUaSettings(Settings):
     enable: str | None = None
     """The plant's own switch. `--write` writes only while it is true."""
     heartbeat: str | None = None
-    """A counter that `--write` advances while the champion has control."""
+    """A number that `--write` keeps changing while the champion has control."""
     stale_after: Duration | None = None
-    """A reading with an older timestamp is stale. By default five periods."""
+    """A reading with an older timestamp is stale. By default five periods more than it stands still
+    in the log."""
     steady: Names = Field(default=[])
     """Readings that may go unchanged for ever, besides `data.hold` and `exogenous` columns."""
     clock: str | None = None

@@ -16,6 +16,7 @@ PROPOSED, POSITION = "proposed.", "position."
 
 CONTROL, SHADOW, HANDED_BACK = "control", "shadow", "handed back"
 """Who acted: the policy, the plant's own controller, or that one in place of the policy."""
+NOT_APPLIED = "the plant was not seen to apply the action that was written"
 HANDED_BACK_SINCE = "Handed back since"
 """How the reason begins while a person has yet to give control back."""
 

@@ -29,7 +29,7 @@ def performance_of(
     rules, number = settings.service.record, version.number
     rewards = _rewards(steps, tags, settings)
     own = acting & (steps[log.POLICY] == version.weights[:12]) & rewards.notna()
-    own &= ~steps[log.REASON].str.startswith(log.HANDED_BACK_SINCE, na=False)
+    own &= ~steps[log.REASON].str.startswith((log.HANDED_BACK_SINCE, log.NOT_APPLIED), na=False)
     own &= own[::-1].cumsum() <= rules.window
     watched = ~acting & rewards.notna() & ~_under_control(steps, acting)
     found = Performance(

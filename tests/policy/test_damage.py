@@ -7,7 +7,11 @@ import rlpipe
 from rlpipe.policy.export import to_onnx
 from rlpipe.policy.exported import ExportedPolicy
 
-SHORT = {"pretrain": {"steps": 20, "eval_interval": 0}, "finetune": None}
+SHORT = {
+    "pretrain": {"steps": 20, "eval_interval": 0},
+    "finetune": None,
+    "gate": {"baseline": None},
+}
 
 
 def zeroed(content):

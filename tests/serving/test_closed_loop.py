@@ -40,13 +40,15 @@ def test_from_a_pids_log_to_a_retraining_on_the_services_own(tmp_path):
 
         costs = []
         with loop.connected("--write") as connector:
+            loop.operate(1)  # It first watches for another writer.
             assert in_control(300) == {True}
             plc.stop()
             assert not any(step.remote for step in loop.operate(10)[0])
             plc.start()
             plc.wait_for_client()
             assert in_control(300) == {True}
-            until(lambda: logged().index[-1].startswith(plc.time.isoformat()))
+            last = (plc.time - heater.PERIOD).isoformat()  # A step is logged at the next.
+            until(lambda: logged().index[-1].startswith(last))
             connector.kill()
             connector.wait()
             assert not any(step.remote for step in loop.operate(10)[0])

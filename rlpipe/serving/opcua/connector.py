@@ -1,4 +1,4 @@
-"""The champion against a plant's OPC UA server.
+"""The loop of `rlpipe connect`.
 
 Every failure has one outcome: the heartbeat stops, and the plant's own controller takes over.
 """
@@ -7,23 +7,21 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from rlpipe.config.control import ControlPipeline
-from rlpipe.data.service_log import CONTROL, HANDED_BACK, SHADOW, Tags
+from rlpipe.data.service_log import CONTROL, HANDED_BACK, NOT_APPLIED, SHADOW
 from rlpipe.errors import InputError
 from rlpipe.serving.follower import Follower
-from rlpipe.serving.health import Health
-from rlpipe.serving.opcua import Scan, Session, WriteError, session_with
+from rlpipe.serving.opcua.health import Health
+from rlpipe.serving.opcua.heartbeat import Heartbeat, SecondWriterError
+from rlpipe.serving.opcua.nodes import Nodes
+from rlpipe.serving.opcua.session import Scan, Session, WriteError, session_with
+from rlpipe.serving.opcua.uptake import Uptake
 from rlpipe.serving.served import Served
 from rlpipe.serving.step_log import StepLog
 from rlpipe.serving.unit import Step, Unit
 from rlpipe.store.disk import cache_folder
-from rlpipe.store.documents import digest_of
 
 logger = logging.getLogger(__name__)
 
@@ -34,42 +32,27 @@ _SHORTEST_PAUSE = 0.002
 _NO_CHAMPION = "there is no champion"
 
 
-@contextmanager
-def sole_writer(url: str, heartbeat: str | None) -> Iterator[None]:
-    """Two connectors would take turns at the actuator, and each would keep the heartbeat going."""
-    path = cache_folder() / "writers" / digest_of([url, heartbeat])[:32]
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(FileLock(path, blocking=False, fallback_to_soft=False))
-        except Timeout:
-            raise InputError(
-                f"Another `rlpipe connect --write` has the heartbeat {heartbeat} at {url}. "
-                "Stop it first, or leave out --write to run as a shadow."
-            ) from None
-        except OSError as error:  # A full disk must not stop control.
-            logger.warning("Cannot check that no other connector writes: %s", error)
-        yield
-
-
 class Connector:
     def __init__(
         self, settings: ControlPipeline, follower: Follower, log: StepLog, write: bool
     ) -> None:
         assert settings.service.opcua is not None
-        self._settings, self._opcua = settings, settings.service.opcua
+        self._opcua, self._poll = settings.service.opcua, settings.service.poll
         self._follower, self._write = follower, write
+        self._nodes = Nodes(self._opcua, log.folder or cache_folder())
         self._unit = Unit(settings.name, log)
-        self._plan: tuple[Served, Tags, Health] | None = None
-        """For the last policy that could be used. It outlives a rollback to the baseline."""
-        self._said = ""
-        self._start_afresh()
-
-    def _start_afresh(self) -> None:
-        self._unit.reset()
+        self._health, self._heartbeat = Health(self._opcua.stale_after), Heartbeat()
+        self._served: Served | None = None
+        """The last policy that could be used. It outlives a rollback to the baseline."""
         self._due: float | None = None
         self._beaten = self._stepped = -math.inf
         self._in_control = False
+        self._written: Step | None = None
+        """It is logged once the plant has had a period to show what it made of the action."""
+        self._uptake = Uptake()
+        self._readings: dict[str, Any] = {}
         self._plants_action: dict[str, Any] = {}
+        self._said = ""
 
     async def run(self) -> None:
         """For ever. Only before the first connection does a wrong setting end it."""
@@ -77,21 +60,25 @@ class Connector:
         connected = False
         while True:
             try:
-                async with session_with(self._opcua) as session:
+                async with session_with(self._opcua, self._nodes) as session:
                     connected = True
                     logger.info("Connected to %s.", self._opcua.url)
                     while True:
                         await asyncio.sleep(await self._scan(session))
             except Exception as error:  # asyncua has many ways to say that the server is gone.
-                if isinstance(error, InputError) and not connected:
+                if isinstance(error, SecondWriterError if connected else InputError):
                     raise
                 cause = str(error).rstrip(".") or type(error).__name__
                 self._say(f"No connection to {self._opcua.url} ({cause}). Trying again.", True)
-            self._start_afresh()
+            finally:
+                self._log_written()
+            self._in_control = False
+            self._uptake.pause()
+            self._heartbeat.lost_from_sight()
             await asyncio.sleep(_RECONNECT_SECONDS)
 
     def _adopt(self, served: Served | None) -> None:
-        if served is None or (self._plan and served is self._plan[0]):
+        if served is None or served is self._served:
             return
         if served.model.signature.images:
             raise InputError(f"{served} needs images, which are not read from OPC UA. Use `host`")
@@ -104,9 +91,7 @@ class Connector:
             )
         if served.period is None:
             raise InputError("The log does not give the time between steps. Set service.period")
-        health = self._plan[2] if self._plan else Health(self._settings)
-        health.watch(tags, served.period)
-        self._plan = served, tags, health
+        self._served = served
 
     async def _scan(self, session: Session) -> float:
         """Read, step if it is time, and beat if all is well. Returns the pause until the next."""
@@ -115,27 +100,30 @@ class Connector:
             self._adopt(served)
         except InputError as error:
             served, fault = None, str(error)
-        if self._plan is None:
+        if self._served is None:
             self._say(f"Waiting, as {fault or _NO_CHAMPION}.", fault is not None)
-            return min(SCAN_SECONDS, self._settings.service.poll)
-        last, tags, health = self._plan
-        assert last.period is not None
-        period, scan = last.period, await session.scan()
+            return min(SCAN_SECONDS, self._poll)
+        assert self._served.period is not None
+        period, scan = self._served.period, await session.scan()
         now = scan.time if self._opcua.clock else time.monotonic()
         if now is None:
             self._stand_by("the plant's clock gives no time")
             return min(SCAN_SECONDS, period)
-        readings, unwell = health.check(scan, now)
+        if self._write:
+            self._heartbeat.watch(scan.heartbeat, now)
+        readings, unwell = self._health.check(self._served, scan, now)
         fault = (fault or _NO_CHAMPION) if served is None else unwell
         try:
-            if self._is_due(now, period):
+            if self._is_due(now, period, readings):
                 when = now if self._opcua.clock else time.time()
                 step = Step(when, readings, SHADOW, served, "fallback", fault, {}, readings)
-                await self._step(session, scan, tags, step)
-            elif self._in_control and (fault or not scan.enabled):
-                self._stand_by(fault)
+                await self._step(session, step, self._may_write(scan, now, period))
+            elif self._in_control:
+                self._readings = readings
+                if (fault := fault or self._unit.unfit(self._served, readings)) or not scan.enabled:
+                    self._stand_by(fault)
             if self._in_control and now - self._beaten >= 0.45 * min(period, SCAN_SECONDS):
-                await session.beat()
+                await self._heartbeat.beat(session)
                 self._beaten = now
         except WriteError as error:
             self._stand_by(str(error))
@@ -145,20 +133,32 @@ class Connector:
             return min(max(waited / 8, _SHORTEST_PAUSE), SCAN_SECONDS)
         return max(0, self._due - time.monotonic()) % (period / math.ceil(period / SCAN_SECONDS))
 
-    def _is_due(self, now: float, period: float) -> bool:
+    def _is_due(self, now: float, period: float, readings: dict[str, Any]) -> bool:
+        """The pace outlasts a lost connection."""
         late = math.inf if self._due is None else now - self._due
         if -1.5 * period < late < -0.01 * min(period, SCAN_SECONDS):
             return False
-        if abs(late) > period / 2:  # A history must not reach across missed steps.
+        missed = abs(late) > period / 2
+        self._readings = self._readings if missed else readings
+        self._log_written()
+        if missed:  # A history must not reach across missed steps.
             self._unit.reset()
             self._plants_action, late = {}, 0
         self._due, self._beaten = now - late + period, -math.inf
         self._stepped = time.monotonic()
         return True
 
-    async def _step(self, session: Session, scan: Scan, tags: Tags, step: Step) -> None:
+    def _may_write(self, scan: Scan, now: float, period: float) -> bool:
+        """Not within a period of another connector's last step, or the last before a restart."""
+        # On a simulator's clock, another's beat shows only after the step.
+        quiet = max(3 * SCAN_SECONDS, period * (1.5 if self._opcua.clock else 0.99))
+        since = self._heartbeat.quiet_since
+        return scan.enabled and since is not None and abs(now - since) >= quiet
+
+    async def _step(self, session: Session, step: Step, may_write: bool) -> None:
         """`step` comes as a fallback, with the fault if there is one."""
-        wanted = self._write and scan.enabled and step.served is not None
+        assert self._served is not None
+        tags, wanted = self._served.tags, may_write and step.served is not None
         step.mode = HANDED_BACK if wanted else SHADOW
         # The plant's controller has answered these readings already, so a shadow starts from
         # where the actuator stood before that.
@@ -170,9 +170,10 @@ class Connector:
             except InputError as error:
                 fault = step.reason = str(error).rstrip(".")
         if wanted and step.status == "ok":
-            await self._act(session, tags, step)
+            await self._act(session, step)
             return
         self._unit.record(tags, step)
+        self._uptake.pause()
         if fault:
             self._unit.forget()
         else:
@@ -182,24 +183,38 @@ class Connector:
         else:
             self._stand_by(fault)
 
-    async def _act(self, session: Session, tags: Tags, step: Step) -> None:
+    async def _act(self, session: Session, step: Step) -> None:
         step.applied = {}  # It stays unknown if the write gets no answer.
+        self._written, self._readings = step, {}
         try:
-            step.applied, step.mode = await session.write(step.proposed), CONTROL
+            step.applied = await session.write_action(step.proposed)
         except WriteError as error:
             step.status, step.reason = "fallback", str(error)
             raise
-        finally:
-            self._unit.record(tags, step)
         self._in_control = True
-        self._say(f"In control, with {step.served}.")
+        if self._uptake.lacking:
+            self._say(f"The actuator does not go where {step.served} sends it.", True)
+        else:
+            self._say(f"In control, with {step.served}.")
+
+    def _log_written(self) -> None:
+        step, self._written = self._written, None
+        if step is None or step.served is None:
+            return
+        if step.applied and self._uptake.shown(step, self._readings):
+            step.mode = CONTROL
+        elif step.applied:
+            step.applied, step.status, step.reason = {}, "fallback", NOT_APPLIED
+        self._unit.record(step.served.tags, step)
 
     def _stand_by(self, fault: str | None, detail: str | None = None) -> None:
         self._in_control = False
         if fault:
-            self._say(f"The plant's own controller is in charge: {fault}.", True, detail)
+            self._say(
+                f"The plant's own controller is in charge: {fault.rstrip('.')}.", True, detail
+            )
         elif self._write:
-            self._say("Watching until the plant's enable tag is on.")
+            self._say("Watching until the enable tag is on, and the heartbeat is seen to be free.")
         else:
             self._say("Watching as a shadow, which writes nothing.")
 

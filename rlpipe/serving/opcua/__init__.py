@@ -1,0 +1,1 @@
+"""`rlpipe connect`: the champion against a plant's OPC UA server."""

@@ -1,0 +1,45 @@
+"""Telling by quality and timestamps which of a server's values can be acted on."""
+
+import math
+from typing import Any
+
+from rlpipe.serving.opcua.session import Scan, Value
+from rlpipe.serving.served import Served
+
+STALE_PERIODS = 5
+
+
+class Health:
+    def __init__(self, stale_after: float | None) -> None:
+        self._stale_after = stale_after
+        self._seen: dict[str, tuple[Value, float]] = {}
+
+    def check(self, served: Served, scan: Scan, now: float) -> tuple[dict[str, Any], str | None]:
+        """The readings, with None for each that is unfit, and the first fault among them."""
+        faults = {}
+        for name in (*served.tags.readings, *served.tags.actions):
+            if not (found := scan.tags[name]).quality.startswith("Good"):
+                faults[name] = f"{name} has the quality {found.quality}"
+            elif found.number is None:
+                faults[name] = f"{name} is not a finite number"
+            elif self._age(name, scan, now) > (oldest := self._oldest(served, name, found)):
+                faults[name] = f"{name} is stale (over {oldest:g} s old)"
+        readings = {name: each.value for name, each in scan.tags.items()}
+        return readings | dict.fromkeys(faults), next(iter(faults.values()), None)
+
+    def _oldest(self, served: Served, name: str, found: Value) -> float:
+        """Many servers stamp a value only when it changes, so the log says how long that takes."""
+        assert served.period is not None
+        usual = served.guards.screen.behaviours.get(name)
+        if name in (*served.tags.actions, *served.steady) or (usual and found.value in usual.rests):
+            return math.inf
+        still = usual.longest_still if usual else 0
+        return self._stale_after or (STALE_PERIODS + still) * served.period
+
+    def _age(self, name: str, scan: Scan, now: float) -> float:
+        """By both clocks, so that neither a stopped one nor one that is set wrongly misleads."""
+        found = scan.tags[name]
+        if name not in self._seen or self._seen[name][0] != found:
+            self._seen[name] = found, now
+        by_server = 0 if scan.time is None or found.stamp is None else scan.time - found.stamp
+        return max(now - self._seen[name][1], by_server)
