@@ -1,14 +1,11 @@
 """Exports that lose their oldest rows: what is left keeps its episodes, and stays held out."""
 
-import hashlib
-from collections import Counter, defaultdict
 from pathlib import Path
 
 import numpy as np
 
 from rlpipe.data.arrays import Array, Flags, Indices, hash_rows
 from rlpipe.data.dataset import Dataset, blocks, index_table
-from rlpipe.spaces.specs import Floats
 
 FEWEST_ROWS = 3
 """Fewer rows may be the same by chance."""
@@ -25,9 +22,10 @@ def carry_over(folder: Path, earlier: Dataset, episode_length: int | None) -> No
     last, inherited = own.copy(), {}
     starts = _stretches(new)
     stops = [*starts[1:], len(own)]
-    for start, stop, places in zip(starts, stops, _places(new, starts, earlier), strict=True):
-        rows = new.table[start:stop]
-        shared, place = max(((_shared(rows, earlier, p), -p) for p in places), default=(0, 0))
+    hashes, known = _row_hashes(new), _row_hashes(earlier)
+    for start, stop, places in zip(starts, stops, _places(hashes[starts], known), strict=True):
+        rows = hashes[start:stop]
+        shared, place = max(((_shared(rows, known[p:]), -p) for p in places), default=(0, 0))
         place = -place
         if not _is_same_record(rows, shared, earlier, place):
             continue
@@ -46,12 +44,12 @@ def carry_over(folder: Path, earlier: Dataset, episode_length: int | None) -> No
     np.save(folder / "episodes.npy", episodes)
 
 
-def _is_same_record(rows: Floats, shared: int, earlier: Dataset, place: int) -> bool:
+def _is_same_record(rows: Array, shared: int, earlier: Dataset, place: int) -> bool:
     if shared < min(FEWEST_ROWS, len(rows)):
         return False
     # An export's last rows are sometimes revised in the next.
     to_its_end = earlier.table[place + shared - 1, earlier.layout.last] > 0
-    return bool(to_its_end or len(np.unique(rows[: min(shared, 1000)], axis=0)) > ENOUGH_ROWS)
+    return bool(to_its_end or len(np.unique(rows[: min(shared, 1000)])) > ENOUGH_ROWS)
 
 
 def _stretches(dataset: Dataset) -> Indices:
@@ -62,28 +60,16 @@ def _stretches(dataset: Dataset) -> Indices:
     return np.append(0, starts[~joined | (before[:, layout.terminated] > 0)])
 
 
-def _places(new: Dataset, starts: Indices, earlier: Dataset) -> list[list[int]]:
-    """Where each of these rows is in the earlier dataset."""
-    wanted = new.table[starts, : new.layout.last]
-    found: dict[bytes, list[int]] = {row.tobytes(): [] for row in wanted}
-    for block in blocks(len(earlier.table), 4 * new.layout.width):
-        rows = np.asarray(earlier.table[block, : new.layout.last])
-        likely = np.isin(rows[:, 0], wanted[:, 0]) & np.isin(rows[:, -2], wanted[:, -2])
-        for row in np.flatnonzero(likely):
-            places = found.get(rows[row].tobytes())
-            if places is not None and len(places) < MOST_CANDIDATES:
-                places.append(block.start + int(row))
-    return [found[row.tobytes()] for row in wanted]
+def _places(wanted: Array, known: Array) -> list[Indices]:
+    """Where each of these rows is among the known ones."""
+    rows = np.flatnonzero(np.isin(known, wanted))
+    return [rows[known[rows] == row][:MOST_CANDIDATES] for row in wanted]
 
 
-def _shared(rows: Floats, earlier: Dataset, place: int) -> int:
-    """How many of the rows the earlier dataset has from this place on."""
-    size, end = min(len(rows), len(earlier.table) - place), earlier.layout.last
-    for block in blocks(size, 64 * rows.strides[0]):
-        theirs = earlier.table[place + block.start : place + block.stop, :end]
-        if (differs := (rows[block, :end] != theirs).any(1)).any():
-            return int(block.start + differs.argmax())
-    return size
+def _shared(rows: Array, known: Array) -> int:
+    """For how long the two start alike."""
+    size = min(len(rows), len(known))
+    return int(np.append(rows[:size] != known[:size], True).argmax())
 
 
 def _cut_like(own: Flags, cuts: Flags, length: int) -> Flags:
@@ -99,20 +85,12 @@ def _cut_like(own: Flags, cuts: Flags, length: int) -> Flags:
 
 def new_episodes(new: Dataset, earlier: Dataset) -> Flags:
     """Those that the earlier dataset holds neither whole nor with more rows before them."""
-    by_key = defaultdict(list)
-    for start, length, key in earlier.episodes[["start", "length", "key"]].tolist():
-        by_key[key].append((start, length))
-    known = Counter(_digest(earlier, *each) for same in by_key.values() for each in same)
-    fresh = np.ones(len(new.episodes), bool)
-    for number, (start, length, key) in enumerate(
-        new.episodes[["start", "length", "key"]].tolist()
-    ):
-        if known[digest := _digest(new, start, length)] > 0:
-            known[digest] -= 1
-            fresh[number] = False
-        elif len(same := by_key.get(key, [])) == 1 and same[0][1] > length:
-            fresh[number] = _digest(earlier, sum(same[0]) - length, length) != digest
-    return fresh
+    rows, known, starts = _row_hashes(new), _row_hashes(earlier), new.episodes["start"]
+    episodes = np.add.reduceat(known, earlier.episodes["start"])
+    whole = np.isin(np.add.reduceat(rows, starts), episodes)
+    keys, counts = np.unique(earlier.episodes["key"], return_counts=True)
+    carried = np.isin(new.episodes["key"], keys[counts == 1])
+    return np.asarray(~(whole | (carried & np.logical_and.reduceat(np.isin(rows, known), starts))))
 
 
 def new_transitions(new: Dataset, earlier: Dataset | None) -> int:
@@ -135,7 +113,3 @@ def _row_hashes(dataset: Dataset) -> Array:
     table, width = dataset.table, dataset.layout.last
     pieces = [hash_rows(table[block, :width]) for block in blocks(len(table), 16 * width)]
     return np.concatenate([np.zeros(0, np.uint64), *pieces])
-
-
-def _digest(dataset: Dataset, start: int, length: int) -> bytes:
-    return hashlib.sha256(dataset.table[start : start + length].data).digest()

@@ -78,9 +78,11 @@ def read_logs(
             pass_over(error, members[0].label in named)
     if not logs:
         raise passed_over[0]
-    logs = _without_emptied(logs, findings)
-    drop_covered(logs, findings)
-    return logs
+    if not any(map(len, logs)):
+        raise InputError(f"{logs[0].place()}: {findings.why_nothing_is_left()}")
+    drop_covered([log for log in logs if len(log)], findings)
+    findings.rows_of_emptied_logs += sum(log.rows_read for log in logs if not len(log))
+    return [log for log in logs if len(log)]
 
 
 def _report(decoded: DecodedFile, findings: Findings) -> None:
@@ -92,9 +94,9 @@ def _report(decoded: DecodedFile, findings: Findings) -> None:
 
 def _in_order(log: Log, data: DataSettings, scratch: Path, findings: Findings) -> Log:
     if "tag" in log:
-        from rlpipe.ingest.tables.pivot import pivot
+        from rlpipe.ingest.tables.pivot import Pivot
 
-        log, data = pivot(log, data, scratch.with_suffix(".pivoted"), findings)
+        log, data = Pivot(log, data, scratch.with_suffix(".pivoted"), findings).run()
     if log.header.table and log.header.checked:  # Its reader applied `keep`, and no step is lost.
         data = data.model_copy(update={"keep": None, "grid": None, "max_gap": None})
     if log.header.table:
@@ -103,13 +105,6 @@ def _in_order(log: Log, data: DataSettings, scratch: Path, findings: Findings) -
         text = f"it is not a table, so data.{' and data.'.join(unused)} does not apply to it."
         findings.add("warning", "not-a-table", text, log.place())
     return log
-
-
-def _without_emptied(logs: list[Log], findings: Findings) -> list[Log]:
-    if not any(map(len, logs)):
-        raise InputError(f"{logs[0].place()}: {findings.why_nothing_is_left()}")
-    findings.rows_of_emptied_logs += sum(log.rows_read for log in logs if not len(log))
-    return [log for log in logs if len(log)]
 
 
 def _decode(source: Source, data: DataSettings, path: Path, spent: int) -> list[DecodedFile]:

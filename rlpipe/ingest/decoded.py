@@ -145,6 +145,8 @@ class DecodedFileWriter:
         """A table's first cells, by column."""
         self.name = ""
         self.sections: list[DecodedFileWriter] = []
+        self.losses: list[int] = []
+        """The lines, or rows, of a table at which rows are lost."""
         self._spent = spent
         self._aside = 0
         self._noted: Counter[str] = Counter()
@@ -175,10 +177,22 @@ class DecodedFileWriter:
         self.header.dropped[reason] = self.header.dropped.get(reason, 0) + rows
         self._set_aside(rows)
 
-    def bad_line(self, text: str) -> None:
+    def lose_line(self, line: int, reason: str) -> None:
+        self.losses.append(line)
+        self.drop(reason)
+
+    def bad_line(self, line: int, why: str) -> None:
         refused = self.settings.bad_rows == "error"
-        self.note("error" if refused else "warning", "bad-rows", text + BAD_ROW_ADVICE * refused)
-        self.drop("a damaged line")
+        text = f"{'line' if self.header.lines else 'row'} {line} {why}.{BAD_ROW_ADVICE * refused}"
+        self.note("error" if refused else "warning", "bad-rows", text)
+        self.lose_line(line, "a damaged line")
+
+    def mark_losses(self) -> None:
+        if self.losses and self.header.rows:
+            records = np.memmap(self.path, np.dtype(self.header.fields), "r+")
+            after = np.searchsorted(records["row"], self.losses)
+            records["marks"][after[after > 0] - 1] |= Mark.BEFORE_LOSS.value
+            records["marks"][after[after < len(records)]] |= Mark.AFTER_LOSS.value
 
     def pass_over(self, what: str, lines: int = 1, characters: int = 0) -> None:
         self.header.passed_over[what] = self.header.passed_over.get(what, 0) + lines

@@ -1,5 +1,7 @@
 """Failures to read logs that a caller may want to tell apart."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from rlpipe.errors import InputError, RlpipeError
@@ -27,3 +29,14 @@ class LogChangedError(RlpipeError):
     @classmethod
     def of(cls, label: str) -> "LogChangedError":
         return cls(f"{label} changed while it was being read. Run again once it is complete.")
+
+
+@contextmanager
+def as_damage(*errors: type[Exception], what: str = "the file") -> Iterator[None]:
+    """A library's failure to read a file. The operating system's own errors pass."""
+    try:
+        yield
+    except errors as error:
+        if getattr(error, "errno", None) and not isinstance(error, BlockingIOError):
+            raise
+        raise IncompleteLogError(f"{what} is cut short or damaged ({error}).") from None

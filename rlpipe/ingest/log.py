@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rlpipe.data.arrays import Array, Indices
+from rlpipe.data.arrays import Array, Flags, Indices
 from rlpipe.data.dataset import blocks
 from rlpipe.ingest.decoded import DecodedFile, FileInfo, Mark
-from rlpipe.ingest.findings import Place
+from rlpipe.ingest.findings import Findings, Place
+from rlpipe.text import count
 
 
 class LogFile(NamedTuple):
@@ -134,3 +135,27 @@ class Log:
         if len(names) == (shape[0] if shape else 1):
             return names[entry]
         return f"{names[0] if len(names) == 1 else role}[{entry}]"
+
+
+def drop_rows(log: Log, rows: Flags, reason: str, findings: Findings) -> None:
+    """Of a log in order. Its episodes end before them."""
+    if rows.any():
+        findings.drop(rows.sum(), reason)
+        log.computed["end"] = log.flag("end") | np.append(rows[1:], False)
+        log.keep(~rows)
+
+
+def drop_unplaced(log: Log, rows: Flags, reason: str, findings: Findings) -> None:
+    """Of a log in its files' order. Their neighbours there are marked."""
+    if rows.any():
+        findings.drop(rows.sum(), reason)
+        marks = log.column("marks").copy()
+        marks[:-1][rows[1:]] |= Mark.BEFORE_LOSS.value
+        marks[1:][rows[:-1]] |= Mark.AFTER_LOSS.value
+        log.computed["marks"] = marks
+        log.keep(~rows)
+
+
+def unplaced(log: Log, role: str, rows: Flags) -> str:
+    text = f"the {role} is missing or cannot be read, in {count(rows.sum(), 'row')}."
+    return text + " data.time_format says how dates are written." * (role == "time")

@@ -3,7 +3,9 @@
 import glob
 import os
 import re
+import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -148,3 +150,28 @@ def _sources_in(path: Path, base: Path, store: Path | None, named: bool) -> Iter
             loops = child.is_symlink() and path.resolve().is_relative_to(child.resolve())
             if not PASSED_OVER.search(child.name) and not loops:
                 yield from _sources_in(child, base, store, named=False)
+
+
+def still_being_written(sources: list[Source], seconds: float) -> list[Source]:
+    """Those that change before they are `seconds` old, or that a process here is writing to."""
+    newest = max(source.modified for source in sources)
+    time.sleep(min(seconds, max(0.0, newest + seconds - time.time())))
+    written = _open_for_writing({file.resolve() for each in sources for file in each.stamps})
+    return [
+        source
+        for source in sources
+        if source.changed() or any(file.resolve() in written for file in source.stamps)
+    ]
+
+
+def _open_for_writing(files: set[Path]) -> set[Path]:
+    """It finds a writer that has paused, on Linux and among the processes that we may see."""
+    found = set()
+    for descriptors in Path("/proc").glob("[0-9]*/fd"):
+        with suppress(OSError):
+            for descriptor in descriptors.iterdir():
+                with suppress(OSError):
+                    target = descriptor.readlink()
+                    if target in files and descriptor.lstat().st_mode & 0o200:
+                        found.add(target)
+    return found

@@ -21,7 +21,6 @@ from rlpipe.ingest.findings import (
     Place,
     SourceSummary,
     log_warnings,
-    some,
     spread,
 )
 from rlpipe.ingest.readers import json_lines
@@ -31,7 +30,7 @@ from rlpipe.kinds.base import Logs
 from rlpipe.language.corpus import Line, write_corpus
 from rlpipe.language.reward import Reward
 from rlpipe.progress import Progress
-from rlpipe.text import count
+from rlpipe.text import count, some
 
 _FIELDS = "passed to env.reward"
 _USUAL = {

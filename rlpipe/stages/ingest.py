@@ -13,8 +13,7 @@ from rlpipe.data.rolling import carry_over
 from rlpipe.ingest.cache import content_of, forget_unused
 from rlpipe.ingest.errors import IncompleteLogError, NoLogsError
 from rlpipe.ingest.findings import LogSummary, log_warnings
-from rlpipe.ingest.open_files import still_being_written
-from rlpipe.ingest.sources import Source, find_sources, within_days
+from rlpipe.ingest.sources import Source, find_sources, still_being_written, within_days
 from rlpipe.kinds.base import Logs
 from rlpipe.stages.base import ArtifactResult, Run
 from rlpipe.store.artifact import MANIFEST, Artifact, Recipe

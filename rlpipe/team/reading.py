@@ -21,7 +21,7 @@ from rlpipe.ingest.checks.selection import Selection
 from rlpipe.ingest.checks.task import Task
 from rlpipe.ingest.convert import choose_rows, require_some, source_of
 from rlpipe.ingest.decode import read_logs
-from rlpipe.ingest.findings import Findings, LogSummary, SourceSummary, log_warnings, some, spread
+from rlpipe.ingest.findings import Findings, LogSummary, SourceSummary, log_warnings, spread
 from rlpipe.ingest.log import Log
 from rlpipe.ingest.packing import pack
 from rlpipe.ingest.readers.rlpipe_dataset import opened
@@ -33,7 +33,7 @@ from rlpipe.spaces.action import Action
 from rlpipe.spaces.specs import ObservationSpec, Spaces
 from rlpipe.team.joining import Joined, Rows, join
 from rlpipe.team.roster import Roster
-from rlpipe.text import count
+from rlpipe.text import count, some
 
 
 def read(

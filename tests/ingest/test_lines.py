@@ -170,7 +170,7 @@ def test_damage_never_loses_a_line_or_joins_two_strangers(tmp_path, monkeypatch,
     if seed % 2:  # So that damage falls on the edges of what is read at once.
         monkeypatch.setattr("rlpipe.ingest.readers.delimited.TEXT_AT_ONCE", chance.randint(1, 400))
         monkeypatch.setattr("rlpipe.ingest.readers.delimited.TEXT_PER_COLUMN", 1)
-        monkeypatch.setattr("rlpipe.ingest.readers.regular.SHORTEST", 0)
+        monkeypatch.setattr("rlpipe.ingest.readers.splitting.SHORTEST", 0)
         monkeypatch.setattr("rlpipe.ingest.tables.body.FEWEST_ROWS", 2)
         monkeypatch.setattr("rlpipe.ingest.tables.body.BATCH_CELLS", 1)
     timed = chance.random() < 0.5

@@ -74,7 +74,7 @@ def saved(folder, content):
 @pytest.mark.parametrize("form", SAVED)
 @pytest.mark.parametrize("shortest", [0, 10**6], ids=["in bulk", "by line"])
 def test_a_file_as_people_save_it_gives_the_clean_dataset(tmp_path, monkeypatch, form, shortest):
-    monkeypatch.setattr("rlpipe.ingest.readers.regular.SHORTEST", shortest)
+    monkeypatch.setattr("rlpipe.ingest.readers.splitting.SHORTEST", shortest)
     found = read(saved(tmp_path, SAVED[form]))
     expected = [
         [1234.5, -0.125, 1.234, 2e-5, 0.5, 1.25, 0, 0],
@@ -156,9 +156,9 @@ def test_the_whole_file_decides_its_encoding(tmp_path, monkeypatch):
     assert set(read(path, keep="mode != 'Störung'").pairs) == {(1, 1)}
     with pytest.raises(InputError, match=r"no cell could hold.*data\.encoding"):
         look(path, keep="mode != 'Стоп'")
-    monkeypatch.setattr("rlpipe.ingest.readers.text.ENCODING_BYTES", 1000)
+    monkeypatch.setattr("rlpipe.ingest.text_files.ENCODING_BYTES", 1000)
     with pytest.raises(InputError, match=r"not all utf-8.*data\.encoding: cp1252"):
-        look(path)
+        look(path.rename(tmp_path / "longer"))
 
 
 @pytest.mark.parametrize("form", ["gzip", "bzip2", "xz", "zstd"])

@@ -36,11 +36,7 @@ def every(length: int, last: Flags, counted: Flags) -> Flags:
     return complete
 
 
-def find_ends(log: Log, jumps: Flags, data: DataSettings, task: Task, findings: Findings) -> Ends:
-    return _EndFinder(log, data, task, findings).find(jumps)
-
-
-class _EndFinder:
+class EndFinder:
     def __init__(self, log: Log, data: DataSettings, task: Task, findings: Findings) -> None:
         self.log, self.data, self.task, self.findings = log, data, task, findings
         self.env_limit = task.env.max_episode_steps if task.env else None

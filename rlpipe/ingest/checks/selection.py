@@ -6,7 +6,7 @@ import numpy as np
 
 from rlpipe.config.data import DataSettings
 from rlpipe.data.arrays import Array, Flags, Indices
-from rlpipe.ingest.checks.ends import every, find_ends, starts_of
+from rlpipe.ingest.checks.ends import EndFinder, every, starts_of
 from rlpipe.ingest.checks.scan import READING_LOST, Scan, scan
 from rlpipe.ingest.checks.task import Task
 from rlpipe.ingest.findings import Findings
@@ -34,7 +34,7 @@ class _Episodes:
     def __init__(self, log: Log, data: DataSettings, task: Task, findings: Findings) -> None:
         self.log = log
         self.scan: Scan = scan(log, task)
-        self.ends = find_ends(log, self.scan.jumps, data, task, findings)
+        self.ends = EndFinder(log, data, task, findings).find(self.scan.jumps)
         self.acting = ~log.flag("idle")
         self.last = self.ends.last
         if data.episode_length:

@@ -1,65 +1,37 @@
-"""A reader for each log format. A new format is a new module, and an entry in a list here."""
+"""A reader for each log format. A new format is a new module, and an entry in a list here.
 
+Each has `read(path, writer)`. One for files also has `recognises(probe)`, and one for folders has
+`members(folder)`: the files that make up the dataset, or none if the folder is not one.
+"""
+
+from collections.abc import Iterator
+from importlib import import_module
 from pathlib import Path
-from typing import Protocol
+from types import ModuleType
 
 from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.errors import NotALogError
-from rlpipe.ingest.readers import (
-    columnar,
-    d3rlpy,
-    d4rl,
-    delimited,
-    json_lines,
-    minari,
-    npz,
-    rllib,
-    rlpipe_dataset,
-    service,
-    workbook,
-)
 from rlpipe.ingest.readers.probe import Probe
 
-
-class FileReader(Protocol):
-    def recognises(self, probe: Probe) -> bool: ...
-    def read(self, path: Path, writer: DecodedFileWriter) -> None: ...
-
-
-class FolderReader(Protocol):
-    def members(self, folder: Path) -> list[Path]:
-        """The files that make up the dataset, or none if the folder is not one."""
-
-    def read(self, path: Path, writer: DecodedFileWriter) -> None: ...
-
-
 # The first that recognises a file reads it, so the general ones come last.
-FILE_READERS: tuple[FileReader, ...] = (
-    minari,
-    d3rlpy,
-    d4rl,
-    npz,
-    columnar,
-    workbook,
-    service,
-    rllib,
-    json_lines,
-)
-FOLDER_READERS: tuple[FolderReader, ...] = (minari, rlpipe_dataset)
+FILE_READERS = "minari d3rlpy d4rl npz arrow workbook service rllib json_lines delimited"
+FOLDER_READERS = "minari rlpipe_dataset"
+
+
+def _readers(names: str) -> Iterator[ModuleType]:
+    """Each is imported only when it is reached, since some of their libraries are slow to load."""
+    return (import_module(f"{__name__}.{name}") for name in names.split())
 
 
 def files_of_dataset(folder: Path) -> list[Path]:
-    return next(filter(None, (reader.members(folder) for reader in FOLDER_READERS)), [])
+    return next(filter(None, (each.members(folder) for each in _readers(FOLDER_READERS))), [])
 
 
 def read(path: Path, writer: DecodedFileWriter) -> None:
     if path.is_dir():
-        next(reader for reader in FOLDER_READERS if reader.members(path)).read(path, writer)
+        next(each for each in _readers(FOLDER_READERS) if each.members(path)).read(path, writer)
         return
     probe = Probe(path, writer.settings.encoding)
-    if reader := next((reader for reader in FILE_READERS if reader.recognises(probe)), None):
-        reader.read(path, writer)
-    elif probe.text.strip():  # Any other text may be a table.
-        delimited.read(path, probe.text, writer)
-    else:
+    if not (reader := next((r for r in _readers(FILE_READERS) if r.recognises(probe)), None)):
         raise NotALogError(probe.what_else())
+    reader.read(path, writer)

@@ -105,15 +105,24 @@ def _describe(
         header.action_kind = "discrete"
 
 
-def read_flat(arrays: Mapping[str, Any], writer: DecodedFileWriter) -> None:
-    """Arrays with one row for each step, under their usual names."""
-    roles = find_roles(list(arrays))
+def read_arrays(
+    arrays: Mapping[str, Any], writer: DecodedFileWriter, episode: int | None = None, **names: str
+) -> None:
+    """Arrays under their usual names, or under the `names` that are given for some roles.
+
+    With `episode` they are one whole episode, which may have one observation more than steps.
+    """
     if not has_steps(list(arrays)):
         raise NotALogError(
             f"observations and actions are needed, but there are {some(list(arrays))}."
         )
+    roles = find_roles([name for name in arrays if name not in names.values()]) | names
     writer.header.unused = [name for name in arrays if name not in roles.values()]
     fields = {FIELDS.get(role, role): (name, arrays[name]) for role, name in roles.items()}
+    if "start" in fields:
+        name, starts = fields.pop("start")
+        check_numbers(starts, name)
+        fields["end"] = name, np.append(np.ravel(starts)[1:] > 0, True)
     if "episode" in fields:
         name, ids = fields.pop("episode")
         writer.reserve(8 * prod(np.shape(ids)))
@@ -122,4 +131,12 @@ def read_flat(arrays: Mapping[str, Any], writer: DecodedFileWriter) -> None:
         if fields["end"][1].sum() > len(np.unique(ids)):
             text = f"values of {name} come back after others; each run is an episode of its own."
             writer.note("warning", "episode-ids", text)
-    add_steps(writer, fields)
+    seen, steps = (length_of(fields[role][1]) for role in ("observation", "action"))
+    final = episode is not None and seen > steps
+    add_steps(writer, fields, final_observation=final, episode=episode)
+
+
+def length_of(tree: Any) -> int:
+    while isinstance(tree, Mapping | tuple) and len(tree):
+        tree = tree[0] if isinstance(tree, tuple) else next(iter(tree.values()))
+    return int((getattr(tree, "shape", ()) or [0])[0])

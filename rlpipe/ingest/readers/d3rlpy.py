@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from rlpipe.data.arrays import check_lengths
-from rlpipe.data.dataset import blocks
 from rlpipe.errors import InputError
-from rlpipe.ingest.decoded import DecodedFileWriter, shaped
-from rlpipe.ingest.readers.arrays import add_steps, require
+from rlpipe.ingest.decoded import DecodedFileWriter
+from rlpipe.ingest.readers.arrays import read_arrays, require
 from rlpipe.ingest.readers.hdf5 import Group, open_hdf5
-from rlpipe.ingest.readers.observations import Observations, check_numbers
+from rlpipe.ingest.readers.observations import check_numbers
 from rlpipe.ingest.readers.probe import Probe
+
+ARRAYS = ("observations", "actions", "rewards", "terminals")
 
 
 def recognises(probe: Probe) -> bool:
@@ -25,24 +26,18 @@ def read(path: Path, writer: DecodedFileWriter) -> None:
         if "num_episodes" in root:
             _read_episodes(root, writer)
             return
-        require(root, "observations", "actions", "rewards", "terminals")
+        require(root, *ARRAYS)
         if "discrete_action" in root:
             discrete = _scalar(root, "discrete_action")
             writer.header.action_kind = "discrete" if discrete else "continuous"
-        fields = {
-            "observation": "observations",
-            "action": "actions",
-            "reward": "rewards",
-            "terminated": "terminals",
-        }
-        if "episode_terminals" in root:
-            fields["end"] = "episode_terminals"
+        ends = {"end": "episode_terminals"} if "episode_terminals" in root else {}
+        arrays = {name: root[name] for name in (*ARRAYS, *ends.values())}
         # Only the library writes `discrete_action`, so a file without it follows no old rule.
         if "version" in root or "discrete_action" not in root:
             writer.header.format = "d3rlpy 1.1 HDF5"
-            add_steps(writer, {field: (name, root[name]) for field, name in fields.items()})
+            read_arrays(arrays, writer, None, **ends)
         else:
-            _read_late_rewards(root, fields, writer)
+            _read_late_rewards(arrays, ends.get("end", "terminals"), writer)
 
 
 def _scalar(root: Group, name: str) -> int:
@@ -61,13 +56,8 @@ def _read_episodes(root: Group, writer: DecodedFileWriter) -> None:
         writer.reserve(len(actions))
         terminated = np.zeros(len(actions), bool)
         terminated[-1:] = _scalar(root, f"terminated_{number}")
-        fields = {
-            "observation": ("observations", _episode_observations(root, number)),
-            "action": ("actions", actions),
-            "reward": ("rewards", root[f"rewards_{number}"]),
-            "terminated": ("terminated", terminated),
-        }
-        add_steps(writer, fields, episode=number)
+        own = _episode_observations(root, number), actions, root[f"rewards_{number}"], terminated
+        read_arrays(dict(zip(ARRAYS, own, strict=True)), writer, number)
 
 
 def _episode_observations(root: Group, number: int) -> Any:
@@ -80,41 +70,22 @@ def _episode_observations(root: Group, number: int) -> Any:
     return root[f"observations_{number}"]
 
 
-def _read_late_rewards(root: Group, fields: dict[str, str], writer: DecodedFileWriter) -> None:
+def _read_late_rewards(arrays: dict[str, Any], ends: str, writer: DecodedFileWriter) -> None:
     """Up to 1.0, a row holds the reward and flag that came with its observation."""
     writer.header.format = "d3rlpy 1.0 HDF5"
-    writer.header.roles = {field: [name] for field, name in fields.items()}
     text = (
         "d3rlpy 1.0 stores each reward one row late, so rewards and terminals are moved up a row, "
         "and each episode's last row only supplies the final observation."
     )
     writer.note("info", "late-rewards", text)
-    observations = Observations(root["observations"], "observations", writer)
-    writer.header.observation = observations.spec
-    arrays = {field: root[name] for field, name in fields.items() if field != "observation"}
-    for field, array in arrays.items():
-        check_numbers(array, fields[field])
-    rows = len(arrays["action"])
-    lengths = {fields[field]: len(array) for field, array in arrays.items()}
-    check_lengths(observations.lengths | lengths, rows)
-    row_bytes = 4 * (observations.spec.size + arrays["action"].size // max(rows, 1) + 5)
-    row_bytes += observations.spec.pixels
-    writer.reserve(rows * row_bytes)
-    observations.check_written()
-    for block in blocks(rows, row_bytes):
-        later = slice(block.start + 1, block.stop + 1)
-        size = block.stop - block.start
-        end = shaped("end", arrays.get("end", arrays["terminated"])[block]) > 0
-        end[-1] |= block.stop == rows
-        reward, terminated = (
-            np.where(end, 0, np.append(shaped(field, arrays[field][later]), 0)[:size])
-            for field in ("reward", "terminated")
-        )
-        writer.add(
-            observation=observations[block],
-            action=arrays["action"][block],
-            reward=reward,
-            terminated=terminated,
-            end=end,
-            idle=end,
-        )
+    for name in ("rewards", "terminals", ends):
+        check_numbers(arrays[name], name)
+        writer.reserve(8 * arrays[name].size)
+        check_lengths({name: arrays[name].size}, arrays["rewards"].size)
+    last = np.ravel(arrays[ends]) > 0
+    last[-1:] = True
+    for name in ("rewards", "terminals"):
+        arrays[name] = np.where(last, 0, np.roll(np.ravel(arrays[name]), -1))
+    arrays["episode_terminals"] = last
+    read_arrays(arrays, writer, end="episode_terminals", idle="episode_terminals")
+    del writer.header.roles["idle"]

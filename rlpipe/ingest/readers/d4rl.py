@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from rlpipe.ingest.decoded import DecodedFileWriter
-from rlpipe.ingest.readers.arrays import has_steps, read_flat
+from rlpipe.ingest.readers.arrays import has_steps, read_arrays
 from rlpipe.ingest.readers.hdf5 import open_hdf5
 from rlpipe.ingest.readers.probe import Probe
 
@@ -15,4 +15,4 @@ def recognises(probe: Probe) -> bool:
 def read(path: Path, writer: DecodedFileWriter) -> None:
     writer.header.format = "D4RL HDF5"
     with open_hdf5(path) as root:
-        read_flat(root, writer)
+        read_arrays(root, writer)

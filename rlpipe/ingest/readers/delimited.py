@@ -7,9 +7,13 @@ from pathlib import Path
 
 from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.errors import NotALogError
-from rlpipe.ingest.readers.text import open_text, texts_of
-from rlpipe.ingest.tables.header import SAMPLE_ROWS, Header, find_header, fit_to_rows
+from rlpipe.ingest.readers.probe import Probe
+from rlpipe.ingest.readers.splitting import Splitter, count_lines, split_regular
+from rlpipe.ingest.tables.body import Body
+from rlpipe.ingest.tables.header import SAMPLE_ROWS, TableHeader, find_header, fit_to_rows
+from rlpipe.ingest.tables.loader import TableLoader
 from rlpipe.ingest.tables.spelling import decimal_marks, is_value
+from rlpipe.ingest.text_files import open_text, sample_of, texts_of
 
 DELIMITERS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}
 LINE_END = re.compile(r"\r\n?|\n")
@@ -17,14 +21,12 @@ TEXT_AT_ONCE = 1 << 21
 TEXT_PER_COLUMN = 1000
 
 
-def read(path: Path, sample: str, writer: DecodedFileWriter) -> None:
-    """`sample` is the start of the file's text."""
-    from rlpipe.ingest.readers.regular import count_lines, split_regular
-    from rlpipe.ingest.readers.splitting import Splitter
-    from rlpipe.ingest.tables.body import Body
-    from rlpipe.ingest.tables.loader import TableLoader
+def recognises(probe: Probe) -> bool:
+    return bool(probe.text.strip())  # Any text may be a table.
 
-    delimiter, header = _sniff(sample, writer)
+
+def read(path: Path, writer: DecodedFileWriter) -> None:
+    delimiter, header = _sniff(sample_of(path, writer.settings.encoding), writer)
     writer.header.format = "TSV" if delimiter == "\t" else "CSV"
     writer.header.lines = True
     fit_to_rows(header, delimiter, writer)
@@ -47,11 +49,9 @@ def read(path: Path, sample: str, writer: DecodedFileWriter) -> None:
         body.read(splitter.rows(above + 1, take_whole))
 
 
-def _sniff(sample: str, writer: DecodedFileWriter) -> tuple[str, Header]:
-    from rlpipe.ingest.readers.splitting import Splitter
-
+def _sniff(sample: str, writer: DecodedFileWriter) -> tuple[str, TableHeader]:
     stated = re.match(r'"?sep=([^"\r\n])', sample, re.IGNORECASE)
-    candidates: list[tuple[str, Header]] = []
+    candidates: list[tuple[str, TableHeader]] = []
     for delimiter in [stated[1]] if stated else filter(sample.__contains__, DELIMITERS):
         if delimiter == " " and any(_mostly_fits(header) for _, header in candidates):
             break
@@ -76,22 +76,22 @@ def _sniff(sample: str, writer: DecodedFileWriter) -> tuple[str, Header]:
     return delimiter, header
 
 
-def _fitting(header: Header) -> list[list[str]]:
+def _fitting(header: TableHeader) -> list[list[str]]:
     width = len(header.names)
     return [cells for cells in header.body if width - 1 <= len(cells) <= width + 1]
 
 
-def _mostly_fits(header: Header) -> bool:
+def _mostly_fits(header: TableHeader) -> bool:
     return len(_fitting(header)) >= len(header.body) / 2
 
 
-def _plausibility(candidate: tuple[str, Header]) -> tuple[bool, bool, int]:
+def _plausibility(candidate: tuple[str, TableHeader]) -> tuple[bool, bool, int]:
     delimiter, header = candidate
     values = sum(is_value(cell) for cells in _fitting(header)[:20] for cell in cells)
     return _mostly_fits(header), delimiter != " ", values
 
 
-def _decimal_mark(header: Header, delimiter: str, writer: DecodedFileWriter) -> str | None:
+def _decimal_mark(header: TableHeader, delimiter: str, writer: DecodedFileWriter) -> str | None:
     if writer.settings.decimal:
         return writer.settings.decimal
     cells = list(itertools.chain.from_iterable(header.body))

@@ -1,13 +1,14 @@
 """HDF5 files, opened so that they cannot make us read any other file."""
 
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from math import prod
 from pathlib import Path
 from typing import Any
 
 from rlpipe.errors import InputError
-from rlpipe.ingest.errors import IncompleteLogError
+from rlpipe.ingest.errors import IncompleteLogError, as_damage
 
 MOST_LINKS = 16
 
@@ -22,42 +23,19 @@ def is_hdf5(path: Path) -> bool:
 @contextmanager
 def open_hdf5(path: Path, folder: Path | None = None) -> Iterator["Group"]:
     """Links to other files are followed only inside `folder`."""
-    with ExitStack() as opened:
-        files = _Files(folder, opened)
-        try:
-            yield Group(files.open(path), files)
-        except (OSError, RuntimeError) as error:
-            if (
-                isinstance(error, OSError)
-                and error.errno
-                and not isinstance(error, BlockingIOError)
-            ):
-                raise
-            raise IncompleteLogError(
-                f"the HDF5 file is cut short, damaged or still open for writing ({error})."
-            ) from None
+    import h5py
 
-
-class _Files:
-    def __init__(self, folder: Path | None, opened: ExitStack) -> None:
-        self.folder = folder
-        self._opened = opened
-        self._files: dict[Path, Any] = {}
-
-    def open(self, path: Path) -> Any:
-        import h5py
-
-        if path not in self._files:
-            self._files[path] = self._opened.enter_context(h5py.File(path, "r"))
-        return self._files[path]
+    what = "the HDF5 file, unless it is still open for writing,"
+    with as_damage(OSError, RuntimeError, what=what), ExitStack() as opened:
+        open_file = functools.cache(lambda file: opened.enter_context(h5py.File(file, "r")))
+        yield Group(open_file(path), open_file, folder)
 
 
 class Group(Mapping[str, Any]):
     """Maps names to groups and datasets. h5py would follow every link in silence."""
 
-    def __init__(self, group: Any, files: _Files) -> None:
-        self._group = group
-        self._files = files
+    def __init__(self, group: Any, open_file: Callable[[Path], Any], folder: Path | None) -> None:
+        self._group, self._open, self._folder = group, open_file, folder
         self.attributes = group.attrs
 
     def __iter__(self) -> Iterator[str]:
@@ -76,7 +54,7 @@ class Group(Mapping[str, Any]):
             raise KeyError(name)
         found = self._follow(self._group, name, MOST_LINKS)
         if isinstance(found, h5py.Group):
-            return Group(found, self._files)
+            return Group(found, self._open, self._folder)
         if not isinstance(found, h5py.Dataset) or found.shape is None:
             raise InputError(f"{name} holds no array.")
         if found.external or found.is_virtual:
@@ -98,13 +76,13 @@ class Group(Mapping[str, Any]):
                 node = self._follow(node, link.path, allowance - 1)
             elif isinstance(link, h5py.ExternalLink):
                 target = (Path(node.file.filename).parent / link.filename).resolve()
-                folder = self._files.folder
-                if not folder or target.parent != folder.resolve() or not target.is_file():
+                inside = self._folder and target.parent == self._folder.resolve()
+                if not (inside and target.is_file()):
                     raise InputError(
                         f"{name} is a link to {link.filename}, which is not a file of this dataset "
                         "and is never read. Copy its contents into the file itself."
                     )
-                node = self._follow(self._files.open(target), link.path, allowance - 1)
+                node = self._follow(self._open(target), link.path, allowance - 1)
             else:
                 node = node[name]
         return node

@@ -10,15 +10,17 @@ from typing import Any
 import numpy as np
 
 from rlpipe.errors import InputError
-from rlpipe.ingest.decoded import DecodedFileWriter, Mark
+from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.errors import IncompleteLogError, NotALogError
 from rlpipe.ingest.readers.probe import Probe
-from rlpipe.ingest.readers.text import LONGEST_LINE, lines_of, open_text, sample_of
+from rlpipe.ingest.tables.columns import flatten_values
+from rlpipe.ingest.tables.loader import TableLoader
+from rlpipe.ingest.text_files import LONGEST_LINE, lines_of, open_text, sample_of
 
 BATCH_ROWS = 20_000
 ASIDE = re.compile(r"[\s\x1a\ufeff]*($|//|#|```)")
 """A line that is blank, a comment, or the fence that came along with a copy."""
-Step = tuple[int, dict[str, Any]]
+JsonRow = tuple[int, dict[str, Any]]
 
 
 def recognises(probe: Probe) -> bool:
@@ -36,40 +38,20 @@ def read(path: Path, writer: DecodedFileWriter) -> None:
     load_steps(objects_in(path, writer), writer)
 
 
-def load_steps(steps: Iterator[Step], writer: DecodedFileWriter) -> None:
-    from rlpipe.ingest.tables.columns import flatten_values
-    from rlpipe.ingest.tables.loader import TableLoader
-
+def load_steps(steps: Iterator[JsonRow], writer: DecodedFileWriter) -> None:
     loader = TableLoader(writer)
     try:
-        marked = _marked(steps, writer)
-        while batch := list(itertools.islice(marked, BATCH_ROWS)):
-            places, rows, marks = zip(*batch, strict=True)
-            loader.add(flatten_values((), list(rows)), np.array(places), np.array(marks, np.uint8))
+        while batch := list(itertools.islice(steps, BATCH_ROWS)):
+            for place in [place for place, row in batch if not row]:
+                writer.bad_line(place, "is no JSON object with a key for each field")
+            places = np.array([place for place, row in batch if row])
+            loader.add(flatten_values((), [row for _, row in batch if row]), places)
     except RecursionError:
         raise InputError("its JSON is nested too deeply.") from None
     loader.finish()
 
 
-def _marked(
-    steps: Iterator[Step], writer: DecodedFileWriter
-) -> Iterator[tuple[int, dict[str, Any], int]]:
-    """The steps that are not empty, and whether they are next to one that is."""
-    last, marks, lost = None, 0, False
-    for step in steps:
-        if not step[1]:
-            where = "line" if writer.header.lines else "row"
-            writer.bad_line(f"{where} {step[0]} is no JSON object with a key for each field.")
-            lost = True
-            continue
-        if last:
-            yield *last, marks | lost * Mark.BEFORE_LOSS.value
-        last, marks, lost = step, lost * Mark.AFTER_LOSS.value, False
-    if last:
-        yield *last, marks | lost * Mark.BEFORE_LOSS.value
-
-
-def objects_in(path: Path, writer: DecodedFileWriter) -> Iterator[Step]:
+def objects_in(path: Path, writer: DecodedFileWriter) -> Iterator[JsonRow]:
     """A damaged line gives an empty object."""
     sample = start_of_json(sample_of(path, writer.settings.encoding))
     with open_text(path, writer.settings.encoding) as stream:
@@ -93,7 +75,7 @@ def objects_in(path: Path, writer: DecodedFileWriter) -> Iterator[Step]:
             yield number, row if isinstance(row, dict) else {}
 
 
-def _whole_document(text: str, writer: DecodedFileWriter) -> Iterator[Step]:
+def _whole_document(text: str, writer: DecodedFileWriter) -> Iterator[JsonRow]:
     """An array of objects, or indented objects one after another."""
     if len(text) == LONGEST_LINE:
         raise InputError(

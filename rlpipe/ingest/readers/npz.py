@@ -16,16 +16,12 @@ from numpy.lib import format as npy
 from rlpipe.data.arrays import Array, check_lengths
 from rlpipe.errors import InputError
 from rlpipe.ingest.decoded import DecodedFileWriter
-from rlpipe.ingest.errors import IncompleteLogError
-from rlpipe.ingest.readers.arrays import (
-    add_steps,
-    find_roles,
-    has_steps,
-    read_flat,
-    require,
-)
+from rlpipe.ingest.errors import as_damage
+from rlpipe.ingest.readers.arrays import has_steps, read_arrays, require
 from rlpipe.ingest.readers.observations import check_numbers
 from rlpipe.ingest.readers.probe import Probe
+
+IMITATION = ("obs", "acts", "rews", "terminal", "indices")
 
 
 def recognises(probe: Probe) -> bool:
@@ -41,10 +37,11 @@ def read(path: Path, writer: DecodedFileWriter) -> None:
         if "acts" in archive and "indices" in archive:
             _read_imitation(archive, writer)
         elif "episode_starts" in archive:
-            _read_baselines(archive, writer)
+            writer.header.format = "Stable-Baselines npz"
+            read_arrays(archive, writer, start="episode_starts")
         else:
             writer.header.format = "npz"
-            read_flat(archive, writer)
+            read_arrays(archive, writer)
 
 
 class _Archive(Mapping[str, Any]):
@@ -73,10 +70,8 @@ class _Archive(Mapping[str, Any]):
         name = self._prefix + name
         if f"{name}.npy" not in self._file.namelist():
             return _Archive(self._file, self._folder, self._writer, f"{name}/")
-        try:
+        with as_damage(ValueError, EOFError, zipfile.BadZipFile, zlib.error, what=name):
             return self._unpack(name)
-        except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-            raise IncompleteLogError(f"{name} is cut short or damaged ({error}).") from None
 
     def _unpack(self, name: str) -> Array:
         with self._file.open(f"{name}.npy") as member:
@@ -97,47 +92,23 @@ class _Archive(Mapping[str, Any]):
         return np.asarray(np.memmap(copy.name, dtype, "r", 0, shape, "F" if fortran else "C"))
 
 
-def _read_baselines(archive: _Archive, writer: DecodedFileWriter) -> None:
-    writer.header.format = "Stable-Baselines npz"
-    roles = find_roles(list(archive))
-    starts = archive["episode_starts"]
-    check_numbers(starts, "episode_starts")
-    wanted = (
-        "observation",
-        "next_observation",
-        "action",
-        "reward",
-        "terminated",
-        "truncated",
-        "done",
-    )
-    fields = {role: (roles[role], archive[roles[role]]) for role in wanted if role in roles}
-    fields["end"] = "episode_starts", np.append(starts.reshape(-1)[1:] > 0, True)
-    used = {name for name, _ in fields.values()}
-    writer.header.unused = [name for name in archive if name not in used]
-    add_steps(writer, fields)
-
-
 def _read_imitation(archive: _Archive, writer: DecodedFileWriter) -> None:
     """`obs` has one row more for each episode, and `terminal` is also set at time limits."""
     writer.header.format = "imitation npz"
     require(archive, "obs", "terminal")
-    names = {"observation": "obs", "action": "acts", "reward": "rews", "done": "terminal"}
-    writer.header.unused = [name for name in archive if name not in (*names.values(), "indices")]
-    arrays = {field: archive[name] for field, name in names.items() if name in archive}
-    for field, array in arrays.items():
-        check_numbers(array, names[field])
-    check_numbers(indices := archive["indices"], "indices")
-    steps = len(arrays["action"])
-    edges = np.concatenate([[0], indices.reshape(-1), [steps]]).astype(np.int64)
+    arrays = {name: archive[name] for name in IMITATION if name in archive}
+    for name, array in arrays.items():
+        check_numbers(array, name)
+    steps, finished = len(arrays["acts"]), arrays.pop("terminal")
+    edges = np.concatenate([[0], arrays.pop("indices").reshape(-1), [steps]]).astype(np.int64)
     if (np.diff(edges) < 0).any():
         raise InputError(f"indices should rise, and stay within the {steps:,} steps.")
-    check_lengths({"obs": len(arrays["observation"])}, steps + len(edges) - 1)
-    check_lengths({"terminal": len(arrays["done"])}, len(edges) - 1)
-    check_lengths({"rews": len(arrays.get("reward", arrays["action"]))}, steps)
+    check_lengths({"obs": len(arrays["obs"])}, steps + len(edges) - 1)
+    check_lengths({"terminal": len(finished)}, len(edges) - 1)
+    check_lengths({"rews": len(arrays.get("rews", arrays["acts"]))}, steps)
     for number, (start, stop) in enumerate(itertools.pairwise(edges)):
-        own = {field: arrays[field][start:stop] for field in arrays}
-        own["observation"] = arrays["observation"][start + number : stop + number + 1]
-        own["done"] = (np.arange(start, stop) == stop - 1) & (arrays["done"][number] > 0)
-        fields = {field: (names[field], array) for field, array in own.items()}
-        add_steps(writer, fields, final_observation=True, episode=number)
+        own = {name: array[start:stop] for name, array in arrays.items()}
+        own["obs"] = arrays["obs"][start + number : stop + number + 1]
+        own["terminal"] = (np.arange(start, stop) == stop - 1) & (finished[number] > 0)
+        read_arrays(own, writer, number, done="terminal")
+    writer.header.unused = [name for name in archive if name not in IMITATION]

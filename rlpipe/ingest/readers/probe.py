@@ -4,9 +4,9 @@ import zipfile
 from functools import cached_property
 from pathlib import Path
 
-from rlpipe.ingest.errors import IncompleteLogError, NotALogError
+from rlpipe.ingest.errors import NotALogError, as_damage
 from rlpipe.ingest.readers.hdf5 import is_hdf5, open_hdf5
-from rlpipe.ingest.readers.text import sample_of
+from rlpipe.ingest.text_files import sample_of
 from rlpipe.text import some
 
 FORMATS = "Minari, D4RL, d3rlpy, npz, RLlib, CSV, TSV, Excel, Parquet, Arrow and JSON lines"
@@ -33,11 +33,8 @@ class Probe:
         """The members' names, if it is a zip file."""
         if not self.head.startswith(b"PK\x03\x04"):
             return []
-        try:
-            with zipfile.ZipFile(self.path) as archive:
-                return archive.namelist()
-        except zipfile.BadZipFile as error:
-            raise IncompleteLogError(f"the zip file is cut short or damaged ({error}).") from None
+        with as_damage(zipfile.BadZipFile), zipfile.ZipFile(self.path) as archive:
+            return archive.namelist()
 
     @property
     def npz(self) -> list[str]:

@@ -9,7 +9,7 @@ from rlpipe.data.arrays import check_lengths
 from rlpipe.errors import InputError
 from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.readers import json_lines
-from rlpipe.ingest.readers.json_lines import Step, load_steps, objects_in
+from rlpipe.ingest.readers.json_lines import JsonRow, load_steps, objects_in
 from rlpipe.ingest.readers.probe import Probe
 from rlpipe.text import some
 
@@ -26,7 +26,7 @@ def read(path: Path, writer: DecodedFileWriter) -> None:
     writer.header.format = "RLlib JSON"
 
 
-def _steps(path: Path, writer: DecodedFileWriter) -> Iterator[Step]:
+def _steps(path: Path, writer: DecodedFileWriter) -> Iterator[JsonRow]:
     for line, batch in objects_in(path, writer):
         if batch.get("type") == "MultiAgentBatch":
             policies = batch.get("policy_batches")

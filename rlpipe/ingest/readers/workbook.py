@@ -10,11 +10,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
+
 from rlpipe.errors import InputError
 from rlpipe.ingest.decoded import DecodedFileWriter
-from rlpipe.ingest.errors import IncompleteLogError, NotALogError
+from rlpipe.ingest.errors import NotALogError, as_damage
 from rlpipe.ingest.readers.probe import Probe
+from rlpipe.ingest.tables.body import Body
 from rlpipe.ingest.tables.header import SAMPLE_ROWS, Row, filled, find_header
+from rlpipe.ingest.tables.loader import TableLoader
 from rlpipe.text import some
 
 INSIDE = {"xl/workbook.xml", "xl/workbook.bin", "content.xml"}
@@ -27,45 +31,37 @@ def recognises(probe: Probe) -> bool:
 
 
 def read(path: Path, writer: DecodedFileWriter) -> None:
-    from python_calamine import CalamineError, CalamineWorkbook
-
-    _check_size(path, writer)
     refusals = []
-    try:
-        with _errors_as_text(path, writer) as file, CalamineWorkbook.from_filelike(file) as book:
-            for name in (names := _sheets(book, writer.settings.sheet)):
-                section = writer.section(f"sheet {name!r}")
-                try:
-                    _read_sheet(book.get_sheet_by_name(name), section)
-                except InputError as error:
-                    refusal = type(error)(f"sheet {name!r}: {error}")
-                    if writer.settings.sheet or not isinstance(error, NotALogError):
-                        other = " data.sheet chooses the sheets." if len(names) > 1 else ""
-                        raise type(error)(f"{refusal}{other}") from None
-                    refusals.append((len(section.sample), str(refusal)))
-    except (CalamineError, zipfile.BadZipFile, zlib.error) as error:
-        raise IncompleteLogError(f"the workbook cannot be read ({error}).") from None
+    with (
+        as_damage(CalamineError, zipfile.BadZipFile, zlib.error, what="the workbook"),
+        _errors_as_text(path, writer) as file,
+        CalamineWorkbook.from_filelike(file) as book,
+    ):
+        for name in (names := _sheets(book, writer.settings.sheet)):
+            section = writer.section(f"sheet {name!r}")
+            try:
+                _read_sheet(book.get_sheet_by_name(name), section)
+            except InputError as error:
+                if writer.settings.sheet or not isinstance(error, NotALogError):
+                    other = " data.sheet chooses the sheets." if len(names) > 1 else ""
+                    raise type(error)(f"{section.name}: {error}{other}") from None
+                refusals.append((len(section.sample), f"{section.name}: {error}"))
     if not writer.parts():
         raise NotALogError(max(refusals, key=lambda each: each[0], default=(0, "it is empty."))[1])
     for columns, why in refusals:
         writer.parts()[0].note("warning" if columns else "info", "not-a-log", f"passed over {why}")
 
 
-def _check_size(path: Path, writer: DecodedFileWriter) -> None:
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            size = sum(member.file_size for member in archive.infolist())
-        writer.reserve_text(size)
-        if size > LARGEST_UNPACKED:
-            raise InputError(
-                f"the workbook unpacks to {size / 1e9:.3g} GB, and the limit is "
-                f"{LARGEST_UNPACKED / 1e9:g} GB. Save its sheets as CSV."
-            )
-
-
 def _errors_as_text(path: Path, writer: DecodedFileWriter) -> IO[bytes]:
     """calamine gives an error cell such as #N/A as an empty one, which would repeat a value."""
-    if not (zipfile.is_zipfile(path) and "xl/workbook.bin" not in Probe(path).zipped):
+    members = zipfile.ZipFile(path).infolist() if zipfile.is_zipfile(path) else []
+    writer.reserve_text(size := sum(member.file_size for member in members))
+    if size > LARGEST_UNPACKED:
+        raise InputError(
+            f"the workbook unpacks to {size / 1e9:.3g} GB, and the limit is "
+            f"{LARGEST_UNPACKED / 1e9:g} GB. Save its sheets as CSV."
+        )
+    if not members or any(member.filename == "xl/workbook.bin" for member in members):
         if writer.settings.hold:
             raise InputError(
                 "in this format, error cells cannot be told from the empty ones that data.hold "
@@ -83,8 +79,6 @@ def _errors_as_text(path: Path, writer: DecodedFileWriter) -> IO[bytes]:
 
 def _sheets(book: Any, wanted: list[str] | None) -> list[str]:
     """Those named, or else all that are visible."""
-    from python_calamine import SheetTypeEnum, SheetVisibleEnum
-
     sheets = [each for each in book.sheets_metadata if each.typ == SheetTypeEnum.WorkSheet]
     if not wanted:
         return [each.name for each in sheets if each.visible == SheetVisibleEnum.Visible]
@@ -97,9 +91,6 @@ def _sheets(book: Any, wanted: list[str] | None) -> list[str]:
 
 
 def _read_sheet(sheet: Any, writer: DecodedFileWriter) -> None:
-    from rlpipe.ingest.tables.body import Body
-    from rlpipe.ingest.tables.loader import TableLoader
-
     decimal = writer.settings.decimal or "."
     sample = itertools.islice((row for row in _rows(sheet, decimal) if filled(row[1])), SAMPLE_ROWS)
     if not (header := find_header(list(sample), writer.settings)):

@@ -11,9 +11,8 @@ from rlpipe.formulas.expression import expressions_of
 from rlpipe.ingest.checks.ends import every
 from rlpipe.ingest.decoded import NO_ID, Mark
 from rlpipe.ingest.findings import Findings, Level
-from rlpipe.ingest.log import Log
+from rlpipe.ingest.log import Log, drop_rows, drop_unplaced, unplaced
 from rlpipe.ingest.tables.clock import settle_times
-from rlpipe.ingest.tables.dropping import drop_rows, drop_unplaced
 from rlpipe.ingest.tables.grid import GAP, hold, latest, put_on_grid
 from rlpipe.ingest.tables.keeping import NOT_KEPT, columns_of, drop_rivals, kept, refused_alone
 from rlpipe.ingest.tables.ordering import is_too_coarse, put_in_order
@@ -118,8 +117,7 @@ def _drop_unplaced(log: Log, key: str | None, data: DataSettings, findings: Find
     for role, rows in missing.items():
         if rows.any():
             lost |= rows
-            text = f"the {role} is missing or cannot be read, in {count(rows.sum(), 'row')}."
-            text += " data.time_format says how dates are written." if role == "time" else ""
+            text = unplaced(log, role, rows)
             place = log.place(int(rows.argmax()), role)
             if lost.all():
                 raise InputError(f"{place}: {text} `data.columns.{role}: []` does without it.")

@@ -17,12 +17,12 @@ from rlpipe.ingest.tables.columns import Columns, as_arrow
 from rlpipe.text import folded
 
 
-class Batch:
+class TableBatch:
     def __init__(
-        self, columns: Columns, rows: Indices, marks: Array, cells: Callable[[Path], Cells]
+        self, columns: Columns, rows: Indices, cells: Callable[[Path], Cells], held: set[Path]
     ) -> None:
-        self.held: set[Path] = set()
-        self._columns, self.rows, self.marks, self.cells = columns, rows, marks, cells
+        self._columns, self.rows, self.cells, self.held = columns, rows, cells, held
+        self.marks = np.zeros(len(rows), np.uint8)
         self._numbers: dict[Path, Array] = {}
         self._lost: dict[Path, Flags] = {}
 

@@ -2,17 +2,20 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import ArrayLike
 
 from rlpipe.errors import InputError
 from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.errors import IncompleteLogError
-from rlpipe.ingest.tables.buffer import RowBuffer
-from rlpipe.ingest.tables.header import Header, Row, filled, name_in
+from rlpipe.ingest.tables.columns import flatten_arrow
+from rlpipe.ingest.tables.header import Row, TableHeader, filled, name_in
 from rlpipe.ingest.tables.loader import TableLoader
 from rlpipe.ingest.tables.spelling import is_value
 from rlpipe.text import some
@@ -37,11 +40,19 @@ class Unreadable(list[str]):
 
 class Body:
     def __init__(
-        self, header: Header, loader: TableLoader, writer: DecodedFileWriter, delimiter: str = ""
+        self,
+        header: TableHeader,
+        loader: TableLoader,
+        writer: DecodedFileWriter,
+        delimiter: str = "",
     ) -> None:
         self._header, self._loader, self._writer = header, loader, writer
-        self._buffer = RowBuffer(header, loader, delimiter)
-        self._names, self._width = self._buffer.names, len(header.names)
+        self._delimiter, self._width = delimiter, len(header.names)
+        self._names = [name or f"column {number}" for number, name in enumerate(header.names, 1)]
+        self._places = [place for place in range(self._width) if place not in header.continued]
+        """Those of the columns that are needed."""
+        self._lines: list[int] = []
+        self._rows: list[list[str]] = []
         sample = header.rows_of_values()
         self._lengths = _usual_lengths(sample, self._width)
         self._usual_length = (
@@ -63,22 +74,38 @@ class Body:
         """Odd lines, of which only what follows shows whether they are a footer or a title."""
 
     def _choose(self) -> None:
-        buffer = self._buffer
         # A column of maps shows its keys only in its cells.
         if not any(cell.startswith("{") for cells in self._sample[:20] for cell in cells):
-            paths = [(self._names[place],) for place in buffer.places]
-            needed = self._loader.choose(
-                dict(zip(paths, buffer.columns(self._sample), strict=True))
-            )
-            buffer.places = [place for place in buffer.places if self._names[place] in needed]
-        counts = Counter(self._names[place] for place in buffer.places)
+            paths = [(self._names[place],) for place in self._places]
+            needed = self._loader.choose(dict(zip(paths, self._columns(self._sample), strict=True)))
+            self._places = [place for place in self._places if self._names[place] in needed]
+        counts = Counter(self._names[place] for place in self._places)
         if twice := [name for name, times in counts.items() if times > 1]:
             raise InputError(f"line {self._header.line}: several columns are called {some(twice)}.")
+
+    def _columns(self, rows: list[list[str]]) -> Iterator[list[str]]:
+        for place in self._places:
+            stop = place + 1
+            while stop in self._header.continued:
+                stop += 1
+            if stop == place + 1:
+                yield [cells[place] for cells in rows]
+            else:
+                yield [self._delimiter.join(cells[place:stop]) for cells in rows]
+
+    def _flush(self) -> None:
+        if self._rows:
+            self._load([pa.array(c, pa.string()) for c in self._columns(self._rows)], self._lines)
+            del self._rows[:], self._lines[:]
+
+    def _load(self, columns: list[Any], lines: ArrayLike) -> None:
+        names = (self._names[place] for place in self._places)
+        self._loader.add(flatten_arrow(zip(names, columns, strict=True)), np.asarray(lines))
 
     def read(self, rows: Iterable[Row]) -> None:
         width, labels = self._width, self._labels
         size = max(FEWEST_ROWS, BATCH_CELLS // width)
-        lines, kept, calm = self._buffer.lines, self._buffer.rows, False
+        lines, kept, calm = self._lines, self._rows, False
         for line, cells in rows:
             if (
                 calm
@@ -91,9 +118,9 @@ class Body:
                 self._look_closer(line, cells)
                 calm = self._started and not (self._waiting or self._moves)
             if len(kept) > size:
-                self._buffer.flush(spare=1)
+                self._flush()
         self._end()
-        self._buffer.flush()
+        self._flush()
         self._loader.finish()
 
     def take_whole(self, split: Callable[[int, list[int]], list[Any] | None], line: int) -> int:
@@ -101,7 +128,7 @@ class Body:
 
         `split` is given a row's length and some places in it, and returns those columns.
         """
-        size, places = self._usual_length, self._buffer.places
+        size, places = self._usual_length, self._places
         if self._waiting or self._moves or self._header.continued or size not in self._lengths:
             return 0
         wanted = list(dict.fromkeys([0, *places, *range(self._width, size)]))
@@ -126,7 +153,8 @@ class Body:
         if self._labelled and len(self._labels) < MOST_LABELS:
             self._labels.update(filter(None, words))
         self._started = True
-        self._buffer.add_columns([columns[place] for place in places], line)
+        self._flush()
+        self._load([columns[place] for place in places], line + np.arange(len(valued)))
         return len(valued)
 
     @cached_property
@@ -158,8 +186,7 @@ class Body:
         if first.startswith("#") and not first[1:2].isupper() and not named:
             if like_a_row and is_value(first.lstrip("# ")):
                 self._writer.note("warning", "commented-out", f"line {line} is commented out.")
-                self._writer.drop("commented out")
-                self._buffer.mark_loss()
+                self._writer.lose_line(line, "commented out")
             else:
                 self._writer.pass_over("a comment", characters=sum(map(len, cells)))
         elif first not in self._labels and TOTALS.fullmatch(first):
@@ -190,11 +217,11 @@ class Body:
             and cells[1:] == self._header.cells[1:]
         ):
             self._moves = []
-        elif any(map(is_value, cells)) or len(cells) < len(self._buffer.places):
+        elif any(map(is_value, cells)) or len(cells) < len(self._places):
             return False
         else:
             places = {name_in(cell): place for place, cell in enumerate(cells)}
-            if any(self._names[place] not in places for place in self._buffer.places):
+            if any(self._names[place] not in places for place in self._places):
                 return False
             self._moves = [places.get(name, -1) for name in self._names]
             self._moved_width = len(cells)
@@ -206,11 +233,11 @@ class Body:
 
     def _unreadable(self, line: int, cells: Unreadable) -> None:
         # What follows a stretch that was never written is whole, unless its first cell is cut.
-        usual = len((self._buffer.rows or self._sample or [[""]])[-1][0])
+        usual = len((self._rows or self._sample or [[""]])[-1][0])
         if cells.rest and len(cells.rest) == self._width and len(cells.rest[0]) >= usual:
             self._release()
             self._writer.note("warning", "lost-lines", f"line {line} {cells.why}.")
-            self._buffer.mark_loss()
+            self._writer.losses.append(line)
             self._look_closer(line, cells.rest)
         else:
             self._waiting.append((line, cells))
@@ -224,14 +251,11 @@ class Body:
     def _release(self) -> None:
         for line, cells in self._waiting:
             if damage := self._damage(cells):
-                self._writer.bad_line(f"line {line} {damage}.")
-                self._buffer.mark_loss()
-                continue
-            if len(cells) == self._buffer.places[-1] + 1 and len(cells) not in self._lengths:
+                self._writer.bad_line(line, damage)
+            elif len(cells) == self._places[-1] + 1 and len(cells) not in self._lengths:
                 text = f"line {line} has only {len(cells)} of {self._width} cells, and is dropped."
                 self._writer.note("warning", "short-line", text + " The last may be cut.")
-                self._writer.drop("a short line")
-                self._buffer.mark_loss()
+                self._writer.lose_line(line, "a short line")
             else:
                 self._keep(line, cells)
         self._waiting = []
@@ -246,7 +270,7 @@ class Body:
             )
             if shifted or filled(cells[width:]):
                 return f"has {size} cells, but the header has {width}"
-        elif size not in self._lengths and size <= self._buffer.places[-1]:
+        elif size not in self._lengths and size <= self._places[-1]:
             return f"has only {size} of {width} cells"
         return None
 
@@ -280,12 +304,11 @@ class Body:
 
     def _keep(self, line: int, cells: list[str]) -> None:
         if len(cells) > self._width and filled(cells[self._width :]):
-            self._writer.bad_line(f"line {line} {self._damage(cells)}.")
-            self._buffer.mark_loss()
+            self._writer.bad_line(line, str(self._damage(cells)))
             return
         self._started = True
-        self._buffer.lines.append(line)
-        self._buffer.rows.append(self._padded(cells))
+        self._lines.append(line)
+        self._rows.append(self._padded(cells))
 
     def _padded(self, cells: list[str]) -> list[str]:
         return cells if len(cells) == self._width else (cells + [""] * self._width)[: self._width]

@@ -71,7 +71,9 @@ def _dates_in_numbers(log: Log, times: Array, findings: Findings) -> tuple[Array
     for digits, pattern in DIGITS_ONLY.items():
         scale = 10.0 ** (digits - 4)
         if 1970 < low / scale <= high / scale < 2100 and (called_date or digits > 8):
-            dates = _digits_as_dates(times, pattern)
+            from rlpipe.ingest.tables.times import seconds_of  # Only here is pandas needed.
+
+            dates = seconds_of(np.nan_to_num(times).astype(np.int64).astype(str), pattern)
             if np.isfinite(dates).sum() > 0.99 * np.isfinite(times).sum():
                 log.header.dated = True
                 findings.add("info", "time", f"times are read as {pattern}.", log.place())
@@ -84,14 +86,6 @@ def _are_days(times: Array) -> bool:
     seconds, thousandths = times * DAY, times * 1000
     whole = not (np.abs(seconds - seconds.round()) > 0.05).any()
     return whole and bool((np.abs(thousandths - thousandths.round()) > 0.01).sum() > 5)
-
-
-def _digits_as_dates(numbers: Array, pattern: str) -> Array:
-    import pandas as pd
-
-    texts = np.nan_to_num(numbers).astype(np.int64).astype(str)
-    dates = pd.to_datetime(texts, format=pattern, errors="coerce")
-    return np.asarray((dates - np.datetime64(0, "s")).total_seconds(), float).copy()
 
 
 def _with_years(times: Array) -> Array:

@@ -8,8 +8,7 @@ import numpy as np
 from rlpipe.data.arrays import Array, Flags, Indices
 from rlpipe.data.dataset import blocks
 from rlpipe.ingest.findings import Findings
-from rlpipe.ingest.log import Log
-from rlpipe.ingest.tables.dropping import drop_unplaced
+from rlpipe.ingest.log import Log, drop_unplaced
 from rlpipe.ingest.tables.ordering import HOUR, differ
 from rlpipe.text import count
 

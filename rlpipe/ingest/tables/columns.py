@@ -14,7 +14,7 @@ Columns = dict[Path, Any]
 SAMPLE_ROWS = 200
 
 
-class Sample(Mapping[Path, list[str]]):
+class FirstCells(Mapping[Path, list[str]]):
     """The filled cells among each column's first, as text. A column of lists shows none."""
 
     def __init__(self, columns: Columns) -> None:

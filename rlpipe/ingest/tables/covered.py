@@ -5,9 +5,7 @@ import numpy as np
 from rlpipe.data.arrays import Array, Flags
 from rlpipe.ingest.checks.ends import starts_of
 from rlpipe.ingest.findings import Findings
-from rlpipe.ingest.log import Log
-from rlpipe.ingest.readers.service import FORMAT
-from rlpipe.ingest.tables.dropping import drop_rows
+from rlpipe.ingest.log import Log, drop_rows
 from rlpipe.text import count
 
 
@@ -21,17 +19,15 @@ def within(times: Array, starts: Array, stops: Array) -> Flags:
 
 def drop_covered(logs: list[Log], findings: Findings) -> None:
     """Of two records of one time, the export is kept, or else the one that began first."""
-    exports = [log for log in logs if log.header.dated and log.header.format != FORMAT]
+    exports = [log for log in logs if log.header.dated and "unit" not in log]
     spans = np.concatenate([np.zeros((2, 0)), *map(_spans, exports)], axis=1)
-    for log in [log for log in logs if log.header.format == FORMAT]:
+    for log in [log for log in logs if "unit" in log]:
         covered = within(log.column("time"), *spans) | _logged_twice(log)
         if not covered.any():
             continue
         text = f"{count(covered.sum(), 'step')} are left out, as another log covers their times."
         findings.add("info", "overlap", text, log.place(int(covered.argmax())))
         drop_rows(log, covered, "at a time that another log covers", findings)
-        findings.rows_of_emptied_logs += 0 if len(log) else log.rows_read
-    logs[:] = [log for log in logs if len(log)]
 
 
 def _spans(log: Log) -> Array:

@@ -75,17 +75,12 @@ def put_on_grid(log: Log, data: DataSettings, path: Path, findings: Findings) ->
     ticks = (log.column("time") - origin) / data.grid
     pieces, size = [], 0
     for start, stop in zip(starts_of(last), np.flatnonzero(last) + 1, strict=True):
-        sampler = _Sampler(records[start:stop], ticks[start:stop], log.header, data)
-        points = points_of(sampler.ticks, sampler.bridge, records.itemsize, data, size)
-        sampled, origins, present = sampler.sample(points)
-        pieces.append((sampled[present], start + origins[present], points[present]))
-        size += pieces[-1][0].nbytes
+        own = slice(start, stop)
+        sampled, origins, points = _sample(records[own], ticks[own], log.header, data, size)
+        pieces.append((sampled, start + origins, points))
+        size += sampled.nbytes
     gridded, origins, points = (np.concatenate(arrays) for arrays in zip(*pieces, strict=True))
-    if len(gridded) < 2:
-        raise InputError(
-            f"{log.place()}: a grid of {data.grid:g} leaves {count(len(gridded), 'row')}. It is in "
-            "seconds for dates, and otherwise in the time column's own units."
-        )
+    require_rows(log, len(gridded), data.grid)
     episode = (np.cumsum(last) - last)[origins]
     unused = np.ones(len(records), bool)
     unused[origins] = False
@@ -99,6 +94,14 @@ def put_on_grid(log: Log, data: DataSettings, path: Path, findings: Findings) ->
     log.computed["time"] = origin + points * data.grid
     log.computed["end"] = np.append(np.diff(episode) != 0, True)
     log.computed["repeated"] = np.zeros(len(gridded), bool)
+
+
+def require_rows(log: Log, rows: int, spacing: float) -> None:
+    if rows < 2:
+        raise InputError(
+            f"{log.place()}: a grid of {spacing:g} leaves {count(rows, 'row')}. It is in seconds "
+            "for dates, and otherwise in the time column's own units."
+        )
 
 
 def phase(times: Array, spacing: float) -> float:
@@ -133,34 +136,27 @@ def nearest(ticks: Array, known: Flags, points: Array, bridge: float) -> Indices
     return np.where(found, np.concatenate([[-1], rows, [-1]])[after - 1 + take_next], -1)
 
 
-class _Sampler:
-    """One unbroken record, with its times counted in grid steps."""
-
-    def __init__(self, records: Array, ticks: Array, header: FileInfo, data: DataSettings) -> None:
-        self.records, self.ticks, self.header, self.data = records, ticks, header, data
-        self.all_held = all(held for _, held in _columns(records, header))
-        self.bridge = np.inf if self.all_held else 0.0
-        """The longest gap that is filled with the values before it."""
-        if data.max_gap and data.grid:
-            self.bridge = data.max_gap / data.grid + 1e-9
-
-    def sample(self, points: Array) -> tuple[Array, Indices, Flags]:
-        """The rows at the points, the row that each is nearest to, and which have any value."""
-        columns = list(_columns(self.records, self.header))
-        measured = np.zeros(len(self.records), bool)
-        for values, held in columns:
-            measured |= ~np.isnan(values) & (self.all_held or not held)
-        origins = nearest(self.ticks, measured, points, self.bridge)
-        # A held value that changes in a row which is a little late belongs to that row.
-        moments = points + 1e-6 if self.all_held else np.maximum(points + 1e-6, self.ticks[origins])
-        before = np.searchsorted(self.ticks, moments, "right") - 1
-        sampled = self.records[origins]
-        for (values, held), (into, _) in zip(columns, _columns(sampled, self.header), strict=True):
-            known = ~np.isnan(values)
-            source = (
-                np.append(latest(known), -1)[before]
-                if held
-                else nearest(self.ticks, known, points, self.bridge)
-            )
-            into[:] = np.where(source >= 0, values[source], np.nan)
-        return sampled, origins, (origins >= 0) & (before >= 0)
+def _sample(
+    records: Array, ticks: Array, header: FileInfo, data: DataSettings, spent: int
+) -> tuple[Array, Indices, Array]:
+    """One unbroken record's rows on the grid, the row that each is nearest to, and its point."""
+    columns = list(_columns(records, header))
+    all_held = all(held for _, held in columns)
+    bridge = np.inf if all_held else 0.0  # The longest gap that is filled with earlier values.
+    if data.max_gap and data.grid:
+        bridge = data.max_gap / data.grid + 1e-9
+    points = points_of(ticks, bridge, records.itemsize, data, spent)
+    measured = np.any([~np.isnan(values) for values, held in columns if all_held or not held], 0)
+    origins = nearest(ticks, measured, points, bridge)
+    # A held value that changes in a row which is a little late belongs to that row.
+    moments = points + 1e-6 if all_held else np.maximum(points + 1e-6, ticks[origins])
+    before = np.searchsorted(ticks, moments, "right") - 1
+    sampled = records[origins]
+    for (values, held), (into, _) in zip(columns, _columns(sampled, header), strict=True):
+        known = ~np.isnan(values)
+        found = (
+            np.append(latest(known), -1)[before] if held else nearest(ticks, known, points, bridge)
+        )
+        into[:] = np.where(found >= 0, values[found], np.nan)
+    present = (origins >= 0) & (before >= 0)
+    return sampled[present], origins[present], points[present]

@@ -23,7 +23,7 @@ Row = tuple[int, list[str]]
 
 
 @dataclass
-class Header:
+class TableHeader:
     line: int
     cells: list[str]
     """As they are written."""
@@ -53,7 +53,7 @@ def name_in(cell: str) -> str:
     return " ".join(tidy(cell).split())
 
 
-def find_header(rows: list[Row], settings: DataSettings) -> Header | None:
+def find_header(rows: list[Row], settings: DataSettings) -> TableHeader | None:
     """The header is a row of words that is as wide as the rows of values below it."""
     if any(len(cells) > MOST_COLUMNS for _, cells in rows[:1]):
         raise InputError(f"it has over {MOST_COLUMNS:,} columns, the limit for a table.")
@@ -91,10 +91,10 @@ def find_header(rows: list[Row], settings: DataSettings) -> Header | None:
     line, cells = rows[-place]
     names = list(map(name_in, cells))
     names[0] = names[0].lstrip("# ") or names[0]  # NumPy's savetxt writes it as a comment.
-    return Header(line, cells, names, [cells for _, cells in rows[1 - place :]])
+    return TableHeader(line, cells, names, [cells for _, cells in rows[1 - place :]])
 
 
-def fit_to_rows(header: Header, delimiter: str, writer: DecodedFileWriter) -> None:
+def fit_to_rows(header: TableHeader, delimiter: str, writer: DecodedFileWriter) -> None:
     """Where the rows all have more cells than the header, find out which the extra ones are."""
     body = header.rows_of_values()
     ((width, often),) = Counter(map(len, body)).most_common(1) or [(0, 0)]

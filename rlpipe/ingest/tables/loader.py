@@ -2,20 +2,19 @@
 
 import re
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-from rlpipe.data.arrays import Array, Indices
+from rlpipe.data.arrays import Indices
 from rlpipe.errors import InputError
 from rlpipe.formulas.columns import Path, label
 from rlpipe.ingest.decoded import DecodedFileWriter
-from rlpipe.ingest.tables.batch import Batch
+from rlpipe.ingest.tables.batch import TableBatch
 from rlpipe.ingest.tables.cells import Cells
-from rlpipe.ingest.tables.columns import Columns, Sample
+from rlpipe.ingest.tables.columns import Columns, FirstCells
 from rlpipe.ingest.tables.quality import QualityColumns
-from rlpipe.ingest.tables.readings import Readings, reading_columns
+from rlpipe.ingest.tables.readings import LongTable, reading_columns
 from rlpipe.ingest.tables.roles import find_roles
-from rlpipe.ingest.tables.wide import Steps
+from rlpipe.ingest.tables.wide import WideTable
 from rlpipe.text import some
 
 FEW_COLUMNS = 8
@@ -29,13 +28,13 @@ class TableLoader:
         self._decimal = decimal
         self._paths: dict[Path, None] = {}
         self._cells: dict[Path, Cells] = {}
-        self._table: Steps | Readings | None = None
+        self._table: WideTable | LongTable | None = None
         self._quality: QualityColumns | None = None
         writer.header.table = True
 
     def choose(self, first_rows: Columns) -> set[str]:
         """Give the columns their roles, and return the names of those that are needed."""
-        self.writer.sample = sample = Sample(first_rows)
+        self.writer.sample = sample = FirstCells(first_rows)
         self._paths = dict.fromkeys(sample)
         self._table = table = self._shape(sample)
         roles = self.writer.header.roles
@@ -44,17 +43,17 @@ class TableLoader:
         self._quality = QualityColumns(sample, table.used, table.measured, self.writer)
         return {path[0] for path in (*table.used, *self._quality.judges)}
 
-    def _shape(self, sample: Sample) -> Steps | Readings:
+    def _shape(self, sample: FirstCells) -> WideTable | LongTable:
         """A row is a step, or else one reading of one tag."""
         settings = self.writer.settings
         named = settings.columns.tag or settings.columns.value
         if named and (columns := reading_columns(sample, settings.columns)):
-            return Readings(columns, sample, self.writer)
+            return LongTable(columns, sample, self.writer)
         try:
-            return Steps(sample, self.writer)
+            return WideTable(sample, self.writer)
         except InputError as error:
             if columns := reading_columns(sample, settings.columns):
-                return Readings(columns, sample, self.writer)
+                return LongTable(columns, sample, self.writer)
             if not 2 < len(sample) <= FEW_COLUMNS or not re.match(
                 r"(data\.columns\.\w+: )?no column", str(error)
             ):
@@ -64,9 +63,7 @@ class TableLoader:
                 "data.columns.tag, value and time."
             ) from None
 
-    def add(
-        self, columns: Columns, rows: Indices, marks: Array | None = None, **more: ArrayLike
-    ) -> None:
+    def add(self, columns: Columns, rows: Indices, **more: ArrayLike) -> None:
         """`rows` are the batch's places in the file, and `more` are further fields."""
         if not len(rows):
             return
@@ -76,14 +73,13 @@ class TableLoader:
             self._refuse_late_roles(late, rows)
         assert self._table
         assert self._quality
-        marks = np.zeros(len(rows), np.uint8) if marks is None else marks
-        batch = Batch(columns, rows, marks, self._cells_of)
-        batch.held = self._table.held
+        batch = TableBatch(columns, rows, self._cells_of, self._table.held)
         self._quality.judge(batch)
         fields = self._table.fields(batch)
         self.writer.add(row=rows, marks=batch.marks, **fields, **more)
 
     def finish(self) -> None:
+        self.writer.mark_losses()
         if self._quality:
             self._quality.finish()
 
@@ -96,7 +92,7 @@ class TableLoader:
 
     def _refuse_late_roles(self, late: list[Path], rows: Indices) -> None:
         self._paths |= dict.fromkeys(late)
-        if isinstance(self._table, Readings):
+        if isinstance(self._table, LongTable):
             return
         settings = self.writer.settings
         taken = find_roles(list(self._paths), settings.columns, settings.reward is not None).taken

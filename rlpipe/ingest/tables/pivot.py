@@ -14,23 +14,15 @@ from rlpipe.formulas.expression import expressions_of
 from rlpipe.ingest.decoded import DecodedFile, DecodedFileWriter, check_size
 from rlpipe.ingest.findings import Findings, Place
 from rlpipe.ingest.log import Log
-from rlpipe.ingest.tables.columns import Sample
-from rlpipe.ingest.tables.gathering import gather
-from rlpipe.ingest.tables.grid import GAP, phase, points_of
+from rlpipe.ingest.tables.columns import FirstCells
+from rlpipe.ingest.tables.grid import GAP, phase, points_of, require_rows
 from rlpipe.ingest.tables.readings import compared_texts
-from rlpipe.ingest.tables.series import Series, only_on_change, usual_spacing
-from rlpipe.ingest.tables.wide import FLAG_ROLES, Steps
+from rlpipe.ingest.tables.series import Series, gather, only_on_change, usual_spacing
+from rlpipe.ingest.tables.wide import FLAG_ROLES, WideTable
 from rlpipe.text import count, some
 
 SILENCE = 20
 """Where no tag has a reading for this many of the usual intervals, the historian was down."""
-
-
-def pivot(
-    log: Log, data: DataSettings, path: FilePath, findings: Findings
-) -> tuple[Log, DataSettings]:
-    """The new log, and the settings that are left to apply to it."""
-    return _Pivot(log, data, path, findings).run()
 
 
 def _for_tags(data: DataSettings, applied: list[str]) -> DataSettings:
@@ -45,16 +37,16 @@ def _for_tags(data: DataSettings, applied: list[str]) -> DataSettings:
     )
 
 
-class _Pivot:
+class Pivot:
     def __init__(self, log: Log, data: DataSettings, path: FilePath, findings: Findings) -> None:
         self.log, self.data, self.findings = log, data, findings
         self.writer = DecodedFileWriter(path, _for_tags(data, log.header.applied))
         names = {tag: name for name, tag in reversed(log.header.tags.items())}
         self.tags: dict[Path, int] = {(name,): tag for tag, name in reversed(names.items())}
         # By name, since which tag comes first in the file differs from export to export.
-        sample = Sample({tag: [] for tag in sorted(self.tags)})
+        sample = FirstCells({tag: [] for tag in sorted(self.tags)})
         try:
-            self.steps = Steps(sample, self.writer)
+            self.steps = WideTable(sample, self.writer)
         except InputError as error:
             raise type(error)(
                 f"{log.place()}: it has one reading on each row, so its tags are the columns, and "
@@ -66,6 +58,7 @@ class _Pivot:
         self.origins: list[Indices] = []
 
     def run(self) -> tuple[Log, DataSettings]:
+        """The new log, and the settings that are left to apply to it."""
         log, data = self.log, self.data
         numeric = {path for paths in self.steps.roles.values() for path in paths}
         numeric |= {path for path, variable in self.steps.extra if variable.text is None}
@@ -170,11 +163,7 @@ class _Pivot:
         used = sum(int((each.used & (each.values != LOST)).sum()) for each in series)
         readable = sum(int((each.values != LOST).sum()) for each in series)
         self.findings.drop(readable - used, "a reading between the grid's points")
-        if (rows := self.writer.header.rows) < 2:
-            raise InputError(
-                f"{self.log.place()}: a grid of {self.spacing:g} leaves {count(rows, 'row')}. It "
-                "is in seconds for dates, and otherwise in the time column's own units."
-            )
+        require_rows(self.log, rows := self.writer.header.rows, self.spacing)
         text = f"{count(used, 'reading')} of {count(len(self.absent), 'tag')} make {rows:,} rows."
         self.findings.add("info", "grid", text, self.log.place())
         for path, absent in self.absent.items():

@@ -13,9 +13,9 @@ from rlpipe.errors import InputError
 from rlpipe.formulas.columns import Path, label, matching, plain, unknown_column
 from rlpipe.formulas.expression import quoted
 from rlpipe.ingest.decoded import DecodedFileWriter
-from rlpipe.ingest.tables.batch import Batch
+from rlpipe.ingest.tables.batch import TableBatch
 from rlpipe.ingest.tables.cells import distinct
-from rlpipe.ingest.tables.columns import Sample
+from rlpipe.ingest.tables.columns import FirstCells
 from rlpipe.ingest.tables.roles import stem_of
 from rlpipe.ingest.tables.spelling import FLAGS
 from rlpipe.text import some
@@ -43,7 +43,7 @@ class QualityColumns:
     """Those that no setting uses. Each judges the column that it is named after, or all."""
 
     def __init__(
-        self, sample: Sample, used: set[Path], measured: set[Path], writer: DecodedFileWriter
+        self, sample: FirstCells, used: set[Path], measured: set[Path], writer: DecodedFileWriter
     ) -> None:
         self._writer = writer
         self.judges: dict[Path, set[Path]] = {}
@@ -60,7 +60,7 @@ class QualityColumns:
             if judged and path not in used:
                 self.judges[path] = judged
 
-    def _candidates(self, sample: Sample) -> Iterator[Path]:
+    def _candidates(self, sample: FirstCells) -> Iterator[Path]:
         if (given := self._writer.settings.columns.quality) is None:
             yield from (
                 p for p in sample if is_quality(label(p)) or VERDICT.fullmatch(sample.first(p))
@@ -70,7 +70,7 @@ class QualityColumns:
                 raise InputError(f"data.columns.quality: {unknown_column(pattern, list(sample))}")
             yield from found
 
-    def judge(self, batch: Batch) -> None:
+    def judge(self, batch: TableBatch) -> None:
         for path, judged in list(self.judges.items()):
             try:
                 bad = self._bad_rows(path, batch)
@@ -85,7 +85,7 @@ class QualityColumns:
                 self._writer.note("warning", "quality-column", text)
                 batch.lose(judged, bad)
 
-    def _bad_rows(self, path: Path, batch: Batch) -> Flags:
+    def _bad_rows(self, path: Path, batch: TableBatch) -> Flags:
         texts, which = distinct(batch.array(path))
         texts, name = [text.strip() for text in texts], plain(label(path))
         codes = [_code(text) for text in texts[: 100 * MOST_VALUES]]

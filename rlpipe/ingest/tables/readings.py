@@ -13,9 +13,9 @@ from rlpipe.formulas.columns import Path, label, named, unknown_column
 from rlpipe.formulas.expression import Expression, expressions_of, variables_of
 from rlpipe.ingest.decoded import NO_ID, DecodedFileWriter, Mark
 from rlpipe.ingest.names import READING_NAMES
-from rlpipe.ingest.tables.batch import Batch
+from rlpipe.ingest.tables.batch import TableBatch
 from rlpipe.ingest.tables.cells import distinct, is_text
-from rlpipe.ingest.tables.columns import Sample
+from rlpipe.ingest.tables.columns import FirstCells
 from rlpipe.ingest.tables.header import name_in
 from rlpipe.ingest.tables.roles import stem_of, usual_columns
 from rlpipe.ingest.tables.spelling import is_date
@@ -26,7 +26,7 @@ MOST_TAGS = 100_000
 OTHER_TEXT = -1
 
 
-def reading_columns(sample: Sample, mapped: ColumnSettings) -> dict[str, list[Path]] | None:
+def reading_columns(sample: FirstCells, mapped: ColumnSettings) -> dict[str, list[Path]] | None:
     """The tag, value, time and perhaps episode, if the table has such columns."""
     paths = list(sample)
     found: dict[str, list[Path]] = {}
@@ -59,7 +59,7 @@ def reading_columns(sample: Sample, mapped: ColumnSettings) -> dict[str, list[Pa
     return {role: columns for role, columns in found.items() if columns}
 
 
-def _usual(role: str, paths: list[Path], sample: Sample) -> list[Path]:
+def _usual(role: str, paths: list[Path], sample: FirstCells) -> list[Path]:
     if role not in READING_NAMES:
         return usual_columns(role, paths, sample, [])
     stems = {stem_of(label(path)): path for path in reversed(paths)}
@@ -71,9 +71,9 @@ def compared_texts(expressions: dict[str, Expression]) -> list[str]:
     return sorted({each.text for each in variables_of(expressions) if each.text is not None})
 
 
-class Readings:
+class LongTable:
     def __init__(
-        self, columns: dict[str, list[Path]], sample: Sample, writer: DecodedFileWriter
+        self, columns: dict[str, list[Path]], sample: FirstCells, writer: DecodedFileWriter
     ) -> None:
         self._columns, self._writer = columns, writer
         paths, expressions = list(sample), expressions_of(writer.settings)
@@ -96,7 +96,7 @@ class Readings:
         writer.header.roles = {role: list(map(label, each)) for role, each in columns.items()}
         writer.header.applied = [condition.text for condition in self._conditions]
 
-    def fields(self, batch: Batch) -> dict[str, Array]:
+    def fields(self, batch: TableBatch) -> dict[str, Array]:
         (path,) = self._columns["value"]
         batch.cells(path).allow_text()
         values = batch.numbers([path])
@@ -113,7 +113,7 @@ class Readings:
         self._remember_texts(batch, path, fields)
         return fields
 
-    def _tags(self, batch: Batch) -> Array:
+    def _tags(self, batch: TableBatch) -> Array:
         pieces = [batch.array(path).cast(pa.string()) for path in self._columns["tag"]]
         texts, which = distinct(pc.binary_join_element_wise(*pieces, "."))
         tags, ids = self._writer.header.tags, []
@@ -125,7 +125,7 @@ class Readings:
             raise InputError(f"it has over {MOST_TAGS:,} tags, the limit. See data.columns.tag.")
         return np.array(ids, np.int64)[which]
 
-    def _text(self, batch: Batch, path: Path) -> Array:
+    def _text(self, batch: TableBatch, path: Path) -> Array:
         if not self._texts:
             return np.full(len(batch.rows), OTHER_TEXT)
         texts = pc.utf8_lower(pc.utf8_trim_whitespace(batch.array(path).cast(pa.string())))
@@ -139,7 +139,7 @@ class Readings:
         places[wordy.to_numpy(zero_copy_only=False)] = found[which]
         return np.asarray(places)
 
-    def _remember_texts(self, batch: Batch, path: Path, fields: dict[str, Array]) -> None:
+    def _remember_texts(self, batch: TableBatch, path: Path, fields: dict[str, Array]) -> None:
         """Each tag's first value that is no number, to show if the tag turns out to need them."""
         array, kept = batch.array(path), batch.marks & Mark.NOT_KEPT.value == 0
         rows = np.flatnonzero(np.isposinf(fields["value"]) & kept & is_text(array))

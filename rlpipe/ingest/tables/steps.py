@@ -14,7 +14,7 @@ from rlpipe.data.service_log import Tags
 from rlpipe.formulas.columns import named
 from rlpipe.formulas.expression import Expression, Variable, expressions_of
 from rlpipe.ingest.errors import NotALogError
-from rlpipe.ingest.readers.text import open_text
+from rlpipe.ingest.text_files import open_text
 from rlpipe.text import folded
 
 _BLOCK = 1 << 22

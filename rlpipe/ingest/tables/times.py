@@ -109,13 +109,13 @@ def _by_format(texts: Any, pattern: str, header: FileInfo) -> Times:
     if re.search("%[dj]", pattern) and not re.search("%[YyGcx]", pattern):
         header.yearless, pattern, written = True, f"%Y {pattern}", f"{LEAP_YEAR} " + written
     try:
-        seconds = _seconds(written, pattern)
+        seconds = seconds_of(written, pattern)
     except (ValueError, re.error) as error:
         raise InputError(f"data.time_format: {error}") from None
     zoned = np.full(len(texts), bool(re.search("%z|Z", pattern)))
     if (unread := np.isnan(seconds)).any():
         midnights = written[unread].str.replace(r"(^|[^\d:])24:", r"\g<1>00:", regex=True)
-        seconds[unread] = _seconds(midnights, pattern) + DAY
+        seconds[unread] = seconds_of(midnights, pattern) + DAY
         # A workbook's own dates, and other logs of the folder, are not in the format.
         iso = pc.match_substring_regex(texts, r"^\d{4}-\d\d-\d\d($|[T ]\d\d:)")
         other = np.isnan(seconds) & iso.to_numpy(zero_copy_only=False)
@@ -197,6 +197,6 @@ def _second(date: str, pattern: str) -> float:
     return np.nan
 
 
-def _seconds(texts: "pd.Series[str]", pattern: str) -> Array:
-    times = pd.to_datetime(texts, format=pattern, utc=True, errors="coerce")
+def seconds_of(texts: Any, pattern: str) -> Array:
+    times = pd.to_datetime(pd.Series(texts), format=pattern, utc=True, errors="coerce")
     return (times - EPOCH).dt.total_seconds().to_numpy(float, copy=True)

@@ -11,8 +11,8 @@ from rlpipe.formulas.columns import Path, globbed, label, named, plain, unknown_
 from rlpipe.formulas.expression import Variable, expressions_of, variables_of
 from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.names import FIELDS
-from rlpipe.ingest.tables.batch import Batch
-from rlpipe.ingest.tables.columns import Sample
+from rlpipe.ingest.tables.batch import TableBatch
+from rlpipe.ingest.tables.columns import FirstCells
 from rlpipe.ingest.tables.roles import find_roles
 from rlpipe.spaces.specs import ObservationPart, ObservationSpec
 
@@ -32,8 +32,8 @@ def column_of(variable: Variable, paths: list[Path], setting: str) -> tuple[Path
     return found[0], variable
 
 
-class Steps:
-    def __init__(self, sample: Sample, writer: DecodedFileWriter) -> None:
+class WideTable:
+    def __init__(self, sample: FirstCells, writer: DecodedFileWriter) -> None:
         settings, paths = writer.settings, list(sample)
         self._writer = writer
         roles = find_roles(paths, settings.columns, settings.reward is not None, sample)
@@ -56,7 +56,7 @@ class Steps:
         for text in roles.warnings:
             writer.note("warning", "column-guess", text)
 
-    def fields(self, batch: Batch) -> dict[str, Array]:
+    def fields(self, batch: TableBatch) -> dict[str, Array]:
         fields: dict[str, Array] = {}
         for role, paths in self.roles.items():
             if role == "time":

@@ -6,6 +6,7 @@ import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -13,7 +14,7 @@ from xopen import xopen
 
 from rlpipe.errors import InputError
 from rlpipe.ingest.decoded import DecodedFileWriter
-from rlpipe.ingest.errors import IncompleteLogError
+from rlpipe.ingest.errors import as_damage
 from rlpipe.text import encoding_of
 
 SAMPLE_BYTES = 1 << 18
@@ -24,18 +25,8 @@ ENCODING_BYTES = 1 << 26
 """How much of a file its encoding is told from."""
 
 
-@contextmanager
-def _explained() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # Each of xopen's decompressors has errors of its own.
-        if isinstance(error, OSError) and error.errno:
-            raise
-        raise IncompleteLogError(f"the file is cut short or damaged ({error}).") from None
-
-
 class _Unpacked(io.RawIOBase):
-    @_explained()
+    @as_damage(Exception)  # Each of xopen's decompressors has errors of its own.
     def __init__(self, path: Path, opened: ExitStack) -> None:
         # Without the file's name, xopen goes by its content.
         file: Any = opened.enter_context(os.fdopen(os.open(path, os.O_RDONLY), "rb"))
@@ -50,16 +41,20 @@ class _Unpacked(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        with _explained():
+        with as_damage(Exception):
             return int(self._file.readinto(buffer))
+
+
+@lru_cache(maxsize=1)  # A file is opened once to be recognised, and again to be read.
+def _encoding_in(path: Path, *version: int) -> str:
+    with ExitStack() as opened:
+        return encoding_of(io.BufferedReader(_Unpacked(path, opened)).read(ENCODING_BYTES))
 
 
 @contextmanager
 def open_text(path: Path, encoding: str | None, errors: str = "strict") -> Iterator[TextIO]:
     with ExitStack() as opened:
-        if encoding is None:
-            with io.BufferedReader(_Unpacked(path, opened)) as start:
-                encoding = encoding_of(start.read(ENCODING_BYTES))
+        encoding = encoding or _encoding_in(path, path.stat().st_ctime_ns, path.stat().st_size)
         file = io.BufferedReader(_Unpacked(path, opened), SAMPLE_BYTES)
         try:
             yield opened.enter_context(io.TextIOWrapper(file, encoding, errors, ""))
