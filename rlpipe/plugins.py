@@ -6,8 +6,8 @@ import hashlib
 import importlib
 import importlib.util
 import sys
-from collections.abc import Iterator, Sequence
-from functools import reduce
+from collections.abc import Sequence
+from functools import lru_cache, reduce
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any, Protocol
@@ -63,15 +63,18 @@ def source_digest(name: str, key: str, settings: Located) -> str | None:
     return hashlib.sha256(b"\0".join([source, *_BESIDE.imported_by(module)])).hexdigest()
 
 
-def _imports(source: bytes, package: str) -> Iterator[str]:
+@lru_cache(maxsize=256)
+def _imports(source: bytes, package: str) -> list[str]:
     """Every name that may be a module which this source imports, also inside its functions."""
+    names = []
     with contextlib.suppress(SyntaxError, ValueError, ImportError):  # importing it will tell
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.Import):
-                yield from (each.name for each in node.names)
+                names += [each.name for each in node.names]
             elif isinstance(node, ast.ImportFrom):
                 base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-                yield from (f"{base}.{each.name}" for each in node.names)
+                names += [f"{base}.{each.name}" for each in node.names]
+    return names
 
 
 class _Beside:

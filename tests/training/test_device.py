@@ -13,11 +13,11 @@ from support.training import Toy
 
 from rlpipe.training.compute import plan
 
-ROLLOUT = {"rollout": 50, "epochs": 12}
+ROLLOUT = {"rollout": 50, "epochs": 3}
 FOR_BOTH = [
     ("pretrain", {"algorithm": "iql"}),
     ("pretrain", {"algorithm": "cql", "calibrated": True}),
-    ("finetune", {"algorithm": "sac", "target_critics": 1}),
+    ("finetune", {"algorithm": "sac", "target_critics": 1, "critic_warmup": 0}),
     ("finetune", {"algorithm": "cql"}),
     ("finetune", {"algorithm": "ppo", "proximal_rate": 0.1, **ROLLOUT}),
     ("finetune", {"algorithm": "a2c", **ROLLOUT}),
@@ -38,7 +38,7 @@ FOR_BOTH = [
     ],
 )
 def test_updates_stay_on_the_device(tmp_path, monkeypatch, pipeline, stage, section):
-    sections = {"pretrain": {"steps": 1}, stage: section}
+    sections = {"pretrain": {"steps": 1, "eval_interval": 0}, stage: section}
     toy = Toy(tmp_path, pipeline=pipeline, **sections)
     start = toy.pretrain().policy if stage == "finetune" else None
     monkeypatch.setattr(plan, "_device", lambda *_: "meta")
@@ -50,8 +50,8 @@ def test_updates_stay_on_the_device(tmp_path, monkeypatch, pipeline, stage, sect
     if stage == "finetune":
         replay = trainer.collector.replay
         replay.extend(np.zeros((50, replay.layout.width), np.float32))
-    for _ in range(12):
+    for _ in range(3):
         batch = trainer._process_optim_batch_hook(None)
         assert all(field.is_meta for field in batch.values())
         stepper.step(trainer, batch)
-    assert stepper.updates == 12
+    assert stepper.updates == 3

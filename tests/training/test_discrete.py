@@ -5,6 +5,7 @@ import onnxruntime
 import pytest
 import torch
 from support.cli import rlpipe as command
+from support.quick import Quick
 from support.toy import doors_pipeline
 from support.training import Toy
 
@@ -16,7 +17,7 @@ from rlpipe.policy.export import to_onnx
 
 def test_a_mask_inside_the_observation_needs_no_second_input(tmp_path):
     finetune = {"random_frames": 30}
-    sections = {"pretrain": {"algorithm": "cql"}, "finetune": finetune}
+    sections = {"pretrain": {"algorithm": "cql"}, "finetune": finetune, "network": {"hidden": [64]}}
     result = rlpipe.run(doors_pipeline(tmp_path, "observation", **sections))
     assert result.validate.scores["finetuned"].mean > 10
     policy = rlpipe.load_policy(result.finetune.policy)
@@ -27,7 +28,7 @@ def test_a_mask_inside_the_observation_needs_no_second_input(tmp_path):
 
 
 def test_collected_frames_keep_their_masks(tmp_path):
-    toy = Toy(tmp_path, pipeline=doors_pipeline, pretrain=None, finetune={"random_frames": 100})
+    toy = Quick(tmp_path, None, doors_pipeline, pretrain=None, finetune={"random_frames": 100})
     result = toy.finetune()
     frames = Dataset(result.artifact.path / "frames")
     table, layout = frames.table, frames.layout
@@ -49,7 +50,7 @@ def test_collected_frames_keep_their_masks(tmp_path):
     ],
     ids=str,
 )
-def test_a_forbidden_choice_plays_no_part_in_any_loss(tmp_path, section):
+def test_a_forbidden_choice_has_no_part_in_any_loss(tmp_path, section):
     toy = Toy(tmp_path, pipeline=doors_pipeline, pretrain=None, finetune=section)
     with toy.trainer("finetune") as trainer:
         loss, agent = trainer.loss_module, trainer.loss_module.agent
@@ -66,9 +67,10 @@ def test_a_forbidden_choice_plays_no_part_in_any_loss(tmp_path, section):
 
 
 def test_fqe_values_a_discrete_policy_under_the_logs_masks(tmp_path):
-    validation = {"holdout": 0.3, "fqe": {"steps": 600, "hidden": [32, 32], "batch_size": 64}}
+    validation = {"holdout": 0.3, "fqe": {"steps": 600, "hidden": [64], "batch_size": 64}}
     pretrain = {"algorithm": "cql"}
-    file = doors_pipeline(tmp_path, env=None, gamma=0.5, pretrain=pretrain, validation=validation)
+    sections = {"pretrain": pretrain, "validation": validation, "network": {"hidden": [64]}}
+    file = doors_pipeline(tmp_path, env=None, gamma=0.5, **sections)
     scores = rlpipe.run(file).validate
     # 1.25 a step. A policy that ignored the masks would be valued at 2 a step.
     assert scores.method == "fqe"

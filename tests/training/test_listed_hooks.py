@@ -2,13 +2,14 @@ from pathlib import Path
 
 import pytest
 from support.own_code import install
+from support.quick import Quick
 from support.training import Toy, metric, same_weights, stop_at
 
 from rlpipe.data.dataset import Dataset
 from rlpipe.errors import InputError, StoppedError
 from rlpipe.policy.header import Header, read_header
 
-QUIET = {"eval_interval": 0}
+LONGER = {"steps": 200, "eval_interval": 0}
 
 
 def points(result, name):
@@ -23,8 +24,8 @@ def test_hooks_watch_without_changing_what_is_learned(tmp_path):
         {"hook": "log"},
         {"hook": "snapshots", "interval": 45, "keep": 3},
     ]
-    watched = Toy(tmp_path / "a", pretrain={**QUIET, "hooks": hooks}).pretrain()
-    assert same_weights(watched.policy, Toy(tmp_path / "b", pretrain=QUIET).pretrain().policy)
+    watched = Toy(tmp_path / "a", pretrain={**LONGER, "hooks": hooks}).pretrain()
+    assert same_weights(watched.policy, Toy(tmp_path / "b", pretrain=LONGER).pretrain().policy)
 
     returns = points(watched, "validation_return")
     assert list(returns) == list(points(watched, "validation_cost")) == [0, 70, 140, 200]
@@ -42,10 +43,10 @@ def test_hooks_watch_without_changing_what_is_learned(tmp_path):
     assert not same_weights(snapshots[180], watched.policy)
 
 
-def test_random_exploration_plays_other_actions(tmp_path):
+def test_random_exploration_takes_other_actions(tmp_path):
     def first_return(exploration):
         hook = {"hook": "validation_reward", "exploration": exploration, "episodes": 2}
-        toy = Toy(tmp_path, pretrain={**QUIET, "steps": 1, "hooks": [hook]})
+        toy = Quick(tmp_path, pretrain={"steps": 1, "hooks": [hook]})
         return points(toy.pretrain(), "validation_return")[0]
 
     assert first_return("random") != first_return("deterministic")
@@ -59,9 +60,9 @@ def test_every_hooks_state_resumes(tmp_path):
         {"hook": "early_stopping", "patience": 50},
         {"hook": "custom", "class": "own_code:Tally", "kwargs": {"start": 5}},
     ]
-    sections = {"pretrain": None, "finetune": {**QUIET, "hooks": hooks}}
-    unbroken = Toy(install(tmp_path / "a"), **sections).finetune()
-    broken = Toy(install(tmp_path / "b"), stop_at(47), **sections)
+    sections = {"pretrain": None, "finetune": {"hooks": hooks}}
+    unbroken = Quick(install(tmp_path / "a"), **sections).finetune()
+    broken = Quick(install(tmp_path / "b"), stop_at(47), **sections)
     with pytest.raises(StoppedError):
         broken.finetune()
     assert broken.finetune().artifact.manifest.files == unbroken.artifact.manifest.files
@@ -78,14 +79,14 @@ def test_early_stopping_ends_a_stage_whose_metric_stalls(tmp_path):
         {"hook": "validation_reward", "interval": 10, "episodes": 1},
         {"hook": "early_stopping", "metric": "validation_length", "patience": 3},
     ]
-    result = Toy(tmp_path, pretrain={**QUIET, "hooks": hooks}).pretrain()
+    result = Quick(tmp_path, pretrain={**LONGER, "hooks": hooks}).pretrain()
     assert result.updates == 30
     assert "3 points of validation_length" in result.warnings[0]
 
 
 def test_early_stopping_says_when_its_metric_never_came(tmp_path):
     hooks = [{"hook": "early_stopping", "metric": "los_actor"}]
-    (warning,) = Toy(tmp_path, pretrain={**QUIET, "steps": 5, "hooks": hooks}).pretrain().warnings
+    (warning,) = Quick(tmp_path, pretrain={"steps": 5, "hooks": hooks}).pretrain().warnings
     assert "never saw `los_actor`" in warning
     assert "loss_actor" in warning
 
@@ -101,7 +102,7 @@ def test_early_stopping_says_when_its_metric_never_came(tmp_path):
 )
 def test_what_is_no_hook_is_refused_by_its_place_before_any_training(tmp_path, name, message):
     hooks = [{"hook": "log"}, {"hook": "custom", "class": name}]
-    toy = Toy(install(tmp_path), finetune={"hooks": hooks})
+    toy = Quick(install(tmp_path), finetune={"hooks": hooks})
     with pytest.raises(InputError, match=rf"finetune\.hooks\.1: .*{message}"):
         toy.pretrain()
 
@@ -109,7 +110,7 @@ def test_what_is_no_hook_is_refused_by_its_place_before_any_training(tmp_path, n
 def test_a_state_that_cannot_be_saved_is_refused_at_once(tmp_path):
     hooks = [{"hook": "custom", "class": "own_code:Unsaveable"}]
     with pytest.raises(InputError, match=r"pretrain\.hooks\.0: the state .* cannot be saved"):
-        Toy(install(tmp_path), pretrain={"hooks": hooks}).pretrain()
+        Quick(install(tmp_path), pretrain={"hooks": hooks}).pretrain()
 
 
 @pytest.mark.parametrize(
@@ -123,10 +124,10 @@ def test_a_state_that_cannot_be_saved_is_refused_at_once(tmp_path):
 )
 def test_a_wrong_entry_is_named(tmp_path, hook, message):
     with pytest.raises(InputError, match=rf"pretrain.hooks\W+0.*{message}"):
-        Toy(tmp_path, pretrain={"hooks": [hook]})
+        Quick(tmp_path, pretrain={"hooks": [hook]})
 
 
 def test_a_later_stages_optimizer_is_checked_before_pretraining(tmp_path):
     optimizers = {"actor": {"name": "SGD", "options": {"betas": [0.9, 0.9]}}}
     with pytest.raises(InputError, match=r"optimizers\.actor\.options"):
-        Toy(tmp_path, finetune={"optimizers": optimizers}).pretrain()
+        Quick(tmp_path, finetune={"optimizers": optimizers}).pretrain()

@@ -6,8 +6,9 @@ from collections import defaultdict
 
 import pytest
 from support.cli import rlpipe
+from support.quick import Quick
 from support.toy import tiny_pipeline
-from support.training import Toy, metric
+from support.training import metric
 
 from rlpipe.errors import EnvError, InputError
 
@@ -64,7 +65,8 @@ def test_stages_share_one_axis_and_a_failure_is_flushed_and_closed(tmp_path, rea
     kwargs = {"fault": "raise", "fault_at": 115}
     finetune = {"frames": 150, "eval_interval": 100, "updates_per_frame": 0.2}
     sections = {"env": {"kwargs": kwargs}, "finetune": finetune, "loggers": {library: {}}}
-    toy = Toy(tmp_path, **sections)
+    sections["pretrain"] = {"steps": 200, "eval_interval": 100}
+    toy = Quick(tmp_path, **sections)
     pretrained = toy.pretrain()
     with pytest.raises(EnvError):
         toy.finetune()
@@ -76,12 +78,12 @@ def test_stages_share_one_axis_and_a_failure_is_flushed_and_closed(tmp_path, rea
     assert list(first["loss_actor"].values()) == pytest.approx(metric(pretrained, "loss_actor"))
     assert list(second["return"]) == [200, 300]
     assert list(second["loss_critics"]) == [300]
-    assert Toy(tmp_path, **sections | {"loggers": {}}).pretrain().reused
+    assert Quick(tmp_path, **sections | {"loggers": {}}).pretrain().reused
 
 
 def test_a_logger_that_cannot_start_is_named(tmp_path):
     pytest.importorskip("tensorboard")
-    toy = Toy(tmp_path, loggers={"tensorboard": {"folder": "log.hdf5"}})
+    toy = Quick(tmp_path, loggers={"tensorboard": {"folder": "log.hdf5"}})
     with pytest.raises(InputError, match=r"loggers\.tensorboard cannot start"):
         toy.pretrain()
 
@@ -89,7 +91,10 @@ def test_a_logger_that_cannot_start_is_named(tmp_path):
 def test_a_logger_that_breaks_later_does_not_end_training(tmp_path, monkeypatch, caplog):
     pytest.importorskip("tensorboard")
     monkeypatch.setattr("torch.utils.tensorboard.SummaryWriter.add_scalar", lambda *_: 1 / 0)
-    assert Toy(tmp_path, loggers={"tensorboard": {}}).pretrain().updates == 200
+    assert (
+        Quick(tmp_path, pretrain={"steps": 200}, loggers={"tensorboard": {}}).pretrain().updates
+        == 200
+    )
     assert caplog.text.count("loggers.tensorboard failed") == 1
 
 

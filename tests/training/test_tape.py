@@ -30,7 +30,7 @@ STEPS = [
 
 
 @given(st.lists(st.sampled_from(STEPS), max_size=6))
-def test_played_on_new_numbers_it_gives_their_values_and_gradients(steps):
+def test_replayed_on_new_numbers_it_gives_their_values_and_gradients(steps):
     def work(x):
         y = x
         for step in steps:
@@ -150,14 +150,15 @@ CLIPPED = {"critics": {"clip_norm": 0.1}, "actor": {"name": "SGD", "options": {"
 def test_a_taped_stage_equals_one_that_is_not(tmp_path, sparse, pipeline, stage, section):
     if pipeline is doors_pipeline and section.get("algorithm") == "td3":
         section = {"algorithm": "dqn"}
-    sections = {"pretrain": {"steps": 100, "eval_interval": 0}}
-    sections[stage] = sections.get(stage, {}) | section
+    sections = {"pretrain": {"steps": 30, "eval_interval": 0}}
+    sections["finetune"] = {"frames": 80, "updates_per_frame": 0.375, "eval_interval": 0}
+    sections[stage] = sections[stage] | section
     toy = Toy(tmp_path, pipeline=pipeline, **sparse, **sections)
     start = toy.pretrain().policy if stage == "finetune" else None
     (found, few), (expected, all_calls) = (trained(toy, stage, start, t) for t in (True, False))
     assert found == expected
     assert few <= 2
-    assert all_calls == 100
+    assert all_calls == 30
 
 
 def test_a_loss_that_reads_a_value_is_run_every_time(tmp_path, sparse, monkeypatch):

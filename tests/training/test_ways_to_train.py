@@ -9,8 +9,10 @@ import torch
 import torchrl.trainers
 import yaml
 from support.cli import rlpipe as command
+from support.quick import Quick, quick_pipeline
 from support.toy import tiny_pipeline
 from support.training import Toy, same_weights, stop_at
+from support.warm import warm  # noqa: F401
 from torchrl.trainers import RewardNormalizer
 
 import rlpipe
@@ -35,7 +37,7 @@ def test_a_pipeline_needs_no_data_without_pretraining(tmp_path):
 
 
 def test_make_trainer_trains_what_the_pipeline_would(tmp_path):
-    toy = Toy(tmp_path, pretrain={"algorithm": "cql", "steps": 20}, finetune={"frames": 30})
+    toy = Quick(tmp_path, pretrain={"algorithm": "cql", "steps": 20}, finetune={"frames": 30})
     before, start = torch.get_rng_state(), None
     for stage in ("pretrain", "finetune"):
         trainer = rlpipe.make_trainer(tmp_path, stage, start=start)
@@ -52,7 +54,7 @@ def test_in_the_background_the_next_step_runs_during_the_updates(tmp_path):
     fifth = tmp_path / "the fifth step was taken"
     kwargs = {"fault": "raise", "fault_at": 5, "once": str(fifth)}
     finetune = {"background": True, "frames": 12, "eval_interval": 0}
-    toy = Toy(tmp_path, env={"kwargs": kwargs, "restarts": 1}, pretrain=None, finetune=finetune)
+    toy = Quick(tmp_path, env={"kwargs": kwargs, "restarts": 1}, pretrain=None, finetune=finetune)
 
     def wait_within_the_fourth_update():
         deadline = time.monotonic() + 120
@@ -68,7 +70,7 @@ def test_in_the_background_the_next_step_runs_during_the_updates(tmp_path):
 
 def test_background_collection_learns_and_resumes(tmp_path):
     finetune = {"background": True, "frames": 200, "eval_interval": 0}
-    toy = Toy(tmp_path, stop_at(55), pretrain=None, finetune=finetune)
+    toy = Toy(tmp_path, stop_at(55), pretrain=None, finetune=finetune, network={"hidden": [64]})
     with pytest.raises(StoppedError):
         toy.finetune()
     result = toy.finetune()
@@ -87,16 +89,16 @@ def test_background_collection_learns_and_resumes(tmp_path):
 )
 def test_settings_that_cannot_work_are_refused(tmp_path, sections, message):
     with pytest.raises(InputError, match=message):
-        Toy(tmp_path, **sections)
+        Quick(tmp_path, **sections)
 
 
 def trainer_of(folder, stage="finetune", **section):
-    return rlpipe.make_trainer(tiny_pipeline(folder, **{stage: section}), stage)
+    return rlpipe.make_trainer(quick_pipeline(folder, **{stage: section}), stage)
 
 
 def test_after_a_breached_floor_the_saved_policy_is_the_start(tmp_path):
-    start = Toy(tmp_path).pretrain().policy
-    file = tiny_pipeline(tmp_path, finetune={"floor": {"min_return": 0, "episodes": 1}})
+    start = Quick(tmp_path).pretrain().policy
+    file = quick_pipeline(tmp_path, finetune={"floor": {"min_return": 0, "episodes": 1}})
     trainer = rlpipe.make_trainer(file, "finetune", start=start)
     trainer.train()
     trainer.save_policy(tmp_path / "saved")
@@ -113,7 +115,8 @@ def test_frames_have_their_names_with_no_listed_hook(tmp_path):
 
 @pytest.mark.parametrize("stage", ["pretrain", "finetune"])
 def test_torchrls_reward_normalizer_reaches_the_loss(tmp_path, stage):
-    trainer, rewards = trainer_of(tmp_path, stage, n_step=1), []
+    budget = {"steps": 60} if stage == "pretrain" else {}
+    trainer, rewards = trainer_of(tmp_path, stage, n_step=1, **budget), []
     scale = trainer.loss_module.agent.scaler.reward_scale
     RewardNormalizer(scale=3).register(trainer)
     trainer.register_op("loss_terms", lambda batch: rewards.append(batch["reward"] / scale) or {})
@@ -143,6 +146,7 @@ print(resident() - before)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only glibc's allocator is tuned")
+@pytest.mark.usefixtures("warm")
 def test_a_callers_freed_memory_goes_back_to_the_system(tmp_path):
     file = tiny_pipeline(tmp_path, pretrain={"steps": 1})
     assert int(subprocess.check_output([sys.executable, "-c", FREED, file])) < 20e6
