@@ -1,14 +1,11 @@
 """Conservative Q-learning (Kumar and others, 2020), and Cal-QL (Nakamoto and others, 2023)."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from rlpipe.algorithms.soft_actor import SoftActorLoss
 from rlpipe.config.algorithms import FinetuneCQL, PretrainCQL
-from rlpipe.policy.discrete import allowed_only
-from rlpipe.policy.networks import draw
+from rlpipe.policy.discrete import Outputs, allowed_only
 from rlpipe.training.experience.batch import Batch
 from rlpipe.training.job import Job
 from rlpipe.training.loss import Loss, Terms, bellman_error, imitate_best
@@ -32,14 +29,13 @@ class CQLLoss(SoftActorLoss):
         with torch.no_grad():
             there = agent.actor(batch.next_observation)
             # N actions each from the uniform density, π(·|s) and π(·|s′), with their log q.
-            uniform = state.new_empty(settings.samples, *batch.action.shape).uniform_(-1, 1)
-            log_uniform = uniform.new_full(uniform.shape[:2], -math.log(2) * uniform.shape[2])
-            now, log_now = self._draw_many(*here)
-            later, log_later = self._draw_many(*there)
+            uniform, log_uniform = agent.actor.draw_uniform(state, settings.samples)
+            now, log_now = self._draw_many(here)
+            later, log_later = self._draw_many(there)
             if settings.max_backup:
                 next_value = self._best_of(batch.next_observation, later)
             else:
-                next_value = self.soft_value(batch.next_observation, *there)
+                next_value = self.soft_value(batch.next_observation, there)
 
         # All of them are scored at s, in one pass with the logged action.
         actions = torch.cat([batch.action[None], uniform, now, later])
@@ -57,10 +53,12 @@ class CQLLoss(SoftActorLoss):
         # L_Q = Σ_i E[(Q_i(s,a) − r − γ V(s′))²] + w gap
         loss_critics = bellman_error(q, batch, next_value) + self.penalty * gap
         terms = {"loss_critics": loss_critics, "gap": gap, "q": q.detach().mean()}
-        return terms | self.actor_terms(state, *here) if with_actor else terms
+        return terms | self.actor_terms(state, here) if with_actor else terms
 
-    def _draw_many(self, mean: Tensor, log_std: Tensor) -> tuple[Tensor, Tensor]:
-        return draw(mean.expand(self.settings.samples, -1, -1), log_std)
+    def _draw_many(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
+        many = tuple(each.expand(self.settings.samples, -1, -1) for each in outputs)
+        drawn: tuple[Tensor, Tensor] = self.agent.actor.draw(many)
+        return drawn
 
     def _best_of(self, state: Tensor, actions: Tensor) -> Tensor:
         """min_i max_j Q̄_i(s,a_j)"""

@@ -53,5 +53,5 @@ class IQLLoss(Loss):
 def make_loss(job: Job[PretrainIQL | FinetuneIQL]) -> IQLLoss:
     beta = job.settings.beta
     if beta is None:  # The paper's 3 is for one-step advantages, and ours add up `n_step` rewards.
-        beta = 3.0 if job.agent.discrete else 1.0
+        beta = 1.0 if job.agent.header.spaces.action.amounts else 3.0
     return IQLLoss(job, job.settings.expectile, beta)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from rlpipe.algorithms.guard.anchor import Anchor, Outputs
+from rlpipe.algorithms.guard.anchor import Anchor
 from rlpipe.algorithms.guard.guarded import GuardedLoss
 from rlpipe.algorithms.soft_actor import SoftActorLoss
 from rlpipe.config.algorithms import FinetuneSAC
@@ -43,59 +43,19 @@ class SACLoss(GuardedLoss, SoftActorLoss):
 
         # L_Q = Σ_i E[(Q_i(s,a) − r − γ V(s′))²]
         with torch.no_grad():
-            next_value = self.soft_value(following, *agent.actor(following))
-        q = agent.critics(state, batch.action)
+            next_value = self.soft_value(following, agent.actor(following))
+        every = agent.critics.every(state) if agent.discrete else None
+        q = agent.critics(state, batch.action) if every is None else (every * batch.action).sum(-1)
         terms = {"loss_critics": bellman_error(q, batch, next_value), "q": q.detach().mean()}
         if not with_actor:
             return terms
 
-        mean, log_std = agent.actor(state)
-        return self.anchored(terms | self.actor_terms(state, mean, log_std), state, (mean, log_std))
-
-    def anchored(self, terms: Terms, state: Tensor, outputs: Outputs) -> Terms:
-        """With the guard, the actor's loss gains the anchor's penalty."""
+        outputs = agent.actor(state)
+        terms |= self.actor_terms(state, outputs, every)
         if not self.anchor:
             return terms
-        penalty, anchor_terms = self.anchor(self.agent.actor, state, outputs)
+        penalty, anchor_terms = self.anchor(agent.actor, state, outputs)
         return terms | {"loss_actor": terms["loss_actor"] + penalty, **anchor_terms}
 
 
-class DiscreteSACLoss(SACLoss):
-    """The same losses with exact expectations over the allowed choices (Christodoulou, 2019)."""
-
-    def forward(self, batch: Batch, with_actor: bool) -> Terms:
-        agent, settings, state = self.agent, self.job.settings, batch.observation
-        alpha = self.log_alpha.detach().exp()
-        with torch.no_grad():
-            next_value = self._expected_value(batch.next_observation, alpha)
-        every = agent.critics.every(state)
-        q = (every * batch.action).sum(-1)
-        terms = {"loss_critics": bellman_error(q, batch, next_value), "q": q.detach().mean()}
-        if not with_actor:
-            return terms
-
-        log_probs = agent.actor(state)
-        probs, every = log_probs.exp(), every.detach()
-        values = every.amin(0) if settings.actor_critics == "min" else every.mean(0)
-        entropy = -(probs * log_probs).sum(-1).mean()
-        uniform = state[:, -probs.shape[1] :].sum(-1).clamp_min(1).log().mean()
-        excess = entropy.detach() - settings.choice_entropy * uniform
-        terms |= {
-            # L_π = E[Σ_a π(a|s) (α log π(a|s) − min_i Q_i(s,a))]
-            "loss_actor": -alpha * entropy - (probs * values).sum(-1).mean(),
-            "loss_temperature": self.log_alpha * excess,
-            "alpha": alpha,
-            "entropy": entropy,
-        }
-        return self.anchored(terms, state, log_probs)
-
-    def _expected_value(self, state: Tensor, alpha: Tensor) -> Tensor:
-        """V(s) = Σ_a π(a|s) (min_i Q̄_i(s,a) − α log π(a|s)). The second term is optional."""
-        log_probs: Tensor = self.agent.actor(state)
-        values: Tensor = self.agent.target_critics.every(state, self.drawn_critics()).amin(0)
-        bonus = -alpha * log_probs if self.job.settings.entropy_backup else 0
-        return (log_probs.exp() * (values + bonus)).sum(-1)
-
-
-def make_loss(job: Job[FinetuneSAC]) -> SACLoss:
-    return DiscreteSACLoss(job) if job.agent.discrete else SACLoss(job)
+make_loss = SACLoss

@@ -43,6 +43,8 @@ class SoftActorSettings(Settings):
     """The entropy bonus's weight at the start. It is then tuned towards `target_entropy`."""
     target_entropy: Number = -1.0
     """For each dimension of a continuous action."""
+    choice_entropy: Fraction = 0.3
+    """The target for choices, as a share of a uniform choice's entropy."""
     entropy_backup: bool = False
     """Put the bonus into the critics' target too, which moves a pretrained critic's values."""
     target_critics: PositiveCount | None = None
@@ -96,8 +98,6 @@ class FinetuneSAC(GuardedSettings, SoftActorSettings, OffPolicySettings):
     """Soft actor-critic."""
 
     algorithm: Literal["sac"] = "sac"
-    choice_entropy: Fraction = 0.3
-    """The target for discrete actions, as a share of a uniform choice's entropy."""
     actor_interval: PositiveCount = 2
     """Updates of the critics for each one of the actor."""
     critic_warmup: Count = 1_000

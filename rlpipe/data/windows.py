@@ -8,14 +8,15 @@ from numpy.typing import NDArray
 
 from rlpipe.data.dataset import Dataset, Layout
 from rlpipe.policy.history import History
+from rlpipe.spaces.action import Action
 from rlpipe.spaces.specs import Floats
 
 
 def windows(dataset: Dataset, rows: NDArray[Any], history: History) -> Floats:
-    action = dataset.spaces.action
-    choices = action.size if action.kind == "discrete" else 0
-    table, rest = np.asarray(dataset.table), logged_rest(history)
-    found: Floats = windows_of(table, dataset.layout, rows, history.steps, rest, choices=choices)
+    table, action = np.asarray(dataset.table), dataset.spaces.action
+    found: Floats = windows_of(
+        table, dataset.layout, rows, history.steps, logged_rest(history), action=action
+    )
     return dataset.filled(found)
 
 
@@ -35,14 +36,14 @@ def windows_of(
     steps: int,
     rest: tuple[float, ...] | slice | None = None,
     *,
-    choices: int = 0,
+    action: Action | None = None,
     stride: int = 1,
     xp: ModuleType = np,
 ) -> Any:
     """Before an episode its first readings repeat, as at rest. `xp` is NumPy or torch.
 
     The action there is `rest`, or those columns of the first row, or else the first action.
-    A row's forerunner is `stride` rows up. With `choices`, actions are made one-hot.
+    A row's forerunner is `stride` rows up. With `action`, actions are encoded.
     """
     rows, back = xp.asarray(rows)[:, None], xp.arange(1, steps + 1, device=table.device)
     earlier = rows - stride * back
@@ -51,8 +52,8 @@ def windows_of(
     lags = steps - back
     places = rows - stride * xp.minimum(lags, known)
     actions = table[rows - stride * xp.minimum(lags + 1, known), layout.action]
-    if choices:
-        actions = xp.asarray(actions == xp.arange(choices, device=table.device), dtype=table.dtype)
+    if action:
+        actions = action.encode(actions + action.start if action.start else actions, xp)
     if rest is not None:
         first = table[places, rest] if isinstance(rest, slice) else rest
         first = xp.asarray(first, dtype=table.dtype, device=table.device)

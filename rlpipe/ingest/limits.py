@@ -30,7 +30,7 @@ def limited(action: Action, limits: Limits, period: float | None = None) -> Acti
                 parts[column] = _narrowed(parts[column], own, period or action.period)
             except InputError as error:
                 raise InputError(f"limits.{label}: {error}.") from None
-    return action.changed(parts=parts)
+    return action.changed(parts=parts, counted_from=action.start)
 
 
 def _narrowed(part: Part, limits: list[LimitSettings], period: float | None) -> Part:

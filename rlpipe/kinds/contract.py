@@ -68,7 +68,8 @@ class _Probe:
     def __init__(self, settings: EpisodicPipeline, env: EnvSettings, dataset: Dataset) -> None:
         self._settings, self._env, self._dataset = settings, env, dataset
         self._facts, self._spaces = describe_env(env), dataset.spaces
-        self._limits = limits_for(settings, dataset)
+        limits = limits_for(settings, dataset)
+        self._limited = limits.action if limits else dataset.spaces.action
         strict = env.model_copy(update={"restarts": 0})
         self._pool = EnvPool(strict, self._spaces.observation, list(settings.validation.info))
 
@@ -169,16 +170,19 @@ class _Probe:
 
     def _action(self, first: Step, latest: Step, otherwise: bool = False) -> Any:
         action, log = self._spaces.action, self._dataset
-        if action.kind != "continuous":
+        if action.kind == "joint" or (action.kind == "discrete" and not self._limited.remembers):
             allowed = [np.flatnonzero(mask) if mask.any() else [0] for mask in self._masks(latest)]
-            return action.for_env(np.array([[each[-otherwise] for each in allowed]]))[0]
-        bounded = self._limits or action
-        low, high = np.array([bounded.low, bounded.high])
-        held = log.table[0, log.layout.action] if len(log.table) else (low + high) / 2
-        held = (held if first.position is None else action.from_env(first.position)).clip(low, high)
-        most = [each or np.inf for each in self._limits.max_move] if self._limits else np.inf
-        move = np.minimum((high - low) / 4, most) * np.where(held < (low + high) / 2, 1, -1)
-        return action.for_env(held + otherwise * move)
+            wanted = np.array([each[-otherwise] for each in allowed], float) + action.start
+            return action.for_env(self._limited.apply(wanted) - action.start)
+        low, high = np.array([self._limited.low, self._limited.high])
+        held = (
+            log.table[0, log.layout.action] + action.start if len(log.table) else (low + high) / 2
+        )
+        held = held if first.position is None else action.from_env(first.position) + action.start
+        held = self._limited.apply(held.astype(float))
+        share = [1 if part.values else 0.25 for part in action.parts]
+        move = (high - low) * share * np.where(held < (low + high) / 2, 1, -1)
+        return action.for_env(self._limited.apply(held + otherwise * move, held) - action.start)
 
     def _masks(self, step: Step) -> list[Any]:
         """The allowed choices, for each agent of a team."""

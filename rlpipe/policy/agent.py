@@ -12,7 +12,7 @@ from torch import nn
 
 from rlpipe.errors import InputError
 from rlpipe.policy.bodies import Factory
-from rlpipe.policy.discrete import DiscreteActor, DiscreteCritics, DiscreteValue
+from rlpipe.policy.discrete import ChoiceActor, DiscreteCritics, MixedCritics
 from rlpipe.policy.encoder import FEATURES, ImageBody
 from rlpipe.policy.feedback import FeedbackActor
 from rlpipe.policy.header import Header, Label, checkpoint_file, read_header
@@ -21,7 +21,7 @@ from rlpipe.policy.scaler import Scaler
 from rlpipe.policy.seal import check_checkpoint, seal_checkpoint, unsealed_metadata
 
 Network = TypeVar("Network", bound=nn.Module)
-Acting = Actor | DiscreteActor | DiscreteCritics
+Acting = Actor | ChoiceActor | DiscreteCritics
 
 
 def frozen_copy(network: Network) -> Network:
@@ -33,7 +33,7 @@ class Agent(nn.Module):
 
     described_by: ClassVar[type[Header]] = Header
 
-    # Continuous or discrete, as the header says. Each loss knows which kind it has.
+    # Their classes depend on the action's parts.
     actor: Any
     critics: Any
     target_critics: Any
@@ -54,24 +54,29 @@ class Agent(nn.Module):
 
     def _build(self, factory: Factory | None) -> None:
         header, network = self.header, self.header.network
-        observations, actions = header.inputs, header.spaces.action.size
-        images = header.spaces.observation.images
-        observations += FEATURES * len(images)
+        action, images = header.spaces.action, header.spaces.observation.images
+        history = header.history
+        inputs, count = header.inputs + FEATURES * len(images), len(action.amounts)
         self.scaler = Scaler(header)
+        mask = self.scaler.choices
+        amounts: Actor | None = None
+        if history and history.feedback:
+            sizes = {"levels": history.levels, "errors": len(history.pairs)}
+            amounts = FeedbackActor(inputs, count, network, factory, **sizes)
+        elif count:
+            amounts = Actor(inputs, count, network, factory)
+        self.actor = (
+            ChoiceActor(inputs, action.choices, network, factory, amounts) if mask else amounts
+        )
         if self.discrete:
-            self.actor = DiscreteActor(observations, actions, network, factory)
-            self.critics = DiscreteCritics(observations, actions, network, factory)
-            self.value = DiscreteValue(observations, actions, network, factory)
+            self.critics = DiscreteCritics(inputs, mask, network, factory)
         else:
-            if (history := header.history) and history.feedback:
-                sizes = {"levels": history.levels, "errors": len(history.pairs)}
-                self.actor = FeedbackActor(observations, actions, network, factory, **sizes)
-            else:
-                self.actor = Actor(observations, actions, network, factory)
-            self.critics = Critics(observations, actions, network, factory)
-            self.value = Value(observations, network, factory)
-        for each in (self.actor, self.critics, self.value) if images else ():
-            each.body = ImageBody(images, header.history.steps if header.history else 1, each.body)
+            critics = MixedCritics if mask else Critics
+            self.critics = critics(inputs + mask, action.size, network, factory)
+        self.value = Value(inputs, network, factory, skipped=mask)
+        networks = dict.fromkeys([self.actor, amounts or self.actor, self.critics, self.value])
+        for each in networks if images else ():
+            each.body = ImageBody(images, history.steps if history else 1, each.body)
         self.target_critics = frozen_copy(self.critics)
 
     @property

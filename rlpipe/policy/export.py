@@ -21,11 +21,12 @@ from rlpipe.policy.header import Header, checkpoint_file, read_header
 from rlpipe.policy.policy import Policy, load_policy
 from rlpipe.policy.seal import BLANK, seal
 from rlpipe.policy.signature import image_inputs
-from rlpipe.spaces.specs import Floats
 from rlpipe.store.documents import checksum
 
 TOLERANCE = 1e-5
 """How far an exported action may be off: this much, or this share of twice its largest bound."""
+_TIES = 0.01
+"""The share of probes in which rounding may tip a choice or a step the other way."""
 _OPSET = 17  # Old enough for runtimes that are a few years behind.
 _PROBES, _PROBES_WITH_IMAGES = 512, 8
 
@@ -103,22 +104,24 @@ def _probes(header: Header) -> dict[str, NDArray[Any]]:
     size, count = spec.size, _PROBES_WITH_IMAGES if spec.images else _PROBES
     observations = random.normal(scaling.observation_mean, scaling.observation_std, (count, size))
     inputs: dict[str, NDArray[Any]] = {"observation": observations}
-    discrete = action.kind == "discrete"
     if history:
-        if discrete:
-            choices = random.integers(action.size, size=count)
-            position: NDArray[Any] = choices[:, None] + action.start
-            stood = np.eye(action.size)[choices]
-        else:
-            position = stood = random.uniform(*header.action_range, (count, action.size))
+        position = header.action.apply(
+            random.uniform(action.low, action.high, (count, action.columns))
+        )
+        stood = action.encode(position)
         shape = (count, history.steps, history.levels)
         changes = random.normal(0, history.spread[-history.levels :], shape)
         steps = np.hstack([observations, stood])[:, None] + changes.cumsum(1)[:, ::-1]
         known = (random.random((count, 1)) < 0.9).repeat(history.steps, 1)
         pixels = random.integers(256, size=(count, history.steps, spec.pixels))
         state = np.dstack([steps[..., :size], pixels, steps[..., size:], known])
+        if action.choices or header.action.min_hold:  # Some rows have stood still, and some not.
+            stands = np.arange(history.steps)[:, None] >= random.integers(
+                -history.steps, history.steps, (count, 1, 1)
+            )
+            state[..., -1 - action.size : -1] = np.where(stands, stood[:, None], stood[::-1, None])
         inputs |= {"position": position, "state": state}
-    if discrete:
+    if action.kind == "discrete":
         mask = (random.random((count, action.size)) < 0.8).astype(np.float64)
         if entries := header.spaces.mask_entries:
             observations[:, entries] = mask
@@ -133,23 +136,11 @@ def _probes(header: Header) -> dict[str, NDArray[Any]]:
 def verify(content: bytes, policy: Policy, header: Header) -> None:
     action, inputs = header.spaces.action, _probes(header)
     exported = ExportedPolicy(content).run(inputs)["action"]
-    if action.kind == "discrete":
-        errors, allowed = _regrets(exported - action.start, policy, inputs), TOLERANCE
-    else:
-        errors = np.abs(exported - policy.run(inputs)["action"]).reshape(len(exported), -1)
-        allowed = TOLERANCE * np.maximum(2 * np.abs([action.low, action.high]).max(0), 1)
-    if not (errors <= allowed).all():
+    errors = np.abs(exported - policy.run(inputs)["action"]).reshape(len(exported), -1)
+    allowed = TOLERANCE * np.maximum(2 * np.abs([action.low, action.high]).max(0), 1)
+    rounds = np.array([bool(part.values or part.step) for part in header.action.parts])
+    if ((~(errors <= allowed)).mean(0) > _TIES * rounds).any():
         raise RlpipeError(
             f"The ONNX export differs from the checkpoint by up to {errors.max():.3g}, so it was "
             "not written. Serve the checkpoint with `rlpipe.load_controller` instead."
         )
-
-
-def _regrets(choices: NDArray[Any], policy: Policy, inputs: dict[str, Floats]) -> NDArray[Any]:
-    """How far each choice scores below the best. Rounding may tip a tie either way."""
-    tensors = {name: torch.from_numpy(rows) for name, rows in policy.flat_inputs(inputs).items()}
-    mask = tensors.pop("action_mask", None)
-    features = policy.module.features(policy.graph.seen(**tensors), mask)
-    scores = policy.module.actor.scores(features).numpy()
-    best = scores.max(1)
-    return np.asarray((best - scores[np.arange(len(scores)), choices]) / np.maximum(abs(best), 1))

@@ -51,9 +51,8 @@ class _Graph(nn.Module):
 
     def _for_env(self, raw: Tensor) -> Tensor:
         action = self._action
-        if action.kind == "discrete":
-            return raw[:, 0].long() + action.start
-        return raw if action.shape is None else raw.reshape(-1, *action.shape)
+        values = (raw + action.start if action.start else raw).reshape(-1, *action.shape)
+        return values if action.dtype.startswith("float") else values.round().long()
 
 
 class Stateless(_Graph):
@@ -79,16 +78,21 @@ class Stateful(_Graph):
     """
 
     usual: Tensor
+    lasting: Tensor
+    """The entries of a step that count across a gap, since their part has a `min_hold`."""
 
     def __init__(self, raw_units: RawUnits, spaces: Spaces) -> None:
         super().__init__(raw_units, spaces)
-        history = self.scaler.history
+        scaler, actor, history = self.scaler, raw_units.actor, self.scaler.history
         assert history is not None
         self._history = history
         spec = spaces.observation
         usual = nn.functional.pad(self.scaler.mean[: spec.size], (0, spec.pixels))
         self.register_buffer("usual", usual, persistent=False)
-        cloned = bool(getattr(raw_units.actor, "has_clone", False))
+        waits = [scaler.parts.parts[column].min_hold > 1 for column in spaces.action.entries]
+        lasting = torch.tensor([False] * scaler.readings + waits)
+        self.register_buffer("lasting", lasting, persistent=False)
+        cloned = bool(getattr(getattr(actor, "amounts", actor), "has_clone", False))
         self.known_range = history.known_range() if cloned else None
 
     def forward(
@@ -109,17 +113,20 @@ class Stateful(_Graph):
         if self.known_range:
             low, high = (observation.new_tensor(each) for each in self.known_range)
             far = ((observation < low) | (observation > high)).any(1, keepdim=True)
+            far = far | (state[:, -1, -1:] > 1)  # A flag of 2 asks for the clone.
             scaled = actor.clone(features).where(far, scaled)
             status = status.masked_fill(far, int(Status.CLONE))
         acts = torch.cat([sound, finite(scaled)], 1).all(1, keepdim=True)
         action = scaler.raw_action(scaled, window)
         action = action.where(acts, self._held(action, window, features))
         steps = scaler.advance(window, action, torch.zeros_like(observation))
-        # A step that was held is a gap, after which only the position is known.
+        # A step that was held is a gap, before which only `lasting` entries count. -1 marks that.
         last = torch.arange(self._history.steps, device=state.device) == self._history.steps - 1
+        known = (acts | last).float()
+        flags = 2 * known - 1 if scaler.parts.min_hold else known
         return (
             self._for_env(action),
-            torch.cat([steps, (acts | last).float()[:, :, None]], 2),
+            torch.cat([steps, flags[:, :, None]], 2),
             status.masked_fill(~acts, int(Status.HELD))[:, 0],
         )
 
@@ -128,17 +135,21 @@ class Stateful(_Graph):
         steps = state[:, :, :-1]
         known = (state[:, :, -1:] > 0) & finite(steps).all(2, keepdim=True)
         remembered = steps[:, -1, scaler.readings :].where(known[:, -1], scaler.rest)
-        told = scaler.as_position(position - self._action.start)
-        now = torch.cat([observation, told.where(finite(position), remembered)], 1)[:, None]
+        told = scaler.space.encode(position, torch)
+        stands = told.where(finite(position)[:, list(scaler.space.entries)], remembered)
+        now = torch.cat([observation, stands], 1)[:, None]
+        if scaler.parts.min_hold:
+            known = known | ((state[:, :, -1:] < 0) & self.lasting & finite(steps))
         return torch.cat([steps.where(known, now)[:, :-1], now], 1)
 
     def _held(self, action: Tensor, window: Tensor, features: Tensor) -> Tensor:
-        """Where the actuator stands, as far as the range or the mask allows that."""
+        """Where the actuator stands, as far as the limits and the mask allow that."""
         scaler, position = self.scaler, self.scaler.position(window)
-        if not scaler.choices:
-            return position.clamp(scaler.low, scaler.high)
-        allowed = position * features[:, -scaler.choices :]
-        return scaler.raw_action(allowed).where(allowed.sum(1, keepdim=True) > 0, action)
+        if scaler.choices:
+            amounts, chosen = position.tensor_split([len(scaler.space.amounts)], 1)
+            position = torch.cat([amounts, chosen * features[:, -scaler.choices :]], 1)
+        stays: Tensor = scaler.parts.apply(scaler.space.decode(position, torch), xp=torch)
+        return (stays - scaler.space.start).where(finite(stays), action)
 
 
 class WithImages(nn.Module):

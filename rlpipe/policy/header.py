@@ -3,7 +3,7 @@
 import json
 import math
 from pathlib import Path
-from typing import ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError, model_validator
 from safetensors import SafetensorError, safe_open
@@ -12,6 +12,7 @@ from rlpipe.config.network import NetworkSettings
 from rlpipe.config.pipeline import KindName
 from rlpipe.errors import InputError
 from rlpipe.policy.history import History, Limits
+from rlpipe.spaces.action import Action
 from rlpipe.spaces.specs import Spaces
 
 FORMAT = 4
@@ -27,7 +28,7 @@ class Scaling(BaseModel):
     observation_std: list[float]
     reward_scale: float
     action_range: tuple[tuple[float, ...], tuple[float, ...]] | None = None
-    """What [-1, 1] stands for, if not the bounds. Later limits clamp it, and do not shift it."""
+    """What [-1, 1] stands for in each amount, if not its bounds. Later limits do not shift it."""
 
     @classmethod
     def fit(
@@ -78,28 +79,41 @@ class Header(Label):
     history: History | None = None
     limits: Limits | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_parts(cls, stored: dict[str, Any]) -> dict[str, Any]:
+        """Release 0.2 kept an action's limits apart from it."""
+        limits = stored.get("limits")
+        if not isinstance(limits, dict) or "action" in limits:
+            return stored
+        action = Spaces.model_validate(stored["spaces"]).action
+        if limits["low"]:
+            moves = zip(
+                action.between(limits["low"], limits["high"]).parts, limits["max_move"], strict=True
+            )
+            action = action.changed(parts=[p.model_copy(update={"max_move": m}) for p, m in moves])
+        return stored | {"limits": limits | {"action": action}}
+
     @model_validator(mode="after")
     def _fits_the_spaces(self) -> Self:
         history, limits = self.history, self.limits
         readings, action = self.spaces.observation.size, self.spaces.action
         if history and (history.readings, len(history.rest)) != (readings, action.size):
             raise ValueError("its history does not fit its spaces")
+        if history and not set(history.holds) <= set(range(action.columns)):
+            raise ValueError("its history does not fit its spaces")
         if limits and (
-            {len(each) for each in (limits.low, limits.high, limits.max_move)} != {len(action.low)}
+            limits.action.columns != action.columns
             or not all(0 <= each.entry < readings for each in limits.readings)
-            or (any(limits.max_move) and not (history and history.moves))
+            or (limits.action.remembers and not history)
         ):
             raise ValueError("its limits do not fit its spaces")
         return self
 
     @property
-    def action_range(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
-        bounded = self.limits or self.spaces.action
-        return bounded.low, bounded.high
-
-    @property
-    def max_move(self) -> tuple[float | None, ...]:
-        return self.limits.max_move if self.limits else (None,) * len(self.spaces.action.low)
+    def action(self) -> Action:
+        """Under its limits. It is `spaces.action` that says how actions are encoded."""
+        return self.limits.action if self.limits else self.spaces.action
 
     @property
     def inputs(self) -> int:

@@ -2,7 +2,7 @@
 
 A window is `(rows, steps, readings + actions)` in raw units, oldest step first. Each step holds its
 readings and the action that was applied before them, so the last action is where the actuator
-stands. A discrete action is one-hot.
+stands. Actions are encoded, as spaces/action.py says.
 """
 
 from typing import Annotated, Any, Self
@@ -10,6 +10,8 @@ from typing import Annotated, Any, Self
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from rlpipe.spaces.action import LONGEST_HOLD, Action
 
 FAR = 0.25
 """A reading is far outside the logged range when it is this share of the range beyond it."""
@@ -33,9 +35,15 @@ class History(_Stored):
 
     First come the levels: the present readings and the actuator's position. The rest is zero at
     rest: each pair's error, and then for each lag, newest first, the readings' changes and moves.
+    Last comes the share of each minimum hold that is still to be waited.
     """
 
-    steps: Annotated[int, Field(ge=1, le=256)]
+    steps: Annotated[int, Field(ge=1, le=LONGEST_HOLD)]
+    """Of a window, which also shows for how long each action has been held."""
+    lags: Annotated[int, Field(ge=1)] = Field(default_factory=lambda given: given.get("steps"))
+    """The latest of them, from which the features come."""
+    holds: dict[int, Annotated[int, Field(ge=1)]] = {}
+    """The `min_hold` of each column of the action that had one when the policy was made."""
     pairs: tuple[Pair, ...] = ()
     mean: tuple[float, ...]
     """Of each level."""
@@ -44,7 +52,7 @@ class History(_Stored):
     rest: tuple[float, ...]
     """Where the actuator is taken to stand before an episode, if nothing says otherwise."""
     move_scale: tuple[Positive, ...] | None = None
-    """With it, the network's action in [-1, 1] is a share of this move."""
+    """With it, the network's action in [-1, 1] is a share of this move. It is 1 for a choice."""
     feedback: bool = False
     """Whether the actor is a correction to a linear clone of the logging controller."""
     logged_low: tuple[float, ...] | None = None
@@ -58,6 +66,7 @@ class History(_Stored):
         if (
             len(self.spread) != 2 * self.levels + len(self.pairs)
             or not all(0 <= entry < self.readings for entry in named)
+            or self.lags > self.steps
             or len(self.move_scale or self.rest) != len(self.rest)
             or {len(each or ()) for each in ranges} not in ({0}, {self.readings})
         ):
@@ -76,7 +85,7 @@ class History(_Stored):
     @property
     def size(self) -> int:
         """How many features there are."""
-        return self.steps * self.levels + len(self.pairs)
+        return self.lags * self.levels + len(self.pairs) + len(self.holds)
 
     @property
     def moves(self) -> bool:
@@ -101,20 +110,20 @@ class History(_Stored):
     def terms(self) -> dict[str, NDArray[Any]]:
         """Features are `(flat[plus] - weight * flat[minus] - mean) / std` of the flat window."""
         width, errors = self.levels, len(self.pairs)
-        places = np.arange(self.steps * width).reshape(self.steps, width)[::-1]
+        places = np.arange(self.steps * width).reshape(self.steps, width)[::-1][: self.lags]
         now = places[0]
         # An error is (reading - setpoint) / -spread, which also serves a constant setpoint.
         follows = np.array([pair.setpoint is not None for pair in self.pairs], bool)
         readings = now[[pair.reading for pair in self.pairs]]
         setpoints = now[[pair.setpoint or 0 for pair in self.pairs]]
-        spread, lagged = np.array(self.spread), (self.steps - 1) * width
+        spread, lagged = np.array(self.spread), (self.lags - 1) * width
         spread[width : width + errors] *= -1
         return {
             "plus": np.concatenate([now, readings, places[:-1].ravel()]),
             "minus": np.concatenate([now, setpoints, places[1:].ravel()]),
             "weight": np.concatenate([np.zeros(width), follows, np.ones(lagged)]),
             "mean": np.concatenate([self.mean, [p.level for p in self.pairs], np.zeros(lagged)]),
-            "std": np.concatenate([spread[:-width], np.tile(spread[-width:], self.steps - 1)]),
+            "std": np.concatenate([spread[:-width], np.tile(spread[-width:], self.lags - 1)]),
         }
 
 
@@ -131,17 +140,17 @@ class ReadingLimit(_Stored):
 class Limits(_Stored):
     """An action's hold whatever the network says. A reading's are penalised in training."""
 
-    low: tuple[float, ...] = ()
-    high: tuple[float, ...] = ()
-    """Each continuous action's range, inside the bounds of its space."""
-    max_move: tuple[Positive | None, ...] = ()
+    action: Action
     readings: tuple[ReadingLimit, ...] = ()
 
-    def outside(self, observation: NDArray[np.float32]) -> list[str]:
-        """The names of the readings that are beyond their limits."""
-        return [
-            limit.name
-            for limit in self.readings
-            if (limit.low is not None and observation[limit.entry] < np.float32(limit.low))
-            or (limit.high is not None and observation[limit.entry] > np.float32(limit.high))
-        ]
+    @property
+    def low(self) -> tuple[float, ...]:
+        return self.action.low
+
+    @property
+    def high(self) -> tuple[float, ...]:
+        return self.action.high
+
+    @property
+    def max_move(self) -> tuple[float | None, ...]:
+        return tuple(part.max_move for part in self.action.parts)

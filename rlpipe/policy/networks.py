@@ -14,6 +14,8 @@ from rlpipe.policy.bodies import Factory, make_body
 from rlpipe.policy.encoder import ImageBody
 
 LOG_STD_RANGE = (-5.0, 2.0)
+Gaussian = tuple[Tensor, Tensor]
+"""Its mean and its log standard deviation."""
 _BELOW_ONE = 1 - 1e-7
 _HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
 
@@ -41,13 +43,41 @@ class Actor(nn.Module):
             for tensor in self.body.layer(-1):
                 tensor[..., actions:] = 0
 
-    def forward(self, observation: Tensor) -> tuple[Tensor, Tensor]:
-        """The Gaussian's mean and log standard deviation."""
+    def forward(self, observation: Tensor) -> Gaussian:
         mean, log_std = self.body(observation).squeeze(0).chunk(2, dim=-1)
         return mean, _in_range(log_std + self.log_std)
 
     def act(self, observation: Tensor) -> Tensor:
         return torch.tanh(self.body(observation).squeeze(0)[:, : self.actions])
+
+    @staticmethod
+    def sample(outputs: Gaussian) -> Tensor:
+        """Reparameterised actions."""
+        return squash(*outputs, noise_for(outputs[0]))
+
+    @staticmethod
+    def draw(outputs: Gaussian) -> tuple[Tensor, Tensor]:
+        """The same, with their log-density."""
+        mean, log_std = outputs
+        noise = noise_for(mean)
+        raw = torch.addcmul(mean, noise, log_std.exp())
+        # log π = log N(noise) − log σ − 2 (log 2 + x − log(1 + e^2x)). The last is log(1 − tanh²x),
+        # but finite for any x. Each operation costs more than its arithmetic, so they are few.
+        constant = mean.new_full((), -_HALF_LOG_TAU - 2 * math.log(2))
+        gaussian = torch.addcmul(constant, noise, noise, value=-0.5) - log_std
+        log_prob = gaussian.sub(raw, alpha=2).add(functional.softplus(raw, beta=2), alpha=4)
+        return torch.tanh(raw), log_prob.sum(-1)
+
+    def draw_uniform(self, observation: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """`(count, rows, actions)`, with their log-density."""
+        uniform = observation.new_empty(count, len(observation), self.actions).uniform_(-1, 1)
+        return uniform, uniform.new_full(uniform.shape[:2], -math.log(2) * self.actions)
+
+    @staticmethod
+    def squared_distance(one: Gaussian, other: Gaussian) -> Tensor:
+        """Between actions that are drawn with the same noise, so the spread counts too."""
+        noise = noise_for(one[0])
+        return functional.mse_loss(squash(*one, noise), squash(*other, noise))
 
     def explore(self, observation: Tensor, random: np.random.Generator) -> Tensor:
         mean, log_std = self(observation)
@@ -84,18 +114,6 @@ def squash(mean: Tensor, log_std: Tensor, noise: Tensor) -> Tensor:
     return torch.tanh(torch.addcmul(mean, noise, log_std.exp()))
 
 
-def draw(mean: Tensor, log_std: Tensor) -> tuple[Tensor, Tensor]:
-    """Reparameterised actions, and their log-density."""
-    noise = noise_for(mean)
-    raw = torch.addcmul(mean, noise, log_std.exp())
-    # log π = log N(noise) − log σ − log(1 − tanh(x)²). The last is 2 (log 2 + x − log(1 + e^2x)),
-    # which stays finite for any x. Each operation costs more than its arithmetic, so they are few.
-    constant = mean.new_full((), -_HALF_LOG_TAU - 2 * math.log(2))
-    gaussian = torch.addcmul(constant, noise, noise, value=-0.5) - log_std
-    log_prob = gaussian.sub(raw, alpha=2).add(functional.softplus(raw, beta=2), alpha=4)
-    return torch.tanh(raw), log_prob.sum(-1)
-
-
 class Critics(nn.Module):
     """Q(s, a) of every critic, as `(critics, rows)`."""
 
@@ -126,14 +144,15 @@ class Critics(nn.Module):
 
 
 class Value(nn.Module):
-    """V(s), as `(rows,)`."""
+    """V(s), as `(rows,)`. It leaves out the last `skipped` entries of a state, which are a mask."""
 
     def __init__(
-        self, observations: int, network: NetworkSettings, factory: Factory | None = None
+        self, observations: int, network: NetworkSettings, factory: Factory | None, skipped: int = 0
     ) -> None:
         super().__init__()
         self.body = make_body("value", observations, 1, network, factory)
+        self._skipped = skipped
 
-    def forward(self, observation: Tensor) -> Tensor:
-        values: Tensor = self.body(observation)
+    def forward(self, state: Tensor) -> Tensor:
+        values: Tensor = self.body(state[:, : -self._skipped] if self._skipped else state)
         return values.view(-1)

@@ -40,8 +40,8 @@ class Policy:
         """`mask` marks the allowed choices, where the observation has no `action_mask` part."""
         if self.history:
             raise InputError(
-                "This policy has `history` or `max_move`, so its action depends on earlier steps. "
-                "Load it with `rlpipe.load_controller`, which keeps them."
+                "This policy has `history`, `max_move` or `min_hold`, so its action depends on "
+                "earlier steps. Load it with `rlpipe.load_controller`, which keeps them."
             )
         flat = self.spaces.observation.flatten(observation)
         if not np.isfinite(flat).all():
@@ -74,14 +74,10 @@ class Policy:
     @cached_property
     def signature(self) -> Signature:
         more: dict[str, Any] = {}
-        if limits := self.limits:
-            more = {"action_low": limits.low, "action_high": limits.high}
-            more["max_move"] = limits.max_move
         if self.history and isinstance(self.graph, Stateful):
             low, high = self.graph.known_range or (None, None)
-            more |= {"format": 2, "history": self.history.steps, "moves": self.history.moves}
-            more |= {"known_low": low, "known_high": high}
-        return Signature.of(self.spaces, **more)
+            more = {"history": self.history.steps, "known_low": low, "known_high": high}
+        return Signature.of(self.spaces, self.module.scaler.parts, **more)
 
     def run(self, inputs: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
         """The ONNX file's outputs, from its inputs."""

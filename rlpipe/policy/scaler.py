@@ -6,6 +6,7 @@ What a policy has seen is a flat observation, or a window if it has a history (p
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -28,9 +29,14 @@ class Scaler(nn.Module):
     half_range: Tensor
     low: Tensor
     high: Tensor
+    """The limits of the amounts."""
     move_scale: Tensor
-    least_move: Tensor
-    most_move: Tensor
+    is_amount: Tensor
+    permitted: Tensor
+    """1 for each value of a choice that its limits ever allow."""
+    every_value: Tensor
+    held_columns: Tensor
+    holds: Tensor
     limited: Tensor
     """The entries of an observation that have limits."""
     floor: Tensor
@@ -44,20 +50,38 @@ class Scaler(nn.Module):
         self.moves = bool(history and history.moves)
         self.spec = header.spaces.observation
         self.readings = self.spec.flat_size
-        action = header.spaces.action
-        self.choices = action.size if action.kind == "discrete" else 0
+        self.space, self.parts = space, parts = header.spaces.action, header.action
+        self.choices = sum(space.choices)
         self.mask_entries = header.spaces.mask_entries
-        spanned = header.scaling.action_range or (action.low, action.high)
-        low, high = torch.tensor(spanned, dtype=torch.float64)
-        self._keep(mean=header.scaling.observation_mean, std=header.scaling.observation_std)
-        self._keep(low=header.action_range[0], high=header.action_range[1])
-        self._keep(centre=(high + low) / 2, half_range=((high - low) / 2).clamp_min(1e-30))
+        self.alters = bool(self.moves or limits or any(part.step for part in parts.parts))
+        """Whether the applied action may not show what the network asked for."""
+        self._waits = any(p.values and (p.max_move or p.min_hold > 1) for p in parts.parts)
+        amounts = np.array(space.amounts, int)
+        bounds = np.array([space.low, space.high])[:, amounts]
+        low, high = np.array(header.scaling.action_range or bounds)
+        ones = np.ones(self.choices)
+        self._keep(
+            mean=header.scaling.observation_mean,
+            std=header.scaling.observation_std,
+            low=np.take(parts.low, amounts),
+            high=np.take(parts.high, amounts),
+            centre=np.append((high + low) / 2, 0 * ones),
+            half_range=np.append(((high - low) / 2).clip(1e-30), ones),
+            is_amount=np.append(np.ones(len(low)), 0 * ones),
+            permitted=np.array(
+                [
+                    value in own.values
+                    for part, own in zip(space.parts, parts.parts, strict=True)
+                    for value in part.values
+                ],
+                float,
+            ),
+            every_value=parts.every_value[:, None],
+        )
         if history:
-            self._keep(**history.terms(), rest=history.rest)
-        if history and history.move_scale:
-            both = zip(history.move_scale, header.max_move, strict=True)
-            most = torch.tensor([min(scale, limit or scale) for scale, limit in both])
-            self._keep(move_scale=history.move_scale, least_move=-most, most_move=most)
+            self._keep(**history.terms(), rest=history.rest, move_scale=history.move_scale or ())
+            self._keep(held_columns=np.array(list(history.holds), np.int64))
+            self._keep(holds=np.array(list(history.holds.values()), float))
         readings = limits.readings if limits else ()
         self.penalises = bool(readings)
         self._keep(
@@ -74,7 +98,7 @@ class Scaler(nn.Module):
             self.register_buffer(name, tensor, persistent=False)  # the header has them
 
     def observation(self, seen: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Pixels come first. With discrete actions the mask comes last, so no network misses it."""
+        """Pixels come first. With choices their mask comes last, so no network misses it."""
         if not self.spec.images:
             return self.features(seen, mask)
         first, last = self.spec.size, self.readings
@@ -93,42 +117,69 @@ class Scaler(nn.Module):
             subtracted = flat.index_select(1, self.minus) * self.weight
             values = flat.index_select(1, self.plus) - subtracted
         scaled = (values - self.mean) / self.std
-        if not self.choices:
+        if not (self.choices or self.parts.min_hold or (self.history and self.history.holds)):
             return scaled
-        if mask is None:
-            entries = self.mask_entries
-            mask = values[:, entries] if entries else values.new_ones(seen.shape[0], self.choices)
-        return torch.cat([scaled, (mask > 0).float()], dim=1)
+        position, held = self._standing(seen.detach())
+        waits = []
+        if self.history and self.history.holds:
+            held_so_far = held.where(~position.isnan(), math.inf)[:, self.held_columns]
+            waits = [(1 - held_so_far / self.holds).relu()]
+        allowed = self.permitted * torch.ones_like(scaled.sum(1, keepdim=True))
+        if self._waits:
+            reached = self.parts.apply(self.every_value, position, held, torch)
+            allowed = self.space.encode(reached, torch)[..., -self.choices :].amax(0)
+        if mask is None and self.mask_entries:
+            mask = values[:, self.mask_entries]
+        if mask is not None and not self.limits:
+            allowed = (mask > 0).float()
+        elif mask is not None:  # Where the two leave nothing, the limits win.
+            both = allowed * (mask > 0)
+            allowed = both.where(both.sum(1, keepdim=True) > 0, allowed)
+        return torch.cat([scaled, *waits, allowed], 1)
 
     def position(self, window: Tensor | None) -> Tensor:
-        """Where the actuator stands."""
-        assert window is not None, "this policy's actions are moves, which need the window"
+        """Where the actuator stands, encoded."""
+        assert window is not None, "this policy's actions depend on the window"
         return window[:, -1, -len(self.rest) :]
 
+    def _standing(self, seen: Tensor | None) -> tuple[Any, Any]:
+        """Each part's value and for how long it has been held, where its limits need them."""
+        if self.history and seen is not None and (self.parts.min_hold or self.history.holds):
+            values = self.space.decode(seen[:, :, -len(self.rest) :], torch)
+            return values[:, -1], self.parts.stood(values.detach(), torch).float()
+        return self.space.decode(self.position(seen), torch) if self.parts.remembers else None, None
+
+    def _origin(self, seen: Tensor | None) -> tuple[Tensor, Tensor]:
+        """What 0 and a step of 1 stand for in a scaled action."""
+        if not self.moves:
+            return self.centre, self.half_range
+        position = self.position(seen)
+        return position * self.is_amount if self.choices else position, self.move_scale
+
     def action(self, raw: Tensor, seen: Tensor | None = None) -> Tensor:
-        """In [-1, 1], or a one-hot choice."""
-        if self.choices:
-            return nn.functional.one_hot(raw[:, 0].long(), self.choices).float()
-        if self.moves:
-            return ((raw - self.position(seen)) / self.move_scale).clamp(-1, 1)
-        return ((raw - self.centre) / self.half_range).clamp(-1, 1)
+        """Amounts in [-1, 1], and then each choice one-hot."""
+        origin, unit = self._origin(seen)
+        return ((self.as_position(raw) - origin) / unit).clamp(-1, 1)
 
     def raw_action(self, scaled: Tensor, seen: Tensor | None = None) -> Tensor:
-        """Inside its limits. If the actuator stands outside the range, the range wins."""
-        if self.choices:
-            return scaled.argmax(1, keepdim=True).float()
-        if self.moves:
-            move = (scaled * self.move_scale).clamp(self.least_move, self.most_move)
-            raw = self.position(seen) + move
-        else:
-            raw = scaled * self.half_range + self.centre
-        return raw.clamp(self.low, self.high)
+        """What is applied, as a table holds it."""
+        origin, unit = self._origin(seen)
+        wanted = self.space.decode(origin + scaled * unit, torch)
+        applied: Tensor = self.parts.apply(wanted, *self._standing(seen), xp=torch)
+        return applied - self.space.start if self.space.start else applied
+
+    def applied(self, scaled: Tensor, seen: Tensor | None = None) -> Tensor:
+        """The same, encoded. A choice passes on the gradient of its scaled entries."""
+        position = self.as_position(self.raw_action(scaled, seen))
+        if not self.choices:
+            return position
+        return position + (scaled - scaled.detach()) * (1 - self.is_amount)
 
     def as_position(self, raw: Tensor) -> Tensor:
-        """Actions as a table holds them, as a window does."""
-        if not self.choices:
-            return raw
-        return (raw == torch.arange(self.choices, device=raw.device)).float()
+        """Actions as a table holds them, encoded."""
+        start = self.space.start
+        encoded: Tensor = self.space.encode(raw + start if start else raw, torch)
+        return encoded
 
     def advance(self, seen: Tensor, raw: Tensor, observation: Tensor) -> Tensor:
         """What has been seen once the action `raw` has led to `observation`."""

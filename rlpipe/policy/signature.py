@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
@@ -12,12 +12,10 @@ from rlpipe.spaces.specs import (
     ObservationPart,
     ObservationSpec,
     Spaces,
-    action_names,
     reading_names,
 )
 
-FORMAT = 3
-"""Only images need it. A history needs format 2."""
+FORMAT = 4
 
 
 def image_inputs(images: Sequence[ImagePart]) -> dict[str, ImagePart]:
@@ -34,11 +32,13 @@ class Signature(BaseModel):
     images: tuple[ImagePart, ...] = ()
     action: Action
     """Under the limits that it was trained with."""
-    action_kind: Literal["continuous", "discrete"]
+    action_kind: str
     action_names: tuple[str, ...] | None
     """The log's, if it had any."""
     action_low: tuple[float, ...]
     action_high: tuple[float, ...]
+    action_size: int
+    """How many entries of a step of the state the action takes."""
     max_move: tuple[float | None, ...] | None = None
     choices: tuple[int, ...] | None = None
     """The first and the last discrete action."""
@@ -62,24 +62,27 @@ class Signature(BaseModel):
             low, high = stored["action_low"], stored["action_high"]
             ranges = zip(low, high, stored.get("max_move") or [None] * len(low), strict=True)
             action = Action.of(*(Part(low=a, high=b, max_move=most) for a, b, most in ranges))
-        return stored | {"action": action.named(stored.get("action_names") or ())}
+        action = action.named(stored.get("action_names") or ())
+        return stored | {"action": action, "action_size": action.size}
 
     @classmethod
-    def of(cls, spaces: Spaces, **more: object) -> "Signature":
-        action = spaces.action
-        discrete = action.kind == "discrete"
-        plain = {
-            "observation_names": reading_names(spaces.observation),
-            "observation_parts": spaces.observation.parts,
-            "action_kind": action.kind,
-            "action_names": action.names,
-            "action_low": action.low,
-            "action_high": action.high,
-            "choices": (action.start, action.start + action.size - 1) if discrete else None,
-        }
-        images = spaces.observation.images
-        return cls.model_validate(
-            plain | more | ({"format": 3, "images": images} if images else {})
+    def of(cls, spaces: Spaces, action: Action, **more: object) -> "Signature":
+        space = spaces.action
+        discrete = space.kind == "discrete"
+        return cls(
+            format=FORMAT,
+            observation_names=reading_names(spaces.observation),
+            observation_parts=spaces.observation.parts,
+            images=spaces.observation.images,
+            action=action,
+            action_kind=space.kind,
+            action_names=space.names,
+            action_low=() if discrete else action.low,
+            action_high=() if discrete else action.high,
+            action_size=space.size,
+            max_move=tuple(part.max_move for part in action.parts) if action.remembers else None,
+            choices=(space.start, space.start + space.size - 1) if discrete else None,
+            **more,
         )
 
     @cached_property
@@ -93,7 +96,7 @@ class Signature(BaseModel):
     @cached_property
     def actions(self) -> tuple[str, ...]:
         """A name for each action, such as `action[0]` where the log had none."""
-        return action_names(self.action_names, len(self.action_low) or 1)
+        return self.action.labels
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -102,7 +105,5 @@ class Signature(BaseModel):
     @property
     def state_shape(self) -> tuple[int, int]:
         """Each step has the readings and pixels, the action before them, and 1 if it is known."""
-        actions = self.choices[1] - self.choices[0] + 1 if self.choices else len(self.action_low)
-        return self.history or 0, len(
-            self.observation_names
-        ) + self.observation.pixels + actions + 1
+        observed = len(self.observation_names) + self.observation.pixels
+        return self.history or 0, observed + self.action_size + 1

@@ -18,6 +18,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from rlpipe.errors import InputError
 from rlpipe.spaces.nesting import Path, nested, taken_from
+from rlpipe.text import some
 
 MOST_VALUES = 1_000_000
 LONGEST_HOLD = 4096
@@ -94,6 +95,8 @@ class Action(BaseModel):
     """The parts fill them in order."""
     joint: bool = False
     """Whether each part is an agent of a team, which chooses from `low` to `high`."""
+    counted_from: int | None = None
+    """In place of `start`, where limits have narrowed what a dataset holds."""
     period: Positive | None = None
     """The seconds from one step to the next, where the log gave them."""
 
@@ -168,6 +171,11 @@ class Action(BaseModel):
         """How many values each one has."""
         return tuple(len(part.values) for part in self.parts if part.values)
 
+    @cached_property
+    def entries(self) -> tuple[int, ...]:
+        """For each entry of an encoded action, the column of its part."""
+        return *self.amounts, *(n for n, part in enumerate(self.parts) for _ in part.values)
+
     @property
     def columns(self) -> int:
         return len(self.parts)
@@ -180,15 +188,17 @@ class Action(BaseModel):
     @property
     def start(self) -> int:
         """A dataset holds the values less this, and so a `discrete` action's number from 0."""
+        if self.counted_from is not None:
+            return self.counted_from
         return int(self.parts[0].low) if self.kind == "discrete" else 0
 
     @cached_property
     def low(self) -> tuple[float, ...]:
-        return tuple(part.low for part in self.parts if self.kind != "discrete")
+        return tuple(part.low for part in self.parts)
 
     @cached_property
     def high(self) -> tuple[float, ...]:
-        return tuple(part.high for part in self.parts if self.kind != "discrete")
+        return tuple(part.high for part in self.parts)
 
     @cached_property
     def labels(self) -> tuple[str, ...]:
@@ -228,9 +238,17 @@ class Action(BaseModel):
             f"{len(part.values)} choices" if part.values else "amount" for part in self.parts
         )
 
+    @property
+    def described(self) -> str:
+        """With the parts that make it `mixed`."""
+        named = [
+            f"{n} is {part}" for n, part in zip(self.labels, self.parts, strict=True) if part.values
+        ]
+        return f"mixed ({some(named, 3)})" if self.kind == "mixed" else str(self)
+
     def for_env(self, actions: NDArray[Any]) -> Any:
         """From `(..., columns)` as a dataset holds them, in the environment's structure."""
-        values = np.clip(actions.astype(float) + self.start, *self._tables.range)
+        values = np.clip(actions.astype(float) + self.start, self.low, self.high)
         arrays, first = [], 0
         for leaf in self.leaves:
             array = values[..., first : (first := first + leaf.size)]
@@ -311,8 +329,8 @@ class Action(BaseModel):
             return values
         table = self._tables.like(values, xp)
         picked, own = values[..., table("column")], table("value")
-        flags = xp.asarray(abs(picked - own) <= _SLACK * abs(own), dtype=values.dtype)
-        return xp.where(table("flag") > 0, flags, picked)
+        flag = table("flag")
+        return xp.where(flag > 0, flag * (abs(picked - own) <= _SLACK * abs(own)), picked)
 
     def decode(self, encoded: Any, xp: ModuleType = np) -> Any:
         """It is linear, and so passes gradients. A choice with no entry set is NaN."""
@@ -322,6 +340,11 @@ class Action(BaseModel):
         entries = encoded[..., table("entries")]
         unset = (entries.sum(-1) == 0) & (table("chooses") > 0)
         return xp.where(unset, math.nan, (entries * table("weights")).sum(-1))
+
+    @property
+    def every_value(self) -> NDArray[np.float64]:
+        """A few actions, among which each choice takes each of its values."""
+        return np.array(self._tables.like(np.empty(0), np)("values").T)
 
     @cached_property
     def _tables(self) -> "_Tables":
@@ -334,16 +357,14 @@ class _Tables:
     def __init__(self, action: Action) -> None:
         parts, widest = action.parts, max(action.choices, default=1)
         self.slowed, self.stepped = any(p.max_move for p in parts), any(p.step for p in parts)
-        self.range = np.array([[part.low, part.high] for part in parts]).T
         steps = [Fraction(str(part.step or 1)) for part in parts]
-        encoded = [(column, 1.0) for column in action.amounts]
-        encoded += [(column, value) for column, part in enumerate(parts) for value in part.values]
-        column, value = map(np.array, zip(*encoded, strict=True))
+        column = np.array(action.entries)
+        value = np.array([1.0] * len(action.amounts) + [v for part in parts for v in part.values])
         places, counts = np.arange(widest), np.bincount(column)[:, None]
         entries = np.unique(column, return_index=True)[1][:, None] + np.minimum(places, counts - 1)
         arrays = {
-            "low": self.range[0],
-            "high": self.range[1],
+            "low": action.low,
+            "high": action.high,
             "max_move": [part.max_move or math.inf for part in parts],
             "min_hold": [float(part.min_hold) for part in parts],
             "steps": [part.step or 0.0 for part in parts],

@@ -11,7 +11,7 @@ from rlpipe.errors import InputError
 from rlpipe.policy.header import Header, Scaling, read_header
 from rlpipe.policy.history import Limits
 from rlpipe.spaces.specs import Spaces
-from rlpipe.training.history import history_for, limits_for, named_spaces
+from rlpipe.training.history import history_for, limits_for
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ def check_actions(section: Section, spaces: Spaces) -> None:
         ]
         raise InputError(
             f"{section.stage}.algorithm: {section.algorithm} trains {section.actions[0]} actions "
-            f"only, and these are {spaces.action}. Choose one of {', '.join(fitting)}."
+            f"only, and these are {spaces.action.described}. Choose one of {', '.join(fitting)}."
         )
 
 
@@ -67,12 +67,13 @@ def fresh_header(
     scaling = Scaling.fit(
         seen.observation_mean, seen.observation_std, seen.reward_mean, seen.reward_std
     )
-    if limits and limits.low:
-        scaling.action_range = (limits.low, limits.high)
+    if limits:
+        parts = [limits.action.parts[column] for column in dataset.spaces.action.amounts]
+        scaling.action_range = tuple(p.low for p in parts), tuple(p.high for p in parts)
     return described(
         kind=settings.kind,
         algorithm=algorithm,
-        spaces=named_spaces(settings, dataset) if history or limits else dataset.spaces,
+        spaces=dataset.spaces,
         network=settings.network,
         scaling=scaling,
         gamma=settings.gamma,
@@ -120,8 +121,6 @@ def continued_header(
             settings.gamma,
         )
     limits = _continued_limits(settings, dataset, header, start)
-    if header.history or limits:
-        theirs = named_spaces(settings, dataset)
     if header.spaces.observation.nested:  # its order of the parts holds too
         if (
             theirs.observation.nested
@@ -141,15 +140,20 @@ def _continued_limits(
 ) -> Limits | None:
     """The pipeline's, or the checkpoint's if it has none."""
     history, wanted = header.history, getattr(settings, "history", 1)
-    steps = history.steps if history else 1
+    steps = history.lags if history else 1
     if wanted not in (steps, "auto"):
         logger.warning(
             "The checkpoint's history of %d holds, and not `history: %d`.", steps, wanted
         )
     limits = limits_for(settings, dataset, history)
-    if limits and any(limits.max_move) and not (history and history.moves):
+    if limits and limits.action.remembers and not history:
         raise InputError(
-            f"Cannot fine-tune: `limits` has a `max_move`, but the checkpoint {start} does not "
-            "act by moves. Start from a policy that was trained with one."
+            f"Cannot fine-tune: `limits` has a `max_move` or `min_hold`, but the checkpoint "
+            f"{start} does not act by moves. Start from one that was trained with it."
+        )
+    if limits and history and limits.action.min_hold > history.steps:
+        raise InputError(
+            f"Cannot fine-tune: `min_hold` is {limits.action.min_hold} steps, but the checkpoint "
+            f"{start} keeps only {history.steps}. Start from one that was trained with it."
         )
     return limits or header.limits

@@ -9,11 +9,12 @@ from rlpipe.config.control import ControlPipeline, EpisodicPipeline
 from rlpipe.config.limits import LimitSettings
 from rlpipe.data.dataset import Dataset, blocks
 from rlpipe.errors import InputError
-from rlpipe.formulas.columns import unknown_column
-from rlpipe.plant.pairs import entries_named, pairs_of
+from rlpipe.formulas.columns import entries_named, unknown_column
+from rlpipe.ingest.limits import columns_named, limited
+from rlpipe.plant.pairs import pairs_of
 from rlpipe.policy.header import Scaling
 from rlpipe.policy.history import History, Limits, Pair, ReadingLimit
-from rlpipe.spaces.specs import Spaces, action_names, reading_names
+from rlpipe.spaces.specs import Spaces, reading_names
 
 MOST_FEATURES = 8192
 _HEADROOM, _LEAST_SHARE = 1.5, 0.02
@@ -35,51 +36,30 @@ def history_identity(settings: EpisodicPipeline, fresh: bool) -> dict[str, Any]:
 
 
 def named_spaces(settings: EpisodicPipeline, dataset: Dataset) -> Spaces:
-    """A dataset names only continuous actions, and a controller answers by name for any."""
-    spaces, columns = dataset.spaces, settings.data and settings.data.columns.action
-    if spaces.action.kind != "discrete" or not columns or len(columns) != 1:
-        return spaces
-    return spaces.model_copy(
-        update={"action": spaces.action.model_copy(update={"names": tuple(columns)})}
-    )
+    return dataset.spaces
 
 
 def limits_for(
     settings: EpisodicPipeline, dataset: Dataset, history: History | None = None
 ) -> Limits | None:
-    if not (isinstance(settings, ControlPipeline) and settings.limits):
+    """The pipeline's, with those that the log showed."""
+    given = settings.limits if isinstance(settings, ControlPipeline) else {}
+    action, readings = dataset.spaces.action, reading_names(dataset.spaces.observation)
+    if not (given or action.remembers):
         return None
-    spaces = named_spaces(settings, dataset)
-    action, readings = spaces.action, reading_names(spaces.observation)
-    actions = action_names(action.names, action.columns)
-    low, high = list(action.low), list(action.high)
-    max_move: list[float | None] = [None] * len(low)
-    scales, limited = _usual_deviations(dataset, history), []
-    for name, limit in settings.limits.items():
-        if not (found := entries_named(name, [*actions, *readings])):
-            raise InputError(f"limits: {unknown_column(name, [(n,) for n in actions + readings])}")
-        for entry in found:
-            if (reading := entry - len(actions)) >= 0:
-                limited.append(_on_reading(limit, readings[reading], reading, scales[reading]))
-                continue
-            if action.kind == "discrete":
-                raise InputError(f"limits.{name}: a discrete action has no range and no moves.")
-            low[entry] = low[entry] if limit.min is None else max(low[entry], limit.min)
-            high[entry] = high[entry] if limit.max is None else min(high[entry], limit.max)
-            max_move[entry] = min(filter(None, (max_move[entry], limit.max_move)), default=None)
-            if low[entry] > high[entry]:
-                raise InputError(
-                    f"limits.{name} leaves nothing of the action's bounds, which are "
-                    f"{action.low[entry]:g} to {action.high[entry]:g}. See `data.action_bounds`."
-                )
-    return Limits(
-        low=tuple(low), high=tuple(high), max_move=tuple(max_move), readings=tuple(limited)
-    )
+    scales, on_readings = _usual_deviations(dataset, history), []
+    for name, limit in given.items():
+        found = entries_named(name, [*action.labels, *readings])
+        if not (found or columns_named(name, action)):
+            raise InputError(f"limits: {unknown_column(name, action.labels + readings)}")
+        for entry in (each - action.columns for each in found if each >= action.columns):
+            on_readings.append(_on_reading(limit, readings[entry], entry, scales[entry]))
+    return Limits(action=limited(action, given), readings=tuple(on_readings))
 
 
 def _on_reading(limit: LimitSettings, name: str, entry: int, scale: float) -> ReadingLimit:
-    if limit.max_move:
-        raise InputError(f"limits: `max_move` is for actions, and {name} is a reading.")
+    if keys := limit.model_dump(exclude={"min", "max"}, exclude_none=True):
+        raise InputError(f"limits: `{next(iter(keys))}` is for actions, and {name} is a reading.")
     if limit.min is not None and limit.max is not None:
         scale = min(scale, limit.max - limit.min)
     return ReadingLimit(name=name, entry=entry, low=limit.min, high=limit.max, scale=scale)
@@ -100,7 +80,7 @@ def _spread(mean: list[float], std: list[float]) -> list[float]:
 
 
 def history_for(settings: EpisodicPipeline, dataset: Dataset) -> History | None:
-    """None for a policy that sees one step and has no `max_move`."""
+    """None for a policy that sees one step and whose limits need no earlier action."""
     if not isinstance(settings, ControlPipeline):
         return None
     limits, steps = limits_for(settings, dataset), settings.history
@@ -108,10 +88,12 @@ def history_for(settings: EpisodicPipeline, dataset: Dataset) -> History | None:
         from rlpipe.plant.model.lags import lags_needed
 
         steps = lags_needed(dataset)
-    slowed = bool(limits and any(limits.max_move))
-    if steps == 1 and not slowed:
+    action = dataset.spaces.action
+    own = limits.action if limits else action
+    if steps == 1 and not own.remembers:
         return None
-    action, pairs = dataset.spaces.action, pairs_of(settings, dataset)
+    pairs, images = pairs_of(settings, dataset), dataset.spaces.observation.images
+    steps = max(steps, own.min_hold) if images else steps
     readings, seen = dataset.spaces.observation.size, dataset.statistics
     if steps * (readings + action.size) > MOST_FEATURES:
         raise InputError(
@@ -119,39 +101,34 @@ def history_for(settings: EpisodicPipeline, dataset: Dataset) -> History | None:
             f"{MOST_FEATURES:,} inputs that a policy may have. Lower it, or use fewer columns."
         )
     log = _scan(dataset, pairs)
-    mean, std = seen.observation_mean, seen.observation_std
-    move_scale, smooth = None, False
-    if action.kind == "discrete":
-        rest = np.zeros(action.size)
-        mean, std = [*mean, *rest], [*std, *rest + 1]
-        changes = np.append(log.changes[:readings], rest + 1)
-    else:
-        low, high = np.array([(limits or action).low, (limits or action).high])
-        logged = len(dataset.table) > len(dataset.episodes)
-        centre = log.action_mean if logged else (low + high) / 2
-        mean, std = [*mean, *centre], [*std, *(log.action_std if logged else (high - low) / 2)]
-        changes = log.changes
-        firsts = dataset.table[dataset.episodes["start"], dataset.layout.action]
-        rest = (firsts.mean(0) if logged and settings.env else centre).clip(low, high)
-        # A linear clone of readings says nothing about a controller that sees images.
-        smooth = (
-            steps > 1
-            and logged
-            and not dataset.spaces.observation.images
-            and bool((log.moves <= log.action_std / 2).all())
-        )
-        if smooth or slowed:
-            most = [each or np.inf for each in limits.max_move] if limits else np.inf
-            wanted = np.maximum(_HEADROOM * log.greatest_move, _LEAST_SHARE * (high - low))
-            move_scale = np.minimum(wanted if logged else np.inf, np.minimum(high - low, most))
+    amounts, logged = list(action.amounts), len(dataset.table) > len(dataset.episodes)
+    parts, ones = [own.parts[column] for column in amounts], np.ones(sum(action.choices))
+    low, high = np.array([own.low, own.high])[:, amounts]
+    centre = log.action_mean if logged else (low + high) / 2
+    mean = [*seen.observation_mean, *centre, *0 * ones]
+    std = [*seen.observation_std, *(log.action_std if logged else (high - low) / 2), *ones]
+    changes = np.append(log.changes, ones)
+    firsts = dataset.table[dataset.episodes["start"], dataset.layout.action][:, amounts]
+    rest = (firsts.mean(0) if logged and settings.env else centre).clip(low, high)
+    # A linear clone of readings says nothing about a controller that sees images.
+    smooth = steps > 1 and logged and not images and bool(amounts)
+    smooth &= bool((log.moves <= log.action_std / 2).all())
+    move_scale = None
+    if smooth or any(part.max_move for part in parts):
+        least = np.maximum(_LEAST_SHARE * (high - low), [_HEADROOM * (p.step or 0) for p in parts])
+        wanted = np.maximum(_HEADROOM * log.greatest_move, least) if logged else np.inf
+        most = np.minimum(high - low, [part.max_move or np.inf for part in parts])
+        move_scale = np.append(np.minimum(wanted, most), ones)
     levels = np.array(_spread(mean, std))
     errors = np.where(log.errors > 0, log.errors, levels[[pair.reading for pair in pairs]])
     return History(
-        steps=steps,
+        steps=max(steps, own.min_hold),
+        lags=steps,
+        holds={n: part.min_hold for n, part in enumerate(own.parts) if part.min_hold > 1},
         pairs=pairs,
         mean=tuple(mean),
         spread=(*levels, *errors, *np.where(changes > 0, changes, levels)),
-        rest=tuple(rest.tolist()),
+        rest=(*rest.tolist(), *0 * ones),
         move_scale=None if move_scale is None else tuple(move_scale.clip(1e-30)),
         feedback=smooth,
         logged_low=tuple(log.low) if len(dataset.table) else None,
@@ -165,7 +142,7 @@ class _Log(NamedTuple):
     errors: Vector
     """Each pair's root mean square."""
     changes: Vector
-    """The unit for each reading's and each action's change in a step."""
+    """The unit for each reading's and each amount's change in a step."""
     moves: Vector
     greatest_move: Vector
     action_mean: Vector
@@ -175,14 +152,15 @@ class _Log(NamedTuple):
 def _scan(dataset: Dataset, pairs: tuple[Pair, ...]) -> _Log:
     """Every row counts, since a setpoint may change only a few times."""
     table, layout = dataset.table, dataset.layout
-    readings, actions = dataset.spaces.observation.size, dataset.spaces.action.columns
+    columns = np.array(dataset.spaces.action.amounts, int) + layout.action.start
+    readings, actions = dataset.spaces.observation.size, len(columns)
     low, high = np.full(readings, np.inf), np.full(readings, -np.inf)
     errors, (total, squared) = np.zeros(len(pairs)), np.zeros((2, actions))
     squares, greatest = np.zeros((2, readings + actions))
     for block in blocks(len(table), 8 * layout.width):
         rows = np.array(table[block], np.float64)
-        now, action = rows[:, layout.observation], rows[:, layout.action]
-        following = table[np.arange(block.start + 1, block.stop + 1) % len(table), layout.action]
+        now, action = rows[:, layout.observation], rows[:, columns]
+        following = table[np.arange(block.start + 1, block.stop + 1) % len(table)][:, columns]
         moves = (following - action) * (1 - rows[:, [layout.last]])
         changes = np.hstack([rows[:, layout.next_observation] - now, moves])
         low, high = np.minimum(low, now.min(0)), np.maximum(high, now.max(0))

@@ -103,11 +103,13 @@ def test_discrete_sac(tmp_path):
     agent, batch, alpha = loss.agent, batch_of(discrete=True), loss.log_alpha.exp()
 
     def soft(state, critics):
-        log_probs = agent.actor(state)
+        log_probs = agent.actor.log_probs(state)
         return (log_probs.exp() * (critics.every(state).amin(0) - alpha * log_probs)).sum(1)
 
     target = batch.reward + batch.discount * soft(batch.next_observation, agent.target_critics)
-    entropy = torch.distributions.Categorical(logits=agent.actor(batch.observation)).entropy()
+    entropy = torch.distributions.Categorical(
+        logits=agent.actor.log_probs(batch.observation)
+    ).entropy()
     assert_terms(
         loss,
         loss(batch, True),

@@ -18,7 +18,7 @@ from rlpipe.policy.header import Header, Scaling
 from rlpipe.policy.history import History, Limits, Pair
 from rlpipe.policy.policy import load_controller, load_policy
 from rlpipe.policy.scaler import Scaler
-from rlpipe.spaces.action import Action
+from rlpipe.spaces.action import Action, Part
 from rlpipe.spaces.specs import ObservationPart, ObservationSpec, Spaces
 
 TAGS = ObservationSpec.vector(2, ("temp", "temp_sp"))
@@ -49,7 +49,11 @@ def header_of(steps=3, action=VALVE, observation=TAGS, **more):
         scaling=Scaling(observation_mean=[60, 60], observation_std=[5, 5], reward_scale=1),
         gamma=0.9,
         history=history or None,
-        limits=Limits(low=(10,), high=(90,), max_move=(5,)) if moves and steps else None,
+        limits=Limits(
+            action=Action.of(Part(name=action.parts[0].name, low=10, high=90, max_move=5))
+        )
+        if moves and steps
+        else None,
         **more,
     )
 

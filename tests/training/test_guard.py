@@ -9,8 +9,10 @@ from scipy.stats import ttest_1samp
 from support.toy import Line, doors_pipeline, tiny_pipeline
 from support.training import Toy
 
-from rlpipe.algorithms.guard.anchor import early_states, squared_distance
+from rlpipe.algorithms.guard.anchor import early_states
 from rlpipe.algorithms.guard.evidence import FALSE_ALARM, FALSE_PASS, MARGIN, passes, regressed
+from rlpipe.config.network import NetworkSettings
+from rlpipe.policy.discrete import ChoiceActor
 from rlpipe.training.experience.driver import Episode
 
 
@@ -126,7 +128,8 @@ def test_both_rules_err_as_often_as_they_state(episodes):
 
 def test_the_distance_between_choices_runs_from_0_to_1():
     left, right = torch.tensor([[[1.0, 0, 0]], [[0, 1.0, 0]]]).log()
-    assert (squared_distance(left, left), squared_distance(left, right)) == (0, 1)
+    distance = ChoiceActor(1, [3], NetworkSettings(), None).squared_distance
+    assert (distance((left,), (left,)), distance((left,), (right,))) == (0, 1)
 
 
 def test_early_states_are_drawn_as_the_discount_weighs_an_episodes_steps(tmp_path):

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from rlpipe.policy.agent import frozen_copy
-from rlpipe.policy.discrete import DiscreteActor
-from rlpipe.policy.networks import Actor, noise_for, squash
+from rlpipe.policy.discrete import ChoiceActor
+from rlpipe.policy.networks import Actor
 from rlpipe.training.experience.batch import logged_states
 from rlpipe.training.experience.sources import learned_until
 from rlpipe.training.job import AnyJob
@@ -20,9 +20,7 @@ _LOG_WEIGHT_RANGE = (math.log(0.01), math.log(1000))
 _EARLY_STATES, _EARLY_STATES_AN_UPDATE = 8192, 128
 _MOST_EARLY_PIXELS = 2**23
 
-AnyActor = Actor | DiscreteActor
-Outputs = tuple[Tensor, Tensor] | Tensor
-"""An actor's: a Gaussian's mean and log spread, or the choices' log-probabilities."""
+AnyActor = Actor | ChoiceActor
 
 
 def early_states(job: AnyJob) -> Tensor | None:
@@ -42,14 +40,6 @@ def early_states(job: AnyJob) -> Tensor | None:
     lengths = np.minimum(episodes["length"], end - episodes["start"])
     steps = (random.geometric(1 - gamma, count) - 1) % lengths
     return logged_states(dataset, scaler, episodes["start"] + steps)
-
-
-def squared_distance(one: Outputs, other: Outputs) -> Tensor:
-    """Between actions drawn with the same noise, which holds the spread too, or between chances."""
-    if isinstance(one, Tensor) and isinstance(other, Tensor):
-        return (one.exp() - other.exp()).square().sum(-1).mean() / 2
-    noise = noise_for(one[0])
-    return nn.functional.mse_loss(squash(one[0], one[1], noise), squash(other[0], other[1], noise))
 
 
 class Anchor(nn.Module):
@@ -82,12 +72,11 @@ class Anchor(nn.Module):
     def set_extra_state(self, state: bool) -> None:
         self.noiseless = state
 
-    def outputs(self, actor: AnyActor, state: Tensor) -> Outputs:
-        outputs: Outputs = actor(state)
-        return outputs
+    def outputs(self, actor: AnyActor, state: Tensor) -> Any:
+        return actor(state)
 
-    def squared_distance(self, one: Outputs, other: Outputs) -> Tensor:
-        return squared_distance(one, other)
+    def squared_distance(self, one: Any, other: Any) -> Tensor:
+        return self.actor.squared_distance(one, other)
 
     def bound_weight(self) -> None:
         self.log_weight.clamp_(*_LOG_WEIGHT_RANGE)
@@ -95,7 +84,7 @@ class Anchor(nn.Module):
     def reset_weight(self) -> None:
         self.log_weight.fill_(_FIRST_LOG_WEIGHT)
 
-    def forward(self, actor: AnyActor, state: Tensor, outputs: Outputs) -> tuple[Tensor, Terms]:
+    def forward(self, actor: AnyActor, state: Tensor, outputs: Any) -> tuple[Tensor, Terms]:
         """The actor's penalty, λ E[(a − a_anchor)²], and the term that tunes λ."""
         squared = held = self.squared_distance(outputs, self.outputs(self.actor, state))
         if self.early_states is not None:
@@ -121,7 +110,7 @@ class Anchor(nn.Module):
 class DeterministicAnchor(Anchor):
     """For a learner that trains the best guess alone."""
 
-    def outputs(self, actor: AnyActor, state: Tensor) -> Outputs:
+    def outputs(self, actor: AnyActor, state: Tensor) -> Any:
         return actor.act(state)
 
     def squared_distance(self, one: Any, other: Any) -> Tensor:

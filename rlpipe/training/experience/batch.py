@@ -56,9 +56,9 @@ class Notes(NamedTuple):
     width: int
 
     @classmethod
-    def of(cls, layout: Layout, scaler: Scaler) -> "Notes":
+    def of(cls, layout: Layout, scaler: Scaler, on_policy: bool) -> "Notes":
         stood = layout.width + (len(scaler.rest) if scaler.history else 0)
-        asked = stood + (len(scaler.low) if scaler.moves or scaler.limits else 0)
+        asked = stood + (scaler.space.size if scaler.alters or on_policy else 0)
         return cls(
             slice(layout.width, stood) if stood > layout.width else None,
             slice(stood, asked) if asked > stood else None,
@@ -77,12 +77,13 @@ class BatchBuilder:
         n_step: int,
         images: ImageStore | None = None,
         shift: float = 0.0,
+        on_policy: bool = False,
     ) -> None:
         self.images, self._shift = images, shift
         self._layout = layout
         self._scaler = scaler
         self._gamma = gamma
-        self.notes = Notes.of(layout, scaler)
+        self.notes = Notes.of(layout, scaler, on_policy)
         self._ahead = torch.arange(n_step, device=scaler.mean.device)
         self._discounts = gamma ** self._ahead.float()
         self._weights = self._discounts * scaler.reward_scale
@@ -155,14 +156,7 @@ class BatchBuilder:
             return values[:, layout.stored]
         rest = self.notes.stood if table.shape[1] > layout.width else logged_rest(history)
         found: Tensor = windows_of(
-            table,
-            layout,
-            rows,
-            history.steps,
-            rest,
-            choices=scaler.choices,
-            stride=stride,
-            xp=torch,
+            table, layout, rows, history.steps, rest, action=scaler.space, stride=stride, xp=torch
         )
         return found
 
