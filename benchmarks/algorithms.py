@@ -16,6 +16,7 @@ import yaml
 import rlpipe
 from rlpipe.config.env import EnvSettings
 from rlpipe.envs.rollout import run_episodes
+from rlpipe.policy.network_controller import NetworkController
 
 WORK = Path(__file__).parent / "work" / "algorithms"
 BARS = {"Pendulum-v1": -200, "CartPole-v1": 475}
@@ -72,7 +73,8 @@ def finetuner(name: str, seed: int) -> str:
     def score() -> float:
         trainer.save_policy(file.with_name("policy.safetensors"))
         seeds = range(200 * len(checks) + 1, 200 * len(checks) + 201, 2)
-        played = run_episodes(rlpipe.load_policy(file.parent), EnvSettings(id=task), seeds)
+        policy = rlpipe.load_policy(file.parent)
+        played = run_episodes(NetworkController(policy), policy.spaces, EnvSettings(id=task), seeds)
         return float(np.mean([episode.total for episode in played]))
 
     def check() -> None:

@@ -24,6 +24,7 @@ from rlpipe import load_policy
 from rlpipe.config.load import load_pipeline
 from rlpipe.envs.rollout import run_episodes
 from rlpipe.pipeline import run_of
+from rlpipe.policy.network_controller import NetworkController
 from rlpipe.stages.finetune import finetune
 from rlpipe.stages.ingest import ingest
 from rlpipe.stages.pretrain import pretrain
@@ -65,7 +66,8 @@ def measure(case: str, log: Path, seed: int, overrides: list[str]) -> dict[str, 
     run = run_of(load_pipeline(file, [*no_curves, *own, *overrides]))
 
     def score(policy: str) -> float:
-        played = run_episodes(load_policy(policy), run.settings.env, EPISODES)
+        loaded = load_policy(policy)
+        played = run_episodes(NetworkController(loaded), loaded.spaces, run.settings.env, EPISODES)
         return float(np.mean([episode.total for episode in played]))
 
     dataset = ingest(run)

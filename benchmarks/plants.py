@@ -32,6 +32,8 @@ from plant_models import (
 )
 
 import rlpipe
+from rlpipe import control
+from rlpipe.policy.network_controller import NetworkController
 
 COPIES = 128
 MAIN = {"usual": Case(), "tuned": Case(tuned=True), "quiet": Case(quiet=True)}
@@ -107,7 +109,7 @@ def write_pipeline(folder: Path, plant: Plant, log: pd.DataFrame, seed: int) -> 
 
 def learned_controller(plant: Plant, checkpoint: str) -> Controller:
     """What `load_controller` does, fallbacks included, for all copies at once."""
-    policy, state = rlpipe.load_policy(checkpoint), None
+    controller, state = NetworkController(rlpipe.load_policy(checkpoint)), None
 
     def act(readings: Readings) -> Array:
         nonlocal state
@@ -115,8 +117,8 @@ def learned_controller(plant: Plant, checkpoint: str) -> Controller:
             np.array([readings[name] for name in names], np.float32).T
             for names in ([*plant.outputs, *plant.given], plant.actions)
         )
-        before = policy.blank_state(len(observation)) if state is None else state
-        action, state, _ = policy.step(observation, before, position)
+        state = controller.start(observation[:, :0]) if state is None else state
+        action, state, _ = controller.step(state, control.Readings(observation, position))
         return action.T
 
     return act

@@ -2,17 +2,18 @@
 
     L(θ) = −E[ mean_t (r(s_t, π_θ(s_t)) − penalties) ],    s_t+1 = model(s_t, π_θ(s_t)) + ε_t
 
-Plays start from logged histories, and ε is the model's own residual in the rows that follow.
+Rollouts start from logged histories, and ε is the model's own residual in the rows that follow.
 """
 
 import logging
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from rlpipe.config.simulator import FinetuneBPTT
-from rlpipe.plant.controllers.objective import mean_reward, with_margins
+from rlpipe.plant.controllers.simple import AgentController
+from rlpipe.plant.simulator import Simulator
 from rlpipe.plant.stored import Fitted
 from rlpipe.policy.feedback import FeedbackActor
 from rlpipe.training.experience.driver import BatchSource
@@ -23,10 +24,24 @@ from rlpipe.training.metrics import Metrics
 
 logger = logging.getLogger(__name__)
 
+_COPIES = 2
+_ROOM, _STRAYING = 0.05, 5.0
+"""Beyond this share of its logged range, a value costs so many typical costs for each range."""
+
 
 class Starts(NamedTuple):
     rows: Tensor
-    """Of the log, at which plays begin."""
+    """Of the log, at which rollouts begin."""
+
+
+def with_margins(simulator: Simulator, margin: float) -> Simulator:
+    """Members whose actions are up to `margin` stronger or weaker, and in half of them later."""
+    members = _COPIES * list(range(simulator.dynamics.members))
+    random, actions = torch.Generator().manual_seed(0), simulator.log.actions.shape[1]
+    order = torch.rand(len(members), actions + 1, generator=random).argsort(0)
+    levels = torch.linspace(-1, 1, len(members))[order]
+    delays = (4 * margin * levels[:, -1]).clamp(0, 1)
+    return simulator.varied(members, 1 + margin * levels[:, :-1], delays)
 
 
 class BPTTLoss(Loss):
@@ -36,12 +51,14 @@ class BPTTLoss(Loss):
         super().__init__(job)
         assert job.simulator is not None
         assert job.dataset is not None
-        fitted, settings = Fitted(job.simulator, job.dataset), job.settings
+        fitted, settings = Fitted.load(job.simulator, job.dataset), job.settings
+        described, rewards = fitted.description, fitted.for_training.log.rewards
         self._simulator = with_margins(fitted.for_training, settings.margin)
-        self._members = self._simulator.ensemble.members
-        self._horizon = fitted.horizon if settings.horizon == "auto" else settings.horizon
-        described = fitted.description
-        excited = map(described.training.is_excited, range(described.spaces.action.size))
+        self._members = self._simulator.dynamics.members
+        self._horizon = described.horizon if settings.horizon == "auto" else settings.horizon
+        costs = self._simulator.best_reward - rewards
+        self._typical_cost = float(costs.square().mean().sqrt()) or 1
+        excited = map(described.training.is_excited, range(self.agent.header.spaces.action.size))
         self._known = torch.tensor([each and not described.confounded for each in excited])
         if not self._known.all():
             which = "some actions" if self._known.any() else "the actions"
@@ -52,26 +69,42 @@ class BPTTLoss(Loss):
             # Its network is the whole policy, so steps that suit a correction would undo it.
             self.groups["actor"].learning_rate = settings.learning_rate / 5
         for parameter in self.groups["actor"].parameters:
-            # A formula such as sqrt(x) has no slope at some points that a play may meet.
+            # A formula such as sqrt(x) has no slope at some points that a rollout may meet.
             parameter.register_hook(lambda slope: slope.nan_to_num(0, 0, 0))  # type: ignore[no-untyped-call]
 
     def source(self, metrics: Metrics) -> BatchSource:
         rows = self._simulator.starting_rows()
-        plays = -(-self.job.settings.batch_size // self._members) * self._members
+        count = -(-self.job.settings.batch_size // self._members) * self._members
 
         def sample(update: int, frames: int) -> Starts:
             random = torch.Generator().manual_seed(self.job.seed_for(f"plays {update}"))
-            return Starts(rows[torch.randint(len(rows), (plays,), generator=random)])
+            return Starts(rows[torch.randint(len(rows), (count,), generator=random)])
 
         return BatchSource(make_ticks(self.job), sample)
 
+    def _act(self, features: Tensor) -> Tensor:
+        """A choice is drawn, and carries the gradient of its probabilities."""
+        policy: Any = self.agent.policy
+        if self.agent.discrete:
+            action = torch.nn.functional.gumbel_softmax(policy.scores(features), hard=True)
+        else:
+            action = policy.act(features)
+        return action.where(self._known.to(action.device), action.detach())
+
     def forward(self, batch: Starts, with_actor: bool) -> Terms:
-        starts = batch.rows.view(self._members, -1)
-        horizon = self._horizon if self._known.any() else 1
-        reward, penalty = mean_reward(self._simulator, self.agent, starts, horizon, self._known)
+        simulator, starts = self._simulator, batch.rows.view(self._members, -1)
+        horizon, left = self._horizon if self._known.any() else 1, simulator.steps_left(starts)
+        frames = simulator.run(
+            AgentController(self.agent, self._act), starts, horizon, encoded=True
+        )
+        run, steps = simulator.scored(frames, left), left.clamp_max(horizon).sum()
+        penalties = _STRAYING * (simulator.outside(run.frames) - _ROOM).relu().sum(-1)
+        penalties = penalties + self.agent.scaler.penalty(run.frames[..., : simulator.log.readings])
+        reward = (run.rewards.sum() / steps).float()
+        penalty = (run.weights.detach() * penalties).sum() / steps
         return {
-            "loss_actor": penalty - reward,
-            "simulated_reward": reward / self.agent.scaler.reward_scale,
+            "loss_actor": penalty - (reward - simulator.best_reward) / self._typical_cost,
+            "simulated_reward": reward,
             "penalty": penalty,
         }
 

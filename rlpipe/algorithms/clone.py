@@ -22,8 +22,8 @@ class CloneLoss(Loss):
         self.learns("actor", self.agent.actor, "cosine")
 
     def hooks(self) -> dict[str, Hook]:
-        job = self.job
-        exact = not job.pretrained and job.dataset and is_linear(self.agent, job.dataset)
+        log, holdout = self.job.dataset, self.job.pipeline.holdout
+        exact = not self.job.pretrained and log and is_linear(self.agent, log, holdout)
         return {"exact": _NothingToLearn()} if exact else {}
 
     def forward(self, batch: Batch, with_actor: bool) -> Terms:

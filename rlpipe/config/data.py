@@ -70,6 +70,8 @@ class ColumnSettings(Settings):
     """What it then did."""
     exogenous: Names | None = None
     """Observations that no action moves, such as setpoints and loads: names, globs or positions."""
+    setpoints: dict[str, str | Number] | None = None
+    """Each reading's setpoint, a column or a number. Found from the reward and names by default."""
     reward: Names | None = None
     """The reward for this row's action."""
     next_observation: Names | None = None
@@ -129,7 +131,8 @@ class FileSettings(Settings):
         ignored = {"path", "settle_seconds", "max_gigabytes"}
         settings = self.model_dump(mode="json", exclude=ignored, exclude_defaults=True)
         columns = settings.pop("columns", {})
-        columns.pop("exogenous", None)  # It is for the simulator, and changes no row.
+        for role in ("exogenous", "setpoints"):  # They are for the simulator, and change no row.
+            columns.pop(role, None)
         return settings | ({"columns": columns} if columns else {})
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,20 +13,24 @@ from rlpipe.data.dataset import DatasetWriter, Layout
 from rlpipe.data.image_store import ImageStore
 from rlpipe.envs.make import describe_env
 from rlpipe.envs.pool import EnvPool
-from rlpipe.envs.rollout import LONGEST_EPISODE, Actors, Acts, endless_episode
+from rlpipe.envs.rollout import LONGEST_EPISODE, checked, endless_episode, readings_of
 from rlpipe.envs.worker import Step
 from rlpipe.errors import InputError
+from rlpipe.policy.network_controller import NetworkController
 from rlpipe.progress import Progress, silent
 from rlpipe.seeds import derive_seed, training_reset_seed
 from rlpipe.spaces.specs import Spaces
 
-Chooser = Callable[[Spaces, Acts | None, float, np.random.Generator], Callable[[Step], Array]]
+if TYPE_CHECKING:
+    from rlpipe.policy.policy import Policy
+
+Chooser = Callable[[Spaces, "Policy | None", float, np.random.Generator], Callable[[Step], Array]]
 
 
 def record(
     folder: Path,
     env: EnvSettings,
-    policy: Acts | None,
+    policy: "Policy | None",
     *,
     episodes: int,
     noise: float = 0.0,
@@ -60,21 +65,25 @@ def record(
 
 
 def choose_alone(
-    spaces: Spaces, policy: Acts | None, noise: float, random: np.random.Generator
+    spaces: Spaces, policy: "Policy | None", noise: float, random: np.random.Generator
 ) -> Callable[[Step], Array]:
     """It gives actions as a table holds them. A policy's noisy actions keep its limits."""
     action, limits = spaces.action, getattr(policy, "limits", None)
     low, high = np.array([action.low, action.high])
     applied: Array | None = None
-    act = Actors(policy) if policy else None
+    state: Array | None = None
 
     def proposed(step: Step) -> Array:
-        assert act is not None
+        nonlocal state
+        assert policy is not None
+        controller, readings = NetworkController(policy), readings_of([step], spaces)
         if step.first:
-            act.begin(0)
+            state = controller.start(np.zeros((1, 0, 0)))
         elif applied is not None:
-            step = step._replace(position=applied + action.start)
-        return np.ravel(act({0: step})[0]) - action.start
+            readings = readings._replace(position=applied[None])
+        decision = controller.step(state, readings)
+        state = decision.state
+        return np.asarray(checked(decision)[0])
 
     def continuous(step: Step) -> Array:
         if policy is None:

@@ -1,64 +1,45 @@
-"""Whole episodes, with one policy call for all those that are under way."""
+"""Copies of an environment as a plant, in which a controller runs whole episodes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any, Protocol
 
 import numpy as np
 
 from rlpipe.config.env import EnvSettings
+from rlpipe.control import Controller, Decision, Readings, Status, run_loop
 from rlpipe.envs.pool import EnvPool
 from rlpipe.envs.worker import Step
-from rlpipe.errors import InputError
+from rlpipe.errors import DivergenceError, InputError
 from rlpipe.spaces.specs import Floats, Spaces
 
 LONGEST_EPISODE = 100_000
 """Where an episode with no `env.max_episode_steps` is taken to be endless."""
 
 
-OnStep = Callable[[int, int, Floats, Any, Step], None]
+OnStep = Callable[[int, int, Floats, Floats, Step], None]
 """Called with the seed's index, the step's number, the observation, the action and what came of it.
 
 An episode whose environment was restarted begins again at step 0.
 """
 
 
-class Acts(Protocol):
-    @property
-    def spaces(self) -> Spaces: ...
+def readings_of(steps: Sequence[Step], spaces: Spaces) -> Readings:
+    action, mask = spaces.action, None
+    if action.kind == "discrete" and any(step.mask is not None for step in steps):
+        mask = np.stack([spaces.allowed(step.observation, step.mask) for step in steps])
+    position = np.full((len(steps), action.columns), np.nan, np.float32)
+    for row, step in enumerate(steps):
+        if step.position is not None:
+            position[row] = action.from_env(step.position)
+    return Readings(np.stack([step.observation for step in steps]), position, mask)
 
-    def __call__(self, observation: Any, mask: Any = None) -> Any: ...
 
-
-class Actors:
-    """One policy in several episodes at once. If it has a history, each episode has its own."""
-
-    def __init__(self, policy: Acts) -> None:
-        self._policy: Any = policy
-        self._remembers = bool(getattr(policy, "history", None))
-        self._states: dict[int, Floats] = {}
-
-    def begin(self, worker: int) -> None:
-        if self._remembers:
-            self._states[worker] = self._policy.blank_state(1)[0]
-
-    def __call__(self, steps: Mapping[int, Step]) -> Any:
-        """An action for each worker, in their order."""
-        spaces, latest = self._policy.spaces, steps.values()
-        observations, masks = np.stack([step.observation for step in latest]), []
-        if spaces.action.kind == "discrete" and any(step.mask is not None for step in latest):
-            masks = [np.stack([spaces.allowed(step.observation, step.mask) for step in latest])]
-        if not self._remembers:
-            return self._policy(observations, *masks)
-        positions = np.full((len(steps), spaces.action.columns), np.nan, np.float32)
-        for row, step in enumerate(latest):
-            if step.position is not None:
-                positions[row] = spaces.action.from_env(step.position) + spaces.action.start
-        before = np.stack([self._states[worker] for worker in steps])
-        actions, after, _ = self._policy.step(observations, before, positions, *masks)
-        self._states |= zip(steps, after, strict=True)
-        return actions
+def checked(decision: Decision) -> Floats:
+    """An environment's observations are finite, so a controller that holds has failed."""
+    if (decision.status == Status.HELD).any():
+        raise DivergenceError("The policy's action is not finite, and was not applied")
+    return np.asarray(decision.action)
 
 
 @dataclass
@@ -80,63 +61,74 @@ class EpisodeResult:
             self.info_sum[key] = self.info_sum.get(key, 0.0) + value
 
 
+class Episodes:
+    """A `Plant` with a row for each copy. Once the seeds run out, a copy's row stands still."""
+
+    def __init__(
+        self,
+        pool: EnvPool,
+        spaces: Spaces,
+        seeds: Sequence[int],
+        on_step: OnStep | None = None,
+    ) -> None:
+        self.results = [EpisodeResult() for _ in seeds]
+        self._pool, self._spaces, self._seeds, self._on_step = pool, spaces, seeds, on_step
+        self._waiting = list(reversed(range(len(seeds))))
+        self._running: dict[int, int] = {}
+        self._latest: dict[int, Step] = {}
+        self._begin(range(1 if pool.settings.real else pool.settings.eval_copies))
+
+    def _begin(self, idle: Sequence[int]) -> list[int]:
+        begun = {row: self._waiting.pop() for row in idle[: len(self._waiting)]}
+        self._latest |= self._pool.reset({row: self._seeds[index] for row, index in begun.items()})
+        self._running |= begun
+        return list(begun)
+
+    def history(self, frames: int) -> Floats:
+        width = self._spaces.observation.flat_size + self._spaces.action.size
+        return np.zeros((len(self._latest), 0, width), np.float32)
+
+    def read(self) -> Readings | None:
+        steps = [step for _, step in sorted(self._latest.items())]
+        return readings_of(steps, self._spaces) if self._running else None
+
+    def apply(self, decision: Decision) -> list[int]:
+        actions, settings, idle = checked(decision), self._pool.settings, []
+        for_env = self._spaces.action.for_env
+        steps = self._pool.step({row: for_env(actions[row]) for row in self._running})
+        for row, index in list(self._running.items()):
+            step, result = steps.get(row), self.results[index]
+            if step is None:
+                self.results[index] = EpisodeResult()
+                self._waiting.append(index)
+            else:
+                if self._on_step:
+                    self._on_step(
+                        index, result.length, self._latest[row].observation, actions[row], step
+                    )
+                result.add(step)
+                self._latest[row] = step
+            if step is None or step.done:
+                del self._running[row]
+                idle.append(row)
+            elif result.length >= LONGEST_EPISODE and settings.max_episode_steps is None:
+                raise endless_episode(settings)
+        return self._begin(idle) if idle else []
+
+
 def run_episodes(
-    policy: Acts,
+    controller: Controller,
+    spaces: Spaces,
     env: EnvSettings,
     seeds: Sequence[int],
     *,
     info_keys: Sequence[str] = (),
-    on_episode: Callable[[EpisodeResult], None] | None = None,
     on_step: OnStep | None = None,
 ) -> list[EpisodeResult]:
     """One episode from each reset seed, in the order of the seeds."""
-    with closing(EnvPool(env, policy.spaces.observation, info_keys)) as pool:
-        return run_episodes_in(pool, policy, seeds, on_episode, on_step)
-
-
-def run_episodes_in(
-    pool: EnvPool,
-    policy: Acts,
-    seeds: Sequence[int],
-    on_episode: Callable[[EpisodeResult], None] | None = None,
-    on_step: OnStep | None = None,
-) -> list[EpisodeResult]:
-    settings, act = pool.settings, Actors(policy)
-    results = [EpisodeResult() for _ in seeds]
-    waiting = list(reversed(range(len(seeds))))
-    idle = list(reversed(range(1 if settings.real else settings.eval_copies)))
-    running: dict[int, int] = {}
-    latest: dict[int, Step] = {}
-    while waiting or running:
-        if idle and waiting:
-            begun = {idle.pop(): waiting.pop() for _ in range(min(len(idle), len(waiting)))}
-            latest |= pool.reset({worker: seeds[index] for worker, index in begun.items()})
-            running |= begun
-            for worker in begun:
-                act.begin(worker)
-        actions = dict(
-            zip(running, act({worker: latest[worker] for worker in running}), strict=True)
-        )
-        steps = pool.step(actions)
-        for worker, index in list(running.items()):
-            step, result = steps.get(worker), results[index]
-            if step is None:
-                results[index] = EpisodeResult()
-                waiting.append(index)
-            else:
-                if on_step:
-                    on_step(index, result.length, latest[worker].observation, actions[worker], step)
-                result.add(step)
-                latest[worker] = step
-                if not step.done:
-                    if result.length >= LONGEST_EPISODE and settings.max_episode_steps is None:
-                        raise endless_episode(settings)
-                    continue
-                if on_episode:
-                    on_episode(result)
-            del running[worker]
-            idle.append(worker)
-    return results
+    with closing(EnvPool(env, spaces.observation, info_keys)) as pool:
+        run_loop(controller, episodes := Episodes(pool, spaces, seeds, on_step))
+        return episodes.results
 
 
 def endless_episode(settings: EnvSettings) -> InputError:

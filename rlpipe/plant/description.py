@@ -4,15 +4,16 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from rlpipe.policy.history import Pair
-from rlpipe.spaces.specs import Spaces
-from rlpipe.store.documents import Document, decode
+from rlpipe.config.env import EnvSettings
+from rlpipe.plant.roles import Roles
+from rlpipe.store.documents import Document
 
 DESCRIPTION_FILE = "simulator.json"
 MODELS_FILE = "models.safetensors"
 BASELINE_FILE = "baseline.safetensors"
 LEAST_INDEPENDENT = 0.05
 MOST_CONFOUNDING = 2.0
+EPISODE_STEPS = 250
 
 
 class Models(BaseModel):
@@ -42,12 +43,9 @@ class HeldOutError(BaseModel):
 
 
 class Description(Document):
-    spaces: Spaces
     period: float | None
     """The seconds between two steps, where the log has times."""
-    exogenous: list[int]
-    pairs: list[Pair]
-    setpoints: list[int]
+    roles: Roles
     training: Models
     judge: Models
     horizon: int
@@ -62,6 +60,10 @@ class Description(Document):
         return self.confounding > MOST_CONFOUNDING
 
 
-def read_description(folder: Path) -> Description:
-    file = folder / DESCRIPTION_FILE
-    return decode(Description, file.read_bytes(), str(file))
+def env_settings(simulator: Path, dataset: Path) -> EnvSettings:
+    """The simulator as an environment, from the folders that `fit` and `ingest` wrote."""
+    return EnvSettings(
+        factory="rlpipe.plant.gym_env:LearnedEnv",
+        kwargs={"simulator": str(simulator), "dataset": str(dataset)},
+        max_episode_steps=EPISODE_STEPS,
+    )

@@ -1,81 +1,82 @@
-"""A dataset's rows as unbroken stretches of time, in the form that the simulator takes."""
+"""A dataset's rows as unbroken stretches of time, and which of them are kept for the judge."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import copy
+from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from rlpipe.data.dataset import Dataset
-from rlpipe.policy.history import Pair
+from rlpipe.data.windows import windows_of
+from rlpipe.plant.roles import Roles
 
 MOST_VALUES = 8_000_000
 """Of a larger log the latest rows are taken."""
 
 
-@dataclass(frozen=True)
-class Roles:
-    """Observations, by position, that the simulator replays from the log and does not predict."""
-
-    exogenous: Sequence[int] = ()
-    setpoints: Sequence[int] = ()
-    """They reach the plant only through the controller, so the model must not see them."""
+def first_judged_row(dataset: Dataset) -> int:
+    """The judge has the last third, so a policy is tested on a later time than it learned from."""
+    return 2 * len(dataset.table) // 3
 
 
-def setpoints_among(pairs: Sequence[Pair], dataset: Dataset) -> list[int]:
-    """Those that mostly stand still or are followed. A reward may also subtract a mere load."""
-    rows, layout = dataset.table[:: len(dataset.table) // 20_000 + 1], dataset.layout
-    now, then = rows[:, layout.observation], rows[:, layout.next_observation]
-
-    def is_set(reading: int, setpoint: int) -> bool:
-        error = np.abs(now[:, setpoint] - now[:, reading]).mean()
-        return bool(
-            np.mean(now[:, setpoint] == then[:, setpoint]) > 0.5 or error < now[:, setpoint].std()
-        )
-
-    return sorted(
-        {p.setpoint for p in pairs if p.setpoint is not None and is_set(p.reading, p.setpoint)}
-    )
+def learning_rows(dataset: Dataset, holdout: float = 0.0) -> NDArray[Any]:
+    """Those before the judge's, without the episodes that are held out for an estimator."""
+    rows = np.arange(first_judged_row(dataset))
+    kept = np.repeat(~dataset.held_out(holdout), dataset.episodes["length"])[rows]
+    return rows[kept] if kept.any() else rows
 
 
-class Log:
-    """A frame is the readings, and then the action that was applied before them.
+def judged_rows(dataset: Dataset) -> NDArray[Any]:
+    return np.arange(first_judged_row(dataset), len(dataset.table))
 
-    Values are in their own units, and a discrete action is one-hot.
-    """
 
-    def __init__(self, dataset: Dataset, rows: slice, roles: Roles) -> None:
-        layout, self.spaces, self.roles = dataset.layout, dataset.spaces, roles
-        table = torch.tensor(np.asarray(dataset.table[rows][-(MOST_VALUES // layout.width) :]))
+class PlantLog:
+    """Values are in their own units. Frames and windows are as control.py describes them."""
+
+    def __init__(self, dataset: Dataset, rows: NDArray[Any], roles: Roles | None = None) -> None:
+        layout, self.spaces, self.roles = dataset.layout, dataset.spaces, roles or Roles()
+        table = torch.tensor(dataset.table[rows[-(MOST_VALUES // layout.width) :]])
         before, after = table[:, layout.observation], table[:, layout.next_observation]
-        self.actions = table[:, layout.action]
-        self.discrete = self.spaces.action.kind == "discrete"
-        if self.discrete:
-            self.actions = torch.eye(self.spaces.action.size)[self.actions[:, 0].long()]
         self.rewards, self.terminated = table[:, layout.reward], table[:, layout.terminated]
         self.masks = layout.mask and table[:, layout.mask]
-        self.size, self.readings = len(table), before.shape[1]
+        self.size, self.readings = before.shape
+        self.rows = torch.arange(self.size)
 
         # An episode that `data.episode_length` cut off goes on in the next.
         goes_on = (table[:-1, layout.last] == 0) | (after[:-1] == before[1:]).all(1)
         opens = torch.cat([torch.tensor([True]), ~goes_on | (self.terminated[:-1] > 0)])
-        firsts, stretch, self.rows = (
-            opens.nonzero()[:, 0],
-            opens.cumsum(0) - 1,
-            torch.arange(self.size),
-        )
+        firsts, stretch = opens.nonzero()[:, 0], opens.cumsum(0) - 1
         self.age = self.rows - firsts[stretch]
         """How many rows of its stretch lie before each row."""
         self.left = torch.cat([firsts[1:], torch.tensor([self.size])])[stretch] - self.rows
         """How many it has from each row on."""
         self._before, self._after = before, after
-        self.set_actions(self.actions)
+        self._layout = replace(layout, action=slice(self.readings, -1), last=-1)
+        self._set_actions(self.encoded(table[:, layout.action]))
 
-    def set_actions(self, actions: Tensor) -> None:
+    def encoded(self, actions: Tensor) -> Tensor:
+        """From a table's columns to a frame's."""
+        encoded: Tensor = self.spaces.action.encode(actions + self.spaces.action.start, torch)
+        return encoded
+
+    def decoded(self, frames: Tensor) -> Tensor:
+        """The frames' actions, as a table holds them."""
+        values: Tensor = self.spaces.action.decode(frames[..., self.readings :], torch)
+        return values - self.spaces.action.start
+
+    def with_actions(self, actions: Tensor) -> "PlantLog":
+        changed = copy.copy(self)
+        changed._set_actions(actions)
+        return changed
+
+    def _set_actions(self, actions: Tensor) -> None:
         self.actions = actions
-        self.frames = torch.cat([self._before, actions[self.rows - (self.age > 0).long()]], 1)
+        self._table = torch.cat([self._before, actions, self.left[:, None] == 1], 1)
+        self.frames = self.windows(self.rows, 1)[:, 0]
         self.next_frames = torch.cat([self._after, actions], 1)
         self.low = torch.minimum(self.frames.amin(0), self.next_frames.amin(0))
         self.high = torch.maximum(self.frames.amax(0), self.next_frames.amax(0))
@@ -86,19 +87,24 @@ class Log:
 
     @cached_property
     def predicted(self) -> list[int]:
-        replayed = {*self.roles.exogenous, *self.roles.setpoints}
-        return [n for n in range(self.readings) if n not in replayed]
+        given = {*self.roles.loads, *self.roles.setpoints}
+        return [n for n in range(self.readings) if n not in given]
+
+    @property
+    def moves(self) -> Tensor:
+        return self.actions - self.frames[:, self.readings :]
 
     @cached_property
     def smooth(self) -> bool:
-        """Whether the actions move bit by bit, as under a plant's feedback loop."""
-        moves = (self.actions - self.frames[:, self.readings :]).square().mean(0)
-        return not self.discrete and bool((moves <= self.actions.var(0) / 4).all())
+        """Whether the amounts move bit by bit, as under a plant's feedback loop."""
+        gentle = self.moves.square().mean(0) <= self.actions.var(0) / 4
+        amounts = len(self.spaces.action.amounts)
+        return bool(amounts and gentle[:amounts].all())
 
     def windows(self, rows: Tensor, steps: int) -> Tensor:
-        """The frames up to each row, oldest first. Before a stretch the plant is taken to rest."""
-        back = torch.minimum(torch.arange(steps - 1, -1, -1), self.age[rows][..., None])
-        return self.frames[rows[..., None] - back]
+        """The frames up to each row. Before a stretch the plant is taken to rest."""
+        found: Tensor = windows_of(self._table, self._layout, rows.flatten(), steps, xp=torch)
+        return found.view(*rows.shape, *found.shape[1:])
 
     def with_history(self, steps: int) -> Tensor:
         """The rows whose window is all real, or else the better half of them."""

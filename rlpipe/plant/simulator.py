@@ -1,6 +1,6 @@
-"""Playing a controller in an ensemble, against the setpoints, loads and noise of the log."""
+"""A model as a plant to run controllers against, with the log's setpoints, loads and noise."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -8,62 +8,131 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlpipe.plant.controllers.clone import seen_by, steps_of
-from rlpipe.plant.log import Log
-from rlpipe.plant.model.actuator import moved, with_positions
-from rlpipe.plant.model.ensemble import Ensemble, inputs_of
-from rlpipe.plant.model.reward import PAST, Reward
-from rlpipe.policy.agent import Agent
+from rlpipe.control import Controller, Decision, Readings, run_loop
+from rlpipe.plant.dynamics import Actuator, Dynamics, predict
+from rlpipe.plant.log import PlantLog
+from rlpipe.plant.model.actuator import fit_actuator
+from rlpipe.plant.model.fitting import fit_ensemble
+from rlpipe.plant.model.reward import PAST, Reward, fit_reward
+
+_BLOCK = 4096
+_ROOM = 0.25
+"""Where a log has true ends, nothing is known beyond this share of a reading's logged range."""
 
 
 @dataclass(frozen=True)
-class Player:
-    act: Callable[[Tensor, int], Tensor]
-    """From windows and the step's number to actions, as a frame holds them."""
-    steps: int = 1
-    """Of the windows that it needs."""
+class Trajectories:
+    """Each tensor starts `(members, rollouts, steps)`."""
 
+    frames: Tensor
+    weights: Tensor
+    """The probability that each step is reached."""
+    parts: dict[str, Tensor]
+    """The reward's terms."""
+    rewards: Tensor
+    """Weighted, and with what is charged for the steps that the model cannot score."""
 
-def player_of(agent: Agent, soft: bool = False) -> Player:
-    """With `soft`, a discrete choice is drawn, and carries the gradient of its probabilities."""
-    policy: Any = agent.policy
-
-    def act(window: Tensor, step: int) -> Tensor:
-        return choose(seen_by(agent, window).to(agent.scaler.mean.device)).cpu()
-
-    def choose(seen: Tensor) -> Tensor:
-        features = agent.scaler.observation(seen)
-        if soft and agent.discrete:
-            return torch.nn.functional.gumbel_softmax(policy.scores(features), hard=True)
-        scaled: Tensor = policy.act(features)
-        return scaled if agent.discrete else agent.scaler.raw_action(scaled, seen)
-
-    return Player(act, steps_of(agent))
+    def first(self, members: int) -> "Trajectories":
+        parts = {text: values[:members] for text, values in self.parts.items()}
+        frames, weights = self.frames[:members], self.weights[:members]
+        return Trajectories(frames, weights, parts, self.rewards[:members])
 
 
 @dataclass(frozen=True)
 class Simulator:
-    ensemble: Ensemble
+    actuator: Actuator
+    dynamics: Dynamics
     reward: Reward
-    log: Log
-    slew: Tensor
-    """The most that each actuator travels in a step."""
+    log: PlantLog
+
+    def on(self, log: PlantLog) -> "Simulator":
+        return replace(self, log=log)
+
+    def varied(self, members: list[int], gains: Tensor, delays: Tensor) -> "Simulator":
+        """These members, with actions that are stronger by a factor and later by part of a step."""
+        delays = delays * (self.dynamics.memory > 1)
+        fault = (gains[:, None], delays[:, None, None], self.log.actions.mean(0))
+        actuator = replace(self.actuator, fault=fault)
+        return replace(self, actuator=actuator, dynamics=self.dynamics.select(members))
+
+    def run(
+        self,
+        controller: Controller,
+        starts: Tensor,
+        steps: int,
+        *,
+        noisy: bool = True,
+        encoded: bool = False,
+    ) -> Tensor:
+        """Frames `(members, rollouts, PAST + steps, width)`, from these rows of the log.
+
+        Each member may have its own `starts`. Actions are `encoded` if they are as in a frame.
+        """
+        simulation = Simulation(self, starts, steps, noisy, encoded)
+        run_loop(controller, simulation)
+        return torch.stack(simulation.frames, 2)
+
+    def scored(self, frames: Tensor, left: Tensor, room: float | None = None) -> Trajectories:
+        """Only the first `left` steps of a rollout count.
+
+        A step earns the log's lowest reward if its own has no value, or once a reading has left
+        its logged range by the share `room`. Where episodes end, leaving earns at most 0.
+        """
+        worst, ends = float(self.log.rewards.min()), self.reward.ends is not None
+        room = room or (_ROOM if ends else torch.inf)
+        outside = self.outside(frames.detach()[..., PAST - 1 : -1, :])[..., : self.log.readings]
+        known = (outside.amax(-1) < room).cummin(-1).values
+        goes_on = (1 - self.reward.ending(frames)).clamp_min(1e-6).where(known, 1)
+        reached = torch.nn.functional.pad(goes_on[..., :-1].log().cumsum(-1), (1, 0)).exp()
+        reached = reached * (torch.arange(known.shape[-1]) < left[..., None])
+        parts = self.reward.parts(frames)
+        rewards = torch.stack(list(parts.values())).double().sum(0).nan_to_num(worst, worst, worst)
+        rewards = reached * rewards.where(known, min(worst, 0) if ends else worst)
+        parts = {text: values.nan_to_num(0, 0, 0) for text, values in parts.items()}
+        return Trajectories(frames[..., PAST:, :], reached * known, parts, rewards)
 
     @cached_property
-    def _slow(self) -> bool:
-        return bool(self.slew.isfinite().any())
+    def best_reward(self) -> float:
+        """Rewards are sized by how far they lie from this, which a constant leaves alone.
 
-    @cached_property
-    def _followed(self) -> Log:
-        return with_positions(self.log, self.slew)
+        Where episodes end, a constant is no offset but a reward for going on, so this is 0.
+        """
+        return 0.0 if self.reward.ends else float(self.log.rewards.quantile(0.99))
 
     @cached_property
     def residuals(self) -> Tensor:
-        return self.ensemble.residuals(self._followed)
+        """What each member failed to foresee in each row: noise, upsets and its own error."""
+        log, parts = self.log, []
+        for rows in torch.split(log.rows, _BLOCK):
+            history, position = self.history(rows[None])
+            action = self.actuator.effect(position, self._followed.actions[rows])
+            predicted = predict(self.dynamics, history, action) * self.predicted
+            parts.append(log.next_frames[rows, : log.readings] - predicted)
+        residuals = torch.cat(parts, 1)
+        residuals[:, log.terminated.nonzero(), log.predicted] = 0  # the log may have a filler there
+        return residuals
+
+    def history(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The members' windows at these rows, and where the actuator stands there."""
+        members, memory = self.dynamics.members, self.dynamics.memory
+        window = self._followed.windows(rows, memory + 1).expand(members, -1, -1, -1)
+        readings, positions = window.tensor_split([self.log.readings], -1)
+        before, after = positions[:, :, :-1], positions[:, :, 1:]
+        effects = self.actuator.effect(before.flatten(1, 2), after.flatten(1, 2)).view_as(after)
+        return torch.cat([readings[:, :, 1:], effects], -1), positions[:, :, -1]
 
     @cached_property
-    def _walls(self) -> tuple[Tensor, Tensor]:
-        """Far outside the log, but near enough that an unstable play stays finite.
+    def _followed(self) -> PlantLog:
+        return self.actuator.followed(self.log)
+
+    @cached_property
+    def predicted(self) -> Tensor:
+        """1 for each reading that comes from the model, and 0 for a setpoint or a load."""
+        return torch.eye(self.log.readings)[self.log.predicted].sum(0)
+
+    @cached_property
+    def walls(self) -> tuple[Tensor, Tensor]:
+        """Far outside the log, but near enough that an unstable rollout stays finite.
 
         An exact reading that piles up at ±x, as a cosine or a clipped speed does, is bound there.
         """
@@ -75,76 +144,81 @@ class Simulator:
         def room(edge: Tensor) -> Tensor:
             at_edge = ((readings - edge).abs() <= 0.002 * (high - low)).float().mean(0)
             bound = (at_edge > 0.002) & ((low + high).abs() < 0.01 * (high - low))
-            return 2 * (high - low) * ~(bound & (self.ensemble.lags == 1))
+            return 2 * (high - low) * ~(bound & (self.dynamics.memory == 1))
 
         return low - room(low), high + room(high)
 
-    def on(self, log: Log) -> "Simulator":
-        return replace(self, log=log)
-
-    def with_ensemble(self, ensemble: Ensemble) -> "Simulator":
-        return replace(self, ensemble=ensemble)
-
-    def start(self, rows: Tensor) -> Tensor:
-        """The models' windows at these rows, which hold the actuator's positions."""
-        return self._followed.windows(rows, self.ensemble.lags)
-
-    def step(self, window: Tensor, command: Tensor, added: Tensor) -> tuple[Tensor, Tensor]:
-        """The next readings and window.
-
-        Rows come by member, and `added` is `(members, rows, readings)`.
-        """
-        position = command
-        if self._slow:
-            position = moved(window[:, -1, self.log.readings :], command, self.slew)
-        inputs = inputs_of(window, position)
-        readings = self.ensemble(inputs.view(len(added), -1, inputs.shape[1])) + added
-        readings = readings.clamp(*self._walls).flatten(0, 1)
-        kept = window.flatten(1)[:, window.shape[2] :]
-        return readings, torch.cat([kept, readings, position], 1).view_as(window)
-
-    def play(self, player: Player, starts: Tensor, steps: int, noisy: bool = True) -> Tensor:
-        """Frames `(members, plays, PAST + steps, width)`, from each member's own `starts`.
-
-        A member's residuals are added as they came, so the logged actions would give the log back.
-        Without `noisy`, only the replayed readings come from the log.
-        """
-        log, rows = self.log, self.log.following(starts, steps)
-        if noisy:
-            added = self.residuals[torch.arange(len(starts))[:, None, None], rows]
-        else:
-            added = log.next_frames[rows][..., : log.readings]
-            added[..., log.predicted] = 0
-        window, seen = self.start(starts.flatten()), log.windows(starts.flatten(), player.steps)
-        shared = not self._slow and player.steps <= self.ensemble.lags
-        frames = list(log.windows(starts.flatten(), PAST).unbind(1))
-        for step, each in enumerate(added.unbind(2)):
-            command = player.act(seen, step)
-            readings, window = self.step(window, command, each)
-            frames.append(torch.cat([readings, command], 1))
-            seen = window if shared else torch.cat([seen[:, 1:], frames[-1][:, None]], 1)
-        return torch.unflatten(torch.stack(frames, 1), 0, starts.shape)
-
     def starting_rows(self) -> Tensor:
-        return self.log.with_history(self.ensemble.lags)
+        return self.log.with_history(self.dynamics.memory)
 
     def steps_left(self, starts: Tensor) -> Tensor:
-        """A gap in the log ends a play. A true end does not, since another policy may avoid it."""
+        """A gap in the log ends a rollout. A true end does not, as another policy may avoid it."""
         left = self.log.left[starts]
         return torch.where(self.log.terminated[starts + left - 1] > 0, self.log.size, left)
-
-    def weights(self, frames: Tensor, starts: Tensor) -> Tensor:
-        """For each step of a play, the probability that it is reached."""
-        steps = frames.shape[-2] - PAST
-        counted = (torch.arange(steps) < self.steps_left(starts)[..., None]).float()
-        if self.reward.ends is None:
-            return counted
-        goes_on = (1 - self.reward.ending(frames)[..., :-1]).clamp_min(1e-6)
-        if self.log.rewards.mean() > 0:  # an end is a failure, as is a state that no model has seen
-            goes_on = goes_on.where(self.outside(frames[..., PAST:-1, :]).amax(-1) < 0.25, 1e-6)
-        return counted * torch.nn.functional.pad(goes_on.log().cumsum(-1), (1, 0)).exp()
 
     def outside(self, frames: Tensor) -> Tensor:
         """How far each value lies outside the logged range, as a share of that range."""
         low, high = self.log.low, self.log.high
         return (frames - frames.clamp(low, high)).abs() / torch.where(high > low, high - low, 1.0)
+
+
+def fit_simulator(
+    log: PlantLog,
+    formula: str | None,
+    lags: int,
+    members: int,
+    hidden: Sequence[int],
+    steps: int,
+    draws: bool = False,
+) -> Simulator:
+    actuator = fit_actuator(log, lags)
+    ensemble = fit_ensemble(actuator.followed(log), lags, members, hidden, steps, draws)
+    return Simulator(actuator, ensemble, fit_reward(log, ensemble, formula, 2 * steps), log)
+
+
+class Simulation:
+    """The `Plant` of one run.
+
+    A member's residuals are added as they came, so the logged actions would give the log back.
+    Without `noisy`, only the setpoints and loads come from the log.
+    """
+
+    def __init__(
+        self, simulator: Simulator, starts: Tensor, steps: int, noisy: bool, encoded: bool
+    ) -> None:
+        log, members = simulator.log, simulator.dynamics.members
+        self._simulator, self._starts, self._encoded = (
+            simulator,
+            starts.expand(members, -1),
+            encoded,
+        )
+        rows = log.following(self._starts, steps)
+        if noisy:
+            added = simulator.residuals[torch.arange(members)[:, None, None], rows]
+        else:
+            added = log.next_frames[rows][..., : log.readings] * (1 - simulator.predicted)
+        self._added = list(added.unbind(2))[::-1]
+        history, self._position = simulator.history(self._starts)
+        self._state: Any = simulator.dynamics.start(history)
+        self.frames = list(log.windows(self._starts, PAST).unbind(2))
+        self._readings = self.frames[-1][..., : log.readings]
+        self._action = log.decoded(self.frames[-1]).flatten(0, 1)
+
+    def history(self, frames: int) -> Tensor:
+        return self._simulator.log.windows(self._starts.flatten(), max(frames, 1))
+
+    def read(self) -> Readings | None:
+        return Readings(self._readings.flatten(0, 1), self._action) if self._added else None
+
+    def apply(self, decision: Decision) -> Sequence[int]:
+        simulator, before = self._simulator, self._position
+        self._action = torch.as_tensor(decision.action, dtype=torch.float32)
+        command = self._action if self._encoded else simulator.log.encoded(self._action)
+        command = command.reshape(before.shape)
+        self._position = simulator.actuator.move(before, command)
+        effect = simulator.actuator.effect(before, self._position)
+        predicted, self._state = simulator.dynamics.step(self._state, effect, self._readings)
+        readings = torch.addcmul(self._added.pop(), predicted, simulator.predicted)
+        self._readings = readings.clamp(*simulator.walls)
+        self.frames.append(torch.cat([self._readings, command], -1))
+        return ()

@@ -1,20 +1,26 @@
 """A simulator as tensors, and the folder that the `fit` stage leaves."""
 
-from functools import cached_property
+from dataclasses import dataclass
 from pathlib import Path
 
 from safetensors.torch import load_file
 from torch import Tensor, random
 
 from rlpipe.data.dataset import Dataset
-from rlpipe.plant.description import BASELINE_FILE, MODELS_FILE, Models, read_description
-from rlpipe.plant.log import Log, Roles
+from rlpipe.plant.description import (
+    BASELINE_FILE,
+    DESCRIPTION_FILE,
+    MODELS_FILE,
+    Description,
+    Models,
+)
+from rlpipe.plant.dynamics import Actuator
+from rlpipe.plant.log import PlantLog, judged_rows, learning_rows
 from rlpipe.plant.model.ensemble import Ensemble
 from rlpipe.plant.model.regression import Regression
 from rlpipe.plant.model.reward import Reward
 from rlpipe.plant.simulator import Simulator
-from rlpipe.plant.split import judged_rows, learning_rows
-from rlpipe.spaces.specs import Spaces
+from rlpipe.store.documents import decode
 
 Tensors = dict[str, Tensor]
 
@@ -29,43 +35,49 @@ def under(prefix: str, tensors: Tensors) -> Tensors:
 
 
 def packed(simulator: Simulator) -> tuple[Models, Tensors]:
-    ensemble, reward, log = simulator.ensemble, simulator.reward, simulator.log
+    ensemble, reward, slew = simulator.dynamics, simulator.reward, simulator.actuator.slew
+    assert isinstance(ensemble, Ensemble)
+    regression = Regression(simulator.log, ensemble.memory, simulator.starting_rows())
     models = Models(
-        lags=ensemble.lags,
+        lags=ensemble.memory,
         terms=[term.text for term in reward.terms],
         learned_reward=reward.rest is not None,
         learned_ends=reward.ends is not None,
-        independent=Regression(log, ensemble.lags, simulator.starting_rows())
-        .independent_shares()
-        .tolist(),
+        independent=regression.independent_shares().tolist(),
     )
-    tensors = with_prefix("ensemble", ensemble.tensors()) | {"slew": simulator.slew}
+    tensors = {f"ensemble.{n}": each for n, each in enumerate(ensemble.tensors)}
+    tensors |= {} if slew is None else {"slew": slew}
     return models, tensors | with_prefix("reward", reward.state_dict())
 
 
-def unpacked(models: Models, tensors: Tensors, spaces: Spaces, log: Log) -> Simulator:
+def unpacked(models: Models, tensors: Tensors, log: PlantLog) -> Simulator:
     with random.fork_rng(devices=[]):
-        reward = Reward(spaces, models.terms, models.learned_reward, models.learned_ends)
-    reward.load_state_dict(under("reward", tensors))
-    ensemble = Ensemble.of(under("ensemble", tensors), models.lags)
-    return Simulator(ensemble, reward.requires_grad_(False), log, tensors["slew"])
+        reward = Reward(log.spaces, models.terms, models.learned_reward, models.learned_ends)
+    reward.requires_grad_(False).load_state_dict(under("reward", tensors))
+    weights = under("ensemble", tensors)
+    ensemble = Ensemble([weights[str(n)] for n in range(len(weights))], models.lags)
+    return Simulator(Actuator(tensors.get("slew")), ensemble, reward, log)
 
 
+@dataclass(frozen=True)
 class Fitted:
-    def __init__(self, folder: Path, dataset: Dataset) -> None:
-        self.description = read_description(folder)
-        self.horizon, self.baseline = self.description.horizon, folder / BASELINE_FILE
-        self._dataset, self._tensors = dataset, load_file(folder / MODELS_FILE)
+    description: Description
+    for_training: Simulator
+    for_judging: Simulator
+    baseline: Path
+    """A clone of the controller that ran last."""
 
-    @cached_property
-    def for_training(self) -> Simulator:
-        return self._simulator("training", learning_rows(self._dataset))
-
-    @cached_property
-    def for_judging(self) -> Simulator:
-        return self._simulator("judge", judged_rows(self._dataset))
-
-    def _simulator(self, name: str, rows: slice) -> Simulator:
-        described = self.description
-        log = Log(self._dataset, rows, Roles(described.exogenous, described.setpoints))
-        return unpacked(getattr(described, name), under(name, self._tensors), described.spaces, log)
+    @classmethod
+    def load(cls, folder: Path, dataset: Dataset) -> "Fitted":
+        file, tensors = folder / DESCRIPTION_FILE, load_file(folder / MODELS_FILE)
+        described = decode(Description, file.read_bytes(), str(file))
+        learning, judged = (
+            PlantLog(dataset, rows(dataset), described.roles)
+            for rows in (learning_rows, judged_rows)
+        )
+        return cls(
+            described,
+            unpacked(described.training, under("training", tensors), learning),
+            unpacked(described.judge, under("judge", tensors), judged),
+            folder / BASELINE_FILE,
+        )

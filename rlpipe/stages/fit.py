@@ -60,12 +60,12 @@ def recipe(run: Run, dataset: Artifact) -> Recipe:
             "simulator": settings.simulator.as_json(),
             "history": settings.history,
             "reward": settings.data.reward,
-            "exogenous": settings.data.columns.exogenous,
+            **settings.data.columns.model_dump(include={"action", "exogenous", "setpoints"}),
             "period": dataset.manifest.summary.get("period"),
-            "action": settings.data.columns.action,
         },
         inputs={"dataset": dataset.content},
         parents={"dataset": dataset.reference},
+        revision=1,
     )
 
 
@@ -73,9 +73,9 @@ def fit(run: Run, dataset: Artifact) -> FitResult:
     began = time.perf_counter()
 
     def make(workspace: Workspace) -> dict[str, Any]:
-        from rlpipe.stages.fitting import fit_simulator
+        from rlpipe.stages.fitting import fit_models
 
-        return fit_simulator(settings_of(run), dataset, workspace, run.progress)
+        return fit_models(settings_of(run), dataset, workspace, run.progress)
 
     artifact, reused = run.store.build(recipe(run, dataset), make)
     return result_of(artifact, reused, time.perf_counter() - began)

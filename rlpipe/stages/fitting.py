@@ -12,17 +12,14 @@ from rlpipe.config.network import NetworkSettings
 from rlpipe.data.dataset import Dataset
 from rlpipe.errors import InputError
 from rlpipe.plant import description as files
-from rlpipe.plant.controllers.clone import fit_clone, latest_tuning, steps_of
+from rlpipe.plant.controllers.clone import fit_clone, latest_tuning
+from rlpipe.plant.controllers.simple import memory_of
 from rlpipe.plant.description import Description, Models
-from rlpipe.plant.log import Log, Roles, setpoints_among
-from rlpipe.plant.model.actuator import fit_slew, with_positions
-from rlpipe.plant.model.diagnostics import held_out_errors, response_horizon
-from rlpipe.plant.model.fitting import fit_ensemble
+from rlpipe.plant.diagnostics import held_out_errors, response_horizon
+from rlpipe.plant.log import PlantLog, judged_rows, learning_rows
 from rlpipe.plant.model.lags import lags_of_model
-from rlpipe.plant.model.reward import fit_reward
-from rlpipe.plant.pairs import exogenous_entries, pairs_of
-from rlpipe.plant.simulator import Simulator
-from rlpipe.plant.split import judged_rows, learning_rows
+from rlpipe.plant.roles import find_roles
+from rlpipe.plant.simulator import Simulator, fit_simulator
 from rlpipe.plant.stored import Tensors, packed, under, unpacked, with_prefix
 from rlpipe.plant.trust.operators import confounding
 from rlpipe.policy.agent import Agent, save_agent
@@ -34,7 +31,6 @@ from rlpipe.store.documents import encode
 from rlpipe.store.store import Workspace
 from rlpipe.training.compute.plan import threads
 from rlpipe.training.handoff import fresh_header
-from rlpipe.training.history import named_spaces
 
 LEAST_ROWS = 150
 _PARTS = 2
@@ -63,30 +59,25 @@ class _Parts:
         return Models(**self._described[name]), under(name, self.tensors)
 
 
-def fit_simulator(
+# The models are small, and one thread gives the same bytes on any number of cores.
+@threads(1)
+@torch.random.fork_rng(devices=[])
+def fit_models(
     settings: ControlPipeline, ingested: Artifact, workspace: Workspace, progress: Progress
 ) -> dict[str, Any]:
     """Fill `workspace.out`, and return the artifact's summary."""
-    # The models are small, and one thread gives the same bytes on any number of cores.
-    with threads(1), torch.random.fork_rng(devices=[]):
-        return _fit(settings, ingested, workspace, progress)
-
-
-def _fit(
-    settings: ControlPipeline, ingested: Artifact, workspace: Workspace, progress: Progress
-) -> dict[str, Any]:
     own, data, dataset = settings.simulator, settings.data, Dataset(ingested.path)
     assert own is not None
     assert data is not None
     if len(dataset.table) < LEAST_ROWS:
         raise InputError(
             f"simulator: the log has {len(dataset.table):,} usable steps, and a simulator needs at "
-            f"least {LEAST_ROWS}. Log more, or leave `simulator` out."
+            f"least {LEAST_ROWS}. Log more, or set `simulator: null`."
         )
-    spaces = named_spaces(settings, dataset)
-    pairs = pairs_of(settings, dataset)
-    roles = Roles(exogenous_entries(settings, dataset), setpoints_among(pairs, dataset))
-    learning, judged = (Log(dataset, rows(dataset), roles) for rows in (learning_rows, judged_rows))
+    roles = find_roles(data, dataset)
+    learning, judged = (
+        PlantLog(dataset, rows(dataset), roles) for rows in (learning_rows, judged_rows)
+    )
     if not learning.predicted:
         raise InputError(
             "data.columns.exogenous leaves no reading for the simulator to predict. List only "
@@ -99,40 +90,32 @@ def _fit(
             f"{most:,} inputs that this log can fit. Lower it, or leave it at `auto`."
         )
 
-    def simulator(log: Log, members: int, draws: bool) -> Simulator:
+    def simulator(log: PlantLog, members: int, draws: bool) -> Simulator:
         lags = lags_of_model(log) if own.lags == "auto" else own.lags
-        slew = fit_slew(log, lags)
-        ensemble = fit_ensemble(
-            with_positions(log, slew), lags, members, own.hidden, own.steps, draws
-        )
-        return Simulator(
-            ensemble, fit_reward(log, ensemble, spaces, data.reward, 2 * own.steps), log, slew
-        )
+        return fit_simulator(log, data.reward, lags, members, [own.hidden] * 2, own.steps, draws)
 
     parts = _Parts(workspace, settings.seed, progress)
     training, tensors = parts.get("training", lambda: simulator(learning, own.members, False))
     judge, _ = parts.get("judge", lambda: simulator(judged, own.judges, True))
     progress("fit", _PARTS, _PARTS + 1, "baseline")
     baseline, tuned_from = _baseline(settings, dataset, judged, 2 * own.steps)
+    trained = unpacked(training, tensors, learning)
     described = Description(
-        spaces=spaces,
         period=ingested.manifest.summary.get("period"),
-        exogenous=list(roles.exogenous),
-        pairs=list(pairs),
-        setpoints=list(roles.setpoints),
+        roles=roles,
         training=training,
         judge=judge,
-        horizon=response_horizon(unpacked(training, tensors, spaces, learning)),
+        horizon=response_horizon(trained),
         tuned_from=tuned_from,
         confounding=confounding(baseline, learning, training.lags),
     )
     (workspace.out / files.DESCRIPTION_FILE).write_bytes(encode(described))
     save_file(parts.tensors, workspace.out / files.MODELS_FILE)
     save_agent(workspace.out / files.BASELINE_FILE, baseline.header, baseline.state_dict())
-    errors = held_out_errors(unpacked(training, tensors, spaces, judged))
+    errors = held_out_errors(trained.on(judged))
     progress("fit", _PARTS + 1, _PARTS + 1)
     return {
-        "history": steps_of(baseline) if settings.history == "auto" else settings.history,
+        "history": memory_of(baseline) if settings.history == "auto" else settings.history,
         "lags": training.lags,
         "errors": {name: [each.model_dump() for each in found] for name, found in errors.items()},
         "learned_reward": training.learned_reward,
@@ -141,7 +124,7 @@ def _fit(
 
 
 def _baseline(
-    settings: ControlPipeline, dataset: Dataset, log: Log, steps: int
+    settings: ControlPipeline, dataset: Dataset, log: PlantLog, steps: int
 ) -> tuple[Agent, int]:
     """A clone of the controller that ran last, and the first row that it ran in.
 

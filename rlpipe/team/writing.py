@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,14 +13,16 @@ import pyarrow.parquet
 from rlpipe.data.arrays import Array
 from rlpipe.data.dataset import Dataset
 from rlpipe.data.writers import Writers
-from rlpipe.envs.rollout import Acts
 from rlpipe.envs.worker import Step
 from rlpipe.spaces.specs import Spaces
 from rlpipe.team.roster import Roster
 
+if TYPE_CHECKING:
+    from rlpipe.policy.policy import Policy
+
 
 def chooser(
-    spaces: Spaces, policy: Acts | None, noise: float, random: np.random.Generator
+    spaces: Spaces, policy: "Policy | None", noise: float, random: np.random.Generator
 ) -> Callable[[Step], Array]:
     """`noise` is each agent's chance of a random choice."""
     roster = Roster.of(spaces)

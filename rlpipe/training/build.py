@@ -12,7 +12,7 @@ from rlpipe.config.stage import OfflineSettings, OnlineSettings, ReplaySettings,
 from rlpipe.data.dataset import Dataset
 from rlpipe.envs.code import network_factory
 from rlpipe.plant.controllers.clone import start_as_clone
-from rlpipe.plant.env import env_settings
+from rlpipe.plant.description import env_settings
 from rlpipe.policy.agent import Agent, load_agent
 from rlpipe.seeds import derive_seed
 from rlpipe.training import handoff
@@ -20,7 +20,7 @@ from rlpipe.training.compute.gradients import Gradients, gradients_for
 from rlpipe.training.compute.kernels import use_kernels
 from rlpipe.training.compute.plan import TorchContext, make_plan
 from rlpipe.training.hooks.base import Hook
-from rlpipe.training.hooks.evaluation import Curve, Player
+from rlpipe.training.hooks.evaluation import Curve, EpisodeMeasure
 from rlpipe.training.hooks.listed import hook_class, listed_hooks
 from rlpipe.training.hooks.usual import CollapseCheck, Floor, Logbook
 from rlpipe.training.inputs import Inputs
@@ -60,7 +60,7 @@ def build_trainer(
         if earlier:
             agent.load_state_dict(earlier.state_dict())
         elif len(dataset.table):
-            start_as_clone(agent, dataset)
+            start_as_clone(agent, dataset, pipeline.holdout)
         job = Job(
             pipeline=pipeline,
             settings=section,
@@ -113,8 +113,8 @@ def _usual_hooks(job: AnyJob, loss: Loss) -> dict[str, Hook]:
     if job.env and section.eval_interval:  # last, since its environment may fail
         if job.dataset and not job.online:
             hooks["collapse"] = CollapseCheck(job.dataset.episodes["return"])
-        player = Player(loss, section.eval_episodes, (job.pipeline.seed, "curve"))
-        hooks["curve"] = Curve(section, player)
+        measure = EpisodeMeasure(loss, section.eval_episodes, (job.pipeline.seed, "curve"))
+        hooks["curve"] = Curve(section, measure)
     return hooks
 
 

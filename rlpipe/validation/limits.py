@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from rlpipe.config.control import ControlPipeline
 from rlpipe.config.limits import LimitSettings
 from rlpipe.config.pipeline import PipelineSettings
-from rlpipe.plant.pairs import entries_named
+from rlpipe.formulas.columns import entries_named
 from rlpipe.spaces import specs as names
 from rlpipe.spaces.specs import Spaces
 

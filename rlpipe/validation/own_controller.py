@@ -1,19 +1,47 @@
-"""The user's own controller, which `gate.baseline` names as `module:function`."""
+"""The policies that are compared, as controllers: a checkpoint's, or the user's own function."""
 
+import contextlib
 import copy
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from rlpipe.config.control import EpisodicPipeline
+from rlpipe.control import Array, Controller, Decision, Readings, Status
+from rlpipe.envs.code import network_factory
 from rlpipe.errors import InputError
-from rlpipe.spaces.specs import Floats, Spaces
-from rlpipe.validation.limits import action_names, reading_names
+from rlpipe.ingest.limits import limited
+from rlpipe.policy.network_controller import NetworkController
+from rlpipe.spaces.specs import Floats, Spaces, reading_names
+from rlpipe.validation.limits import limits_of
 
 
-class Readings(np.ndarray[Any, Any]):
+def controller_of(
+    policy: "Path | OwnController",
+    settings: EpisodicPipeline,
+    spaces: Spaces,
+    load: Callable[[Path], Any] | None = None,
+) -> Controller:
+    """As it would be served, under the pipeline's present limits."""
+    if isinstance(policy, OwnController):
+        action = limited(spaces.action, limits_of(settings))
+        return replace(policy, spaces=spaces.model_copy(update={"action": action}))
+    if policy.suffix == ".onnx":
+        from rlpipe.policy.exported import ExportedPolicy
+
+        return NetworkController(ExportedPolicy(policy.read_bytes(), policy))
+    from rlpipe.policy.policy import load_policy
+
+    load = load or partial(load_policy, factory=network_factory(settings.network))
+    return NetworkController(load(policy))
+
+
+class _Tagged(np.ndarray[Any, Any]):
     """An observation that can also be indexed by the name of a reading or an actuator."""
 
     tags: Mapping[str, Any] = {}
@@ -24,31 +52,57 @@ class Readings(np.ndarray[Any, Any]):
         return self.tags[key] if isinstance(key, str) else np.asarray(self)[key]
 
 
+@dataclass
+class _Running:
+    act: Callable[[Any], Any]
+    position: Floats
+    """In the actuator's own values."""
+    held: Floats
+
+
 @dataclass(frozen=True)
 class OwnController:
-    """A function from one observation to an action, or a class or a function that makes one."""
+    """What `gate.baseline` names: a function from one observation to an action, or its maker.
+
+    Each row gets a controller of its own. Until it is told, the actuator stands mid-range.
+    """
 
     name: str
     code: Any
     spaces: Spaces
+    memory: int = 0
 
-    def start(self, position: Floats | None = None) -> Callable[[Floats], Floats]:
-        """A controller for one episode: from a flat observation to a table's action columns.
+    def try_on(self, observation: Floats) -> None:
+        """Raise now what its first step would raise."""
+        self.step(self.start(np.zeros((1, 0, 0))), Readings(observation[None]))
 
-        The actuator stands at `position`, or else at the middle of its range, and then at the
-        controller's last action.
-        """
-        controller, spec = self._guarded(self._fresh), self.spaces.action
-        middle = np.add(spec.low, spec.high, dtype=np.float32) / 2
-        stands = position if position is not None else middle if spec.low else np.zeros(1)
+    def start(self, history: Array = None) -> Array:
+        if history is None:
+            return self.try_on
+        action = self.spaces.action
+        middle = [part.low if part.values else (part.low + part.high) / 2 for part in action.parts]
+        position, free = np.array(middle, np.float32), np.full(len(middle), np.inf, np.float32)
+        return np.array([_Running(self._guarded(self._fresh), position, free) for _ in history])
 
-        def act(observation: Floats) -> Floats:
-            nonlocal stands
-            seen = self._structured(observation, stands + spec.start)
-            stands = self._columns(self._guarded(controller, seen))
-            return stands
-
-        return act
+    def step(self, state: Array, readings: Readings) -> Decision:
+        action = self.spaces.action
+        position = np.stack([each.position for each in state])
+        if readings.position is not None:
+            told = np.asarray(readings.position) + action.start
+            position = np.where(np.isnan(told), position, told)
+        wanted = [
+            self._values(self._guarded(each.act, self._structured(seen, stands)))
+            for each, seen, stands in zip(
+                state, np.asarray(readings.observation), position, strict=True
+            )
+        ]
+        held = np.stack([each.held for each in state])
+        applied = action.apply(np.stack(wanted), position, held)
+        held = np.where(applied == position, held + 1, 1)
+        running = map(_Running, [each.act for each in state], applied, held)
+        return Decision(
+            applied - action.start, np.array([*running]), np.full(len(state), Status.OK)
+        )
 
     def _fresh(self) -> Any:
         if inspect.isclass(self.code) or not inspect.signature(self.code).parameters:
@@ -71,9 +125,9 @@ class OwnController:
         """The observation as the environment gives it."""
         spec, values = self.spaces.observation, np.array(flat, np.float32)
         if not spec.nested:
-            readings = values.reshape(spec.parts[0].shape).view(Readings)
-            actuators = dict(zip(action_names(self.spaces), position, strict=True))
-            readings.tags = actuators | dict(zip(reading_names(self.spaces), values, strict=True))
+            readings = values.reshape(spec.parts[0].shape).view(_Tagged)
+            actuators = dict(zip(self.spaces.action.labels, position, strict=True))
+            readings.tags = actuators | dict(zip(reading_names(spec), values, strict=True))
             return readings
         whole: dict[Any, Any] = {}
         for part in spec.parts:
@@ -84,20 +138,16 @@ class OwnController:
             values = values[part.size :]
         return _with_tuples(whole)
 
-    def _columns(self, answer: Any) -> Floats:
-        spec = self.spaces.action
-        try:
-            named = isinstance(answer, dict)
-            listed = [answer[name] for name in action_names(self.spaces)] if named else answer
-            action = np.asarray(listed, np.float32).reshape(spec.columns)
-        except (KeyError, TypeError, ValueError):
-            action = np.full(1, np.nan, np.float32)
-        if spec.kind == "discrete" and action[0] - spec.start in range(spec.size):
-            return action - np.float32(spec.start)
-        if spec.kind != "discrete" and np.isfinite(action).all():
-            return np.asarray(np.clip(action, spec.low, spec.high), np.float32)
+    def _values(self, answer: Any) -> Floats:
+        action = self.spaces.action
+        with contextlib.suppress(ValueError, InputError):
+            named = isinstance(answer, dict) and answer.keys() >= set(action.labels)
+            listed = np.array([answer[name] for name in action.labels]) if named else answer
+            values = action.from_env(listed) + np.float32(action.start)
+            if action.kind != "discrete" or values[0] in action.parts[0].values:
+                return values
         raise InputError(
-            f"gate.baseline: {self.name} returned {answer!r:.80}, and the actions are {spec}."
+            f"gate.baseline: {self.name} returned {answer!r:.80}, and the actions are {action}."
         )
 
 

@@ -2,7 +2,7 @@
 
 import random
 from collections import defaultdict
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -28,7 +28,7 @@ class StepRecorder:
         self._seen, self._random = 0, random.Random(0)
 
     def __call__(
-        self, episode: int, at: int, observation: Floats, action: Any, step: "Step"
+        self, episode: int, at: int, observation: Floats, action: Floats, step: "Step"
     ) -> None:
         self._rewards[episode][at:] = [step.reward]  # An episode that crashed begins again.
         # Reservoir sampling: each step is as likely as any other to be among those kept.
@@ -36,10 +36,9 @@ class StepRecorder:
         place = len(self._some) if self._seen <= _KEPT else self._random.randrange(self._seen)
         if place >= _KEPT and not self._whole:
             return
-        columns = np.ravel(action) - self._spaces.action.start
         stored = self._spaces.observation.columns  # Pixels stand where a key would, and are unused.
         row = np.concatenate(
-            [observation[:stored], step.observation[:stored], columns, [step.reward]], dtype="f4"
+            [observation[:stored], step.observation[:stored], action, [step.reward]], dtype="f4"
         )
         if place < _KEPT:
             self._some[place : place + 1] = [row]

@@ -1,4 +1,4 @@
-"""Scoring a policy by playing it."""
+"""Scoring a policy by its episodes in the environment."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -13,17 +13,18 @@ from rlpipe.errors import EnvError, InputError
 from rlpipe.policy.header import Header, read_header
 from rlpipe.progress import Progress
 from rlpipe.seeds import derive_seed
-from rlpipe.spaces.specs import Spaces
+from rlpipe.spaces.specs import Floats, Spaces
 from rlpipe.validation.evidence import Method, Sample
 from rlpipe.validation.limits import excursions, limits_of
-from rlpipe.validation.own_controller import OwnController
+from rlpipe.validation.own_controller import OwnController, controller_of
 from rlpipe.validation.plant import PlantView
 from rlpipe.validation.recorder import StepRecorder
-from rlpipe.validation.rounds import LOG, Player, Purpose
+from rlpipe.validation.rounds import Player, Purpose
 from rlpipe.validation.traces import Comparison, Traces
 
 if TYPE_CHECKING:
     from rlpipe.envs.rollout import EpisodeResult
+    from rlpipe.envs.worker import Step
 
 _PURPOSES: tuple[Purpose, ...] = ("selection", "test", "confirmation")
 _WIDEST_KEPT = 500
@@ -52,7 +53,7 @@ class Rollouts:
     ) -> None:
         """The reset seeds derive from `source`."""
         assert settings.env is not None
-        self._env, self._validation = settings.env, settings.validation
+        self._settings, self._env, self._validation = settings, settings.env, settings.validation
         self._spaces, self._source, self._load = spaces, source, load
         self._limits = limits_of(settings)
         self._is_plant = bool(self._limits) or settings.learns_simulator
@@ -74,32 +75,31 @@ class Rollouts:
         validation, env, finished = self._validation, self._env, count(1)
         if scenario is not None:
             env = variant_of(env, validation.scenarios[scenario])
-        assert policy != LOG
-        acts = _OneAtATime(policy) if isinstance(policy, OwnController) else self._load(policy)
-        if isinstance(acts, _OneAtATime):  # A plain function may keep its state in its module.
+        assert not isinstance(policy, str)
+        if isinstance(policy, OwnController):  # A plain function may keep its state in its module.
             env = env.model_copy(update={"eval_copies": 1})
-
-        def advance(*_: Any) -> None:
-            if isinstance(acts, _OneAtATime):
-                acts.restart()
-            progress("validate", next(finished), validation.episodes)
-
         steps = StepRecorder(self._spaces, whole=self._is_plant)
+
+        def on_step(episode: int, at: int, seen: Floats, action: Floats, step: "Step") -> None:
+            steps(episode, at, seen, action, step)
+            if step.done:
+                progress("validate", next(finished), validation.episodes)
+
         # A few rows gain nothing from more threads, which on a busy machine wait for each other.
         with threads(1):
-            played = run_episodes(
-                acts,
+            episodes = run_episodes(
+                controller_of(policy, self._settings, self._spaces, self._load),
+                self._spaces,
                 env,
                 reset_seeds(self._source, purpose, validation.episodes),
                 info_keys=list(validation.info),
-                on_episode=advance,
-                on_step=steps,
+                on_step=on_step,
             )
         sample = Sample(
-            values=[episode.total for episode in played],
-            info={key: self._info_values(played, key) for key in validation.info},
-            lengths=[episode.length for episode in played],
-            terminated=[episode.terminated for episode in played],
+            values=[episode.total for episode in episodes],
+            info={key: self._info_values(episodes, key) for key in validation.info},
+            lengths=[episode.length for episode in episodes],
+            terminated=[episode.terminated for episode in episodes],
             at_bounds=steps.at_bounds(),
             rewards=steps.rewards(),
         )
@@ -125,10 +125,10 @@ class Rollouts:
         comparison = Comparison(self._spaces, traces, self._limits, _setpoints(candidate))
         return PlantView(figures=comparison.figures(), stretches=comparison.stretches())
 
-    def _info_values(self, played: Sequence["EpisodeResult"], key: str) -> list[float]:
+    def _info_values(self, episodes: Sequence["EpisodeResult"], key: str) -> list[float]:
         """An episode that never reports the key counts as 0."""
         summed, label = self._validation.info[key] == "sum", self._env.label
-        infos = [each.info_sum if summed else each.info for each in played]
+        infos = [each.info_sum if summed else each.info for each in episodes]
         if not any(key in info for info in infos):
             raise InputError(
                 f"validation.info names {key!r}, but no step of {label} had that key in its "
@@ -138,20 +138,6 @@ class Rollouts:
         if not all(map(math.isfinite, values)):
             raise EnvError(f"{label} reported a value of {key!r} that is not finite.")
         return values
-
-
-class _OneAtATime:
-    """The user's controller, as the only copy of an environment plays it."""
-
-    def __init__(self, controller: OwnController) -> None:
-        self.spaces, self._controller = controller.spaces, controller
-        self.restart()
-
-    def restart(self) -> None:
-        self._act = self._controller.start()
-
-    def __call__(self, observation: Any, mask: Any = None) -> Any:
-        return self.spaces.action.for_env(self._act(observation[0])[None])
 
 
 def _setpoints(checkpoint: Path) -> dict[int, int | float]:

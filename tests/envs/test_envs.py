@@ -17,13 +17,10 @@ from rlpipe.envs.make import describe_env
 from rlpipe.envs.rollout import run_episodes
 from rlpipe.envs.spaces import spaces_of
 from rlpipe.errors import InputError
+from rlpipe.validation.own_controller import OwnController
 
-
-class Idle:
-    spaces = spaces_of(Line.observation_space, Line.action_space)
-
-    def __call__(self, observations):
-        return np.tile(np.float32([50, 0]), (len(observations), 1))
+SPACES = spaces_of(Line.observation_space, Line.action_space)
+IDLE = OwnController("idle", lambda _: [50, 0], SPACES)
 
 
 def env_in(folder, **env):
@@ -42,7 +39,7 @@ def env_in(folder, **env):
     ids=str,
 )
 def test_each_seed_gives_its_own_episode_however_it_is_played(tmp_path, how):
-    played = run_episodes(Idle(), env_in(tmp_path, **how), range(7), info_keys=["is_success"])
+    played = run_episodes(IDLE, SPACES, env_in(tmp_path, **how), range(7), info_keys=["is_success"])
     starts = [abs(np.random.default_rng(seed).uniform(-1, 1)) for seed in range(7)]
     assert [episode.total for episode in played] == pytest.approx([-10 * x for x in starts])
     assert [episode.info["is_success"] for episode in played] == [x < 0.1 for x in starts]
@@ -52,8 +49,8 @@ def test_each_seed_gives_its_own_episode_however_it_is_played(tmp_path, how):
 def test_frame_skip_and_a_step_limit(tmp_path):
     env = env_in(tmp_path, frame_skip=3, max_episode_steps=7)
     (episode,), (whole,) = (
-        run_episodes(Idle(), env, [0]),
-        run_episodes(Idle(), env_in(tmp_path), [0]),
+        run_episodes(IDLE, SPACES, env, [0]),
+        run_episodes(IDLE, SPACES, env_in(tmp_path), [0]),
     )
     assert episode.length == describe_env(env).max_episode_steps == 3
     assert episode.total == pytest.approx(0.7 * whole.total)
@@ -62,7 +59,7 @@ def test_frame_skip_and_a_step_limit(tmp_path):
 def test_an_endless_episode_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(rollout, "LONGEST_EPISODE", 5)
     with pytest.raises(InputError, match=r"env.max_episode_steps"):
-        run_episodes(Idle(), env_in(tmp_path), [0])
+        run_episodes(IDLE, SPACES, env_in(tmp_path), [0])
 
 
 @pytest.mark.parametrize(

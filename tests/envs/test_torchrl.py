@@ -5,13 +5,13 @@ import pytest
 import torch
 from support.torchrl_envs import Drift, counted_pendulum
 from support.toy import tiny_pipeline
+from support.training import episodes_of
 from torchrl.envs import GymEnv, InitTracker, SerialEnv
 
 import rlpipe
 from rlpipe.config.env import EnvSettings
 from rlpipe.config.network import NetworkSettings
 from rlpipe.envs.make import describe_env
-from rlpipe.envs.rollout import run_episodes
 from rlpipe.errors import InputError
 from rlpipe.policy.agent import Agent
 from rlpipe.policy.header import Header, Scaling
@@ -49,7 +49,7 @@ def policy_for(env):
 def test_our_episodes_in_a_torchrl_environment_are_its_own_rollouts(env, make, told):
     policy, theirs = policy_for(env), make()
     stream = torch.get_rng_state()
-    episodes = run_episodes(policy, env.model_copy(update={"eval_copies": 3}), range(3))
+    episodes = episodes_of(policy, env.model_copy(update={"eval_copies": 3}), range(3))
     assert len({(episode.total, episode.length) for episode in episodes}) > 1
     assert torch.equal(stream, torch.get_rng_state())
     for seed, episode in enumerate(episodes):

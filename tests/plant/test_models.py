@@ -1,5 +1,7 @@
 """The parts of the simulator, against a plant whose equations are known."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,27 +11,34 @@ from hypothesis import strategies as st
 from support.loop import DELAY, GAIN, RATE, REWARD, costs, loop_dataset, operate, pi_controller
 
 from rlpipe.config.control import ControlPipeline
+from rlpipe.control import Readings
 from rlpipe.plant.controllers.clone import fit_linear, latest_tuning
+from rlpipe.plant.controllers.simple import AgentController, Schedule
 from rlpipe.plant.description import MOST_CONFOUNDING
-from rlpipe.plant.log import Log, Roles
-from rlpipe.plant.model.actuator import fit_slew
-from rlpipe.plant.model.diagnostics import step_responses
-from rlpipe.plant.model.fitting import fit_ensemble
+from rlpipe.plant.diagnostics import step_responses
+from rlpipe.plant.dynamics import Actuator
+from rlpipe.plant.log import PlantLog
+from rlpipe.plant.model.actuator import fit_actuator
 from rlpipe.plant.model.lags import lags_needed
 from rlpipe.plant.model.regression import Regression
 from rlpipe.plant.model.reward import LEARNED, PAST, fit_reward
-from rlpipe.plant.simulator import Player, Simulator, player_of
+from rlpipe.plant.roles import Roles
+from rlpipe.plant.simulator import fit_simulator
 from rlpipe.plant.trust.operators import confounding
 from rlpipe.plant.trust.stretches import Stretches
 from rlpipe.policy.agent import Agent
 from rlpipe.policy.header import Header
 from rlpipe.training.handoff import fresh_header
 
-ROLES = Roles(exogenous=[1, 2], setpoints=[1])
+ROLES = Roles(loads=[2], setpoints=[1])
+
+
+def whole(dataset):
+    return PlantLog(dataset, np.arange(len(dataset.table)), ROLES)
 
 
 def log_of(folder, table, cuts=()):
-    return Log(loop_dataset(folder, table, cuts), slice(None), ROLES)
+    return whole(loop_dataset(folder, table, cuts))
 
 
 @pytest.fixture(scope="module")
@@ -42,16 +51,12 @@ def dataset(tmp_path_factory):
 @pytest.fixture(scope="module")
 def simulator(dataset):
     torch.manual_seed(0)
-    log = Log(dataset, slice(None), ROLES)
-    ensemble = fit_ensemble(log, lags=12, members=2, hidden=8, steps=20)
-    reward = fit_reward(log, ensemble, log.spaces, REWARD, 1)
-    return Simulator(ensemble, reward, log, torch.tensor([torch.inf]))
+    return fit_simulator(whole(dataset), REWARD, lags=12, members=2, hidden=[8, 8], steps=20)
 
 
 def replayed(simulator, starts, steps):
     rows = simulator.log.following(starts, steps)
-    player = Player(lambda _, step: simulator.log.actions[rows[..., step].flatten()])
-    return simulator.play(player, starts, steps), rows
+    return simulator.run(Schedule(simulator.log.actions[rows].flatten(0, 1)), starts, steps), rows
 
 
 def true_response(steps):
@@ -65,18 +70,18 @@ def test_the_model_finds_the_dead_time_and_the_gain_under_feedback(simulator):
 
 
 def test_varied_members_are_stronger_and_later(simulator):
-    varied = simulator.ensemble.varied(torch.tensor([[1.5], [1.0]]), torch.tensor([0.0, 1.0]))
-    plain, changed = (
-        step_responses(each, 30)[0].changes[..., 0]
-        for each in (simulator, simulator.with_ensemble(varied))
-    )
+    varied = simulator.varied([0, 1], torch.tensor([[1.5], [1.0]]), torch.tensor([0.0, 1.0]))
+    plain, changed = (step_responses(each, 30)[0].changes[..., 0] for each in (simulator, varied))
     np.testing.assert_allclose(changed[0], 1.5 * plain[0], atol=0.1)
     np.testing.assert_allclose(changed[1, 1:], plain[1, :-1], atol=0.1)
 
 
-@pytest.mark.parametrize("slew", [torch.inf, 1.0])
-def test_the_logged_actions_give_back_the_log_and_its_rewards(simulator, slew):
-    simulator = Simulator(simulator.ensemble, simulator.reward, simulator.log, torch.tensor([slew]))
+@pytest.mark.parametrize(("slew", "fault"), [(None, 0), (torch.ones(1), 0), (torch.ones(1), 0.4)])
+def test_the_logged_actions_give_back_the_log_and_its_rewards(simulator, slew, fault):
+    simulator = replace(simulator, actuator=Actuator(slew))
+    simulator = simulator.varied(
+        [0, 1], torch.full((2, 1), 1.0 + fault), torch.full((2,), 1.0 * fault)
+    )
     frames, rows = replayed(simulator, torch.tensor([[50, 700], [1500, 2000]]), 100)
     np.testing.assert_allclose(frames[:, :, PAST:], simulator.log.next_frames[rows], atol=2e-3)
     np.testing.assert_allclose(simulator.reward(frames), simulator.log.rewards[rows], atol=2e-3)
@@ -86,7 +91,7 @@ def test_the_logged_actions_give_back_the_log_and_its_rewards(simulator, slew):
 @pytest.mark.parametrize("term", ["unlogged", "(abs(next(level) - level_sp) > 1)", "next(valve)"])
 def test_a_term_that_cannot_be_computed_or_followed_is_learned(simulator, term):
     log, formula = simulator.log, f"-abs(next(level) - level_sp) - {term}"
-    reward = fit_reward(log, simulator.ensemble, log.spaces, formula, 150)
+    reward = fit_reward(log, simulator.dynamics, formula, 150)
     frames, rows = replayed(simulator, torch.tensor([[50], [1500]]), 500)
     parts = reward.parts(frames)
     assert list(parts) == ["-abs(next(level) - level_sp)", LEARNED]
@@ -96,8 +101,8 @@ def test_a_term_that_cannot_be_computed_or_followed_is_learned(simulator, term):
 
 def test_a_slow_actuator_is_found_and_a_quick_one_is_not(tmp_path, simulator):
     slow = log_of(tmp_path, operate(pi_controller(), 2000, slew=0.7))
-    assert float(fit_slew(slow, 12)) == pytest.approx(0.7, rel=0.1)
-    assert fit_slew(simulator.log, 12).isinf().all()
+    assert float(fit_actuator(slow, 12).slew) == pytest.approx(0.7, rel=0.1)
+    assert fit_actuator(simulator.log, 12).slew is None
 
 
 def test_moves_that_only_feedback_made_are_told_from_others(tmp_path, simulator):
@@ -116,7 +121,7 @@ def test_auto_history_reaches_beyond_the_dead_time(dataset):
 def cloned(dataset):
     pipeline = ControlPipeline(name="loop", data={"path": "log", "reward": REWARD}, history=8)
     agent = Agent(fresh_header(pipeline, "clone", dataset, Header))
-    log = Log(dataset, slice(None), ROLES)
+    log = whole(dataset)
     fit_linear(agent, log, latest_tuning(agent, log))
     return agent
 
@@ -126,7 +131,9 @@ def gains_of(agent):
     window = torch.tensor([40.0, 41, 0, 50]).repeat(2, 8, 1)
     window[0, :-1, 1] = 40
     with torch.no_grad():
-        both, integral = (player_of(agent).act(window, 0)[:, 0] - 50).tolist()
+        clone = AgentController(agent, agent.policy.act)
+        action = clone.step(clone.start(window), Readings(window[:, -1, :3])).action
+    both, integral = (action[:, 0] - 50).tolist()
     return both - integral, integral
 
 
@@ -137,7 +144,7 @@ def test_the_clone_has_the_controllers_gains_despite_manual_moves(dataset):
 @pytest.mark.parametrize("hidden", [0, 0.8])
 def test_operators_who_meet_an_unlogged_upset_are_told_from_a_step_test(tmp_path, hidden):
     dataset = loop_dataset(tmp_path, operate(pi_controller(), 3000, 0, True, 100, 0.01, hidden))
-    found = confounding(cloned(dataset), Log(dataset, slice(None), ROLES), 8)
+    found = confounding(cloned(dataset), whole(dataset), 8)
     assert (found > MOST_CONFOUNDING) == bool(hidden), found
 
 
@@ -162,17 +169,17 @@ def test_no_window_and_no_case_reaches_across_a_gap(tmp_path_factory, simulator,
     rows[:, 2] += 1000 * (np.cumsum(rows[:, -1]) - rows[:, -1])  # the load now tells the stretch
     rows[:, 5] = rows[:, 2] + 1
     dataset.table = rows
-    log = Log(dataset, slice(None), ROLES)
+    log = whole(dataset)
     stretch = log.windows(log.rows, 12)[..., 2] // 1000
     assert (stretch == stretch[:, -1:]).all()
     on_gaps = simulator.on(log)
     for other in (False, True):
         stretches = Stretches.of(on_gaps, longest=100, other=other)
-        frames, played = replayed(on_gaps, stretches.starts.expand(2, -1), stretches.steps)
-        counted = on_gaps.weights(frames, stretches.starts.expand(2, -1))[0] > 0
-        stretch = log.frames[played[0], 2] // 1000
+        frames, rows = replayed(on_gaps, stretches.starts.expand(2, -1), stretches.steps)
+        counted = on_gaps.scored(frames, on_gaps.steps_left(stretches.starts)).weights[0] > 0
+        stretch = log.frames[rows[0], 2] // 1000
         assert (stretch == stretch[:, :1])[counted].all()
-        assert len(played[0][counted].unique()) == counted.sum(), "cases overlap"
+        assert len(rows[0][counted].unique()) == counted.sum(), "cases overlap"
 
 
 def test_episodes_that_were_only_cut_into_pieces_are_joined(tmp_path):

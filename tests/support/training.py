@@ -13,6 +13,7 @@ from support.toy import tiny_pipeline
 from rlpipe.config.load import load_pipeline
 from rlpipe.data.dataset import Dataset
 from rlpipe.envs.rollout import run_episodes
+from rlpipe.policy.network_controller import NetworkController
 from rlpipe.policy.policy import load_policy
 from rlpipe.stages.base import Run
 from rlpipe.stages.finetune import finetune
@@ -21,6 +22,10 @@ from rlpipe.stages.ingest import ingest
 from rlpipe.stages.pretrain import pretrain
 from rlpipe.store.store import open_store
 from rlpipe.training.inputs import Inputs
+
+
+def episodes_of(policy, env, seeds, **options):
+    return run_episodes(NetworkController(policy), policy.spaces, env, seeds, **options)
 
 
 class Toy:
@@ -55,7 +60,7 @@ class Toy:
             yield trainer
 
     def score(self, policy):
-        played = run_episodes(load_policy(policy), self.settings.env, range(1, 61, 2))
+        played = episodes_of(load_policy(policy), self.settings.env, range(1, 61, 2))
         return np.mean([episode.total for episode in played])
 
 

@@ -5,15 +5,14 @@ import pytest
 import torch
 from support.lagging import STEPS, lagging_pipeline
 from support.toy import Doors, doors_pipeline
-from support.training import Toy, same_weights, stop_at
+from support.training import Toy, episodes_of, same_weights, stop_at
 
 import rlpipe
 from rlpipe.data.dataset import Dataset
 from rlpipe.data.recording import record
 from rlpipe.data.windows import windows
-from rlpipe.envs.rollout import run_episodes
 from rlpipe.errors import InputError, RlpipeError
-from rlpipe.plant.pairs import pairs_of
+from rlpipe.plant.roles import find_roles
 from rlpipe.policy.controller import Controller
 from rlpipe.policy.exported import ExportedPolicy
 from rlpipe.policy.header import Header, read_header
@@ -64,16 +63,16 @@ def test_setpoints_are_told_from_the_formula_or_the_names(tmp_path, names, rewar
     toy = plant(tmp_path)
     log, data = toy.dataset, toy.settings.data.model_copy(update={"reward": reward})
     log.spaces = log.spaces.model_copy(update={"observation": ObservationSpec.vector(2, names)})
-    found = pairs_of(toy.settings.model_copy(update={"data": data}), log)
+    found = find_roles(data, log).pairs
     assert [(pair.reading, pair.setpoint, pair.level) for pair in found] == pairs
 
 
 def test_a_setpoint_that_nothing_names_is_told_from_a_reading_that_follows_it(tmp_path):
     toy = plant(tmp_path)
     settings, log = toy.settings.model_copy(update={"data": None}), toy.dataset
-    assert pairs_of(settings, log) == ()  # this controller is too slow to show it
+    assert find_roles(settings.data, log).pairs == ()  # this controller is too slow to show it
     log.table = log.table[np.arange(len(log.table)) % (STEPS - 1) > 30]
-    assert pairs_of(settings, log) == (Pair(reading=0, setpoint=1),)
+    assert find_roles(settings.data, log).pairs == (Pair(reading=0, setpoint=1),)
 
 
 @pytest.mark.parametrize(
@@ -169,7 +168,7 @@ def test_a_clone_of_the_log_controls_the_plant_in_rollouts_records_and_service(t
     toy = plant(tmp_path, pretrain=pretrain, limits={"valve": {"max_move": 2}})
     file, actions = toy.pretrain().policy, []
     env = toy.settings.env.model_copy(update={"kwargs": {"max_move": 2}})
-    played = run_episodes(
+    played = episodes_of(
         load_policy(file), env, range(30), on_step=lambda *step: actions.append(step)
     )
     logged = toy.dataset.episodes["return"].mean()

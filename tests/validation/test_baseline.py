@@ -7,6 +7,7 @@ from support.contest import SPACES, STEPS, Contest, random_log
 from support.toy import tiny_pipeline
 
 from rlpipe.config.validation import GateSettings
+from rlpipe.control import Readings
 from rlpipe.errors import InputError
 from rlpipe.spaces.action import Action
 from rlpipe.spaces.specs import ObservationPart, ObservationSpec, Spaces
@@ -143,20 +144,32 @@ def test_a_wrong_baseline_is_named_before_training(contest, baseline, message):
         check(contest.run(f"gate.baseline={baseline}"), contest.dataset())
 
 
+def stepper(controller, position=None):
+    state = controller.start(np.zeros((1, 0)))
+
+    def act(observation):
+        nonlocal state, position
+        action, state, _ = controller.step(state, Readings(np.float32([observation]), position))
+        position = None
+        return action[0]
+
+    return act
+
+
 def test_a_controller_gets_names_or_the_environment_s_own_structure():
     action = Action.box((0,), (100,), names=("valve",))
     named = Spaces(observation=ObservationSpec.vector(2, ("temp", "sp")), action=action)
-    pid = OwnController("pid", lambda now: {"valve": 60 * (now["sp"] - now[0])}, named).start()
+    pid = stepper(OwnController("pid", lambda now: {"valve": 60 * (now["sp"] - now[0])}, named))
     assert [pid(np.float32(row))[0] for row in ([64, 65], [60, 65])] == [60, 100]
 
     creeping = OwnController("creep", lambda now: now["valve"] + 1, named)
-    for act, first in ((creeping.start(), 51), (creeping.start(np.float32([7])), 8)):
+    for act, first in ((stepper(creeping), 51), (stepper(creeping, np.float32([[7]])), 8)):
         assert [act(np.zeros(2))[0] for _ in range(2)] == [first, first + 1]
 
     parts = (ObservationPart(path=("a", 0), shape=(1,)), ObservationPart(path=("a", 1), shape=(2,)))
     choices = Action.choice(3, start=5)
     nested = Spaces(observation=ObservationSpec(parts=parts), action=choices)
-    choose = OwnController("choose", lambda now: now["a"][-1][1], nested).start()
+    choose = stepper(OwnController("choose", lambda now: now["a"][-1][1], nested))
     assert choose(np.float32([0, 0, 7])) == [2]
     with pytest.raises(InputError, match="the actions are discrete:3"):
         choose(np.float32([0, 0, 8]))

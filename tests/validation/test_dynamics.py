@@ -7,7 +7,7 @@ from support.contest import SPACES, Contest
 from rlpipe.data.dataset import Dataset
 from rlpipe.progress import silent
 from rlpipe.spaces.action import Action
-from rlpipe.validation.estimators.dynamics import Dynamics
+from rlpipe.validation.estimators.dynamics import ModelEstimator
 from rlpipe.validation.own_controller import OwnController
 
 LONGEST = 12
@@ -24,23 +24,23 @@ def episode(push, position):
             return
 
 
-def estimator(folder, spaces, steps):
+def estimator(folder, spaces, steps, push=None):
     random, discrete = np.random.default_rng(0), spaces == CHOICES
 
-    def push(_):
+    def at_random(_):
         return random.integers(-1, 2) if discrete else random.uniform(-1, 1)
 
     starts = random.uniform(-0.6, 0.6, 400)
-    table = np.float32([row for start in starts for row in episode(push, start)])
+    table = np.float32([row for start in starts for row in episode(push or at_random, start)])
     table[:, 2] += discrete
     contest, size = Contest(folder), f"validation.dynamics={{steps: {steps}, hidden: [32, 32]}}"
     log = Dataset(contest.dataset(spaces, table).path)
-    return Dynamics(contest.run("env=null", size).settings, log, None, "cart")
+    return ModelEstimator(contest.run("env=null", size).settings, log, None, "cart")
 
 
 @pytest.mark.parametrize("spaces", [SPACES, CHOICES])
 def test_it_finds_the_returns_of_a_careful_and_a_reckless_controller(tmp_path, spaces):
-    dynamics = estimator(tmp_path, spaces, steps=500)
+    dynamics = estimator(tmp_path, spaces, steps=250)
     starts = dynamics.log.table[dynamics.cases("test", 50)["start"], 0]
     for push in (lambda position: int(position < 0.4), lambda position: 1):
         true = np.mean([sum(row[3] for row in episode(push, start)) for start in starts])
@@ -51,7 +51,8 @@ def test_it_finds_the_returns_of_a_careful_and_a_reckless_controller(tmp_path, s
 
 
 def test_a_model_that_cannot_give_the_log_back_is_not_trusted(tmp_path):
-    sample = estimator(tmp_path, SPACES, steps=1).score("log", "test", None, silent)
+    untrained = estimator(tmp_path, SPACES, steps=1, push=lambda position: 0.7 - position)
+    sample = untrained.score("log", "test", None, silent)
     assert "a copy of the logging controller earns" in sample.doubts[0]
 
 

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from rlpipe.data.dataset import Dataset
-from rlpipe.plant.log import Log, Roles, thinned
+from rlpipe.plant.controllers.simple import memory_of, seen_by
+from rlpipe.plant.log import PlantLog, learning_rows, thinned
 from rlpipe.plant.model.descent import descend
 from rlpipe.plant.model.regression import solve
-from rlpipe.plant.split import learning_rows
 from rlpipe.policy.agent import Agent, frozen_copy
 from rlpipe.policy.feedback import FeedbackActor
 
@@ -16,23 +16,11 @@ _LEAST_ROWS = 150
 _MOST_ROWS, _MOST_FEATURES = 8_000, 150
 
 
-def seen_by(agent: Agent, window: Tensor) -> Tensor:
-    """The part of a window, which is at least as long as its history, that a policy takes."""
-    history = agent.header.history
-    if history is None:
-        return window[:, -1, : agent.header.spaces.observation.size]
-    return window if history.steps == window.shape[1] else window[:, -history.steps :]
-
-
-def steps_of(agent: Agent) -> int:
-    return agent.header.history.steps if agent.header.history else 1
-
-
-def examples(agent: Agent, log: Log, rows: Tensor) -> tuple[Tensor, Tensor]:
+def examples(agent: Agent, log: PlantLog, rows: Tensor) -> tuple[Tensor, Tensor]:
     """What the actor would have seen in these rows, and the logged actions in its units."""
-    seen, actions = seen_by(agent, log.windows(rows, steps_of(agent))), log.actions[rows]
+    seen, actions = seen_by(agent, log.windows(rows, memory_of(agent))), log.actions[rows]
     features = agent.scaler.observation(seen, None if log.masks is None else log.masks[rows])
-    return features, actions if log.discrete else agent.scaler.action(actions, seen)
+    return features, actions if agent.discrete else agent.scaler.action(actions, seen)
 
 
 def imitation_loss(agent: Agent, features: Tensor, actions: Tensor) -> Tensor:
@@ -47,14 +35,14 @@ def imitation_loss(agent: Agent, features: Tensor, actions: Tensor) -> Tensor:
     return torch.nn.functional.smooth_l1_loss(errors, 0 * actions, beta=0.05)
 
 
-def start_as_clone(agent: Agent, dataset: Dataset) -> None:
+def start_as_clone(agent: Agent, dataset: Dataset, holdout: float) -> None:
     """Give a fresh actor for a plant its linear clone. Any other actor stays as it is."""
     if isinstance(agent.actor, FeedbackActor) and len(dataset.table) > 2:
-        log = Log(dataset, learning_rows(dataset), Roles())
+        log = PlantLog(dataset, learning_rows(dataset, holdout))
         fit_linear(agent, log, latest_tuning(agent, log))
 
 
-def latest_tuning(agent: Agent, log: Log) -> Tensor:
+def latest_tuning(agent: Agent, log: PlantLog) -> Tensor:
     """The rows since the controller was last retuned, as far as a linear clone can tell."""
     rows = log.rows[log.age >= min(2, int(log.age.max()))]
     if not isinstance(agent.actor, FeedbackActor):
@@ -71,7 +59,7 @@ def latest_tuning(agent: Agent, log: Log) -> Tensor:
     )
 
 
-def fit_linear(agent: Agent, log: Log, rows: Tensor) -> None:
+def fit_linear(agent: Agent, log: PlantLog, rows: Tensor) -> None:
     """Regress each move on as few features as explain it.
 
     Under feedback the features repeat each other, and a fit to all of them could agree with the
@@ -123,8 +111,8 @@ def _robust_fit(features: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     return solved.float(), errors.mean()
 
 
-def fit_clone(agent: Agent, log: Log, rows: Tensor, steps: int) -> None:
-    """The whole actor, for a controller that a linear clone does not explain."""
+def fit_clone(agent: Agent, log: PlantLog, rows: Tensor, steps: int, noisy: bool = False) -> None:
+    """The whole actor, where a linear clone is not exact. A `noisy` one learns its spread too."""
     features, actions = examples(agent, log, thinned(rows, 50_000))
     if isinstance(agent.actor, FeedbackActor):
         fit_linear(agent, log, rows)
@@ -133,29 +121,31 @@ def fit_clone(agent: Agent, log: Log, rows: Tensor, steps: int) -> None:
 
     def loss(_: int) -> Tensor:
         drawn = torch.randint(len(features), (256,))
-        return imitation_loss(agent, features[drawn], actions[drawn])
+        seen, taken = features[drawn], actions[drawn]
+        error = imitation_loss(agent, seen, taken)
+        return error - 0.01 * agent.actor.imitation_log_prob(seen, taken).mean() if noisy else error
 
     for _ in descend(agent.actor.parameters(), loss, steps, 3e-3):
         pass
 
 
-def is_linear(agent: Agent, dataset: Dataset) -> bool:
+def is_linear(agent: Agent, dataset: Dataset, holdout: float) -> bool:
     """Whether the agent's linear clone explains the latest rows that it may learn from."""
     if not isinstance(agent.actor, FeedbackActor):
         return False
-    log, on_cpu = Log(dataset, learning_rows(dataset), Roles()), frozen_copy(agent).cpu()
+    log, on_cpu = PlantLog(dataset, learning_rows(dataset, holdout)), frozen_copy(agent).cpu()
     return _is_exact(on_cpu, log, log.rows[-max(_LEAST_ROWS, log.size // 16) :])
 
 
-def _is_exact(agent: Agent, log: Log, rows: Tensor) -> bool:
+def _is_exact(agent: Agent, log: PlantLog, rows: Tensor) -> bool:
     """Whether the linear clone takes the logged action in most rows, but for rounding."""
     errors = linear_errors(agent, log, thinned(rows, _MOST_ROWS))
     return bool((errors.quantile(0.7, dim=0) <= 0.05).all())
 
 
-def linear_errors(agent: Agent, log: Log, rows: Tensor) -> Tensor:
+def linear_errors(agent: Agent, log: PlantLog, rows: Tensor) -> Tensor:
     """How far the linear clone's actions are from the logged ones, in mean logged moves."""
-    seen, actions = log.windows(rows, steps_of(agent)), log.actions[rows]
+    seen, actions = log.windows(rows, memory_of(agent)), log.actions[rows]
     cloned = agent.scaler.raw_action(agent.actor.clone(agent.scaler.observation(seen)), seen)
     usual = (actions - agent.scaler.position(seen)).abs().mean(0).clamp_min(1e-12)
     return (cloned - actions).abs() / usual

@@ -1,6 +1,5 @@
 """Gradient descent for the simulator's small networks, which take seconds to fit."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
@@ -17,9 +16,10 @@ def descend(
     """AdamW on a cosine schedule. It yields each step's number once that step is taken."""
     trained = [tensor.requires_grad_() for tensor in parameters]
     optimizer = torch.optim.AdamW(trained, rate, (0.9, 0.99), weight_decay=decay, fused=True)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     for step in range(steps):
-        optimizer.param_groups[0]["lr"] = rate * (1 + math.cos(math.pi * step / steps)) / 2
         optimizer.zero_grad()
         torch.autograd.backward(loss(step))
         optimizer.step()
+        schedule.step()
         yield step

@@ -1,12 +1,14 @@
 """Fitting an ensemble to a log. Each member sees its own resample of blocks of rows."""
 
 import math
+from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rlpipe.plant.log import Log
+from rlpipe.plant.log import PlantLog
 from rlpipe.plant.model.descent import descend
 from rlpipe.plant.model.ensemble import Ensemble, network
 from rlpipe.plant.model.regression import BLOCKS, Regression
@@ -15,7 +17,7 @@ _BATCH = 128
 
 
 def fit_ensemble(
-    log: Log, lags: int, members: int, hidden: int, steps: int, draws: bool = False
+    log: PlantLog, lags: int, members: int, hidden: Sequence[int], steps: int, draws: bool = False
 ) -> Ensemble:
     regression = Regression(log, lags, log.transitions(lags))
     features, targets = regression.features, regression.targets.expand(members, -1, -1)
@@ -36,29 +38,29 @@ def fit_ensemble(
     present = (
         torch.eye(len(regression.centre))[:, (lags - 1) * log.width :][:, log.predicted] @ placed
     )
+    tensors = [
+        regression.centre.repeat(members, 1, 1),
+        regression.basis @ linear[:, :-1] @ to_readings + present,
+        linear[:, -1:] @ to_readings + regression.centre @ present,
+    ]
     return Ensemble(
-        centre=regression.centre.repeat(members, 1, 1),
-        linear=regression.basis @ linear[:, :-1] @ to_readings + present,
-        bias=linear[:, -1:] @ to_readings + regression.centre @ present,
-        weights=[summary @ weights[0], *weights[1:-1], weights[-1] @ to_readings],
-        lags=lags,
+        [*tensors, summary @ weights[0], *weights[1:-1], weights[-1] @ to_readings], lags
     )
 
 
 def _fit_network(
-    inputs: Tensor, targets: Tensor, counts: Tensor, hidden: int, steps: int
+    inputs: Tensor, targets: Tensor, counts: Tensor, hidden: Sequence[int], steps: int
 ) -> list[Tensor]:
     """Each member keeps the weights that did best on the rows that its resample left out."""
     members, size = len(counts), inputs.shape[1]
     scale = targets.square().mean((0, 1)).sqrt().clamp_min(1e-6)
     targets, each = targets / scale, torch.arange(members)[:, None]
-    weights = [
-        torch.randn(members, size, hidden) / math.sqrt(size),
-        torch.randn(members, 1, hidden) / 2,
-        torch.randn(members, hidden, hidden) * 2 / math.sqrt(hidden),
-        torch.zeros(members, 1, hidden),
-        torch.zeros(members, hidden, targets.shape[-1]),
-    ]
+    weights = [torch.randn(members, size, hidden[0]) / math.sqrt(size)]
+    weights.append(torch.randn(members, 1, hidden[0]) / 2)
+    for before, width in pairwise(hidden):
+        weights.append(torch.randn(members, before, width) * 2 / math.sqrt(before))
+        weights.append(torch.zeros(members, 1, width))
+    weights.append(torch.zeros(members, hidden[-1], targets.shape[-1]))
     drawn = torch.multinomial(counts + 1e-9, steps * _BATCH, replacement=True).chunk(steps, 1)
     unseen = torch.multinomial((counts == 0) + 1e-9, 4096, replacement=True)
 

@@ -5,9 +5,8 @@ import math
 import torch
 
 from rlpipe.data.dataset import Dataset
-from rlpipe.plant.log import Log, Roles, thinned
+from rlpipe.plant.log import PlantLog, learning_rows, thinned
 from rlpipe.plant.model.regression import Regression, solve
-from rlpipe.plant.split import learning_rows
 
 LAGS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64)
 MOST_INPUTS = 400
@@ -18,7 +17,7 @@ def lags_needed(dataset: Dataset) -> int:
     """For `history: auto`. A controller that moves bit by bit has a memory of its own."""
     if len(dataset.table) < 100:
         return 1
-    log = Log(dataset, learning_rows(dataset), Roles())
+    log = PlantLog(dataset, learning_rows(dataset))
     choices = _choices(log)
     regression = _regression(log, choices[-1])
     if _is_markov(regression):
@@ -27,7 +26,7 @@ def lags_needed(dataset: Dataset) -> int:
     return max(least, _fewest(regression, choices, 0.01))
 
 
-def lags_of_model(log: Log) -> int:
+def lags_of_model(log: PlantLog) -> int:
     choices = _choices(log)
     regression = _regression(log, choices[-1])
     if log.smooth:  # where little changes in a step, a short dead time would pass for none
@@ -35,16 +34,16 @@ def lags_of_model(log: Log) -> int:
     return 1 if _is_markov(regression) else _fewest(regression, choices, 0.002)
 
 
-def most_lags(log: Log, wanted: int) -> int:
+def most_lags(log: PlantLog, wanted: int) -> int:
     """No more than the log's width, its stretches and its rows allow."""
     return max(1, min(wanted, MOST_INPUTS // log.width, int(log.left.median()), log.size // 25))
 
 
-def _choices(log: Log) -> list[int]:
+def _choices(log: PlantLog) -> list[int]:
     return [lags for lags in LAGS if lags <= most_lags(log, LAGS[-1])]
 
 
-def _regression(log: Log, lags: int) -> Regression:
+def _regression(log: PlantLog, lags: int) -> Regression:
     return Regression(log, lags, thinned(log.transitions(lags), 20_000))
 
 

@@ -6,8 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from rlpipe.plant.log import Log, spread_of, thinned
-from rlpipe.plant.model.ensemble import inputs_of
+from rlpipe.plant.log import PlantLog, spread_of, thinned
 
 BLOCKS = 30
 MOST_ROWS = 60_000
@@ -18,11 +17,12 @@ _PENALTIES = (1e-3, 0.1, 1.0, 10.0, 100.0)
 class Regression:
     """Features are the present levels and the changes at each lag, each with unit spread."""
 
-    def __init__(self, log: Log, lags: int, rows: Tensor) -> None:
+    def __init__(self, log: PlantLog, lags: int, rows: Tensor) -> None:
         self.log, self.lags, self.rows = log, lags, thinned(rows, MOST_ROWS)
         mean = log.frames.mean(0)
         self.centre = torch.cat([mean.repeat(lags), mean[log.readings :]])
-        self.inputs = inputs_of(log.windows(self.rows, lags), log.actions[self.rows]) - self.centre
+        window = log.windows(self.rows, lags).flatten(1)
+        self.inputs = torch.cat([window, log.actions[self.rows]], 1) - self.centre
         self.series = self._series()
         changes = [each[1:] - each[:-1] for each in self.series]
         self.lag = torch.cat(

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from rlpipe.formulas.columns import entries_named
 from rlpipe.formulas.expression import Expression, Variable, functions_of
-from rlpipe.plant.log import Log, spread_of, thinned
+from rlpipe.plant.dynamics import Dynamics, predict
+from rlpipe.plant.log import PlantLog, spread_of, thinned
 from rlpipe.plant.model.descent import descend
-from rlpipe.plant.model.ensemble import Ensemble
-from rlpipe.plant.pairs import entries_named
-from rlpipe.spaces.specs import Spaces, action_names, reading_names
+from rlpipe.spaces.specs import Spaces, reading_names
 
 TORCH = functions_of(torch, lambda values: torch.as_tensor(values, dtype=torch.float32))
 LEARNED = "the learned part"
@@ -64,7 +64,7 @@ class Head(nn.Module):
 
 
 class Reward(nn.Module):
-    """It scores frames `(..., PAST + steps, width)`: the last few before a play, and the play's."""
+    """It scores frames `(..., PAST + steps, width)`: the last few before a rollout, and its own."""
 
     def __init__(self, spaces: Spaces, terms: Sequence[str], learned: bool, ends: bool) -> None:
         super().__init__()
@@ -78,8 +78,9 @@ class Reward(nn.Module):
         """Each term of the reward, by its text."""
         zero = frames.new_zeros(frames[..., PAST:, 0].shape)
         parts: dict[str, Tensor] = {}
+        values = _with_values(frames, self.spaces)
         for term in self.terms:
-            parts[term.text] = parts.get(term.text, zero) + _value(term, self.spaces, frames)
+            parts[term.text] = parts.get(term.text, zero) + _value(term, self.spaces, values)
         if self.rest:
             parts[LEARNED] = self.rest(frames[..., PAST - 1 : -1, :], frames[..., PAST:, :])
         return parts or {"0": zero}
@@ -94,15 +95,13 @@ class Reward(nn.Module):
         return torch.sigmoid(self.ends(frames[..., PAST - 1 : -1, :], frames[..., PAST:, :]))
 
 
-def fit_reward(
-    log: Log, ensemble: Ensemble, spaces: Spaces, formula: str | None, steps: int
-) -> Reward:
+def fit_reward(log: PlantLog, dynamics: Dynamics, formula: str | None, steps: int) -> Reward:
     """A network learns whatever the usable terms of the formula leave of the logged reward."""
     rows = thinned(log.with_history(PAST if formula else 1), 50_000)
-    frames = torch.cat([log.windows(rows, PAST), ensemble.completed(log, rows)[:, None]], 1)
+    frames = torch.cat([log.windows(rows, PAST), _next_frames(log, dynamics, rows)[:, None]], 1)
     terms = Expression(formula, "data.reward").terms() if formula else []
-    usable = [term.text for term in terms if _is_usable(term, log, spaces, frames)]
-    reward = Reward(spaces, usable, learned=False, ends=False)
+    usable = [term.text for term in terms if _is_usable(term, log, frames)]
+    reward = Reward(log.spaces, usable, learned=False, ends=False)
     before, after = frames[:, -2], frames[:, -1]
     if len(usable) < len(terms) or not terms:
         rest = log.rewards[rows] - reward(frames)[:, 0]
@@ -112,9 +111,17 @@ def fit_reward(
     return reward
 
 
-def _is_usable(term: Expression, log: Log, spaces: Spaces, frames: Tensor) -> bool:
+def _next_frames(log: PlantLog, dynamics: Dynamics, rows: Tensor) -> Tensor:
+    """With the members' mean in place of what follows a true end, where a log may have a filler."""
+    frames, ends = log.next_frames[rows], log.terminated[rows].nonzero()[:, 0]
+    predicted = predict(dynamics, log.windows(rows[ends], dynamics.memory), log.actions[rows[ends]])
+    frames[ends[:, None], log.predicted] = predicted.mean(0)[:, log.predicted]
+    return frames
+
+
+def _is_usable(term: Expression, log: PlantLog, frames: Tensor) -> bool:
     """Whether the simulator has what a term reads, and the term has a slope to follow."""
-    places = [_place(variable, shift, spaces) for variable, shift in term.reads]
+    places = [_place(variable, shift, log.spaces) for variable, shift in term.reads]
     if not all(place and 0 <= place[0] <= PAST for place in places):
         return False
     moved = [
@@ -122,8 +129,8 @@ def _is_usable(term: Expression, log: Log, spaces: Spaces, frames: Tensor) -> bo
         for place in places
         if place and (place[1] in log.predicted or place[1] >= log.readings)
     ]
-    probe = frames.clone().requires_grad_()
-    values = _value(term, spaces, probe)
+    probe = _with_values(frames, log.spaces).clone().requires_grad_()
+    values = _value(term, log.spaces, probe)
     if not moved or values.std() == 0:
         return True
     if not values.requires_grad:
@@ -139,22 +146,23 @@ def _place(variable: Variable, shift: int, spaces: Spaces) -> tuple[int, int] | 
         return None
     observation, action = spaces.observation, spaces.action
     name = variable.column if variable.entry is None else f"{variable.column}[{variable.entry}]"
-    if len(found := entries_named(name, action_names(action.names, action.columns))) == 1:
+    if len(found := entries_named(name, action.labels)) == 1:
         return PAST + shift, observation.size + found[0]
     found = entries_named(name, reading_names(observation))
     return (PAST - 1 + shift, found[0]) if len(found) == 1 else None
 
 
-def _value(term: Expression, spaces: Spaces, frames: Tensor) -> Tensor:
-    steps, action = frames.shape[-2] - PAST, spaces.action
+def _with_values(frames: Tensor, spaces: Spaces) -> Tensor:
+    """A formula reads a choice as the value that was chosen."""
+    readings, actions = frames.tensor_split([spaces.observation.size], -1)
+    return torch.cat([readings, spaces.action.decode(actions, torch)], -1)
 
+
+def _value(term: Expression, spaces: Spaces, frames: Tensor) -> Tensor:
     def lookup(variable: Variable, shift: int) -> Tensor:
         place = _place(variable, shift, spaces)
         assert place is not None
-        span = frames.narrow(-2, place[0], steps)
-        if action.kind == "discrete" and place[1] >= spaces.observation.size:
-            return span[..., -action.size :] @ (torch.arange(action.size).float() + action.start)
-        return span[..., place[1]]
+        return frames.narrow(-2, place[0], frames.shape[-2] - PAST)[..., place[1]]
 
     value: Tensor = term.value(lookup, TORCH)
     return value

@@ -8,11 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rlpipe.plant.model.diagnostics import Response, held_out_errors, in_spreads, step_responses
+from rlpipe.plant.diagnostics import Response, held_out_errors, in_spreads, step_responses
+from rlpipe.plant.simulator import Trajectories
 from rlpipe.plant.stored import Fitted
-from rlpipe.plant.trust.stretches import Played, Stretches
-from rlpipe.spaces.specs import action_names, reading_names
-from rlpipe.validation.formatting import number, percent
+from rlpipe.plant.trust.stretches import Stretches
+from rlpipe.spaces.specs import reading_names
+from rlpipe.text import number, percent
 
 MOST_DISAGREEMENT = 0.3
 CLONE_GAPS = (-0.15, 0.3)
@@ -24,7 +25,7 @@ _MARKOV_STEPS = 5
 """A plant with no memory shows an action's effect at once, and may be unstable beyond that."""
 
 
-class Doubt(NamedTuple):
+class FailedCheck(NamedTuple):
     clause: str
     advice: str
 
@@ -36,12 +37,13 @@ def _listed(names: list[str], most: int = 4) -> str:
 
 class Trust:
     def __init__(self, fitted: Fitted) -> None:
-        self._fitted, self._judge, self._described = fitted, fitted.for_judging, fitted.description
-        spaces = self._described.spaces
-        actions = action_names(spaces.action.names, spaces.action.columns)
-        self._actions = actions * (spaces.action.size // len(actions))
-        self._tags = [*reading_names(spaces.observation), *self._actions]
-        self._steps = fitted.horizon if self._judge.ensemble.lags > 1 else _MARKOV_STEPS
+        self._judge, self._described = fitted.for_judging, fitted.description
+        self.earlier = fitted.for_training.on(self._judge.log)
+        """The simulator that training used, on the judge's rows."""
+        action = self._judge.log.spaces.action
+        self.tags = [*reading_names(self._judge.log.spaces.observation)]
+        self.tags += [action.labels[column] for column in action.amounts]
+        self._steps = self._described.horizon if self._judge.dynamics.memory > 1 else _MARKOV_STEPS
 
     @cached_property
     def responses(self) -> list[Response]:
@@ -50,7 +52,7 @@ class Trust:
     @cached_property
     def disagreements(self) -> list[float]:
         """On each action's effect, among the judges and with the model that training used."""
-        others = step_responses(self._fitted.for_training.on(self._judge.log), self._steps)
+        others = step_responses(self.earlier, self._steps)
         found = []
         for response, other in zip(self.responses, others, strict=True):
             own, theirs = (in_spreads(self._judge, each) for each in (response, other))
@@ -58,34 +60,35 @@ class Trust:
             found.append(float(apart / own.mean(0).norm().clamp_min(1e-12)))
         return found
 
-    def about_actions(self, played: Played, clone: Played) -> Iterator[Doubt]:
+    def about_actions(self, own: Trajectories, clone: Trajectories) -> Iterator[FailedCheck]:
         """An action of which nothing is known does no harm while it is used as the log used it."""
-        log, spec = self._judge.log, self._described.spaces.action
         unknown = [
             response
             for response, apart in zip(self.responses, self.disagreements, strict=True)
             if not apart <= MOST_DISAGREEMENT
-            or not self._described.judge.is_excited(response.action)
+            or not self._described.judge.is_excited(response.entry)
         ]
-        changed = (played.frames - clone.frames)[..., log.readings :].abs().mean((0, 1, 2))
+        changed = (own.frames - clone.frames)[..., self._judge.log.readings :].abs().mean((0, 1, 2))
         if len(unknown) < len(self.responses):
-            unknown = [each for each in unknown if changed[each.action] > each.size / 20]
+            unknown = [each for each in unknown if changed[each.entry] > each.size / 20]
         if not unknown:
             return
-        names = list(dict.fromkeys(self._actions[each.action] for each in unknown))
-        steps = [f"{self._actions[each.action]} by {number(each.size)}" for each in unknown]
-        step = f"Step {_listed(steps)}{', one at a time,' * (len(steps) > 1)} and hold it"
-        if log.discrete:
-            choices = _listed([str(each.action + spec.start) for each in unknown])
-            step = f"Set {names[0]} to {choices} and hold it"
-        yield Doubt(
+        names = list(dict.fromkeys(each.name for each in unknown))
+        steps = [
+            f"{each.name} by {number(each.size)}"
+            if each.value is None
+            else f"{each.name} to {each.value:g}"
+            for each in unknown
+        ]
+        yield FailedCheck(
             f"the log says too little about what {_listed(names)} {'do' if names[1:] else 'does'}",
-            f"{step} for {self._duration(self._steps // 2)}, about 20 times over the whole log, "
-            f"both ways and when nothing calls for it{self._or_setpoints()}.",
+            f"Step {_listed(steps)}{', one at a time,' * (len(steps) > 1)} and hold it for "
+            f"{self._duration(self._steps // 2)}, about 20 times over the whole log, both ways and "
+            f"when nothing calls for it{self._or_setpoints()}.",
         )
 
     def _or_setpoints(self) -> str:
-        names = [self._tags[entry] for entry in self._described.setpoints]
+        names = [self.tags[entry] for entry in self._described.roles.setpoints]
         return f", or change {_listed(names)} as often" if names else ""
 
     def _duration(self, steps: int) -> str:
@@ -96,62 +99,65 @@ class Trust:
         return f"{steps * period / size:.3g} {unit} ({steps} steps)"
 
     @cached_property
-    def about_model(self) -> list[Doubt]:
+    def about_model(self) -> list[FailedCheck]:
         return [*self._about_operators(), *self._about_foresight()]
 
-    def _about_operators(self) -> Iterator[Doubt]:
+    def _about_operators(self) -> Iterator[FailedCheck]:
         if self._described.confounded:
-            yield Doubt(
+            yield FailedCheck(
                 "only moves by hand show what the actions do, and those come with something that "
                 "the log does not hold",
                 "Log what the operators act on as an observation. Or change the setpoint about "
                 f"20 times over the whole log, and hold it for {self._duration(self._steps)}.",
             )
 
-    def _about_foresight(self) -> Iterator[Doubt]:
+    def _about_foresight(self) -> Iterator[FailedCheck]:
         """The simulator that training used must foresee the judge's rows, at some horizon."""
-        errors = held_out_errors(self._fitted.for_training.on(self._judge.log)).values()
+        errors = held_out_errors(self.earlier).values()
         ratios = [[each.model / each.unchanged for each in row if each.unchanged] for row in errors]
         if any(ratios) and fmean(min(row) for row in ratios if row) > 1:
-            yield Doubt(
+            yield FailedCheck(
                 'the simulator predicts the last third no better than "nothing changes" does',
                 "Add the loads that move the plant to the observations, and log for long enough "
                 "that the last third meets conditions which came before.",
             )
 
-    def clone_gap(self, clone: Played, stretches: Stretches) -> float:
-        """The clone's return less the log's own, as a share of that, since the last retuning."""
+    def clone_gap(self, clone: Trajectories, stretches: Stretches) -> float:
+        """The clone's return less the log's own since the last retuning, as a share of its cost."""
         log, starts = self._judge.log, stretches.starts
         rows = log.following(starts, stretches.steps)
         recent = rows >= min(self._described.tuned_from, int(starts.max()))
-        logged = log.rewards[rows] * (torch.arange(stretches.steps) < log.left[starts, None])
-        earned, cloned = logged[recent].sum(), clone.rewards.mean(0)[recent].sum()
-        return float((cloned - earned) / earned.abs().clamp_min(1e-12))
+        logged = log.rewards[
+            rows[recent & (torch.arange(stretches.steps) < log.left[starts, None])]
+        ]
+        gap = clone.rewards.mean(0)[recent].sum() - logged.double().sum()
+        return float(gap / (logged - self._judge.best_reward).abs().sum().clamp_min(1e-12))
 
-    def about_clone(self, gap: float) -> Iterator[Doubt]:
+    def about_clone(self, gap: float) -> Iterator[FailedCheck]:
         if not CLONE_GAPS[0] <= gap <= CLONE_GAPS[1]:
-            yield Doubt(
+            yield FailedCheck(
                 "a copy of the logging controller does not reproduce the log's own return (it "
                 f"earns {percent(abs(gap))} {'more' if gap > 0 else 'less'})",
                 "Add whatever else the controller or its operators act on to the observations, and "
                 "leave out times of manual control with `data.keep`.",
             )
         if self._judge.log.masks is not None and not self._judge.log.masks.all():
-            yield Doubt(
+            yield FailedCheck(
                 "the simulator does not know which choices are allowed",
                 "Log the mask as the observation's `action_mask` part, or validate with an `env`.",
             )
 
-    def outside(self, played: Played) -> Tensor:
-        """For each value of a frame, the share of steps on which it is outside the logged range."""
-        beyond = (self._judge.outside(played.frames) > ROOM) * played.weights[..., None]
-        return beyond.sum((0, 1, 2)) / played.weights.sum()
+    def outside(self, own: Trajectories) -> Tensor:
+        """For each reading and amount, the share of steps outside the logged range."""
+        outside = self._judge.outside(own.frames)[..., : len(self.tags)]
+        beyond = (outside > ROOM) * own.weights[..., None]
+        return beyond.sum((0, 1, 2)) / own.weights.sum()
 
-    def about_region(self, played: Played) -> Iterator[Doubt]:
-        shares, log = self.outside(played), self._judge.log
+    def about_region(self, own: Trajectories) -> Iterator[FailedCheck]:
+        shares, log = self.outside(own), self._judge.log
         if shares[column := int(shares.argmax())] > MOST_OUTSIDE:
-            tag = self._tags[column]
-            yield Doubt(
+            tag = self.tags[column]
+            yield FailedCheck(
                 f"it leaves the logged range of {tag} ({number(float(log.low[column]))} to "
                 f"{number(float(log.high[column]))}) on {percent(float(shares[column]))} of steps",
                 f"Log the plant over a wider range of {tag}, if that is safe, or give it `limits`.",

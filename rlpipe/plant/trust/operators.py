@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rlpipe.plant.controllers.clone import linear_errors
-from rlpipe.plant.log import Log, thinned
+from rlpipe.plant.log import PlantLog, thinned
 from rlpipe.plant.model.lags import most_lags
 from rlpipe.plant.model.regression import Regression, misfit
 from rlpipe.policy.agent import Agent
@@ -19,7 +19,7 @@ _JUMP = 5.0
 _ENOUGH_CHANGES, _LAGS, _SPAN = 5, 64, 4
 
 
-def confounding(clone: Agent, log: Log, lags: int) -> float:
+def confounding(clone: Agent, log: PlantLog, lags: int) -> float:
     """How much moves by hand foretell beyond their effect as actions: about 1 if nothing.
 
     It is twice the gain in log-likelihood, for each weight that their own features add.
@@ -29,9 +29,8 @@ def confounding(clone: Agent, log: Log, lags: int) -> float:
         return 0.0
     lags = max(lags, most_lags(log, 48))  # or the moves would stand in for a longer memory
     rows = thinned(log.transitions(lags), 20_000)
-    moves = log.actions - log.frames[:, log.readings :]
     errors = torch.cat([linear_errors(clone, log, part) for part in torch.split(log.rows, 8192)])
-    jumps = moves * (errors > _JUMP) * (log.age >= 2)[:, None]
+    jumps = log.moves * (errors > _JUMP) * (log.age >= 2)[:, None]
     if not jumps.any():
         return 0.0
     regression, added = Regression(log, lags, rows), _recent(jumps / jumps.abs().max(), rows)

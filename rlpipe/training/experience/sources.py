@@ -7,7 +7,7 @@ import torch
 from rlpipe.config.stage import OfflineSettings, OffPolicySettings, OnlineSettings
 from rlpipe.data.dataset import Layout
 from rlpipe.data.image_store import ImageStore
-from rlpipe.plant.split import first_judged_row
+from rlpipe.plant.log import first_judged_row
 from rlpipe.training.experience.batch import Batch, BatchBuilder
 from rlpipe.training.experience.collector import Collector
 from rlpipe.training.experience.driver import BatchSource, Learner, Ticks
@@ -64,7 +64,7 @@ def log_replay(job: AnyJob, n_step: int, needs_returns: bool = False) -> LogRepl
         batch_size=job.settings.batch_size,
         seed=job.seed_for("log"),
         device=device,
-        holdout=job.pipeline.holdout if end is None else 0.0,
+        holdout=job.pipeline.holdout,
         end=end,
     )
     if needs_returns:

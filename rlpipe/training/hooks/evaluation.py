@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from rlpipe.config.stage import FinetuneStage, StageSettings
+from rlpipe.control import run_loop
 from rlpipe.envs.pool import EnvPool
-from rlpipe.envs.rollout import run_episodes_in
+from rlpipe.envs.rollout import Episodes
 from rlpipe.errors import InputError
 from rlpipe.policy.agent import frozen_copy
+from rlpipe.policy.network_controller import NetworkController
 from rlpipe.policy.policy import Policy
 from rlpipe.seeds import training_reset_seed
 from rlpipe.store.artifact import BEST_POLICY_FILE
@@ -35,8 +37,8 @@ class _Exploring:
         return self._loss.explore(features, self._random, self._frames)
 
 
-class Player:
-    """A `Measure` that plays the same episodes each time, in environments of its own."""
+class EpisodeMeasure:
+    """A `Measure` that runs the same episodes each time, in environments of its own."""
 
     def __init__(
         self,
@@ -62,13 +64,14 @@ class Player:
         return Policy(agent.header.spaces, actor, agent.scaler)
 
     def __call__(self, frames: int) -> dict[str, float]:
-        played = run_episodes_in(self.pool, self._policy(frames), self._seeds)
+        policy = self._policy(frames)
+        run_loop(NetworkController(policy), run := Episodes(self.pool, policy.spaces, self._seeds))
         values: dict[str, list[float]] = {
-            "return": [p.total for p in played],
-            "length": [p.length for p in played],
+            "return": [episode.total for episode in run.results],
+            "length": [episode.length for episode in run.results],
         }
         for key in self._info:
-            values[key] = [episode.info[key] for episode in played if key in episode.info]
+            values[key] = [each.info[key] for each in run.results if key in each.info]
             if not values[key]:
                 raise InputError(f"hooks: no step of {self.pool.settings.label} had `{key}`.")
         return {name: float(np.mean(each)) for name, each in values.items()}
@@ -96,7 +99,7 @@ class Evaluation(Hook):
         self.post_steps()
 
     def shutdown(self) -> None:
-        if isinstance(self._measure, Player):
+        if isinstance(self._measure, EpisodeMeasure):
             self._measure.pool.close()
 
     def _record(self, frames: int, values: dict[str, float]) -> None:

@@ -15,7 +15,7 @@ from rlpipe.plugins import import_named
 from rlpipe.seeds import derive_seed
 from rlpipe.training.experience.driver import Episode
 from rlpipe.training.hooks.base import Hook
-from rlpipe.training.hooks.evaluation import Evaluation, Player
+from rlpipe.training.hooks.evaluation import EpisodeMeasure, Evaluation
 from rlpipe.training.loss import Loss, Objective
 from rlpipe.training.state import pack
 from rlpipe.training.trainer import Trainer
@@ -38,7 +38,7 @@ def _hook(settings: listed.HookSettings, loss: Objective) -> Hook:
         return LogHook(settings, loss)
     seed = derive_seed(loss.job.pipeline.seed, "hook", settings.label)
     exploring = settings.exploration == "random"
-    player = Player(loss, settings.episodes, (seed,), settings.info, exploring)
+    player = EpisodeMeasure(loss, settings.episodes, (seed,), settings.info, exploring)
     return Evaluation(player, settings.interval, settings.at_start, settings.label)
 
 

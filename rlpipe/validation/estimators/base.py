@@ -8,15 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlpipe.config.control import EpisodicPipeline
+from rlpipe.control import Controller, Readings
 from rlpipe.data.dataset import Dataset, blocks
 from rlpipe.data.windows import windows
-from rlpipe.envs.code import network_factory
+from rlpipe.plant.log import first_judged_row
+from rlpipe.policy.header import Header, read_header
 from rlpipe.policy.history import History
 from rlpipe.progress import Progress
 from rlpipe.seeds import derive_seed
 from rlpipe.spaces.specs import Floats
 from rlpipe.validation.evidence import Method, Sample
-from rlpipe.validation.own_controller import OwnController
+from rlpipe.validation.own_controller import OwnController, controller_of
 from rlpipe.validation.rounds import Player, Purpose
 
 Rows = NDArray[np.int64]
@@ -33,7 +35,9 @@ class Estimator(ABC):
     ) -> None:
         """`simulator` is the `fit` stage's folder. Every random choice derives from `source`."""
         self.settings, self.log, self.simulator, self.source = settings, log, simulator, source
-        self.held_out = log.held_out(settings.validation.holdout)
+        self.held_out = log.held_out(settings.holdout)
+        if settings.learns_simulator:  # Training then has all but the last third.
+            self.held_out = log.episodes["start"] >= first_judged_row(log)
         """For each episode, whether training was kept from it."""
         self._split = 0 < self.held_out.mean() < 1
         self.fitted = ~(self.held_out & self._split)
@@ -64,8 +68,8 @@ class Estimator(ABC):
         if self._split:
             return []
         return [
-            f"validation.holdout does not split the log's {len(self.tested):,} episode(s) in two "
-            "(split long ones with data.episode_length, log more, or change it)"
+            f"none of the log's {len(self.tested):,} episode(s) is held out from training (split "
+            "long ones with data.episode_length, log more, or change validation.holdout)"
         ]
 
     def actions(self, policy: Player, rows: Rows, following: bool = False) -> Floats:
@@ -73,23 +77,23 @@ class Estimator(ABC):
 
         The log has no action after an episode's last row, so that row's own is given.
         """
-        table, layout = self.log.table, self.log.layout
-        if isinstance(policy, OwnController):
-            return self._own_actions(policy, rows, following)
-        if not isinstance(policy, Path):
+        table, layout, spaces = self.log.table, self.log.layout, self.log.spaces
+        if isinstance(policy, str):
             return table[rows + (following & (table[rows, layout.last] == 0)), layout.action]
-        from rlpipe.policy.policy import load_policy
-
-        loaded = load_policy(policy, factory=network_factory(self.settings.network))
-        width = (
-            4
-            * (layout.width + self.log.spaces.observation.pixels)
-            * (loaded.history.steps if loaded.history else 1)
-        )
-        parts = (rows[block] for block in blocks(len(rows), width))
-        return np.concatenate(
-            [loaded.on_windows(*self.seen(part, loaded.history, following)) for part in parts]
-        )
+        controller = controller_of(policy, self.settings, spaces)
+        if isinstance(policy, OwnController):
+            return self._own_actions(controller, rows, following)
+        history = read_header(
+            policy.with_suffix(".safetensors") if policy.suffix == ".onnx" else policy, Header
+        ).history
+        width = 4 * (layout.width + spaces.observation.pixels) * (history.steps if history else 1)
+        actions = []
+        for block in blocks(len(rows), width):
+            seen, mask = self.seen(rows[block], history, following)
+            present = seen[:, -1, : spaces.observation.flat_size] if history else seen
+            state = controller.start(seen if history else seen[:, :0])
+            actions.append(controller.step(state, Readings(present, mask=mask)).action)
+        return np.concatenate(actions)
 
     def seen(
         self, rows: Rows, history: History | None, following: bool = False
@@ -99,26 +103,25 @@ class Estimator(ABC):
         mask = layout.next_mask if following else layout.mask
         seen = self.log.filled(table[:, layout.next_stored if following else layout.stored])
         if history and following:
-            taken = table[:, layout.action]
-            taken = taken == np.arange(action.size) if action.kind == "discrete" else taken
-            step = np.concatenate([seen, taken], axis=1)[:, None]
+            step = np.hstack([seen, action.encode(table[:, layout.action] + action.start)])[:, None]
             seen = np.concatenate([windows(self.log, rows, history)[:, 1:], step], axis=1)
         elif history:
             seen = windows(self.log, rows, history)
         return seen, None if mask is None else table[:, mask]
 
-    def _own_actions(self, controller: OwnController, rows: Rows, following: bool) -> Floats:
-        """It may keep a state, so it is led through each episode from the start."""
+    def _own_actions(self, controller: Controller, rows: Rows, following: bool) -> Floats:
+        """Its state is its own secret, so it is taken through each episode from the start."""
         table, layout, starts = self.log.table, self.log.layout, self.log.episodes["start"]
         episodes = np.searchsorted(starts, rows, side="right") - 1
         actions = np.empty((len(rows), self.log.spaces.action.columns), np.float32)
-        order = np.argsort(episodes, kind="stable")
-        for wanted in np.split(order, np.flatnonzero(np.diff(episodes[order])) + 1):
-            start, end = starts[episodes[wanted[0]]], rows[wanted].max()
-            observations = [*table[start : end + 1, layout.observation]]
-            observations += [table[end, layout.next_observation]] * following
-            answers = np.stack(
-                list(map(controller.start(table[start, layout.action]), observations))
-            )
-            actions[wanted] = answers[rows[wanted] - start + following]
+        for episode in np.unique(episodes):
+            wanted, start = episodes == episode, starts[episode]
+            logged = table[start : rows[wanted].max() + 1]
+            state, position, taken = controller.start(logged[:1, :0]), logged[:1, layout.action], []
+            for seen in np.vstack(
+                [logged[:, layout.observation], logged[-1:, layout.next_observation]]
+            ):
+                position, state, _ = controller.step(state, Readings(seen[None], position))
+                taken.append(position[0])
+            actions[wanted] = np.array(taken)[rows[wanted] - start + following]
         return actions

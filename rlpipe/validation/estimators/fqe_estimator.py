@@ -13,6 +13,7 @@ from rlpipe.policy.header import Header
 from rlpipe.policy.scaler import Scaler
 from rlpipe.progress import Progress
 from rlpipe.seeds import derive_seed
+from rlpipe.text import number, percent
 from rlpipe.training.compute.plan import make_plan
 from rlpipe.training.experience.batch import logged_states
 from rlpipe.training.handoff import fresh_header
@@ -20,7 +21,6 @@ from rlpipe.validation.estimators import fqe
 from rlpipe.validation.estimators.base import Estimator, Rows
 from rlpipe.validation.estimators.support import Support
 from rlpipe.validation.evidence import Method, Sample
-from rlpipe.validation.formatting import number, percent
 from rlpipe.validation.limits import share_at_bounds
 from rlpipe.validation.rounds import LOG, Player, Purpose
 

@@ -14,13 +14,13 @@ from rlpipe.validation.evidence import Method
 from rlpipe.validation.rounds import Evaluator
 
 ROLLOUT, SIMULATOR, FQE = "rollout", "simulator", "fqe"
-REVISION = 1
+REVISION = 2
 """Of stored estimates. Verdicts on record outlast it."""
 ENTRY_POINTS, _KEY = "rlpipe.estimators", "validation.estimator"
 _BUILT_IN = {
     FQE: "rlpipe.validation.estimators.fqe_estimator:Estimates",
-    "dynamics": "rlpipe.validation.estimators.dynamics:Dynamics",
-    SIMULATOR: "rlpipe.plant.trust.judge:Judge",
+    "dynamics": "rlpipe.validation.estimators.dynamics:ModelEstimator",
+    SIMULATOR: "rlpipe.validation.estimators.judge:stored_judge",
 }
 
 
@@ -41,7 +41,8 @@ def protocol(
     assert isinstance(settings, EpisodicPipeline)
     validation, method = settings.validation, method_of(settings)
     terms = {"dataset": dataset.content, "gamma": settings.gamma, "holdout": validation.holdout}
-    terms |= settings.model_dump(mode="json", include={"history"})
+    terms |= settings.model_dump(mode="json", include={"history", "limits"})
+    terms["last_third"] = settings.learns_simulator
     if method == FQE:
         return terms | {"fqe": validation.fqe.as_json()}
     if method == "dynamics":

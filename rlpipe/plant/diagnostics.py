@@ -5,14 +5,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from rlpipe.plant.controllers.simple import Schedule
 from rlpipe.plant.description import HeldOutError
 from rlpipe.plant.log import spread_of, thinned
 from rlpipe.plant.model.reward import PAST
-from rlpipe.plant.simulator import Player, Simulator
+from rlpipe.plant.simulator import Simulator
 from rlpipe.spaces.specs import reading_names
 
 HORIZONS = (1, 10, 50)
-_SHORTEST_PLAY, _LONGEST_PLAY = 64, 192
+_SHORTEST_ROLLOUT, _LONGEST_ROLLOUT = 64, 192
 
 
 def _steps_shown(simulator: Simulator, rows: Tensor) -> Tensor:
@@ -25,7 +26,13 @@ def _starts(simulator: Simulator, steps: int, most: int) -> Tensor:
     rows = simulator.starting_rows()
     shown = _steps_shown(simulator, rows)
     rows = rows[shown >= min(steps, int(shown.max()))]
-    return thinned(rows, most).expand(simulator.ensemble.members, -1)
+    return thinned(rows, most)
+
+
+def _open_loop(simulator: Simulator, starts: Tensor, actions: Tensor) -> Tensor:
+    """The readings under these actions, with no noise."""
+    frames = simulator.run(Schedule(actions), starts, actions.shape[1], noisy=False, encoded=True)
+    return frames[:, :, PAST:, : simulator.log.readings]
 
 
 def longest_horizon(simulator: Simulator, wanted: int) -> int:
@@ -49,15 +56,13 @@ class Forecast:
 
 
 def forecast(simulator: Simulator, steps: int) -> Forecast:
-    """The members' mean, from the logged actions and replayed readings alone."""
+    """The members' mean, from the logged actions and the setpoints and loads alone."""
     log, starts = simulator.log, _starts(simulator, steps, 200)
     rows = log.following(starts, steps)
-    logged_actions = Player(lambda _, step: log.actions[rows[..., step].flatten()])
-    frames = simulator.play(logged_actions, starts, steps, noisy=False).mean(0)
     return Forecast(
-        predicted=frames[:, PAST:, : log.readings],
-        logged=log.next_frames[rows[0], : log.readings],
-        first=log.frames[starts[0], : log.readings],
+        predicted=_open_loop(simulator, starts, log.actions[rows]).mean(0),
+        logged=log.next_frames[rows, : log.readings],
+        first=log.frames[starts, : log.readings],
     )
 
 
@@ -79,32 +84,39 @@ def held_out_errors(simulator: Simulator) -> dict[str, list[HeldOutError]]:
 class Response:
     """What a step in one action does to the readings, as `(members, steps, readings)`."""
 
-    action: int
+    name: str
+    entry: int
+    """Its place among a frame's actions."""
     size: float
     changes: Tensor
+    value: float | None = None
+    """Of a choice: what it steps to, from the value before."""
 
 
 def step_responses(simulator: Simulator, steps: int) -> list[Response]:
-    """The mean over many logged states. A discrete choice is held, against the first choice."""
-    log, starts = simulator.log, _starts(simulator, 1, 16)
-    standing = log.frames[starts.flatten(), log.readings :]
-    low, high = log.low[log.readings :], log.high[log.readings :]
+    """The mean over many logged states."""
+    log, starts, action = simulator.log, _starts(simulator, 1, 16), simulator.log.spaces.action
+    standing = log.decoded(log.frames[starts]) + action.start
+    logged = log.decoded(log.frames).aminmax(dim=0)
 
-    def held(action: Tensor) -> Tensor:
-        frames = simulator.play(Player(lambda *_: action), starts, steps, noisy=False)
-        return frames[:, :, PAST:, : log.readings].mean(1)
+    def held(part: int, value: Tensor | float) -> Tensor:
+        values = standing.clone()
+        values[:, part] = value
+        actions = action.encode(values, torch)[:, None].expand(-1, steps, -1)
+        return _open_loop(simulator, starts, actions).mean(1)
 
-    each = torch.eye(len(low))
-    if log.discrete:
-        first = held(each[0].expand_as(standing))
-        return [
-            Response(n, 1, held(each[n].expand_as(standing)) - first) for n in range(1, len(low))
-        ]
-    spec, responses = log.spaces.action, []
-    for n in range(len(low)):
-        size = float(f"{max(float(high[n] - low[n]), (spec.high[n] - spec.low[n]) / 2) / 10:.1g}")
-        half = each[n] * size / 2
-        responses.append(Response(n, size, held(standing + half) - held(standing - half)))
+    responses, entry = [], len(action.amounts)
+    for n, (name, part) in enumerate(zip(action.labels, action.parts, strict=True)):
+        if part.values:
+            changes = torch.stack([held(n, value) for value in part.values]).diff(dim=0)
+            for place, value in enumerate(part.values[1:]):
+                responses.append(Response(name, entry + place + 1, 1, changes[place], value))
+            entry += len(part.values)
+            continue
+        span = max(float(logged.max[n] - logged.min[n]), (part.high - part.low) / 2)
+        size = float(f"{span / 10:.1g}")
+        change = held(n, standing[:, n] + size / 2) - held(n, standing[:, n] - size / 2)
+        responses.append(Response(name, action.amounts.index(n), size, change))
     return responses
 
 
@@ -115,10 +127,10 @@ def in_spreads(simulator: Simulator, response: Response) -> Tensor:
 
 def response_horizon(simulator: Simulator) -> int:
     """Twice the steps in which the slowest action has had two thirds of its effect."""
-    if simulator.ensemble.lags == 1:
-        return _SHORTEST_PLAY
+    if simulator.dynamics.memory == 1:
+        return _SHORTEST_ROLLOUT
     rises = [0]
-    for response in step_responses(simulator, _LONGEST_PLAY):
+    for response in step_responses(simulator, _LONGEST_ROLLOUT):
         size = in_spreads(simulator, response).mean(0).norm(dim=1)
         rises.append(int((size >= 0.63 * size.max()).int().argmax()))
-    return max(_SHORTEST_PLAY, min(2 * max(rises), _LONGEST_PLAY))
+    return max(_SHORTEST_ROLLOUT, min(2 * max(rises), _LONGEST_ROLLOUT))

@@ -1,0 +1,81 @@
+"""What a model of a plant is, and the actuator that stands before it."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from rlpipe.plant.log import PlantLog
+
+_CHUNK, _WARM_UP = 200, 200
+
+
+class Dynamics(Protocol):
+    """Several members, which differ where the log leaves the plant open.
+
+    Every tensor starts `(members, rollouts)`, is in the plant's units, and passes gradients. The
+    simulator adds the noise, and puts in the setpoints and loads.
+    """
+
+    @property
+    def members(self) -> int: ...
+
+    @property
+    def memory(self) -> int:
+        """How many frames `start` takes: 1 if the present readings hold the whole state."""
+
+    def select(self, members: list[int]) -> "Dynamics":
+        """These members, in this order. One may come several times."""
+
+    def start(self, history: Tensor) -> Any:
+        """The state before the step whose readings end this window."""
+
+    def step(self, state: Any, action: Tensor, given: Tensor) -> tuple[Tensor, Any]:
+        """The next readings and state. `given` is the present observation, as it turned out."""
+
+
+def predict(dynamics: Dynamics, history: Tensor, action: Tensor) -> Tensor:
+    """One step on from these windows, in every member."""
+    history, action = (
+        history.expand(dynamics.members, -1, -1, -1),
+        action.expand(dynamics.members, -1, -1),
+    )
+    return dynamics.step(dynamics.start(history), action, history[..., -1, : -action.shape[-1]])[0]
+
+
+@dataclass(frozen=True)
+class Actuator:
+    """From commands to positions, and from those to what acts on the plant.
+
+    A logging controller seldom asks for much at once, so a model of the commands alone would
+    promise a bolder policy more than a slow actuator can give.
+    """
+
+    slew: Tensor | None = None
+    """The most that each action travels in a step."""
+    fault: tuple[Tensor, Tensor, Tensor] | None = None
+    """Each member's gain, its delay as a part of a step, and the action that no gain moves."""
+
+    def move(self, position: Tensor, command: Tensor) -> Tensor:
+        if self.slew is None:
+            return command
+        return position + (command - position).clamp(-self.slew, self.slew)
+
+    def effect(self, before: Tensor, position: Tensor) -> Tensor:
+        if self.fault is None:
+            return position
+        gain, delay, centre = self.fault
+        return torch.addcmul(centre, gain, position.lerp(before, delay) - centre)
+
+    def followed(self, log: PlantLog) -> PlantLog:
+        """The log with positions for its commands. Chunks of it run side by side."""
+        if self.slew is None:
+            return log
+        rows = torch.arange(0, log.size, _CHUNK) + torch.arange(-_WARM_UP, _CHUNK)[:, None]
+        rows = rows.clamp(0, log.size - 1)
+        positions = [log.actions[rows[0]]]
+        for command, age in zip(log.actions[rows], log.age[rows], strict=True):
+            # A stretch starts at its command.
+            positions.append(self.move(positions[-1], command).where(age[:, None] > 0, command))
+        return log.with_actions(torch.stack(positions[-_CHUNK:], 1).flatten(0, 1)[: log.size])

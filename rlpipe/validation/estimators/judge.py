@@ -1,0 +1,139 @@
+"""Scoring a policy in models that were fitted to rows which neither it nor its simulator saw."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from rlpipe.config.control import ControlPipeline
+from rlpipe.data.dataset import Dataset
+from rlpipe.plant.simulator import Simulator, Trajectories
+from rlpipe.plant.stored import Fitted
+from rlpipe.plant.trust.checks import Trust
+from rlpipe.plant.trust.stretches import Stretches
+from rlpipe.progress import Progress
+from rlpipe.training.compute.plan import threads
+from rlpipe.validation.estimators.view import plant_view, reached
+from rlpipe.validation.evidence import Method, Sample
+from rlpipe.validation.limits import excursions
+from rlpipe.validation.own_controller import OwnController, controller_of
+from rlpipe.validation.plant import PlantView
+from rlpipe.validation.rounds import LOG, Player, Purpose
+
+FAULTS = ((1.2, 0.0), (0.8, 0.0), (1.0, 0.5))
+"""Errors that all judges could share: a factor on the actions' effect, and a delay in steps."""
+LEAST_ERROR = 0.02
+"""As a share of the clone's cost, for what no model of the log can show."""
+
+
+def stored_judge(settings: ControlPipeline, log: Dataset, simulator: Path, source: str) -> "Judge":
+    return Judge(settings, Fitted.load(simulator, log))
+
+
+class Judge:
+    """Candidates are chosen in the simulator that trained them, so the judge's rows stay unseen."""
+
+    method: Method = "simulator"
+    scenarios: Sequence[str] = ()
+
+    def __init__(self, settings: ControlPipeline, fitted: Fitted) -> None:
+        self._settings, self._fitted, self._trust = settings, fitted, Trust(fitted)
+        self._unlimited = settings.model_copy(update={"limits": {}})
+        self._members = members = fitted.for_judging.dynamics.members
+        gains, delays = torch.tensor([(1.0, 0.0)] * members + [*FAULTS]).T
+        chosen = [*range(members), *[0] * len(FAULTS)]
+        self._with_faults = fitted.for_judging.varied(chosen, gains[:, None], delays)
+        """The judges, and then the first of them once with each fault."""
+        self._runs: dict[tuple[object, ...], Trajectories] = {}
+
+    def _stretches(self, purpose: Purpose) -> Stretches:
+        fitted = self._fitted
+        if purpose == "selection":
+            return Stretches.of(fitted.for_training, max(200, 2 * fitted.description.horizon))
+        return Stretches.of(fitted.for_judging, other=purpose != "test")
+
+    def _run(
+        self, policy: Player, purpose: Purpose, simulator: Simulator, limited: bool = True
+    ) -> Trajectories:
+        settings = self._settings if limited else self._unlimited
+        name = policy.name if isinstance(policy, OwnController) else policy
+        if (key := (name, purpose, id(simulator), bool(settings.limits))) not in self._runs:
+            known = self._fitted.baseline if policy == LOG else policy
+            with threads(1):
+                controller = controller_of(known, settings, simulator.log.spaces)
+                self._runs[key] = self._stretches(purpose).run(controller, simulator)
+        return self._runs[key]
+
+    def _judged(self, policy: Player, purpose: Purpose, limited: bool = True) -> Trajectories:
+        return self._run(policy, purpose, self._with_faults, limited).first(self._members)
+
+    def _improvements(self, policy: Player, purpose: Purpose, simulator: Simulator) -> Tensor:
+        """In each member, by how much a case beats the clone's on average."""
+        own, clone = (self._run(each, purpose, simulator).rewards for each in (policy, LOG))
+        return self._stretches(purpose).cases(own - clone).mean(1)
+
+    def _errors(
+        self, policy: Player, purpose: Purpose, cost: float, gap: float
+    ) -> dict[str, float]:
+        """The parts of the standard error of an improvement on the clone, which has this cost."""
+        if policy == LOG:
+            return {}
+        in_each = self._improvements(policy, purpose, self._with_faults)
+        sound, faulty = in_each[: self._members], in_each[self._members :]
+        earlier = self._improvements(policy, "test", self._trust.earlier).mean()
+        later = self._improvements(policy, "test", self._with_faults)[: self._members].mean()
+        return {
+            "spread": float(sound.std()),
+            "faults": float((faulty - sound[0]).square().mean().sqrt()),
+            "change": float((earlier - later).abs()) / 2,
+            "clone": cost * max(-gap, 0),
+            "least": cost * LEAST_ERROR,
+        }
+
+    def logged(self) -> list[float]:
+        return []
+
+    def score(
+        self, policy: Player, purpose: Purpose, scenario: str | None, progress: Progress
+    ) -> Sample:
+        stretches, judge, trust = self._stretches(purpose), self._fitted.for_judging, self._trust
+        progress("validate", 0, 1)
+        if purpose == "selection":
+            rewards = self._run(policy, purpose, self._fitted.for_training).rewards
+            return Sample(values=stretches.cases(rewards).mean(0).tolist())
+        # The controller that wrote the log knew nothing of the pipeline's limits.
+        own, clone = self._judged(policy, purpose), self._judged(LOG, purpose, limited=False)
+        cost = float(
+            stretches.cases(clone.rewards - judge.best_reward * clone.weights).abs().mean()
+        )
+        gap = trust.clone_gap(clone, stretches)
+        errors = self._errors(policy, purpose, cost, gap)
+        failed = [
+            *trust.about_actions(own, clone),
+            *trust.about_model,
+            *trust.about_clone(gap),
+            *trust.about_region(own),
+        ]
+        return Sample(
+            values=stretches.cases(own.rewards).mean(0).tolist(),
+            error=math.hypot(*errors.values()),
+            diagnostics={
+                **{f"error_{name}": error / (cost or 1) for name, error in errors.items()},
+                "clone_gap": gap,
+                "disagreement": max(trust.disagreements, default=0),
+                "independent_moves": min(self._fitted.description.judge.independent),
+                "confounding": self._fitted.description.confounding,
+                "outside": float(trust.outside(own).max()),
+            },
+            doubts=list(dict.fromkeys(check.clause for check in failed)),
+            advice=[check.advice for check in failed],
+            excursions=excursions(
+                judge.log.spaces, self._settings.limits, reached(own, own.frames)
+            ),
+        )
+
+    def view(self, finalists: Mapping[str, Player]) -> PlantView:
+        runs = {name: self._judged(each, "test") for name, each in finalists.items()}
+        return plant_view(self._fitted, self._trust, runs, self._settings.limits)
