@@ -23,7 +23,7 @@ from scipy.stats import spearmanr
 from rlpipe.config.load import load_pipeline
 from rlpipe.progress import silent
 from rlpipe.stages.base import PolicyRef, Run
-from rlpipe.stages.contest import Trial
+from rlpipe.stages.contest import Contest
 from rlpipe.stages.ingest import ingest
 from rlpipe.stages.pretrain import pretrain
 from rlpipe.stages.validate import validate
@@ -66,10 +66,12 @@ def true_return(file: Path, env: str | None, dataset: Artifact, policy: PolicyRe
 def estimates(file: Path, name: str, dataset: Artifact, policies: Policies) -> list[list[float]]:
     """Each policy's estimate, whether it is trusted, and the gap of the log's copy, if any."""
     needed = ["simulator={}"] if name == "simulator" else []
-    trial = Trial(run_of(file, f"validation.estimator={name}", *needed), dataset, policies, "sweep")
-    kept = file.parent / f"{name}-{digest_of([trial.protocol, trial.contents])[:12]}.json"
+    contest = Contest(
+        run_of(file, f"validation.estimator={name}", *needed), dataset, policies, "sweep"
+    )
+    kept = file.parent / f"{name}-{digest_of([contest.protocol, contest.contents])[:12]}.json"
     if not kept.exists():
-        evaluator = trial.evaluator()
+        evaluator = contest.evaluator()
         samples = (evaluator.score(each.path, "test", None, silent) for each in policies.values())
         rows = [
             [fmean(each.values), not each.doubts, each.diagnostics.get("clone_gap", np.nan)]

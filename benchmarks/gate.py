@@ -1,4 +1,4 @@
-"""How often the real trial and gate promote, on synthetic returns whose means are known.
+"""How often the real rounds and gate promote, on synthetic returns whose means are known.
 
 python benchmarks/gate.py [--trials 2000] [--against baseline]
 """
@@ -15,7 +15,7 @@ from rlpipe.config.validation import GateSettings
 from rlpipe.progress import Progress
 from rlpipe.validation.evidence import LogBaseline, Method, Sample
 from rlpipe.validation.gate.verdict import judge
-from rlpipe.validation.rounds import Player, Purpose, hold_trial
+from rlpipe.validation.rounds import Player, Purpose, run_rounds
 
 Returns = Callable[[np.random.Generator, int], NDArray[np.float64]]
 BOUNDS = (0.0, 4200.0)
@@ -82,7 +82,7 @@ def promotions(case: str, episodes: int, trials: int) -> tuple[float, float]:
     """The percentage of trials that promote, without and with `gate.return_bounds`."""
     evaluator = Synthetic(CASES[case], episodes, np.random.default_rng(episodes))
     gates = (GateSettings(), GateSettings(return_bounds=BOUNDS))
-    evidence = (hold_trial(evaluator, CANDIDATES, {"champion": CHAMPION}) for _ in range(trials))
+    evidence = (run_rounds(evaluator, CANDIDATES, {"champion": CHAMPION}) for _ in range(trials))
     plain, cautious = np.mean(
         [[judge(each, gate).passed for gate in gates] for each in evidence], 0
     )
@@ -90,22 +90,22 @@ def promotions(case: str, episodes: int, trials: int) -> tuple[float, float]:
 
 
 def first_promotions(case: str, episodes: int, trials: int) -> tuple[float, float]:
-    """The same for a first candidate, without and with `gate.must_beat_baseline`."""
+    """The same for a first candidate, by default and with `gate.must_beat_baseline: false`."""
     random, log = np.random.default_rng(episodes), FIRST_CASES[case][1]
     evaluator = Synthetic(FIRST_CASES[case], episodes, random)
 
-    def promoted(must_beat: bool) -> bool:
-        evidence = hold_trial(evaluator, CANDIDATES, {}, confirm=must_beat)
+    def promoted(must_beat: bool | None) -> bool:
+        evidence = run_rounds(evaluator, CANDIDATES, {}, confirm=must_beat is None)
         evidence.log = LogBaseline(returns=log(random, LOGGED_EPISODES).tolist())
         return judge(evidence, GateSettings(must_beat_baseline=must_beat)).passed
 
-    plain, strict = np.mean([[promoted(False), promoted(True)] for _ in range(trials)], 0)
-    return 100 * plain, 100 * strict
+    plain, lenient = np.mean([[promoted(None), promoted(False)] for _ in range(trials)], 0)
+    return 100 * plain, 100 * lenient
 
 
 def main() -> None:
     tables = {
-        "baseline": ("must_beat_baseline", FIRST_CASES, first_promotions),
+        "baseline": ("must_beat_baseline: false", FIRST_CASES, first_promotions),
         "champion": ("return_bounds", CASES, promotions),
     }
     parser = argparse.ArgumentParser(description=__doc__)

@@ -49,7 +49,7 @@ class ValidationSettings(Settings):
     """How candidates are scored."""
 
     episodes: PositiveCount = 100
-    """Episodes that a policy plays in each round."""
+    """Episodes that a policy runs in each round."""
     info: dict[str, Literal["last", "sum"]] = {}
     """`info` keys to report, by episode's `last` value or `sum`: `{success: last, cost: sum}`."""
     scenarios: dict[str, ScenarioSettings] = {}
@@ -64,7 +64,7 @@ class ValidationSettings(Settings):
     dynamics: DynamicsSettings = defaults()
 
 
-class Limits(Settings):
+class MeanLimits(Settings):
     """The range in which a mean must lie."""
 
     min: Number | None = None
@@ -92,12 +92,12 @@ class GateSettings(Settings):
     """The mean return that a candidate must reach. It is never applied to an estimate."""
     min_worst_tenth: Number | None = None
     """The mean return that the worst tenth of its episodes must reach."""
-    info: dict[str, Limits] = {}
-    """Limits on the means of the keys in `validation.info`, such as `{cost: {max: 5}}`."""
+    info: dict[str, MeanLimits] = {}
+    """MeanLimits on the means of the keys in `validation.info`, such as `{cost: {max: 5}}`."""
     min_improvement: NonNegative = 0.0
     """By how much a candidate must be shown to beat the champion, and a baseline it must beat."""
     confidence: Annotated[Number, Field(ge=0.5, le=0.999)] = 0.95
-    """The confidence of each of the two one-sided tests of a lead."""
+    """The confidence of each of the two one-sided tests of an improvement."""
     return_bounds: Span | None = None
     """`[lowest, highest]` return of an episode. With it, the tests allow for unseen failures."""
     promote_on_estimate: bool = False

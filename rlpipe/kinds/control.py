@@ -34,13 +34,20 @@ from rlpipe.training.experience import frames
 from rlpipe.training.handoff import check_actions
 from rlpipe.training.inputs import Inputs
 from rlpipe.validation.gate.baseline import Baseline
-from rlpipe.validation.reference import reference_returns
 from rlpipe.validation.rollouts import Rollouts
 from rlpipe.validation.rounds import Evaluator
 
 if TYPE_CHECKING:
     from rlpipe.policy.agent import Agent
     from rlpipe.training.trainer import Trainer
+
+# From D4RL (Fu et al., 2020), d4rl/infos.py. They were measured on Gym's older versions.
+_D4RL = {
+    "Ant": (-325.6, 3879.7),
+    "HalfCheetah": (-280.178953, 12135.0),
+    "Hopper": (-20.272305, 3234.3),
+    "Walker2d": (1.629008, 4592.3),
+}
 
 
 def check_images_apply(settings: EpisodicPipeline) -> None:
@@ -193,7 +200,17 @@ class Control(Kind[EpisodicPipeline]):
         return re.sub(r"^.*:|-v\d+$", "", env.id) if env and env.id else None
 
     def reference_returns(self, logged: Sequence[float] | None) -> tuple[float, float] | None:
-        return reference_returns(self.settings, logged)
+        """For rollouts: the user's pair, else the log's, else D4RL's for an unchanged task."""
+        env = self.settings.env
+        if env is None:
+            return None
+        if self.settings.validation.reference is not None:
+            return self.settings.validation.reference
+        if logged and logged[0] < logged[1]:
+            return logged[0], logged[1]
+        if env.id is None or env.kwargs or env.max_episode_steps or env.frame_skip > 1:
+            return None
+        return _D4RL.get(env.id.rsplit("-v", 1)[0])
 
     @classmethod
     def load_policy(cls, checkpoint: Path, device: str, factory: Any) -> Any:

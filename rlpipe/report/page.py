@@ -12,7 +12,7 @@ from rlpipe.validation.formatting import change, number, percent
 if TYPE_CHECKING:
     from jinja2 import Environment
 
-FORMAT = 2
+FORMAT = 3
 _SEAL = b"\n<!-- sha256 "
 
 

@@ -114,7 +114,7 @@ class RunReport:
         """The candidate against each other policy, case by case."""
         own, pairs = self.evidence.test[self.evidence.candidate].values, []
         for name, lead in self.summary.differences.items():
-            if name not in self.evidence.test:  # The log played other episodes.
+            if name not in self.evidence.test:  # The log has other episodes.
                 continue
             points = list(zip(self.evidence.test[name].values, own, strict=True))
             axis = Axis.around(value for point in points for value in point)

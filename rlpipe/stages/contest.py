@@ -35,23 +35,32 @@ def has_own_networks(checkpoint: Path) -> bool:
 
 
 @dataclass(frozen=True)
-class Trial:
+class Contest:
     run: Run
     dataset: Artifact
     candidates: Mapping[str, PolicyRef]
     purpose: Purpose = "gate"
+
+    def __post_init__(self) -> None:
+        settings = self.run.settings
+        methods.check(settings)
+        for key in settings.gate.info.keys() - settings.validation.info:
+            raise InputError(
+                f"gate.info.{key} limits a value that is not measured. Add `{key}: last` or "
+                f"`{key}: sum` to validation.info."
+            )
 
     @property
     def contents(self) -> dict[str, str]:
         return {name: policy.content for name, policy in self.candidates.items()}
 
     @property
-    def played(self) -> bool:
+    def rolled_out(self) -> bool:
         return methods.method_of(self.run.settings) == methods.ROLLOUT
 
     @cached_property
     def simulator(self) -> Artifact | None:
-        """The one in which an estimator may play."""
+        """The one in which an estimator may roll policies out."""
         if not methods.needs_simulator(self.run.settings):
             return None
         return fit(self.run, self.dataset).artifact
@@ -65,7 +74,7 @@ class Trial:
         """Everything but the policies that decides the scores."""
         settings = self.run.settings
         limits = {name: each.as_json() for name, each in limits_of(settings).items()}
-        if self.played:
+        if self.rolled_out:
             protocol = self.run.kind.protocol(self.dataset)
         else:
             protocol = methods.protocol(settings, self.dataset, self.simulator)
@@ -93,10 +102,9 @@ class Trial:
         )
 
     @property
-    def scored_baseline(self) -> Baseline | None:
-        """None for the log beside played episodes, where it speaks for itself."""
-        unplayed = self.played and self.baseline and self.baseline.kind == "log"
-        return None if unplayed else self.baseline
+    def beside_log(self) -> bool:
+        """Whether the baseline is the log's own returns, as no environment can roll it out."""
+        return self.rolled_out and self.baseline is not None and self.baseline.kind == "log"
 
     def confirms(self, against_champion: bool) -> bool:
         """Whether a second test is held."""
@@ -121,8 +129,10 @@ class Trial:
             "info": self.run.settings.validation.info,
             "purpose": self.purpose,
         }
-        if baseline := self.scored_baseline:
-            settings[BASELINE] = baseline.identity
+        if self.baseline:
+            settings[BASELINE] = self.baseline.identity
+        if self.beside_log:
+            settings["log"] = self.dataset.content
         settings["confirmed"] = self.confirms(against_champion=rival is not None)
         parents = {name: each.origin for name, each in self.candidates.items() if each.origin}
         if self.simulator:
@@ -132,20 +142,20 @@ class Trial:
             settings,
             self.contents | ({CHAMPION: rival.weights} if rival else {}),
             {"dataset": self.dataset.reference, **parents},
-            revision=1 if self.played else methods.REVISION,
+            revision=2 if self.rolled_out else methods.REVISION,
         )
 
     def evaluator(self) -> Evaluator:
         source = digest_of([self.purpose, sorted(set(self.contents.values()))])
-        if self.played:
+        if self.rolled_out:
             return self.run.kind.evaluator(self.dataset.path, source)
         return methods.estimator(self.run.settings, self.dataset, self.simulator, source)
 
     def rivals(self, champion: Version | None) -> dict[str, Player]:
         """Each is known to do this pipeline's task."""
         rivals: dict[str, Player] = {}
-        if baseline := self.scored_baseline:
-            rivals[BASELINE] = player = baseline.player(self.dataset.path)
+        if self.baseline and not self.beside_log:
+            rivals[BASELINE] = player = self.baseline.player(self.dataset.path)
             if isinstance(player, Path) and (problem := self.misfit(player, "the baseline")):
                 raise InputError(f"gate.baseline does not fit this pipeline: {problem}.")
         if champion:

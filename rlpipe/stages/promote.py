@@ -8,7 +8,7 @@ from pydantic import Field
 
 from rlpipe.errors import InputError
 from rlpipe.stages.base import Run, StageResult
-from rlpipe.stages.contest import Trial, has_own_networks
+from rlpipe.stages.contest import Contest, has_own_networks
 from rlpipe.stages.validate import ValidationResult, validate_against
 from rlpipe.store.documents import DamagedError
 from rlpipe.store.registry import Registry
@@ -40,13 +40,15 @@ class PromotionResult(StageResult):
 
 def promote(run: Run, validation: ValidationResult, approve: bool = False) -> PromotionResult:
     started, registry = time.monotonic(), registry_of(run)
-    trial = Trial(run, validation.dataset, validation.candidates)
+    contest = Contest(run, validation.dataset, validation.candidates)
     entry: Entry | None = None
     reused = False
 
     def record(ledger: Ledger) -> None:
         nonlocal entry, reused
-        entry = _recorded(trial, validation, ledger) or _decide(trial, validation, ledger, approve)
+        entry = _recorded(contest, validation, ledger) or _decide(
+            contest, validation, ledger, approve
+        )
         twin = entry and _on_record(entry, ledger)
         entry, reused = twin or entry, twin is not None
         if entry is not None and not reused:
@@ -59,17 +61,17 @@ def promote(run: Run, validation: ValidationResult, approve: bool = False) -> Pr
         champion = ledger.reigning
         if entry is not None:
             break
-        logger.info("The champion changed since validation, so the new one plays the same cases.")
-        validation = validate_against(trial, champion)
+        logger.info("The champion changed since validation, so the new one is scored too.")
+        validation = validate_against(contest, champion)
     assert entry.verdict is not None
     if champion and not (reused or champion.onnx):
         _keep_networks(run, champion)
-    lead = validation.improvement
-    if entry.event == "promoted" and lead and validation.trusted and lead.high < 0:
+    gain = validation.improvement
+    if entry.event == "promoted" and gain and validation.trusted and gain.high < 0:
         logger.warning(
             "The champion's verdict stands, but it is clearly worse than the baseline (%s). "
             "`rlpipe rollback --to baseline` leaves no champion.",
-            change(lead.mean),
+            change(gain.mean),
         )
     return PromotionResult(
         path=registry.location,
@@ -105,20 +107,20 @@ def _keep_networks(run: Run, champion: Version) -> None:
             logger.warning("The champion needs `network.factory` to stay as it is. %s", error)
 
 
-def _verdict(trial: Trial, validation: ValidationResult) -> Verdict:
+def _verdict(contest: Contest, validation: ValidationResult) -> Verdict:
     return Verdict(
         candidate=validation.candidate,
         weights=validation.candidates[validation.candidate].content,
         validation=validation.artifact.reference,
-        trial=trial.identity,
-        terms=trial.terms,
+        trial=contest.identity,
+        terms=contest.terms,
         against=validation.champion_version,
     )
 
 
-def _recorded(trial: Trial, validation: ValidationResult, ledger: Ledger) -> Entry | None:
+def _recorded(contest: Contest, validation: ValidationResult, ledger: Ledger) -> Entry | None:
     """The verdict that follows from the history alone, if one does."""
-    verdict = _verdict(trial, validation)
+    verdict = _verdict(contest, validation)
 
     def refusal(because: str) -> Entry:
         reason = f"The {verdict.candidate} policy is not promoted, as {because}."
@@ -127,7 +129,7 @@ def _recorded(trial: Trial, validation: ValidationResult, ledger: Ledger) -> Ent
     standing = (
         (entry, past)
         for entry, past in ledger.verdicts()
-        if past.weights == verdict.weights and ledger.stands(entry) and trial.same_terms(past)
+        if past.weights == verdict.weights and ledger.stands(entry) and contest.same_terms(past)
     )
     earlier = next(standing, None)
     own = [version for version in ledger.versions if version.weights == verdict.weights]
@@ -144,14 +146,14 @@ def _recorded(trial: Trial, validation: ValidationResult, ledger: Ledger) -> Ent
 
 
 def _decide(
-    trial: Trial, validation: ValidationResult, ledger: Ledger, approve: bool
+    contest: Contest, validation: ValidationResult, ledger: Ledger, approve: bool
 ) -> Entry | None:
     """A new verdict, or None if the champion that was compared is the champion no longer."""
     if validation.champion_version != ledger.champion:
         return None
-    gate, evidence = trial.run.settings.gate, validation.evidence()
-    judgement = judge(evidence, gate, trial.floors)
-    verdict, because = _verdict(trial, validation), judgement.because
+    gate, evidence = contest.run.settings.gate, validation.evidence()
+    judgement = judge(evidence, gate, contest.floors)
+    verdict, because = _verdict(contest, validation), judgement.because
     verdict.checks = judgement.checks
     if judgement.passed and judgement.unproven:
         because += f", but {judgement.unproven}"

@@ -65,7 +65,7 @@ class Version(BaseModel):
     method: str
     score: float
     improvement: dict[str, float] | None = None
-    """The `mean`, `low` and `high` of its lead over the baseline, as validation gave them."""
+    """The `mean`, `low` and `high` of its gain over the baseline, as validation gave them."""
     task: str | None
     """The environment's name without its version, where it has one."""
     holdout: float

@@ -1,8 +1,10 @@
 """What validation measured: paired scores, whatever the kind of task and however they were got."""
 
+import math
 from statistics import fmean
 from typing import Literal
 
+import numpy as np
 from pydantic import BaseModel, Field
 
 from rlpipe.store.documents import Document
@@ -11,8 +13,10 @@ from rlpipe.validation.plant import PlantView
 
 CHAMPION = "champion"
 BASELINE = "baseline"
+FEW = 10
+"""Fewer logged episodes may agree by chance."""
 Method = str
-"""`rollout` for episodes that were played, or else the estimator's name."""
+"""`rollout` for real episodes, or else the estimator's name."""
 BaselineKind = Literal["log", "policy", "function"]
 
 
@@ -24,8 +28,8 @@ class Sample(BaseModel):
     error: float = 0.0
     """The standard error of the method itself, which more cases would not shrink.
 
-    A lead's error is the root of the sum of both policies' squares. So a method that knows the
-    error of each policy's lead over the log gives that, and 0 for the log itself.
+    A difference's error is the root of the sum of both policies' squares. So a method that knows
+    the error of each policy's gain over the log gives that, and 0 for the log itself.
     """
     diagnostics: dict[str, float] = {}
     doubts: list[str] = []
@@ -36,17 +40,19 @@ class Sample(BaseModel):
     """For each reading that has limits."""
     at_bounds: float | None = None
     """The share of continuous actions that lay on a bound."""
-    lengths: list[int] = []
-    """The steps of each episode that was played."""
-    terminated: list[bool] = []
-    """Whether each of them came to a true end, and was not cut off."""
-    steps: list[list[float]] = []
-    """Some of their steps, each as a dataset's row up to its reward."""
+    shortened: list[float] = []
+    """The returns over the steps that the log's episodes have too, where those are shorter."""
     rewards: list[list[float]] = Field(default=[], exclude=True)
-    """Each of their rewards. They are stored beside the evidence, and read only when needed."""
+    """Of each episode of a rollout. Like the rest, they are for the comparison with the log."""
+    terminated: list[bool] = Field(default=[], exclude=True)
+    """Whether each came to a true end, and was not cut off."""
+    steps: list[list[float]] = Field(default=[], exclude=True)
+    """Some of their steps, each as a dataset's row up to its reward."""
 
-    def returns_over(self, steps: int | None) -> list[float]:
-        return self.values if steps is None else [sum(each[:steps]) for each in self.rewards]
+    @property
+    def comparable(self) -> list[float]:
+        """The values to set beside the baseline's."""
+        return self.shortened or self.values
 
 
 Round = dict[str, Sample]
@@ -54,7 +60,7 @@ Round = dict[str, Sample]
 
 
 class LogBaseline(BaseModel):
-    """What the log shows of the controller that wrote it, to set beside played episodes."""
+    """What the log shows of the controller that wrote it, to set beside rollouts."""
 
     returns: list[float]
     """Empty where they cannot be compared."""
@@ -81,7 +87,7 @@ class Evidence(Document):
     """Whether the candidate's training ended with no gradient."""
     baseline: BaselineKind | None = None
     log: LogBaseline | None = None
-    """Never stored: episodes that were played once serve beside any log."""
+    """Where the baseline is the log, and the policies were rolled out."""
 
     @property
     def estimated(self) -> bool:
@@ -98,6 +104,20 @@ class Evidence(Document):
         if BASELINE in self.test:
             return fmean(self.test[BASELINE].values)
         return fmean(self.log.returns) if self.log and self.log.returns else None
+
+    def gains(self, scores: Round, policy: str, rival: str) -> Sample:
+        """Case by case, or else over the log's mean, whose standard error is then the `error`."""
+        own = scores[policy]
+        if other := scores.get(rival):
+            values = np.subtract(own.values, other.values).tolist()
+            return Sample(values=values, error=math.hypot(own.error, other.error))
+        assert self.log is not None
+        logged = np.array(self.log.returns)
+        spread = logged.std(ddof=1) if len(logged) > 1 else 0.0
+        if len(logged) < FEW:
+            spread = max(spread, np.std(own.comparable))
+        values = np.subtract(own.comparable, logged.mean()).tolist()
+        return Sample(values=values, error=spread / math.sqrt(len(logged)))
 
     @property
     def baseline_noun(self) -> str:

@@ -1,4 +1,4 @@
-"""Keeping the steps of played episodes: a few for any task, and all of them for a plant."""
+"""Keeping the steps of rollouts: a few for any task, and all of them for a plant."""
 
 import random
 from collections import defaultdict
@@ -18,7 +18,7 @@ _KEPT = 200
 
 
 class StepRecorder:
-    """A hook for `play`. Each step is kept as a dataset's row up to its reward."""
+    """A hook for `run_episodes`. Each step is kept as a dataset's row up to its reward."""
 
     def __init__(self, spaces: Spaces, whole: bool) -> None:
         self._spaces, self._layout, self._whole = spaces, Layout.of(spaces), whole

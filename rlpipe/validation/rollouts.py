@@ -98,7 +98,6 @@ class Rollouts:
         sample = Sample(
             values=[episode.total for episode in episodes],
             info={key: self._info_values(episodes, key) for key in validation.info},
-            lengths=[episode.length for episode in episodes],
             terminated=[episode.terminated for episode in episodes],
             at_bounds=steps.at_bounds(),
             rewards=steps.rewards(),

@@ -1,4 +1,4 @@
-"""The rounds of a validation, and who plays in each."""
+"""The rounds of a validation, and who is scored in each."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ LOG: Final = "log"
 Player = Path | OwnController | Literal["log"]
 """A checkpoint, the user's own controller, or the controller that wrote the log.
 
-Only an estimator is asked to score the last, since no environment can play it.
+Only an estimator is asked to score the last, since no environment can roll it out.
 """
 
 
@@ -44,7 +44,7 @@ class ShowsPlant(Protocol):
     def view(self, finalists: Mapping[str, Player]) -> PlantView | None: ...
 
 
-def hold_trial(
+def run_rounds(
     evaluator: Evaluator,
     candidates: Mapping[str, Path],
     rivals: Mapping[str, Player],
@@ -60,7 +60,9 @@ def hold_trial(
     samples = samples_in(len(candidates), len(rivals), len(evaluator.scenarios), confirm)
     finished = 0
 
-    def play(players: Mapping[str, Player], purpose: Purpose, scenario: str | None = None) -> Round:
+    def scored(
+        players: Mapping[str, Player], purpose: Purpose, scenario: str | None = None
+    ) -> Round:
         nonlocal finished
         scores: Round = {}
         for name, player in players.items():
@@ -73,16 +75,16 @@ def hold_trial(
         _check(scores, evaluator.method)
         return scores
 
-    selection = play(candidates if len(candidates) > 1 else {}, "selection")
+    selection = scored(candidates if len(candidates) > 1 else {}, "selection")
     chosen = max(candidates, key=lambda name: fmean(selection[name].values) if selection else 0)
     finalists = {chosen: candidates[chosen], **rivals}
     return Evidence(
         method=evaluator.method,
         candidate=chosen,
         selection=selection,
-        test=play({**candidates, **rivals}, "test"),
-        confirmation=play(finalists, "confirmation") if confirm else {},
-        scenarios={name: play(finalists, "test", name) for name in evaluator.scenarios},
+        test=scored({**candidates, **rivals}, "test"),
+        confirmation=scored(finalists, "confirmation") if confirm else {},
+        scenarios={name: scored(finalists, "test", name) for name in evaluator.scenarios},
         logged=evaluator.logged(),
         plant=evaluator.view(finalists) if isinstance(evaluator, ShowsPlant) else None,
     )
@@ -100,7 +102,7 @@ def _check(scores: Round, method: Method) -> None:
 
 
 def samples_in(candidates: int, rivals: int, scenarios: int, confirm: bool) -> int:
-    """How many times a trial scores a policy."""
+    """How many times a contest scores a policy."""
     selection = candidates if candidates > 1 else 0
     return selection + candidates + rivals + (scenarios + confirm) * (1 + rivals)
 

@@ -2,9 +2,8 @@
 
 from pydantic import BaseModel, computed_field
 
-from rlpipe.validation.evidence import BASELINE, Evidence, Method, Round
-from rlpipe.validation.gate import statistics
-from rlpipe.validation.gate.statistics import Interval, Score, difference, mean_interval, summarise
+from rlpipe.validation.evidence import BASELINE, Evidence, Method, Round, Sample
+from rlpipe.validation.gate.statistics import Interval, Score, mean_interval, summarise
 
 
 class Summary(BaseModel):
@@ -13,7 +12,7 @@ class Summary(BaseModel):
     """The policy that goes before the gate."""
     scores: dict[str, Score]
     differences: dict[str, Interval]
-    """The candidate's lead over each other policy."""
+    """The candidate's gain over each other policy."""
     scenarios: dict[str, dict[str, Score]]
     log: Interval | None
     """For estimates: the log's own discounted return from the same first states."""
@@ -37,37 +36,38 @@ class Summary(BaseModel):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def improvement(self) -> Interval | None:
-        """The candidate's lead over the baseline, as a share of the baseline's absolute return."""
+        """The candidate's gain over the baseline, as a share of the baseline's absolute return."""
         if BASELINE not in self.scores or not (size := abs(self.scores[BASELINE].mean)):
             return None
-        lead = self.differences[BASELINE]
-        return Interval(mean=lead.mean / size, low=lead.low / size, high=lead.high / size)
+        gain = self.differences[BASELINE]
+        return Interval(mean=gain.mean / size, low=gain.low / size, high=gain.high / size)
 
-    def add_log(self, evidence: Evidence) -> None:
-        """Set the log beside episodes that were played."""
-        assert evidence.log is not None
-        self.incomparable = evidence.log.incomparable
-        if lead := statistics.baseline_lead(evidence, evidence.test[self.candidate], {}):
-            if steps := evidence.log.steps:
-                returns = evidence.test[self.candidate].returns_over(steps)
-                self.compared_steps, self.compared = steps, mean_interval(returns)
-            self.scores[BASELINE] = statistics.summarise_log(evidence.log.returns)
-            self.differences[BASELINE] = mean_interval(lead.values, lead.error)
+    def normalise(self, random: float, expert: float) -> None:
+        """Put each score on a scale from a random policy (0) to an expert (100)."""
+        for score in self.scores.values():
+            ends = score.model_dump(include={"mean", "low", "high"})
+            score.normalized = Interval(
+                **{end: 100 * (value - random) / (expert - random) for end, value in ends.items()}
+            )
 
 
 def summary_of(evidence: Evidence) -> Summary:
-    test, candidate = evidence.test, evidence.candidate
-    leads = {name: difference(test[candidate], test[name]) for name in test if name != candidate}
+    test, candidate, log = evidence.test, evidence.candidate, evidence.log
+    samples = test | ({BASELINE: Sample(values=log.returns)} if log and log.returns else {})
+    gains = {name: evidence.gains(test, candidate, name) for name in samples if name != candidate}
     return Summary(
         method=evidence.method,
         candidate=candidate,
-        scores=_scores(test),
-        differences={name: mean_interval(lead.values, lead.error) for name, lead in leads.items()},
+        scores=_scores(samples),
+        differences={name: mean_interval(each.values, each.error) for name, each in gains.items()},
         scenarios={name: _scores(samples) for name, samples in evidence.scenarios.items()},
         log=mean_interval(evidence.logged) if evidence.logged else None,
         diagnostics={name: each.diagnostics for name, each in test.items() if each.diagnostics},
         doubts=evidence.doubts,
         advice=evidence.advice,
+        incomparable=log.incomparable if log else None,
+        compared_steps=log.steps if log else None,
+        compared=mean_interval(test[candidate].shortened) if log and log.steps else None,
     )
 
 

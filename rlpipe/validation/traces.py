@@ -1,4 +1,4 @@
-"""From the steps that policies played on the same stretches to a table and trends."""
+"""From the steps that policies took on the same stretches to a table and trends."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field

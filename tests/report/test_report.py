@@ -112,7 +112,7 @@ def test_a_refusal_says_which_check_failed(browser, refused):
     assert find("h1")[0].text == "Not promoted"
     assert any("below the champion" in line.text for line in find("#verdict .failed"))
     assert "could have gone unseen" in find("#verdict")[0].text
-    assert "No episodes were played" in find("#curve")[0].text
+    assert "No episodes were evaluated" in find("#curve")[0].text
 
 
 def test_drift_from_the_champion_s_data_is_shown(browser, promoted, refused):

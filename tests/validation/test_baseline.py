@@ -105,10 +105,11 @@ def test_a_champion_that_a_later_log_outdoes_stays_with_a_warning(contest, caplo
     assert "clearly worse than the baseline (-" in caplog.text
 
 
-def test_another_log_needs_no_new_episodes(contest):
-    judged(contest, 1, random_log(), "gate.min_return=9")
-    assert judged(contest, 1, expert_log(), "gate.min_return=8").validation.reused
+def test_another_log_or_none_gives_the_same_episodes(contest):
+    first = judged(contest, 1, random_log(), "gate.min_return=9").validation.scores["pretrained"]
+    second = judged(contest, 1, expert_log(), "gate.min_return=8").validation.scores["pretrained"]
     without = judged(contest, 1, expert_log(), "gate.baseline=null").validation
+    assert first == second == without.scores["pretrained"]
     assert without.improvement is None
     assert "baseline" not in without.scores
 

@@ -111,7 +111,8 @@ def test_an_estimate_waits_for_approval_and_then_ranks_the_next_candidates(tmp_p
     assert approved.validation.reused
     assert judged(contest, 0.3, *settings).reused
     unattended = ("gate.promote_on_estimate=true", "gate.baseline=null")
-    assert judged(contest, 1, *settings, *unattended).version == 2
+    assert judged(contest, 1, *settings, *unattended).outcome == "awaiting_approval"
+    assert judged(contest, 1, *settings, *unattended, approve=True).version == 2
 
 
 @pytest.mark.parametrize(

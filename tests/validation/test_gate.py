@@ -81,7 +81,7 @@ def test_the_unseen_failure_rate_counts_both_rounds():
 def test_limits_on_returns_are_not_applied_to_an_estimate():
     judgement = judge(evidence(method="fqe"), GateSettings(min_return=1e6))
     assert judgement.passed
-    assert "do not apply to an estimate" in judgement.because
+    assert "min_return" not in [check.name for check in judgement.checks]
 
 
 def test_an_estimator_s_own_error_counts_against_a_lead():

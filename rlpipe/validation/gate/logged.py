@@ -1,4 +1,4 @@
-"""The log's own returns as the baseline for played episodes, where the two can be compared."""
+"""The log's own returns as the baseline for rollouts, where the two can be compared."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 from rlpipe.config.limits import LimitSettings
 from rlpipe.data.dataset import Dataset
 from rlpipe.text import count
-from rlpipe.validation.evidence import LogBaseline, Sample
+from rlpipe.validation.evidence import FEW, Evidence, LogBaseline, Sample
 from rlpipe.validation.formatting import number
-from rlpipe.validation.gate.statistics import FEW
 from rlpipe.validation.limits import excursions, share_at_bounds
 
 _MOST = 0.5
@@ -19,21 +18,29 @@ _MOST = 0.5
 _REFERENCES, _LEAST_NEAR = 4_000, 20
 
 
-def log_baseline(
-    log: Dataset, summary: Mapping[str, Any], played: Sample, limits: Mapping[str, LimitSettings]
-) -> LogBaseline:
-    """`summary` is the ingest stage's."""
-    cut = [n for n, ended in zip(played.lengths, played.terminated, strict=True) if not ended]
-    shortest, longest = (min(cut), max(cut)) if cut else (max(played.lengths, default=0), np.inf)
+def set_beside(
+    evidence: Evidence,
+    log: Dataset,
+    summary: Mapping[str, Any],
+    limits: Mapping[str, LimitSettings],
+) -> None:
+    """Add the log to the evidence as its baseline. `summary` is the ingest stage's."""
+    own = evidence.test[evidence.candidate]
+    lengths = np.array([len(rewards) for rewards in own.rewards])
+    cut = lengths[~np.array(own.terminated)]
+    shortest, longest = (cut.min(), cut.max()) if len(cut) else (lengths.max(), np.inf)
     baseline, rows = logged_returns(log, summary, shortest, longest), _some_rows(log)
     if baseline.incomparable:
-        own, logged = sum(played.values) / sum(played.lengths), log.statistics.reward_mean
-        baseline.incomparable += f" (it earns {number(own)} a step, and the log {number(logged)})"
-    elif problem := _other_rewards(log, rows, played):
+        ours, theirs = number(sum(own.values) / lengths.sum()), number(log.statistics.reward_mean)
+        baseline.incomparable += f" (it earns {ours} a step, and the log {theirs})"
+    elif problem := _other_rewards(log, rows, own):
         baseline = LogBaseline(returns=[], incomparable=problem)
     baseline.excursions = excursions(log.spaces, limits, log.table[:, log.layout.next_observation])
     baseline.at_bounds = share_at_bounds(log.spaces, rows[:, log.layout.action])
-    return baseline
+    evidence.log = baseline
+    for _, scores in evidence.tests if baseline.steps else ():
+        for sample in scores.values():
+            sample.shortened = [sum(rewards[: baseline.steps]) for rewards in sample.rewards]
 
 
 def logged_returns(
@@ -79,11 +86,11 @@ def _some_rows(log: Dataset) -> NDArray[np.float64]:
     return np.asarray(log.table[chosen, : log.layout.reward + 1], np.float64)
 
 
-def _other_rewards(log: Dataset, rows: NDArray[np.float64], played: Sample) -> str | None:
-    """Whether played steps were paid otherwise than logged steps that are much like them."""
-    if len(played.steps) < _LEAST_NEAR or len(rows) < 2 * _LEAST_NEAR:
+def _other_rewards(log: Dataset, rows: NDArray[np.float64], sample: Sample) -> str | None:
+    """Whether the rollouts' steps were paid otherwise than logged steps that are much like them."""
+    if len(sample.steps) < _LEAST_NEAR or len(rows) < 2 * _LEAST_NEAR:
         return None
-    steps, own = np.array(played.steps), np.arange(len(rows)) % 10 == 0
+    steps, own = np.array(sample.steps), np.arange(len(rows)) % 10 == 0
     known, scale = rows[~own], rows[:, :-1].std(0) + 1e-9
 
     def nearest(queries: NDArray[np.float64]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:

@@ -14,13 +14,13 @@ from rlpipe.validation.limits import limited_readings, limits_of
 def idle_settings(settings: PipelineSettings) -> Iterator[str]:
     gate, validation = settings.gate, settings.validation
     if method_of(settings) == ROLLOUT:
-        why = "with `env` the policies are played, and nothing is estimated"
+        why = "with `env` the policies are rolled out, and nothing is estimated"
         given = {
             "validation.estimator": validation.estimator is not None,
             "gate.promote_on_estimate": gate.promote_on_estimate,
         }
     else:
-        why = "without `env` no episode is played, and the scores are estimates"
+        why = "without `env` there are no rollouts, and the scores are estimates"
         given = {
             "gate.min_return": gate.min_return is not None,
             "gate.min_worst_tenth": gate.min_worst_tenth is not None,

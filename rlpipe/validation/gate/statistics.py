@@ -7,12 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from rlpipe.validation.evidence import BASELINE, Evidence, Round, Sample
+from rlpipe.validation.evidence import Sample
 
 Values = NDArray[np.float64]
+Statistic = Callable[[Values], Values]
 DRAWS = 10_000
 _CELLS = 1_000_000  # Resamples are drawn in blocks of this many numbers, to bound memory.
-FEW, _PLENTY = 10, 100
+_LARGEST_RESAMPLE = 1_000
 
 
 class Interval(BaseModel):
@@ -60,56 +61,19 @@ def summarise(sample: Sample) -> Score:
     )
 
 
-def summarise_log(returns: Sequence[float]) -> Score:
-    """Quick for any number of episodes, since a reused run does it again."""
-    return Score(
-        **_bootstrap(returns, lambda drawn: drawn.mean(-1), 0, _PLENTY).model_dump(),
-        iqm=_bootstrap(returns, interquartile_mean, 0, _PLENTY),
-        worst_tenth=worst_tenth(returns),
-        episodes=len(returns),
-        info={},
-    )
+def t_lower_bound(gains: Sample, confidence: float, logged: int | None = None) -> float:
+    """Student's bound. A percentile bootstrap in its place promotes too eagerly.
 
-
-def baseline_lead(evidence: Evidence, own: Sample, scores: Round) -> Sample | None:
-    """Case by case, or else over the log's mean, whose standard error is then the `error`."""
-    if BASELINE in scores:
-        return difference(own, scores[BASELINE])
-    if not (evidence.log and evidence.log.returns):
-        return None
-    logged, returns = np.array(evidence.log.returns), own.returns_over(evidence.log.steps)
-    spread = logged.std(ddof=1) if len(logged) > 1 else 0.0
-    if len(logged) < FEW:  # They may agree by chance.
-        spread = max(spread, np.std(returns))
-    leads = np.array(returns) - logged.mean()
-    return Sample(values=leads.tolist(), error=spread / math.sqrt(len(logged)))
-
-
-def difference(first: Sample, second: Sample) -> Sample:
-    """`first` minus `second`, case by case."""
-    values = [one - other for one, other in zip(first.values, second.values, strict=True)]
-    return Sample(values=values, error=math.hypot(first.error, second.error))
-
-
-def t_lower_bound(gains: Sample, confidence: float) -> float:
-    """Student's bound. A percentile bootstrap in its place promotes too eagerly."""
-    from scipy.special import stdtrit
-
-    values = np.asarray(gains.values)
-    spread = math.hypot(values.std(ddof=1) / math.sqrt(len(values)), gains.error)
-    return float(values.mean() - stdtrit(len(values) - 1, confidence) * spread)
-
-
-def unpaired_lower_bound(gains: Sample, logged: int, confidence: float) -> float:
-    """Banerjee's bound, where `error` is that of the mean of so many logged episodes.
-
-    Both tests share the log, so its luck is allowed for at the confidence of the two together.
+    It is Banerjee's where `error` is that of the mean of so many `logged` episodes. Both tests
+    share those, so their luck is allowed for at the confidence of the two together.
     """
     from scipy.special import stdtrit
 
-    together = stdtrit(logged - 1, 1 - (1 - confidence) ** 2)
-    ratio = together / (stdtrit(len(gains.values) - 1, confidence) or 1)
-    return t_lower_bound(Sample(values=gains.values, error=ratio * gains.error), confidence)
+    values = np.asarray(gains.values)
+    own = stdtrit(len(values) - 1, confidence)
+    other = stdtrit(logged - 1, 1 - (1 - confidence) ** 2) if logged else own
+    margin = math.hypot(own * values.std(ddof=1) / math.sqrt(len(values)), other * gains.error)
+    return float(values.mean() - margin)
 
 
 def cautious_lower_bound(gains: Sample, confidence: float, worst: float) -> float:
@@ -126,15 +90,10 @@ def unseen_failure_rate(episodes: int, confidence: float) -> float:
     return float(1 - (1 - confidence) ** (1 / episodes))
 
 
-def _bootstrap(
-    scores: Sequence[float],
-    statistic: Callable[[Values], Values],
-    error: float,
-    most: int | None = None,
-) -> Interval:
-    """Resamples of `most` scores vary more than whole ones, by a ratio that is taken out."""
+def _bootstrap(scores: Sequence[float], statistic: Statistic, error: float) -> Interval:
+    """Resamples of a part of the scores vary more than whole ones, by a ratio that is taken out."""
     values = np.asarray(scores, np.float64)
-    random, size = np.random.default_rng(0), min(len(values), most or len(values))
+    random, size = np.random.default_rng(0), min(len(values), _LARGEST_RESAMPLE)
     blocks = (random.choice(values, (rows, size)) for rows in _blocks(size))
     draws = np.concatenate([statistic(block) for block in blocks])
     centre = float(statistic(values))

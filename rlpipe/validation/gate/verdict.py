@@ -59,51 +59,38 @@ def judge(
         finding = f"{broke} ({', and '.join(symptoms)})"
         checks.insert(0, Check(name="training", passed=False, finding=finding))
         failed, advice = [finding, *failed], [health.REMEDY, *advice]
-    because = ", and ".join(failed) or _showing(evidence, gate, unseen)
+    because = ", and ".join(failed) or _showing(evidence, checks, unseen)
     return Judgement(not failed, because, checks, unseen, advice, _unproven(evidence, gate))
 
 
 def _unproven(evidence: Evidence, gate: GateSettings) -> str | None:
     if evidence.method in UNRELIABLE:
         return UNRELIABLE[evidence.method]
-    if evidence.estimated:
-        return None if gate.promote_on_estimate else "its return is only estimated from the log"
+    if evidence.estimated and not gate.promote_on_estimate:
+        return "its return is only estimated from the log"
     why = comparisons.why_incomparable(evidence, gate)
-    if why and comparisons.must_beat_baseline(evidence, gate):
-        return f"it cannot be compared with the log, since {why}"
-    return None
+    return why and f"it cannot be compared with the log, since {why}"
 
 
-def _showing(evidence: Evidence, gate: GateSettings, unseen: float | None) -> str:
-    rivals, steps = [], evidence.log and evidence.log.steps
-    if evidence.baseline_mean is not None and not steps:
-        rivals.append(f"{evidence.baseline_noun}'s {number(evidence.baseline_mean)}")
-    if CHAMPION in evidence.test:
-        rivals.append(f"the champion's {number(fmean(evidence.test[CHAMPION].values))}")
+def _showing(evidence: Evidence, checks: list[Check], unseen: float | None) -> str:
+    """The figures of the first comparisons."""
     measure = "estimated return" if evidence.estimated else "mean return"
-    clause = f"its {measure} is {number(fmean(evidence.test[evidence.candidate].values))}"
-    clause += f" against {' and '.join(rivals)}" if rivals else ""
-    if steps and evidence.baseline_mean is not None:
-        own = number(fmean(evidence.test[evidence.candidate].returns_over(steps)))
-        logged = number(evidence.baseline_mean)
-        clause += f", and {own} over the first {steps:,} steps against the log's {logged}"
-    if CHAMPION in evidence.test:
-        clause += ", a lead over the champion that a second test confirmed"
-    elif evidence.baseline_mean is None:
-        clause += " and there is no champion to beat"
-    elif gate.must_beat_baseline is not False and not comparisons.why_incomparable(evidence, gate):
-        clause += ", a lead that a second test confirmed"
+    own = f"its {measure} is {number(fmean(evidence.test[evidence.candidate].values))}"
+    first = [each.finding for each in checks if each.name in (BASELINE, "baseline: test", "test")]
+    clause = ", and ".join([own, *(first or ["there is no champion to beat"])])
+    if any(each.name.endswith("confirmation") for each in checks):
+        clause += ", which a second test confirmed"
     if unseen is not None:
         clause += f" (a failure in up to {percent(unseen)} of episodes could have gone unseen)"
-    elif gate.min_return is not None or gate.min_worst_tenth is not None or gate.info:
-        clause += " (the gate's thresholds do not apply to an estimate)"
     return clause
 
 
 def _advice(evidence: Evidence, gate: GateSettings) -> list[str]:
     advice = evidence.advice
     if evidence.log and evidence.log.incomparable:
-        advice.append("Name the controller that wrote the log in `gate.baseline` to play it too.")
+        advice.append(
+            "Name the controller that wrote the log in `gate.baseline` to roll it out too."
+        )
     champion = evidence.test.get(CHAMPION)
     if champion and champion.doubts and not evidence.test[evidence.candidate].doubts:
         advice.append("`rlpipe rollback --to baseline` retires a champion that cannot be judged.")
@@ -186,7 +173,7 @@ def _scenarios(
         checks = [
             *_thresholds(scores[evidence.candidate], own),
             *_reading_limits(evidence, scores),
-            *comparisons.no_regression(scores, evidence.candidate, gate.confidence),
+            *comparisons.no_regression(evidence, scores, gate.confidence),
         ]
         for check in checks:
             yield Check(
