@@ -15,12 +15,13 @@ from numpy.typing import NDArray
 
 from rlpipe.errors import InputError, RlpipeError
 from rlpipe.policy.bodies import Factory, UsersBody
-from rlpipe.policy.exported import ExportedPolicy
+from rlpipe.policy.exported import session_of
 from rlpipe.policy.graphs import WithImages
 from rlpipe.policy.header import Header, checkpoint_file, read_header
-from rlpipe.policy.policy import Policy, load_policy
+from rlpipe.policy.policy import load_policy
 from rlpipe.policy.seal import BLANK, seal
 from rlpipe.policy.signature import image_inputs
+from rlpipe.spaces.action import Part
 from rlpipe.store.documents import checksum
 
 TOLERANCE = 1e-5
@@ -34,24 +35,23 @@ _PROBES, _PROBES_WITH_IMAGES = 512, 8
 def to_onnx(checkpoint: Path, factory: Factory | None = None) -> bytes:
     """The file's content, once onnxruntime has given the checkpoint's actions with it."""
     header, policy = read_header(checkpoint, Header), load_policy(checkpoint, factory=factory)
-    example = {name: torch.from_numpy(rows[:2]) for name, rows in _probes(header).items()}
-    metadata = policy.signature.model_dump(mode="json")
-    graph = WithImages(policy.graph, list(example)) if "image" in example else policy.graph
-    content = traced(
-        graph, example, policy.signature.outputs, metadata, checkpoint_file(checkpoint)
-    )
-    verify(content, policy, header)
+    inputs, signature = _probes(header), policy.signature
+    graph = WithImages(policy.graph, list(inputs)) if "image" in inputs else policy.graph
+    metadata = signature.model_dump(mode="json")
+    content = traced(graph, inputs, signature.outputs, metadata, checkpoint_file(checkpoint))
+    verify(content, inputs, policy.run(inputs)["action"], header.action.parts)
     return content
 
 
 def traced(
     module: torch.nn.Module,
-    example: dict[str, torch.Tensor],
+    inputs: dict[str, NDArray[Any]],
     outputs: Sequence[str],
     metadata: dict[str, Any],
     checkpoint: Path,
 ) -> bytes:
     """An ONNX file for inputs of these names with any number of rows, with its own checksum."""
+    example = {name: torch.from_numpy(rows[:2]) for name, rows in inputs.items()}
     try:
         model = _trace(module, example, outputs)
     except Exception as error:
@@ -133,12 +133,14 @@ def _probes(header: Header) -> dict[str, NDArray[Any]]:
     }
 
 
-def verify(content: bytes, policy: Policy, header: Header) -> None:
-    action, inputs = header.spaces.action, _probes(header)
-    exported = ExportedPolicy(content).run(inputs)["action"]
-    errors = np.abs(exported - policy.run(inputs)["action"]).reshape(len(exported), -1)
-    allowed = TOLERANCE * np.maximum(2 * np.abs([action.low, action.high]).max(0), 1)
-    rounds = np.array([bool(part.values or part.step) for part in header.action.parts])
+def verify(
+    content: bytes, inputs: dict[str, NDArray[Any]], expected: NDArray[Any], parts: Sequence[Part]
+) -> None:
+    """Whether onnxruntime gives the `expected` actions, which have a column for each part."""
+    (exported,) = session_of(content).run(["action"], inputs)
+    errors = np.abs(exported - expected).reshape(len(exported), -1)
+    allowed = [TOLERANCE * max(2 * abs(part.low), 2 * abs(part.high), 1) for part in parts]
+    rounds = np.array([bool(part.values or part.step) for part in parts])
     if ((~(errors <= allowed)).mean(0) > _TIES * rounds).any():
         raise RlpipeError(
             f"The ONNX export differs from the checkpoint by up to {errors.max():.3g}, so it was "

@@ -58,9 +58,6 @@ class _Graph(nn.Module):
 class Stateless(_Graph):
     """For a policy with no history. It knows no position, so its caller must hold the action."""
 
-    def seen(self, observation: Tensor) -> Tensor:
-        return observation
-
     def forward(
         self, observation: Tensor, action_mask: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
@@ -106,7 +103,7 @@ class Stateful(_Graph):
         scaler, actor = self.scaler, self.raw_units.actor
         sound = finite(observation)
         observation = observation.where(sound, self.usual)
-        window = self.seen(observation, position, state)
+        window = self._seen(observation, position, state)
         features = self.raw_units.features(window, action_mask)
         scaled = actor.act(features)
         status = torch.zeros_like(observation[:, :1], dtype=torch.int64)
@@ -130,7 +127,7 @@ class Stateful(_Graph):
             status.masked_fill(~acts, int(Status.HELD))[:, 0],
         )
 
-    def seen(self, observation: Tensor, position: Tensor, state: Tensor) -> Tensor:
+    def _seen(self, observation: Tensor, position: Tensor, state: Tensor) -> Tensor:
         scaler = self.scaler
         steps = state[:, :, :-1]
         known = (state[:, :, -1:] > 0) & finite(steps).all(2, keepdim=True)

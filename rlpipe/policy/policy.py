@@ -76,7 +76,8 @@ class Policy:
         more: dict[str, Any] = {}
         if self.history and isinstance(self.graph, Stateful):
             low, high = self.graph.known_range or (None, None)
-            more = {"history": self.history.steps, "known_low": low, "known_high": high}
+            more = {"history": self.history.steps, "moves": self.history.moves}
+            more |= {"known_low": low, "known_high": high}
         return Signature.of(self.spaces, self.module.scaler.parts, **more)
 
     def run(self, inputs: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:

@@ -8,12 +8,7 @@ from pydantic import BaseModel, ConfigDict, model_validator
 
 from rlpipe.spaces.action import Action, Part
 from rlpipe.spaces.images import ImagePart
-from rlpipe.spaces.specs import (
-    ObservationPart,
-    ObservationSpec,
-    Spaces,
-    reading_names,
-)
+from rlpipe.spaces.specs import ObservationPart, ObservationSpec, Spaces, reading_names
 
 FORMAT = 4
 

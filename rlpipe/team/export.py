@@ -7,12 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlpipe.errors import RlpipeError
 from rlpipe.policy.bodies import Factory
 from rlpipe.policy.discrete import FORBIDDEN
-from rlpipe.policy.export import TOLERANCE, traced
-from rlpipe.policy.exported import session_of
+from rlpipe.policy.export import traced, verify
 from rlpipe.policy.graphs import held_unless_finite
+from rlpipe.spaces.action import Part
 from rlpipe.team.policy import TeamPolicy, load_team
 from rlpipe.team.roster import Roster
 
@@ -43,24 +42,6 @@ def to_onnx(checkpoint: Path, factory: Factory | None) -> bytes:
     """The file's content, once onnxruntime has given the checkpoint's choices with it."""
     policy = load_team(checkpoint, "cpu", factory)
     roster = Roster.of(policy.spaces)
-    example = {
-        "observation": torch.zeros(2, roster.width),
-        "agent": torch.zeros(2, dtype=torch.int64),
-        "action_mask": torch.ones(2, roster.choices),
-    }
-    metadata = {
-        "format": 1,
-        "agents": roster.agents,
-        "observation_sizes": roster.sizes,
-        "choices": roster.counts,
-    }
-    content = traced(_OneAgent(policy, roster), example, ["action", "status"], metadata, checkpoint)
-    _verify(content, policy, roster)
-    return content
-
-
-def _verify(content: bytes, policy: TeamPolicy, roster: Roster) -> None:
-    critics: Any = policy.module.actor
     scaler, random = policy.module.scaler, np.random.default_rng(0)
     vectors = random.normal(scaler.mean, scaler.std, (_PROBES, len(scaler.mean))).astype(np.float32)
     blocks = roster.blocks(vectors)
@@ -71,14 +52,13 @@ def _verify(content: bytes, policy: TeamPolicy, roster: Roster) -> None:
         "agent": np.tile(np.arange(len(roster.agents)), _PROBES),
         "action_mask": masks.reshape(-1, roster.choices),
     }
-    (choices,) = session_of(content).run(["action"], inputs)
-    state = scaler.observation(torch.from_numpy(vectors))
-    scores = critics.every(state).mean(0).masked_fill(~critics.allowed(state), FORBIDDEN)
-    scores = scores.flatten(0, 1).numpy()
-    best = scores.max(1)
-    # Rounding may tip a tie either way.
-    if (best - scores[np.arange(len(scores)), choices] > TOLERANCE * abs(best).clip(1)).any():
-        raise RlpipeError(
-            "The ONNX export chooses differently from the checkpoint, so it was not written. "
-            "Serve the checkpoint with `rlpipe.load_policy` instead."
-        )
+    metadata = {
+        "format": 1,
+        "agents": roster.agents,
+        "observation_sizes": roster.sizes,
+        "choices": roster.counts,
+    }
+    content = traced(_OneAgent(policy, roster), inputs, ["action", "status"], metadata, checkpoint)
+    choice = Part.choice(range(roster.choices))
+    verify(content, inputs, policy.on_windows(vectors).ravel(), [choice])
+    return content

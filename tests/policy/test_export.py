@@ -9,7 +9,7 @@ from rlpipe.config.network import NetworkSettings
 from rlpipe.errors import InputError, RlpipeError
 from rlpipe.policy.agent import Agent, save_agent
 from rlpipe.policy.export import to_onnx, verify
-from rlpipe.policy.header import Header, Scaling, read_header
+from rlpipe.policy.header import Header, Scaling
 from rlpipe.policy.policy import load_policy
 from rlpipe.spaces.action import Action
 from rlpipe.spaces.specs import ObservationPart, ObservationSpec, Spaces
@@ -69,8 +69,11 @@ def test_the_metadata_names_inputs_and_bounds(tmp_path, observation, names):
 
 def test_the_check_catches_an_export_with_other_actions(tmp_path):
     file, other = checkpoint(tmp_path), checkpoint(tmp_path, seed=1)
+    inputs, policy = {"observation": np.float32([[1000, 0, -3]])}, load_policy(file)
+    expected = policy.run(inputs)["action"], policy.spaces.action.parts
+    verify(to_onnx(file), inputs, *expected)
     with pytest.raises(RlpipeError, match="differs from the checkpoint"):
-        verify(to_onnx(other), load_policy(file), read_header(file, Header))
+        verify(to_onnx(other), inputs, *expected)
 
 
 def test_a_reading_that_is_not_finite_is_never_acted_on_in_silence(tmp_path):

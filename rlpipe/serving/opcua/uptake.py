@@ -34,14 +34,12 @@ class Uptake:
 
     def shown(self, step: Step, later: Mapping[str, Any]) -> bool:
         assert step.served is not None
-        signature, exact, closer = step.served.model.signature, True, True
-        ranges = zip(signature.actions, signature.action_low, signature.action_high, strict=False)
-        widths = {name: high - low for name, low, high in ranges}
-        for name, sent in (step.applied or {}).items():
+        parts, exact, closer = step.served.model.signature.action.parts, True, True
+        for part, (name, sent) in zip(parts, (step.applied or {}).items(), strict=True):
             miss = float("inf") if later.get(name) is None else abs(sent - later[name])
-            width, move = widths.get(name, 0), abs(sent - step.readings[name])
+            move = abs(sent - step.readings[name])
             exact &= miss <= _FLOAT32 * abs(sent)
-            closer &= miss < move or miss <= _ROUNDED * width
+            closer &= miss < move or miss <= _ROUNDED * (part.high - part.low)
         self._closer = self._closer + 1 if closer else 0
         self._ever_exact |= exact and any(step.readings[n] != later[n] for n in step.applied or {})
         convinced = self._closer >= _CONVINCING and not self._ever_exact
