@@ -17,9 +17,8 @@ from rlpipe.errors import InputError
 from rlpipe.ingest.decoded import DecodedFile, FileInfo
 from rlpipe.ingest.errors import LogChangedError
 from rlpipe.ingest.sources import Source, Stamp, stamp_of
-from rlpipe.store.artifact import checksum
 from rlpipe.store.disk import cache_folder
-from rlpipe.store.documents import digest_of
+from rlpipe.store.documents import checksum, digest_of
 
 FORMAT = 3
 KEPT_DAYS = 30

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rlpipe.errors import InputError
+from rlpipe.store.documents import refuse_newer
 from rlpipe.validation.rounds import Purpose
 
 FORMAT = 1
@@ -29,11 +30,8 @@ def write_corpus(folder: Path, lines: Iterable[Line]) -> None:
 
 
 def read_corpus(folder: Path) -> list[Line]:
-    if (found := json.loads((folder / _DESCRIPTION).read_bytes())["format"]) > FORMAT:
-        raise InputError(
-            f"The dataset in {folder} has format {found}, and this rlpipe reads up to {FORMAT}. "
-            "Upgrade rlpipe."
-        )
+    found = json.loads((folder / _DESCRIPTION).read_bytes())["format"]
+    refuse_newer(found, FORMAT, f"The dataset in {folder}")
     with (folder / _LINES).open() as file:
         return [Line(*json.loads(text)) for text in file]
 

@@ -12,7 +12,8 @@ from rlpipe.kinds.base import Kind
 from rlpipe.kinds.lookup import kind_of
 from rlpipe.policy.header import Label, checkpoint_file, read_header
 from rlpipe.progress import Progress, silent
-from rlpipe.store.artifact import Artifact, checksum
+from rlpipe.store.artifact import Artifact
+from rlpipe.store.documents import checksum
 from rlpipe.store.store import Store
 
 

@@ -31,7 +31,8 @@ def learn(
     """Train, fill `workspace.out`, and return the artifact's summary."""
     if section.stage == "pretrain" and run.settings.finetunes and run.settings.finetune:
         check_section(run.settings.finetune)
-    saved = Resumable.latest(workspace.checkpoints)
+    latest = workspace.checkpoints.latest()
+    saved = Resumable(latest) if latest else None
     trainer = run.kind.trainer(section, inputs._replace(runtime=saved and saved.plan))
     learners = _learners(run, section, trainer)
     if saved:

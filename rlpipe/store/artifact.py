@@ -14,16 +14,6 @@ from rlpipe.store.disk import files_below
 from rlpipe.store.documents import DamagedError, Document, checksum, digest_of
 from rlpipe.store.secrets import redact
 
-__all__ = [
-    "BEST_POLICY_FILE",
-    "MANIFEST",
-    "Artifact",
-    "Manifest",
-    "Recipe",
-    "checksum",
-    "digest_of",
-]
-
 MANIFEST = "manifest.json"
 BEST_POLICY_FILE = "best.safetensors"
 _LIBRARIES = ("rlpipe", "torch", "torchrl", "tensordict", "gymnasium", "numpy", "safetensors")

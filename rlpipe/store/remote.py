@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
@@ -50,7 +50,7 @@ def file_system(url: str) -> tuple[Any, str]:
     aws = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
     try:
         if url.startswith(_S3):
-            return _s3(digest_of(aws)), url.partition("://")[2]
+            return _s3(os.getpid(), digest_of(aws)), url.partition("://")[2]
         fs, path = fsspec.url_to_fs(url, use_listings_cache=False)
     except ImportError as error:
         remedy = install_hint("s3") if url.startswith(_S3) else redact(str(error))
@@ -60,20 +60,12 @@ def file_system(url: str) -> tuple[Any, str]:
     return fs, path
 
 
-_s3_by_account: dict[tuple[int, str], Any] = {}
-
-
-def _s3(account: str) -> Any:
+@cache
+def _s3(process: int, account: str) -> Any:
     from s3fs import S3FileSystem
 
-    key = (os.getpid(), account)
-    if key not in _s3_by_account:
-        _s3_by_account[key] = S3FileSystem(
-            use_listings_cache=False,
-            skip_instance_cache=True,
-            config_kwargs={"max_pool_connections": _CONNECTIONS},
-        )
-    return _s3_by_account[key]
+    options = {"max_pool_connections": _CONNECTIONS}
+    return S3FileSystem(use_listings_cache=False, skip_instance_cache=True, config_kwargs=options)
 
 
 def again_if_cut(read: Callable[[], Read]) -> Read:

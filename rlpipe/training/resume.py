@@ -1,13 +1,11 @@
 """Saving a trainer on the way, and bringing it back bit for bit."""
 
-import importlib.metadata
 import logging
 import time
-from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
-from rlpipe.store.checkpoints import Checkpoints
+from rlpipe.store.artifact import library_versions
+from rlpipe.store.checkpoints import Checkpoints, Saved
 from rlpipe.training.compute.plan import ResolvedRuntime
 from rlpipe.training.state import pack, unpack
 from rlpipe.training.trainer import Trainer
@@ -15,50 +13,25 @@ from rlpipe.training.trainer import Trainer
 logger = logging.getLogger(__name__)
 
 
-@cache
-def _versions() -> dict[str, str]:
-    return {name: importlib.metadata.version(name) for name in ("rlpipe", "torch", "numpy")}
+def _conditions(trainer: Trainer, learners: int) -> dict[str, Any]:
+    """What decides a result's last bits."""
+    return library_versions() | trainer.context.runtime.model_dump() | {"learners": learners}
 
 
-@dataclass(frozen=True)
 class Resumable:
-    step: int
-    plan: ResolvedRuntime
-    versions: dict[str, str]
-    trainer: dict[str, Any]
-    frames: list[bytes]
-    learners: int
+    def __init__(self, saved: Saved) -> None:
+        self.step, self._frames, self._state = saved.step, saved.frames, unpack(saved.state)
+        self.plan = ResolvedRuntime.model_validate(self._state["conditions"])
 
-    @classmethod
-    def latest(cls, checkpoints: Checkpoints) -> "Resumable | None":
-        if (saved := checkpoints.latest()) is None:
-            return None
-        state = unpack(saved.state)
-        plan = ResolvedRuntime.model_validate(state["plan"])
-        return cls(
-            saved.step,
-            plan,
-            state["versions"],
-            state["trainer"],
-            saved.frames,
-            state.get("learners", 1),
-        )
-
-    def restore(self, trainer: Trainer, learners: int = 1) -> None:
-        for chunk in self.frames:
+    def restore(self, trainer: Trainer, learners: int) -> None:
+        for chunk in self._frames:
             trainer.collector.take_back(chunk)
-        trainer.load_state_dict(self.trainer)
+        trainer.load_state_dict(self._state["trainer"])
         logger.info("Resuming from step %s.", f"{self.step:,}")
-        then = self.versions | self.plan.model_dump() | {"learners": self.learners}
-        now = (
-            _versions() | trainer.optimization_stepper.runtime.model_dump() | {"learners": learners}
-        )
-        if changes := [
-            f"{key} {then.get(key)} is now {now[key]}" for key in now if then.get(key) != now[key]
-        ]:
-            logger.warning(
-                "The result may differ in its bits from an unbroken run's: %s.", ", ".join(changes)
-            )
+        then, now = self._state["conditions"], _conditions(trainer, learners)
+        if changed := [key for key in now if then.get(key) != now[key]]:
+            changes = ", ".join(f"{key} {then.get(key)} is now {now[key]}" for key in changed)
+            logger.warning("The result may differ in its bits from an unbroken run's: %s.", changes)
 
 
 class Checkpointer:
@@ -80,12 +53,8 @@ class Checkpointer:
         if trainer.collected_frames == self.saved_step:
             return
         trainer.optimization_stepper.check()
-        state = {
-            "plan": trainer.optimization_stepper.runtime.model_dump(),
-            "learners": trainer.optimization_stepper.learners,
-            "versions": _versions(),
-            "trainer": trainer.state_dict(),
-        }
+        conditions = _conditions(trainer, trainer.optimization_stepper.learners)
+        state = {"conditions": conditions, "trainer": trainer.state_dict()}
         frames = trainer.collector.frames_since(self.saved_step)
         self._checkpoints.save(trainer.collected_frames, pack(state), frames)
         self._saved_at, self.saved_step = time.monotonic(), trainer.collected_frames

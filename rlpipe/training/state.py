@@ -6,7 +6,7 @@ from typing import Any
 from safetensors.torch import load, save
 from torch import Tensor, frombuffer, uint8
 
-from rlpipe.errors import InputError
+from rlpipe.store.documents import refuse_newer
 
 FORMAT = 1
 _TREE = "tree"
@@ -32,11 +32,7 @@ def unpack(content: bytes) -> Any:
     """The state, on the CPU, with lists for tuples."""
     tensors = load(content)
     tree = json.loads(tensors[_TREE].numpy().tobytes())
-    if tree["format"] > FORMAT:
-        raise InputError(
-            f"This stage's checkpoint has format {tree['format']}, and this rlpipe reads up to "
-            f"{FORMAT}. Upgrade rlpipe to resume it."
-        )
+    refuse_newer(tree["format"], FORMAT, "This stage's checkpoint")
 
     def decode(value: Any) -> Any:
         if isinstance(value, dict):

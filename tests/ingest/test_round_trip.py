@@ -14,7 +14,7 @@ from rlpipe.data.writers import WRITERS, write_log
 from rlpipe.errors import InputError
 from rlpipe.spaces.action import Action
 from rlpipe.spaces.specs import ObservationPart, ObservationSpec, Spaces
-from rlpipe.store.artifact import checksum
+from rlpipe.store.documents import checksum
 
 OBSERVATIONS = [
     ObservationSpec.vector(1),

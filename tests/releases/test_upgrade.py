@@ -5,13 +5,17 @@ import runpy
 import shutil
 from pathlib import Path
 
+import httpx
 import numpy as np
 import pytest
 from support.cli import rlpipe as command
+from support.service import Site
 from support.toy import Line
+from support.warm import warm  # noqa: F401
 
 import rlpipe
 from rlpipe.data.dataset import Dataset
+from rlpipe.stages.training import result_of
 from rlpipe.store.registry import Registry
 from rlpipe.store.store import open_store
 
@@ -88,6 +92,27 @@ def test_a_stage_that_is_made_again_leaves_the_earlier_frames_and_rollback_works
     assert command("gc", file, "--keep-days=0", "--keep-runs=0").status == 0
     assert Registry(store, "played").champion().record.weights == first.record.weights
     assert frames.read_bytes() == before
+
+
+@pytest.mark.usefixtures("warm")
+def test_its_champion_serves(folder):
+    site, observation = Site(folder, None, None), [995.0, 0.2]
+    site.file = folder / "played.yaml"
+    policy = rlpipe.load_policy(Registry(site.store, "played").champion().policy)
+    with site.host() as host:
+        request = {"readings": observation}
+        answer = httpx.post(f"http://{host.address}/step", json=request, trust_env=False).json()
+    assert (answer["status"], answer["version"]) == ("ok", 1)
+    np.testing.assert_allclose(list(answer["action"].values()), policy(observation), atol=2e-3)
+
+
+def test_a_stage_that_ran_on_a_kernel_of_then_opens(folder):
+    store = open_store(str(folder / "runs"))
+    origin = Registry(store, "played").champion().record.origin
+    manifest = store.manifest(origin)
+    manifest.summary["runtime"]["kernel"] = "onednn"
+    store.save(f"_artifacts/{origin}/manifest.json", manifest)
+    assert result_of(store.get(origin)).runtime["kernel"] == "onednn"
 
 
 @since_0_2

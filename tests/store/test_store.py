@@ -11,8 +11,8 @@ import pytest
 from support.stores import DAMAGES, flip_a_bit, key_ending, writing
 
 from rlpipe.errors import InputError
-from rlpipe.store.artifact import Recipe, checksum
-from rlpipe.store.documents import DamagedError, Document, NewerFormatError, digest_of
+from rlpipe.store.artifact import Recipe
+from rlpipe.store.documents import DamagedError, Document, NewerFormatError, checksum, digest_of
 from rlpipe.store.store import open_store
 
 RECIPE = Recipe("pretrain", {"steps": 3}, {"dataset": "abc"})

@@ -6,6 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import ttest_1samp
+from support.quick import Quick
 from support.toy import Line, doors_pipeline, tiny_pipeline
 from support.training import Toy
 
@@ -15,19 +16,21 @@ from rlpipe.config.network import NetworkSettings
 from rlpipe.policy.discrete import ChoiceActor
 from rlpipe.training.experience.driver import Episode
 
+FEW_UPDATES = {"updates_per_frame": 0.1}
+
 
 @pytest.fixture
-def play(tmp_path):
+def report(tmp_path):
     """Tells the guard a return, of 15 episodes in all. The networks' spreads stand for them."""
     guard = {"radius": 0.1, "loosen": 2, "tighten": 0.5}
-    toy = Toy(tmp_path, pretrain={"steps": 1}, finetune={"guard": guard, "frames": 150})
+    toy = Quick(tmp_path, pretrain={"steps": 1}, finetune={"guard": guard, "frames": 150})
     with toy.trainer("finetune", toy.pretrain().policy) as trainer:
         loss, guard = trainer.loss_module, trainer.module("guard")
     anchor, state = loss.anchor, torch.zeros(1, 2)
 
     @torch.no_grad()
-    def play(total, learned):
-        """Gives the radius, the published policy, the next trial, the actor, and if it is noisy."""
+    def report(total, learned):
+        """Gives the radius, the published policy, the candidate, the actor, and if it is noisy."""
         loss.agent.actor.log_std.fill_(learned)
         loss.average.log_std.fill_(learned)
         anchor.distance.fill_(0.6)
@@ -44,32 +47,38 @@ def play(tmp_path):
         noisy = not torch.equal(action, anchor.candidate.act(state))
         return [round(anchor.radius.item(), 3), *map(round, spreads), noisy]
 
-    play.warnings = trainer.warnings
-    return play
+    report.warnings = trainer.warnings
+    return report
 
 
 @pytest.fixture
-def episode(play):
+def episode(report):
     """The same, once a search has ended."""
-    assert play(100, 1) == [0.1, 0, 0, 1, False]  # the start, without noise
-    assert play(104, 2) == [0.1, 0, 0, 2, False]
-    assert play(102, 2) == [0.1, 0, 0, 2, True]
-    assert play(80, 3) == [0.2, 0, 3, 3, True]  # with noise, which harms it
-    assert play(85, 4) == [0.4, 3, 4, 4, True]  # a better trial becomes the anchor
-    assert play(79, 6) == [0.4, 3, 6, 6, True]  # a lower one does not
-    assert play(90, 7) == [0.8, 6, 7, 7, True]
-    assert play(20, 7) == [0.3, 6, 6, 6, True]  # a fall tightens and steps back
-    assert play(20, 8) == [0.15, 3, 3, 3, True]  # the anchor's own fall takes it halfway back
-    assert play(95, 8) == [0.3, 3, 8, 8, True]
-    assert play(95, 1) == [0.6, 8, 8, 1, False]  # the test begins
-    return play
+    assert report(100, 1) == [0.1, 0, 0, 1, False]  # the start, without noise
+    assert report(104, 2) == [0.1, 0, 0, 2, False]
+    assert report(102, 2) == [0.1, 0, 0, 2, True]
+    assert report(80, 3) == [0.2, 0, 3, 3, True]  # with noise, which harms it
+    assert report(85, 4) == [0.4, 3, 4, 4, True]  # a better candidate becomes the anchor
+    assert report(79, 6) == [0.4, 3, 6, 6, True]  # a lower one does not
+    assert report(90, 7) == [0.8, 6, 7, 7, True]
+    assert report(20, 7) == [0.3, 6, 6, 6, True]  # a regression tightens and steps back
+    assert report(20, 8) == [
+        0.15,
+        3,
+        3,
+        3,
+        True,
+    ]  # the anchor's own takes it halfway back
+    assert report(95, 8) == [0.3, 3, 8, 8, True]
+    assert report(95, 1) == [0.6, 8, 8, 1, False]  # the test begins
+    return report
 
 
-def test_a_lucky_trial_does_not_stay_the_bar(play):
+def test_a_lucky_candidate_does_not_stay_the_bar(report):
     for total in (100, 104, 102, 300, 100, 101, 99):
-        play(total, 0)
-    assert play(100, 5)[1:3] == [0, 5]  # the anchor has set a new bar
-    assert play(130, 6)[1:3] == [5, 6]  # and a trial that beats that is taken
+        report(total, 0)
+    assert report(100, 5)[1:3] == [0, 5]  # the anchor has set a new bar
+    assert report(130, 6)[1:3] == [5, 6]  # and a candidate that beats that is taken
 
 
 def test_a_policy_that_passes_the_test_is_published(episode):
@@ -78,7 +87,7 @@ def test_a_policy_that_passes_the_test_is_published(episode):
 
 
 @pytest.mark.parametrize(
-    "totals", [(101, 100, 101, 100), (140, 150, 110, 20)], ids=["no lead", "luck"]
+    "totals", [(101, 100, 101, 100), (140, 150, 110, 20)], ids=["no gain", "luck"]
 )
 def test_else_the_start_is_published_whatever_the_search_saw(episode, totals):
     assert [episode(total, 1)[1] for total in totals] == [8, 8, 8, 0]
@@ -86,7 +95,7 @@ def test_else_the_start_is_published_whatever_the_search_saw(episode, totals):
 
 
 @pytest.mark.parametrize(("total", "published"), [(105, 4), (101, 0)])
-def test_after_an_early_fall_a_policy_halfway_back_gets_a_fresh_test(episode, total, published):
+def test_after_a_regression_a_policy_halfway_back_gets_a_fresh_test(episode, total, published):
     assert [episode(each, 1)[1] for each in (20, total, total, total)] == [4, 4, 4, published]
 
 
@@ -101,7 +110,7 @@ def test_the_last_test_is_the_paired_one(gains, start):
 
 
 def test_the_tests_episodes_begin_as_the_starts_did(tmp_path):
-    toy = Toy(tmp_path, env={"subprocesses": False}, finetune={"frames": 300, "eval_interval": 0})
+    toy = Quick(tmp_path, env={"subprocesses": False}, finetune={"frames": 300, **FEW_UPDATES})
     with toy.trainer("finetune", toy.pretrain().policy) as trainer:
         guard, episodes = trainer.module("guard"), []
         trainer.register_op("episode_end", lambda each: episodes.append((guard.phase, each.start)))
@@ -142,16 +151,16 @@ def test_early_states_are_drawn_as_the_discount_weighs_an_episodes_steps(tmp_pat
 
 @pytest.mark.parametrize(("frames", "warned"), [(30, True), (300, False)])
 def test_a_guard_that_published_nothing_says_so(tmp_path, frames, warned):
-    toy = Toy(tmp_path, finetune={"frames": frames})
+    toy = Quick(tmp_path, finetune={"frames": frames})
     warnings = [each for each in toy.finetune().warnings if "no new policy" in each]
     assert len(warnings) == warned
 
 
-def test_a_trial_lasts_an_episode_for_each_copy(tmp_path):
-    toy = Toy(tmp_path, env={"subprocesses": False}, finetune={"envs": 4, "frames": 240})
+def test_a_candidate_lasts_an_episode_for_each_copy(tmp_path):
+    toy = Quick(tmp_path, env={"subprocesses": False}, finetune={"envs": 4, "frames": 240})
     with toy.trainer("finetune", toy.pretrain().policy) as trainer:
-        trial, seen = trainer.loss_module.anchor.candidate, []
-        trainer.register_op("pre_steps_log", lambda _: seen.append(trial.log_std.tolist()))
+        candidate, seen = trainer.loss_module.anchor.candidate, []
+        trainer.register_op("pre_steps_log", lambda _: seen.append(candidate.log_std.tolist()))
         trainer.train()
     assert [tick for tick in range(1, 40) if seen[tick] != seen[tick - 1]] == [20, 30]
 
@@ -165,10 +174,10 @@ class Uneven(Line):
         return observation, self.np_random.random() * ended, False, ended, info
 
 
-def test_a_trial_is_judged_only_by_episodes_that_it_played_whole(tmp_path, monkeypatch):
+def test_a_candidate_is_judged_only_by_episodes_that_it_ran_whole(tmp_path, monkeypatch):
     monkeypatch.setattr("support.toy.Uneven", Uneven, raising=False)
     env = {"factory": "support.toy:Uneven", "subprocesses": False}
-    toy = Toy(tmp_path, env=env, finetune={"envs": 4, "frames": 600, "eval_interval": 0})
+    toy = Quick(tmp_path, env=env, finetune={"envs": 4, "frames": 600, **FEW_UPDATES})
     with toy.trainer("finetune", toy.pretrain().policy) as trainer:
         guard, ticks, ends = trainer.module("guard"), {}, [0]
         judge = guard._steer
@@ -193,8 +202,13 @@ def test_a_trial_is_judged_only_by_episodes_that_it_played_whole(tmp_path, monke
 @pytest.mark.parametrize("pipeline", [tiny_pipeline, doors_pipeline])
 def test_misleading_critics_wreck_the_policy_only_without_the_guard(tmp_path, pipeline):
     def curve(**finetune):
-        finetune |= {"frames": 300, "optimizers": {"critics": {"learning_rate": 1e-9}}}
-        toy = Toy(tmp_path, None, pipeline, pretrain={"steps": 600, "beta": 3}, finetune=finetune)
+        finetune |= {
+            "frames": 300,
+            "eval_interval": 50,
+            "optimizers": {"critics": {"learning_rate": 1e-9}},
+        }
+        sections = {"pretrain": {"steps": 600, "beta": 3}, "finetune": finetune}
+        toy = Quick(tmp_path, None, pipeline, **sections)
         with toy.trainer("finetune", toy.pretrain().policy) as trainer:
             trainer.loss_module.agent.critics.body.layer(-1)[0].data.neg_()
             trainer.train()
@@ -213,7 +227,7 @@ def test_the_logs_share_keeps_a_floor_while_returns_are_below_the_logs(
     tmp_path, bonus, finetune, last
 ):
     finetune = finetune | {"frames": 40, "eval_interval": 0}
-    toy = Toy(tmp_path, env={"kwargs": {"bonus": bonus}}, pretrain=None, finetune=finetune)
+    toy = Quick(tmp_path, env={"kwargs": {"bonus": bonus}}, pretrain=None, finetune=finetune)
     shares = []
     with toy.trainer("finetune") as trainer:
         trainer.metrics.add = lambda name, value: shares.extend([value] * (name == "offline_share"))

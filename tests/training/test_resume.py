@@ -78,8 +78,8 @@ def test_an_episode_that_cannot_be_restored_is_cut(tmp_path, caplog, env, reason
 def test_resuming_keeps_what_auto_chose_and_names_an_upgrade(tmp_path, caplog, monkeypatch):
     with pytest.raises(StoppedError):
         Quick(tmp_path, signal_at("pretrain", [20]), runtime={"precision": "bfloat16"}).pretrain()
-    newer = resume._versions() | {"torch": "99.0"}
-    monkeypatch.setattr(resume, "_versions", lambda: newer)
+    newer = resume.library_versions() | {"torch": "99.0"}
+    monkeypatch.setattr(resume, "library_versions", lambda: newer)
     with caplog.at_level(logging.WARNING):
         assert Quick(tmp_path).pretrain().runtime["precision"] == "bfloat16"
     assert "may differ in its bits" in caplog.text

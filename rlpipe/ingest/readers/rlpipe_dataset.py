@@ -8,7 +8,7 @@ from rlpipe.data.dataset import Dataset, blocks
 from rlpipe.errors import InputError
 from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.errors import IncompleteLogError
-from rlpipe.store.artifact import checksum
+from rlpipe.store.documents import checksum
 
 
 def _dataset_folder(folder: Path) -> Path:

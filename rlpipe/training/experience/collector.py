@@ -19,7 +19,7 @@ from rlpipe.spaces.specs import Floats
 from rlpipe.training.experience import frames
 from rlpipe.training.experience.driver import Driver, Episode, Learner
 from rlpipe.training.experience.replay import OnlineReplay, penalties
-from rlpipe.training.experience.standing import Standing
+from rlpipe.training.schedules import Standing
 
 logger = logging.getLogger(__name__)
 

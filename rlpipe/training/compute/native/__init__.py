@@ -9,8 +9,8 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from rlpipe.store.artifact import digest_of
 from rlpipe.store.disk import cache_folder, replacing
+from rlpipe.store.documents import digest_of
 from rlpipe.training.compute.machine import cpu_traits
 
 logger = logging.getLogger(__name__)
