@@ -5,19 +5,19 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
-ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 """Given a free choice, chardet takes a few accents among digits for some other script."""
 INVISIBLE = str.maketrans(dict.fromkeys("\u200b\u200e\u200f\u2060\ufeff\u202a\u202c"))
 
 
 def encoding_of(data: bytes) -> str:
-    """Python's name for it. What is no text at all counts as UTF-8."""
+    """Python's name for it. ASCII, and what is no text at all, count as UTF-8."""
     import chardet
 
     found = chardet.detect(
         data, max_bytes=len(data), include_encodings=ENCODINGS, compat_names=False
     )
-    return found["encoding"] or "utf-8"
+    return (found["encoding"] or "utf-8").replace("ascii", "utf-8")
 
 
 def count(number: int, noun: str) -> str:

@@ -10,6 +10,7 @@ import pytest
 from support.logs import look, read
 
 from rlpipe.errors import InputError
+from rlpipe.text import encoding_of
 
 CLEAN = """episode,step,obs_0,obs_1,action,reward,terminated
 0,0,1234.5,-0.125,0.5,1.25,false
@@ -169,3 +170,8 @@ def test_a_damaged_archive_is_refused_wherever_the_damage_lies(tmp_path, form):
             look(saved(tmp_path, whole[:place] + b"\xff\xff" + whole[place + 2 :]))
     with pytest.raises(InputError, match="cut short or damaged"):
         look(saved(tmp_path, whole[:-12]))
+
+
+@pytest.mark.parametrize("text", ["name: heater\ndata: {path: logs}\n", '{"name": "x"}', CLEAN])
+def test_ascii_is_utf_8(text):
+    assert encoding_of(text.encode()) == "utf-8"
