@@ -8,7 +8,7 @@ from cyclopts import Parameter
 from rlpipe.cli.options import Json, Overrides, Pipeline, open_run
 from rlpipe.cli.reply import Reply, reply, table
 from rlpipe.errors import InputError
-from rlpipe.validation.formatting import number
+from rlpipe.text import number
 
 if TYPE_CHECKING:
     from rlpipe.store.registry import Registry

@@ -14,8 +14,7 @@ from rlpipe.stages.fit import FitResult
 from rlpipe.stages.ingest import IngestResult
 from rlpipe.stages.promote import PromotionResult
 from rlpipe.stages.validate import ValidationResult
-from rlpipe.text import count
-from rlpipe.validation.formatting import change, number
+from rlpipe.text import change, count, number
 
 
 def of_run(result: RunResult) -> list[RenderableType]:

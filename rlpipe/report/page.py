@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rlpipe.store.store import Store
-from rlpipe.validation.formatting import change, number, percent
+from rlpipe.text import change, number, percent
 
 if TYPE_CHECKING:
     from jinja2 import Environment

@@ -163,6 +163,7 @@ class Contest:
         return rivals
 
     def checkpoint_of(self, champion: Version) -> Path:
+        """Its ONNX file instead, if the user's factory made its networks and may have changed."""
         registry = Registry(self.run.store, self.run.settings.name)
         policy = registry.policy(champion)
         if problem := self._other_task(champion) or self.misfit(policy, "the champion"):
@@ -171,7 +172,7 @@ class Contest:
                 f"task: {problem}. Give this pipeline a `name` of its own, or retire the champion "
                 "with `rlpipe rollback --to baseline`."
             )
-        return policy
+        return registry.onnx(champion) if champion.onnx and has_own_networks(policy) else policy
 
     def _other_task(self, champion: Version) -> str | None:
         task, store = self.run.kind.task(), self.run.store

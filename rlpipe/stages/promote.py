@@ -13,7 +13,7 @@ from rlpipe.stages.validate import ValidationResult, validate_against
 from rlpipe.store.documents import DamagedError
 from rlpipe.store.registry import Registry
 from rlpipe.store.registry_records import Check, Entry, Event, Ledger, Verdict, Version
-from rlpipe.validation.formatting import change
+from rlpipe.text import change
 from rlpipe.validation.gate.verdict import judge
 
 logger = logging.getLogger(__name__)

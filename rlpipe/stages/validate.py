@@ -130,7 +130,7 @@ def _check_baseline(contest: Contest) -> None:
     run, dataset = contest.run, contest.dataset
     for player in contest.rivals(None).values():
         if isinstance(player, OwnController) and len((log := Dataset(dataset.path)).table):
-            player.start()(log.table[0, log.layout.observation])
+            player.try_on(log.table[0, log.layout.observation])
     if contest.beside_log and not run.settings.real_system and (limit := run.kind.episode_limit()):
         for notice in notices.incomparable_log(Dataset(dataset.path), limit):
             logger.warning("%s", notice)

@@ -13,8 +13,8 @@ from rlpipe.spaces.action import Action
 from rlpipe.spaces.specs import ObservationPart, ObservationSpec, Spaces
 from rlpipe.stages.promote import promote
 from rlpipe.stages.validate import check, simulator_episodes, validate
+from rlpipe.text import number
 from rlpipe.validation.evidence import Evidence, LogBaseline, Sample
-from rlpipe.validation.formatting import number
 from rlpipe.validation.gate.verdict import judge
 from rlpipe.validation.own_controller import OwnController
 

@@ -4,8 +4,8 @@ import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rlpipe.text import number
 from rlpipe.validation.evidence import Sample
-from rlpipe.validation.formatting import number
 from rlpipe.validation.gate import statistics
 
 scores = st.lists(st.floats(-1e6, 1e6), min_size=1, max_size=40)

@@ -5,9 +5,8 @@ from statistics import fmean
 
 from rlpipe.config.validation import GateSettings
 from rlpipe.store.registry_records import Check
-from rlpipe.text import count
+from rlpipe.text import count, number, percent
 from rlpipe.validation.evidence import BASELINE, CHAMPION, FEW, Evidence, Round, Sample
-from rlpipe.validation.formatting import number, percent
 from rlpipe.validation.gate import statistics
 
 

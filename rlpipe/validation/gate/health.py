@@ -4,8 +4,8 @@ import csv
 from collections.abc import Sequence
 
 from rlpipe.store.store import Store
+from rlpipe.text import percent
 from rlpipe.validation.evidence import BASELINE, Evidence
-from rlpipe.validation.formatting import percent
 
 ACTOR_GRADIENT = "gradient_norm_actor"
 NO_GRADIENT = "the actor got no gradient"

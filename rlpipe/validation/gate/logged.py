@@ -8,9 +8,8 @@ from numpy.typing import NDArray
 
 from rlpipe.config.limits import LimitSettings
 from rlpipe.data.dataset import Dataset
-from rlpipe.text import count
+from rlpipe.text import count, number
 from rlpipe.validation.evidence import FEW, Evidence, LogBaseline, Sample
-from rlpipe.validation.formatting import number
 from rlpipe.validation.limits import excursions, share_at_bounds
 
 _MOST = 0.5
@@ -104,11 +103,10 @@ def _other_rewards(log: Dataset, rows: NDArray[np.float64], sample: Sample) -> s
     if near.sum() < _LEAST_NEAR:
         return None
     paid, logged = steps[near, -1], logged[near]
-    allowed = max(
-        2 * np.abs(rows[own, -1] - usual).mean(),
-        4 * (paid - logged).std() / np.sqrt(len(paid)),
-        0.1 * log.statistics.reward_std,
-    )
+    error, spread = np.abs(rows[own, -1] - usual).mean(), log.statistics.reward_std
+    if error > spread / 2:  # Neighbours tell little, so only what the log never paid counts.
+        logged = np.clip(paid, rows[:, -1].min(), rows[:, -1].max())
+    allowed = max(2 * error, 4 * (paid - logged).std() / np.sqrt(len(paid)), 0.1 * spread)
     if abs(paid.mean() - logged.mean()) <= allowed:
         return None
     return (

@@ -6,8 +6,8 @@ from statistics import fmean
 
 from rlpipe.config.validation import GateSettings
 from rlpipe.store.registry_records import Check
+from rlpipe.text import number, percent
 from rlpipe.validation.evidence import BASELINE, CHAMPION, Evidence, Round, Sample
-from rlpipe.validation.formatting import number, percent
 from rlpipe.validation.gate import comparisons, health, statistics
 
 UNRELIABLE = {
