@@ -6,16 +6,16 @@ Rollouts start from logged histories, and ε is the model's own residual in the 
 """
 
 import logging
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from rlpipe.config.simulator import FinetuneBPTT
+from rlpipe.plant.controllers.clone import feedback_of
 from rlpipe.plant.controllers.simple import AgentController
 from rlpipe.plant.simulator import Simulator
 from rlpipe.plant.stored import Fitted
-from rlpipe.policy.feedback import FeedbackActor
 from rlpipe.training.experience.driver import BatchSource
 from rlpipe.training.experience.sources import make_ticks
 from rlpipe.training.job import Job
@@ -37,11 +37,11 @@ class Starts(NamedTuple):
 def with_margins(simulator: Simulator, margin: float) -> Simulator:
     """Members whose actions are up to `margin` stronger or weaker, and in half of them later."""
     members = _COPIES * list(range(simulator.dynamics.members))
-    random, actions = torch.Generator().manual_seed(0), simulator.log.actions.shape[1]
-    order = torch.rand(len(members), actions + 1, generator=random).argsort(0)
+    random, action = torch.Generator().manual_seed(0), simulator.log.spaces.action
+    order = torch.rand(len(members), action.columns + 1, generator=random).argsort(0)
     levels = torch.linspace(-1, 1, len(members))[order]
     delays = (4 * margin * levels[:, -1]).clamp(0, 1)
-    return simulator.varied(members, 1 + margin * levels[:, :-1], delays)
+    return simulator.varied(members, 1 + margin * levels[:, list(action.entries)], delays)
 
 
 class BPTTLoss(Loss):
@@ -65,7 +65,7 @@ class BPTTLoss(Loss):
             logger.warning("The log cannot show what %s do, so training leaves them alone.", which)
         self.learns("actor", self.agent.actor, "cosine")
         self.groups["actor"].clip_norm = 0.3
-        if not isinstance(self.agent.actor, FeedbackActor):
+        if not feedback_of(self.agent):
             # Its network is the whole policy, so steps that suit a correction would undo it.
             self.groups["actor"].learning_rate = settings.learning_rate / 5
         for parameter in self.groups["actor"].parameters:
@@ -84,11 +84,8 @@ class BPTTLoss(Loss):
 
     def _act(self, features: Tensor) -> Tensor:
         """A choice is drawn, and carries the gradient of its probabilities."""
-        policy: Any = self.agent.policy
-        if self.agent.discrete:
-            action = torch.nn.functional.gumbel_softmax(policy.scores(features), hard=True)
-        else:
-            action = policy.act(features)
+        actor = self.agent.actor
+        action: Tensor = (actor.relaxed if self.agent.scaler.choices else actor.act)(features)
         return action.where(self._known.to(action.device), action.detach())
 
     def forward(self, batch: Starts, with_actor: bool) -> Terms:

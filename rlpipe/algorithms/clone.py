@@ -10,7 +10,7 @@ from rlpipe.training.trainer import Trainer
 
 
 class _NothingToLearn(Hook):
-    """Ends the stage before it begins. A network could only add noise to an exact copy."""
+    """Ends the stage before it begins."""
 
     def register(self, trainer: Trainer, name: str) -> None:
         trainer.stopped_early = True
@@ -20,14 +20,15 @@ class CloneLoss(Loss):
     def __init__(self, job: Job[PretrainClone]) -> None:
         super().__init__(job)
         self.learns("actor", self.agent.actor, "cosine")
+        log, holdout = job.dataset, job.pipeline.holdout
+        self._exact = bool(not job.pretrained and log and is_linear(self.agent, log, holdout))
 
     def hooks(self) -> dict[str, Hook]:
-        log, holdout = self.job.dataset, self.job.pipeline.holdout
-        exact = not self.job.pretrained and log and is_linear(self.agent, log, holdout)
-        return {"exact": _NothingToLearn()} if exact else {}
+        return {"exact": _NothingToLearn()} if self._exact and not self.agent.scaler.choices else {}
 
     def forward(self, batch: Batch, with_actor: bool) -> Terms:
-        return {"loss_actor": imitation_loss(self.agent, batch.observation, batch.action)}
+        loss = imitation_loss(self.agent, batch.observation, batch.action, self._exact)
+        return {"loss_actor": loss}
 
 
 def make_loss(job: Job[PretrainClone]) -> CloneLoss:

@@ -47,8 +47,7 @@ class Roles(BaseModel, frozen=True):
 
 def find_roles(data: DataSettings | None, dataset: Dataset) -> Roles:
     """From `data.columns`. Or else from the reward formula, the names and the values."""
-    if data is None:
-        return Roles(pairs=tuple(_by_names(reading_names(dataset.spaces.observation))))
+    data = data or DataSettings(path="")
     names, layout = reading_names(dataset.spaces.observation), dataset.layout
     exogenous = {
         entry

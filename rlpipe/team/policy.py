@@ -1,22 +1,16 @@
 """A trained team as a plain function of its agents' observations."""
 
 from collections.abc import Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from rlpipe.policy.bodies import Factory
 from rlpipe.policy.policy import Policy, frozen_agent
-from rlpipe.policy.signature import Signature
 from rlpipe.team.networks import TeamAgent
 from rlpipe.team.roster import Roster
 
 
 class TeamPolicy(Policy):
-    @cached_property
-    def signature(self) -> Signature:
-        return Signature.of(self.spaces, action_kind="continuous")
-
     def __call__(self, observation: Any, mask: Any = None) -> Any:
         """From PettingZoo's observations, and its infos if they hold masks, to a dict of choices.
 

@@ -80,8 +80,8 @@ class OwnController:
         if history is None:
             return self.try_on
         action = self.spaces.action
-        middle = [part.low if part.values else (part.low + part.high) / 2 for part in action.parts]
-        position, free = np.array(middle, np.float32), np.full(len(middle), np.inf, np.float32)
+        position = action.apply(np.add(action.low, action.high, dtype=np.float32) / 2)
+        free = np.full_like(position, np.inf)
         return np.array([_Running(self._guarded(self._fresh), position, free) for _ in history])
 
     def step(self, state: Array, readings: Readings) -> Decision:

@@ -10,34 +10,46 @@ from rlpipe.plant.model.descent import descend
 from rlpipe.plant.model.regression import solve
 from rlpipe.policy.agent import Agent, frozen_copy
 from rlpipe.policy.feedback import FeedbackActor
+from rlpipe.policy.history import History
 
 _LAGS = (1, 2, 4, 8)
 _LEAST_ROWS = 150
 _MOST_ROWS, _MOST_FEATURES = 8_000, 150
 
 
+def feedback_of(agent: Agent) -> FeedbackActor | None:
+    """The actor of the amounts, if it has a linear clone."""
+    actor = getattr(agent.actor, "amounts", agent.actor)
+    return actor if isinstance(actor, FeedbackActor) else None
+
+
 def examples(agent: Agent, log: PlantLog, rows: Tensor) -> tuple[Tensor, Tensor]:
     """What the actor would have seen in these rows, and the logged actions in its units."""
-    seen, actions = seen_by(agent, log.windows(rows, memory_of(agent))), log.actions[rows]
-    features = agent.scaler.observation(seen, None if log.masks is None else log.masks[rows])
-    return features, actions if agent.discrete else agent.scaler.action(actions, seen)
+    seen, scaler = seen_by(agent, log.windows(rows, memory_of(agent))), agent.scaler
+    features = scaler.observation(seen, None if log.masks is None else log.masks[rows])
+    return features, scaler.action(log.decoded(log.next_frames[rows]), seen)
 
 
-def imitation_loss(agent: Agent, features: Tensor, actions: Tensor) -> Tensor:
-    """An absolute error, so that an operator's rare moves do not count as the controller's."""
-    actor = agent.actor
-    if agent.discrete:
-        log_prob: Tensor = actor.imitation_log_prob(features, actions)
-        return -log_prob.mean()
-    errors: Tensor = actor.act(features) - actions
-    if isinstance(actor, FeedbackActor):
-        return torch.nn.functional.smooth_l1_loss(errors / actor.unit, 0 * actions, beta=0.2)
-    return torch.nn.functional.smooth_l1_loss(errors, 0 * actions, beta=0.05)
+def imitation_loss(agent: Agent, features: Tensor, actions: Tensor, exact: bool = False) -> Tensor:
+    """Amounts count by their absolute error, so that an operator's rare moves do not sway them.
+
+    Where their linear clone is `exact` they are left alone, as a network could only add noise.
+    """
+    amounts, choices = len(agent.scaler.low), agent.scaler.choices
+    loss = features.new_zeros(())
+    if choices:  # A logged value that the limits forbid teaches nothing.
+        chosen = actions[:, amounts:] * features[:, -choices:]
+        loss = -(agent.actor.log_probs(features) * chosen).sum(-1).mean()
+    if not amounts:
+        return loss
+    errors = (agent.actor.act(features) - actions)[:, :amounts] * (not exact)
+    unit, beta = (feedback.unit, 0.2) if (feedback := feedback_of(agent)) else (1.0, 0.05)
+    return loss + torch.nn.functional.smooth_l1_loss(errors / unit, 0 * errors.detach(), beta=beta)
 
 
 def start_as_clone(agent: Agent, dataset: Dataset, holdout: float) -> None:
     """Give a fresh actor for a plant its linear clone. Any other actor stays as it is."""
-    if isinstance(agent.actor, FeedbackActor) and len(dataset.table) > 2:
+    if feedback_of(agent) and len(dataset.table) > 2:
         log = PlantLog(dataset, learning_rows(dataset, holdout))
         fit_linear(agent, log, latest_tuning(agent, log))
 
@@ -45,7 +57,7 @@ def start_as_clone(agent: Agent, dataset: Dataset, holdout: float) -> None:
 def latest_tuning(agent: Agent, log: PlantLog) -> Tensor:
     """The rows since the controller was last retuned, as far as a linear clone can tell."""
     rows = log.rows[log.age >= min(2, int(log.age.max()))]
-    if not isinstance(agent.actor, FeedbackActor):
+    if not feedback_of(agent):
         return rows
     tails = [rows[-(len(rows) >> n) :] for n in range(5) if len(rows) >> n >= _LEAST_ROWS]
     if len(tails) < 2:
@@ -65,14 +77,15 @@ def fit_linear(agent: Agent, log: PlantLog, rows: Tensor) -> None:
     Under feedback the features repeat each other, and a fit to all of them could agree with the
     controller in the log and differ from it everywhere else.
     """
-    history, actor, rows = agent.header.history, agent.actor, thinned(rows, _MOST_ROWS)
+    history, actor, scaler = agent.header.history, feedback_of(agent), agent.scaler
     assert history is not None
-    features, moves = examples(agent, log, rows)
-    features = torch.cat([features, torch.ones(len(rows), 1)], 1)
-    free = (log.actions[rows] > agent.scaler.low) & (log.actions[rows] < agent.scaler.high)
-    free &= moves.abs() < 1
+    assert actor is not None
+    features, moves = examples(agent, log, rows := thinned(rows, _MOST_ROWS))
+    features = torch.cat([features[:, : history.size], torch.ones(len(rows), 1)], 1)
+    amounts, moves = log.actions[rows, : actor.actions], moves[:, : actor.actions]
+    free = (amounts > scaler.low) & (amounts < scaler.high) & (moves.abs() < 1)
     weights = torch.zeros(features.shape[1], moves.shape[1])
-    choices = _feature_sets(history.levels, len(history.pairs), history.readings, history.steps)
+    choices = _feature_sets(history)
     for action, (move, usable) in enumerate(zip(moves.T, free.T, strict=True)):
         if move[usable].any():
             fits = [_robust_fit(features[usable][:, used], move[usable]) for used in choices]
@@ -82,12 +95,13 @@ def fit_linear(agent: Agent, log: PlantLog, rows: Tensor) -> None:
     actor.start_as(weights[:-1], weights[-1], moves.square().mean(0).sqrt().clamp_min(1e-3))
 
 
-def _feature_sets(levels: int, errors: int, readings: int, steps: int) -> list[Tensor]:
+def _feature_sets(history: History) -> list[Tensor]:
     """From a PI controller's features to all recent ones. The last feature is the constant 1."""
-    place = torch.arange(steps * levels + errors + 1) - levels - errors
-    is_level = (place < -errors) | (place == place[-1])
+    levels, errors = history.levels, len(history.pairs)
+    place = torch.arange(history.size + 1) - levels - errors
+    is_level = (place < -errors) | (place >= (history.lags - 1) * levels)
     is_error = (place < 0) & ~is_level
-    is_move = (place >= 0) & (place % levels >= readings)
+    is_move = (place >= 0) & (place % levels >= history.readings)
     sets = []
     for lags in _LAGS:
         changes = (place >= 0) & (place < lags * levels) & ~is_level & ~(is_move & (lags < 4))
@@ -114,15 +128,15 @@ def _robust_fit(features: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
 def fit_clone(agent: Agent, log: PlantLog, rows: Tensor, steps: int, noisy: bool = False) -> None:
     """The whole actor, where a linear clone is not exact. A `noisy` one learns its spread too."""
     features, actions = examples(agent, log, thinned(rows, 50_000))
-    if isinstance(agent.actor, FeedbackActor):
+    if feedback_of(agent):
         fit_linear(agent, log, rows)
-        if _is_exact(agent, log, rows):
-            return
+    if (exact := _is_exact(agent, log, rows)) and not agent.scaler.choices:
+        return
 
     def loss(_: int) -> Tensor:
         drawn = torch.randint(len(features), (256,))
         seen, taken = features[drawn], actions[drawn]
-        error = imitation_loss(agent, seen, taken)
+        error = imitation_loss(agent, seen, taken, exact)
         return error - 0.01 * agent.actor.imitation_log_prob(seen, taken).mean() if noisy else error
 
     for _ in descend(agent.actor.parameters(), loss, steps, 3e-3):
@@ -131,21 +145,24 @@ def fit_clone(agent: Agent, log: PlantLog, rows: Tensor, steps: int, noisy: bool
 
 def is_linear(agent: Agent, dataset: Dataset, holdout: float) -> bool:
     """Whether the agent's linear clone explains the latest rows that it may learn from."""
-    if not isinstance(agent.actor, FeedbackActor):
+    if not feedback_of(agent):
         return False
     log, on_cpu = PlantLog(dataset, learning_rows(dataset, holdout)), frozen_copy(agent).cpu()
     return _is_exact(on_cpu, log, log.rows[-max(_LEAST_ROWS, log.size // 16) :])
 
 
 def _is_exact(agent: Agent, log: PlantLog, rows: Tensor) -> bool:
-    """Whether the linear clone takes the logged action in most rows, but for rounding."""
+    """Whether a linear clone takes the logged amounts in most rows, but for rounding."""
+    if not feedback_of(agent):
+        return False
     errors = linear_errors(agent, log, thinned(rows, _MOST_ROWS))
     return bool((errors.quantile(0.7, dim=0) <= 0.05).all())
 
 
+@torch.no_grad()
 def linear_errors(agent: Agent, log: PlantLog, rows: Tensor) -> Tensor:
-    """How far the linear clone's actions are from the logged ones, in mean logged moves."""
-    seen, actions = log.windows(rows, memory_of(agent)), log.actions[rows]
-    cloned = agent.scaler.raw_action(agent.actor.clone(agent.scaler.observation(seen)), seen)
-    usual = (actions - agent.scaler.position(seen)).abs().mean(0).clamp_min(1e-12)
-    return (cloned - actions).abs() / usual
+    """How far the linear clone's amounts are from the logged ones, in mean logged moves."""
+    seen, scaler = log.windows(rows, memory_of(agent)), agent.scaler
+    cloned = scaler.applied(agent.actor.clone(scaler.observation(seen)), seen)
+    usual = log.moves[rows].abs().mean(0).clamp_min(1e-12)
+    return ((cloned - log.actions[rows]).abs() / usual)[:, : len(scaler.low)]

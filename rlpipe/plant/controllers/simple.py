@@ -36,7 +36,7 @@ class AgentController:
         window = torch.cat([past, readings.observation, position], 1)
         seen = seen_by(agent, window.view(len(state), self.memory, -1)).to(scaler.mean.device)
         scaled = self._act(scaler.observation(seen))
-        action = (scaled if agent.discrete else scaler.raw_action(scaled, seen)).cpu()
+        action = scaler.applied(scaled, seen).cpu()
         state = torch.cat([window, action], 1)[:, -state.shape[1] :]
         return Decision(action, state, torch.full((len(state),), Status.OK))
 

@@ -7,12 +7,11 @@ does little harm beside changes of setpoint, which show the action's effect alon
 import torch
 from torch import Tensor
 
-from rlpipe.plant.controllers.clone import linear_errors
+from rlpipe.plant.controllers.clone import feedback_of, linear_errors
 from rlpipe.plant.log import PlantLog, thinned
 from rlpipe.plant.model.lags import most_lags
 from rlpipe.plant.model.regression import Regression, misfit
 from rlpipe.policy.agent import Agent
-from rlpipe.policy.feedback import FeedbackActor
 
 _JUMP = 5.0
 """A move by hand differs from the clone's by this many mean moves."""
@@ -25,12 +24,12 @@ def confounding(clone: Agent, log: PlantLog, lags: int) -> float:
     It is twice the gain in log-likelihood, for each weight that their own features add.
     """
     changes = (log.next_frames != log.frames)[:, list(log.roles.setpoints)].any(1).sum()
-    if not isinstance(clone.actor, FeedbackActor) or changes >= _ENOUGH_CHANGES:
+    if not feedback_of(clone) or changes >= _ENOUGH_CHANGES:
         return 0.0
     lags = max(lags, most_lags(log, 48))  # or the moves would stand in for a longer memory
     rows = thinned(log.transitions(lags), 20_000)
     errors = torch.cat([linear_errors(clone, log, part) for part in torch.split(log.rows, 8192)])
-    jumps = log.moves * (errors > _JUMP) * (log.age >= 2)[:, None]
+    jumps = log.moves[:, : errors.shape[1]] * (errors > _JUMP) * (log.age >= 2)[:, None]
     if not jumps.any():
         return 0.0
     regression, added = Regression(log, lags, rows), _recent(jumps / jumps.abs().max(), rows)
