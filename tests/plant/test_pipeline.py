@@ -1,20 +1,43 @@
 """From a log alone to a verdict."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from gymnasium.utils.env_checker import check_env
 from safetensors.torch import load_file
 from support.cli import rlpipe as command
 from support.cli import rlpipe_process
-from support.loop import SMALL, loop_pipeline, operate, pi_controller, true_cost
+from support.loop import (
+    DELAY,
+    GAIN,
+    RATE,
+    REWARD,
+    SMALL,
+    loop_pipeline,
+    operate,
+    pi_controller,
+    true_cost,
+)
 
 import rlpipe
+from rlpipe.config.env import EnvSettings
+from rlpipe.config.load import load_pipeline
+from rlpipe.control import Decision
+from rlpipe.data.dataset import Dataset
+from rlpipe.envs.rollout import run_episodes
 from rlpipe.plant.description import MODELS_FILE
 from rlpipe.plant.gym_env import LearnedEnv
+from rlpipe.plant.stored import Fitted
+from rlpipe.plant.trust.stretches import Stretches
+from rlpipe.policy.network_controller import NetworkController
+from rlpipe.progress import silent
+from rlpipe.validation.estimators.judge import Judge
+from rlpipe.validation.own_controller import OwnController
 
 
 def logging_pi():
@@ -42,6 +65,11 @@ def result(pipeline):
     return rlpipe.run(pipeline)
 
 
+@pytest.fixture(scope="module")
+def fitted(result):
+    return Fitted.load(Path(result.fit.path), Dataset(Path(result.ingest.path)))
+
+
 def test_the_policy_beats_the_pid_by_what_the_judge_says(result):
     logged = true_cost(logging_pi())
     gain, claimed = (
@@ -55,6 +83,87 @@ def test_the_policy_beats_the_pid_by_what_the_judge_says(result):
     assert result.promote.outcome == "awaiting_approval"
     assert true_cost(served(result.pretrain.policy)) == pytest.approx(logged, rel=0.01)
     assert not result.pretrain.warnings
+
+
+class PID:
+    """Its state is the last error and the last action."""
+
+    memory = 2
+
+    def start(self, history):
+        if not history.shape[1]:
+            return np.zeros((len(history), 2))
+        history = np.asarray(history)
+        return np.stack([history[:, -2, 1] - history[:, -2, 0], history[:, -1, 3]], 1)
+
+    def step(self, state, readings):
+        (level, setpoint, _), told = np.asarray(readings.observation).T, readings.position[:, 0]
+        error, valve = setpoint - level, np.where(np.isnan(np.asarray(told)), state[:, 1], told)
+        valve = np.clip(valve + 1.8 * (error - state[:, 0]) + 0.03 * error, 0, 100)
+        return Decision(valve[:, None], np.stack([error, valve], 1), np.zeros(len(state)))
+
+
+def test_a_pid_a_function_and_a_network_run_through_one_loop(fitted, result):
+    simulator = fitted.for_judging
+    spaces, env = simulator.log.spaces, EnvSettings(factory="support.loop:Level", eval_copies=8)
+    network = NetworkController(rlpipe.load_policy(result.finetune.policy))
+    in_model, in_env = [], []
+    for controller in (PID(), OwnController("pi", lambda: logging_pi(), spaces), network):
+        run = Stretches.of(simulator, 120).run(controller, simulator)
+        in_model.append(float(-run.rewards.mean()))
+        episodes = run_episodes(controller, spaces, env, range(12))
+        in_env.append(-np.mean([each.total / each.length for each in episodes]))
+    for pid, function, learned in (in_model, in_env):
+        assert function == pytest.approx(pid, rel=0.03)
+        assert learned < 0.6 * pid
+    assert in_model == pytest.approx(in_env, rel=0.3)
+
+
+class Equations:
+    """The plant's own, with the level as a hidden state. Its members differ in their gain."""
+
+    memory = DELAY
+
+    def __init__(self, gains):
+        self.gains, self.members = gains, len(gains)
+
+    def select(self, members):
+        return Equations(self.gains[members])
+
+    def start(self, history):
+        return history[..., -1, 0], history[..., 3]
+
+    def step(self, state, action, given):
+        level, pipe = state
+        level = level + RATE * (self.gains[:, None] * pipe[..., 0] + given[..., 2] - level)
+        return level[..., None].expand_as(given), (level, torch.cat([pipe[..., 1:], action], -1))
+
+
+def test_the_judge_takes_another_dynamics(pipeline, fitted, result):
+    def claimed(gain):
+        dynamics = Equations(gain * torch.tensor([0.999, 1, 1.001]))
+        changed = replace(fitted, for_judging=replace(fitted.for_judging, dynamics=dynamics))
+        judge = Judge(load_pipeline(pipeline), changed)
+        own, clone = (
+            judge.score(policy, "test", None, silent)
+            for policy in (Path(result.finetune.policy), "log")
+        )
+        return 1 - sum(own.values) / sum(clone.values), own.doubts
+
+    improvement, doubts = claimed(GAIN)
+    assert (improvement, doubts) == (pytest.approx(result.validate.improvement.mean, abs=0.05), [])
+    assert "the log says too little about what valve does" in claimed(GAIN / 3)[1]
+
+
+def test_a_constant_in_the_reward_changes_neither_training_nor_trust(pipeline, result):
+    shifted = rlpipe.run(pipeline, [f"data.reward={REWARD} + 100", "name=shifted"])
+    samples = [each.validate.evidence().test for each in (result, shifted)]
+    gains = [np.subtract(each["finetuned"].values, each["baseline"].values) for each in samples]
+    assert gains[1] == pytest.approx(gains[0], rel=0.01, abs=0.1)
+    plain, offset = (each["finetuned"] for each in samples)
+    assert offset.error == pytest.approx(plain.error, rel=0.01)
+    assert offset.diagnostics == pytest.approx(plain.diagnostics, abs=1e-3)
+    assert (shifted.validate.trusted, shifted.promote.outcome) == (True, result.promote.outcome)
 
 
 def test_the_report_has_the_plants_view(result):

@@ -2,6 +2,7 @@
 
 import json
 
+import gymnasium as gym
 import numpy as np
 import pandas as pd
 
@@ -48,6 +49,30 @@ def operate(controller, rows, seed=0, quiet=False, slew=100, manual=0, hidden=0)
         pipe = [*pipe[1:], pipe[-1] + np.clip(command - pipe[-1], -slew, slew)]
         level += RATE * (GAIN * pipe[0] + load + hidden * sum(upsets) - level)
     return pd.DataFrame(table)
+
+
+class Level(gym.Env):
+    """The same plant, for 120 steps from rest."""
+
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (3,), np.float64)
+    action_space = gym.spaces.Box(0, 100, (1,))
+
+    def observe(self):
+        return np.array([self.level + 0.05 * self.np_random.normal(), self.setpoint, self.load])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.level = self.setpoint = self.np_random.uniform(30, 50)
+        self.load, self.age, self.pipe = 0.0, 0, [self.level / GAIN] * (DELAY + 1)
+        return self.observe(), {"actuator_position": self.pipe[-1:]}
+
+    def step(self, action):
+        self.pipe, self.age = [*self.pipe[1:], float(action[0])], self.age + 1
+        self.level += RATE * (GAIN * self.pipe[0] + self.load - self.level)
+        cost = abs(self.level - self.setpoint) + 0.05 * abs(self.pipe[-1] - self.pipe[-2])
+        self.setpoint = self.np_random.uniform(30, 50) if self.age % 60 == 10 else self.setpoint
+        self.load = 0.95 * self.load + 0.3 * self.np_random.normal()
+        return self.observe(), -cost, False, self.age == 120, {}
 
 
 def costs(table):
