@@ -148,4 +148,4 @@ def _stopped(log: "StepLog", json: bool) -> Reply:
     data = {"log": log.folder, "logged": log.written, "lost": log.lost}
     logged = f" {count(log.written, 'step')} logged in {log.folder}." if log.written else ""
     lost = f" {count(log.lost, 'step')} could not be logged." if log.lost else ""
-    return reply(json, data, f"Stopped.{logged}{lost}")
+    return reply(json, data, f"Stopped.{logged}{lost}", status=1 if log.lost else 0)

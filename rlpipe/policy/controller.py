@@ -3,119 +3,93 @@
 import contextlib
 import math
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from rlpipe.control import Status
+from rlpipe.control import Readings, Status
 from rlpipe.errors import InputError
+from rlpipe.policy.network_controller import Graph, NetworkController
 from rlpipe.policy.signature import Signature, image_inputs
+from rlpipe.spaces.action import Action
 from rlpipe.spaces.images import ImagePart, Pixels
 from rlpipe.spaces.specs import Floats, ObservationPart, ObservationSpec, descend
 
 _LARGEST = float(np.finfo(np.float32).max)
 
 
-class Model(Protocol):
-    """A checkpoint's policy or an ONNX file's. Any number of controllers may share one."""
-
-    @property
-    def signature(self) -> Signature: ...
-
-    def run(self, inputs: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]: ...
-
-
 class Answer(NamedTuple):
     action: dict[str, float]
-    """By name. A discrete action is an int."""
+    """By name. A part that is always a whole number is an int."""
     status: Literal["ok", "fallback"]
     reason: str | None
     """Why it fell back."""
 
 
 class Controller:
-    """Call `step` once in each period of the log, and `reset` after a pause."""
+    """One unit's. Call `step` once in each period of the log, and `reset` after a pause."""
 
-    def __init__(self, model: Model) -> None:
-        self.model = model
+    def __init__(self, graph: Graph, action: Action | None = None) -> None:
+        self.network = NetworkController(graph, action)
         self.reset()
 
     def reset(self) -> None:
-        """Forget the history, and where the actuator stands."""
-        self._state: Floats = np.zeros((1, *self.model.signature.state_shape), np.float32)
-        self._last: dict[str, float] = {}
+        """Forget the history, and where the actuator stands. It may have only just got there."""
+        self._state = self.network.start(np.zeros((1, 0, 0)), held=0)
 
-    def swap(self, model: Model) -> None:
+    def swap(self, graph: Graph, action: Action | None = None) -> None:
         """Go on with another policy, from the same position and as much history as fits it."""
-        old, new = self.model.signature, model.signature
-        state = np.zeros((1, *new.state_shape), np.float32)
-        same_actions = (old.actions, old.choices) == (new.actions, new.choices)
-        known = set(new.observation_names) <= {*old.observation_names} and old.images == new.images
-        if old.history and same_actions and known:
-            columns = [old.observation_names.index(name) for name in new.observation_names]
-            columns += range(len(old.observation_names), old.state_shape[1])
-            # A longer history begins at rest. The last step has no readings yet to repeat.
-            steps = np.arange(old.history - len(state[0]), old.history)
-            kept = (steps >= 0) | (old.history > 1)
-            state[0, kept] = self._state[0][steps[kept].clip(0)][:, columns]
-        self.model, self._state = model, state
+        network = NetworkController(graph, action)
+        self.network, self._state = network, network.taken_over(self._state, self.network)
 
-    def step(self, readings: Any, mask: Any = None) -> Answer:
+    def step(self, readings: Any, mask: Any = None, demand: Status = Status.OK) -> Answer:
         """`readings` maps names to numbers, or is an observation as the environment gives it.
 
         An action's name among them says where the actuator stands. Other names are ignored.
         """
-        signature = self.model.signature
+        signature, action = self.network.signature, self.network.action
         given = _by_name(readings, signature)
         values = {name: _number(given, name) for name in signature.observation_names}
-        told = {name: _number(given, name) for name in signature.actions if name in given}
+        told = {name: _number(given, name) for name in action.labels if name in given}
+        position = np.array([[told.get(name, math.nan) for name in action.labels]])
+        self._check(position[0], needed=isinstance(readings, Mapping))
         lost = [name for name, value in (values | told).items() if math.isnan(value)]
-        images = {
-            name: _image(readings, part) for name, part in image_inputs(signature.images).items()
-        }
-        unseen = [
-            i.label
-            for i, seen in zip(signature.images, images.values(), strict=True)
-            if seen is None
-        ]
-        stands = self._last | {name: value for name, value in told.items() if name not in lost}
-        position = [stands.get(name, math.nan) for name in signature.actions]
-
-        inputs: dict[str, Any] = (
-            {"observation": np.array([[*values.values()]], np.float32)} if values else {}
+        images = {}
+        for name, part in image_inputs(signature.images).items():
+            if (image := _image(readings, part)) is None:
+                lost.append(part.label)
+            images[name] = np.zeros((1, *part.shape), np.uint8) if image is None else image
+        if signature.discrete and mask is None:
+            mask = given.get("action_mask")
+        observation = np.array([[*values.values()]], np.float32)
+        seen = Readings(
+            observation, position - signature.action.start, _mask(mask, signature), images
         )
-        for (name, seen), image in zip(images.items(), signature.images, strict=True):
-            inputs[name] = np.zeros((1, *image.shape), np.uint8) if seen is None else seen
-        if signature.discrete:
-            _check_choice(signature, told)
-            mask = given.get("action_mask") if mask is None else mask
-        if mask is not None:
-            inputs["action_mask"] = _mask(mask, signature)
-        if signature.history:
-            inputs |= {"position": np.array([position], np.float32), "state": self._state}
-            if lost and values:
-                inputs["observation"][0, 0] = math.nan  # also where only the position is lost
-        outputs = self.model.run(inputs)
 
-        action = outputs["action"].ravel().tolist()
-        status = outputs["status"].item() if signature.history else Status.OK
-        reason, lost = None, lost + unseen
-        if lost or status == Status.HELD or not all(map(math.isfinite, action)):
-            cause = "The policy's action is not finite"
-            cause = f"No finite reading of {', '.join(lost)}" if lost else cause
-            reason = f"{cause}, so the action is held."
-            if not (signature.discrete and status == Status.HELD):  # Else the model has held it.
-                action = _held(signature, action, position, inputs)
-        elif status == Status.CLONE:
-            reason = _far_outside(signature, inputs["observation"][0])
-        if not signature.discrete:
-            action = _limited(signature, action, position)
-        self._state = outputs.get("next_state", self._state)
-        if lost and images:  # The model cannot tell that an image was lost.
-            self._state = np.zeros_like(self._state)
-        self._last = dict(zip(signature.actions, action, strict=True))
-        return Answer(dict(self._last), "fallback" if reason else "ok", reason)
+        _, self._state, (status,) = self.network.step(
+            self._state, seen, Status.HELD if lost else demand
+        )
+        parts = zip(action.parts, self.network.last_action(self._state)[0].tolist(), strict=True)
+        applied = [int(value) if part.whole else value for part, value in parts]
+        reason = _reason(signature, status, lost, observation[0])
+        return Answer(
+            dict(zip(action.labels, applied, strict=True)), "fallback" if reason else "ok", reason
+        )
+
+    def _check(self, position: Floats, needed: bool) -> None:
+        signature, last = self.network.signature, self.network.last_action(self._state)[0]
+        # An environment's actuator starts where it did in training, and a plant's may be anywhere.
+        needed &= bool(signature.moves or signature.known_low or self.network.action.remembers)
+        for part, name, told, own in zip(
+            signature.action.parts, signature.actions, position, last, strict=True
+        ):
+            if math.isnan(told) and math.isnan(own) and needed and part.name:
+                raise InputError(
+                    f"Say where the actuator stands, under {name!r}. This policy moves it from "
+                    "there, and does not guess at a first step or after a gap."
+                )
+            if part.values and not (math.isnan(told) or np.isclose(told, part.values).any()):
+                raise InputError(f"The reading {name!r} is {told:g}, which is none of the actions.")
 
 
 def _by_name(readings: Any, signature: Signature) -> Mapping[str, Any]:
@@ -182,53 +156,27 @@ def _number(readings: Mapping[str, Any], name: str) -> float:
     return float(value) if -_LARGEST <= value <= _LARGEST else math.nan
 
 
-def _check_choice(signature: Signature, told: dict[str, float]) -> None:
-    first, last = signature.choices or (-math.inf, math.inf)
-    for name, value in told.items():
-        if not (math.isnan(value) or (value.is_integer() and first <= value <= last)):
-            raise InputError(f"The reading {name!r} is {value:g}, which is none of the actions.")
-
-
-def _mask(mask: Any, signature: Signature) -> Floats:
+def _mask(mask: Any, signature: Signature) -> Floats | None:
+    if mask is None:
+        return None
     if not signature.discrete:
         raise InputError("An `action_mask` needs discrete actions, and these are continuous.")
     try:
         flags = (np.asarray(mask, np.float32) > 0).astype(np.float32)
     except (TypeError, ValueError, OverflowError):
         flags = np.zeros((), np.float32)
-    count = signature.choices[1] - signature.choices[0] + 1 if signature.choices else flags.size
+    count = signature.action.size if signature.choices else flags.size
     if flags.shape != (count,) or not flags.any():
         raise InputError(f"`action_mask` should be {count} flags, of which at least one is set.")
     return flags[None]
 
 
-def _held(
-    signature: Signature, action: list[float], position: list[float], inputs: dict[str, Floats]
-) -> list[float]:
-    """With no position to hold, the policy's action for the log's mean, or else mid-range."""
-    if signature.discrete:
-        if math.isnan(position[0]):
-            return action
-        first, mask = (signature.choices or (0,))[0], inputs.get("action_mask")
-        forbidden = mask is not None and not mask[0, int(position[0]) - first :][:1].any()
-        return action if forbidden else [int(position[0])]
-    ranges = zip(position, action, signature.action_low, signature.action_high, strict=True)
-    return [next(filter(math.isfinite, (p, a, (low + high) / 2))) for p, a, low, high in ranges]
-
-
-def _limited(signature: Signature, action: list[float], position: list[float]) -> list[float]:
-    """The model kept the limits in float32, whose rounding may just cross them."""
-    limited = []
-    for index, (value, stands) in enumerate(zip(action, position, strict=True)):
-        most = signature.max_move and signature.max_move[index]
-        near = value
-        if most and not math.isnan(stands):
-            near = min(max(value, stands - most), stands + most)
-        limited.append(min(max(near, signature.action_low[index]), signature.action_high[index]))
-    return limited
-
-
-def _far_outside(signature: Signature, observation: Floats) -> str:
+def _reason(signature: Signature, status: int, lost: list[str], observation: Floats) -> str | None:
+    if status == Status.HELD:
+        cause = f"No finite reading of {', '.join(lost)}" if lost else "The policy gives no action"
+        return f"{cause}, so the action is held."
+    if status == Status.OK:
+        return None
     low, high = np.array([signature.known_low, signature.known_high], np.float32)
     far = np.flatnonzero((observation < low) | (observation > high))
     readings = ", ".join(f"{signature.observation_names[n]} = {observation[n]:g}" for n in far)

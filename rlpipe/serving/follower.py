@@ -15,6 +15,7 @@ from pydantic import BaseModel, ValidationError
 from rlpipe.config.control import ControlPipeline
 from rlpipe.data.dataset import Dataset
 from rlpipe.errors import RlpipeError, StoreError
+from rlpipe.ingest.limits import limited
 from rlpipe.policy.exported import ExportedPolicy
 from rlpipe.serving.baseline import Baseline, baseline_of
 from rlpipe.serving.guards.hand_backs import HandBacks
@@ -173,8 +174,9 @@ class Follower:
             logger.warning(
                 "The policy's log is not in the store, so no sensor can be judged by it."
             )
-        guards = Guards(settings, model.signature, tags, dataset, period, baseline, self.hand_backs)
-        return Served(model, version, model.metadata["checkpoint_sha256"], period, guards)
+        action = limited(model.signature.action, settings.limits, period)
+        guards = Guards(settings, action, tags, dataset, period, baseline, self.hand_backs)
+        return Served(model, version, model.metadata["checkpoint_sha256"], period, guards, action)
 
     def _period(self, dataset: str | None) -> float | None:
         settings = self._settings

@@ -118,6 +118,10 @@ def serve(app: Access, listener: socket.socket) -> None:
     """Until a signal comes. Requests that are under way are answered first."""
     address, port = listener.getsockname()[:2]
     logger.info("Listening on http://%s:%d", f"[{address}]" if ":" in address else address, port)
+    server_of(app).run([listener])
+
+
+def server_of(app: Access) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
         http=_Protocol,
@@ -131,4 +135,4 @@ def serve(app: Access, listener: socket.socket) -> None:
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
     )
-    uvicorn.Server(config).run([listener])
+    return uvicorn.Server(config)

@@ -130,6 +130,8 @@ def _infer(name: str, served: Served, body: bytes, json_length: int) -> Response
     if "state" not in shapes and not np.isfinite(inputs.get("observation", 0)).all():
         raise wrong("inputs.observation", "has a value that is lost or not finite.", _BAD_REQUEST)
     results = served.model.run(inputs)
+    if served.action != served.model.signature.action:
+        _limit(served, inputs, results)
     outputs = []
     for output in chosen:
         if not np.isfinite(values := results[output]).all():  # As an export of 0.1.0 can give.
@@ -138,6 +140,26 @@ def _infer(name: str, served: Served, body: bytes, json_length: int) -> Response
         outputs.append(described | {"data": values.ravel().tolist()})
     answer = {"model_name": name, "model_version": str(served.version), "outputs": outputs}
     return JSONResponse(answer if request.id is None else answer | {"id": request.id})
+
+
+def _limit(served: Served, inputs: dict[str, Any], results: dict[str, Any]) -> None:
+    """The pipeline file's limits, where the ONNX file holds others. Only the caller has a state."""
+    action, trained, given = served.action, served.model.signature.action, results["action"]
+    if max(action.min_hold, action.remembers) > (served.model.signature.history or 0):
+        why = "cannot keep the `max_move` or `min_hold` of `limits`, which /step does."
+        raise wrong("model", why, _BAD_REQUEST)
+    position = held = None
+    if (state := inputs.get("state")) is not None:
+        entries = slice(-1 - trained.size, -1)
+        past = np.where(state[..., -1:] != 0, trained.decode(state[..., entries]), np.nan)
+        position = past[:, -1] = np.where(
+            np.isfinite(told := inputs["position"]), told, past[:, -1]
+        )
+        held = action.stood(np.where(np.isnan(past), position[:, None], past))
+    values = action.apply(given.reshape(len(given), -1).astype(np.float32), position, held)
+    results["action"] = values.reshape(given.shape).astype(given.dtype)
+    if state is not None:
+        results["next_state"][:, -1, entries] = trained.encode(values)
 
 
 def _inputs(given: list[_Input], shapes: dict[str, list[int]], binary: bytes) -> dict[str, Any]:

@@ -51,10 +51,13 @@ class Pace:
         if 0 < self._behind < _IN_A_ROW:
             return Turn.OUT_OF_ORDER
         interval, self.asked = min(abs(when - self.asked), period), when
-        missed = self._behind or when - self._due > (forget_after or _MISSED * period) - period
+        longest = forget_after or _MISSED * period
+        missed = self._behind or min(when - self._stepped, when - self._due + period) > longest
         if not missed and when + interval / 2 < self._due:  # A later one will be nearer to it.
             return Turn.EARLY
-        self._due = (self._due if when < self._due and not missed else when) + period
+        # A little lateness is jitter, and does not move the next step.
+        afresh = missed or math.isnan(self._due)
+        self._due = period + (when if afresh else max(self._due, when - period / 4))
         self._stepped, self._behind, self._gaps = when, 0, self._gaps + 1 if missed else 0
         if self._gaps >= _IN_A_ROW:
             return Turn.TOO_SELDOM

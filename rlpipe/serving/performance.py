@@ -15,7 +15,7 @@ from rlpipe.serving.baseline import BATCHES, Spread, baseline_of, reward_formula
 from rlpipe.serving.record import Performance
 from rlpipe.store.registry_records import Ledger, Version
 from rlpipe.store.store import Store
-from rlpipe.validation.formatting import percent
+from rlpipe.text import percent
 from rlpipe.validation.gate.statistics import Interval
 
 

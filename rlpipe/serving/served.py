@@ -1,13 +1,18 @@
 """A policy that is ready for service, with all that the service knows about it."""
 
+import weakref
 from dataclasses import dataclass
+from functools import cached_property
+from typing import cast
 
 from rlpipe.config.control import ControlPipeline
 from rlpipe.data.service_log import Tags
 from rlpipe.formulas.columns import named
 from rlpipe.formulas.expression import columns_read
 from rlpipe.policy.exported import ExportedPolicy
+from rlpipe.policy.network_controller import Graph
 from rlpipe.serving.guards.watch import Guards
+from rlpipe.spaces.action import Action
 
 MASK = "action_mask"
 
@@ -20,9 +25,20 @@ class Served:
     weights: str
     period: float | None
     guards: Guards
+    action: Action
+    """Under the pipeline file's limits."""
 
     def __str__(self) -> str:
         return f"version {self.version}" if self.version else f"candidate {self.weights[:12]}"
+
+    @cached_property
+    def graph(self) -> Graph:
+        """The model, for a unit that must not keep it in memory once it has been replaced."""
+        return cast(Graph, weakref.proxy(self.model))
+
+    @cached_property
+    def masks(self) -> list[str]:
+        return mask_names(self.model)
 
     @property
     def tags(self) -> Tags:

@@ -2,17 +2,15 @@
 
 import math
 import uuid
-import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rlpipe.data.arrays import Array
+from rlpipe.control import Status
 from rlpipe.data.service_log import CONTROL, Tags
 from rlpipe.policy.controller import Answer, Controller
-from rlpipe.policy.exported import ExportedPolicy
 from rlpipe.serving.guards.watch import Watch
-from rlpipe.serving.served import Served, mask_names
+from rlpipe.serving.served import Served
 from rlpipe.serving.step_log import Cell, StepLog
 
 _LARGEST = 3e38  # Beyond it, float32 has only infinity.
@@ -35,26 +33,12 @@ class Step:
     terminated: bool = False
 
 
-class _Borrowed:
-    """A model that a silent unit does not keep in memory once it has been replaced."""
-
-    def __init__(self, model: ExportedPolicy) -> None:
-        self.signature, self.masks = model.signature, mask_names(model)
-        self.model = weakref.ref(model)
-
-    def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        model = self.model()
-        assert model is not None
-        return model.run(inputs)
-
-
 class Unit:
     """`host` and `connect` both step a policy through this, once a period."""
 
     def __init__(self, name: str, log: StepLog) -> None:
         self.name, self._log, self._watch = name, log, Watch(name)
         self._controller: Controller | None = None
-        self._model: _Borrowed | None = None
         self._unfit: Iterable[str] = ()
         self._steps, self._overruled = 0, True
         self._new_episode()
@@ -79,26 +63,19 @@ class Unit:
         self, served: Served, readings: Mapping[str, Any], fault: str | None = None
     ) -> Answer:
         """With a `fault` of the caller's, as with one that the guards find, the action is held."""
-        if self._model is None or self._model.model() is not served.model:
-            self._model = _Borrowed(served.model)
-            if self._controller:
-                self._controller.swap(self._model)
-        self._controller = self._controller or Controller(self._model)
+        controller = self._controller = self._controller or Controller(served.graph, served.action)
+        if controller.network.graph is not served.graph:
+            controller.swap(served.graph, served.action)
         self._unfit, unfit = self._watch.before_step(served.guards, readings)
         fault, hand_back = unfit or fault, served.guards.hand_backs.of(self.name)
         self._overruled = bool(fault or hand_back)
-        mask = [readings.get(name) for name in self._model.masks]
-        readings = {**readings} | dict.fromkeys(self._unfit)
-        if self._overruled:
-            readings |= dict.fromkeys(served.tags.readings)
-        answer = self._controller.step(readings, mask if mask and None not in mask else None)
+        demand = Status.HELD if fault else Status.CLONE if hand_back else Status.OK
+        mask = [readings.get(name) for name in served.masks]
+        believed = {**readings} | dict.fromkeys(self._unfit)
+        answer = controller.step(believed, mask if mask and None not in mask else None, demand)
         if hand_back:
-            return Answer(answer.action, "fallback", hand_back.reason)
-        return (
-            Answer(answer.action, "fallback", f"{fault}, so the action is held.")
-            if fault
-            else answer
-        )
+            return answer._replace(reason=hand_back.reason)
+        return answer._replace(reason=f"{fault}, so the action is held.") if fault else answer
 
     def record(self, tags: Tags, step: Step) -> None:
         """After every step, once it is known what was applied."""

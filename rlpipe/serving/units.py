@@ -3,7 +3,6 @@
 import base64
 import copy
 import logging
-import math
 import time
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
@@ -102,9 +101,10 @@ class Units:
         self, known: _Known, turn: Turn, served: Served, request: StepRequest, readings: Readings
     ) -> dict[str, Any]:
         applied, fault = request.applied, None
-        if turn in (Turn.AFTER_A_GAP, Turn.TOO_SELDOM):
+        if after_a_gap := turn in (Turn.AFTER_A_GAP, Turn.TOO_SELDOM):
             known.unit.reset()
-            known.applied = {}
+        if after_a_gap or known.answer is None:
+            known.applied = applied or {}  # A shadow moves nothing, so it may start from there.
         if turn == Turn.TOO_SELDOM:
             fault = f"Steps come more seldom than the policy's period of {served.period:g} s"
         readings = known.applied | readings
@@ -163,12 +163,11 @@ def _standing(
 
 
 def _check_applied(applied: dict[str, float], served: Served) -> None:
-    signature = served.model.signature
-    if set(applied) != set(signature.actions):
-        raise wrong("applied", f"should have a value for each of {list(signature.actions)}.")
-    first, last = signature.choices or (-math.inf, math.inf)
-    for name, value in applied.items():
-        if signature.discrete and not (value.is_integer() and first <= value <= last):
+    action = served.model.signature.action
+    if set(applied) != set(action.labels):
+        raise wrong("applied", f"should have a value for each of {list(action.labels)}.")
+    for name, part in zip(action.labels, action.parts, strict=True):
+        if part.values and not np.isclose(applied[name], part.values).any():
             raise wrong(f"applied.{name}", "is none of the choices.")
 
 

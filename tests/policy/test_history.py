@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from rlpipe.config.network import NetworkSettings
+from rlpipe.control import Status
 from rlpipe.data.dataset import Layout
 from rlpipe.data.windows import windows_of
 from rlpipe.errors import InputError
@@ -140,6 +141,7 @@ def test_limits_hold_and_actions_are_finite_whatever_is_read(tmp_path, model):
 def test_a_lost_reading_holds_the_action_and_cuts_the_history(tmp_path, model, lost):
     policy, readings = model(checkpoint(tmp_path)), wander(9)
     controller, fresh = Controller(policy), Controller(policy)
+    readings[0] |= {"valve": 50}
     before = [controller.step(each) for each in readings[:5]][-1]
     held = controller.step(readings[5] | lost)
     assert (held.action, held.status) == (before.action, "fallback")
@@ -156,8 +158,16 @@ def test_far_outside_the_log_the_clone_acts(tmp_path, model):
     assert controller.step({"temp": 72, "temp_sp": 60}).status == "ok"
 
 
+def test_on_demand_the_clone_acts_or_else_the_action_is_held(tmp_path, model):
+    readings = {"temp": 64, "temp_sp": 60, "valve": 50}
+    for steps, expected in [(3, 50 - 0.16), (0, 50)]:
+        answer = Controller(model(checkpoint(tmp_path, steps))).step(readings, demand=Status.CLONE)
+        assert answer[:2] == ({"valve": pytest.approx(expected)}, "fallback")
+
+
 def test_a_reading_that_is_no_number_is_refused_and_harms_nothing(tmp_path):
     file, readings = checkpoint(tmp_path), wander(2)
+    readings[0] |= {"valve": 50}
     controller, twin = load_controller(file), load_controller(file)
     assert controller.step(readings[0]) == twin.step(readings[0] | {"note": "unknown names pass"})
     with pytest.raises(InputError, match="'temp' should be a number"):
@@ -225,8 +235,8 @@ def test_an_export_is_served_without_torch(tmp_path):
 from rlpipe.policy.controller import Controller
 from rlpipe.policy.exported import ExportedPolicy
 model = ExportedPolicy(open(sys.argv[1], "rb").read())
-answer = Controller(model).step({"temp": 58, "temp_sp": 61})
+answer = Controller(model).step([58, 61])
 print(answer.action["valve"], *{"torch", "onnx", "pandas", "gymnasium"} & set(sys.modules))"""
     printed = subprocess.check_output([sys.executable, "-c", program, tmp_path / "policy.onnx"])
-    expected = load_controller(file).step({"temp": 58, "temp_sp": 61}).action["valve"]
+    expected = load_controller(file).step([58, 61]).action["valve"]
     assert float(printed) == pytest.approx(expected, abs=1e-4)

@@ -82,7 +82,8 @@ def test_a_bad_request_names_its_field_and_harms_no_history(site, hosted):
             refusal = client.post("/step", json={"unit": "a"} | body)
             assert refusal.status_code == 422
             assert refusal.json()["error"].startswith(f"{field}: ")
-            readings = {"temp": 50.0 + number**1.5, "temp_sp": 60, "ambient": 20}
+            readings = {"temp": 50.0 + number**1.5 / 4, "temp_sp": 60, "ambient": 20}
+            readings |= {} if number else {"power": 50}
             assert step(client, readings) == step(client, readings, unit="spared")
         assert client.post("/step", content=b'{"unit": ').json()["error"].startswith("body: ")
         assert client.post("/step", content=b"[" * 100_000).status_code == 422
@@ -139,7 +140,7 @@ def test_promotions_and_rollbacks_are_followed_with_no_bump(site, hosted):
             if number in changes:
                 changes[number]()
                 name = "second" if number == 3 else "first"
-                controller.swap(load_controller(site.policies[name]).model)
+                controller.swap(load_policy(site.policies[name]))
             client.follow()
             answer = step(client, now)
             assert answer["version"] == (2 if 3 <= number < 6 else 1)
@@ -224,7 +225,7 @@ def test_the_protocol_carries_a_history_as_state(site, hosted):
             answer = client.post(INFER, json=body).json()
             outputs = {output["name"]: output for output in answer["outputs"]}
             inputs = [outputs["next_state"] | {"name": "state"}]
-            expected = controller.step({"temp": temp, "temp_sp": 60, "ambient": 20}).action
+            expected = controller.step([temp, 60, 20]).action
             assert outputs["action"]["data"] == pytest.approx([expected["power"]], abs=1e-4)
         assert (answer["id"], answer["model_version"]) == ("7", "1")
         assert client.post("/v2/models/heater/versions/2/infer", json=body).status_code == 404
@@ -273,7 +274,7 @@ def test_the_real_server(site):
         def ask(unit):
             with httpx.Client(base_url=f"http://{host.address}", trust_env=False) as own:
                 while not done:
-                    seen.append(step(own, unit=unit)["version"])
+                    seen.append(step(own, unit=unit, reset=True)["version"])
 
         with ThreadPoolExecutor() as pool:
             askers = [pool.submit(ask, unit) for unit in "ab"]

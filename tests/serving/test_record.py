@@ -51,6 +51,34 @@ def test_a_worse_champion_holds_promotions_once(site):
     assert (site.registry.read().hold, site.registry.read().champion) == (None, 1)
 
 
+@pytest.mark.parametrize(
+    ("formula", "factor"),
+    [
+        ("-abs(next(temp)-temp_sp) - 0.1*abs(power - prev(power))", 1),
+        ("-2 * abs(next(Temp) - temp_sp) - 0.2 * abs(power - prev(power))", 2),
+    ],
+)
+def test_both_records_are_scored_by_todays_formula(site, formula, factor):
+    site.promote("first", improvement={"mean": 0.4, "low": 0.3, "high": 0.5})
+    serve(site, TUNED, steps=300)
+    before = service_record(site.settings, site.store).performance
+    site.change(data={"reward": formula})
+    after = service_record(site.settings, site.store).performance
+    expected = pytest.approx([factor * before.baseline, factor * before.real], rel=1e-3)
+    assert [after.baseline, after.real] == expected
+    assert (after.promised is not None) == (factor == 1)
+
+
+def test_no_interval_cuts_a_cost_by_more_than_all_of_it(site):
+    site.promote("first")
+    serve(site, TUNED, steps=200 + 2, day=1)
+    found = service_record(site.settings, site.store).performance
+    share = found.improvement
+    assert share.mean == pytest.approx(1 - found.real / found.baseline)
+    assert 0.5 < share.mean < share.high < 1
+    assert (share.low > 0) == (found.verdict == "better")
+
+
 def test_a_tick_with_nothing_to_learn_still_checks_the_service(site):
     site.change(retrain={"min_new_transitions": 10**6})
     site.promote("first")

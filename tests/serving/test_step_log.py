@@ -1,8 +1,12 @@
 """What the service logs, and what ingest learns from it."""
 
 import csv
+import json
+import os
 import resource
+import shutil
 from datetime import UTC
+from types import SimpleNamespace
 
 import httpx
 import numpy as np
@@ -54,7 +58,11 @@ def test_units_files_and_lost_readings_make_the_right_episodes(site, hosted):
     site.promote("first")
     site.change(service={"new_file_after": "1ms"})
     with hosted() as client:
-        until(lambda: client.post("/step", json={"readings": {}}) and len(site.logged()) > 0)
+        until(
+            lambda: (
+                client.post("/step", json={"readings": {"power": 50}}) and len(site.logged()) > 0
+            )
+        )
         drive(client, 100, lost=[40])
         drive(client, 20, unit="=1+1")
     files = sorted(site.folder.glob("service/heater/*"))
@@ -96,7 +104,7 @@ def test_the_columns_that_the_reward_and_keep_read_are_logged(site, hosted):
 
 def test_a_caller_can_send_rewards_and_ends(site, hosted):
     site.promote("plain")
-    site.change(data={"reward": None, "path": "service"})
+    site.change(data={"reward": None, "path": "service"}, limits={"power": {"max": 100}})
     with hosted() as client:
         for number in range(8):
             told = {"last_reward": -number} if number % 4 else {}
@@ -106,6 +114,38 @@ def test_a_caller_can_send_rewards_and_ends(site, hosted):
     rows = dataset.table[np.argsort(dataset.table[:, 0])]
     assert rows[:, dataset.layout.reward].tolist() == [-1, -2, -3, -5, -6, -7]
     assert rows[:, dataset.layout.terminated].tolist() == [0, 0, 1, 0, 0, 0]
+
+
+def test_old_files_are_compressed_and_still_read_and_a_full_disk_is_foreseen(
+    site, hosted, monkeypatch, caplog
+):
+    site.promote("first")
+    with hosted() as client:
+        drive(client, 30)
+    (file,) = site.folder.glob("service/heater/*")
+    before, size = learned(site)[0], file.stat().st_size
+    os.utime(file, (10**9, 10**9))
+    site.change(service={"new_file_after": "20ms"})
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    with hosted() as client:
+        (packed,) = until(lambda: list(site.folder.glob("service/heater/*.gz")))
+        assert (file.exists(), packed.stat().st_mtime) == (False, 10**9)
+        assert packed.stat().st_size < size / 2
+        assert learned(site)[0].equals(before)
+        assert "28 steps" in rlpipe("review", site.file).out
+        drive(client, 1)
+        until(lambda: "is full in 0.0 days" in caplog.text)
+
+
+def test_rows_that_wait_are_shown_and_their_loss_is_a_failure(site):
+    site.promote("first")
+    (site.folder / "service").write_text("a file, where the folder should be")
+    with site.host() as host, httpx.Client(trust_env=False) as client:
+        client.base_url = f"http://{host.address}"
+        drive(client, 10)
+        assert "rlpipe_log_rows_waiting 10.0" in client.get("/metrics").text
+        host.terminate()
+        assert (json.loads(host.communicate(timeout=60)[0])["lost"], host.returncode) == (10, 1)
 
 
 def test_a_full_disk_stops_no_step_and_a_kill_loses_none(site):

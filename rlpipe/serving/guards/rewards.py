@@ -7,12 +7,14 @@ import numpy as np
 from rlpipe.config.service import RecordSettings
 from rlpipe.data.arrays import Array
 from rlpipe.serving.baseline import BATCHES, Baseline, Spread
-from rlpipe.validation.formatting import number
+from rlpipe.text import number
 
 BLOCK = 100
 """A unit hands in so many rewards at once, so that neighbouring steps stay neighbours."""
 _RECENT = 1000
 """A champion that has done well for long is also judged by so many of its latest steps alone."""
+_WIDER = 1.4
+"""Than the interval of `review`, since this looks every block, and rewards have long tails."""
 _MOSTLY = 0.75
 """The share of its batches that must be below the baseline's mean. One bad spell is an upset."""
 
@@ -38,7 +40,9 @@ class RunningRecord:
             return None
         for length in sorted({len(self._real), max(_RECENT, rules.min_steps)}):
             real = Spread.of(self._real[-length:])
-            if real.minus(usual).high < 0 and (real.batches < usual.mean).mean() >= _MOSTLY:
+            gain = real.minus(usual)
+            clear = gain.mean + _WIDER * (gain.high - gain.mean) < 0
+            if clear and (real.batches < usual.mean).mean() >= _MOSTLY:
                 self._real, self._steps = np.zeros(0), 0
                 measure, spans = ("return", "episodes") if self.by_episode else ("reward", "steps")
                 return (

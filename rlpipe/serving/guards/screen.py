@@ -1,7 +1,8 @@
 """Which readings may be acted on."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,11 @@ from rlpipe.config.control import ControlPipeline
 from rlpipe.data.arrays import Array, Flags
 from rlpipe.data.dataset import Dataset
 from rlpipe.data.service_log import Tags
+from rlpipe.errors import InputError
 from rlpipe.formulas.columns import matching
 from rlpipe.formulas.expression import expressions_of
 from rlpipe.formulas.lost import LostReadings, Row, is_sentinel
+from rlpipe.plant.roles import Roles, find_roles
 from rlpipe.serving.guards.sensors import Behaviour
 
 _MOST_ROWS, _FEWEST_ROWS = 500_000, 200
@@ -26,9 +29,12 @@ class Screen:
         self._lost, keep = LostReadings(data), data and expressions_of(data).get("keep")
         self.reach = 1 - min([0, *(shift for _, shift in keep.reads)]) if keep else 0
         """How many rows `data.keep` reads."""
-        self.exogenous = _matching((data and data.columns.exogenous) or [], tags.readings)
+        roles = Roles()
+        with suppress(InputError):  # The file may name columns that only a later log has.
+            roles = find_roles(data, dataset) if dataset else roles
+        self.exogenous = [tags.readings[entry] for entry in (*roles.loads, *roles.setpoints)]
         told = [*service.steady, *(service.opcua.steady if service.opcua else [])]
-        steady = _matching(told, tags.readings)
+        steady = [name for pattern in told for name in matching(pattern, tags.readings)]
         self.behaviours: dict[str, Behaviour] = {}
         if dataset and len(dataset.table) >= _FEWEST_ROWS:
             rows, layout = dataset.table[-_MOST_ROWS:], dataset.layout
@@ -41,7 +47,8 @@ class Screen:
             for name, values in zip(tags.actions, rows[:, layout.action].T, strict=True):
                 self.behaviours[name] = Behaviour(float(values.min()), float(values.max()))
         still = (name for name, each in self.behaviours.items() if each.longest_still == math.inf)
-        self.steady = frozenset({*steady, *(still if self.behaviours else self.exogenous)})
+        declared = [*data.hold, *(data.columns.exogenous or [])] if data else []
+        self.steady = frozenset({*steady, *(still if self.behaviours else declared)})
         """The readings that may go unchanged for ever."""
 
     def _coded(self, values: Array) -> Flags:
@@ -82,13 +89,3 @@ class Screen:
         seen = rows[-1].keys() & {*self._tags.readings, *self._tags.others}
         failed = self._lost.failed_condition([*rows[:-1], {name: rows[-1][name] for name in seen}])
         return failed and f"data.keep does not hold ({failed})"
-
-
-def _matching(patterns: Iterable[str], names: Sequence[str]) -> list[str]:
-    """By name, glob or position."""
-    return [
-        name
-        for pattern in patterns
-        for name in matching(pattern, names)
-        or (names[int(pattern) :][:1] if pattern.isdecimal() else [])
-    ]

@@ -10,7 +10,6 @@ import numpy as np
 from rlpipe.config.control import ControlPipeline
 from rlpipe.data.dataset import Dataset
 from rlpipe.data.service_log import Tags
-from rlpipe.policy.signature import Signature
 from rlpipe.serving.baseline import Baseline, reward_formula
 from rlpipe.serving.formulas import Row, StepFormula
 from rlpipe.serving.guards.hand_backs import HandBacks
@@ -18,6 +17,7 @@ from rlpipe.serving.guards.oscillation import CYCLES, Oscillation, least_swing
 from rlpipe.serving.guards.rewards import BLOCK, RunningRecord
 from rlpipe.serving.guards.screen import Screen
 from rlpipe.serving.guards.sensors import Sensor
+from rlpipe.spaces.action import Action
 
 
 class Guards:
@@ -26,7 +26,7 @@ class Guards:
     def __init__(
         self,
         settings: ControlPipeline,
-        signature: Signature,
+        action: Action,
         tags: Tags,
         dataset: Dataset | None,
         period: float | None,
@@ -43,14 +43,18 @@ class Guards:
             if of_a_plant and enabled.sensors and name in screen.behaviours
         }
         self.least_swings: dict[str, float] = {}
-        if of_a_plant and enabled.oscillation and not signature.discrete:
-            no_log = np.zeros((0, len(tags.actions)))
-            logged = dataset.table[:, dataset.layout.action] if dataset else no_log
-            ranges = zip(tags.actions, signature.action_low, signature.action_high, strict=True)
-            for column, (name, low, high) in enumerate(ranges):
-                if high > low:
-                    self.least_swings[name] = least_swing(logged[:, column], high - low)
-        self.causes = screen.exogenous
+        self.causes = [*screen.exogenous]
+        """A switch cycles by design, and the amounts rightly follow it."""
+        logged = (
+            dataset.table[:, dataset.layout.action] if dataset else np.zeros((0, action.columns))
+        )
+        for name, part, values in zip(tags.actions, action.parts, logged.T, strict=True):
+            if part.values or part.min_hold > 1:
+                self.causes.append(name)
+            elif of_a_plant and enabled.oscillation and part.high > part.low:
+                # Hunting between two neighbouring steps is how a stepped amount holds a level.
+                least = least_swing(values, part.high - part.low)
+                self.least_swings[name] = max(least, 1.5 * (part.step or 0))
         record = RunningRecord(baseline, settings.service.record)
         self.record = record if enabled.record and record.comparable else None
         formula = reward_formula(settings)
