@@ -33,6 +33,9 @@ def folder(request, tmp_path):
 
 def test_a_program_written_against_it_runs(folder, monkeypatch):
     monkeypatch.chdir(folder)
+    # The changelog's upgrade step for one who wants barely trained policies promoted, as then.
+    with Path("played.yaml").open("a") as file:
+        file.write("gate: {must_beat_baseline: false}\n")
     program = runpy.run_path(str(Path(__file__).parent / f"program_{folder.name}.py"))
     assert program["main"](command) == "done"
 
