@@ -98,12 +98,17 @@ class Kind(ABC, Generic[Pipeline]):
         """What decides a stage's weights, besides its section, its inputs and the seed."""
 
     def hooks_code(self, section: Section) -> list[str | None]:
-        """Digests of the source of the section's own hooks and algorithm."""
+        """Digests of the source of the section's own hooks, optimizers and algorithm."""
         named = {
             f"{section.stage}.hooks.{place}": hook.name
             for place, hook in enumerate(section.hooks)
             if isinstance(hook, CustomHookSettings)
         }
+        for part, optimizer in section.optimizers:
+            for key, each in {"class": optimizer, "scheduler.class": optimizer.scheduler}.items():
+                # Finding one of torch's own modules would import torch.
+                if each and ":" in (each.named or "") and not each.named.startswith("torch."):
+                    named[f"{section.stage}.optimizers.{part}.{key}"] = each.named
         if section.plugin:
             named[f"{section.stage}.algorithm"] = section.plugin.target
         return [source_digest(name, key, self.settings) for key, name in named.items()]

@@ -3,9 +3,6 @@
 import importlib
 from typing import Any
 
-import torch
-from torch import nn
-
 from rlpipe.config.control import EpisodicPipeline
 from rlpipe.config.hooks import CustomHookSettings
 from rlpipe.config.stage import OfflineSettings, OnlineSettings, ReplaySettings, Section
@@ -25,9 +22,9 @@ from rlpipe.training.hooks.listed import hook_class, listed_hooks
 from rlpipe.training.hooks.usual import CollapseCheck, Floor, Logbook
 from rlpipe.training.inputs import Inputs
 from rlpipe.training.job import AnyJob, Job
-from rlpipe.training.loss import Loss, Objective, ParameterGroup
+from rlpipe.training.loss import Loss, Objective
 from rlpipe.training.metrics import Metrics
-from rlpipe.training.optimizers import GroupOptimizer
+from rlpipe.training.optimizers import check_optimizers
 from rlpipe.training.stepper import Stepper
 from rlpipe.training.trainer import Trainer
 
@@ -95,6 +92,7 @@ def assemble(
     context: TorchContext,
     hooks: dict[str, Hook],
 ) -> Trainer:
+    check_optimizers(section)
     metrics = Metrics()
     stepper = Stepper(loss, gradients, section, context.runtime, metrics)
     trainer = Trainer(loss, loss.source(metrics), stepper, section, context, metrics)
@@ -123,5 +121,4 @@ def check_section(section: Section) -> None:
     for place, hook in enumerate(section.hooks):
         if isinstance(hook, CustomHookSettings):
             hook_class(hook, f"{section.stage}.hooks.{place}")
-    for name, _ in section.optimizers:
-        GroupOptimizer(name, ParameterGroup([nn.Parameter(torch.zeros(1, 1))]), section)
+    check_optimizers(section)

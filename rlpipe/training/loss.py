@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 from torchrl.trainers import TrainerHookBase
 
@@ -20,6 +21,7 @@ from rlpipe.training.job import Job
 from rlpipe.training.metrics import Metrics
 
 Terms = dict[str, Tensor]
+_Q_KEYS: Any = {"in_keys": ["observation", "action"], "out_keys": ["state_action_value"]}
 
 
 @dataclass
@@ -113,6 +115,28 @@ class Loss(Objective):
         self.learns("critics", self.agent.critics)
         self.targets.append(TargetNetwork("critics", self.agent.target_critics, target_rate))
 
+    # As TorchRL's losses name their networks. These take an update's batch, in its scaled units.
+
+    @property
+    def actor_network(self) -> TensorDictModule:
+        """The learner's best guess."""
+        return TensorDictModule(self.agent.policy, ["observation"], ["action"], method="act")
+
+    @property
+    def qvalue_network(self) -> TensorDictModule:
+        """With a column for each critic."""
+        return TensorDictModule(_Values(self.agent.critics), **_Q_KEYS)
+
+    @property
+    def target_qvalue_network(self) -> TensorDictModule:
+        return TensorDictModule(_Values(self.agent.target_critics), **_Q_KEYS)
+
+    @property
+    def value_network(self) -> TensorDictModule:
+        return TensorDictModule(_Values(self.agent.value), ["observation"], ["state_value"])
+
+    critic_network = value_network
+
     @property
     def policy(self) -> Acting:
         """The network that is evaluated and published."""
@@ -140,6 +164,18 @@ class Loss(Objective):
     def with_noise(self, actor: Any, state: Tensor, random: np.random.Generator) -> Tensor:
         actions: Tensor = actor.explore(state, random)
         return actions
+
+
+class _Values(nn.Module):
+    """A critic or value function that gives `(rows, members)`."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        values: Tensor = torch.atleast_2d(self.network(*inputs))  # type: ignore[no-untyped-call]
+        return values.mT
 
 
 def bellman_error(q: Tensor, batch: Batch, next_value: Tensor) -> Tensor:

@@ -1,19 +1,23 @@
-"""One group's optimizer, with its schedule and clipping."""
+"""Each group's optimizer, with its schedule and clipping."""
 
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.lr_scheduler import CosineAnnealingLR, LinearLR
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import CosineAnnealingLR, LinearLR, LRScheduler
 
-from rlpipe.config.optimizers import OptimizerSettings
+from rlpipe.config.optimizers import OptimizerSettings, SchedulerSettings
 from rlpipe.config.stage import Section
 from rlpipe.errors import InputError
+from rlpipe.plugins import import_named
 from rlpipe.training.compute.native import words
 from rlpipe.training.compute.plan import ResolvedRuntime
 from rlpipe.training.compute.sparse_mlp import library
 from rlpipe.training.loss import ParameterGroup
+from rlpipe.training.state import pack
 
 _SCHEDULERS: dict[str, Any] = {
     "linear": lambda optimizer, updates: LinearLR(optimizer, 1.0, 0.0, updates),
@@ -33,18 +37,18 @@ class GroupOptimizer:
         self._settings = settings = getattr(section.optimizers, name, OptimizerSettings())
         self._clip_norm = settings.clip_norm or group.clip_norm
         rate = settings.learning_rate or group.learning_rate or section.learning_rate
-        try:
-            if settings.name == "Adam" and not settings.options:
-                self.optimizer = fast_adam(self.parameters, rate, runtime)
-            else:
-                kind = getattr(torch.optim, settings.name)
-                self.optimizer = kind(self.parameters, lr=rate, **settings.options)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise InputError(f"optimizers.{name}.options: {error}") from None
+        place = f"{section.stage}.optimizers.{name}"
+        if settings.name != "Adam" or settings.named or settings.options or settings.scheduler:
+            self.optimizer = _made(settings, place, Optimizer, self.parameters, lr=rate)
+        else:
+            self.optimizer = fast_adam(self.parameters, rate, runtime)
         # A scheduler counts the stage's updates, also those before this group's first.
         self.optimizer._opt_called = True
-        schedule = _SCHEDULERS.get(settings.schedule or group.schedule)
-        self.scheduler = schedule and schedule(self.optimizer, section.updates)
+        if own := settings.scheduler:
+            self.scheduler = _made(own, f"{place}.scheduler", LRScheduler, self.optimizer)
+        else:
+            schedule = _SCHEDULERS.get(settings.schedule or group.schedule)
+            self.scheduler = schedule and schedule(self.optimizer, section.updates)
 
     def gradient_norm(self) -> Tensor:
         gradients = [p.grad for p in self.parameters if p.grad is not None]
@@ -74,7 +78,69 @@ class GroupOptimizer:
             self.scheduler.load_state_dict(state["scheduler"])
 
 
-class _FusedAdam(torch.optim.Optimizer):
+def _made(
+    settings: OptimizerSettings | SchedulerSettings,
+    place: str,
+    base: type,
+    *first: Any,
+    **more: Any,
+) -> Any:
+    """Nothing is called until it is known to be a subclass of `base`."""
+    name = settings.named or getattr(settings, "name", "")
+    home = "torch.optim" if base is Optimizer else "torch.optim.lr_scheduler"
+    kind = import_named(name if ":" in name else f"{home}:{name}", f"{place}.class", settings)
+    if not (isinstance(kind, type) and issubclass(kind, base)):
+        raise InputError(f"{place}.class: {name} is not a subclass of {home}.{base.__name__}.")
+    try:
+        return kind(*first, **more | settings.options)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{place}.options: {error}") from None
+
+
+def check_optimizers(section: Section) -> None:
+    """Take a step with each, so that one which cannot work is named before any training."""
+    for name, _ in section.optimizers:
+        weight = nn.Parameter(torch.zeros(1, 1, 1))
+        group = GroupOptimizer(name, ParameterGroup([weight]), section)
+        weight.grad = torch.ones_like(weight)
+        try:
+            group.step()
+            if group.scheduler:
+                group.scheduler.step()
+            pack(group.state_dict())
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputError(
+                f"{section.stage}.optimizers.{name}: {error}. An optimizer and a scheduler must "
+                "step with no arguments, and keep only tensors, numbers, text, lists and dicts."
+            ) from None
+
+
+class JointOptimizer(Optimizer):
+    """All groups' optimizers as one, for TorchRL's hooks. Their state is saved by the stepper."""
+
+    def __init__(self, groups: Iterable[GroupOptimizer]) -> None:
+        self._groups, self._opt_called = list(groups), True
+        self.defaults = {}
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+        return [each for group in self._groups for each in group.optimizer.param_groups]
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self._groups:
+            if any(parameter.grad is not None for parameter in group.parameters):
+                group.step()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for group in self._groups:
+            group.optimizer.zero_grad(set_to_none)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+
+class _FusedAdam(Optimizer):
     """`torch.optim.Adam(fused=True)` without its bookkeeping, which outweighs small networks."""
 
     def __init__(self, parameters: list[nn.Parameter], rate: float) -> None:
@@ -86,6 +152,7 @@ class _FusedAdam(torch.optim.Optimizer):
 
     def _patch_step_function(self) -> None:
         """torch's would put a profiler round `step`."""
+        self._zero_grad_profile_name = "Optimizer.zero_grad"
 
     def step(self, closure: Any = None) -> Any:
         self._count += 1

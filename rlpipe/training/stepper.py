@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
+from torch.optim import Optimizer
 from torchrl.trainers.trainers import OptimizationStepper
 
 from rlpipe.config.stage import Section
@@ -36,14 +37,17 @@ class Stepper(OptimizationStepper):  # type: ignore[misc]
         self._loss = loss
         self.gradients = gradients
         self._metrics = metrics
-        self._optimizers = {
+        self.optimizers = {
             name: GroupOptimizer(name, group, settings, runtime)
             for name, group in loss.groups.items()
         }
+        self._steps_itself = {f"loss_{name}": each for name, each in self.optimizers.items()}
+        self._optimizer_ops: list[tuple[Callable[..., Any], list[Tensor]]] = []
         self._targets: list[tuple[str, Any, Any, float]] = [
             (t.group, list(t.network.parameters()), loss.groups[t.group].parameters, t.rate)
             for t in loss.targets
         ]
+        self._schedulers = [each.scheduler for each in self.optimizers.values() if each.scheduler]
         self._unread: list[tuple[int, tuple[str, ...], Tensor]] = []
         self._nothing = TensorDict()
 
@@ -54,12 +58,12 @@ class Stepper(OptimizationStepper):  # type: ignore[misc]
 
     def share(self, gradients: Callable[[Any, bool], Values], learners: int) -> None:
         if self._loss._forward_hooks:
-            raise InputError("A hook at `loss_terms` needs `runtime.learners: 1`.")
+            raise InputError("A hook that sees the loss's terms needs `runtime.learners: 1`.")
         self.gradients, self.learners = gradients, learners
 
     def add_terms(self, op: Callable[[TensorDictBase], Terms]) -> None:
         """Each `loss_<group>` that `op` gives joins the algorithm's, whenever that is due."""
-        known = [f"loss_{name}" for name in self._optimizers]
+        known = [f"loss_{name}" for name in self.optimizers]
 
         def with_more(loss: object, inputs: Any, terms: Terms) -> Terms:
             for name, term in op(as_tensordict(inputs[0])).items():
@@ -74,6 +78,34 @@ class Stepper(OptimizationStepper):  # type: ignore[misc]
         self.expect_changes()
         self._loss.register_forward_hook(with_more)
 
+    def process_terms(self, op: Callable[[TensorDictBase, TensorDictBase], Any]) -> None:
+        """As at TorchRL's `process_loss`: `op` is given the batch, and the terms to change."""
+
+        def processed(loss: object, inputs: Any, terms: Terms) -> Any:
+            result = op(as_tensordict(inputs[0]), given := TensorDict(terms))
+            return dict((result if isinstance(result, TensorDictBase) else given).items())
+
+        self.expect_changes()
+        self._loss.register_forward_hook(processed)
+
+    def hand_over(self, op: Callable[..., Any], optimizer: Optimizer) -> None:
+        """As at TorchRL's `optimizer`: `op` steps this optimizer's parameters in our place."""
+        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        self._optimizer_ops.append((op, parameters))
+        taken = {each for _, theirs in self._optimizer_ops for each in theirs}
+        for name, ours in self.optimizers.items():
+            if taken.issuperset(ours.parameters):
+                self._steps_itself.pop(f"loss_{name}", None)
+
+    def _call_optimizer_ops(self, trainer: Any, names: tuple[str, ...], values: Tensor) -> None:
+        for index, (op, parameters) in enumerate(self._optimizer_ops):
+            if any(each.grad is not None for each in parameters):
+                # The gradients are there already, so its backward pass ends at these copies.
+                terms = dict(zip(names, values.clone().requires_grad_(), strict=True))
+                op(TensorDict(terms), trainer.clip_grad_norm, trainer.clip_norm, index)
+                for each in parameters:
+                    each.grad = None
+
     def step(self, trainer: Any, sub_batch: TensorDictBase) -> TensorDictBase:
         with_actor = self._loss.actor_is_due(self.updates)
         kind = self._loss.batch_type
@@ -81,15 +113,18 @@ class Stepper(OptimizationStepper):  # type: ignore[misc]
         self.updates += 1
         self._unread.append((self.updates, names, values))
         reading = self.updates % _READ_EVERY == 0
+        self._call_optimizer_ops(trainer, names, values)
         with torch.no_grad():
-            for name, optimizer in self._optimizers.items():
-                if f"loss_{name}" in names:
+            for term, optimizer in self._steps_itself.items():
+                if term in names:
                     if reading:
-                        norm = optimizer.gradient_norm()[None]
-                        self._unread.append((self.updates, (f"gradient_norm_{name}",), norm))
+                        name = term.replace("loss_", "gradient_norm_", 1)
+                        self._unread.append(
+                            (self.updates, (name,), optimizer.gradient_norm()[None])
+                        )
                     optimizer.step()
-                if optimizer.scheduler:
-                    optimizer.scheduler.step()
+            for scheduler in self._schedulers:
+                scheduler.step()
             for group, targets, sources, rate in self._targets:
                 if f"loss_{group}" in names:
                     torch._foreach_lerp_(targets, sources, rate)
@@ -115,17 +150,17 @@ class Stepper(OptimizationStepper):  # type: ignore[misc]
     def check(self) -> None:
         """Raise unless all is finite, so that no broken state is saved, evaluated or published."""
         self.read()
-        for name, optimizer in self._optimizers.items():
+        for name, optimizer in self.optimizers.items():
             if not all(parameter.isfinite().all() for parameter in optimizer.parameters):
                 raise DivergenceError(
                     f"The weights of the {name} are not finite after update {self.updates:,}"
                 )
 
     def state_dict(self) -> dict[str, Any]:
-        optimizers = {name: o.state_dict() for name, o in self._optimizers.items()}
+        optimizers = {name: o.state_dict() for name, o in self.optimizers.items()}
         return {"updates": self.updates, "optimizers": optimizers}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.updates = state_dict["updates"]
-        for name, optimizer in self._optimizers.items():
+        for name, optimizer in self.optimizers.items():
             optimizer.load_state_dict(state_dict["optimizers"][name])

@@ -1,7 +1,6 @@
 """The one trainer of every algorithm."""
 
 import contextlib
-import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 import torchrl.trainers
 from tensordict import TensorDict, TensorDictBase
+from torch.optim import Optimizer
 
 from rlpipe.config.stage import Section
 from rlpipe.training.compute.plan import TorchContext
@@ -17,6 +17,7 @@ from rlpipe.training.experience.batch import as_tensordict
 from rlpipe.training.experience.driver import BatchSource, Driver
 from rlpipe.training.loss import Loss, Objective
 from rlpipe.training.metrics import Metrics
+from rlpipe.training.optimizers import JointOptimizer
 from rlpipe.training.stepper import Stepper
 
 OWN_POINTS = (
@@ -28,7 +29,6 @@ _GIVEN_FRAMES = (
     "batch_process", "pre_steps_log", "pre_epoch_log", "pre_epoch", "post_epoch_log",
     "post_steps_log",
 )  # fmt: skip
-_NEVER_FIRED = ("process_loss", "optimizer", "post_loss")
 
 
 class Trainer(torchrl.trainers.Trainer):  # type: ignore[misc]
@@ -38,6 +38,7 @@ class Trainer(torchrl.trainers.Trainer):  # type: ignore[misc]
     collector: Driver
     loss_module: Objective
     optimization_stepper: Stepper
+    optimizer: JointOptimizer
 
     def __init__(
         self,
@@ -56,6 +57,7 @@ class Trainer(torchrl.trainers.Trainer):  # type: ignore[misc]
             frame_skip=1,
             optim_steps_per_batch=1,
             loss_module=loss,
+            optimizer=JointOptimizer(stepper.optimizers.values()),
             optimization_stepper=stepper,
             progress_bar=False,
             auto_log_optim_steps=False,
@@ -71,19 +73,25 @@ class Trainer(torchrl.trainers.Trainer):  # type: ignore[misc]
         self.register_module("metrics", metrics)
 
     def register_op(self, dest: str, op: Callable[..., Any], **kwargs: Any) -> None:
-        if dest in _NEVER_FIRED:
-            warnings.warn(
-                f"A hook at `{dest}` is never called, since rlpipe's stepper makes the update. "
-                "To add a term to the loss, register it at `loss_terms`.",
-                stacklevel=2,
-            )
-        elif dest == "loss_terms":
-            self.optimization_stepper.add_terms(partial(op, **kwargs))
+        stepper, call = self.optimization_stepper, partial(op, **kwargs)
+        if dest == "loss_terms":
+            stepper.add_terms(call)
+        elif dest == "post_loss":
+            stepper.process_terms(partial(_only_watching, call))
+        elif dest == "process_loss":
+            stepper.process_terms(call)
+        elif dest == "optimizer":
+            stepper.hand_over(call, getattr(op, "optimizer", None) or self.optimizer)
         elif dest in OWN_POINTS:
-            self._own_ops[dest].append(partial(op, **kwargs))
+            self._own_ops[dest].append(call)
         else:
             self._frames_are_watched |= dest in _GIVEN_FRAMES
             super().register_op(dest, op, **kwargs)
+
+    @property
+    def optimizers(self) -> dict[str, Optimizer]:
+        """By group, where `optimizer` is all of them as one."""
+        return {name: each.optimizer for name, each in self.optimization_stepper.optimizers.items()}
 
     def fire(self, point: str, *arguments: Any) -> list[Any]:
         return [op(*arguments) for op in self._own_ops[point]]
@@ -174,6 +182,10 @@ class Trainer(torchrl.trainers.Trainer):  # type: ignore[misc]
             module.load_state_dict(state["modules"][name])
         self._optim_count = self.optimization_stepper.updates
         self.context.load_state_dict(state)
+
+
+def _only_watching(op: Callable[..., Any], batch: TensorDictBase, terms: TensorDictBase) -> None:
+    op(batch)
 
 
 def _with_nested_keys(

@@ -98,5 +98,5 @@ def test_rates_schedules_and_clipping(settings, moved):
 
 
 def test_an_unknown_option_is_named():
-    with pytest.raises(InputError, match=r"optimizers.actor.options.*weight_decy"):
+    with pytest.raises(InputError, match=r"pretrain.optimizers.actor.options.*weight_decy"):
         optimizer_for(nn.Parameter(torch.zeros(1)), options={"weight_decy": 1})

@@ -125,10 +125,8 @@ def test_torchrls_reward_normalizer_reaches_the_loss(tmp_path, stage):
     assert (seen.mean(), seen.std()) == pytest.approx((0, 3), abs=0.7)
 
 
-def test_a_point_that_never_fires_and_a_loss_that_does_not_exist_are_named(tmp_path):
+def test_a_loss_that_does_not_exist_is_named(tmp_path):
     trainer = trainer_of(tmp_path, "pretrain")
-    with pytest.warns(UserWarning, match="never called.*`loss_terms`"):
-        trainer.register_op("process_loss", print)
     trainer.register_op("loss_terms", lambda batch: {"loss_policy": batch["reward"].sum()})
     with pytest.raises(InputError, match=r"`loss_policy`. The losses are loss_actor, loss_value"):
         trainer.train()
