@@ -121,7 +121,7 @@ def _is_due(run: Run, state: RetrainState, terms: str, logs: IngestResult) -> tu
         return False, "Nothing new: no new data and no changed setting since the last run."
     if new < least:
         return False, f"Too little is new: {new:,} transitions, and {least:,} are asked for."
-    return True, f"{new:,} transitions are new."
+    return True, f"{new:,} transitions are new." if new > 1 else "1 transition is new."
 
 
 def _with_experience(

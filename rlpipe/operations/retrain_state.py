@@ -93,7 +93,7 @@ def remember(run: Run, inputs: RetrainInputs, result: RunResult) -> None:
 
 
 def new_transitions(run: Run, logs: Artifact, earlier: Artifact | None) -> int:
-    """How many transitions lie in episodes that the earlier dataset does not have."""
+    """How many the earlier dataset does not have."""
     # An upgrade may read the same files into another dataset.
     if earlier and earlier.manifest.inputs == logs.manifest.inputs:
         return 0

@@ -6,7 +6,6 @@ from typing import Any
 
 from pydantic import Field
 
-from rlpipe.config.pipeline import PipelineSettings
 from rlpipe.data.dataset import Dataset
 from rlpipe.errors import InputError
 from rlpipe.stages import fit
@@ -22,6 +21,7 @@ from rlpipe.validation.evidence import BASELINE, CHAMPION, Evidence
 from rlpipe.validation.gate import health, notices
 from rlpipe.validation.gate.baseline import Baseline
 from rlpipe.validation.gate.logged import set_beside
+from rlpipe.validation.gate.notices import warn_of_idle_settings as warn_of_idle_settings
 from rlpipe.validation.limits import limits_of
 from rlpipe.validation.own_controller import OwnController
 from rlpipe.validation.rounds import run_rounds, samples_in
@@ -107,9 +107,7 @@ def check(run: Run, dataset: Artifact) -> None:
         contest.checkpoint_of(champion)
     run.kind.check(dataset.path)
     warn_of_idle_settings(settings)
-    if limits_of(settings):
-        for notice in notices.unchecked_limits(settings, Dataset(dataset.path)):
-            logger.warning("%s", notice)
+    notices.warn_of_unchecked_limits(settings, dataset.path)
     if not _has_verdict_on(contest, ledger):
         if methods.own_code(settings):
             methods.estimator_class(settings)
@@ -132,8 +130,7 @@ def _check_baseline(contest: Contest) -> None:
         if isinstance(player, OwnController) and len((log := Dataset(dataset.path)).table):
             player.try_on(log.table[0, log.layout.observation])
     if contest.beside_log and not run.settings.real_system and (limit := run.kind.episode_limit()):
-        for notice in notices.incomparable_log(Dataset(dataset.path), limit):
-            logger.warning("%s", notice)
+        notices.warn_of_incomparable_log(Dataset(dataset.path), limit)
 
 
 def settings(run: Run) -> dict[str, Any]:
@@ -141,11 +138,6 @@ def settings(run: Run) -> dict[str, Any]:
     baseline = Baseline.of(run.settings)
     named = {BASELINE: baseline.identity} if baseline and baseline.kind != "log" else {}
     return named | methods.own_code(run.settings)
-
-
-def warn_of_idle_settings(settings: PipelineSettings) -> None:
-    for notice in notices.idle_settings(settings):
-        logger.warning("%s", notice)
 
 
 def simulator_episodes(run: Run, candidates: int) -> int:

@@ -1,6 +1,6 @@
 """How often readings went beyond their `limits`, and actions to their bounds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,7 @@ from rlpipe.config.control import ControlPipeline
 from rlpipe.config.limits import LimitSettings
 from rlpipe.config.pipeline import PipelineSettings
 from rlpipe.formulas.columns import entries_named
-from rlpipe.spaces import specs as names
-from rlpipe.spaces.specs import Spaces
+from rlpipe.spaces.specs import Spaces, reading_names
 
 Edges = tuple[float | None, float | None]
 
@@ -30,17 +29,9 @@ def limits_of(settings: PipelineSettings) -> Mapping[str, LimitSettings]:
     return settings.limits if isinstance(settings, ControlPipeline) else {}
 
 
-def reading_names(spaces: Spaces) -> Sequence[str]:
-    return names.reading_names(spaces.observation)
-
-
-def action_names(spaces: Spaces) -> Sequence[str]:
-    return names.action_names(spaces.action.names, spaces.action.columns)
-
-
 def limits_by_tag(spaces: Spaces, limits: Mapping[str, LimitSettings]) -> dict[str, Edges]:
     """The tightest range of each action and reading that `limits` names, perhaps by a pattern."""
-    tags = [*action_names(spaces), *reading_names(spaces)]
+    tags = [*spaces.action.labels, *reading_names(spaces.observation)]
     found: dict[str, list[LimitSettings]] = {}
     for name, limit in limits.items():
         for entry in entries_named(name, tags):
@@ -56,8 +47,12 @@ def limits_by_tag(spaces: Spaces, limits: Mapping[str, LimitSettings]) -> dict[s
 
 def limited_readings(spaces: Spaces, limits: Mapping[str, LimitSettings]) -> dict[str, int]:
     """The column of each reading that has limits. An action that is also read counts as action."""
-    limited = limits_by_tag(spaces, limits).keys() - action_names(spaces)
-    return {name: column for column, name in enumerate(reading_names(spaces)) if name in limited}
+    limited = limits_by_tag(spaces, limits).keys() - spaces.action.labels
+    return {
+        name: column
+        for column, name in enumerate(reading_names(spaces.observation))
+        if name in limited
+    }
 
 
 def share_at_bounds(spaces: Spaces, actions: NDArray[Any]) -> float | None:

@@ -8,15 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlpipe.config.limits import LimitSettings
-from rlpipe.spaces.specs import Spaces
+from rlpipe.spaces.specs import Spaces, reading_names
 from rlpipe.validation.evidence import BASELINE
-from rlpipe.validation.limits import (
-    action_names,
-    excursions,
-    limited_readings,
-    limits_by_tag,
-    reading_names,
-)
+from rlpipe.validation.limits import excursions, limited_readings, limits_by_tag
 from rlpipe.validation.plant import Figure, Stretch, Trend
 
 Array = NDArray[Any]
@@ -80,7 +74,7 @@ class Comparison:
             return np.asarray(abs(each.readings[..., column] - self._setpoint(each, column)))
 
         for column in self.setpoints:
-            label = f"mean error of {reading_names(self.spaces)[column]}"
+            label = f"mean error of {reading_names(self.spaces.observation)[column]}"
             yield self._mean(label, "lower", error, column)
 
     def _travel(self) -> Iterator[Figure]:
@@ -90,7 +84,7 @@ class Comparison:
             sizes = np.abs(np.diff(each.actions[..., column], axis=1))
             return np.asarray(sizes if continuous else np.sign(sizes))
 
-        for column, tag in enumerate(action_names(self.spaces)):
+        for column, tag in enumerate(self.spaces.action.labels):
             label = f"{'travel' if continuous else 'changes'} of {tag} per step"
             yield self._mean(label, "lower", moves, column)
 
@@ -117,7 +111,7 @@ class Comparison:
 
     def _trends(self, stretch: int) -> list[Trend]:
         """The readings with a setpoint or limits, or else the first few, and then the actions."""
-        first, readings = next(iter(self.traces.values())), reading_names(self.spaces)
+        first, readings = next(iter(self.traces.values())), reading_names(self.spaces.observation)
         watched = [*self.setpoints, *limited_readings(self.spaces, self.limits).values()]
         trends = []
         for column in list(dict.fromkeys(watched) or range(len(readings)))[:_MOST_TAGS]:
@@ -125,7 +119,7 @@ class Comparison:
             if column in self.setpoints:
                 trend.setpoint = _short(self._setpoint(first, column)[stretch])
             trends.append(trend)
-        actions = enumerate(action_names(self.spaces)[:_MOST_TAGS])
+        actions = enumerate(self.spaces.action.labels[:_MOST_TAGS])
         return trends + [self._trend(tag, "actions", stretch, column) for column, tag in actions]
 
     def _trend(self, tag: str, role: str, stretch: int, column: int) -> Trend:

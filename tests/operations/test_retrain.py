@@ -7,6 +7,7 @@ import h5py
 import pytest
 from support.cli import rlpipe, rlpipe_process
 from support.toy import STEPS, tiny_pipeline, write_log
+from support.warm import warm  # noqa: F401
 
 from rlpipe.config.load import load_pipeline
 from rlpipe.errors import DivergenceError, EnvError, InputError, StoppedError, StoreError
@@ -18,7 +19,16 @@ from rlpipe.store.documents import DamagedError
 
 
 def pipeline(folder, **sections):
-    return tiny_pipeline(folder, data={"path": "*.hdf5", "settle_seconds": 0}, **sections)
+    brief = {
+        "data": {"path": "*.hdf5", "settle_seconds": 0},
+        "pretrain": {"steps": 5, "eval_interval": 0},
+        "finetune": {"frames": 10, "eval_interval": 0},
+        "validation": {"episodes": 2},
+        "gate": {"baseline": None},
+    }
+    for name, section in sections.items():
+        brief[name] = section and brief.get(name, {}) | section
+    return tiny_pipeline(folder, **brief)
 
 
 def tick(file, *overrides):
@@ -48,7 +58,7 @@ def test_new_data_goes_by_content_and_not_by_clock_or_name(file):
     with h5py.File(log, "r+") as content:
         content["actions"][15] = [1, 1]
     os.utime(log, (1e9, 1e9))
-    assert tick(file)["reason"] == f"{STEPS} transitions are new."
+    assert tick(file)["reason"] == "1 transition is new."
 
 
 def test_new_transitions_add_up_until_they_reach_the_minimum(file):
@@ -62,6 +72,7 @@ def test_new_transitions_add_up_until_they_reach_the_minimum(file):
     assert not tick(file, least)["retrained"]
 
 
+@pytest.mark.usefixtures("warm")
 def test_a_changed_algorithm_or_simulator_retrains(file):
     assert tick(file, "pretrain.algorithm=bc")["retrained"]
     source = file.parent / "toy_line.py"
@@ -86,11 +97,11 @@ def test_experience_joins_the_log_survives_gc_and_is_not_news(tmp_path):
     assert rlpipe("gc", file, "--keep-days", "0", "--keep-runs", "0").status == 0
     for day in (1, 2):
         write_log(tmp_path / f"day{day}.hdf5", episodes=1, seed=day)
-        assert tick(file)["ingest"]["transitions"] == 1000 + day * STEPS + 100
+        assert tick(file)["ingest"]["transitions"] == 1000 + day * STEPS + 10
 
 
 def test_a_tick_with_nothing_new_repairs_the_champion_or_fails(tmp_path):
-    file = pipeline(tmp_path, pretrain={"steps": 5}, finetune=None, gate={"baseline": None})
+    file = pipeline(tmp_path, finetune=None)
     policy, pointer = Path(tick(file)["promote"]["policy"]), tmp_path / "runs/toy/champion.json"
     whole = policy.read_bytes(), pointer.read_bytes()
     pointer.unlink()
@@ -128,9 +139,8 @@ def test_an_unfinished_first_log_is_waited_for_but_a_missing_one_is_an_error(tmp
 
 
 def faulty(folder, fault, **sections):
-    kwargs = {"fault": fault, "fault_at": 65, "once": str(folder / "happened")}
-    quiet = {"eval_interval": 0}
-    return pipeline(folder, env={"kwargs": kwargs}, pretrain=quiet, finetune=quiet, **sections)
+    kwargs = {"fault": fault, "fault_at": 15, "once": str(folder / "happened")}
+    return pipeline(folder, env={"kwargs": kwargs}, finetune={"frames": 20}, **sections)
 
 
 def test_an_interrupted_run_resumes_before_newer_logs_get_their_turn(tmp_path):
@@ -138,7 +148,7 @@ def test_an_interrupted_run_resumes_before_newer_logs_get_their_turn(tmp_path):
     assert rlpipe("retrain", file).status == 1
     write_log(tmp_path / "more.hdf5", episodes=5, seed=1)
     resumed = tick(file)
-    assert resumed["finetune"]["resumed_from"] >= 65
+    assert resumed["finetune"]["resumed_from"] >= 15
     assert resumed["ingest"]["episodes"] == 100
     assert tick(file)["ingest"]["episodes"] == 105
 

@@ -1,17 +1,22 @@
 """Settings of validation and the gate that cannot apply, to be said before any training."""
 
-from collections.abc import Iterator
+import logging
+from pathlib import Path
 
 from rlpipe.config.pipeline import PipelineSettings
 from rlpipe.data.dataset import Dataset
-from rlpipe.validation.estimators.methods import ROLLOUT, method_of
+from rlpipe.validation.estimators.methods import FQE, ROLLOUT, method_of
 from rlpipe.validation.gate.baseline import Baseline
 from rlpipe.validation.gate.logged import logged_returns
 from rlpipe.validation.gate.verdict import UNRELIABLE
 from rlpipe.validation.limits import limited_readings, limits_of
 
+logger = logging.getLogger(__name__)
 
-def idle_settings(settings: PipelineSettings) -> Iterator[str]:
+_IDLE = "%s will not apply: %s."
+
+
+def warn_of_idle_settings(settings: PipelineSettings) -> None:
     gate, validation = settings.gate, settings.validation
     if method_of(settings) == ROLLOUT:
         why = "with `env` the policies are rolled out, and nothing is estimated"
@@ -30,30 +35,29 @@ def idle_settings(settings: PipelineSettings) -> Iterator[str]:
             "validation.scenarios": bool(validation.scenarios),
         }
     if idle := [name for name, is_set in given.items() if is_set]:
-        yield f"{', '.join(idle)} will not apply: {why}."
-    if gate.promote_on_estimate and (method := method_of(settings)) in UNRELIABLE:
-        yield f"gate.promote_on_estimate will not apply: {UNRELIABLE[method]}."
+        logger.warning(_IDLE, ", ".join(idle), why)
+    if gate.promote_on_estimate and (flaw := UNRELIABLE.get(method_of(settings))):
+        logger.warning(_IDLE, "gate.promote_on_estimate", flaw)
     if gate.must_beat_baseline and Baseline.of(settings) is None:
-        yield (
-            "gate.must_beat_baseline will not apply: there is no baseline. Name a policy file or a "
-            "function in `gate.baseline`."
+        logger.warning(_IDLE, "gate.must_beat_baseline", "there is no baseline in `gate.baseline`")
+
+
+def warn_of_unchecked_limits(settings: PipelineSettings, dataset: Path) -> None:
+    limits = limits_of(settings) if method_of(settings) == FQE else {}
+    if limits and (readings := limited_readings(Dataset(dataset).spaces, limits)):
+        logger.warning(
+            "The gate cannot check the limits of %s, since fitted Q evaluation predicts no "
+            "readings. Add `simulator: {}` to have them checked.",
+            ", ".join(readings),
         )
 
 
-def unchecked_limits(settings: PipelineSettings, log: Dataset) -> Iterator[str]:
-    readings = limited_readings(log.spaces, limits_of(settings))
-    if readings and method_of(settings) == "fqe":
-        yield (
-            f"The gate cannot check the limits of {', '.join(readings)}, since fitted Q evaluation "
-            "predicts no readings. Add `simulator: {}` to have them checked."
-        )
-
-
-def incomparable_log(log: Dataset, limit: int) -> Iterator[str]:
+def warn_of_incomparable_log(log: Dataset, limit: int) -> None:
     """`limit` is the most steps of the environment's episodes."""
     if problem := logged_returns(log, {}, limit, limit).incomparable:
-        yield (
-            f"The gate may not be able to compare with the log, since {problem}. Set "
+        logger.warning(
+            "The gate may not be able to compare with the log, since %s. Set "
             "`env.max_episode_steps` or `data.episode_length` to match, or name the controller in "
-            "`gate.baseline`."
+            "`gate.baseline`.",
+            problem,
         )
