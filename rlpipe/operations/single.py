@@ -1,6 +1,7 @@
 """One stage alone. Each finds its input in the store, and never pretrains on its own."""
 
 import logging
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ from rlpipe.config import schema
 from rlpipe.errors import InputError
 from rlpipe.pipeline import (
     CHAMPION,
+    POLICIES,
     STAGES,
     Chain,
     Runner,
@@ -27,7 +29,8 @@ from rlpipe.stages.finetune import uses_simulator
 from rlpipe.stages.fit import fit
 from rlpipe.stages.ingest import IngestResult, ingest, ingest_and_remind
 from rlpipe.stages.promote import PromotionResult, promote, registry_of
-from rlpipe.stages.training import section_of
+from rlpipe.stages.report import write_report
+from rlpipe.stages.training import result_of, section_of
 from rlpipe.store.artifact import Artifact
 from rlpipe.store.registry_records import Ledger, Verdict
 from rlpipe.training.inputs import Inputs
@@ -43,7 +46,7 @@ def alone(run: Run, step: Runner, name: str, source: str | None) -> Any:
     if name == "ingest":
         return ingest_alone(run, step)
     if name == "validate":
-        return validate_alone(run, step, source)
+        return validate_alone(run, step, [source] if source else [])
     return train_alone(run, step, name, None if name == "finetune" else source)
 
 
@@ -109,9 +112,13 @@ def stage_named(run: Run, name: str) -> Stage:
     return stage
 
 
-def validate_alone(run: Run, step: Runner, source: str | None) -> validation.ValidationResult:
-    named = _candidate_at(run, source) if source else None
-    dataset = ingest_alone(run, step).artifact
+def validate_alone(
+    run: Run, step: Runner, sources: Sequence[str], dataset: Artifact | None = None
+) -> validation.ValidationResult:
+    named = dict(pair for source in sources for pair in _candidate_at(run, source).items())
+    if len(named) < len(sources):
+        raise InputError("One validation takes one pretrained and one fine-tuned policy at most.")
+    dataset = dataset or ingest_alone(run, step).artifact
     candidates = named or _candidates_in_store(run, dataset)
     if not validation.find(run, dataset, candidates):
         run.kind.try_env(dataset.path)
@@ -126,7 +133,7 @@ def promote_alone(
     if earlier := _artifact_at(run, source, "validate"):
         scores = _validated_again(run, earlier)
     elif source:
-        scores = validate_alone(run, step, source)
+        scores = validate_alone(run, step, [source])
     elif candidate:
         scores = _as_judged(run, ledger.verdict_on(candidate))
     else:
@@ -137,6 +144,24 @@ def promote_alone(
     if approve and not (source or candidate):
         _check_unambiguous(ledger, weights)
     return step("promote", partial(promote, run), scores, approve)
+
+
+def report_on(run: Run, verdict: PromotionResult) -> Path:
+    """The report of a verdict alone, with the trainings of its candidates that this store has."""
+    dataset, candidates = verdict.validation.dataset, verdict.validation.candidates
+    made = {name: run.store.get(each.origin) for name, each in candidates.items() if each.origin}
+    pretrained, rehearsed, finetuned = (
+        result_of(artifact) if (artifact := made.get(name)) else None for name in POLICIES
+    )
+    log = IngestResult(
+        path=str(dataset.path),
+        reused=True,
+        seconds=0,
+        artifact=dataset,
+        left_out=[],
+        **dataset.manifest.summary,
+    )
+    return write_report(run, log, pretrained, finetuned, verdict, rehearsed)
 
 
 def _check_unambiguous(ledger: Ledger, weights: str) -> None:
