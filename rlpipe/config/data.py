@@ -91,7 +91,7 @@ class ColumnSettings(Settings):
     tag: Names | None = None
     """In a table with one reading on each row, what was read. The other roles then name tags."""
     value: Names | None = None
-    """In such a table, the reading itself."""
+    """In such a table, the reading itself. Of several columns, the first that is filled."""
     quality: Names | None = None
     """Columns that say whether readings are good. A reading that they call bad is lost."""
     action_mask: Names | None = None
@@ -156,8 +156,8 @@ class DataSettings(FileSettings):
     """`[low, high]`, each one number or one for every action. The environment's bounds win."""
     normalized_actions: bool | None = None
     """Whether the log holds actions scaled to [-1, 1], which are then mapped onto the bounds."""
-    ends: Literal["auto", "logged", "short", "never"] = "auto"
-    """Which ends are terminal: as flagged, those short of the time limit, or none."""
+    ends: Literal["auto", "logged", "short", "all", "never"] = "auto"
+    """Which ends are terminal: as flagged, those short of the time limit, all, or none."""
     time_limit: PositiveCount | None = None
     """The step limit under which the log was recorded, if not the environment's."""
     bad_rows: Literal["error", "drop_rows", "drop_episodes"] = "error"

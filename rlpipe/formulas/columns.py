@@ -39,7 +39,7 @@ def in_order(columns: list[Column]) -> list[Column]:
 
 
 def named(name: str, columns: Sequence[Column]) -> list[Column]:
-    """The column with this name, or the keys of the map with it. Spelling counts only in a tie."""
+    """The column, map or only key of a map with this name. Spelling counts only in a tie."""
     return in_order([columns[place] for place in _named(name, tuple(columns))])
 
 
@@ -57,7 +57,12 @@ def _named(name: str, columns: tuple[str | Path, ...]) -> list[int]:
         ]
         if found and wanted:
             return found
-    return []
+    inner = [
+        place
+        for place, path in enumerate(paths)
+        if len(path) > 1 and plain(path[-1]) == plain(name) and "next" not in path[0]
+    ]
+    return inner if len(inner) == 1 and not re.search(r"[*?]", name) else []
 
 
 def globbed(pattern: str, columns: Sequence[Column]) -> list[Column]:

@@ -12,6 +12,7 @@ from rlpipe.ingest.decoded import DecodedFile, DecodedFileWriter, check_size
 from rlpipe.ingest.errors import IncompleteLogError, LogChangedError, NotALogError
 from rlpipe.ingest.findings import Findings, Place
 from rlpipe.ingest.log import Log
+from rlpipe.ingest.names import names_of_file
 from rlpipe.ingest.sources import Source
 from rlpipe.ingest.tables.arrange import arrange
 from rlpipe.ingest.tables.covered import drop_covered
@@ -49,7 +50,9 @@ def read_logs(
             files = [cached]
         else:
             try:
-                files = _decode(source, data, scratch / f"{number}.records", spent)
+                writer = DecodedFileWriter(scratch / f"{number}.records", data, spent)
+                writer.one_of_several = len(sources) > 1
+                files = decode(source, writer)
             except NotALogError as error:
                 pass_over(error, source.named)
                 continue
@@ -107,8 +110,8 @@ def _in_order(log: Log, data: DataSettings, scratch: Path, findings: Findings) -
     return log
 
 
-def _decode(source: Source, data: DataSettings, path: Path, spent: int) -> list[DecodedFile]:
-    writer = DecodedFileWriter(path, data, spent)
+def decode(source: Source, writer: DecodedFileWriter) -> list[DecodedFile]:
+    writer.names = names_of_file(source.path)
     try:
         readers.read(source.path, writer)
         if not writer.parts():

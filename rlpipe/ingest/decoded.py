@@ -90,6 +90,8 @@ class FileInfo(BaseModel):
     dated: bool = False
     """`time` holds seconds since 1970."""
     yearless: bool = False
+    first_time: str = ""
+    """As it is written, for messages."""
     held: dict[str, list[bool]] = {}
     """For each entry of a field, whether an empty cell repeats the last value."""
     fields: list[tuple[str, str, tuple[int, ...]]] = []
@@ -100,6 +102,8 @@ class FileInfo(BaseModel):
     """Lines that are no rows, by what they are."""
     tags: dict[str, int] = {}
     """Of a table with one reading on each row: each tag's number in the records."""
+    tag_paths: dict[str, str] = {}
+    """For a tag that is named by the end of a path in a title, the whole path."""
     words: dict[int, str] = {}
     """By that number, a tag's first value that is no number."""
     applied: list[str] = []
@@ -144,6 +148,11 @@ class DecodedFileWriter:
         self.sample: Mapping[tuple[str, ...], list[str]] = {}
         """A table's first cells, by column."""
         self.name = ""
+        self.one_of_several = False
+        """Other files or sheets may hold the tags that it lacks."""
+        self.names: list[str] = []
+        self.title: list[str] = []
+        """What the file or sheet is called, and the cells above its header. They may name a tag."""
         self.sections: list[DecodedFileWriter] = []
         self.losses: list[int] = []
         """The lines, or rows, of a table at which rows are lost."""

@@ -137,6 +137,8 @@ class LogSummary(BaseModel):
     transitions: int = 0
     mean_return: float | None = None
     """Over every logged reward of the episodes kept, whether or not its row gave a transition."""
+    kept_return: float | None = None
+    """The same mean, over only the rewards that the dataset holds."""
     observation_size: int | None
     """None for text. Pixels do not count."""
     images: dict[str, tuple[int, ...]] = {}

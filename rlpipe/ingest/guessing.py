@@ -13,7 +13,7 @@ from rlpipe.config.data import DataSettings
 from rlpipe.errors import InputError
 from rlpipe.formulas.columns import label, plain
 from rlpipe.formulas.expression import quoted
-from rlpipe.ingest import readers
+from rlpipe.ingest.decode import decode
 from rlpipe.ingest.decoded import DecodedFile, DecodedFileWriter
 from rlpipe.ingest.names import usual
 from rlpipe.ingest.sources import Source
@@ -27,7 +27,7 @@ COMMAND = {"action", "cmd", "command", "op", "mv", "co", "output", "u"}
 ACTUATOR = {"valve", "vlv", "ventil", "damper", "heater", "duty", "pwm", "throttle", "out", "q"}
 LOAD = {"ambient", "amb", "outdoor", "outside", "oat", "weather", "solar", "occupancy", "price"}
 LOAD |= {"load", "demand", "disturbance", "feed", "inlet", "flow"}
-MOST_FILES = 20
+MOST_FILES = 200
 
 
 @dataclass
@@ -51,8 +51,9 @@ def survey(sources: list[Source], data: DataSettings) -> Survey:
     for source in sources[:MOST_FILES]:
         with tempfile.TemporaryDirectory(prefix="rlpipe-") as folder:
             writer = DecodedFileWriter(Path(folder, "records"), data)
+            writer.one_of_several = len(sources) > 1
             with contextlib.suppress(InputError):
-                readers.read(source.path, writer)
+                decode(source, writer)
             table = max([writer, *writer.sections], key=lambda each: len(each.sample))
             if table.header.tags and table.header.rows:
                 tags = Survey(_tag_values(table) | tags.columns, table.header.roles)

@@ -158,4 +158,9 @@ def drop_unplaced(log: Log, rows: Flags, reason: str, findings: Findings) -> Non
 
 def unplaced(log: Log, role: str, rows: Flags) -> str:
     text = f"the {role} is missing or cannot be read, in {count(rows.sum(), 'row')}."
-    return text + " data.time_format says how dates are written." * (role == "time")
+    return text + how_to_read_times(log) * (role == "time")
+
+
+def how_to_read_times(log: Log) -> str:
+    first = f" The first is {log.header.first_time!r}." if log.header.first_time else ""
+    return f"{first} data.time_format says how dates are written, in strptime's notation."

@@ -13,6 +13,7 @@ from rlpipe.data.rolling import carry_over
 from rlpipe.ingest.cache import content_of, forget_unused
 from rlpipe.ingest.errors import IncompleteLogError, NoLogsError
 from rlpipe.ingest.findings import LogSummary, log_warnings
+from rlpipe.ingest.names import names_of_file, tag_among
 from rlpipe.ingest.sources import Source, find_sources, still_being_written, within_days
 from rlpipe.kinds.base import Logs
 from rlpipe.stages.base import ArtifactResult, Run
@@ -43,7 +44,13 @@ class _Inputs:
             Source(folder, f"online experience {number}", named=True)
             for number, folder in enumerate(experience, 1)
         ]
-        self.contents = {each.path: content_of(each) for each in self.logs + self.experience}
+        self.contents = {each.path: self._content(each) for each in self.logs + self.experience}
+
+    def _content(self, source: Source) -> str:
+        """A file's name counts only where it says which tag the file holds."""
+        data, content = self.run.settings.data, content_of(source)
+        tag = isinstance(data, DataSettings) and tag_among(names_of_file(source.path), data)
+        return digest_of([content, tag]) if tag else content
 
     def recipe(self) -> Recipe:
         data = self.run.settings.data

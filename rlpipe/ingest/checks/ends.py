@@ -141,6 +141,8 @@ class EndFinder:
         match "logged" if self.log.header.checked else self.data.ends:
             case "logged":
                 return flagged
+            case "all":
+                return ~truncated
             case "never":
                 return np.zeros_like(flagged)
             case "short" if self.limit is None:

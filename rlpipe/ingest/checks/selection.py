@@ -9,9 +9,9 @@ from rlpipe.data.arrays import Array, Flags, Indices
 from rlpipe.ingest.checks.ends import EndFinder, every, starts_of
 from rlpipe.ingest.checks.scan import READING_LOST, Scan, scan
 from rlpipe.ingest.checks.task import Task
-from rlpipe.ingest.findings import Findings
+from rlpipe.ingest.findings import Findings, Level
 from rlpipe.ingest.log import Log
-from rlpipe.text import count
+from rlpipe.text import count, some
 
 LOST_READING = "a lost reading"
 LOST_IN_ROW = "a grid point at which a tag has no good reading"
@@ -25,6 +25,8 @@ class Selection:
     last: Flags
     terminal: Flags
     returns: Array
+    kept_returns: Array
+    """Without the rewards of rows that give no transition."""
     lengths: Indices
 
 
@@ -124,6 +126,7 @@ def _usable_rows(episodes: _Episodes, data: DataSettings, findings: Findings) ->
 
     rewards = log.column("reward") if "reward" in log else np.zeros(len(log))
     rewards = np.where(episodes.acting & ~bad, rewards, 0.0)
+    _report_lost_rewards(log, np.abs(rewards), steps, steps & ~used & ends.last, data, findings)
     kept = episodes.kept & (episodes.lengths > 0)
     return Selection(
         log=log,
@@ -131,8 +134,27 @@ def _usable_rows(episodes: _Episodes, data: DataSettings, findings: Findings) ->
         last=episodes.last | ~np.append(used[1:], False),
         terminal=ends.terminal,
         returns=np.add.reduceat(rewards, episodes.starts)[kept],
+        kept_returns=np.add.reduceat(rewards * used, episodes.starts)[kept],
         lengths=episodes.lengths[kept],
     )
+
+
+def _report_lost_rewards(
+    log: Log, sizes: Array, steps: Flags, lost: Flags, data: DataSettings, findings: Findings
+) -> None:
+    """A last step that is no true end gives no transition, and may hold all that was earned."""
+    share = sizes[lost].sum() / (sizes[steps].sum() or 1)
+    if share <= max(0.5, 3 * lost.sum() / max(steps.sum(), 1)) or "reward" in log.computed:
+        return
+    text = f"{share:.0%} of the reward is on last steps that are no true ends and have no next "
+    text += "observation, so it would be lost."
+    undecided = data.ends == "auto" and not log.flagged().any()
+    if undecided and log.header.unused:
+        text += f" If one of {some(log.header.unused)} marks true ends, name it in "
+        text += "data.columns.terminated."
+    text += " `data.ends: all` makes every end a true one, and `data.ends: never` accepts the loss."
+    level: Level = "error" if undecided else "warning"
+    findings.add(level, "lost-rewards", text, log.place(int(np.argmax(sizes * lost))))
 
 
 def _report_faults(

@@ -14,8 +14,10 @@ from rlpipe.ingest.errors import NotALogError
 from rlpipe.ingest.readers.probe import Probe
 
 # The first that recognises a file reads it, so the general ones come last.
-FILE_READERS = "minari d3rlpy d4rl npz arrow workbook service rllib json_lines delimited"
-FOLDER_READERS = "minari rlpipe_dataset"
+FILE_READERS = (
+    "matlab minari d3rlpy hdf5_arrays npz arrow workbook service labview rllib json_lines delimited"
+)
+FOLDER_READERS = "minari rlpipe_dataset lerobot torchrl_buffer"
 
 
 def _readers(names: str) -> Iterator[ModuleType]:

@@ -1,8 +1,9 @@
 """What the formats made of arrays share. An array is anything with a shape that can be sliced."""
 
-from collections.abc import Mapping
+from collections import ChainMap
+from collections.abc import Iterable, Mapping
 from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,10 +12,15 @@ from rlpipe.data.dataset import blocks
 from rlpipe.errors import InputError
 from rlpipe.formulas.columns import plain
 from rlpipe.ingest.decoded import DecodedFileWriter
-from rlpipe.ingest.errors import NotALogError
 from rlpipe.ingest.names import FIELDS, USUAL, usual
 from rlpipe.ingest.readers.observations import Observations, check_numbers
 from rlpipe.text import some
+
+if TYPE_CHECKING:
+    from rlpipe.ingest.readers.array_tables import ArrayTable
+
+CHOOSING = {"columns", "reward", "terminal", "keep"}
+"""The settings under which arrays are read as a table's columns."""
 
 
 def require(arrays: Mapping[str, Any], *names: str, where: str = "") -> None:
@@ -105,18 +111,68 @@ def _describe(
         header.action_kind = "discrete"
 
 
-def read_arrays(
-    arrays: Mapping[str, Any], writer: DecodedFileWriter, episode: int | None = None, **names: str
-) -> None:
-    """Arrays under their usual names, or under the `names` that are given for some roles.
+def read_arrays(arrays: Mapping[str, Any], writer: DecodedFileWriter, **names: str) -> None:
+    """Arrays with a row for each step. `names` are those of some roles, if not the usual ones."""
+    read_episodes([(None, arrays)], writer, **names)
 
-    With `episode` they are one whole episode, which may have one observation more than steps.
-    """
-    if not has_steps(list(arrays)):
-        raise NotALogError(
-            f"observations and actions are needed, but there are {some(list(arrays))}."
-        )
+
+def read_episodes(
+    episodes: Iterable[tuple[int | None, Mapping[str, Any]]],
+    writer: DecodedFileWriter,
+    **names: str,
+) -> None:
+    """Each has its number and its arrays, and may have one observation more than steps."""
+    table = None
+    for place, (number, arrays) in enumerate(episodes):
+        if not place and (
+            CHOOSING & writer.settings.for_identity().keys() or not has_steps(list(arrays))
+        ):
+            table = _as_table(_with_bounds(arrays, number, names), writer)
+        if table:
+            table.add(_with_bounds(arrays, number, names), number)
+        else:
+            _add_arrays(arrays, number, names, writer)
+    if table:
+        table.finish()
+
+
+def _as_table(arrays: Mapping[str, Any], writer: DecodedFileWriter) -> "ArrayTable | None":
+    """Unless they are whole without the settings, and those do not fit them."""
+    from rlpipe.ingest.readers.array_tables import ArrayTable
+
+    before = writer.header.model_copy(deep=True)
+    try:
+        return ArrayTable(arrays, writer)
+    except InputError:
+        whole = {"observation", "action", "reward"} <= find_roles(list(arrays)).keys()
+        if not (whole and writer.one_of_several):
+            raise
+        writer.header = before  # The settings are for the folder's other files.
+        return None
+
+
+def _with_bounds(
+    arrays: Mapping[str, Any], episode: int | None, names: dict[str, str]
+) -> Mapping[str, Any]:
+    """With the format's marks for episodes under a table's usual names."""
+    more = {"done": arrays[names["done"]]} if "done" in names else {}
+    if more:  # Under its own name, it may pass for a flag of another kind.
+        arrays = {name: array for name, array in arrays.items() if name != names["done"]}
+    if episode is not None:
+        steps = max((length_of(arrays[n]) for n in find_roles(list(arrays)).values()), default=0)
+        more["episode_id"] = np.broadcast_to(episode, steps or length_of(arrays))
+    elif "start" in names or "end" in names:
+        flags = np.ravel(arrays[names.get("start") or names["end"]]) > 0
+        more["episode_id"] = np.cumsum(flags) - flags * ("end" in names)
+    return ChainMap(more, arrays)  # type: ignore[arg-type]
+
+
+def _add_arrays(
+    arrays: Mapping[str, Any], episode: int | None, names: dict[str, str], writer: DecodedFileWriter
+) -> None:
     roles = find_roles([name for name in arrays if name not in names.values()]) | names
+    if missing := [role for role in ("observation", "action") if role not in roles]:
+        raise InputError(f"episode {episode} has no {missing[0]}s, only {some(list(arrays))}.")
     writer.header.unused = [name for name in arrays if name not in roles.values()]
     fields = {FIELDS.get(role, role): (name, arrays[name]) for role, name in roles.items()}
     if "start" in fields:

@@ -86,15 +86,21 @@ def read(path: Path, writer: DecodedFileWriter) -> None:
         )
     container = "Parquet" if is_parquet(path) else "Arrow"
     writer.header.format = f"RLlib {container}" if "eps_id" in schema.names else container
+    load([path], writer)
+
+
+def load(paths: list[Path], writer: DecodedFileWriter, left_out: Collection[str] = ()) -> None:
+    """Files with the same columns, as one table."""
     loader = TableLoader(writer)
-    needed = set(schema.names)
+    fields = [field for field in _schema(paths[0]) if field.name not in left_out]
+    needed = {field.name for field in fields}
     # Maps show their keys only in their rows, so a table with any is read whole.
-    if "map<" not in str(schema.types):
-        empty = flatten_arrow((field.name, pa.nulls(0, field.type)) for field in schema)
-        flat = {field.name for field in schema if not field.type.num_fields}
-        first = next(map(_columns, batches_of(path, writer, flat, SAMPLE_ROWS)), {})
+    if not any("map<" in str(field.type) for field in fields):
+        empty = flatten_arrow((field.name, pa.nulls(0, field.type)) for field in fields)
+        flat = {field.name for field in fields if not field.type.num_fields}
+        first = next(map(_columns, batches_of(paths[0], writer, flat, SAMPLE_ROWS)), {})
         needed = loader.choose({key: first.get(key, values) for key, values in empty.items()})
     start = 0
-    for batch in batches_of(path, writer, needed):
+    for batch in (batch for path in paths for batch in batches_of(path, writer, needed)):
         loader.add(_columns(batch), np.arange(start, start := start + len(batch)))
     loader.finish()

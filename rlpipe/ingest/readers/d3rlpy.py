@@ -1,5 +1,6 @@
 """The three generations of d3rlpy's HDF5 files."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from rlpipe.data.arrays import check_lengths
 from rlpipe.errors import InputError
 from rlpipe.ingest.decoded import DecodedFileWriter
-from rlpipe.ingest.readers.arrays import read_arrays, require
+from rlpipe.ingest.readers.arrays import read_arrays, read_episodes, require
 from rlpipe.ingest.readers.hdf5 import Group, open_hdf5
 from rlpipe.ingest.readers.observations import check_numbers
 from rlpipe.ingest.readers.probe import Probe
@@ -24,7 +25,8 @@ def recognises(probe: Probe) -> bool:
 def read(path: Path, writer: DecodedFileWriter) -> None:
     with open_hdf5(path) as root:
         if "num_episodes" in root:
-            _read_episodes(root, writer)
+            writer.header.format = "d3rlpy 2 HDF5"
+            read_episodes(_episodes(root, writer), writer)
             return
         require(root, *ARRAYS)
         if "discrete_action" in root:
@@ -35,7 +37,7 @@ def read(path: Path, writer: DecodedFileWriter) -> None:
         # Only the library writes `discrete_action`, so a file without it follows no old rule.
         if "version" in root or "discrete_action" not in root:
             writer.header.format = "d3rlpy 1.1 HDF5"
-            read_arrays(arrays, writer, None, **ends)
+            read_arrays(arrays, writer, **ends)
         else:
             _read_late_rewards(arrays, ends.get("end", "terminals"), writer)
 
@@ -47,8 +49,7 @@ def _scalar(root: Group, name: str) -> int:
     return int(np.asarray(value[()]).item())
 
 
-def _read_episodes(root: Group, writer: DecodedFileWriter) -> None:
-    writer.header.format = "d3rlpy 2 HDF5"
+def _episodes(root: Group, writer: DecodedFileWriter) -> Iterator[tuple[int, dict[str, Any]]]:
     for number in range(_scalar(root, "num_episodes")):
         require(root, f"actions_{number}", f"rewards_{number}", f"terminated_{number}")
         actions = root[f"actions_{number}"]
@@ -57,7 +58,7 @@ def _read_episodes(root: Group, writer: DecodedFileWriter) -> None:
         terminated = np.zeros(len(actions), bool)
         terminated[-1:] = _scalar(root, f"terminated_{number}")
         own = _episode_observations(root, number), actions, root[f"rewards_{number}"], terminated
-        read_arrays(dict(zip(ARRAYS, own, strict=True)), writer, number)
+        yield number, dict(zip(ARRAYS, own, strict=True))
 
 
 def _episode_observations(root: Group, number: int) -> Any:
@@ -88,4 +89,4 @@ def _read_late_rewards(arrays: dict[str, Any], ends: str, writer: DecodedFileWri
         arrays[name] = np.where(last, 0, np.roll(np.ravel(arrays[name]), -1))
     arrays["episode_terminals"] = last
     read_arrays(arrays, writer, end="episode_terminals", idle="episode_terminals")
-    del writer.header.roles["idle"]
+    writer.header.roles.pop("idle", None)

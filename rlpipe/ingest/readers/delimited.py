@@ -3,6 +3,7 @@
 import functools
 import itertools
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from rlpipe.ingest.decoded import DecodedFileWriter
@@ -10,7 +11,7 @@ from rlpipe.ingest.errors import NotALogError
 from rlpipe.ingest.readers.probe import Probe
 from rlpipe.ingest.readers.splitting import Splitter, count_lines, split_regular
 from rlpipe.ingest.tables.body import Body
-from rlpipe.ingest.tables.header import SAMPLE_ROWS, TableHeader, find_header, fit_to_rows
+from rlpipe.ingest.tables.header import FEW_ROWS, SAMPLE_ROWS, TableHeader, find_header, fit_to_rows
 from rlpipe.ingest.tables.loader import TableLoader
 from rlpipe.ingest.tables.spelling import decimal_marks, is_value
 from rlpipe.ingest.text_files import open_text, sample_of, texts_of
@@ -25,8 +26,9 @@ def recognises(probe: Probe) -> bool:
     return bool(probe.text.strip())  # Any text may be a table.
 
 
-def read(path: Path, writer: DecodedFileWriter) -> None:
-    delimiter, header = _sniff(sample_of(path, writer.settings.encoding), writer)
+def read(path: Path, writer: DecodedFileWriter, clean: Callable[[str], str] = str) -> None:
+    """`clean` blanks the lines that a format has between its rows."""
+    delimiter, header = _sniff(clean(sample_of(path, writer.settings.encoding)), writer)
     writer.header.format = "TSV" if delimiter == "\t" else "CSV"
     writer.header.lines = True
     fit_to_rows(header, delimiter, writer)
@@ -45,32 +47,34 @@ def read(path: Path, writer: DecodedFileWriter) -> None:
             stream.readline()
         writer.pass_over("the header", above)
         texts = texts_of(stream, writer, max(TEXT_AT_ONCE, TEXT_PER_COLUMN * len(header.names)))
-        splitter = Splitter(texts, delimiter, len(header.names), writer)
+        splitter = Splitter(map(clean, texts), delimiter, len(header.names), writer)
         body.read(splitter.rows(above + 1, take_whole))
 
 
 def _sniff(sample: str, writer: DecodedFileWriter) -> tuple[str, TableHeader]:
     stated = re.match(r'"?sep=([^"\r\n])', sample, re.IGNORECASE)
+    last = sample[-20_000:].splitlines(keepends=True)[-FEW_ROWS:]
     candidates: list[tuple[str, TableHeader]] = []
     for delimiter in [stated[1]] if stated else filter(sample.__contains__, DELIMITERS):
         if delimiter == " " and any(_mostly_fits(header) for _, header in candidates):
             break
-        lines = itertools.islice(Splitter([sample], delimiter).rows(), 20 * SAMPLE_ROWS)
-        rows = (row for row in lines if "".join(row[1]).strip())
-        if header := find_header(list(itertools.islice(rows, SAMPLE_ROWS)), writer.settings):
+        rows = itertools.islice(Splitter([sample], delimiter).rows(), 40 * SAMPLE_ROWS)
+        if header := find_header(rows, list(Splitter(last, delimiter).rows()), writer.settings):
             if delimiter == " " and header.names[0] == "#":
                 del header.names[0]
             candidates.append((delimiter, header))
     if not candidates:
         raise NotALogError(
-            "it is text, but no table with a header row was found in it. The header should name "
-            "each column, with commas, semicolons or tabs between the names."
+            "it is text, but no table was found in it. Its rows should have commas, semicolons or "
+            "tabs between their cells."
         )
     delimiter, header = max(candidates, key=_plausibility) if candidates[1:] else candidates[0]
     if delimiter not in ",\t":
         text = f"cells are separated by {DELIMITERS.get(delimiter, repr(delimiter))}."
         writer.note("info", "dialect", text)
-    if header.line > 1:
+    if not header.cells:
+        writer.note("info", "dialect", "it has no header row, so its columns are called 0, 1, 2...")
+    elif header.line > 1:
         text = f"the header is on line {header.line}, and what is above it is passed over."
         writer.note("info", "dialect", text)
     return delimiter, header
@@ -85,10 +89,10 @@ def _mostly_fits(header: TableHeader) -> bool:
     return len(_fitting(header)) >= len(header.body) / 2
 
 
-def _plausibility(candidate: tuple[str, TableHeader]) -> tuple[bool, bool, int]:
+def _plausibility(candidate: tuple[str, TableHeader]) -> tuple[bool, bool, bool, int]:
     delimiter, header = candidate
     values = sum(is_value(cell) for cells in _fitting(header)[:20] for cell in cells)
-    return _mostly_fits(header), delimiter != " ", values
+    return _mostly_fits(header), delimiter != " ", bool(header.cells), values
 
 
 def _decimal_mark(header: TableHeader, delimiter: str, writer: DecodedFileWriter) -> str | None:

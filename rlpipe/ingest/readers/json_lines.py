@@ -12,6 +12,7 @@ import numpy as np
 from rlpipe.errors import InputError
 from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.errors import IncompleteLogError, NotALogError
+from rlpipe.ingest.readers.nested_json import is_row, rows_in
 from rlpipe.ingest.readers.probe import Probe
 from rlpipe.ingest.tables.columns import flatten_values
 from rlpipe.ingest.tables.loader import TableLoader
@@ -24,7 +25,7 @@ JsonRow = tuple[int, dict[str, Any]]
 
 
 def recognises(probe: Probe) -> bool:
-    return "{" in probe.text and bool(re.match(r'(\[\s*)?\{\s*"', start_of_json(probe.text)))
+    return "{" in probe.text and bool(re.match(r'(\[\s*){0,2}\{\s*"', start_of_json(probe.text)))
 
 
 def start_of_json(text: str) -> str:
@@ -35,7 +36,20 @@ def start_of_json(text: str) -> str:
 
 def read(path: Path, writer: DecodedFileWriter) -> None:
     writer.header.format = "JSON lines"
-    load_steps(objects_in(path, writer), writer)
+    load_steps(_unnested(objects_in(path, writer), writer), writer)
+
+
+def _unnested(objects: Iterator[JsonRow], writer: DecodedFileWriter) -> Iterator[JsonRow]:
+    first, data = list(itertools.islice(objects, 20)), writer.settings
+    objects = itertools.chain(first, objects)
+    if any(is_row(item, data) for _, item in first) or not any(
+        next(rows_in(item, data, {}), None) for _, item in first
+    ):
+        yield from objects
+        return
+    writer.header.format, writer.header.lines = "nested JSON", False
+    rows = (row for _, item in objects for row in (rows_in(item, data, {}) if item else [{}]))
+    yield from enumerate(rows)
 
 
 def load_steps(steps: Iterator[JsonRow], writer: DecodedFileWriter) -> None:
@@ -91,7 +105,8 @@ def _whole_document(text: str, writer: DecodedFileWriter) -> Iterator[JsonRow]:
             value, position = decoder.raw_decode(text, blank.end())
         except ValueError as error:
             raise IncompleteLogError(f"the JSON is cut short or damaged: {error}.") from None
-        rows += value if isinstance(value, list) else [value]
+        for item in value if isinstance(value, list) else [value]:
+            rows += item if isinstance(item, list) else [item]
     if not all(isinstance(row, dict) for row in rows):
         raise NotALogError("its JSON should be a list of objects, one for each step.")
     yield from enumerate(rows)

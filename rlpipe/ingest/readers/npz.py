@@ -17,7 +17,7 @@ from rlpipe.data.arrays import Array, check_lengths
 from rlpipe.errors import InputError
 from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.errors import as_damage
-from rlpipe.ingest.readers.arrays import has_steps, read_arrays, require
+from rlpipe.ingest.readers.arrays import read_arrays, read_episodes, require
 from rlpipe.ingest.readers.observations import check_numbers
 from rlpipe.ingest.readers.probe import Probe
 
@@ -25,7 +25,7 @@ IMITATION = ("obs", "acts", "rews", "terminal", "indices")
 
 
 def recognises(probe: Probe) -> bool:
-    return has_steps(list({name.split("/")[0] for name in probe.npz}))
+    return bool(probe.npz)
 
 
 def read(path: Path, writer: DecodedFileWriter) -> None:
@@ -35,7 +35,9 @@ def read(path: Path, writer: DecodedFileWriter) -> None:
     ):
         archive = _Archive(file, Path(folder), writer)
         if "acts" in archive and "indices" in archive:
-            _read_imitation(archive, writer)
+            writer.header.format = "imitation npz"
+            read_episodes(_imitation_episodes(archive), writer, done="terminal")
+            writer.header.unused = [name for name in archive if name not in IMITATION]
         elif "episode_starts" in archive:
             writer.header.format = "Stable-Baselines npz"
             read_arrays(archive, writer, start="episode_starts")
@@ -92,9 +94,8 @@ class _Archive(Mapping[str, Any]):
         return np.asarray(np.memmap(copy.name, dtype, "r", 0, shape, "F" if fortran else "C"))
 
 
-def _read_imitation(archive: _Archive, writer: DecodedFileWriter) -> None:
+def _imitation_episodes(archive: _Archive) -> Iterator[tuple[int, dict[str, Array]]]:
     """`obs` has one row more for each episode, and `terminal` is also set at time limits."""
-    writer.header.format = "imitation npz"
     require(archive, "obs", "terminal")
     arrays = {name: archive[name] for name in IMITATION if name in archive}
     for name, array in arrays.items():
@@ -110,5 +111,4 @@ def _read_imitation(archive: _Archive, writer: DecodedFileWriter) -> None:
         own = {name: array[start:stop] for name, array in arrays.items()}
         own["obs"] = arrays["obs"][start + number : stop + number + 1]
         own["terminal"] = (np.arange(start, stop) == stop - 1) & (finished[number] > 0)
-        read_arrays(own, writer, number, done="terminal")
-    writer.header.unused = [name for name in archive if name not in IMITATION]
+        yield number, own

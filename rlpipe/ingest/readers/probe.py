@@ -9,7 +9,7 @@ from rlpipe.ingest.readers.hdf5 import is_hdf5, open_hdf5
 from rlpipe.ingest.text_files import sample_of
 from rlpipe.text import some
 
-FORMATS = "Minari, D4RL, d3rlpy, npz, RLlib, CSV, TSV, Excel, Parquet, Arrow and JSON lines"
+FORMATS = "HDF5, npz, MATLAB, CSV, TSV, LabVIEW, Excel, Parquet, Arrow and JSON"
 
 
 class Probe:
@@ -55,8 +55,6 @@ class Probe:
 
     def what_else(self) -> str:
         """Why no reader takes the file."""
-        if names := self.hdf5 or self.npz:
-            return f"it has no arrays called observations and actions, only {some(names)}."
         if self._pickled:
             return (
                 "it is a pickle, which is never loaded because that can run code. Save its arrays "

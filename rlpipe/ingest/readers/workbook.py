@@ -17,7 +17,7 @@ from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.errors import NotALogError, as_damage
 from rlpipe.ingest.readers.probe import Probe
 from rlpipe.ingest.tables.body import Body
-from rlpipe.ingest.tables.header import SAMPLE_ROWS, Row, filled, find_header
+from rlpipe.ingest.tables.header import FEW_ROWS, SAMPLE_ROWS, Row, find_header
 from rlpipe.ingest.tables.loader import TableLoader
 from rlpipe.text import some
 
@@ -39,6 +39,8 @@ def read(path: Path, writer: DecodedFileWriter) -> None:
     ):
         for name in (names := _sheets(book, writer.settings.sheet)):
             section = writer.section(f"sheet {name!r}")
+            section.one_of_several = writer.one_of_several or len(names) > 1
+            section.names = [name] if len(names) > 1 else [*writer.names, name]
             try:
                 _read_sheet(book.get_sheet_by_name(name), section)
             except InputError as error:
@@ -92,9 +94,9 @@ def _sheets(book: Any, wanted: list[str] | None) -> list[str]:
 
 def _read_sheet(sheet: Any, writer: DecodedFileWriter) -> None:
     decimal = writer.settings.decimal or "."
-    sample = itertools.islice((row for row in _rows(sheet, decimal) if filled(row[1])), SAMPLE_ROWS)
-    if not (header := find_header(list(sample), writer.settings)):
-        raise NotALogError("no table with a header row was found in it.")
+    last = list(itertools.islice(_rows(sheet, decimal), 2 * SAMPLE_ROWS))[-FEW_ROWS:]
+    if not (header := find_header(_rows(sheet, decimal), last, writer.settings)):
+        raise NotALogError("no table was found in it.")
     writer.header.format, writer.header.lines = "workbook", True
     writer.pass_over("the header", header.line)
     body = Body(header, TableLoader(writer, decimal), writer)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from rlpipe.data.arrays import LOST, Array, Flags, Indices
 from rlpipe.errors import InputError
@@ -14,6 +15,7 @@ from rlpipe.formulas.lost import SPREADSHEET_ERRORS
 from rlpipe.ingest.decoded import NO_ID, Mark
 from rlpipe.ingest.tables.cells import Cells, distinct, identifiers
 from rlpipe.ingest.tables.columns import Columns, as_arrow
+from rlpipe.ingest.tables.spelling import MISSING
 from rlpipe.text import folded
 
 
@@ -22,7 +24,7 @@ class TableBatch:
         self, columns: Columns, rows: Indices, cells: Callable[[Path], Cells], held: set[Path]
     ) -> None:
         self._columns, self.rows, self.cells, self.held = columns, rows, cells, held
-        self.marks = np.zeros(len(rows), np.uint8)
+        self._times: dict[tuple[Path, ...], dict[str, Array]] = {}
         self._numbers: dict[Path, Array] = {}
         self._lost: dict[Path, Flags] = {}
 
@@ -39,6 +41,16 @@ class TableBatch:
         if path not in self._columns:
             return pa.nulls(len(self.rows))
         return as_arrow(self._columns[path])
+
+    def coalesce(self, paths: list[Path]) -> None:
+        """Give the first of these columns, in each row, the first of their cells that is filled."""
+        if len(paths) > 1:
+            texts = [self.array(path).cast(pa.string()) for path in paths]
+            words = (pc.utf8_lower(pc.utf8_trim_whitespace(each)) for each in texts)
+            empty = (pc.is_in(each, pa.array(sorted(MISSING))) for each in words)
+            self._columns[paths[0]] = pc.coalesce(
+                *map(pc.if_else, empty, [None] * len(texts), texts)
+            )
 
     def numbers(self, paths: list[Path]) -> Array:
         for path in paths:
@@ -73,6 +85,8 @@ class TableBatch:
     def times(self, paths: list[Path]) -> dict[str, Array]:
         from rlpipe.ingest.tables.times import read_times  # Only here is pandas needed.
 
-        found = read_times([self.array(path) for path in paths], self.cells(paths[0]), self.rows)
-        self.marks[found.zoned] |= Mark.ZONED.value
-        return {"time": found.day_first, "month_first": found.month_first}
+        if (key := tuple(paths)) not in self._times:
+            found = read_times(list(map(self.array, paths)), self.cells(paths[0]), self.rows)
+            marks = found.zoned * np.uint8(Mark.ZONED.value)
+            self._times[key] = {"time": found[0], "month_first": found[1], "marks": marks}
+        return self._times[key]

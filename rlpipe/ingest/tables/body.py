@@ -59,6 +59,7 @@ class Body:
             Counter(map(len, sample)).most_common(1)[0][0] if sample else self._width
         )
         self._sample = [self._padded(cells) for cells in sample if len(cells) in self._lengths]
+        writer.title = header.title
         self._choose()
         first = [cells[0] for cells in self._sample[:10]]
         self._labelled = (
@@ -75,10 +76,17 @@ class Body:
 
     def _choose(self) -> None:
         # A column of maps shows its keys only in its cells.
-        if not any(cell.startswith("{") for cells in self._sample[:20] for cell in cells):
+        if not any(cell.startswith(("{'", '{"')) for cells in self._sample[:20] for cell in cells):
             paths = [(self._names[place],) for place in self._places]
             needed = self._loader.choose(dict(zip(paths, self._columns(self._sample), strict=True)))
             self._places = [place for place in self._places if self._names[place] in needed]
+        if (roles := self._writer.header.roles).get("tag") and roles["time"][-1] in self._names:
+            # A reading may lack the further columns that follow its time, as other tags fill them.
+            core = [
+                self._names.index(n) for r in ("tag", "time") for n in roles[r] if n in self._names
+            ]
+            if max(core) == self._names.index(roles["time"][-1]) >= 2:
+                self._lengths |= set(range(max(core) + 1, self._width))
         counts = Counter(self._names[place] for place in self._places)
         if twice := [name for name, times in counts.items() if times > 1]:
             raise InputError(f"line {self._header.line}: several columns are called {some(twice)}.")
@@ -148,7 +156,7 @@ class Body:
         for place in places:
             if valued.false_count and place:
                 valued = pc.or_(valued, pc.match_substring_regex(columns[place], PLAIN_VALUE))
-        if valued.false_count or self._header.cells[0] in words:
+        if valued.false_count or not set(words).isdisjoint(self._header.cells[:1]):
             return 0
         if self._labelled and len(self._labels) < MOST_LABELS:
             self._labels.update(filter(None, words))
@@ -212,10 +220,7 @@ class Body:
 
     def _is_header(self, line: int, cells: list[str]) -> bool:
         """Exports that were joined repeat it, and a logger that was changed may reorder it."""
-        if (
-            cells[0].lstrip("\ufeff") == self._header.cells[0]
-            and cells[1:] == self._header.cells[1:]
-        ):
+        if [cells[0].lstrip("\ufeff"), *cells[1:]] == self._header.cells:
             self._moves = []
         elif any(map(is_value, cells)) or len(cells) < len(self._places):
             return False

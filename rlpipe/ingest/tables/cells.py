@@ -20,6 +20,7 @@ from rlpipe.ingest.tables.spelling import (
     missing_values_with,
     parse_number,
 )
+from rlpipe.ingest.tables.units import split_unit
 from rlpipe.spaces.images import looks_like_image
 from rlpipe.text import tidy
 
@@ -63,12 +64,16 @@ class Cells:
         self.width = 0
         self._noted: set[str] = set()
         self._text_allowed = False
+        self._shared = False
+        self._units: set[str] = set()
+        """Those of its cells so far, without prefixes. A bare number's is empty."""
         self._is_plain = True
         """So far it has held only numbers as programs write them."""
         self._lost = LostReadings(writer.settings) if measured else None
 
-    def allow_text(self) -> None:
-        """For a column that several tags share, some of which may never hold numbers."""
+    def allow_text(self, shared: bool) -> None:
+        """For a column of readings, which may never need numbers. It may be `shared` by tags."""
+        self._shared = shared
         self._text_allowed = True
         self._noted.add("not-a-number")
 
@@ -180,9 +185,8 @@ class Cells:
         values = self._cast(pc.if_else(odd, NOTHING, array)).copy()
         texts, which = distinct(array.filter(odd))
         first_rows = rows[odd][np.unique(which, return_index=True)[1]]
-        values[odd] = np.array([self._one(*cell) for cell in zip(texts, first_rows, strict=True)])[
-            which
-        ]
+        parsed = self._with_units(texts, first_rows, plain=(~odd).sum(), counts=np.bincount(which))
+        values[odd] = parsed[which]
         wrong = np.isinf(values)
         if not (self.width or self._text_allowed or np.isfinite(values).any()) and wrong.sum() > 1:
             raise InputError(
@@ -191,6 +195,33 @@ class Cells:
                 "data.columns."
             )
         return values
+
+    def _with_units(self, texts: list[str], rows: Indices, plain: int, counts: Indices) -> Array:
+        """`plain` cells are bare numbers. Among mostly those, a word after a number is damage."""
+        splits = [split_unit(text) for text in texts]
+        if plain or (self.width and "K" not in self._units):  # There, K is a dashboard's thousand.
+            splits = [(s[0], "", 1e3) if s and s[1] == "K" else s for s in splits]
+            self._units |= {""} if any(s and not s[1] for s in splits) else set()
+        usual = self._shared or any(self._units) or counts[[bool(s) for s in splits]].sum() > plain
+        values = np.empty(len(texts))
+        for place, (text, split, row) in enumerate(zip(texts, splits, rows, strict=True)):
+            number, unit, factor = split if split and (usual or not split[1]) else (text, None, 1)
+            values[place] = self._one(number, row) * factor
+            if unit is not None and np.isfinite(values[place]):
+                self._check_unit(text, unit, values[place] if factor != 1 else None, row)
+        return values
+
+    def _check_unit(self, text: str, unit: str, scaled: float | None, row: int) -> None:
+        self._units.add(unit)
+        if len(self._units) > 1 and not self._shared:
+            raise InputError(
+                f"{self._where(row)}: {text!r} is in another unit than the cells before it. Export "
+                "the column in one unit, or without any."
+            )
+        if scaled is not None:
+            self._note(
+                "units", row, f"{text!r} is read as {scaled:g} {unit}, as are others like it."
+            )
 
     def _cast(self, array: Any) -> Array:
         array = pc.replace_substring(array, ",", ".") if self.decimal == "," else array

@@ -17,6 +17,7 @@ UNIX_TIMES = (9e8, 4.2e9)
 UNIX_UNITS = {"seconds": 1, "milliseconds": 1e3, "µs": 1e6, "nanoseconds": 1e9}
 SERIAL_DAYS = (36_526, 55_000)  # The years 2000 to 2050.
 SERIAL_1970 = 25_569
+MATLAB_1900 = 693_960
 DIGITS_ONLY = {8: "%Y%m%d", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 LEAP_DAY = 951_782_400  # 29 February of the year that dates without one are put in.
 
@@ -47,10 +48,13 @@ def _day_or_month_first(log: Log) -> Array:
         return times
     if log.header.yearless:  # A simulator's: its days follow each other.
         return min(month_first, times, key=lambda each: np.nansum(np.abs(np.diff(each))))
+    from rlpipe.ingest.tables.times import formats_of
+
+    day_first, otherwise = formats_of(log.header.first_time)
     raise InputError(
-        f"{log.place(int(np.nanargmax(shifts != 0)), 'time')}: the dates can be read with the day "
-        "or the month first. Set data.time_format, for example to '%d/%m/%Y %H:%M' or "
-        "'%m/%d/%Y %H:%M'."
+        f"{log.place(int(np.nanargmax(shifts != 0)), 'time')}: dates such as "
+        f"{log.header.first_time!r} can be read with the day or the month first. Set "
+        f"`data.time_format: '{day_first}'` or `data.time_format: '{otherwise}'`."
     )
 
 
@@ -68,6 +72,12 @@ def _dates_in_numbers(log: Log, times: Array, findings: Findings) -> tuple[Array
         text = "times are read as a spreadsheet's serial dates, which count days from 1900."
         findings.add("warning", "time", text, log.place())
         return np.round((times - SERIAL_1970) * DAY, 3), True
+    if SERIAL_DAYS[0] < low - MATLAB_1900 <= high - MATLAB_1900 < SERIAL_DAYS[1] and _are_days(
+        times[:1000]
+    ):
+        log.header.dated = True
+        findings.add("info", "time", "times are read as MATLAB's serial dates.", log.place())
+        return np.round((times - MATLAB_1900 - SERIAL_1970) * DAY, 3), True
     for digits, pattern in DIGITS_ONLY.items():
         scale = 10.0 ** (digits - 4)
         if 1970 < low / scale <= high / scale < 2100 and (called_date or digits > 8):

@@ -5,6 +5,7 @@ from collections import Counter
 from itertools import pairwise
 
 from rlpipe.ingest.tables.spelling import is_date, is_value, parse_number
+from rlpipe.ingest.tables.units import split_unit
 
 FEWEST = 5
 """Fewer values show nothing of how a column moves."""
@@ -14,7 +15,8 @@ def numbers_in(texts: list[str]) -> list[float]:
     try:
         values = [float(text) for text in texts]
     except ValueError:
-        values = [each for text in texts if (each := parse_number(text, ".")) is not None]
+        bare = ((split_unit(text) or [text])[0] for text in texts)
+        values = [each for text in bare if (each := parse_number(text, ".")) is not None]
     return [value for value in values if math.isfinite(value)]
 
 

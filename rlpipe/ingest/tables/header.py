@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import islice, pairwise
 
 from rlpipe.config.data import DataSettings
 from rlpipe.errors import InputError
@@ -18,6 +19,9 @@ FEW_ROWS = 12
 MOST_COLUMNS = 100_000
 USUAL_NAMES = set(" ".join([*USUAL.values(), *READING_NAMES.values()]).split())
 ABOUT_TIME = re.compile("time|date|stamp|zeit|datum|fecha|hora|heure|temps$|tijd|^ts?$")
+PER_TAG = re.compile(f"{ABOUT_TIME.pattern}|value|wert|qualit|status")
+VALUE_NAMES = READING_NAMES["value"].split()
+LONGEST_PREAMBLE = 5000
 Row = tuple[int, list[str]]
 """A line's number and its cells."""
 
@@ -25,12 +29,15 @@ Row = tuple[int, list[str]]
 @dataclass
 class TableHeader:
     line: int
+    """Where there is no header, the line before the first row, and it has no `cells`."""
     cells: list[str]
     """As they are written."""
     names: list[str]
     """One for each cell of a row."""
     body: list[list[str]]
     """The first rows below it."""
+    title: list[str] = field(default_factory=list)
+    """The cells above it."""
     continued: set[int] = field(default_factory=set)
     """The places in a row of cells that are the rest of the cell before them."""
 
@@ -53,10 +60,89 @@ def name_in(cell: str) -> str:
     return " ".join(tidy(cell).split())
 
 
-def find_header(rows: list[Row], settings: DataSettings) -> TableHeader | None:
-    """The header is a row of words that is as wide as the rows of values below it."""
+def find_header(
+    lines: Iterable[Row], last: list[Row], settings: DataSettings
+) -> TableHeader | None:
+    """`last` are rows from further down, which show what the table's own look like."""
+    rows = list(islice(lines := (row for row in lines if filled(row[1])), SAMPLE_ROWS))
     if any(len(cells) > MOST_COLUMNS for _, cells in rows[:1]):
         raise InputError(f"it has over {MOST_COLUMNS:,} columns, the limit for a table.")
+    given = {plain(name) for _, names in settings.columns for name in names or ()}
+    start = 0
+    if shapes := Counter(_shape(cells) for _, cells in last if _has_value(cells)):
+        ((shape, _),) = shapes.most_common(1)
+        if not any(_shape(cells) == shape and _has_value(cells) for _, cells in rows[-FEW_ROWS:]):
+            rows += islice(lines, LONGEST_PREAMBLE)
+        start = _end_of_preamble(rows, shape, given)
+    rows += islice(lines, max(0, start + SAMPLE_ROWS - len(rows)))
+    table = rows[start : start + SAMPLE_ROWS]
+    header = _row_of_names(table, given)
+    if not header or _counts_columns(header, settings, given):
+        header = _by_position(table)
+    if header:
+        above = [cells for line, cells in rows if line < header.line + (not header.cells)]
+        header.title = [cell for cells in above[-20:] for cell in cells[:20]]
+        header.names = _told_apart(header.names, above[-1] if above else [])
+    return header
+
+
+def _counts_columns(header: TableHeader, settings: DataSettings, given: set[str]) -> bool:
+    """A title, or a first row of mostly words, looks like names. Tags may be numbers too."""
+    own = [
+        name for role in ("time", "tag", "value") for name in getattr(settings.columns, role) or ()
+    ]
+    telling = {plain(name) for name in header.names} & (USUAL_NAMES | given)
+    wanted = own if telling else [*own, *(settings.columns.action or ())]
+    return any(name.isdecimal() and name not in header.names for name in wanted)
+
+
+def _shape(cells: list[str]) -> tuple[int, bool]:
+    return len(cells), is_value(cells[0])
+
+
+def _end_of_preamble(rows: list[Row], shape: tuple[int, bool], given: set[str]) -> int:
+    """The place of the table's header, if what is above it looks like a table of other things."""
+    worded = [n for n, (_, cells) in enumerate(rows) if filled(cells) > 1 and not _has_value(cells)]
+    names = {place: {plain(cell) for cell in rows[place][1]} - {""} for place in worded}
+    for place in worded:
+        below = [cells for _, cells in rows[place + 1 : place + 6] if _has_value(cells)]
+        if len(names[place]) < shape[0] / 2 or shape not in map(_shape, below):
+            continue
+        earlier = {name for other in worded if other < place for name in names[other]}
+        if 2 * len(earlier & names[place]) >= len(names[place]) or len(earlier & given) > 1:
+            return 0  # The same table, which has gained a column.
+        named_later = any(len(names[other] & given) > 1 for other in worded if other > place)
+        if len(names[place] & given) > 1 or not named_later:
+            numeric = [other for other in range(place) if _has_value(rows[other][1])]
+            return numeric[-1] + 1 if numeric else 0
+    return 0
+
+
+def _by_position(rows: list[Row]) -> TableHeader | None:
+    valued = [(line, cells) for line, cells in rows if _has_value(cells)]
+    ((width, often),) = Counter(len(cells) for _, cells in valued).most_common(1) or [(0, 0)]
+    if width < 2 or often < max(2, 0.8 * len(rows)):
+        return None
+    first = next(line for line, cells in valued if len(cells) == width)
+    body = [cells for line, cells in rows if line >= first]
+    return TableHeader(first - 1, [], list(map(str, range(width))), body)
+
+
+def _told_apart(names: list[str], above: list[str]) -> list[str]:
+    """Each tag may have a Time, a Value and a Quality, and its own name in the row above."""
+    counts, seen, tag, told = Counter(names), Counter[str](), "", []
+    tagged = filled(above) > 1 and any(counts[n] > 1 and plain(n) in VALUE_NAMES for n in names)
+    for place, name in enumerate(names):
+        tag = name_in("".join(above[place : place + 1])) or tag
+        if counts[name] > 1 and PER_TAG.search(plain(name)):
+            seen[name] += 1
+            name = f"{tag} {name}" if tagged else f"{name}.{seen[name] - 1}".removesuffix(".0")
+        told.append(name)
+    return told
+
+
+def _row_of_names(rows: list[Row], given: set[str]) -> TableHeader | None:
+    """The header is a row of words that is as wide as the rows of values below it."""
     body = [cells for _, cells in rows]
     if body and {filled(body[0])} == set(map(len, body)):
         body = body[:FEW_ROWS]  # There is no title to look past.
@@ -65,7 +151,6 @@ def find_header(rows: list[Row], settings: DataSettings) -> TableHeader | None:
         return None
     typical = sorted(body, key=filled)[len(body) // 2]
     width, usual_values = max(2, filled(typical)), sum(map(is_value, typical))
-    given = {plain(name) for _, names in settings.columns for name in names or ()}
     ranked: list[tuple[bool, bool, tuple[int, int], int, int]] = []
     for index, (_, cells) in enumerate(rows):
         size, values = filled(cells), sum(map(is_value, cells))
@@ -81,7 +166,7 @@ def find_header(rows: list[Row], settings: DataSettings) -> TableHeader | None:
             ranked.append((size >= width - 1, unlike_a_row, telling, len(words), -index))
             if size >= width and not unlike_a_row and any(all(rank[:2]) for rank in ranked):
                 break
-        elif values >= max(2, size / 2) and size >= width:
+        elif values >= max(2, size / 2) and (size >= width or any(r[2][0] > 1 for r in ranked)):
             break
     if not ranked:
         return None

@@ -11,8 +11,9 @@ from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.tables.batch import TableBatch
 from rlpipe.ingest.tables.cells import Cells
 from rlpipe.ingest.tables.columns import Columns, FirstCells
+from rlpipe.ingest.tables.layouts import long_channels, own_time_channels, partial_channels
 from rlpipe.ingest.tables.quality import QualityColumns
-from rlpipe.ingest.tables.readings import LongTable, reading_columns
+from rlpipe.ingest.tables.readings import ReadingsTable
 from rlpipe.ingest.tables.roles import find_roles
 from rlpipe.ingest.tables.wide import WideTable
 from rlpipe.text import some
@@ -25,10 +26,11 @@ class TableLoader:
         self.writer = writer
         self.labels: list[str] = []
         """The columns that name a row's episode, agent or tag."""
+        self.used: set[Path] = set()
         self._decimal = decimal
         self._paths: dict[Path, None] = {}
         self._cells: dict[Path, Cells] = {}
-        self._table: WideTable | LongTable | None = None
+        self._table: WideTable | ReadingsTable | None = None
         self._quality: QualityColumns | None = None
         writer.header.table = True
 
@@ -39,24 +41,27 @@ class TableLoader:
         self._table = table = self._shape(sample)
         roles = self.writer.header.roles
         self.labels = [name for role in ("episode", "agent", "tag") for name in roles.get(role, [])]
-        self.writer.header.unused = [label(path) for path in sample if path not in table.used]
+        unused = (label(path) for path in sample if path not in table.used)
+        self.writer.header.unused = [name for name in unused if name not in self.writer.header.tags]
         self._quality = QualityColumns(sample, table.used, table.measured, self.writer)
-        return {path[0] for path in (*table.used, *self._quality.judges)}
+        self.used = {*table.used, *self._quality.judges}
+        return {path[0] for path in self.used}
 
-    def _shape(self, sample: FirstCells) -> WideTable | LongTable:
-        """A row is a step, or else one reading of one tag."""
-        settings = self.writer.settings
-        named = settings.columns.tag or settings.columns.value
-        if named and (columns := reading_columns(sample, settings.columns)):
-            return LongTable(columns, sample, self.writer)
+    def _shape(self, sample: FirstCells) -> WideTable | ReadingsTable:
+        """A row is a step, or else it holds single readings."""
+        data, writer = self.writer.settings, self.writer
+        channels = long_channels(sample, data) if data.columns.tag or data.columns.value else []
+        if channels := channels or own_time_channels(sample, data):
+            return ReadingsTable(channels, sample, writer)
         try:
-            return WideTable(sample, self.writer)
+            return WideTable(sample, writer)
         except InputError as error:
-            if columns := reading_columns(sample, settings.columns):
-                return LongTable(columns, sample, self.writer)
-            if not 2 < len(sample) <= FEW_COLUMNS or not re.match(
-                r"(data\.columns\.\w+: )?no column", str(error)
-            ):
+            lacking = re.search(r"no column (matches|has)", str(error))
+            if lacking and writer.one_of_several:
+                channels = partial_channels(sample, writer)
+            if channels := long_channels(sample, data) or channels:
+                return ReadingsTable(channels, sample, writer)
+            if not (lacking and 2 < len(sample) <= FEW_COLUMNS):
                 raise
             raise type(error)(
                 f"{error} If each row holds one reading of one tag, name its columns in "
@@ -75,8 +80,10 @@ class TableLoader:
         assert self._quality
         batch = TableBatch(columns, rows, self._cells_of, self._table.held)
         self._quality.judge(batch)
-        fields = self._table.fields(batch)
-        self.writer.add(row=rows, marks=batch.marks, **fields, **more)
+        if isinstance(self._table, ReadingsTable):
+            self._table.add(batch)
+        else:
+            self.writer.add(**self._table.fields(batch), **more)
 
     def finish(self) -> None:
         self.writer.mark_losses()
@@ -92,7 +99,7 @@ class TableLoader:
 
     def _refuse_late_roles(self, late: list[Path], rows: Indices) -> None:
         self._paths |= dict.fromkeys(late)
-        if isinstance(self._table, LongTable):
+        if isinstance(self._table, ReadingsTable):
             return
         settings = self.writer.settings
         taken = find_roles(list(self._paths), settings.columns, settings.reward is not None).taken

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from rlpipe.data.dataset import blocks
+from rlpipe.errors import InputError
 from rlpipe.ingest.decoded import DecodedFile, FileInfo
 from rlpipe.ingest.log import Log, LogFile
 
@@ -52,6 +53,10 @@ def merge(members: list[DecodedFile], path: Path) -> Log:
     header = first.header.model_copy(update={"rows": starts[-1], "format": formats})
     header.dropped = dict(sum((Counter(each.header.dropped) for each in members), Counter()))
     header.tags = {name: tag for each in members for name, tag in each.header.tags.items()}
+    header.tag_paths = {}
+    for name, whole in (item for each in members for item in each.header.tag_paths.items()):
+        if (other := header.tag_paths.setdefault(name, whole)) != whole:
+            raise InputError(f"{name!r} may be {other!r} or {whole!r}. Name it by its whole path.")
     header.words = {tag: word for each in members[::-1] for tag, word in each.header.words.items()}
     header.applied = [text for each in members for text in each.header.applied]
     files = [

@@ -48,9 +48,9 @@ class Pivot:
         try:
             self.steps = WideTable(sample, self.writer)
         except InputError as error:
+            how = "has one reading on each row" if log.header.roles["tag"] else "is joined by time"
             raise type(error)(
-                f"{log.place()}: it has one reading on each row, so its tags are the columns, and "
-                f"{error}"
+                f"{log.place()}: it {how}, so its tags are the columns, and {error}"
             ) from None
         self.steps.describe(lambda _: 1)
         self.compared = compared_texts(expressions_of(data))
@@ -179,7 +179,8 @@ class Pivot:
 
     def _log(self) -> Log:
         long, header = self.log, self.writer.header
-        header.format = f"{long.header.format} with one reading on each row"
+        how = " with one reading on each row" if long.header.roles["tag"] else ", joined by time"
+        header.format = long.header.format + how
         header.table, header.dated, header.held = True, long.header.dated, {}
         header.roles |= long.header.roles
         header.unused = [path[0] for path in self.tags if path not in self.steps.used]

@@ -22,14 +22,17 @@ from rlpipe.text import some
 
 VALID = re.compile(r"(^|_)(is_)?(valid|validity|good)(_|$)")
 DOUBTFUL = re.compile(r"(^|_)(is_)?(questionable|invalid)(_|$)")
-QUALITY = re.compile(rf"(^|_)((opc)?qualit[^_]*|qual|qc)(_|$)|{VALID.pattern}|{DOUBTFUL.pattern}")
+QUALITY = re.compile(
+    rf"(^|_)((opc)?qualit[^_]*|qual|qc|data_?integrity)(_|$)|{VALID.pattern}|{DOUBTFUL.pattern}"
+)
 STATUS = re.compile(r"(^|_)(status|statuscode|flags?|q)(_|$)")
 FILLERS = re.compile(r"(^|_)(opc|data|value|tag|reading|code|text|string|name|trend)(?=_|$)")
-GOOD = re.compile(r"good.*|\{?ok\}?|valid|")
+GOOD = re.compile(r"good.*|ok|\{ok\}.*|valid|")
 BAD = re.compile(
     r"(bad|uncertain|invalid|questionable|stale|error_).*|\{.*(fault|down|stale|disabled|null).*"
 )
 VERDICT = re.compile(r"(good|bad|uncertain)\b.*", re.IGNORECASE)
+REPEATED = re.compile(r"\.\d+$")
 OPC_GOOD = range(192, 220)
 """OPC's classic codes. In OPC UA, the two highest of 32 bits mark what is not good."""
 MOST_VALUES = 12
@@ -50,13 +53,20 @@ class QualityColumns:
         self._classic: set[Path] = set()
         self._unknown: dict[Path, Counter[str]] = defaultdict(Counter)
         self._good: dict[Path, dict[str, None]] = defaultdict(dict)
-        owners = {stem_of(label(path)): path for path in sample}
+        owners = {FILLERS.sub("", stem_of(label(path))).removesuffix("_y"): path for path in sample}
+        paths = list(sample)
         given = writer.settings.columns.quality
         for path in self._candidates(sample):
             rest = FILLERS.sub("", STATUS.sub("_", QUALITY.sub("_", plain(label(path))))).strip("_")
             judged = measured
             if is_quality(label(path)) and rest and (rest in owners or not given):
                 judged = measured & {owners.get(rest, ())}
+            twins = [
+                p for p in paths if REPEATED.sub("", label(p)) == REPEATED.sub("", label(path))
+            ]
+            if len(twins) > 1:  # Each follows the column that it judges.
+                before = [p for p in paths[: paths.index(path)] if not is_quality(label(p))]
+                judged = measured & set(before[-1:])
             if judged and path not in used:
                 self.judges[path] = judged
 

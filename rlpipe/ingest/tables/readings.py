@@ -1,4 +1,4 @@
-"""The columns of a table with one reading on each row, as records for `pivot` to turn."""
+"""A table's single readings, as records of (time, tag, value) for `pivot` to turn."""
 
 import hashlib
 
@@ -6,19 +6,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rlpipe.config.data import ColumnSettings
-from rlpipe.data.arrays import Array
+from rlpipe.data.arrays import LOST, Array
 from rlpipe.errors import InputError
 from rlpipe.formulas.columns import Path, label, named, unknown_column
 from rlpipe.formulas.expression import Expression, expressions_of, variables_of
 from rlpipe.ingest.decoded import NO_ID, DecodedFileWriter, Mark
-from rlpipe.ingest.names import READING_NAMES
+from rlpipe.ingest.names import tag_among
 from rlpipe.ingest.tables.batch import TableBatch
 from rlpipe.ingest.tables.cells import distinct, is_text
 from rlpipe.ingest.tables.columns import FirstCells
 from rlpipe.ingest.tables.header import name_in
-from rlpipe.ingest.tables.roles import stem_of, usual_columns
-from rlpipe.ingest.tables.spelling import is_date
+from rlpipe.ingest.tables.layouts import Channel
+from rlpipe.ingest.tables.quality import is_quality
+from rlpipe.ingest.tables.roles import usual_columns
 from rlpipe.ingest.tables.wide import column_of
 from rlpipe.text import folded
 
@@ -26,104 +26,86 @@ MOST_TAGS = 100_000
 OTHER_TEXT = -1
 
 
-def reading_columns(sample: FirstCells, mapped: ColumnSettings) -> dict[str, list[Path]] | None:
-    """The tag, value, time and perhaps episode, if the table has such columns."""
-    paths = list(sample)
-    found: dict[str, list[Path]] = {}
-    if mapped.tag and not any(named(name, paths) for name in mapped.tag):
-        wide = any(named(name, paths) for name in mapped.action or [])
-        if mapped.value and not wide and bool(named(mapped.value[0], paths)):
-            raise InputError(f"data.columns.tag: {unknown_column(mapped.tag[0], paths)}")
-        return None  # The folder may hold tables of both shapes.
-    for role in ("tag", "value", "time", "step", "episode"):
-        free = [path for path in paths if not any(path in each for each in found.values())]
-        if (given := getattr(mapped, role)) is None:
-            found[role] = _usual(role, free, sample)
-        elif unknown := [name for name in given if not named(name, paths)]:
-            if mapped.tag or mapped.value:
-                raise InputError(f"data.columns.{role}: {unknown_column(unknown[0], paths)}")
-            return None
-        else:
-            found[role] = [path for name in given for path in named(name, paths)]
-    steps = found.pop("step")
-    found["time"] = found["time"] or steps or [p for p in paths if is_date(sample.first(p))][:1]
-    if lacking := [role for role in ("tag", "value", "time") if not found[role]]:
-        if mapped.tag or mapped.value:
-            raise InputError(
-                f"a table with one reading on each row needs a {lacking[0]} column. Name it in "
-                f"data.columns.{lacking[0]}."
-            )
-        return None
-    if len(found["value"]) > 1:
-        raise InputError("data.columns.value should be one column.")
-    return {role: columns for role, columns in found.items() if columns}
-
-
-def _usual(role: str, paths: list[Path], sample: FirstCells) -> list[Path]:
-    if role not in READING_NAMES:
-        return usual_columns(role, paths, sample, [])
-    stems = {stem_of(label(path)): path for path in reversed(paths)}
-    return [stems[name] for name in READING_NAMES[role].split() if name in stems][:1]
-
-
 def compared_texts(expressions: dict[str, Expression]) -> list[str]:
     """A reading's `text` is its place in this list."""
     return sorted({each.text for each in variables_of(expressions) if each.text is not None})
 
 
-class LongTable:
+class ReadingsTable:
     def __init__(
-        self, columns: dict[str, list[Path]], sample: FirstCells, writer: DecodedFileWriter
+        self, channels: list[Channel], sample: FirstCells, writer: DecodedFileWriter
     ) -> None:
-        self._columns, self._writer = columns, writer
-        paths, expressions = list(sample), expressions_of(writer.settings)
+        self._writer, data, first = writer, writer.settings, channels[0]
+        paths, expressions = list(sample), expressions_of(data)
         self._texts = compared_texts(expressions)
-        # The parts of data.keep that are about this table's columns judge single readings.
+        self._episode = _episode_columns(sample, data.columns.episode, first)
+        # A column that no setting names is only listed, unless it is all that the file has.
+        self._channels = [c for c in channels if c.tag or tag_among([c.name], data)] or [first]
+        for channel in channels:
+            if not channel.tag and channel.values[0] not in self._episode:
+                self._id(channel.name)
+        # The parts of data.keep that are about a reading's own columns judge single readings.
+        own = [path for path in paths if first.tag or is_quality(label(path))]
         self._conditions = [
             condition
             for condition in (expressions["keep"].conditions() if "keep" in expressions else [])
-            if all(named(variable.column, paths) for variable in condition.variables)
+            if all(named(variable.column, own) for variable in condition.variables)
         ]
         self._variables = {
             variable: column_of(variable, paths, "data.keep")
             for condition in self._conditions
             for variable in condition.variables
         }
-        self.measured = set(columns["value"])
         self.held: set[Path] = set()
-        self.used = {path for each in columns.values() for path in each}
-        self.used |= {path for path, _ in self._variables.values()}
-        writer.header.roles = {role: list(map(label, each)) for role, each in columns.items()}
+        self.measured = {path for channel in self._channels for path in channel.values}
+        self.used = {path for each in self._channels for path in (*each.time, *each.tag)}
+        self.used |= {*self.measured, *self._episode, *(p for p, _ in self._variables.values())}
+        roles = {"tag": first.tag, "value": first.values * bool(first.tag), "time": first.time}
+        roles |= {"episode": self._episode} if self._episode else {}
+        writer.header.roles = {role: list(map(label, each)) for role, each in roles.items()}
         writer.header.applied = [condition.text for condition in self._conditions]
 
-    def fields(self, batch: TableBatch) -> dict[str, Array]:
-        (path,) = self._columns["value"]
-        batch.cells(path).allow_text()
-        values = batch.numbers([path])
-        if values.shape[1] > 1:
-            raise InputError(f"column {label(path)!r} should hold one value in each row.")
-        fields = batch.times(self._columns["time"])
-        fields |= {"tag": self._tags(batch), "value": values[:, 0], "text": self._text(batch, path)}
-        if "episode" in self._columns:
-            fields["episode"] = batch.ids(self._columns["episode"])
+    def add(self, batch: TableBatch) -> None:
+        first = self._channels[0]
+        for channel in self._channels:
+            batch.coalesce(channel.values)
         columns = {each: batch.variable(*source) for each, source in self._variables.items()}
+        marks = np.zeros(len(batch.rows), np.uint8)
         for condition in self._conditions:
-            kept = condition.holds(columns, np.ones(len(values), bool))
-            batch.marks[~kept] |= Mark.NOT_KEPT.value
-        self._remember_texts(batch, path, fields)
-        return fields
+            marks[~condition.holds(columns, np.ones(len(marks), bool))] = Mark.NOT_KEPT.value
+        for channel in self._channels:
+            path = channel.values[0]
+            batch.cells(path).allow_text(shared=bool(channel.tag))
+            if (values := batch.numbers([path])).shape[1] > 1:
+                raise InputError(f"column {label(path)!r} should hold one value in each row.")
+            fields = batch.times(channel.time) | {"row": batch.rows, "value": values[:, 0]}
+            fields |= {"marks": fields["marks"] | marks, "text": self._text(batch, path)}
+            fields |= {"episode": batch.ids(self._episode)} if self._episode else {}
+            if channel.tag and channel.name:  # What is unavailable has no further readings.
+                gone = np.isnan(values[:, 0]) & (batch.numbers(first.values[:1])[:, 0] == LOST)
+                fields["value"] = np.where(gone, LOST, fields["value"])
+            # Only where a row is one reading is an empty cell a fault.
+            filled = ~np.isnan(fields["value"]) | (not channel.name)
+            fields["tag"] = self._tags(batch, channel, filled)
+            self._remember_texts(batch, path, fields)
+            if filled.any():
+                self._writer.add(**{name: each[filled] for name, each in fields.items()})
 
-    def _tags(self, batch: TableBatch) -> Array:
-        pieces = [batch.array(path).cast(pa.string()) for path in self._columns["tag"]]
-        texts, which = distinct(pc.binary_join_element_wise(*pieces, "."))
-        tags, ids = self._writer.header.tags, []
-        for name in map(name_in, texts):
-            if name and name not in tags:
-                tags[name] = int.from_bytes(hashlib.sha256(name.casefold().encode()).digest()[:7])
-            ids.append(tags.get(name, NO_ID))
+    def _id(self, name: str) -> int:
+        tags = self._writer.header.tags
+        if name and name not in tags:
+            tags[name] = int.from_bytes(hashlib.sha256(name.casefold().encode()).digest()[:7])
         if len(tags) > MOST_TAGS:
             raise InputError(f"it has over {MOST_TAGS:,} tags, the limit. See data.columns.tag.")
-        return np.array(ids, np.int64)[which]
+        return tags.get(name, NO_ID)
+
+    def _tags(self, batch: TableBatch, channel: Channel, filled: Array) -> Array:
+        if not channel.tag:
+            return np.full(len(filled), self._id(channel.name))
+        pieces = [batch.array(path).cast(pa.string()) for path in channel.tag]
+        pieces += [channel.name] * bool(channel.name)
+        texts, which = distinct(pc.if_else(filled, pc.binary_join_element_wise(*pieces, "."), ""))
+        return np.array([self._id(name_in(text)) for text in texts], np.int64)[which]
 
     def _text(self, batch: TableBatch, path: Path) -> Array:
         if not self._texts:
@@ -141,8 +123,17 @@ class LongTable:
 
     def _remember_texts(self, batch: TableBatch, path: Path, fields: dict[str, Array]) -> None:
         """Each tag's first value that is no number, to show if the tag turns out to need them."""
-        array, kept = batch.array(path), batch.marks & Mark.NOT_KEPT.value == 0
+        array, kept = batch.array(path), fields["marks"] & Mark.NOT_KEPT.value == 0
         rows = np.flatnonzero(np.isposinf(fields["value"]) & kept & is_text(array))
         tags, firsts = np.unique(fields["tag"][rows], return_index=True)
         for tag, first in zip(tags.tolist(), firsts, strict=True):
             self._writer.header.words.setdefault(tag, array[rows[first]].as_py().strip()[:60])
+
+
+def _episode_columns(sample: FirstCells, given: list[str] | None, first: Channel) -> list[Path]:
+    free = [path for path in sample if path not in (*first.time, *first.values, *first.tag)]
+    if given is None:
+        return usual_columns("episode", free, sample, [])
+    if unknown := [name for name in given if not named(name, list(sample))]:
+        raise InputError(f"data.columns.episode: {unknown_column(unknown[0], list(sample))}")
+    return [path for name in given for path in named(name, list(sample))]

@@ -7,7 +7,16 @@ from functools import lru_cache
 
 from rlpipe.config.data import ColumnSettings
 from rlpipe.errors import InputError
-from rlpipe.formulas.columns import Path, globbed, in_order, label, named, plain, unknown_column
+from rlpipe.formulas.columns import (
+    Path,
+    globbed,
+    in_order,
+    label,
+    matching,
+    named,
+    plain,
+    unknown_column,
+)
 from rlpipe.ingest.errors import NotALogError
 from rlpipe.ingest.names import USUAL, usual
 from rlpipe.ingest.tables.evidence import contradicts, counts_steps, holds_dates, holds_words
@@ -87,8 +96,8 @@ def _mapped(
 ) -> list[Path]:
     found: list[Path] = []
     for pattern in patterns:
-        matches = named(pattern, paths) or [p for p in globbed(pattern, paths) if p not in exact]
-        if not matches and not globbed(pattern, paths):
+        matches = named(pattern, paths) or [p for p in matching(pattern, paths) if p not in exact]
+        if not matches and not matching(pattern, paths):
             names = [name for names in given.values() for name in names]
             some_fit = exact or any(globbed(name, paths) for name in names)
             raise (InputError if some_fit else NotALogError)(
@@ -131,9 +140,13 @@ def _overruled(role: str, path: Path) -> str:
     )
 
 
+def _stem(path: Path) -> str:
+    return stem_of(label(path) if path[0] == "next" else path[0])
+
+
 def usual_columns(role: str, paths: list[Path], sample: Values, warnings: list[str]) -> list[Path]:
     starts = tuple(usual(role))
-    stems = {p: stem for p in paths if (stem := stem_of(p[0])).startswith(starts)}
+    stems = {p: stem for p in paths if (stem := _stem(p)).startswith(starts)}
     if not stems:
         return []
     for path, stem in list(stems.items()):

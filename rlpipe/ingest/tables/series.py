@@ -11,7 +11,7 @@ from rlpipe.formulas.columns import Path
 from rlpipe.ingest.checks.selection import LOST_READING
 from rlpipe.ingest.decoded import NO_ID, Mark
 from rlpipe.ingest.findings import Findings
-from rlpipe.ingest.log import Log, unplaced
+from rlpipe.ingest.log import Log, how_to_read_times, unplaced
 from rlpipe.ingest.tables.clock import settle_times
 from rlpipe.ingest.tables.grid import nearest
 from rlpipe.ingest.tables.keeping import NOT_KEPT
@@ -112,8 +112,8 @@ def _rows_of_tags(
         code = int(np.searchsorted(known, tag))
         if code >= len(groups) or not len(groups[code]):
             raise InputError(
-                f"{log.place()}: no reading of {path[0]!r} has a time that can be read. "
-                "data.time_format says how dates are written."
+                f"{log.place()}: no reading of {path[0]!r} has a time that can be read."
+                + how_to_read_times(log)
             )
         found[path] = groups[code]
     return found

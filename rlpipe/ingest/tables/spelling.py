@@ -7,6 +7,7 @@ import unicodedata
 from collections.abc import Iterable
 
 from rlpipe.config.data import DataSettings
+from rlpipe.ingest.tables.units import split_unit
 from rlpipe.text import tidy
 
 MISSING = {"", "na", "n/a", "#n/a", "nan", "-nan", "null", "none", "<na>", "nat", "-", "--", "\\n"}
@@ -40,7 +41,8 @@ def is_value(cell: str) -> bool:
     """Whether a cell is a number, a list or a time, and so no name."""
     if VALUE.match(cell):
         return True
-    return bool(DIGIT.search(cell)) and parse_number(cell, ".") is not None
+    number = (split_unit(cell) or [cell])[0] if " " in cell or "°" in cell else cell
+    return bool(DIGIT.search(cell)) and parse_number(number, ".") is not None
 
 
 def is_date(cell: str) -> bool:
@@ -97,7 +99,7 @@ def decimal_marks(cells: Iterable[str]) -> set[str]:
     marks = set()
     # Cells that differ only in their digits say the same, unless they start with a zero.
     for cell in set("\0".join(cells).translate(ONES).split("\0")):
-        text = _bare(cell)[0]
+        text = _bare((split_unit(cell) or [cell])[0])[0]
         if EITHER.fullmatch(text):
             continue
         if PLAIN.fullmatch(text):

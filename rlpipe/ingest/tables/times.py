@@ -85,6 +85,9 @@ def read_times(arrays: list[Any], cells: Cells, rows: Indices) -> Times:
     which, texts = encoded.indices.to_numpy(), encoded.dictionary
     if pc.any(pc.match_substring_regex(texts, r"^['=]|[^ -~]")).as_py():
         texts = pa.array([tidy(text) for text in texts.to_pylist()], pa.string())
+    header.first_time = (
+        header.first_time or "".join(list(filter(None, texts[:2].to_pylist()))[:1])[:60]
+    )
     found = _by_format(texts, pattern, header) if pattern else _any_spelling(texts, header)
     return Times(found.day_first[which], found.month_first[which], found.zoned[which])
 
@@ -116,10 +119,14 @@ def _by_format(texts: Any, pattern: str, header: FileInfo) -> Times:
     if (unread := np.isnan(seconds)).any():
         midnights = written[unread].str.replace(r"(^|[^\d:])24:", r"\g<1>00:", regex=True)
         seconds[unread] = seconds_of(midnights, pattern) + DAY
-        # A workbook's own dates, and other logs of the folder, are not in the format.
-        iso = pc.match_substring_regex(texts, r"^\d{4}-\d\d-\d\d($|[T ]\d\d:)")
-        other = np.isnan(seconds) & iso.to_numpy(zero_copy_only=False)
-        seconds[other], _, zoned[other] = _any_spelling(texts.filter(other), header)
+        # A workbook's own dates, and other logs of the folder, are not in the format. Nor are a
+        # date's seconds or zone always, and then the format still says if the day comes first.
+        order = re.match(r"%([dm])\W+%[dm]", pattern)
+        start = r"^\d{4}-\d\d-\d\d($|[T ]\d\d:)" + r"|\b\d\d?[/-]\d\d?[/-]\d\d" * bool(order)
+        other = np.isnan(seconds) & np.asarray(pc.match_substring_regex(texts, start))
+        found = _any_spelling(texts.filter(other), header)
+        seconds[other] = found.month_first if order and order[1] == "m" else found.day_first
+        zoned[other] = found.zoned
     return Times(seconds, seconds, zoned)
 
 
@@ -200,3 +207,13 @@ def _second(date: str, pattern: str) -> float:
 def seconds_of(texts: Any, pattern: str) -> Array:
     times = pd.to_datetime(pd.Series(texts), format=pattern, utc=True, errors="coerce")
     return (times - EPOCH).dt.total_seconds().to_numpy(float, copy=True)
+
+
+def formats_of(text: str) -> tuple[str, str]:
+    """For `data.time_format`: those of a time such as this, with the day and the month first."""
+    clock = " %I" if re.search(r"(?i)\d ?[ap]\.?m", text) else " %H"
+    clock += ":%M" + ":%S" * (text.count(":") > 1) + ".%f" * bool(re.search(r":\d\d\.\d", text))
+    clock = clock + " %p" * ("%I" in clock) if ":" in text else ""
+    date = re.search(r"\d([/-])\s?\d\d?\1\s?(\d+)", text)
+    mark, year = (date[1], "%y" if len(date[2]) == 2 else "%Y") if date else ("/", "%Y")
+    return mark.join(["%d", "%m", year]) + clock, mark.join(["%m", "%d", year]) + clock

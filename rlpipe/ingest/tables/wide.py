@@ -57,7 +57,7 @@ class WideTable:
             writer.note("warning", "column-guess", text)
 
     def fields(self, batch: TableBatch) -> dict[str, Array]:
-        fields: dict[str, Array] = {}
+        fields: dict[str, Array] = {"row": batch.rows, "marks": np.zeros(len(batch.rows), np.uint8)}
         for role, paths in self.roles.items():
             if role == "time":
                 fields |= batch.times(paths)
