@@ -101,7 +101,7 @@ def test_a_number_that_reads_both_ways_needs_the_decimal_mark(tmp_path):
         (CLEAN.replace("1234.5", "1,234.5"), "line 2 has 8 cells"),
         (CLEAN + "1,2,9,8.2", "line 7 has only 4 of 7 cells"),
         (CLEAN.replace("obs_1", "obs_0"), "several columns are called 'obs_0'"),
-        (CLEAN.split("\n", 1)[1], "no table with a header"),
+        (CLEAN.split("\n", 1)[1], "no header row"),
         (CLEAN.splitlines()[0], "no steps"),
         ("", "empty"),
         (bytes(range(256)), "none of the formats"),

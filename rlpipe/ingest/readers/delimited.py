@@ -62,7 +62,8 @@ def _sniff(sample: str, writer: DecodedFileWriter) -> tuple[str, TableHeader]:
         if header := find_header(rows, list(Splitter(last, delimiter).rows()), writer.settings):
             if delimiter == " " and header.names[0] == "#":
                 del header.names[0]
-            candidates.append((delimiter, header))
+            if header.cells or not (candidates and delimiter == " "):  # A date holds a space.
+                candidates.append((delimiter, header))
     if not candidates:
         raise NotALogError(
             "it is text, but no table was found in it. Its rows should have commas, semicolons or "

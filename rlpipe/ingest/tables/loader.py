@@ -61,12 +61,13 @@ class TableLoader:
                 channels = partial_channels(sample, writer)
             if channels := long_channels(sample, data) or channels:
                 return ReadingsTable(channels, sample, writer)
-            if not (lacking and 2 < len(sample) <= FEW_COLUMNS):
-                raise
-            raise type(error)(
-                f"{error} If each row holds one reading of one tag, name its columns in "
-                "data.columns.tag, value and time."
-            ) from None
+            text = str(error)
+            if lacking and list(sample)[:2] == [("0",), ("1",)]:
+                text += " In a table with no header row, they are named by position, from 0."
+            if lacking and 2 < len(sample) <= FEW_COLUMNS:
+                text += " If each row holds one reading of one tag, name its columns in "
+                text += "data.columns.tag, value and time."
+            raise type(error)(text) from None
 
     def add(self, columns: Columns, rows: Indices, **more: ArrayLike) -> None:
         """`rows` are the batch's places in the file, and `more` are further fields."""
