@@ -10,7 +10,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rlpipe.control import Status
 from rlpipe.errors import DivergenceError, InputError
 from rlpipe.policy.agent import Agent, load_agent
 from rlpipe.policy.bodies import Factory
@@ -23,8 +22,6 @@ from rlpipe.spaces.specs import Floats, Spaces
 if TYPE_CHECKING:
     from tensordict.nn import TensorDictModule
     from torchrl.envs import EnvBase
-
-_NOT_FINITE = "The policy's action is not finite, and was not applied"
 
 
 class Policy:
@@ -60,7 +57,7 @@ class Policy:
             tensors = [self._tensor(array) for array in (seen, mask) if array is not None]
             actions: Floats = self.module(*tensors).cpu().numpy()
         if not np.isfinite(actions).all():
-            raise DivergenceError(_NOT_FINITE)
+            raise DivergenceError("The policy's action is not finite, and was not applied")
         return actions
 
     def _tensor(self, array: NDArray[Any]) -> Tensor:
@@ -105,27 +102,6 @@ class Policy:
         from rlpipe.policy.tensordict_module import PolicyModule
 
         return PolicyModule(self.graph, self.spaces, self.signature, env)
-
-    def blank_state(self, rows: int) -> Floats:
-        return np.zeros((rows, *self.signature.state_shape), np.float32)
-
-    def step(
-        self,
-        observation: Floats,
-        state: Floats,
-        position: Floats | None = None,
-        mask: Floats | None = None,
-    ) -> tuple[NDArray[Any], Floats, NDArray[np.int64]]:
-        """For a batch and a policy with a history: the actions, next states and statuses."""
-        action = self.spaces.action
-        if position is None:
-            position = np.full((len(state), action.columns), np.nan, np.float32)
-        inputs = {"observation": observation, "position": position, "state": state}
-        outputs = self.run(inputs if mask is None else inputs | {"action_mask": mask})
-        if ((outputs["status"] == Status.HELD) & np.isfinite(observation).all(1)).any():
-            raise DivergenceError(_NOT_FINITE)
-        columns = outputs["action"].reshape(len(state), -1) - action.start
-        return action.for_env(columns), outputs["next_state"], outputs["status"]
 
 
 def frozen_agent(

@@ -16,7 +16,7 @@ from rlpipe.control import Array, Controller, Decision, Readings, Status
 from rlpipe.envs.code import network_factory
 from rlpipe.errors import InputError
 from rlpipe.ingest.limits import limited
-from rlpipe.policy.network_controller import NetworkController
+from rlpipe.policy.network_controller import Graph, NetworkController
 from rlpipe.spaces.specs import Floats, Spaces, reading_names
 from rlpipe.validation.limits import limits_of
 
@@ -25,20 +25,22 @@ def controller_of(
     policy: "Path | OwnController",
     settings: EpisodicPipeline,
     spaces: Spaces,
-    load: Callable[[Path], Any] | None = None,
+    load: Callable[[Path], Graph] | None = None,
 ) -> Controller:
     """As it would be served, under the pipeline's present limits."""
+    limits, period = limits_of(settings), spaces.action.period
     if isinstance(policy, OwnController):
-        action = limited(spaces.action, limits_of(settings))
+        action = limited(spaces.action, limits)
         return replace(policy, spaces=spaces.model_copy(update={"action": action}))
     if policy.suffix == ".onnx":
         from rlpipe.policy.exported import ExportedPolicy
 
-        return NetworkController(ExportedPolicy(policy.read_bytes(), policy))
-    from rlpipe.policy.policy import load_policy
+        graph: Graph = ExportedPolicy(policy.read_bytes(), policy)
+    else:
+        from rlpipe.policy.policy import load_policy
 
-    load = load or partial(load_policy, factory=network_factory(settings.network))
-    return NetworkController(load(policy))
+        graph = (load or partial(load_policy, factory=network_factory(settings.network)))(policy)
+    return NetworkController(graph, limited(graph.signature.action, limits, period))
 
 
 class _Tagged(np.ndarray[Any, Any]):
@@ -76,9 +78,7 @@ class OwnController:
         """Raise now what its first step would raise."""
         self.step(self.start(np.zeros((1, 0, 0))), Readings(observation[None]))
 
-    def start(self, history: Array = None) -> Array:
-        if history is None:
-            return self.try_on
+    def start(self, history: Array) -> Array:
         action = self.spaces.action
         position = action.apply(np.add(action.low, action.high, dtype=np.float32) / 2)
         free = np.full_like(position, np.inf)

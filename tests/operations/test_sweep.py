@@ -16,7 +16,7 @@ from rlpipe.operations.sweep import results
 from rlpipe.operations.sweep.runs import sweep_overrides, sweep_runs_of
 from rlpipe.operations.sweep.sweep import conclude
 from rlpipe.pipeline import run_of
-from rlpipe.validation.formatting import number
+from rlpipe.text import number
 
 pytestmark = pytest.mark.usefixtures("warm")
 GRID = ["--seeds", "4", "--grid", "finetune.frames=40,60"]

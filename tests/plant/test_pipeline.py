@@ -37,7 +37,7 @@ from rlpipe.plant.trust.stretches import Stretches
 from rlpipe.policy.network_controller import NetworkController
 from rlpipe.progress import silent
 from rlpipe.validation.estimators.judge import Judge
-from rlpipe.validation.own_controller import OwnController
+from rlpipe.validation.own_controller import OwnController, controller_of
 
 
 def logging_pi():
@@ -117,6 +117,17 @@ def test_a_pid_a_function_and_a_network_run_through_one_loop(fitted, result):
         assert function == pytest.approx(pid, rel=0.03)
         assert learned < 0.6 * pid
     assert in_model == pytest.approx(in_env, rel=0.3)
+
+
+def test_whoever_is_compared_keeps_the_files_present_limits(pipeline, fitted, result):
+    settings = load_pipeline(pipeline, ["limits.valve={max: 55, max_move: 1}"])
+    simulator = fitted.for_judging
+    own = OwnController("pi", lambda: logging_pi(), simulator.log.spaces)
+    for policy in (Path(result.finetune.policy), fitted.baseline, own):
+        controller = controller_of(policy, settings, simulator.log.spaces)
+        valve = Stretches.of(simulator, 60).run(controller, simulator).frames[..., 3]
+        assert valve.max() == 55
+        assert valve.diff().abs().max() == pytest.approx(1, abs=1e-4)
 
 
 class Equations:
