@@ -9,6 +9,7 @@ import torch
 import torchrl.trainers
 import yaml
 from support.cli import rlpipe as command
+from support.manual import examples
 from support.quick import Quick, quick_pipeline
 from support.toy import tiny_pipeline
 from support.training import Toy, same_weights, stop_at
@@ -174,3 +175,12 @@ def test_a_gpu_that_is_listed_but_does_not_work_is_passed_over(monkeypatch, capl
     assert "The GPU does not work" in caplog.text
     with pytest.raises(InputError, match="cuda does not work"):
         make_plan(RuntimeSettings(device="cuda"), NetworkSettings(), rows=1, updates=1)
+
+
+def test_the_manuals_python_for_extending_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(quick_pipeline(tmp_path, finetune={"frames": 10}).parent)
+    names = {}
+    for example in examples("docs/extending.md", language="python"):
+        exec(compile(example.text, str(example), "exec"), names)
+    assert names["trainer"].metrics.points["action_size"]
+    assert rlpipe.load_policy("finetuned.safetensors")([995, 0.2]).shape == (2,)
