@@ -31,6 +31,7 @@ class Loop:
         settings = yaml.safe_load(Path(__file__).with_name("heater.yaml").read_text())
         settings["store"] = "runs"
         settings["data"]["path"] = ["heater.csv", "service/*"]
+        settings["export"] = {"onnx": True}
         settings["service"] = {"opcua": plc.settings}
         self.file.write_text(yaml.safe_dump(settings, sort_keys=False))
 
@@ -72,10 +73,11 @@ def demonstrate(loop: Loop, shadow: int, control: int) -> None:
     with loop.connected():
         loop.operate(shadow)
     print(loop.rlpipe("review")["reason"])
-    print(loop.rlpipe("promote", "--approve")["reason"])
+    print(loop.rlpipe("promote", "--approve", f"--candidate={verdict['candidate_id']}")["reason"])
 
     loop.plc.set("enable", True)
     with loop.connected("--write"):
+        loop.operate(1)  # It first watches the heartbeat for another writer.
         steps, pids_cost = loop.operate(control)
     cost = fmean(step.cost for step in steps)
 

@@ -3,8 +3,10 @@
 from statistics import fmean
 
 import pandas as pd
+import pytest
 from support.cli import rlpipe
 from support.service import closed_loop, heater, heater_plc, until
+from support.warm import warm  # noqa: F401
 
 ROWS = 15_000
 SMALL = [
@@ -14,6 +16,7 @@ SMALL = [
 ]
 
 
+@pytest.mark.usefixtures("warm")
 def test_from_a_pids_log_to_a_retraining_on_the_services_own(tmp_path):
     with heater_plc.Plc(closed_loop.PLANT_SEED, heater.START + ROWS * heater.PERIOD) as plc:
         loop = closed_loop.Loop(tmp_path, plc, ROWS, SMALL)
