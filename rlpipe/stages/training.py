@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from typing import Any
 
 from rlpipe.config.hooks import ValidationRewardSettings
@@ -31,17 +32,20 @@ def settings_that_matter(run: Run, stage: str, fresh: bool) -> dict[str, Any]:
 
 
 def train(run: Run, recipe: Recipe, inputs: Inputs) -> TrainingResult:
-    began, section = time.perf_counter(), section_of(run, recipe.stage)
-
     def make(workspace: Workspace) -> dict[str, Any]:
         from rlpipe.stages.learn import learn
 
-        return learn(run, section, inputs, workspace, recipe)
+        return learn(run, section_of(run, recipe.stage), inputs, workspace, recipe)
 
+    return built(run, recipe, make)
+
+
+def built(run: Run, recipe: Recipe, make: Callable[[Workspace], dict[str, Any]]) -> TrainingResult:
+    began = time.perf_counter()
     artifact, reused = run.store.build(recipe, make)
     result = result_of(artifact, reused, time.perf_counter() - began)
     for warning in result.warnings:
-        logger.warning("%s: %s", section.stage, warning)
+        logger.warning("%s: %s", recipe.stage, warning)
     return result
 
 

@@ -64,7 +64,7 @@ class _Running:
 
 @dataclass(frozen=True)
 class OwnController:
-    """What `gate.baseline` names: a function from one observation to an action, or its maker.
+    """The user's function from one observation to an action, or its maker.
 
     Each row gets a controller of its own. Until it is told, the actuator stands mid-range.
     """
@@ -72,6 +72,8 @@ class OwnController:
     name: str
     code: Any
     spaces: Spaces
+    key: str = "gate.baseline"
+    """The setting or option that names it."""
     memory: int = 0
 
     def try_on(self, observation: Floats) -> None:
@@ -117,7 +119,7 @@ class OwnController:
             return call(*arguments)
         except Exception as error:
             raise InputError(
-                f"gate.baseline: {self.name} raised {type(error).__name__}: {error}. It is called "
+                f"{self.key}: {self.name} raised {type(error).__name__}: {error}. It is called "
                 "with one observation, and returns the action."
             ) from error
 
@@ -147,7 +149,7 @@ class OwnController:
             if action.kind != "discrete" or values[0] in action.parts[0].values:
                 return values
         raise InputError(
-            f"gate.baseline: {self.name} returned {answer!r:.80}, and the actions are {action}."
+            f"{self.key}: {self.name} returned {answer!r:.80}, and the actions are {action}."
         )
 
 

@@ -120,8 +120,8 @@ class Rollouts:
             for name, player in finalists.items()
         }
         candidate = next(iter(finalists.values()))
-        assert isinstance(candidate, Path)
-        comparison = Comparison(self._spaces, traces, self._limits, _setpoints(candidate))
+        setpoints = _setpoints(candidate) if isinstance(candidate, Path) else {}
+        comparison = Comparison(self._spaces, traces, self._limits, setpoints)
         return PlantView(figures=comparison.figures(), stretches=comparison.stretches())
 
     def _info_values(self, episodes: Sequence["EpisodeResult"], key: str) -> list[float]:
