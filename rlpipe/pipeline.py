@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar
 
 from rlpipe.config.base import is_url
 from rlpipe.config.pipeline import PipelineSettings
+from rlpipe.errors import InputError
 from rlpipe.kinds.lookup import kind_named
 from rlpipe.progress import Progress, silent
 from rlpipe.stages import finetune as finetuning
@@ -222,12 +223,25 @@ def reference_of(folder: Path) -> str:
     return f"{folder.parent.name}/{folder.name}"
 
 
-def train(run: Run, dataset: Artifact, step: Runner = directly) -> Chain:
-    """Every stage before validation."""
-    if not found(run, dataset).validate:
+def stages_until(run: Run, until: str) -> list[Stage]:
+    """This pipeline's stages, up to and with that one."""
+    order = ["ingest", *(stage.name for stage in STAGES), "promote"]
+    if until not in order:
+        raise InputError(f"There is no stage {until!r} to stop after: {', '.join(order)}.")
+    for stage in STAGES:
+        if stage.name == until and (reason := stage.absent(run)):
+            raise InputError(reason)
+    return [stage for stage in stages_of(run) if order.index(stage.name) <= order.index(until)]
+
+
+def train(run: Run, dataset: Artifact, step: Runner = directly, until: str = "promote") -> Chain:
+    """Every stage before validation, or up to and with `until`."""
+    stages = [stage for stage in stages_until(run, until) if stage.name != "validate"]
+    last = "validate" if until == "promote" or not stages else stages[-1].name
+    if not getattr(found(run, dataset), last):
         run.kind.try_env(dataset.path)
     chain = Chain(dataset, *given_policy(run))
-    for stage in stages_of(run)[:-1]:
+    for stage in stages:
         chain = stage.carry_out(run, chain, step)
     return chain
 
@@ -239,22 +253,23 @@ def judge(
     return step("promote", partial(promote, run), scores)
 
 
-def after_ingest(run: Run, ingested: IngestResult, step: Runner = directly) -> RunResult:
-    """Every later stage, and the report."""
-    dataset = ingested.artifact
+def after_ingest(
+    run: Run, ingested: IngestResult, step: Runner = directly, until: str = "promote"
+) -> RunResult:
+    """Every later stage and the report, or the stages up to and with `until`."""
+    dataset, result = ingested.artifact, RunResult(ingest=ingested if run.settings.data else None)
+    if until == "ingest":
+        return result
     validation.check(run, dataset)
-    trained = train(run, dataset, step)
+    trained = train(run, dataset, step, until)
+    result = replace(result, **{stage.name: getattr(trained, stage.name) for stage in STAGES})
+    if until == "validate":  # What is never judged may be one of many, so it sees no test case.
+        search = partial(validation.validate, run, purpose="search")
+        return replace(result, validate=step("validate", search, dataset, trained.candidates))
+    if until != "promote":
+        return result
     verdict = judge(run, dataset, trained.candidates, step)
     report = write_report(
         run, ingested, trained.pretrain, trained.finetune, verdict, trained.rehearse
     )
-    return RunResult(
-        ingest=ingested if run.settings.data else None,
-        fit=trained.fit,
-        pretrain=trained.pretrain,
-        rehearse=trained.rehearse,
-        finetune=trained.finetune,
-        validate=verdict.validation,
-        promote=verdict,
-        report=str(report),
-    )
+    return replace(result, validate=verdict.validation, promote=verdict, report=str(report))

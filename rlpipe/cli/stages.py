@@ -41,6 +41,7 @@ def run(
     pipeline: Pipeline,
     *,
     overrides: Overrides = (),
+    until: Annotated[str, Parameter(help="The stage to stop after.")] = "promote",
     dry_run: Annotated[
         bool,
         Parameter(
@@ -57,11 +58,11 @@ def run(
     from rlpipe.operations.run import forced, plan, run_pipeline
 
     if dry_run:
-        stages = plan(opened, force)
+        stages = plan(opened, force, until)
         counts = [stage.simulator_steps for stage in stages.values() if stage]
         total = None if None in counts else sum(filter(None, counts))
         return reply(json, {**stages, "simulator_steps": total}, *summary.of_plan(stages, total))
-    result = run_pipeline(forced(opened) if force else opened)
+    result = run_pipeline(forced(opened) if force else opened, until=until)
     refused = require_promotion and not (result.promote and result.promote.promoted)
     return reply(json, result, *summary.of_run(result), status=NOT_PROMOTED if refused else 0)
 

@@ -28,7 +28,11 @@ def of_run(result: RunResult) -> list[RenderableType]:
         parts += [*of_validation(result.validate, result.ingest), ""]
     if result.promote:
         parts += of_promotion(result.promote)
-    return [*parts, f"Report: {result.report}"]
+    elif result.validate:
+        parts += ["These are the selection round's cases. The gate would test on others."]
+    elif trained := result.finetune or result.rehearse or result.pretrain:
+        parts += of_training(trained)
+    return [*parts, f"Report: {result.report}"] if result.report else parts
 
 
 def of_ingest(result: IngestResult) -> list[RenderableType]:

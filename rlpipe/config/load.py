@@ -1,9 +1,10 @@
 """Reading a pipeline file, with every mistake in it named before any work starts."""
 
+import json
 import logging
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,18 +22,26 @@ from rlpipe.extras import install_hint
 logger = logging.getLogger(__name__)
 
 
+Pipeline = str | os.PathLike[str] | Mapping[str, Any]
+
+
 def load_pipeline(
-    path: str | os.PathLike[str], overrides: Sequence[str] = (), *, untrusted: Sequence[str] = ()
+    path: Pipeline, overrides: Sequence[str] = (), *, untrusted: Sequence[str] = ()
 ) -> PipelineSettings:
-    """The settings in a file or at an fsspec URL, with `dotted.key=value` overrides applied.
+    """The settings in a file, at an fsspec URL or in a dict, with `dotted.key=value` overrides.
 
     `untrusted` overrides come from a deployment's caller, and are held to an allow-list.
     """
     if isinstance(overrides, str):
         raise InputError(f'`overrides` should be a list, as in ["{overrides}"].')
-    location = locate(path)
-    name = re.sub(r"(?<=://)[^/]*@|\?.*", "", location) if is_url(location) else location
-    document = parse(decode(_read(location, name), name), name)
+    if isinstance(path, Mapping):
+        name, folder = "The pipeline", str(Path.cwd())
+        document = parse(json.dumps(path, ensure_ascii=False, default=_plain), name, place="dict")
+    else:
+        location = locate(path)
+        name = re.sub(r"(?<=://)[^/]*@|\?.*", "", location) if is_url(location) else location
+        folder = location.rsplit("/", 1)[0] if is_url(location) else str(Path(location).parent)
+        document = parse(decode(_read(location, name), name), name)
     if not isinstance(document.value, dict):
         raise InputError(
             f"{name} is not a pipeline file: that is YAML with at least `name` and `data`. "
@@ -43,8 +52,18 @@ def load_pipeline(
     for override in [*overrides, *untrusted]:
         overriding.apply(document, override)
     _fill_empty_sections(document)
-    folder = location.rsplit("/", 1)[0] if is_url(location) else str(Path(location).parent)
     return check_settings(document, name, folder)
+
+
+def _plain(value: Any) -> Any:
+    """Paths, NumPy's numbers and other mappings, as a file would have them."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise InputError(f"A pipeline holds plain values, not {value!r}. Name code as `module:name`.")
 
 
 def locate(path: str | os.PathLike[str]) -> str:

@@ -14,6 +14,7 @@ from gymnasium.wrappers import RepeatAction
 from rlpipe.config.env import EnvSettings
 from rlpipe.envs.spaces import spaces_of
 from rlpipe.errors import InputError
+from rlpipe.extras import install_hint
 from rlpipe.plugins import import_named
 from rlpipe.spaces.specs import Spaces
 
@@ -39,8 +40,8 @@ def registered(settings: EnvSettings) -> EnvSpec:
     except gym.error.Error as error:
         raise InputError(
             f"env: unknown environment {name!r}. {error}\nName one of your own as "
-            "`module:Id` or through `env.factory`. Adroit, Fetch and maze tasks need the "
-            "`robotics` extra."
+            "`module:Id` or through `env.factory`. Is it an Adroit, Fetch, hand, kitchen or maze "
+            f"task? {install_hint('robotics')}"
         ) from None
 
 
@@ -50,7 +51,7 @@ def make_env(settings: EnvSettings) -> Env:
     except InputError:
         raise
     except (Exception, SystemExit) as error:
-        hint = " Install rlpipe's `mujoco` extra." if "mujoco" in str(error).lower() else ""
+        hint = f" {install_hint('mujoco')}" if "mujoco" in str(error).lower() else ""
         raise InputError(
             f"env: cannot make {settings.label}: {type(error).__name__}: {error}{hint}"
         ) from error

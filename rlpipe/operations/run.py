@@ -10,11 +10,12 @@ from pydantic import BaseModel
 
 from rlpipe.operations.retrain_state import RetrainInputs, remember, terms_of
 from rlpipe.operations.steps import recording
-from rlpipe.pipeline import STAGES, Runner, RunResult, after_ingest, directly, found, stages_of
-from rlpipe.stages import ingest, validate
+from rlpipe.pipeline import STAGES, Runner, RunResult, after_ingest, directly, found, stages_until
+from rlpipe.stages import ingest
 from rlpipe.stages.base import Run
 from rlpipe.store.artifact import Artifact, Recipe
 from rlpipe.store.store import Store, Workspace
+from rlpipe.validation.gate.notices import warn_of_idle_settings
 
 
 def lock_of(run: Run) -> str:
@@ -27,7 +28,12 @@ def turn(run: Run) -> AbstractContextManager[object]:
     return run.store.lock(lock_of(run), waiting)
 
 
-def run_pipeline(run: Run, step: Runner = directly) -> RunResult:
+def run_pipeline(run: Run, step: Runner = directly, until: str = "promote") -> RunResult:
+    if until != "promote":  # It leaves the registry alone, so a tuner may run several at once.
+        stages_until(run, until)
+        with recording(run, "run", step) as step:
+            logs = step("ingest", partial(ingest.ingest_and_remind, run))
+            return after_ingest(run, logs, step, until)
     with turn(run), recording(run, "run", step) as step:
         terms = terms_of(run)
         logs = step("ingest", partial(ingest.ingest_and_remind, run))
@@ -43,21 +49,21 @@ class Planned(BaseModel):
     """At most. None where the environment sets no limit on an episode's length."""
 
 
-def plan(run: Run, force: bool = False) -> dict[str, Planned | None]:
+def plan(run: Run, force: bool = False, until: str = "promote") -> dict[str, Planned | None]:
     """What a run would do, found without writing. A stage that it does not have is None."""
-    validate.warn_of_idle_settings(run.settings)
+    warn_of_idle_settings(run.settings)
     limit, dataset = run.kind.episode_limit(), None if force else run.store.find(ingest.recipe(run))
     chain = dataset and found(run, dataset)
     stages: dict[str, Planned | None] = {"ingest": Planned(reused=dataset is not None)}
     stages |= dict.fromkeys(stage.name for stage in STAGES)
-    for stage in stages_of(run):
-        if getattr(chain, stage.name, None):
+    for stage in stages_until(run, until):
+        if getattr(chain, stage.name, None) and (stage.name, until) != ("validate", "validate"):
             stages[stage.name] = Planned(reused=True)
         else:
             is_unbounded = limit is None and stage.cost(run, 1) != stage.cost(run, 0)
             steps = None if is_unbounded else stage.cost(run, limit or 0)
             stages[stage.name] = Planned(reused=False, simulator_steps=steps)
-    return stages | {"promote": Planned(reused=False)}
+    return stages | {"promote": Planned(reused=False) if until == "promote" else None}
 
 
 class _Forgetful(Store):

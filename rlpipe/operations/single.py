@@ -34,6 +34,7 @@ from rlpipe.stages.training import result_of, section_of
 from rlpipe.store.artifact import Artifact
 from rlpipe.store.registry_records import Ledger, Verdict
 from rlpipe.training.inputs import Inputs
+from rlpipe.validation.gate.notices import warn_of_idle_settings
 
 if TYPE_CHECKING:
     from rlpipe.training.trainer import Trainer
@@ -66,7 +67,7 @@ def train_alone(run: Run, step: Runner, name: str, source: str | None = None) ->
             f"{run.settings.name} has no champion to start from yet. `rlpipe run` pretrains one."
         )
     dataset = _artifact_at(run, source, "ingest") or ingest_alone(run, step).artifact
-    validation.warn_of_idle_settings(run.settings)
+    warn_of_idle_settings(run.settings)
     run.kind.check(dataset.path)
     if not getattr(found(run, dataset), name):
         run.kind.try_env(dataset.path)
@@ -194,6 +195,8 @@ def _latest_validation(run: Run, step: Runner, ledger: Ledger) -> validation.Val
     candidates = found(run, dataset, before="validate").candidates
     if candidates and (scores := validation.find(run, dataset, candidates)):
         return scores
+    if candidates and validation.find(run, dataset, candidates, "search"):  # `--until validate`
+        return step("validate", partial(validation.validate, run), dataset, candidates)
     # Logs keep arriving, and rlpipe may be upgraded, while a candidate waits.
     if waiting := ledger.waiting():
         logger.info("Nothing newer was validated, so the candidate that waits is judged.")

@@ -110,10 +110,11 @@ def _for_log(folder: Path, log: str, env: str | None) -> str:
         problems.append(
             "The lines marked `guess` need checking. `rlpipe inspect` shows their effect."
         )
+    env_lines = _env_lines(env, summary, problems) if env else []
     for problem in problems:
         logger.warning("%s", problem)
     name = re.sub(r"[^\w.-]+", "-", folder.resolve().name).strip("._-")[:100] or "policy"
-    lines = [f"name: {_inline(name)}", *([f"env: {_inline(env)}"] if env else [])]
+    lines = [f"name: {_inline(name)}", *env_lines]
     lines += ["data:", f"  path: {_inline(_as_seen_from(folder, log))}"]
     text = "\n".join([*lines, *_guesses(guessed, columns), ""])
     if is_plant:
@@ -126,6 +127,22 @@ def _for_log(folder: Path, log: str, env: str | None) -> str:
     if guessed.roles and not env:
         text += _WITHOUT_SIMULATOR
     return f"{text}\n{'' if env else _WITHOUT_ENV}{training}"
+
+
+def _env_lines(env: str, summary: LogSummary | None, problems: list[str]) -> list[str]:
+    """With episodes as short as the log's, where the gate could not otherwise compare the two."""
+    from rlpipe.envs.make import describe_env
+
+    try:
+        limit = describe_env(EnvSettings(id=env)).max_episode_steps or 0
+    except InputError as error:  # The log names it, and its extra may be missing.
+        problems.append(str(error))
+        limit = 0
+    steps = round(summary.lengths.get("median", 0)) if summary and not summary.terminals else 0
+    if not 0 < steps < limit / 2:
+        return [f"env: {_inline(env)}"]
+    why = f"as in the log, so that the gate can compare with it. Its own is {limit}."
+    return ["env:", f"  id: {_inline(env)}", f"  max_episode_steps: {steps}  # {why}"]
 
 
 def _can_be_simulated(summary: LogSummary) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import math
+from hashlib import sha256
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -14,6 +15,7 @@ from rlpipe.errors import InputError
 from rlpipe.policy.history import History, Limits
 from rlpipe.spaces.action import Action
 from rlpipe.spaces.specs import Spaces
+from rlpipe.store.documents import checksum, digest_of
 
 FORMAT = 4
 """Format 1 has no checksum."""
@@ -153,3 +155,16 @@ def read_header(path: str | Path, described: type[Described]) -> Described:
         return described.model_validate(document)
     except (SafetensorError, OSError, KeyError, TypeError, ValueError, ValidationError) as error:
         raise InputError(f"{file} is not an rlpipe checkpoint, or is damaged: {error}") from None
+
+
+def acting_digest(file: Path) -> str:
+    """The same for checkpoints that differ only in their critics and in how they were trained."""
+    if read_header(file, Label).kind == "language":
+        return checksum(file)
+    with safe_open(file, framework="numpy") as tensors:
+        header = json.loads(tensors.metadata()[METADATA_KEY])
+        idle = ("target_critics.", "value.", *(() if header.get("greedy") else ("critics.",)))
+        acting = [name for name in sorted(tensors.keys()) if not name.startswith(idle)]
+        weights = [sha256(tensors.get_tensor(name).tobytes()).hexdigest() for name in acting]
+    past = ("algorithm", "steps", "learned", "checksum")
+    return digest_of([weights, {key: value for key, value in header.items() if key not in past}])

@@ -22,8 +22,11 @@ from rlpipe.validation.gate.baseline import Baseline
 from rlpipe.validation.limits import limits_of
 from rlpipe.validation.rounds import Evaluator, Player
 
-Purpose = Literal["gate", "sweep"]
-"""A sweep ranks its runs with no rivals, on cases that the gate never uses."""
+Purpose = Literal["gate", "search", "sweep"]
+"""The last two choose among many runs, so they get the selection round alone, and no champion.
+
+Their runs with one seed share their cases. A sweep has no baseline either.
+"""
 _JUDGING = {"env", "gamma", "gate", "limits", "simulator", "validation"}
 _SAME_PERIOD = 0.1
 """The share by which the periods that were measured in two logs of one plant may differ."""
@@ -67,7 +70,7 @@ class Contest:
 
     @cached_property
     def baseline(self) -> Baseline | None:
-        return Baseline.of(self.run.settings) if self.purpose == "gate" else None
+        return Baseline.of(self.run.settings) if self.purpose != "sweep" else None
 
     @cached_property
     def protocol(self) -> dict[str, Any]:
@@ -128,6 +131,7 @@ class Contest:
         settings = self.protocol | {
             "info": self.run.settings.validation.info,
             "purpose": self.purpose,
+            "cases": self._cases_from,
         }
         if self.baseline:
             settings[BASELINE] = self.baseline.identity
@@ -145,8 +149,14 @@ class Contest:
             revision=2 if self.rolled_out else methods.REVISION,
         )
 
+    @property
+    def _cases_from(self) -> list[str] | int:
+        if self.purpose == "gate":
+            return sorted(set(self.contents.values()))
+        return self.run.settings.seed
+
     def evaluator(self) -> Evaluator:
-        source = digest_of([self.purpose, sorted(set(self.contents.values()))])
+        source = digest_of([self.purpose, self._cases_from])
         if self.rolled_out:
             return self.run.kind.evaluator(self.dataset.path, source)
         return methods.estimator(self.run.settings, self.dataset, self.simulator, source)

@@ -2,12 +2,14 @@
 
 import logging
 import time
+from pathlib import Path
 from typing import Any
 
 from pydantic import Field
 
 from rlpipe.data.dataset import Dataset
 from rlpipe.errors import InputError
+from rlpipe.policy.header import acting_digest
 from rlpipe.stages import fit
 from rlpipe.stages.base import ArtifactResult, PolicyRef, Run
 from rlpipe.stages.contest import Contest, Purpose
@@ -17,11 +19,10 @@ from rlpipe.store.registry import Registry
 from rlpipe.store.registry_records import Ledger, Version
 from rlpipe.store.store import Workspace
 from rlpipe.validation.estimators import methods
-from rlpipe.validation.evidence import BASELINE, CHAMPION, Evidence
+from rlpipe.validation.evidence import BASELINE, Evidence
 from rlpipe.validation.gate import health, notices
 from rlpipe.validation.gate.baseline import Baseline
 from rlpipe.validation.gate.logged import set_beside
-from rlpipe.validation.gate.notices import warn_of_idle_settings as warn_of_idle_settings
 from rlpipe.validation.limits import limits_of
 from rlpipe.validation.own_controller import OwnController
 from rlpipe.validation.rounds import run_rounds, samples_in
@@ -52,10 +53,12 @@ def validate(
     return validate_against(contest, contest.rival(_ledger(run)))
 
 
-def find(run: Run, dataset: Artifact, candidates: dict[str, PolicyRef]) -> ValidationResult | None:
+def find(
+    run: Run, dataset: Artifact, candidates: dict[str, PolicyRef], purpose: Purpose = "gate"
+) -> ValidationResult | None:
     if methods.needs_simulator(run.settings) and not run.store.find(fit.recipe(run, dataset)):
         return None
-    started, contest = time.monotonic(), Contest(run, dataset, candidates)
+    started, contest = time.monotonic(), Contest(run, dataset, candidates, purpose)
     rival = contest.rival(_ledger(run))
     artifact = run.store.find(contest.recipe(rival))
     return None if artifact is None else _result(contest, rival, artifact, True, started)
@@ -66,15 +69,12 @@ def validate_against(contest: Contest, rival: Version | None) -> ValidationResul
 
     def make(workspace: Workspace) -> dict[str, Any]:
         rivals = contest.rivals(rival)
-        # Equal weights under two names get one path, and so are scored once.
-        paths = {policy.content: policy.path for policy in contest.candidates.values()}
-        if rival is not None and rival.weights in paths:
-            rivals[CHAMPION] = paths[rival.weights]
         names = sorted(contest.candidates, key=_PRECEDENCE.index)
-        candidates = {name: paths[contest.candidates[name].content] for name in names}
+        candidates = {name: contest.candidates[name].path for name in names}
         for name, path in candidates.items():
             if problem := contest.misfit(path, f"the {name} policy"):
                 raise InputError(f"The {name} policy does not fit this pipeline: {problem}.")
+        _join_twins(candidates, rivals)
         if rival is not None and rival.holdout < run.settings.holdout:
             logger.warning(
                 "The champion was trained with less held out, so it may have seen the episodes on "
@@ -82,7 +82,12 @@ def validate_against(contest: Contest, rival: Version | None) -> ValidationResul
             )
         confirm = contest.confirms(against_champion=rival is not None)
         evidence = run_rounds(
-            contest.evaluator(), candidates, rivals, run.progress, confirm=confirm
+            contest.evaluator(),
+            candidates,
+            rivals,
+            run.progress,
+            confirm=confirm,
+            test=contest.purpose == "gate",
         )
         evidence.baseline = contest.baseline.kind if contest.baseline else None
         ingested = contest.dataset.manifest.summary
@@ -100,13 +105,22 @@ def validate_against(contest: Contest, rival: Version | None) -> ValidationResul
     return _result(contest, rival, artifact, reused, started)
 
 
+def _join_twins(*groups: dict[str, Any]) -> None:
+    """Give checkpoints that act alike the path of the first, so that they are scored once."""
+    first: dict[str, Path] = {}
+    for players in groups:
+        for name, player in players.items():
+            if isinstance(player, Path) and player.suffix != ".onnx":
+                players[name] = first.setdefault(acting_digest(player), player)
+
+
 def check(run: Run, dataset: Artifact) -> None:
     """Raise now what validation would raise after hours of training, and say what cannot apply."""
     settings, ledger, contest = run.settings, _ledger(run), Contest(run, dataset, {})
     if champion := ledger.reigning:
         contest.checkpoint_of(champion)
     run.kind.check(dataset.path)
-    warn_of_idle_settings(settings)
+    notices.warn_of_idle_settings(settings)
     notices.warn_of_unchecked_limits(settings, dataset.path)
     if not _has_verdict_on(contest, ledger):
         if methods.own_code(settings):

@@ -51,14 +51,16 @@ def run_rounds(
     progress: Progress = silent,
     *,
     confirm: bool = False,
+    test: bool = True,
 ) -> Evidence:
     """Choose a candidate on one set of cases, then measure it on others. A tie takes the first.
 
     A second test is held against a champion, and with `confirm` even where there is none.
+    Without `test`, the selection round's scores take its place, and its cases stay unseen.
     """
     confirm = confirm or CHAMPION in rivals
     samples = samples_in(len(candidates), len(rivals), len(evaluator.scenarios), confirm)
-    finished = 0
+    samples, finished = samples if test else len(candidates) + len(rivals), 0
 
     def scored(
         players: Mapping[str, Player], purpose: Purpose, scenario: str | None = None
@@ -75,8 +77,11 @@ def run_rounds(
         _check(scores, evaluator.method)
         return scores
 
-    selection = scored(candidates if len(candidates) > 1 else {}, "selection")
+    choosing = candidates if len(set(candidates.values())) > 1 else {}
+    selection = scored(choosing if test else {**candidates, **rivals}, "selection")
     chosen = max(candidates, key=lambda name: fmean(selection[name].values) if selection else 0)
+    if not test:
+        return Evidence(method=evaluator.method, candidate=chosen, test=selection)
     finalists = {chosen: candidates[chosen], **rivals}
     return Evidence(
         method=evaluator.method,

@@ -1,8 +1,10 @@
 """`rlpipe init --data` always writes a file to start from."""
 
 import json
+from importlib.util import find_spec
 
 import pytest
+from support.cli import rlpipe
 from support.logs import quarter_hours, write_csv
 
 from rlpipe.config.load import load_pipeline
@@ -59,3 +61,26 @@ def test_a_columns_name_cannot_add_a_setting(tmp_path, break_):
         (folder := tmp_path / str(number)).mkdir()
         rows = [json.dumps({"time": t, name: n, "y: #": n} | others) for n, t in enumerate(TIMES)]
         assert started(folder, *rows)[0].env is None
+
+
+def test_it_names_the_extra_that_the_log_s_environment_needs(tmp_path, caplog, public_logs):
+    if find_spec("gymnasium_robotics"):
+        pytest.skip("the `robotics` extra is installed")
+    file = write_starter(tmp_path, str(public_logs / "minari/D4RL/door/human-v2"), None)
+    assert load_pipeline(file).env.id == "AdroitHandDoor-v1"
+    assert "`robotics` extra with: pip install gymnasium-robotics" in caplog.text
+
+
+@pytest.mark.parametrize(("logged", "limit"), [(40, 40), (150, None)])
+def test_its_gate_can_compare_with_the_log(tmp_path, logged, limit):
+    log = tmp_path / "short.hdf5"
+    short = tmp_path / "short.yaml"
+    short.write_text(
+        f"{{name: a, pretrain: null, env: {{id: Pendulum-v1, max_episode_steps: {logged}}}}}"
+    )
+    assert rlpipe("record", short, "--out", log, "--episodes", 10).status == 0
+    file = write_starter(tmp_path / "new", str(log), "Pendulum-v1")
+    assert load_pipeline(file).env.max_episode_steps == limit
+    brief = ["pretrain={steps: 1, eval_interval: 0}", "finetune=null", "validation.episodes=2"]
+    scores = rlpipe("run", file, *(f"--set={each}" for each in brief), "--json").json["validate"]
+    assert (scores["incomparable"], scores["scores"]["baseline"]["episodes"]) == (None, 10)

@@ -4,6 +4,8 @@ from support.cli import rlpipe
 from support.own_code import install
 from support.toy import tiny_pipeline
 
+from rlpipe.validation.rollouts import Rollouts
+
 
 def test_a_champion_runs_as_it_was_stored_when_the_factory_changes(tmp_path):
     file = tiny_pipeline(
@@ -17,3 +19,17 @@ def test_a_champion_runs_as_it_was_stored_when_the_factory_changes(tmp_path):
     assert rlpipe("retrain", file, "--json").json["promote"]["promoted"]
     tick = rlpipe("retrain", file, "--set=network.factory=own_code:wider", "--json").json
     assert tick["validate"]["scores"].keys() == {"pretrained", "champion"}
+
+
+def test_a_start_that_the_guard_gives_back_is_validated_once(tmp_path, monkeypatch):
+    rounds, score = [], Rollouts.score
+
+    def watched(self, policy, round_, *rest):
+        rounds.append(round_)
+        return score(self, policy, round_, *rest)
+
+    monkeypatch.setattr(Rollouts, "score", watched)
+    brief = {"pretrain": {"steps": 5}, "finetune": {"frames": 10}, "validation": {"episodes": 3}}
+    result = rlpipe("run", tiny_pipeline(tmp_path, **brief), "--json").json
+    assert "acts as the start did" in result["finetune"]["warnings"][0]
+    assert (rounds, result["validate"]["candidate"]) == (["test"], "pretrained")
