@@ -13,6 +13,7 @@ from rlpipe.config.network import NetworkSettings
 from rlpipe.config.pipeline import KindName
 from rlpipe.errors import InputError
 from rlpipe.policy.history import History, Limits
+from rlpipe.policy.other_libraries import explanation
 from rlpipe.spaces.action import Action
 from rlpipe.spaces.specs import Spaces
 from rlpipe.store.documents import checksum, digest_of
@@ -154,7 +155,8 @@ def read_header(path: str | Path, described: type[Described]) -> Described:
             raise InputError(f"{file} is of `kind: {kind}`, where {described.of_kind} is needed.")
         return described.model_validate(document)
     except (SafetensorError, OSError, KeyError, TypeError, ValueError, ValidationError) as error:
-        raise InputError(f"{file} is not an rlpipe checkpoint, or is damaged: {error}") from None
+        damaged = f"{file} is not an rlpipe checkpoint, or is damaged: {error}"
+        raise InputError(explanation(file) or damaged) from None
 
 
 def acting_digest(file: Path) -> str:

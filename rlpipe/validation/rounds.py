@@ -46,7 +46,7 @@ class ShowsPlant(Protocol):
 
 def run_rounds(
     evaluator: Evaluator,
-    candidates: Mapping[str, Path],
+    candidates: Mapping[str, Player],
     rivals: Mapping[str, Player],
     progress: Progress = silent,
     *,
