@@ -51,7 +51,7 @@ class SoftActorLoss(Loss):
         if not backup:
             return self.target_values(state, agent.actor.sample(outputs)).amin(0)
         action, log_prob = agent.actor.draw(outputs)
-        return self.target_values(state, action).amin(0) - self.log_alpha.exp() * log_prob
+        return self.target_values(state, action).amin(0).sub(self.log_alpha.exp() * log_prob)
 
     def actor_terms(self, state: Tensor, outputs: Outputs, every: Tensor | None = None) -> Terms:
         """For one choice alone, `every` is Q(s,·)."""
@@ -72,7 +72,7 @@ class SoftActorLoss(Loss):
             # other parts as they were drawn, and adds that gradient alone.
             rows = slice(None, None, -(-choices // _MOST_PASSES))
             with torch.no_grad():
-                each = critics.of_each(state[rows], action[rows], actor.counts)
+                each = critics.of_each(state[rows], action[rows])
             exact = self._choice_loss(outputs[-1][rows], each, alpha)
             loss = loss + (exact - exact.detach())
         return {

@@ -29,7 +29,7 @@ class Plugin(NamedTuple):
 
 
 class StageSettings(Settings):
-    actions: ClassVar[tuple[str, ...]] = ("continuous", "discrete")
+    actions: ClassVar[tuple[str, ...]] = ("continuous", "discrete", "mixed")
     """The kinds of action that the algorithm trains."""
     learns: ClassVar[tuple[str, ...]] = ("actor", "critics")
     """The agent's networks that it trains."""

@@ -1,5 +1,6 @@
 """Recording a dataset in an environment, from a policy or from random actions."""
 
+from collections import deque
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
@@ -19,6 +20,7 @@ from rlpipe.errors import InputError
 from rlpipe.policy.network_controller import NetworkController
 from rlpipe.progress import Progress, silent
 from rlpipe.seeds import derive_seed, training_reset_seed
+from rlpipe.spaces.action import Action
 from rlpipe.spaces.specs import Spaces
 
 if TYPE_CHECKING:
@@ -41,6 +43,11 @@ def record(
     """`noise` is a standard deviation as a share of half the range, or a random choice's odds."""
     spaces = describe_env(env).spaces
     if policy:
+        own = policy.spaces.action
+        if own.leaves == spaces.action.leaves:  # `limits` may have made a choice of an amount.
+            pairs = zip(spaces.action.parts, own.parts, strict=True)
+            action = own.changed(parts=[part if part.values else ours for part, ours in pairs])
+            spaces = Spaces(observation=spaces.observation, action=action)
         if why := policy.spaces.mismatch(spaces, "the policy", env.label):
             raise InputError(f"The policy does not fit the environment: {why}.")
         spaces = policy.spaces
@@ -65,48 +72,57 @@ def record(
 
 
 def choose_alone(
-    spaces: Spaces, policy: "Policy | None", noise: float, random: np.random.Generator
+    spaces: Spaces,
+    policy: "Policy | None",
+    noise: float,
+    random: np.random.Generator,
+    limit: Callable[[Action], Action] = lambda action: action,
 ) -> Callable[[Step], Array]:
-    """It gives actions as a table holds them. A policy's noisy actions keep its limits."""
-    action, limits = spaces.action, getattr(policy, "limits", None)
-    low, high = np.array([action.low, action.high])
-    applied: Array | None = None
+    """It gives actions as a table holds them, inside a policy's limits and those of `limit`."""
+    action, start = limit(policy.signature.action if policy else spaces.action), spaces.action.start
+    controller = NetworkController(policy) if policy else None
+    low, high, edge = np.array([action.low, action.high, [p.step or 0 for p in action.parts]])
+    chooses = np.array([bool(part.values) for part in action.parts])
+    past: deque[Array] = deque(maxlen=max(action.min_hold, 1))
     state: Array | None = None
 
-    def proposed(step: Step) -> Array:
+    def anything(step: Step) -> Array:
+        values: Array = random.uniform(low - edge / 2, high + edge / 2)
+        for column in np.flatnonzero(chooses):
+            among = np.array(action.parts[column].values)
+            if spaces.action.kind == "discrete":
+                allowed = spaces.allowed(step.observation, step.mask)[among.astype(int) - start] > 0
+                among = among[allowed] if allowed.any() else among
+            values[column] = random.choice(among)
+        return values
+
+    def proposed(controller: NetworkController, step: Step) -> Array:
         nonlocal state
-        assert policy is not None
-        controller, readings = NetworkController(policy), readings_of([step], spaces)
-        if step.first:
-            state = controller.start(np.zeros((1, 0, 0)))
-        elif applied is not None:
-            readings = readings._replace(position=applied[None])
+        state = controller.start(np.zeros((1, 0, 0))) if step.first else state
+        readings = readings_of([step], spaces)._replace(position=past[-1][None] - start)
         decision = controller.step(state, readings)
-        state = decision.state
-        return np.asarray(checked(decision)[0])
-
-    def continuous(step: Step) -> Array:
-        if policy is None:
-            return np.asarray(random.uniform(low, high))
-        wanted = proposed(step)
-        noisy = wanted + noise * (high - low) / 2 * random.standard_normal(action.size)
-        if not limits:
-            return np.asarray(noisy.clip(low, high))
-        # Before the first step only the policy knows where the actuator stands.
-        most = np.array([each or np.inf for each in limits.max_move])
-        stands, most = (wanted, np.where(most < np.inf, 0, most)) if step.first else (applied, most)
-        return np.asarray(noisy.clip(stands - most, stands + most).clip(limits.low, limits.high))
-
-    def discrete(step: Step) -> Array:
-        wanted = proposed(step) if policy else None  # always, so that its history has every step
-        if wanted is None or random.random() < noise:
-            return random.choice(np.flatnonzero(spaces.allowed(step.observation, step.mask)), 1)
-        return wanted
+        wanted, state = checked(decision)[0] + start, decision.state
+        noisy = wanted + noise * (high - low) / 2 * random.standard_normal(len(low))
+        if chooses.any():
+            swapped = np.where(random.random(len(low)) < noise, anything(step), wanted)
+            noisy = np.where(chooses, swapped, noisy)
+        # Before the first step, perhaps only the policy knows where the actuator stands.
+        slowed = np.array([bool(part.max_move) for part in action.parts])
+        return np.where(slowed & np.isnan(past[-1]), wanted, noisy)
 
     def choose(step: Step) -> Array:
-        nonlocal applied
-        applied = (continuous if action.kind == "continuous" else discrete)(step)
-        return applied
+        told = (
+            np.full(len(low), np.nan)
+            if step.position is None
+            else spaces.action.from_env(step.position) + start
+        )
+        if step.first:
+            past.extend([told] * max(action.min_hold, 1))
+        elif step.position is not None:
+            past[-1] = told
+        wanted = proposed(controller, step) if controller else anything(step)
+        past.append(action.apply(wanted, past[-1], action.stood(np.array(past))))
+        return np.asarray(past[-1] - start)
 
     return choose
 
@@ -126,7 +142,8 @@ def _episode(
         if len(rows) >= LONGEST_EPISODE and pool.settings.max_episode_steps is None:
             raise endless_episode(pool.settings)
         before, action = step, choose(step).astype(np.float32)
-        if step := pool.step({0: spaces.action.for_env(action[None])[0]}).get(0):
+        if step := pool.step({0: spaces.action.for_env(action)}).get(0):
+            action = step.applied(spaces.action, action)
             outcome = [step.reward, step.terminated, step.done]
             masks = [spaces.allowed(s.observation, s.mask) for s in (before, step) if masked]
             masks = [mask if mask.any() else 1 + mask for mask in masks]  # as a dataset has them

@@ -209,22 +209,14 @@ def _env_spec(env: EnvSettings | None) -> Any:
 def _gym_spaces(dataset: Dataset) -> tuple[Any, Any]:
     from gymnasium import spaces
 
-    def space_of(tree: Any) -> Any:
-        if isinstance(tree, dict):
-            return spaces.Dict({key: space_of(member) for key, member in tree.items()})
-        return spaces.Tuple(map(space_of, tree)) if isinstance(tree, tuple) else tree
+    from rlpipe.envs.spaces import joined, space_of
 
     observation, action = dataset.spaces.observation, dataset.spaces.action
     boxes: list[Any] = [spaces.Box(-np.inf, np.inf, part.shape) for part in observation.parts]
     empty = np.empty((0, 0))
     for image in observation.images:
         boxes.append(spaces.Box(0, 255, image.as_given(empty).shape[1:], np.uint8))
-    if action.kind == "discrete":
-        actions: Any = spaces.Discrete(action.size, start=action.start)
-    else:
-        low, high = action.for_env(np.array([action.low, action.high]))
-        actions = spaces.Box(low, high, dtype=low.dtype)
-    return space_of(unflatten(observation, boxes)), actions
+    return joined(unflatten(observation, boxes)), space_of(action)
 
 
 def _minari_episodes(dataset: Dataset) -> Iterator[Any]:

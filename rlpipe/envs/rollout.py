@@ -47,6 +47,8 @@ class EpisodeResult:
     total: float = 0.0
     length: int = 0
     terminated: bool = False
+    overrides: int = 0
+    """The steps in which the environment applied another action."""
     info: dict[str, float] = field(default_factory=dict)
     """The last value that each wanted `info` key had."""
     info_sum: dict[str, float] = field(default_factory=dict)
@@ -102,10 +104,11 @@ class Episodes:
                 self.results[index] = EpisodeResult()
                 self._waiting.append(index)
             else:
+                applied = step.applied(self._spaces.action, asked := actions[row])
+                result.overrides += applied is not asked
                 if self._on_step:
-                    self._on_step(
-                        index, result.length, self._latest[row].observation, actions[row], step
-                    )
+                    before = self._latest[row].observation
+                    self._on_step(index, result.length, before, applied, step)
                 result.add(step)
                 self._latest[row] = step
             if step is None or step.done:

@@ -1,5 +1,6 @@
 """One instance of an environment, in this process."""
 
+import copy
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -10,6 +11,7 @@ import numpy as np
 from rlpipe.config.env import EnvSettings
 from rlpipe.envs.make import make_env
 from rlpipe.errors import DivergenceError, EnvError, InputError, RlpipeError
+from rlpipe.spaces.action import Action
 from rlpipe.spaces.specs import Floats, ObservationSpec
 
 _OLD_API = "For an environment of the old `gym`, use shimmy's `GymV21CompatibilityV0`"
@@ -29,14 +31,32 @@ class Step(NamedTuple):
     info: dict[str, float] | None = None
     mask: Floats | None = None
     """The choices that are allowed next, where `info` has an `action_mask`."""
-    position: Floats | None = None
-    """Where the actuator stands, where a reset's `info` has an `actuator_position`."""
+    position: Any = None
+    """Where `info` says that the actuator stands, in the environment's structure.
+
+    That is `actuator_position` after a reset, and `intervene_action` after a step.
+    """
     first: bool = False
     """Whether a reset gave it."""
 
     @property
     def done(self) -> bool:
         return self.terminated or self.truncated
+
+    def applied(self, action: Action, asked: Floats) -> Floats:
+        """The action that led here, as a table holds it. It is `asked` unless overridden."""
+        if self.position is None:
+            return asked
+        try:
+            row = action.from_env(self.position)
+            for label, part, value in zip(
+                action.labels, action.parts, row + action.start, strict=True
+            ):
+                if part.values and not part.has(value):
+                    raise InputError(f"{value:g} does not fit {label}, which is {part}.")
+        except InputError as error:
+            raise InputError(f"The environment's `intervene_action`: {error}") from None
+        return asked if np.allclose(row, asked, rtol=1e-6, atol=0) else row
 
 
 class EnvWorker(Protocol):
@@ -105,7 +125,7 @@ class LocalWorker:
         return Step(
             self._flat(observation),
             mask=_array_in(info, "action_mask"),
-            position=_array_in(info, "actuator_position"),
+            position=_copy_in(info, "actuator_position"),
             first=True,
         )
 
@@ -127,6 +147,7 @@ class LocalWorker:
                 if k in (info or ())
             },
             _array_in(info, "action_mask"),
+            _copy_in(info, "intervene_action"),
         )
 
     def _flat(self, observation: Any) -> Floats:
@@ -156,6 +177,10 @@ class LocalWorker:
 
 def _has_length(result: Any, length: int) -> bool:
     return isinstance(result, tuple | list) and len(result) == length
+
+
+def _copy_in(info: dict[str, Any], key: str) -> Any:
+    return copy.deepcopy(info[key]) if info and key in info else None
 
 
 def _array_in(info: dict[str, Any], key: str) -> Floats | None:

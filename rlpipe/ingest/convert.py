@@ -10,10 +10,12 @@ from rlpipe.data.dataset import DatasetWriter, Layout
 from rlpipe.data.image_store import ImageStore
 from rlpipe.formulas.columns import plain
 from rlpipe.ingest.checks.autoreset import set_resets_aside
+from rlpipe.ingest.checks.holds import with_found_holds
 from rlpipe.ingest.checks.profile import Profile, complete_bounds, report_constants, report_untried
 from rlpipe.ingest.checks.selection import Selection, select
 from rlpipe.ingest.checks.task import Task, agree_on_task
 from rlpipe.ingest.findings import Findings, LogSummary, SourceSummary, log_warnings, spread
+from rlpipe.ingest.limits import Limits
 from rlpipe.ingest.log import Log
 from rlpipe.ingest.names import TIME_UNITS
 from rlpipe.ingest.packing import copy_images, pack
@@ -29,9 +31,11 @@ def convert(
     out: Path | None,
     progress: Progress = silent,
     image_size: int | None = None,
+    limits: Limits | None = None,
 ) -> LogSummary:
     """Check the logs. With `out`, refuse them on errors, or else write the dataset there."""
-    task = agree_on_task(logs, data, env, findings, image_size)
+    limits = limits or {}
+    task = agree_on_task(logs, data, env, findings, limits, image_size)
     chosen = choose_rows(logs, data, task, findings)
     transitions = sum(int(selection.used.sum()) for selection in chosen)
     require_some(transitions, findings)
@@ -64,6 +68,12 @@ def convert(
         )
         findings.add("warning", "one-episode", text)
     action = complete_bounds(task.action, profiles, findings) if transitions else task.action
+    action = action.changed(period=_period(chosen))
+    # An environment keeps its own rules, and a mask already says what is allowed.
+    if not (env or task.masked) and all(
+        log.header.table and log.width("action") == action.columns for log in logs
+    ):
+        action = with_found_holds(action, chosen, limits, findings)
     spaces = Spaces(observation=task.observation, action=action)
     if writer:
         writer.finish(spaces)
@@ -98,7 +108,7 @@ def _summarize(
     rewarded = len(returns) > 0 and all("reward" in log for log in logs)
     headers = [log.header for log in logs]
     action = spaces.action
-    bounded = action.kind == "continuous" and transitions > 0
+    bounded = bool(action.amounts) and transitions > 0
     return LogSummary(
         episodes=len(returns),
         transitions=transitions,
@@ -113,7 +123,7 @@ def _summarize(
         terminals=sum(int((each.used & each.terminal).sum()) for each in chosen),
         returns=spread(returns) if rewarded else {},
         lengths=spread(np.concatenate([selection.lengths for selection in chosen])),
-        period=_period(chosen),
+        period=action.period,
         action_bounds=(list(action.low), list(action.high)) if bounded else None,
         sources=list(map(source_of, logs)),
         env=next((header.env for header in headers if header.env), None),

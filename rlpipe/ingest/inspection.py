@@ -9,6 +9,7 @@ from rlpipe.config.env import EnvSettings
 from rlpipe.ingest.convert import convert
 from rlpipe.ingest.decode import read_logs
 from rlpipe.ingest.findings import Findings, LogSummary
+from rlpipe.ingest.limits import Limits
 from rlpipe.ingest.sources import Source, find_sources, within_days
 from rlpipe.progress import Progress, silent
 
@@ -36,6 +37,7 @@ def read(
     experience: Sequence[Source] = (),
     remembered: Mapping[Path, str] | None = None,
     image_size: int | None = None,
+    limits: Limits | None = None,
 ) -> LogSummary:
     findings = Findings()
     with tempfile.TemporaryDirectory(prefix="rlpipe-", dir=out) as folder:
@@ -45,4 +47,4 @@ def read(
             for log in read_logs(list(experience), data, scratch, findings):
                 log.windowed = False
                 logs.append(log)
-        return convert(logs, data, env, findings, out, progress, image_size)
+        return convert(logs, data, env, findings, out, progress, image_size, limits)

@@ -33,6 +33,25 @@ def limited(action: Action, limits: Limits, period: float | None = None) -> Acti
     return action.changed(parts=parts, counted_from=action.start)
 
 
+def narrowed_values(action: Action, limits: Limits) -> Action:
+    """Under `values` alone, which the log itself must keep to."""
+    given = {name: LimitSettings(values=own.values) for name, own in limits.items() if own.values}
+    return limited(action, given)
+
+
+def with_given_values(action: Action, limits: Limits) -> Action:
+    """They make a choice of an amount. A choice stays whole, since its mask has every value."""
+    pairs = zip(action.parts, narrowed_values(action, limits).parts, strict=True)
+    return action.changed(parts=[part if part.values else narrowed for part, narrowed in pairs])
+
+
+def on_parts(limits: Limits) -> dict[str, LimitSettings]:
+    """Those limits that say what the parts are, and so bear on reading a log."""
+    keys = {"values", "step", "min_hold"}
+    given = {name: own.model_dump(include=keys, exclude_none=True) for name, own in limits.items()}
+    return {name: LimitSettings(**own) for name, own in given.items() if own}
+
+
 def _narrowed(part: Part, limits: list[LimitSettings], period: float | None) -> Part:
     """Where several limits name a part, the tightest holds."""
     low = max([part.low, *(each.min for each in limits if each.min is not None)])

@@ -46,7 +46,7 @@ def pack(
             table = table[used]
         numbers = np.flatnonzero(used) + block.start
         profile.add(numbers, table[:, layout.observation], table[:, layout.action])
-        if task.action.kind == "continuous":
+        if task.action.kind != "discrete":
             actions = table[:, layout.action]
             np.clip(actions, task.action.low, task.action.high, out=actions)
         yield table
@@ -69,8 +69,8 @@ def _actions(actions: Array, normalized: bool, task: Task) -> Array:
         return choices_of(actions, task)[:, None]
     if normalized:
         low, high = np.array([task.action.low, task.action.high])
-        scaled: Array = (low + high) / 2 + actions * (high - low) / 2
-        return scaled
+        chooses = [bool(part.values) for part in task.action.parts]
+        return np.where(chooses, actions, (low + high) / 2 + actions * (high - low) / 2)
     return actions
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -21,6 +22,7 @@ from rlpipe.envs.identity import env_identity
 from rlpipe.envs.make import describe_env
 from rlpipe.errors import InputError
 from rlpipe.ingest.findings import LogSummary
+from rlpipe.ingest.limits import Limits, limited, on_parts
 from rlpipe.ingest.no_log import write_no_log
 from rlpipe.kinds.base import Kind, Logs, Recording
 from rlpipe.plugins import source_digest
@@ -85,13 +87,28 @@ class Control(Kind[EpisodicPipeline]):
         if data is None:
             assert env is not None
             assert out is not None
-            return write_no_log(env, out, size)
+            return write_no_log(env, out, size, self._part_limits)
         from rlpipe.ingest.inspection import read
 
-        return read(logs.files, data, env, out, progress, logs.experience, logs.contents, size)
+        return read(
+            logs.files,
+            data,
+            env,
+            out,
+            progress,
+            logs.experience,
+            logs.contents,
+            size,
+            self._part_limits,
+        )
+
+    @property
+    def _part_limits(self) -> Limits:
+        return on_parts(getattr(self.settings, "limits", {}))
 
     def reading_identity(self) -> dict[str, Any]:
-        return self.settings.image_settings.model_dump(include={"size"}, exclude_defaults=True)
+        limits = {name: limit.as_json() for name, limit in self._part_limits.items()}
+        return {"size": self.settings.image_settings.size, "limits": limits}
 
     def new_transitions(self, dataset: Path, earlier: Path | None) -> int:
         return new_transitions(Dataset(dataset), Dataset(earlier) if earlier else None)
@@ -114,7 +131,8 @@ class Control(Kind[EpisodicPipeline]):
         )
 
     def _chooser(self) -> Chooser:
-        return choose_alone
+        limits = getattr(self.settings, "limits", {})
+        return partial(choose_alone, limit=lambda action: limited(action, limits))
 
     def _writers(self) -> Writers:
         return WRITERS

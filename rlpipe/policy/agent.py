@@ -70,9 +70,10 @@ class Agent(nn.Module):
         )
         if self.discrete:
             self.critics = DiscreteCritics(inputs, mask, network, factory)
+        elif mask:
+            self.critics = MixedCritics(inputs, action, network, factory)
         else:
-            critics = MixedCritics if mask else Critics
-            self.critics = critics(inputs + mask, action.size, network, factory)
+            self.critics = Critics(inputs, count, network, factory)
         self.value = Value(inputs, network, factory, skipped=mask)
         networks = dict.fromkeys([self.actor, amounts or self.actor, self.critics, self.value])
         for each in networks if images else ():

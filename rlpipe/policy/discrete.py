@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from rlpipe.config.network import NetworkSettings
 from rlpipe.policy.bodies import Factory, make_body
 from rlpipe.policy.networks import Actor, Critics
+from rlpipe.spaces.action import Action
 
 FORBIDDEN = -1e30
 """A forbidden value's score. It is finite, so that a probability of 0 times it is 0."""
@@ -172,13 +173,38 @@ class Factored:
 class MixedCritics(Critics):
     """They take the whole action, so they can learn how its parts bear on each other."""
 
-    def of_each(self, state: Tensor, action: Tensor, counts: Sequence[int]) -> Tensor:
+    centre: Tensor
+    unit: Tensor
+    part: Tensor
+    """For each value, the number of its choice."""
+
+    def __init__(
+        self, observations: int, action: Action, network: NetworkSettings, factory: Factory | None
+    ) -> None:
+        super().__init__(observations, action.size, network, factory)
+        counts, ones = torch.tensor(action.choices), torch.ones(len(action.amounts))
+        share = 1 / counts.repeat_interleave(counts)
+        # Flags that are not centred act mostly as a bias, and their effect is learned slowly.
+        self.register_buffer("centre", torch.cat([0 * ones, share]), persistent=False)
+        self.register_buffer("unit", torch.cat([ones, 0 * share + 0.5]), persistent=False)
+        self.register_buffer("part", torch.repeat_interleave(counts), persistent=False)
+
+    def _inputs(self, state: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+        return state[:, : -len(self.part)], (action - self.centre) / self.unit
+
+    def forward(
+        self, observation: Tensor, action: Tensor, frozen: bool = False, only: Tensor | None = None
+    ) -> Tensor:
+        return super().forward(*self._inputs(observation, action), frozen, only)
+
+    def of_many(self, observation: Tensor, actions: Tensor, only: Tensor | None = None) -> Tensor:
+        return super().of_many(*self._inputs(observation, actions), only)
+
+    def of_each(self, state: Tensor, action: Tensor) -> Tensor:
         """`(critics, rows, values)`, with that value in its choice and the rest of `action`."""
-        total, device = sum(counts), action.device
-        part = torch.cat([torch.full((n,), k, device=device) for k, n in enumerate(counts)])
-        others = part[:, None] != part
+        total, others = len(self.part), self.part[:, None] != self.part
         amounts, chosen = action.expand(total, -1, -1).tensor_split([-total], -1)
-        chosen = chosen * others[:, None] + torch.eye(total, device=device)[:, None]
+        chosen = chosen * others[:, None] + torch.eye(total, device=action.device)[:, None]
         return self.of_many(state, torch.cat([amounts, chosen], -1)).transpose(1, 2)
 
 

@@ -142,15 +142,3 @@ class Limits(_Stored):
 
     action: Action
     readings: tuple[ReadingLimit, ...] = ()
-
-    @property
-    def low(self) -> tuple[float, ...]:
-        return self.action.low
-
-    @property
-    def high(self) -> tuple[float, ...]:
-        return self.action.high
-
-    @property
-    def max_move(self) -> tuple[float | None, ...]:
-        return tuple(part.max_move for part in self.action.parts)

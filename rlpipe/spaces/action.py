@@ -54,6 +54,10 @@ class Part(BaseModel):
         """Whether it is always a whole number."""
         return all(each.is_integer() for each in self.values or [self.step or 0.5])
 
+    def has(self, values: NDArray[Any]) -> NDArray[np.bool_]:
+        """Which of these are among its `values`, as float32 holds them."""
+        return np.isin(values.astype(np.float32), np.array(self.values, np.float32))
+
     def __str__(self) -> str:
         text = f"an amount from {self.low:g} to {self.high:g}"
         if self.values:

@@ -157,6 +157,12 @@ class Spaces(BaseModel):
             )
         if str(self.action) != str(other.action):
             return f"actions are {self.action} in {mine}, but {other.action} in {theirs}"
+        mixed = self.action.kind == "mixed"
+        for name, one, two in zip(
+            self.action.labels, self.action.parts, other.action.parts, strict=True
+        ):
+            if mixed and one.values != two.values:
+                return f"{name} is {one} in {mine}, but {two} in {theirs}"
         return None
 
     def bounds_mismatch(self, other: "Spaces", mine: str, theirs: str) -> str | None:

@@ -66,6 +66,8 @@ class TrainingResult(ArtifactResult):
     updates: int
     curve: list[tuple[int, float]]
     resumed_from: int | None
+    overrides: int = 0
+    """The frames in which the environment applied another action than the policy's."""
     warnings: list[str]
     runtime: dict[str, str | int | bool]
     """What each `auto` under `runtime` became."""

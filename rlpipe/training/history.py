@@ -11,10 +11,10 @@ from rlpipe.data.dataset import Dataset, blocks
 from rlpipe.errors import InputError
 from rlpipe.formulas.columns import entries_named, unknown_column
 from rlpipe.ingest.limits import columns_named, limited
-from rlpipe.plant.pairs import pairs_of
+from rlpipe.plant.roles import find_roles
 from rlpipe.policy.header import Scaling
 from rlpipe.policy.history import History, Limits, Pair, ReadingLimit
-from rlpipe.spaces.specs import Spaces, reading_names
+from rlpipe.spaces.specs import reading_names
 
 MOST_FEATURES = 8192
 _HEADROOM, _LEAST_SHARE = 1.5, 0.02
@@ -33,10 +33,6 @@ def history_identity(settings: EpisodicPipeline, fresh: bool) -> dict[str, Any]:
         return identity if settings.limits else {}
     exogenous = settings.data and settings.data.columns.exogenous
     return identity | {"history": settings.history, "exogenous": exogenous}
-
-
-def named_spaces(settings: EpisodicPipeline, dataset: Dataset) -> Spaces:
-    return dataset.spaces
 
 
 def limits_for(
@@ -92,7 +88,7 @@ def history_for(settings: EpisodicPipeline, dataset: Dataset) -> History | None:
     own = limits.action if limits else action
     if steps == 1 and not own.remembers:
         return None
-    pairs, images = pairs_of(settings, dataset), dataset.spaces.observation.images
+    pairs, images = find_roles(settings.data, dataset).pairs, dataset.spaces.observation.images
     steps = max(steps, own.min_hold) if images else steps
     readings, seen = dataset.spaces.observation.size, dataset.statistics
     if steps * (readings + action.size) > MOST_FEATURES:

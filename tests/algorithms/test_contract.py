@@ -3,6 +3,7 @@
 import numpy as np
 import onnxruntime
 import pytest
+from support.panel import panel_pipeline
 from support.toy import doors_pipeline, tiny_pipeline
 from support.training import Toy, stop_at
 
@@ -13,7 +14,11 @@ from rlpipe.errors import StoppedError
 from rlpipe.policy.export import to_onnx
 
 # Random actions score -5.9 and 4.6. The Doors log's own player scores 7.8.
-TASKS = {"continuous": (tiny_pipeline, -2.0), "discrete": (doors_pipeline, 10.0)}
+TASKS = {
+    "continuous": (tiny_pipeline, -2.0),
+    "discrete": (doors_pipeline, 10.0),
+    "mixed": (panel_pipeline, -1.5),
+}
 CASES = [
     (stage, section.model_fields["algorithm"].default, kind)
     for stage in ("pretrain", "finetune")

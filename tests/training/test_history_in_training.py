@@ -189,7 +189,7 @@ def test_a_checkpoint_keeps_its_history_and_takes_the_new_limits(tmp_path):
     finetune = {"frames": 40, "eval_interval": 0}
     tuned = plant(tmp_path, history=9, finetune=finetune, **LIMITED).finetune(start)
     header = read_header(tuned.policy, Header)
-    assert (header.history.steps, header.limits.max_move) == (5, (0.5,))
+    assert (header.history.steps, header.action.parts[0].max_move) == (5, 0.5)
     plain = plant(tmp_path / "plain", pretrain=SHORT, history=1).pretrain().checkpoint
     with pytest.raises(InputError, match="does not act by moves"):
         plant(tmp_path / "plain", finetune=finetune, **LIMITED).finetune(plain)

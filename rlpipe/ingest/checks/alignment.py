@@ -10,6 +10,7 @@ from rlpipe.errors import InputError
 from rlpipe.formulas.columns import plain
 from rlpipe.ingest.findings import Findings
 from rlpipe.ingest.log import Log
+from rlpipe.spaces.action import Action
 from rlpipe.spaces.specs import ObservationSpec, entry_labels
 from rlpipe.text import some
 
@@ -69,19 +70,22 @@ def _can_be_shrunk(own: ObservationSpec, spec: ObservationSpec) -> bool:
     )
 
 
-def align_actions(logs: list[Log], findings: Findings) -> None:
-    """Tables that have a column for each action are put in the order of the first."""
+def align_actions(logs: list[Log], space: Action, findings: Findings) -> None:
+    """Tables that have a column for each part are put in the order of the keys, or of the first."""
     tables = [
         (log, log.header.roles["action"])
         for log in logs
         if log.header.table and len(log.header.roles["action"]) == log.width("action") > 1
     ]
-    for log, names in tables[1:]:
-        first, wanted = tables[0]
-        if (order := _by_ending(names, wanted)) is not None:
+    keyed = any(isinstance(key, str) for leaf in space.leaves for key in leaf.path)
+    for log, names in tables[not keyed :]:
+        wanted, owner = (
+            (space.labels, "the action space") if keyed else (tables[0][1], tables[0][0].place())
+        )
+        if len(names) == len(wanted) and (order := _by_ending(names, wanted)) is not None:
             log.permutations["action"] = order
         else:
-            text = f"its actions {some(names)} are taken for {some(wanted)} of {first.place()}."
+            text = f"its actions {some(names)} are taken for {some(wanted)} of {owner}."
             findings.add("warning", "action-order", text, log.place())
 
 

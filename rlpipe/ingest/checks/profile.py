@@ -47,9 +47,10 @@ class Profile:
         self.log, self.task = log, task
         size, action = task.observation.size, task.action
         self.observations = _Range(*task.observation_range)
-        bounds = [action.low, action.high] if action.kind == "continuous" else [[0], [action.size]]
-        self.actions = _Range(*np.array(bounds, float))
-        self.chosen = np.zeros(action.size if action.kind == "discrete" else 0, bool)
+        self.actions = _Range(*np.array([action.low, action.high]) - action.start)
+        self.chosen: dict[int, set[float]] = {
+            column: set() for column, part in enumerate(action.parts) if part.values
+        }
         self.rows = 0
         self._previous = np.full(size, np.nan, np.float32)
         self._changes = np.zeros(size, np.int64)
@@ -61,8 +62,8 @@ class Profile:
         observations = np.ascontiguousarray(observations)
         self.observations.add(numbers, observations)
         self.actions.add(numbers, actions)
-        if len(self.chosen):
-            self.chosen[actions[:, 0].astype(np.int64)] = True
+        for column, values in self.chosen.items():
+            values.update((np.unique(actions[:, column]) + self.task.action.start).tolist())
         changed = np.vstack(
             [observations[0] != self._previous, observations[1:] != observations[:-1]]
         )
@@ -99,7 +100,7 @@ class Profile:
             )
             place = self.log.place(row, "observation", entry)
             findings.add("warning", "observations-outside", text, place)
-        if self.task.action.kind == "continuous" and self.rows:
+        if self.task.action.amounts and self.rows:
             self._report_actions(data, findings)
 
     def _report_actions(self, data: DataSettings, findings: Findings) -> None:
@@ -143,17 +144,22 @@ def report_constants(profiles: list[Profile], findings: Findings) -> None:
 
 def report_untried(spec: Action, profiles: list[Profile], findings: Findings) -> None:
     """Choices, and most of an action's range, that no log has."""
-    if spec.kind == "discrete":
-        tried = np.any([profile.chosen for profile in profiles], axis=0)
-        if untried := (np.flatnonzero(~tried) + spec.start).tolist():
-            shown = ", ".join(map(str, untried[:12])) + (", ..." if len(untried) > 12 else "")
-            text = f"The log never tries {count(len(untried), 'action')} of {spec.size}: {shown}. "
-            findings.add("warning", "untried-actions", text + "Nothing is known of their effect.")
-        return
+    for column in profiles[0].chosen:
+        tried = {value for profile in profiles for value in profile.chosen[column]}
+        values = spec.parts[column].values
+        if untried := [f"{value:g}" for value in values if float(np.float32(value)) not in tried]:
+            shown = ", ".join(untried[:12]) + (", ..." if len(untried) > 12 else "")
+            where = f" in {spec.labels[column]}" if spec.columns > 1 else ""
+            text = (
+                f"The log never tries {count(len(untried), 'action')} of {len(values)}{where}: "
+                f"{shown}. Nothing is known of their effect."
+            )
+            findings.add("warning", "untried-actions", text)
     bounds = np.array([spec.low, spec.high])
     low, high = np.clip(_overall([profile.actions for profile in profiles]), *bounds)
     spans = np.ptp(bounds, axis=0)
-    for entry in map(int, np.flatnonzero(np.isfinite(spans) & (high - low < TRIED * spans))):
+    narrow = np.isfinite(spans) & (high - low < TRIED * spans)
+    for entry in (column for column in spec.amounts if narrow[column]):
         text = (
             f"The log tries {profiles[0].log.column_name('action', entry)!r} only from "
             f"{low[entry]:g} to {high[entry]:g}, and its bounds are {bounds[0, entry]:g} to "
@@ -165,7 +171,7 @@ def report_untried(spec: Action, profiles: list[Profile], findings: Findings) ->
 def complete_bounds(spec: Action, profiles: list[Profile], findings: Findings) -> Action:
     """The action space, with the logged range for every bound that nothing declares."""
     bounds = np.array([spec.low, spec.high])
-    if spec.kind == "discrete" or np.isfinite(bounds).all():
+    if np.isfinite(bounds).all():
         return spec
     logged = _overall([profile.actions for profile in profiles])
     open_ended = ~np.isfinite(bounds)

@@ -76,6 +76,15 @@ def scan(log: Log, task: Task) -> Scan:
         if task.action.kind == "discrete":
             for text, wrong in _wrong_choices(rows, task):
                 bad[block] |= found.record(block, "action", text, wrong & acting & ~bad[block])
+        for column, part in enumerate((task.permitted or task.action).parts):
+            if part.values and (task.action.kind != "discrete" or part != task.action.parts[0]):
+                values = rows["action"]
+                if values.shape[1] > task.action.columns:
+                    values = choices_of(values, task)[:, None] + task.action.start
+                wrong = np.zeros(values.shape, bool)
+                wrong[:, column] = ~part.has(values[:, column]) & acting & ~bad[block]
+                text = f"the value does not fit {task.action.labels[column]}, which is {part}"
+                bad[block] |= found.record(block, "action", text, wrong)
         if "next_observation" in rows:
             stored, seen = rows["next_observation"], following["observation"]
             wrong = ~np.isfinite(stored) & acting[:, None]

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
+from rlpipe.envs.spaces import action_of
 from rlpipe.errors import InputError
 from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.errors import IncompleteLogError
@@ -16,7 +18,6 @@ from rlpipe.ingest.readers.arrays import add_steps, require
 from rlpipe.ingest.readers.hdf5 import Group, open_hdf5
 from rlpipe.ingest.readers.observations import check_numbers
 from rlpipe.ingest.readers.probe import Probe
-from rlpipe.spaces.action import Action, Leaf
 from rlpipe.spaces.images import looks_like_image
 
 FIELDS = {
@@ -107,14 +108,22 @@ def _nested(metadata: dict[str, Any], name: str) -> dict[str, Any]:
 def _declare(metadata: dict[str, Any], writer: DecodedFileWriter) -> None:
     header = writer.header
     try:
-        header.action = _action_spec(_nested(metadata, "action_space"))
+        if space := _nested(metadata, "action_space"):
+            header.action = action_of(_action_space(space))
         spec = _nested(metadata, "env_spec")
         header.env = str(spec["id"]) if spec.get("id") else None
         header.time_limit = int(spec.get("max_episode_steps") or 0) or None
         scores = metadata.get("ref_min_score"), metadata.get("ref_max_score")
         if scores[0] is not None and scores[1] is not None:
             header.reference_scores = float(scores[0]), float(scores[1])
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
+    except (
+        ValueError,
+        TypeError,
+        KeyError,
+        AttributeError,
+        AssertionError,
+        OverflowError,
+    ) as error:
         raise InputError(f"its metadata cannot be understood: {error!r}.") from None
 
 
@@ -123,20 +132,27 @@ def _subspaces(space: dict[str, Any]) -> dict[str, Any]:
     return inner if isinstance(inner, dict) else {str(n): each for n, each in enumerate(inner)}
 
 
-def _action_spec(space: dict[str, Any]) -> Action | None:
-    match space.get("type"):
-        case None:
-            return None
+def _action_space(space: dict[str, Any]) -> Any:
+    match space["type"]:
+        case "Dict":
+            return spaces.Dict(
+                {key: _action_space(each) for key, each in _subspaces(space).items()}
+            )
+        case "Tuple":
+            return spaces.Tuple(map(_action_space, _subspaces(space).values()))
         case "Discrete":
-            start = space.get("start", 0)
-            return Action.choice(space["n"], start=start)
+            return spaces.Discrete(space["n"], start=space.get("start", 0))
+        case "MultiDiscrete":
+            return spaces.MultiDiscrete(space["nvec"], start=space.get("start"))
+        case "MultiBinary":
+            return spaces.MultiBinary(space["n"])
         case "Box":
-            low, high = (tuple(np.ravel(space[side]).tolist()) for side in ("low", "high"))
-            if len(low) != len(high):
-                raise ValueError("the action space's bounds differ in length")
-            dtype = "float64" if space["dtype"] == "float64" else "float32"
-            return Action.box(low, high).changed(leaves=[Leaf(shape=space["shape"], dtype=dtype)])
-    raise InputError(f"its actions are a {space['type']} space; only Box and Discrete are read.")
+            dtype = np.dtype(space["dtype"])
+            low, high = (
+                np.array(space[end], dtype).reshape(space["shape"]) for end in ("low", "high")
+            )
+            return spaces.Box(low, high, dtype=dtype.type)
+    raise InputError(f"its actions hold a {space['type']} space, which is not supported.")
 
 
 def _arrow_episodes(
@@ -154,12 +170,14 @@ def _arrow_episodes(
         if not batches:
             continue
         table = pa.Table.from_batches(batches)
-        space = _nested(metadata, "observation_space")
+        space, actions = (_nested(metadata, f"{role}_space") for role in ("observation", "action"))
         # Every column has the observations' length: the last row of the others is padding.
         arrays = {
             name: _from_arrow(table[name].combine_chunks(), space)
             if name == "observations"
-            else _from_arrow(table[name].combine_chunks()[:-1], {})
+            else _from_arrow(
+                table[name].combine_chunks()[:-1], actions if name == "actions" else {}
+            )
             for name in table.column_names
             if name != "infos"
         }

@@ -11,6 +11,7 @@ from rlpipe.errors import InputError
 from rlpipe.formulas.columns import in_natural_order
 from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.readers.hdf5 import check_written
+from rlpipe.spaces.action import Leaf
 from rlpipe.spaces.images import ImagePart, decoded, looks_like_image
 from rlpipe.spaces.specs import ObservationPart, ObservationSpec
 
@@ -78,6 +79,27 @@ class Observations:
             ]
             flat.append(self._writer.images(self.spec).add(np.hstack(pixels)))
         return flat[0] if len(flat) == 1 else np.concatenate(flat, axis=1)
+
+
+class JoinedArrays:
+    """A dict or tuple of actions, read as one row of values for each step."""
+
+    dtype = np.dtype(np.float32)
+
+    def __init__(self, tree: Any, name: str) -> None:
+        self._arrays = dict(_leaves(tree, (), name))
+        self.lengths, self.labels = {}, tuple[str, ...]()
+        for route, array in self._arrays.items():
+            check_numbers(array, label := "/".join(map(str, (name, *route))))
+            self.lengths[label] = array.shape[0]
+            self.labels += Leaf(path=route, shape=array.shape[1:]).labels
+        if not self.labels:
+            raise InputError(f"{name} holds no numbers.")
+        self.shape = (max(self.lengths.values()), len(self.labels))
+
+    def __getitem__(self, rows: slice) -> Array:
+        arrays = [np.asarray(array[rows], np.float32) for array in self._arrays.values()]
+        return np.hstack([array.reshape(len(array), -1) for array in arrays])
 
 
 class _EncodedImages:

@@ -41,6 +41,7 @@ class Collector(Driver):
         self._action = self._spaces.action
         self._frames = settings.frames
         self._random_frames, self._background = 0, False
+        self._off_policy = isinstance(settings, OffPolicySettings)
         if isinstance(settings, OffPolicySettings):
             self._random_frames, self._background = settings.random_frames, settings.background
         if self._background:
@@ -98,7 +99,9 @@ class Collector(Driver):
         rows[copies, layout.action] = actions
         if notes.asked:
             rows[copies, notes.asked] = asked
-        self._pool.ask("step", dict(zip(copies, self._action.for_env(actions), strict=True)))
+        self._pool.ask(
+            "step", {copy: self._action.for_env(rows[copy, layout.action]) for copy in copies}
+        )
 
     def _finish(self, rows: Floats) -> Floats:
         layout, scaler, copies = self.replay.layout, self._loss.agent.scaler, range(len(rows))
@@ -112,6 +115,9 @@ class Collector(Driver):
         for copy, row in enumerate(rows):
             step, episode = steps[copy], self._episodes[copy]
             self._latest[copy] = step
+            applied = step.applied(self._action, asked := row[layout.action])
+            if applied is not asked:
+                self._override(rows, copy, applied)
             row[layout.next_stored] = self.replay.stored(step.observation)
             row[layout.reward], row[layout.terminated] = step.reward, step.terminated
             row[layout.last] = step.done
@@ -132,6 +138,15 @@ class Collector(Driver):
                 ended.append(Episode(*facts, self._seed_of(episode)))
         self._keep(rows)
         return rows
+
+    def _override(self, rows: Floats, copy: int, applied: Floats) -> None:
+        """An on-policy learner keeps its own draw, since its gradient holds for no other action."""
+        self.overrides += 1
+        rows[copy, self.replay.layout.action] = applied
+        if self.replay.notes.asked and self._off_policy:
+            seen = self.replay.seen(rows, [copy])
+            scaled = self._loss.agent.scaler.action(seen.new_tensor(applied[None]), seen)
+            rows[copy, self.replay.notes.asked] = scaled[0].cpu().numpy()
 
     def _keep(self, rows: Floats) -> None:
         self.replay.extend(rows)
@@ -154,7 +169,7 @@ class Collector(Driver):
     def _stood(self, step: Step) -> Floats:
         """Where the actuator stands after a reset, as a window holds it."""
         scaler = self._loss.agent.scaler
-        if step.position is None:
+        if step.position is None or not step.first:
             return scaler.rest.cpu().numpy()
         told = torch.from_numpy(self._action.from_env(step.position))
         return scaler.as_position(told).numpy()
@@ -250,10 +265,11 @@ class Collector(Driver):
     def state_dict(self) -> dict[str, Any]:
         """All but the frames, which are saved once each."""
         state = {"begun": self._begun, "episodes": self._episodes, "cuts": self._cuts}
-        return state | {"standing": vars(self.standing)}
+        return state | {"standing": vars(self.standing), "overrides": self.overrides}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._begun, self._episodes, self._cuts = state["begun"], state["episodes"], state["cuts"]
+        self.overrides = state["overrides"]
         vars(self.standing).update(state["standing"])
         for row in self._cuts:
             self.replay.cut(row)

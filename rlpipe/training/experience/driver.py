@@ -33,6 +33,8 @@ class Driver:
     init_random_frames = 0
     ended: Sequence[Episode] = ()
     """In the latest tick."""
+    overrides = 0
+    """The frames in which the environment applied another action."""
 
     def __iter__(self) -> Iterator[TensorDictBase]:
         raise NotImplementedError

@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from rlpipe.config.on_policy import OnPolicySettings
 from rlpipe.config.stage import OfflineSettings, OffPolicySettings, OnlineSettings
 from rlpipe.data.dataset import Layout
 from rlpipe.data.image_store import ImageStore
@@ -50,7 +51,8 @@ def learned_until(job: AnyJob) -> int | None:
 
 def _builder(job: AnyJob, layout: Layout, n_step: int, images: ImageStore | None) -> BatchBuilder:
     agent, shift = job.agent, job.pipeline.image_settings.shift
-    return BatchBuilder(layout, agent.scaler, agent.header.gamma, n_step, images, shift)
+    on_policy = isinstance(job.settings, OnPolicySettings)
+    return BatchBuilder(layout, agent.scaler, agent.header.gamma, n_step, images, shift, on_policy)
 
 
 def log_replay(job: AnyJob, n_step: int, needs_returns: bool = False) -> LogReplay | None:

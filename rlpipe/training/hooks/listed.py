@@ -57,8 +57,7 @@ class LogHook(Hook):
     def pre_steps_log(self, frames: TensorDictBase) -> None:
         if "action" in frames:
             action = frames["action"].to(self._scaler.mean.device)
-            counted = self._scaler.action(action) if self._scaler.choices else action
-            self._add(frames["next", "reward"], counted)
+            self._add(frames["next", "reward"], self._scaler.as_position(action))
 
     def process_optim_batch(self, batch: TensorDictBase) -> None:
         if self._online:
@@ -68,7 +67,7 @@ class LogHook(Hook):
         if scaler.moves:
             self._add(rewards, action * scaler.move_scale, "move")
         else:
-            self._add(rewards, action if scaler.choices else scaler.raw_action(action))
+            self._add(rewards, scaler.centre + action * scaler.half_range)
 
     def _add(self, rewards: Tensor, actions: Tensor, name: str = "action") -> None:
         metrics = self.trainer.metrics
