@@ -157,7 +157,9 @@ def _describe(summary: "LogSummary") -> Iterator[RenderableType]:
         yield f"{source.file}{others}: {source.format}, {count(source.rows, 'row')}"
         names = {"extra": "in expressions", "end": "episode end", "done": "end of either kind"}
         roles = source.roles | ({"not used": source.unused} if source.unused else {})
-        rows = [(f"  {names.get(r, r.replace('_', ' '))}", some(c, 24)) for r, c in roles.items()]
+        rows = [
+            (f"  {names.get(r, r.replace('_', ' '))}", some(c, 24)) for r, c in roles.items() if c
+        ]
         yield table(["", ""], rows)
         if source.table:
             yield "  data.columns gives a column another role."
@@ -186,9 +188,14 @@ def _figures(summary: "LogSummary") -> Iterator[tuple[str, str]]:
             for side in summary.action_bounds
         )
         bounds = f", from [{low}] to [{high}]"
-    yield "action", summary.action + bounds
+    parts = summary.action_parts
+    by_part = len(parts) <= 8 or summary.action.startswith("mixed")
+    yield "action", summary.action + ("" if parts and by_part else bounds)
+    yield from ((f"  {name}", part) for name, part in parts.items() if by_part)
     if summary.mean_return is not None:
         yield "return", spread({"mean": summary.mean_return} | summary.returns)
+    if summary.kept_return not in (None, summary.mean_return):
+        yield "return kept", f"mean {summary.kept_return:.6g}, without the rows that are dropped"
     yield "length", spread(summary.lengths)
     if summary.period:
         yield "period", f"{summary.period:g} s"

@@ -108,7 +108,7 @@ def choose_alone(
             noisy = np.where(chooses, swapped, noisy)
         # Before the first step, perhaps only the policy knows where the actuator stands.
         slowed = np.array([bool(part.max_move) for part in action.parts])
-        return np.where(slowed & np.isnan(past[-1]), wanted, noisy)
+        return np.asarray(np.where(slowed & np.isnan(past[-1]), wanted, noisy))
 
     def choose(step: Step) -> Array:
         told = (

@@ -15,7 +15,7 @@ from rlpipe.ingest.checks.profile import Profile, complete_bounds, report_consta
 from rlpipe.ingest.checks.selection import Selection, select
 from rlpipe.ingest.checks.task import Task, agree_on_task
 from rlpipe.ingest.findings import Findings, LogSummary, SourceSummary, log_warnings, spread
-from rlpipe.ingest.limits import Limits
+from rlpipe.ingest.limits import Limits, limited
 from rlpipe.ingest.log import Log
 from rlpipe.ingest.names import TIME_UNITS
 from rlpipe.ingest.packing import copy_images, pack
@@ -74,11 +74,14 @@ def convert(
         log.header.table and log.width("action") == action.columns for log in logs
     ):
         action = with_found_holds(action, chosen, limits, findings)
+    parts = limited(action, limits).parts if transitions else action.parts
     spaces = Spaces(observation=task.observation, action=action)
     if writer:
         writer.finish(spaces)
         log_warnings(findings.as_list())
-    return _summarize(chosen, spaces, transitions, findings)
+    summary = _summarize(chosen, spaces, transitions, findings)
+    summary.action_parts = dict(zip(action.labels, map(str, parts), strict=True))
+    return summary
 
 
 def choose_rows(
@@ -113,6 +116,7 @@ def _summarize(
         episodes=len(returns),
         transitions=transitions,
         mean_return=returns.mean() if rewarded else None,
+        kept_return=np.concatenate([s.kept_returns for s in chosen]).mean() if rewarded else None,
         observation_size=spaces.observation.size,
         images={image.label: image.shape for image in spaces.observation.images},
         action=str(action),

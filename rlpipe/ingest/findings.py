@@ -144,6 +144,8 @@ class LogSummary(BaseModel):
     images: dict[str, tuple[int, ...]] = {}
     """The shape of each, by name."""
     action: str
+    action_parts: dict[str, str] = {}
+    """What each part is, by name."""
     findings: list[Finding] = []
     rows: int = 0
     """How many were read."""

@@ -26,4 +26,5 @@ def write_no_log(env: EnvSettings, out: Path, image_size: int | None, limits: Li
         observation_size=spaces.observation.size,
         images={image.label: image.shape for image in spaces.observation.images},
         action=str(action),
+        action_parts=dict(zip(action.labels, map(str, action.parts), strict=True)),
     )

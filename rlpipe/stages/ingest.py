@@ -64,7 +64,7 @@ class _Inputs:
                 for role, sources in roles.items()
                 if sources
             },
-            revision=2 if data else 0,
+            revision=3 if data else 0,
         )
 
     def make(self, workspace: Workspace) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from rlpipe.errors import InputError
 from rlpipe.formulas.columns import plain
 from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.names import FIELDS, USUAL, usual
-from rlpipe.ingest.readers.observations import Observations, check_numbers
+from rlpipe.ingest.readers.observations import JoinedArrays, Observations, check_numbers
 from rlpipe.text import some
 
 if TYPE_CHECKING:
@@ -62,6 +62,15 @@ def add_steps(
         if field.endswith("observation"):
             arrays[field] = Observations(array, name, writer)
             lengths[field] = arrays[field].lengths
+        elif field == "action" and isinstance(array, Mapping | tuple):
+            arrays[field] = joined = JoinedArrays(array, where + name)
+            lengths[field] = joined.lengths
+            if (declared := writer.header.action) and declared.labels != joined.labels:
+                raise InputError(
+                    f"{where}{name} holds {some(joined.labels)}, but the metadata says "
+                    f"{some(declared.labels)}."
+                )
+            writer.header.roles.setdefault(field, list(joined.labels))
         else:
             check_numbers(array, where + name)
             arrays[field], lengths[field] = array, {name: array.shape[0]}

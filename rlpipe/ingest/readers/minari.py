@@ -32,7 +32,11 @@ METADATA = ("observation_space", "action_space", "env_spec", "ref_min_score", "r
 
 
 def recognises(probe: Probe) -> bool:
-    return any(EPISODE.fullmatch(name) for name in probe.hdf5)
+    """A file without Minari's metadata is read as any other with a group for each episode."""
+    if not any(EPISODE.fullmatch(name) for name in probe.hdf5):
+        return False
+    with open_hdf5(probe.path) as root:
+        return any(name in root.attributes for name in METADATA)
 
 
 def members(folder: Path) -> list[Path]:
