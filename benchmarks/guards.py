@@ -15,6 +15,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ from plants import write_pipeline
 
 from rlpipe.config.control import ControlPipeline
 from rlpipe.config.load import load_pipeline
-from rlpipe.serving.exporting import Exporter
+from rlpipe.serving.exporting import exported
 from rlpipe.serving.follower import Follower
 from rlpipe.serving.step_log import StepLog
 from rlpipe.serving.units import StepRequest, Units
@@ -56,7 +57,7 @@ class Service:
         settings = load_pipeline(file, ["service.log=null"])
         assert isinstance(settings, ControlPipeline)
         store = open_store(settings.resolve(settings.store))
-        follower = Follower(settings, store, Exporter(str(file)))
+        follower = Follower(settings, store, partial(exported, str(file), ()))
         follower.hand_backs.release()
         follower.refresh()
         assert follower.current, follower.problem or f"{file} gave no champion"

@@ -4,6 +4,7 @@ import importlib.util
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
@@ -35,12 +36,10 @@ def host(
 ) -> Reply:
     settings = _settings(pipeline, overrides)
 
+    from rlpipe.serving.host import build_app, listen, serve
     from rlpipe.serving.requests import token_for
 
     token = token_for(address)
-
-    from rlpipe.serving.host import build_app, listen, serve
-
     follower, log = _parts(settings, pipeline, overrides, "never")
     with listen(address, port) as listener, _in_service(), log, follower:
         serve(build_app(settings, follower, log, token), listener)
@@ -95,9 +94,9 @@ def connect(
 def review(pipeline: Pipeline, *, overrides: Overrides = (), json: Json = False) -> Reply:
     run = open_run(pipeline, overrides)
 
-    from rlpipe.operations.service import review_service
+    from rlpipe.operations.service import check_service
 
-    if (found := review_service(run)) is None:
+    if (found := check_service(run, act=False)) is None:
         raise InputError(
             "The folder of `service.log` holds no step of a policy. `rlpipe host` and `rlpipe "
             "connect` write them."
@@ -118,13 +117,14 @@ def _settings(pipeline: str, overrides: Sequence[str]) -> "ControlPipeline":
 def _parts(
     settings: "ControlPipeline", pipeline: str, overrides: Sequence[str], candidates: "Candidates"
 ) -> "tuple[Follower, StepLog]":
-    from rlpipe.serving.exporting import Exporter
+    from rlpipe.serving.exporting import exported
     from rlpipe.serving.follower import Follower
     from rlpipe.serving.step_log import StepLog
     from rlpipe.store.store import open_store
 
     store = open_store(settings.resolve(settings.store))
-    return Follower(settings, store, Exporter(pipeline, overrides), candidates), StepLog(settings)
+    export = partial(exported, pipeline, overrides)
+    return Follower(settings, store, export, candidates), StepLog(settings)
 
 
 class _Dated(logging.Formatter):

@@ -6,7 +6,6 @@ from functools import cached_property
 from pathlib import Path
 
 SUFFIX = ".service.csv"
-COMPRESSED = f"{SUFFIX}.gz"
 TIME, UNIT, EPISODE, STEP = "service.time", "service.unit", "service.episode", "service.step"
 MODE, VERSION, POLICY = "service.mode", "service.version", "service.policy"
 STATUS, REASON = "service.status", "service.reason"

@@ -6,9 +6,10 @@ from contextlib import suppress
 from pydantic import BaseModel
 
 from rlpipe.config.control import ControlPipeline
-from rlpipe.report.service import ServiceSection
+from rlpipe.report.page import render
 from rlpipe.serving.guards.hand_backs import HandBacks
-from rlpipe.serving.record import Performance, ServiceRecord, Verdict, service_record
+from rlpipe.serving.record import Performance, Verdict
+from rlpipe.serving.review import service_record
 from rlpipe.stages.base import Run
 from rlpipe.stages.promote import registry_of
 from rlpipe.store.documents import DamagedError, Document
@@ -36,23 +37,24 @@ class _Alarms(Document):
     raised: list[tuple[int, Verdict]] = []
 
 
-def review_service(run: Run) -> ServiceCheck | None:
+def check_service(run: Run, act: bool = True) -> ServiceCheck | None:
     """The record with its page, or None where the service has logged nothing."""
-    record = service_record(run.settings, run.store)
-    return _reported(run, record, _check_of(record)) if record else None
-
-
-def check_service(run: Run) -> ServiceCheck | None:
-    """`review_service`, which also acts on what it finds."""
     if (record := service_record(run.settings, run.store)) is None:
         return None
-    check = _check_of(record)
-    if record.performance and check.verdict in ("worse", "short"):
+    shown = {"version", "verdict", "improvement", "promised"}
+    found = record.performance.model_dump(include=shown) if record.performance else {}
+    check = ServiceCheck(reason=record.summary, **found)
+    if act and record.performance and check.verdict in ("worse", "short"):
         _raise_alarm(run, record.performance, check)
     if check.alarm:
         record.hold = check.reason.removeprefix(record.summary).strip()
-    logger.log(logging.WARNING if check.alarm else logging.INFO, "%s", check.reason)
-    return _reported(run, record, check)
+    if act:
+        logger.log(logging.WARNING if check.alarm else logging.INFO, "%s", check.reason)
+    key = f"{run.settings.name}/reports/service.html"
+    page = render("service_page.html", name=run.settings.name, service=record)
+    run.store.write(key, page.encode(errors="replace"))
+    check.report = str(run.store.local(key))
+    return check
 
 
 def release_service(run: Run) -> str:
@@ -61,19 +63,6 @@ def release_service(run: Run) -> str:
         return ""
     ended = HandBacks(run.settings, run.store).release()
     return f" {count(len(ended), 'hand-back')} ended: the champion has control." if ended else ""
-
-
-def _check_of(record: ServiceRecord) -> ServiceCheck:
-    shown = {"version", "verdict", "improvement", "promised"}
-    found = record.performance.model_dump(include=shown) if record.performance else {}
-    return ServiceCheck(reason=record.summary, **found)
-
-
-def _reported(run: Run, record: ServiceRecord, check: ServiceCheck) -> ServiceCheck:
-    key = f"{run.settings.name}/reports/service.html"
-    run.store.write(key, ServiceSection(record).page(run.settings.name).encode(errors="replace"))
-    check.report = str(run.store.local(key))
-    return check
 
 
 def _raise_alarm(run: Run, found: Performance, check: ServiceCheck) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -13,7 +13,8 @@ from rlpipe.policy.network_controller import Graph, NetworkController
 from rlpipe.policy.signature import Signature, image_inputs
 from rlpipe.spaces.action import Action
 from rlpipe.spaces.images import ImagePart, Pixels
-from rlpipe.spaces.specs import Floats, ObservationPart, ObservationSpec, descend
+from rlpipe.spaces.nesting import Path, taken_from
+from rlpipe.spaces.specs import Floats, ObservationPart, ObservationSpec
 
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -62,27 +63,23 @@ class Controller:
         if signature.discrete and mask is None:
             mask = given.get("action_mask")
         observation = np.array([[*values.values()]], np.float32)
-        seen = Readings(
-            observation, position - signature.action.start, _mask(mask, signature), images
-        )
-
-        _, self._state, (status,) = self.network.step(
-            self._state, seen, Status.HELD if lost else demand
-        )
-        parts = zip(action.parts, self.network.last_action(self._state)[0].tolist(), strict=True)
-        applied = [int(value) if part.whole else value for part, value in parts]
+        mask, demand = _mask(mask, signature), Status.HELD if lost else demand
+        seen = Readings(observation, position - signature.action.start, mask, images)
+        _, self._state, (status,) = self.network.step(self._state, seen, demand)
+        parts = zip(action.labels, action.parts, self._last(), strict=True)
+        applied = {name: int(value) if part.whole else value for name, part, value in parts}
         reason = _reason(signature, status, lost, observation[0])
-        return Answer(
-            dict(zip(action.labels, applied, strict=True)), "fallback" if reason else "ok", reason
-        )
+        return Answer(applied, "fallback" if reason else "ok", reason)
+
+    def _last(self) -> list[float]:
+        return list(self.network.last_action(self._state)[0].tolist())
 
     def _check(self, position: Floats, needed: bool) -> None:
-        signature, last = self.network.signature, self.network.last_action(self._state)[0]
+        signature, action = self.network.signature, self.network.signature.action
         # An environment's actuator starts where it did in training, and a plant's may be anywhere.
         needed &= bool(signature.moves or signature.known_low or self.network.action.remembers)
-        for part, name, told, own in zip(
-            signature.action.parts, signature.actions, position, last, strict=True
-        ):
+        parts = zip(action.parts, action.labels, position, self._last(), strict=True)
+        for part, name, told, own in parts:
             if math.isnan(told) and math.isnan(own) and needed and part.name:
                 raise InputError(
                     f"Say where the actuator stands, under {name!r}. This policy moves it from "
@@ -93,54 +90,43 @@ class Controller:
 
 
 def _by_name(readings: Any, signature: Signature) -> Mapping[str, Any]:
-    names, spec = signature.observation_names, signature.observation
+    names, parts = signature.observation_names, signature.observation_parts
     if not isinstance(readings, Mapping):
-        readings_alone = ObservationSpec(parts=spec.parts)
-        return dict(zip(names, _one(readings_alone, readings), strict=True)) if names else {}
-    found: dict[str, Any] = {}
+        return dict(zip(names, _one(parts, readings), strict=True)) if names else {}
+    found, start = dict(readings), 0
     if "action" in readings and not signature.action_names:
-        shape = ObservationPart(path=("action",), shape=(len(signature.actions),))
-        whole = _one(ObservationSpec(parts=(shape,)), {"action": np.ravel(readings["action"])})
-        found |= zip(signature.actions, whole, strict=True)
-    if not all(name in readings for name in names):
-        start = 0
-        for part in spec.parts:
-            path = part.path or ("observation",)
-            if _holds(readings, path):
-                one_part = ObservationSpec(parts=(part.model_copy(update={"path": path}),))
-                found |= zip(names[start:], _one(one_part, readings), strict=False)
-            start += part.size
-    return {**readings, **found} if found else readings
+        whole = [ObservationPart(shape=(len(signature.actions),))]
+        found |= zip(signature.actions, _one(whole, np.ravel(readings["action"])), strict=True)
+    for part in () if all(name in readings for name in names) else parts:
+        if (value := _at(readings, part.path or ("observation",))) is not None:
+            found |= zip(
+                names[start:], _one([ObservationPart(shape=part.shape)], value), strict=False
+            )
+        start += part.size
+    return found
 
 
 def _image(readings: Any, image: ImagePart) -> Pixels | None:
     """By its name, or in its place in an observation. None where it is missing."""
-    if isinstance(readings, Mapping) and (image.label in readings or not image.path):
-        value = readings.get(image.label)
-    else:
-        value = descend(readings, image) if _holds(readings, image.path) else None
-    if value is None:
+    by_name = isinstance(readings, Mapping) and (image.label in readings or not image.path)
+    if (value := _at(readings, (image.label,) if by_name else image.path)) is None:
         return None
     if (array := image.checked_bytes(value)).shape != image.shape:
         raise InputError(f"A controller takes one image at a time, not {array.shape}.")
     return array[None]
 
 
-def _holds(value: Any, path: tuple[str | int, ...]) -> bool:
-    with contextlib.suppress(KeyError, IndexError, TypeError):
-        for key in path:
-            value = value[key]
-        return value is not None
-    return False
+def _at(whole: Any, path: Path) -> Any:
+    with contextlib.suppress(InputError):
+        return taken_from(whole, path)
 
 
-def _one(spec: ObservationSpec, observation: Any) -> list[float]:
+def _one(parts: Sequence[ObservationPart], observation: Any) -> list[float]:
     with np.errstate(over="ignore"):
-        flat = spec.flatten(observation)
+        flat = ObservationSpec(parts=parts).flatten(observation)
     if flat.ndim != 1:
         raise InputError(f"A controller takes one observation at a time, not {flat.shape[:-1]}.")
-    values: list[float] = flat.tolist()
-    return values
+    return list(flat.tolist())
 
 
 def _number(readings: Mapping[str, Any], name: str) -> float:

@@ -48,6 +48,11 @@ class Plot:
         last = max(1, end, *(step for step, _ in finite))
         return cls(Axis(0, last), y or Axis.around(value for _, value in finite), finite)
 
+    @classmethod
+    def side_by_side(cls, *series: Sequence[float]) -> list["Plot"]:
+        axis = Axis.around(value for values in series for value in values)
+        return [cls.over_steps(list(enumerate(values)), axis) for values in series]
+
     @property
     def places(self) -> list[Point]:
         return [(self.x.right(x), self.y.down(y)) for x, y in self.points]

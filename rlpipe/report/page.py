@@ -6,6 +6,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rlpipe.report.charts import Plot
 from rlpipe.store.store import Store
 from rlpipe.text import change, number, percent
 
@@ -46,4 +47,5 @@ def _environment() -> "Environment":
     )
     environment.filters |= {"number": number, "percent": percent, "change": change}
     environment.filters["count"] = "{:,}".format
+    environment.globals["side_by_side"] = Plot.side_by_side
     return environment

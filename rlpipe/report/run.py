@@ -11,7 +11,7 @@ from rlpipe.ingest.findings import LogSummary
 from rlpipe.report.charts import Axis, Plot, Point
 from rlpipe.report.page import render
 from rlpipe.report.plant import PlantCharts
-from rlpipe.report.service import ServiceSection
+from rlpipe.serving.record import ServiceRecord
 from rlpipe.store.registry_records import Entry
 from rlpipe.validation.evidence import BASELINE, CHAMPION, Evidence
 from rlpipe.validation.summary import Summary
@@ -56,7 +56,7 @@ class RunReport:
     trainings: Sequence[Training]
     settings: dict[str, Any]
     lineage: Sequence[tuple[str, str]]
-    service: ServiceSection | None
+    service: ServiceRecord | None
 
     def html(self) -> str:
         intervals = [*self.summary.scores.values(), *filter(None, [self.summary.log])]

@@ -1,6 +1,7 @@
 """The baseline's rewards by today's formula, and a record's improvement on them."""
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -10,8 +11,8 @@ from scipy.special import stdtrit
 from rlpipe.config.control import ControlPipeline
 from rlpipe.data.arrays import Array
 from rlpipe.data.dataset import Dataset
+from rlpipe.formulas.columns import named
 from rlpipe.formulas.expression import Expression, Variable, quoted
-from rlpipe.serving.formulas import tag_of
 from rlpipe.spaces.specs import reading_names
 from rlpipe.store.documents import DamagedError
 from rlpipe.store.registry_records import Version
@@ -64,6 +65,12 @@ def reward_formula(settings: ControlPipeline) -> Expression | None:
     return Expression(data.reward or quoted((data.columns.reward or ["reward"])[0]), "data.reward")
 
 
+def tag_of(variable: Variable, tags: Sequence[str]) -> str:
+    """Empty where it names none of them."""
+    found = named(variable.name, tags)
+    return found[0] if len(found) == 1 else ""
+
+
 def baseline_of(versions: list[Version], settings: ControlPipeline, store: Store) -> Baseline:
     """From the earliest log that today's formula can score. Later ones hold champions' steps."""
     for version in versions:
@@ -98,7 +105,7 @@ def _terms(formula: str | None) -> list[str]:
 def _scored(dataset: Dataset, formula: Expression | None) -> Array:
     """NaN where it reads a column or a neighbouring step that the dataset lacks."""
     table, layout, action = dataset.table, dataset.layout, dataset.spaces.action
-    readings, actions = reading_names(dataset.spaces.observation), action.names or ()
+    readings, actions = reading_names(dataset.spaces.observation), action.labels
     episodes = np.repeat(np.arange(len(dataset.episodes)), dataset.episodes["length"])
 
     def lookup(variable: Variable, shift: int) -> Array:

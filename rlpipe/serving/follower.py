@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from hashlib import sha256
 from pathlib import Path
 from typing import Literal, Self
 
@@ -60,7 +59,7 @@ class Follower:
         self._settings, self._store, self._export = settings, store, export
         self._registry, self._candidates = Registry(store, settings.name), candidates
         self._loaded: _Pointer | Verdict | None = None
-        self._failed: _Pointer | Verdict | None = None
+        self._tried: _Pointer | Verdict | None = None
         self._pause = self._retry_at = 0.0
         self._stop = threading.Event()
 
@@ -79,7 +78,7 @@ class Follower:
             self.hand_backs.refresh()
             wanted = self._wanted()
             if wanted != self._loaded:
-                if wanted == self._failed and time.monotonic() < self._retry_at:
+                if wanted == self._tried and time.monotonic() < self._retry_at:
                     return
                 self._change_to(wanted)
             self.problem = None
@@ -118,37 +117,28 @@ class Follower:
         return None if pointer.version is None else pointer
 
     def _change_to(self, wanted: _Pointer | Verdict | None) -> None:
-        try:
-            if isinstance(wanted, Verdict):
-                served: Served | None = self._candidate(wanted)
-            else:
-                served = self._champion(wanted) if wanted else None
-        except Exception:
-            # An export takes seconds, so one that fails is not tried at every poll.
-            self._pause = 2 * self._pause if wanted == self._failed else self._settings.service.poll
-            self._failed = wanted
-            self._retry_at = time.monotonic() + min(self._pause, _LONGEST_PAUSE)
-            raise
-        self.current, self._loaded, self._failed, self._retry_at = served, wanted, None, 0
-        self.swaps += 1
-        logger.info("%s", f"Serving {served}." if served else "There is no champion any more.")
+        # An export takes seconds, so one that fails is not tried at every poll.
+        self._pause = 2 * self._pause if wanted == self._tried else self._settings.service.poll
+        self._tried, self._retry_at = wanted, time.monotonic() + min(self._pause, _LONGEST_PAUSE)
+        if isinstance(wanted, Verdict):
+            self.current = self._candidate(wanted)
+        else:
+            self.current = self._champion(wanted) if wanted else None
+        self._loaded, self.swaps = wanted, self.swaps + 1
+        said = f"Serving {self.current}." if wanted else "There is no champion any more."
+        logger.info("%s", said)
 
     def _champion(self, pointer: _Pointer) -> Served:
-        assert pointer.version is not None
         weights = pointer.checksums["policy"]
-        keys = {kind: f"{self._settings.name}/{file}" for kind, file in pointer.files.items()}
-        if "onnx" in keys:
-            content = self._store.read(keys["onnx"]) or b""
-            if sha256(content).hexdigest() != pointer.checksums["onnx"]:
-                where = self._store.describe(keys["onnx"])
-                raise DamagedError(f"{where} is missing, or does not match its checksum.")
-        else:
-            content = self._export(self._store.local(keys["policy"], weights), weights)
+        kind = "onnx" if "onnx" in pointer.files else "policy"
+        key = f"{self._settings.name}/{pointer.files[kind]}"
+        file = self._store.local(key, pointer.checksums[kind])
+        content = file.read_bytes() if kind == "onnx" else self._export(file, weights)
         versions: list[Version] = []
         with suppress(StoreError):
             versions = self._registry.read().versions[: pointer.version]
-        dataset = versions[-1].dataset if versions else None
-        return self._served(_checked(content, weights), pointer.version, dataset, versions)
+        log = versions[-1].dataset if versions else None
+        return self._served(content, weights, pointer.version, log, versions)
 
     def _candidate(self, verdict: Verdict) -> Served:
         validation = self._store.manifest(verdict.validation)
@@ -157,13 +147,20 @@ class Follower:
         for artifact in filter(None, (self._store.get(p) for p in parents if p != dataset)):
             for name, content in artifact.manifest.files.items():
                 if content == verdict.weights:
-                    model = _checked(self._export(artifact.path / name, content), content)
-                    return self._served(model, None, dataset, [])
+                    onnx = self._export(artifact.path / name, content)
+                    return self._served(onnx, content, None, dataset, [])
         raise DamagedError("The candidate that waits for approval is not in the store.")
 
     def _served(
-        self, model: ExportedPolicy, version: int | None, log: str | None, versions: list[Version]
+        self,
+        onnx: bytes,
+        weights: str,
+        version: int | None,
+        log: str | None,
+        versions: list[Version],
     ) -> Served:
+        if (model := ExportedPolicy(onnx)).metadata["checkpoint_sha256"] != weights:
+            raise DamagedError(f"The ONNX file was not made from policy {weights[:12]}.")
         settings, period, dataset = self._settings, self._period(log), None
         baseline, tags = Baseline(np.zeros(0)), tags_of(model, settings)
         with suppress(StoreError):
@@ -171,12 +168,10 @@ class Follower:
             baseline = baseline_of(versions, settings, self._store)
         if dataset is None or dataset.spaces.observation.size != len(tags.readings):
             dataset = None
-            logger.warning(
-                "The policy's log is not in the store, so no sensor can be judged by it."
-            )
+            logger.warning("The policy's log is not in the store, so its sensors are not judged.")
         action = limited(model.signature.action, settings.limits, period)
         guards = Guards(settings, action, tags, dataset, period, baseline, self.hand_backs)
-        return Served(model, version, model.metadata["checkpoint_sha256"], period, guards, action)
+        return Served(model, version, weights, period, guards, action)
 
     def _period(self, dataset: str | None) -> float | None:
         settings = self._settings
@@ -189,10 +184,3 @@ class Follower:
         if self.current:
             return self.current.period
         return settings.data.grid if settings.data else None
-
-
-def _checked(content: bytes, weights: str) -> ExportedPolicy:
-    model = ExportedPolicy(content)
-    if model.metadata["checkpoint_sha256"] != weights:
-        raise DamagedError(f"The ONNX file was not made from policy {weights[:12]}.")
-    return model

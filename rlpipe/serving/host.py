@@ -2,11 +2,15 @@
 
 import logging
 import socket
+from collections.abc import Iterator
 from typing import Any
 
 import prometheus_client as prometheus
 import uvicorn
 from fastapi import FastAPI
+from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
@@ -16,7 +20,6 @@ from rlpipe.config.control import ControlPipeline
 from rlpipe.errors import InputError
 from rlpipe.serving import inference
 from rlpipe.serving.follower import Follower
-from rlpipe.serving.metrics import Metrics
 from rlpipe.serving.requests import STRANGER, Access, body_of, is_our_user, parsed
 from rlpipe.serving.served import Served
 from rlpipe.serving.step_log import StepLog
@@ -27,6 +30,7 @@ logger = logging.getLogger(__name__)
 _KEEP_ALIVE_SECONDS = 4000  # Closing after about one period would race with the next step.
 _SHUTDOWN_SECONDS = 5
 _MOST_HEAD_BYTES = 2**16
+_BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1)
 
 
 def build_app(
@@ -35,7 +39,7 @@ def build_app(
     # FastAPI's own pages load their scripts from the internet.
     app = FastAPI(openapi_url=None, telemetry={"tracing": False, "metrics": False, "logs": False})
     units = Units(settings, log)
-    metrics = Metrics(follower, log, units)
+    metrics = _Metrics(follower, log, units)
 
     def champion() -> Served:
         if served := follower.current:
@@ -75,6 +79,39 @@ def build_app(
 
     app.include_router(inference.routes(settings.name, champion))
     return Access(app, token)
+
+
+class _Metrics(Collector):
+    def __init__(self, follower: Follower, log: StepLog, units: Units) -> None:
+        self._follower, self._log, self._units = follower, log, units
+        self.registry = own = CollectorRegistry()
+        self.steps = Counter("rlpipe_steps", "Steps answered.", ["status"], registry=own)
+        self.refusals = Counter("rlpipe_refusals", "Requests refused.", ["code"], registry=own)
+        self.seconds = Histogram(
+            "rlpipe_step_seconds", "Time to work out a step.", buckets=_BUCKETS, registry=own
+        )
+        for status in ("ok", "fallback"):
+            self.steps.labels(status)
+        prometheus.ProcessCollector(registry=own)
+        own.register(self)
+
+    def collect(self) -> Iterator[prometheus.Metric]:
+        follower, served, log = self._follower, self._follower.current, self._log
+        gauges = [
+            ("champion_version", "0 where there is none.", (served and served.version) or 0),
+            ("champion_behind", "1 if it cannot be followed.", follower.problem is not None),
+            ("handed_back", "Hand-backs that await a release.", len(follower.hand_backs.standing)),
+            ("units", "Units with a history.", len(self._units)),
+            ("log_rows_waiting", "Steps in memory, not yet logged.", log.waiting),
+            ("log_seconds_left", "Until the log fills its disk.", log.seconds_left),
+        ]
+        counters = [
+            ("champion_swaps", "Changes of champion.", follower.swaps),
+            ("log_rows", "Steps logged.", log.written),
+            ("log_rows_lost", "Steps not logged.", log.lost),
+        ]
+        for family, members in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
+            yield from (family(f"rlpipe_{name}", text, value) for name, text, value in members)
 
 
 class _Protocol(HttpToolsProtocol):

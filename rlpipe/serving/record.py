@@ -1,17 +1,9 @@
 """What the service's log says: a version's real record, and where a shadow disagrees."""
 
-from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel
 
-from rlpipe.config.control import ControlPipeline
-from rlpipe.config.pipeline import PipelineSettings
-from rlpipe.data.service_log import COMPRESSED, SUFFIX
-from rlpipe.serving.guards.hand_backs import HandBacks
-from rlpipe.serving.step_log import log_folder
-from rlpipe.store.registry import Registry
-from rlpipe.store.store import Store
 from rlpipe.validation.gate.statistics import Interval
 
 Verdict = Literal["worse", "short", "better", "level", "unknown"]
@@ -87,29 +79,3 @@ class ServiceRecord(BaseModel):
                 f"As a shadow, {shadow.policy} watched {shadow.steps:,} steps: {', '.join(apart)}."
             )
         return " ".join([*sentences, *self.hand_backs])
-
-
-def service_record(settings: PipelineSettings, store: Store) -> ServiceRecord | None:
-    """None where the service has logged nothing that says anything."""
-    if not isinstance(settings, ControlPipeline) or not (files := _files(settings)):
-        return None
-
-    from rlpipe.serving.disagreement import shadow_of
-    from rlpipe.serving.performance import performance_of
-    from rlpipe.serving.recent import recent_steps
-
-    if (recent := recent_steps(files)) is None:
-        return None
-    ledger = Registry(store, settings.name).read()
-    performance, shadow = performance_of(*recent, settings, store, ledger), shadow_of(*recent)
-    if performance is None and shadow is None:
-        return None
-    hold = ledger.hold.reason if ledger.hold else None
-    (hand_backs := HandBacks(settings, store)).refresh()
-    reasons = list(map(str, hand_backs.standing))
-    return ServiceRecord(performance=performance, shadow=shadow, hold=hold, hand_backs=reasons)
-
-
-def _files(settings: ControlPipeline) -> list[Path]:
-    folder = log_folder(settings)
-    return sorted([*folder.glob(f"*{SUFFIX}"), *folder.glob(f"*{COMPRESSED}")]) if folder else []

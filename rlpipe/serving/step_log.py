@@ -20,7 +20,7 @@ from typing import Self
 
 from rlpipe.config.base import is_url
 from rlpipe.config.control import ControlPipeline
-from rlpipe.data.service_log import COMPRESSED, SUFFIX, Tags, being_written
+from rlpipe.data.service_log import SUFFIX, Tags, being_written
 from rlpipe.errors import InputError
 from rlpipe.store import disk
 from rlpipe.store.objects import unique_name
@@ -167,7 +167,7 @@ def _compress(path: Path) -> None:
     with disk.replacing(path) as part:
         part.write_bytes(content if content.startswith(b"\x1f\x8b") else gzip.compress(content, 6))
         os.utime(part, ns=(status.st_atime_ns, status.st_mtime_ns))  # `data.window` goes by it.
-    path.rename(path.with_name(path.name.removesuffix(SUFFIX) + COMPRESSED))
+    path.rename(f"{path}.gz")
 
 
 class _File:

@@ -1,6 +1,5 @@
 """One controlled unit: its controller, its guards, and its rows in the log."""
 
-import math
 import uuid
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -9,11 +8,10 @@ from typing import Any
 from rlpipe.control import Status
 from rlpipe.data.service_log import CONTROL, Tags
 from rlpipe.policy.controller import Answer, Controller
+from rlpipe.serving.guards.sensors import is_number
 from rlpipe.serving.guards.watch import Watch
 from rlpipe.serving.served import Served
 from rlpipe.serving.step_log import Cell, StepLog
-
-_LARGEST = 3e38  # Beyond it, float32 has only infinity.
 
 
 @dataclass
@@ -107,8 +105,6 @@ class Unit:
 
 
 def _cell(value: Any) -> Cell:
-    if isinstance(value, bool):
-        return int(value)
-    if isinstance(value, int | float):
-        return value if abs(value) < _LARGEST and not math.isnan(value) else None
+    if is_number(value):
+        return int(value) if isinstance(value, bool) else value
     return value if isinstance(value, str) else None

@@ -215,9 +215,12 @@ def _readings(given: Any, served: Served) -> Readings:
             raise wrong(f"readings.{name}", "should be a number, or null where it is unknown.")
         if type(value) is int and abs(value) >= 2**127:
             raise wrong(f"readings.{name}", "is too large.")
-    missing = [name for name in tags.readings if name not in readings]
-    if missing and (unknown := next(_unknown(readings, tags), None)):
-        raise wrong(f"readings.{unknown}", f"is not known, and {missing[0]} is missing.")
+    if missing := [name for name in tags.readings if name not in readings]:
+        known, further = {*tags.names}, set(map(plain, tags.others))
+        if unknown := [
+            name for name in readings if name not in known and plain(name) not in further
+        ]:
+            raise wrong(f"readings.{unknown[0]}", f"is not known, and {missing[0]} is missing.")
     if absent := [name for name in tags.others if name not in readings]:
         spelt = {plain(name): value for name, value in readings.items()}
         readings |= {name: spelt[plain(name)] for name in absent if plain(name) in spelt}
@@ -240,9 +243,3 @@ def _spread(name: str, value: Any, into: dict[str, Any], tags: Tags) -> None:
 def _entries(values: list[Any]) -> Iterator[Any]:
     for value in values:
         yield from _entries(value) if isinstance(value, list) else [value]
-
-
-def _unknown(readings: dict[str, Any], tags: Tags) -> Iterator[str]:
-    known = {*tags.readings, *tags.actions}
-    further = set(map(plain, tags.others))
-    return (name for name in readings if name not in known and plain(name) not in further)

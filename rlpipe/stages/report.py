@@ -11,8 +11,7 @@ from rlpipe.data.drift import Drift
 from rlpipe.report.charts import Point
 from rlpipe.report.page import FORMAT, kept
 from rlpipe.report.run import HEADLINES, RunReport, Training
-from rlpipe.report.service import ServiceSection
-from rlpipe.serving.record import service_record
+from rlpipe.serving.review import service_record
 from rlpipe.stages.base import Run, TrainingResult
 from rlpipe.stages.ingest import IngestResult
 from rlpipe.stages.promote import PromotionResult, registry_of
@@ -54,7 +53,7 @@ def write_report(
             trainings=[_training(*each) for each in trained.items()],
             settings=settings,
             lineage=lineage,
-            service=ServiceSection(record) if record else None,
+            service=record,
         ).html()
 
     served = record and record.model_dump(mode="json")

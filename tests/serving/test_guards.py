@@ -245,16 +245,16 @@ def test_only_a_lasting_cycle_of_the_loops_own_making_is_an_oscillation():
 
 def test_a_clearly_worse_record_hands_every_unit_back_but_one_bad_spell_does_not(site, hosted):
     site.promote("first")
-    healthy = rows(302)
+    healthy = rows(330)
     spell = [
         each | {"temp_sp": each["temp_sp"] - 20 * (100 < n < 200)} for n, each in enumerate(healthy)
     ]
     with hosted() as client:
         assert set(statuses(client, spell)) == {"ok"}
     with hosted() as client:
-        off = [each | {"temp_sp": each["temp"] // 1 - 20} for each in healthy[:220]]
+        off = [each | {"temp_sp": each["temp"] // 1 - 20} for each in healthy[:225]]
         reasons = [ask(client, each, minute)["reason"] or "" for minute, each in enumerate(off)]
-        assert [each.startswith("Handed back") for each in reasons] == [False] * 202 + [True] * 18
+        assert [each.startswith("Handed back") for each in reasons] == [False] * 220 + [True] * 5
         assert "clearly worse than the baseline" in ask(client, healthy[0], unit="other")["reason"]
         assert client.post(INFER, content=json.dumps({})).status_code == 503
 

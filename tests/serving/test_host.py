@@ -249,6 +249,7 @@ def test_discrete_actions_are_whole_choices(site, hosted):
 def test_the_real_server(site):
     """A champion with no export, a stock client, swaps under load, and nothing heavy imported."""
     site.promote("plain", onnx=False)
+    site.change(limits={"power": {"max": 100}})
     observations = np.random.default_rng(0).normal([55, 55, 20], 8, (50, 3)).astype(np.float32)
     with site.host(python=["-X", "importtime"]) as host:
         client = triton.InferenceServerClient(host.address)

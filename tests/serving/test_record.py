@@ -12,7 +12,7 @@ from rlpipe.data.service_log import SHADOW
 from rlpipe.operations.service import check_service
 from rlpipe.pipeline import run_of
 from rlpipe.serving.baseline import Spread
-from rlpipe.serving.record import service_record
+from rlpipe.serving.review import service_record
 
 
 def lead_of(real, usual):

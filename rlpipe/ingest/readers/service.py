@@ -78,6 +78,6 @@ def _settings(data: DataSettings, tags: Tags, own_rewards: bool) -> DataSettings
     }
     off: dict[str, list[str]] = {role: [] for role in ("next_observation", "truncated", "done")}
     shared = data.model_dump(
-        include={"path", "reward", "terminal", "missing_values", "max_gigabytes"}
+        include={"path", "reward", "terminal", "missing_values", "sentinels", "max_gigabytes"}
     )
     return DataSettings(**shared, columns=ColumnSettings.model_validate(roles | off))

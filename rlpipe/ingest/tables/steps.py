@@ -95,7 +95,7 @@ def kept(steps: pd.DataFrame, tags: Tags, data: DataSettings) -> "pd.Series[bool
 
 
 def _variable(variable: Variable, steps: pd.DataFrame, tags: Tags) -> Array:
-    found = named(variable.name, [*tags.readings, *tags.actions, *tags.others])
+    found = named(variable.name, tags.names)
     if len(found) != 1:
         return np.full(len(steps), np.nan)
     cells = steps[found[0]]

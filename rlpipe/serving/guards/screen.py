@@ -16,7 +16,7 @@ from rlpipe.formulas.columns import matching
 from rlpipe.formulas.expression import expressions_of
 from rlpipe.formulas.lost import LostReadings, Row, is_sentinel
 from rlpipe.plant.roles import Roles, find_roles
-from rlpipe.serving.guards.sensors import Behaviour
+from rlpipe.serving.guards.sensors import Behaviour, is_number
 
 _MOST_ROWS, _FEWEST_ROWS = 500_000, 200
 
@@ -60,7 +60,7 @@ class Screen:
         usual = self.behaviours.get(name)
         if isinstance(value, str):
             return self._lost.why_lost(value) if value.strip().lower() in self._lost.texts else None
-        if not (isinstance(value, int | float) and abs(value) < 3e38):
+        if not is_number(value):
             return None
         # The rules take longer than a step does, and almost no reading needs them.
         plain = usual.near(value) if usual else abs(value) < 1e9

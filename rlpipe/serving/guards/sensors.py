@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, TypeGuard
 
 import numpy as np
 
@@ -19,6 +19,11 @@ _STEADY = 0.9
 """A reading that stands still in this share of its steps, as a setpoint does, cannot freeze."""
 _NEAR, _FAR = 0.25, 3
 """Beyond the logged range, in its own widths."""
+
+
+def is_number(value: object) -> TypeGuard[float]:
+    """And finite as a float32."""
+    return isinstance(value, int | float) and abs(value) < 3e38
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """The guards of one policy, and what they remember of each unit."""
 
-import math
 from array import array
 from collections import defaultdict, deque
 from typing import Any
@@ -10,14 +9,17 @@ import numpy as np
 from rlpipe.config.control import ControlPipeline
 from rlpipe.data.dataset import Dataset
 from rlpipe.data.service_log import Tags
-from rlpipe.serving.baseline import Baseline, reward_formula
-from rlpipe.serving.formulas import Row, StepFormula
+from rlpipe.formulas.lost import Row
+from rlpipe.serving.baseline import Baseline
 from rlpipe.serving.guards.hand_backs import HandBacks
 from rlpipe.serving.guards.oscillation import CYCLES, Oscillation, least_swing
 from rlpipe.serving.guards.rewards import BLOCK, RunningRecord
 from rlpipe.serving.guards.screen import Screen
-from rlpipe.serving.guards.sensors import Sensor
+from rlpipe.serving.guards.sensors import Sensor, is_number
 from rlpipe.spaces.action import Action
+
+_LONGEST = 100_000
+"""An episode that goes on for longer is cut, to bound its memory."""
 
 
 class Guards:
@@ -55,13 +57,7 @@ class Guards:
                 # Hunting between two neighbouring steps is how a stepped amount holds a level.
                 least = least_swing(values, part.high - part.low)
                 self.least_swings[name] = max(least, 1.5 * (part.step or 0))
-        record = RunningRecord(baseline, settings.service.record)
-        self.record = record if enabled.record and record.comparable else None
-        formula = reward_formula(settings)
-        self.reward = StepFormula(formula, tags.names) if formula else None
-        self.reward_is_told = not (settings.data and settings.data.reward)
-        self.span = max(self.reward.span if self.reward else 0, screen.reach)
-        """How many rows its formulas read."""
+        self.record = RunningRecord(baseline, settings, tags)
 
 
 class Watch:
@@ -73,9 +69,7 @@ class Watch:
         self._sensors: defaultdict[str, Sensor] = defaultdict(Sensor)
         self._rows: deque[Row] = deque()
         self._oscillation: Oscillation | None = None
-        self._rewards = array("d")
-        self._acted = 0
-        """For how many steps on end the champion has had control."""
+        self._block = array("d")
 
     def unfit(self, guards: Guards, readings: Row) -> tuple[dict[str, str], str | None]:
         """Each reading that is not believed, with its fault, and why the policy may not act.
@@ -92,11 +86,11 @@ class Watch:
     def before_step(self, guards: Guards, readings: Row) -> tuple[dict[str, str], str | None]:
         """`unfit`, for readings that are a period after the last."""
         if guards is not self._guards:
-            self._guards, self._rows = guards, deque(self._rows, guards.span)
-            self._oscillation, self._rewards, self._acted = None, array("d"), 0
+            self._guards, self._rows = guards, deque(self._rows, guards.screen.reach)
+            self._oscillation, self._block = None, array("d")
         for name, usual in guards.sensed.items():
-            value: Any = readings.get(name)
-            if _is_number(value) and not guards.screen.code(name, value):
+            value = readings.get(name)
+            if is_number(value) and not guards.screen.code(name, value):
                 self._sensors[name].read(value, usual)
             else:
                 self._sensors[name].miss()
@@ -107,9 +101,9 @@ class Watch:
         self._rows.append(row)
         if (guards := self._guards) is None:
             return
-        if guards.record:
-            self._note_reward(guards, last_reward)
-        self._acted = self._acted + 1 if in_control else 0
+        self._block.extend(cells := guards.record.cells(row, in_control, last_reward))
+        if len(self._block) >= len(cells) * (_LONGEST if guards.record.by_episode else BLOCK):
+            self._hand_in()
         if in_control and guards.least_swings:
             self._note_swings(guards, row)
 
@@ -117,33 +111,24 @@ class Watch:
         """The next step does not follow on the last."""
         self._hand_in()
         self._rows.clear()
-        self._acted = 0
         for sensor in self._sensors.values():
             sensor.pause()
 
-    def _note_reward(self, guards: Guards, told: float | None) -> None:
-        assert guards.record is not None
-        formula = None if guards.reward_is_told and told is not None else guards.reward
-        reward, steps_ago = (
-            (formula.value(self._rows), formula.ahead or 1) if formula else (told, 1)
-        )
-        if self._acted >= steps_ago and reward is not None and math.isfinite(reward):
-            self._rewards.append(reward)
-        if len(self._rewards) >= BLOCK and not guards.record.by_episode:
-            self._hand_in()
-
     def _hand_in(self) -> None:
-        guards, rewards, self._rewards = self._guards, self._rewards, array("d")
-        if not (guards and guards.record and rewards) or guards.hand_backs.of(None):
-            return
-        if cause := guards.record.add(rewards):
+        guards, block, self._block = self._guards, self._block, array("d")
+        if (
+            guards
+            and block
+            and not guards.hand_backs.of(None)
+            and (cause := guards.record.add(block))
+        ):
             guards.hand_backs.add(None, cause)
 
     def _note_swings(self, guards: Guards, row: Row) -> None:
         names, least = [*guards.least_swings], [*guards.least_swings.values()]
         self._oscillation = self._oscillation or Oscillation(least, len(guards.causes))
         signals: list[Any] = [row.get(name) for name in (*names, *guards.causes)]
-        if all(map(_is_number, signals)) and (found := self._oscillation.add(signals)):
+        if all(map(is_number, signals)) and (found := self._oscillation.add(signals)):
             place, cycle = found
             self._oscillation = None
             guards.hand_backs.add(
@@ -151,7 +136,3 @@ class Watch:
                 f"the loop oscillates. {names[place]} has swung between {cycle.low:.4g} and "
                 f"{cycle.high:.4g} for {CYCLES} cycles of {cycle.period:.0f} steps.",
             )
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and abs(value) < 3e38
