@@ -1,6 +1,8 @@
 """The champion is compared as it would be served."""
 
+import pytest
 from support.cli import rlpipe
+from support.contest import STEPS, Contest
 from support.own_code import install
 from support.toy import tiny_pipeline
 
@@ -33,3 +35,13 @@ def test_a_start_that_the_guard_gives_back_is_validated_once(tmp_path, monkeypat
     result = rlpipe("run", tiny_pipeline(tmp_path, **brief), "--json").json
     assert "acts as the start did" in result["finetune"]["warnings"][0]
     assert (rounds, result["validate"]["candidate"]) == (["test"], "pretrained")
+
+
+def test_the_file_s_limits_hold_for_whoever_is_compared(tmp_path):
+    """Unbound, the champion's full force would beat any policy that keeps to the limits."""
+    contest = Contest(tmp_path)
+    assert contest.judge(1000).promoted
+    tight = ["limits={'action[0]': {min: -0.1, max: 0.1}}", "validation.info={cost: sum}"]
+    scores = contest.validate(2, *tight, f"gate.baseline={contest.policy(900).path}").scores
+    for rival in ("champion", "baseline"):
+        assert scores[rival].info["cost"].mean == pytest.approx(0.1 * STEPS, rel=0.05)
