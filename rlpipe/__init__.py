@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
     from rlpipe.pipeline import RunResult
     from rlpipe.policy.bodies import Factory
-    from rlpipe.policy.controller import Controller
+    from rlpipe.policy.controller import LiveController
     from rlpipe.training.trainer import Trainer
 
 __all__ = [
@@ -61,7 +61,7 @@ def load_policy(
     return kind_named(read_header(file, Label).kind).load_policy(file, device, factory)
 
 
-def load_controller(path: "str | Path", *, factory: "Factory | None" = None) -> "Controller":
+def load_controller(path: "str | Path", *, factory: "Factory | None" = None) -> "LiveController":
     """Any stage's policy with its history, limits and fallbacks. Call its `step` with readings."""
     from rlpipe.policy import policy
 

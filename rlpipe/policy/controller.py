@@ -27,7 +27,7 @@ class Answer(NamedTuple):
     """Why it fell back."""
 
 
-class Controller:
+class LiveController:
     """One unit's. Call `step` once in each period of the log, and `reset` after a pause."""
 
     def __init__(self, graph: Graph, action: Action | None = None) -> None:

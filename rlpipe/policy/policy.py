@@ -13,7 +13,7 @@ from torch import Tensor
 from rlpipe.errors import DivergenceError, InputError
 from rlpipe.policy.agent import Agent, load_agent
 from rlpipe.policy.bodies import Factory
-from rlpipe.policy.controller import Controller
+from rlpipe.policy.controller import LiveController
 from rlpipe.policy.graphs import RawUnits, Stateful, Stateless
 from rlpipe.policy.scaler import Scaler
 from rlpipe.policy.signature import Signature, image_inputs
@@ -118,5 +118,5 @@ def load_policy(path: str | Path, device: str = "cpu", factory: Factory | None =
     return Policy(agent.header.spaces, agent.policy, agent.scaler)
 
 
-def load_controller(path: str | Path, factory: Factory | None = None) -> Controller:
-    return Controller(load_policy(path, factory=factory))
+def load_controller(path: str | Path, factory: Factory | None = None) -> LiveController:
+    return LiveController(load_policy(path, factory=factory))

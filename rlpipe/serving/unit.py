@@ -7,7 +7,7 @@ from typing import Any
 
 from rlpipe.control import Status
 from rlpipe.data.service_log import CONTROL, Tags
-from rlpipe.policy.controller import Answer, Controller
+from rlpipe.policy.controller import Answer, LiveController
 from rlpipe.serving.guards.sensors import is_number
 from rlpipe.serving.guards.watch import Watch
 from rlpipe.serving.served import Served
@@ -36,7 +36,7 @@ class Unit:
 
     def __init__(self, name: str, log: StepLog) -> None:
         self.name, self._log, self._watch = name, log, Watch(name)
-        self._controller: Controller | None = None
+        self._controller: LiveController | None = None
         self._unfit: Iterable[str] = ()
         self._steps, self._overruled = 0, True
         self._new_episode()
@@ -61,7 +61,9 @@ class Unit:
         self, served: Served, readings: Mapping[str, Any], fault: str | None = None
     ) -> Answer:
         """With a `fault` of the caller's, as with one that the guards find, the action is held."""
-        controller = self._controller = self._controller or Controller(served.graph, served.action)
+        controller = self._controller = self._controller or LiveController(
+            served.graph, served.action
+        )
         if controller.network.graph is not served.graph:
             controller.swap(served.graph, served.action)
         self._unfit, unfit = self._watch.before_step(served.guards, readings)

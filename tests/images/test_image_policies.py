@@ -13,7 +13,7 @@ from support.training import Toy, same_weights, stop_at
 from rlpipe import InputError, load_controller, load_policy, run
 from rlpipe.config.load import load_pipeline
 from rlpipe.errors import StoppedError
-from rlpipe.policy.controller import Controller
+from rlpipe.policy.controller import LiveController
 from rlpipe.policy.export import to_onnx
 from rlpipe.policy.exported import ExportedPolicy
 from rlpipe.serving.follower import Follower
@@ -129,7 +129,7 @@ def test_the_export_takes_the_cameras_own_bytes(tmp_path, layout):
     exported, wanted = ExportedPolicy(to_onnx(checkpoint)), load_policy(checkpoint)(images)
     assert np.ptp(wanted) > 1e-4
     np.testing.assert_allclose(exported.run({"image": images})["action"], wanted, atol=1e-6)
-    answer = Controller(exported).step(images[0])
+    answer = LiveController(exported).step(images[0])
     assert answer.action["action[0]"] == pytest.approx(wanted[0, 0], abs=1e-6)
     with pytest.raises(InputError, match="whole numbers from 0 to 255"):
         load_policy(checkpoint)(images / 255)

@@ -12,7 +12,7 @@ from rlpipe.data.dataset import Layout
 from rlpipe.data.windows import windows_of
 from rlpipe.errors import InputError
 from rlpipe.policy.agent import Agent, save_agent
-from rlpipe.policy.controller import Controller
+from rlpipe.policy.controller import LiveController
 from rlpipe.policy.export import to_onnx
 from rlpipe.policy.exported import ExportedPolicy
 from rlpipe.policy.header import Header, Scaling
@@ -109,7 +109,7 @@ def test_a_window_never_reaches_into_another_episode(rest):
 @pytest.mark.parametrize("steps", [1, 4])
 def test_a_controller_acts_as_the_policy_does_on_the_log_s_windows(tmp_path, model, steps):
     file, readings = checkpoint(tmp_path, steps), wander(60)
-    controller, layout = Controller(model(file)), Layout.of(header_of().spaces)
+    controller, layout = LiveController(model(file)), Layout.of(header_of().spaces)
     answers = [controller.step(readings[0] | {"valve": 71.3})]
     answers += [controller.step(each) for each in readings[1:]]
     actions = [answer.action["valve"] for answer in answers]
@@ -125,7 +125,10 @@ def test_a_controller_acts_as_the_policy_does_on_the_log_s_windows(tmp_path, mod
 
 
 def test_limits_hold_and_actions_are_finite_whatever_is_read(tmp_path, model):
-    controller, random = Controller(model(checkpoint(tmp_path, spread=3))), np.random.default_rng(0)
+    controller, random = (
+        LiveController(model(checkpoint(tmp_path, spread=3))),
+        np.random.default_rng(0),
+    )
     odd = [math.nan, math.inf, -3e38, 3e38, 1e300, 10**400, None, 0]
     actions = [controller.step({"temp": 60, "temp_sp": 60, "valve": 51.3}).action["valve"]]
     for each in wander(300):
@@ -140,7 +143,7 @@ def test_limits_hold_and_actions_are_finite_whatever_is_read(tmp_path, model):
 @pytest.mark.parametrize("lost", [{"temp": math.nan}, {"temp": None}, {"valve": math.inf}])
 def test_a_lost_reading_holds_the_action_and_cuts_the_history(tmp_path, model, lost):
     policy, readings = model(checkpoint(tmp_path)), wander(9)
-    controller, fresh = Controller(policy), Controller(policy)
+    controller, fresh = LiveController(policy), LiveController(policy)
     readings[0] |= {"valve": 50}
     before = [controller.step(each) for each in readings[:5]][-1]
     held = controller.step(readings[5] | lost)
@@ -151,7 +154,7 @@ def test_a_lost_reading_holds_the_action_and_cuts_the_history(tmp_path, model, l
 
 
 def test_far_outside_the_log_the_clone_acts(tmp_path, model):
-    controller = Controller(model(checkpoint(tmp_path)))
+    controller = LiveController(model(checkpoint(tmp_path)))
     answer = controller.step({"temp": 80, "temp_sp": 60, "valve": 50})
     assert (answer.action["valve"], answer.status) == (pytest.approx(50 - 0.8), "fallback")
     assert "temp = 80" in answer.reason
@@ -161,7 +164,9 @@ def test_far_outside_the_log_the_clone_acts(tmp_path, model):
 def test_on_demand_the_clone_acts_or_else_the_action_is_held(tmp_path, model):
     readings = {"temp": 64, "temp_sp": 60, "valve": 50}
     for steps, expected in [(3, 50 - 0.16), (0, 50)]:
-        answer = Controller(model(checkpoint(tmp_path, steps))).step(readings, demand=Status.CLONE)
+        answer = LiveController(model(checkpoint(tmp_path, steps))).step(
+            readings, demand=Status.CLONE
+        )
         assert answer[:2] == ({"valve": pytest.approx(expected)}, "fallback")
 
 
@@ -186,7 +191,7 @@ def test_a_swap_keeps_the_position_and_the_history_that_fits(tmp_path, old, new)
     readings = [each | {"valve": 40 + n} for n, each in enumerate(wander(10))]
     last = [controller.step(each) for each in readings[:-1]][-1]
     controller.swap(policy)
-    witness = Controller(policy)
+    witness = LiveController(policy)
     for each in readings[9 - max(old - 1, 0) : -1]:
         witness.step(each)
     del readings[-1]["valve"]
@@ -197,7 +202,7 @@ def test_a_swap_keeps_the_position_and_the_history_that_fits(tmp_path, old, new)
 @pytest.mark.parametrize("greedy", [False, True])
 def test_discrete_actions_keep_their_mask_and_are_held(tmp_path, steps, greedy):
     file = checkpoint(tmp_path, steps, GEARS, masked=True, greedy=greedy, spread=1)
-    ours, theirs = load_controller(file), Controller(ExportedPolicy(to_onnx(file)))
+    ours, theirs = load_controller(file), LiveController(ExportedPolicy(to_onnx(file)))
     gears = []
     for number, each in enumerate(wander(40)):
         mask = np.arange(3) != number % 3
@@ -224,7 +229,7 @@ def test_a_network_that_gives_nan_is_held(tmp_path):
     policy = load_policy(file)
     for parameter in policy.module.actor.parameters():
         parameter.fill_(math.nan)
-    answer = Controller(policy).step({"temp": 60, "temp_sp": 61, "valve": 33.3})
+    answer = LiveController(policy).step({"temp": 60, "temp_sp": 61, "valve": 33.3})
     assert answer[:2] == ({"valve": 33.3}, "fallback")
 
 
@@ -232,10 +237,10 @@ def test_an_export_is_served_without_torch(tmp_path):
     file = checkpoint(tmp_path)
     (tmp_path / "policy.onnx").write_bytes(to_onnx(file))
     program = """import sys
-from rlpipe.policy.controller import Controller
+from rlpipe.policy.controller import LiveController
 from rlpipe.policy.exported import ExportedPolicy
 model = ExportedPolicy(open(sys.argv[1], "rb").read())
-answer = Controller(model).step([58, 61])
+answer = LiveController(model).step([58, 61])
 print(answer.action["valve"], *{"torch", "onnx", "pandas", "gymnasium"} & set(sys.modules))"""
     printed = subprocess.check_output([sys.executable, "-c", program, tmp_path / "policy.onnx"])
     expected = load_controller(file).step([58, 61]).action["valve"]

@@ -13,7 +13,7 @@ from rlpipe.data.recording import record
 from rlpipe.data.windows import windows
 from rlpipe.errors import InputError, RlpipeError
 from rlpipe.plant.roles import find_roles
-from rlpipe.policy.controller import Controller
+from rlpipe.policy.controller import LiveController
 from rlpipe.policy.exported import ExportedPolicy
 from rlpipe.policy.header import Header, read_header
 from rlpipe.policy.history import Pair
@@ -240,7 +240,7 @@ def test_discrete_actions_with_a_history_are_trained_validated_and_exported(
         tmp_path, masks, finetune=finetune, pretrain={"algorithm": "bc"}, **sections
     )
     champion = Path(rlpipe.run(file).promote.policy)
-    controller = Controller(ExportedPolicy(champion.with_suffix(".onnx").read_bytes()))
+    controller = LiveController(ExportedPolicy(champion.with_suffix(".onnx").read_bytes()))
     env, total = Doors(masks), 0
     for seed in range(10):
         controller.reset()
