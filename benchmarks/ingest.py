@@ -1,6 +1,7 @@
 """Time and private memory of `rlpipe ingest`, and of training on the result. Linux only.
 
 python benchmarks/ingest.py [--rows 1000000 10000000] [--formats hdf5 parquet readings files]
+python benchmarks/ingest.py --rows 10000000 --formats tag-table tag-files
 
 Ten million rows need about 7 GB of disk at the peak. Every file is removed afterwards.
 """
@@ -103,6 +104,30 @@ def write_files(path: Path, rows: int) -> None:
         table[start : start + 200].to_csv(path / f"{start}.csv")
 
 
+def series(rows: int) -> Iterator[tuple[str, list[str]]]:
+    """Two hundred tags, each with its lines of time and value, about ten seconds apart."""
+    random, size = np.random.default_rng(0), rows // 200
+    for tag in ["SP0", *(f"FV{n}" for n in range(9)), *(f"TI{n}" for n in range(190))]:
+        ticks = 10_000 * (np.arange(size) + random.uniform(-0.2, 0.2, size))
+        times = np.datetime64("2025-01-01") + ticks.astype("timedelta64[ms]")
+        values = random.uniform(0, 100, size).round(3).tolist()
+        pairs = zip(times.astype(str).tolist(), values, strict=True)
+        yield tag, [f"{time},{value}\n" for time, value in pairs]
+
+
+def write_tag_table(path: Path, rows: int) -> None:
+    with path.open("w") as file:
+        file.write("tag,time,value\n")
+        for tag, lines in series(rows):
+            file.writelines(f"{tag},{line}" for line in lines)
+
+
+def write_tag_files(path: Path, rows: int) -> None:
+    path.mkdir()
+    for tag, lines in series(rows):
+        (path / f"{tag}.csv").write_text("".join(["time,value\n", *lines]))
+
+
 def measure(command: str, folder: Path) -> tuple[dict[str, Any], str]:
     """The command's JSON, and its time, and the peaks of its private and its resident memory."""
     before, started, peak, resident = cpu_seconds(), time.monotonic(), 0, 0
@@ -135,6 +160,7 @@ def cpu_seconds() -> float:
 def main() -> None:
     writers = {"hdf5": write_hdf5, "parquet": write_parquet}
     plants = {"readings": write_readings, "files": write_files}
+    plants |= {"tag-table": write_tag_table, "tag-files": write_tag_files}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[1_000_000, 10_000_000])
     parser.add_argument("--formats", nargs="+", choices=writers | plants, default=list(writers))
@@ -153,7 +179,7 @@ def main() -> None:
                     counted = "rows" if name in plants else "transitions"
                     if command == "ingest" and answer[counted] != rows:
                         raise SystemExit(f"It gave {answer[counted]:,} {counted} of {rows:,}.")
-                    print(f"{name:8}{rows:>11,} rows  {step:9}{figures}", flush=True)
+                    print(f"{name:10}{rows:>11,} rows  {step:9}{figures}", flush=True)
 
 
 if __name__ == "__main__":
