@@ -32,13 +32,35 @@ Out = Annotated[
 
 def inspect(log: Log, *, env: Env = None, overrides: Overrides = (), json: Json = False) -> Reply:
     started = time.monotonic()
-    summary = _kind(_settings(log, env, overrides)).inspect(None, terminal.progress)
+    kind = _kind(_settings(log, env, overrides))
+    summary, roles = _with_roles(kind) or (kind.inspect(None, terminal.progress), {})
     errors = [finding.message for finding in summary.findings if finding.level == "error"]
     data = {"path": _shown(log), "reused": False, "seconds": time.monotonic() - started}
-    data |= summary.model_dump() | ({"error": "\n".join(errors)} if errors else {})
+    data |= summary.model_dump() | {"roles": roles}
     if errors:
+        data["error"] = "\n".join(errors)
         terminal.say(f"Error: {errors[0]}", style="red")
-    return reply(json, data, *_describe(summary), status=2 if errors else 0)
+    return reply(json, data, *_describe(summary, roles), status=2 if errors else 0)
+
+
+def _with_roles(kind: "Kind[Any]") -> "tuple[LogSummary, dict[str, str]] | None":
+    """A plant's roles are found in its dataset, which a log with errors does not give."""
+    if not kind.settings.learns_simulator:
+        return None
+    from rlpipe.data.dataset import Dataset
+    from rlpipe.ingest.findings import logger
+    from rlpipe.plant.roles import find_roles
+
+    with tempfile.TemporaryDirectory(prefix="rlpipe-") as folder:
+        logger.disabled = True  # The reply lists every finding.
+        try:
+            summary = kind.inspect(Path(folder), terminal.progress)
+        except InputError:
+            return None
+        finally:
+            logger.disabled = False
+        dataset = Dataset(Path(folder))
+        return summary, find_roles(kind.settings.data, dataset).by_name(dataset.spaces.observation)
 
 
 def convert(
@@ -149,7 +171,7 @@ def _write(folder: Path, out: Path, kind: "Kind[Any]", json: bool) -> Reply:
     return reply(json, data, text)
 
 
-def _describe(summary: "LogSummary") -> Iterator[RenderableType]:
+def _describe(summary: "LogSummary", observations: dict[str, str]) -> Iterator[RenderableType]:
     from rlpipe.text import count, some
 
     for source in summary.sources[:10]:
@@ -167,6 +189,10 @@ def _describe(summary: "LogSummary") -> Iterator[RenderableType]:
         yield f"... and {len(summary.sources) - 10:,} more logs."
     yield ""
     yield table(["", ""], _figures(summary))
+    if observations:
+        yield ""
+        yield table(["", ""], observations.items())
+        yield "data.columns.exogenous and data.columns.setpoints correct these roles."
     if summary.findings:
         yield ""
         yield from (f"{finding.level}: {finding.message}" for finding in summary.findings)

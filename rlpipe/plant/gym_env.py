@@ -11,6 +11,7 @@ import torch
 
 from rlpipe.control import Decision
 from rlpipe.data.dataset import Dataset
+from rlpipe.envs.spaces import space_of
 from rlpipe.plant.description import EPISODE_STEPS
 from rlpipe.plant.model.reward import PAST
 from rlpipe.plant.simulator import Simulation, Simulator
@@ -32,12 +33,9 @@ class LearnedEnv(gym.Env[Floats, Any]):
     def __init__(self, simulator: str, dataset: str) -> None:
         self._members = _members(simulator, dataset)
         self._log, self._starts = self._members[0].log, self._members[0].starting_rows()
-        self._action = action = self._log.spaces.action
+        self._action = self._log.spaces.action
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, (self._log.readings,), np.float32)
-        if action.kind == "discrete":
-            self.action_space = gym.spaces.Discrete(action.size, start=action.start)
-        else:
-            self.action_space = gym.spaces.Box(*np.array([action.low, action.high], np.float32))
+        self.action_space = space_of(self._action)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

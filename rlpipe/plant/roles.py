@@ -15,7 +15,7 @@ from rlpipe.errors import InputError
 from rlpipe.formulas.columns import entries_named, plain, unknown_column
 from rlpipe.formulas.expression import Expression
 from rlpipe.policy.history import Pair
-from rlpipe.spaces.specs import Floats, reading_names
+from rlpipe.spaces.specs import Floats, ObservationSpec, reading_names
 
 _SETPOINT = re.compile(r"(^|_)(sp|sv|set_?point|target|reference|ref|goal|desired|soll)(?=_|$)")
 _MEASURED = re.compile(r"(^|_)(pv|measured|actual|achieved|ist)(?=_|$)")
@@ -35,7 +35,8 @@ class Roles(BaseModel, frozen=True):
     pairs: tuple[Pair, ...] = ()
     """Each error that a policy is shown: a reading, and what it should equal."""
 
-    def by_name(self, names: Sequence[str]) -> dict[str, str]:
+    def by_name(self, observation: ObservationSpec) -> dict[str, str]:
+        names = reading_names(observation)
         roles = ["load" if entry in self.loads else "reading" for entry in range(len(names))]
         for pair in self.pairs:
             target = f"{pair.level:g}" if pair.setpoint is None else names[pair.setpoint]

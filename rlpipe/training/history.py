@@ -31,8 +31,8 @@ def history_identity(settings: EpisodicPipeline, fresh: bool) -> dict[str, Any]:
     identity = {"limits": {name: limit.as_json() for name, limit in settings.limits.items()}}
     if not fresh:  # the checkpoint's history holds
         return identity if settings.limits else {}
-    exogenous = settings.data and settings.data.columns.exogenous
-    return identity | {"history": settings.history, "exogenous": exogenous}
+    roles = settings.data and settings.data.columns.model_dump(include={"exogenous", "setpoints"})
+    return identity | {"history": settings.history, "roles": roles}
 
 
 def limits_for(

@@ -3,7 +3,8 @@
 import numpy as np
 import pandas as pd
 import pytest
-from support.loop import REWARD, loop_dataset, operate, pi_controller
+from support.cli import rlpipe
+from support.loop import REWARD, loop_dataset, loop_pipeline, operate, pi_controller
 
 from rlpipe.config.control import ControlPipeline
 from rlpipe.config.data import DataSettings
@@ -58,13 +59,21 @@ def test_a_load_that_moves_in_steps_is_not_taken_for_a_setpoint(dataset, columns
 )
 def test_the_pipeline_file_corrects_them(dataset, setpoints, expected):
     found = roles(dataset, exogenous=["wanted", "inflow"], setpoints=setpoints)
-    assert found.by_name(NAMES) == dict(zip(NAMES, expected, strict=True))
+    assert found.by_name(dataset.spaces.observation) == dict(zip(NAMES, expected, strict=True))
 
 
 @pytest.mark.parametrize("setpoints", [{"levle": "wanted"}, {"level": "*"}, {"level": "level"}])
 def test_a_setpoint_that_is_no_other_column_is_refused(dataset, setpoints):
     with pytest.raises(InputError, match=r"data\.columns\.setpoints"):
         roles(dataset, setpoints=setpoints)
+
+
+def test_inspect_shows_them(tmp_path):
+    file = loop_pipeline(tmp_path, operate(pi_controller(), 300))
+    found = rlpipe("inspect", file, "--json").json["roles"]
+    assert found == {"level": "reading, held at level_sp", "level_sp": "setpoint", "load": "load"}
+    shown = rlpipe("inspect", file, "--set", "data.columns.setpoints={level: 40}").out
+    assert "reading, held at 40" in shown
 
 
 def pipeline(**sections):
