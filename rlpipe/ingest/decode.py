@@ -79,6 +79,10 @@ def read_logs(
             logs.append(_in_order(log, data, scratch / f"{number}.arranged", findings))
         except NotALogError as error:
             pass_over(error, members[0].label in named)
+        except InputError as error:
+            if "tag" not in log or "no column" not in str(error):
+                raise
+            raise InputError(f"{error}{_why_not_joined(members, groups, passed_over)}") from None
     if not logs:
         raise passed_over[0]
     if not any(map(len, logs)):
@@ -86,6 +90,15 @@ def read_logs(
     drop_covered([log for log in logs if len(log)], findings)
     findings.rows_of_emptied_logs += sum(log.rows_read for log in logs if not len(log))
     return [log for log in logs if len(log)]
+
+
+def _why_not_joined(
+    members: list[DecodedFile], groups: dict[object, list[DecodedFile]], others: list[InputError]
+) -> str:
+    apart = [each[0].label for each in groups.values() if each is not members]
+    if apart:
+        return f" It is not joined with {apart[0]}, which has another layout or kind of time."
+    return f" Passed over {others[0]}" if others else ""
 
 
 def _report(decoded: DecodedFile, findings: Findings) -> None:

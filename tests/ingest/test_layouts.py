@@ -332,3 +332,23 @@ def test_labview_measurement_files(tmp_path, x_columns, segments):
             cells = [x, f"{ROWS[n][1]:f}", *[x] * bool(second), f"{ROWS[n][2]:f}"]
             lines.append("\t".join(cells).replace(".", ","))
     assert_whole(read(write_csv(tmp_path / "log.lvm", *lines), **settings()))
+
+
+def test_a_remark_among_rows_without_a_header_loses_none_of_them(tmp_path):
+    lines = lines_of(TIMES, *TAGS.values())
+    path = write_csv(tmp_path / "log.txt", *lines[:9], "# checked, all well", *lines[9:])
+    assert_whole(read(path, **settings("1", "2")))
+
+
+def test_a_first_reading_that_is_no_number_is_no_header(tmp_path):
+    for tag, values in TAGS.items():
+        times = [f"{time:%d-%b-%y %H:%M}" for time in TIMES]
+        write_csv(tmp_path / f"{tag}.csv", "time,value", *lines_of(times, ["n.a.", *values[1:]]))
+    assert "temp.csv, line 2" in said(look(tmp_path / "*.csv", **settings()), "bad-rows")
+
+
+def test_files_that_cannot_be_joined_say_why(tmp_path):
+    write_csv(tmp_path / "a.csv", "time,temp", *lines_of(MINUTES, TAGS["temp"]))
+    write_csv(tmp_path / "b.csv", "time,valve", *lines_of(TIMES, TAGS["valve"]))
+    with pytest.raises(InputError, match=r"not joined with b\.csv.*kind of time"):
+        look(tmp_path / "*.csv", **settings())

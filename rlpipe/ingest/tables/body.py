@@ -25,7 +25,7 @@ FEWEST_ROWS = 100
 MOST_WAITING = 1000
 MOST_LABELS = 100_000
 TOTALS = re.compile(r"((grand |sub-?)?totals?|sum|summe|gesamt|average):?\s*", re.IGNORECASE)
-PLAIN_VALUE = r"^([-+]?\d+([.,]\d*)?([eE][-+]?\d+)?$|\d+[-/.:]\d)"
+PLAIN_VALUE = r"^([-+]?\d+([.,]\d*)?([eE][-+]?\d+)?$|\d+[-/.:]\d|\d\d?[- ][A-Za-z]{3}[- ]\d\d)"
 NUMBER_STARTS = frozenset("0123456789-")
 
 

@@ -78,7 +78,7 @@ def find_header(
     table = rows[start : start + SAMPLE_ROWS]
     header = _row_of_names(table, given)
     if not header or _counts_columns(header, settings, given):
-        header = _by_position(table)
+        header = _by_position(rows)
     if header:
         above = [cells for line, cells in rows if line < header.line + (not header.cells)]
         header.title = [cell for cells in above[-20:] for cell in cells[:20]]
@@ -111,6 +111,9 @@ def _end_of_preamble(rows: list[Row], shape: tuple[int, bool], given: set[str]) 
         earlier = {name for other in worded if other < place for name in names[other]}
         if 2 * len(earlier & names[place]) >= len(names[place]) or len(earlier & given) > 1:
             return 0  # The same table, which has gained a column.
+        usual_here, usual_earlier = (len(each & USUAL_NAMES) for each in (names[place], earlier))
+        if usual_here < usual_earlier and not names[place] & given:
+            continue  # A remark among the rows.
         named_later = any(len(names[other] & given) > 1 for other in worded if other > place)
         if len(names[place] & given) > 1 or not named_later:
             numeric = [other for other in range(place) if _has_value(rows[other][1])]
@@ -119,12 +122,14 @@ def _end_of_preamble(rows: list[Row], shape: tuple[int, bool], given: set[str]) 
 
 
 def _by_position(rows: list[Row]) -> TableHeader | None:
-    valued = [(line, cells) for line, cells in rows if _has_value(cells)]
-    ((width, often),) = Counter(len(cells) for _, cells in valued).most_common(1) or [(0, 0)]
-    if width < 2 or often < max(2, 0.8 * len(rows)):
+    shapes = Counter(_shape(cells) for _, cells in rows[-SAMPLE_ROWS:] if _has_value(cells))
+    (((width, timed), _),) = shapes.most_common(1) or [((0, False), 0)]
+    # A line that starts with a time or a number, as the rows do, is a row even if it is damaged.
+    alike = (row for row in rows if _has_value(row[1]) and (timed or len(row[1]) == width))
+    first = next((line for line, cells in alike if is_value(cells[0]) == timed), 0)
+    body = [cells for line, cells in rows if line >= first][:SAMPLE_ROWS]
+    if width < 2 or sum(len(cells) == width for cells in body) < max(2, 0.8 * len(body)):
         return None
-    first = next(line for line, cells in valued if len(cells) == width)
-    body = [cells for line, cells in rows if line >= first]
     return TableHeader(first - 1, [], list(map(str, range(width))), body)
 
 

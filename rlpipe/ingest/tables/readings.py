@@ -1,6 +1,7 @@
 """A table's single readings, as records of (time, tag, value) for `pivot` to turn."""
 
 import hashlib
+import re
 
 import numpy as np
 import pyarrow as pa
@@ -105,7 +106,8 @@ class ReadingsTable:
         pieces = [batch.array(path).cast(pa.string()) for path in channel.tag]
         pieces += [channel.name] * bool(channel.name)
         texts, which = distinct(pc.if_else(filled, pc.binary_join_element_wise(*pieces, "."), ""))
-        return np.array([self._id(name_in(text)) for text in texts], np.int64)[which]
+        names = (re.sub(r"^(\d+)\.0$", r"\1", name_in(text)) for text in texts)
+        return np.array(list(map(self._id, names)), np.int64)[which]
 
     def _text(self, batch: TableBatch, path: Path) -> Array:
         if not self._texts:

@@ -112,7 +112,7 @@ def _rows_of_tags(
         code = int(np.searchsorted(known, tag))
         if code >= len(groups) or not len(groups[code]):
             raise InputError(
-                f"{log.place()}: no reading of {path[0]!r} has a time that can be read."
+                f"{log.place()}: no row has a value of {path[0]!r} and a time that can be read."
                 + how_to_read_times(log)
             )
         found[path] = groups[code]

@@ -28,7 +28,10 @@ GROUPED = re.compile(
 )
 EITHER = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}", re.ASCII)
 """1.234 and 1,234 are each a thousand in one country and about one in another."""
-VALUE = re.compile(r"\s*([-+]?\d+([.,]\d*)?\s*$|[\[{].*\d|\d+[-/.:]\d)", re.DOTALL | re.ASCII)
+VALUE = re.compile(
+    r"\s*([-+]?\d+([.,]\d*)?\s*$|[\[{].*\d|\d+[-/.:]\d|\d\d?[- ][A-Za-z]{3}[- ]\d\d)",
+    re.DOTALL | re.ASCII,
+)
 DATE = re.compile(r"\d([-/.])\d\d?\1\d|\d[- ][A-Za-z]{3}[- ]\d\d|\d:\d\d")
 DIGIT = re.compile(r"\d")
 
