@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
+from rlpipe.algorithms.dqn import GreedyLoss
 from rlpipe.algorithms.soft_actor import SoftActorLoss
 from rlpipe.config.algorithms import FinetuneCQL, PretrainCQL
 from rlpipe.policy.discrete import Outputs, allowed_only
 from rlpipe.training.experience.batch import Batch
 from rlpipe.training.job import Job
-from rlpipe.training.loss import Loss, Terms, bellman_error, imitate_best
+from rlpipe.training.loss import Loss, Terms, bellman_error
 
 
 def _penalty(job: Job[PretrainCQL | FinetuneCQL]) -> float:
@@ -66,17 +67,13 @@ class CQLLoss(SoftActorLoss):
         return values.amax(1).amin(0)
 
 
-class DiscreteCQLLoss(Loss):
-    """Double Q-learning with an exact penalty. The actor imitates the critics' best choice."""
-
-    traceable = True
+class DiscreteCQLLoss(GreedyLoss):
+    """Double Q-learning with an exact penalty."""
 
     def __init__(self, job: Job[PretrainCQL | FinetuneCQL]) -> None:
         super().__init__(job)
         self.settings = job.settings
         self.penalty, self.needs_returns = _penalty(job), job.settings.calibrated
-        self.learns("actor", self.agent.actor)
-        self.learns_critics(job.settings.target_rate)
 
     def forward(self, batch: Batch, with_actor: bool) -> Terms:
         agent, state, following = self.agent, batch.observation, batch.next_observation
@@ -88,12 +85,8 @@ class DiscreteCQLLoss(Loss):
         # gap = Σ_i E[logsumexp_b Q_i(s,b) − Q_i(s,a)], over the allowed b
         pushed = every.maximum(batch.return_to_go[:, None]) if self.settings.calibrated else every
         gap = (allowed_only(pushed, state).logsumexp(-1) - q).mean(1).sum()
-        return {
-            "loss_critics": bellman_error(q, batch, next_value) + self.penalty * gap,
-            "loss_actor": imitate_best(agent, state, every),
-            "gap": gap,
-            "q": q.detach().mean(),
-        }
+        loss_critics = bellman_error(q, batch, next_value) + self.penalty * gap
+        return {"loss_critics": loss_critics, "gap": gap} | self.actor_terms(state, every, q)
 
 
 def make_loss(job: Job[PretrainCQL | FinetuneCQL]) -> Loss:

@@ -7,19 +7,30 @@ from torch import Tensor
 from rlpipe.config.deterministic import FinetuneDQN
 from rlpipe.policy.discrete import allowed_only, best_of
 from rlpipe.training.experience.batch import Batch
-from rlpipe.training.job import Job
-from rlpipe.training.loss import Loss, Terms, bellman_error, imitate_best
+from rlpipe.training.job import Job, ReplayJob
+from rlpipe.training.loss import Loss, Terms, bellman_error
 from rlpipe.training.schedules import epsilon
 
 
-class DQNLoss(Loss):
-    traceable = True
-    job: Job[FinetuneDQN]
+class GreedyLoss(Loss):
+    """For one choice alone. The actor imitates the critics' best value, for a later stage."""
 
-    def __init__(self, job: Job[FinetuneDQN]) -> None:
+    traceable = True
+
+    def __init__(self, job: ReplayJob) -> None:
         super().__init__(job)
         self.learns("actor", self.agent.actor)
         self.learns_critics(job.settings.target_rate)
+
+    def actor_terms(self, state: Tensor, every: Tensor, q: Tensor) -> Terms:
+        """L_π = −E[log π(argmax_a mean_i Q_i(s,a) | s)]"""
+        best = best_of(allowed_only(every.detach().mean(0), state))
+        log_prob = self.agent.actor.imitation_log_prob(state, best)
+        return {"loss_actor": -log_prob.mean(), "q": q.detach().mean()}
+
+
+class DQNLoss(GreedyLoss):
+    job: Job[FinetuneDQN]
 
     def epsilon(self, frames: int) -> float:
         return epsilon(self.job.settings, self.job.pretrained, frames)
@@ -44,9 +55,7 @@ class DQNLoss(Loss):
         every = agent.critics.every(state)
         q = (every * batch.action).sum(-1)
         terms = {"loss_critics": bellman_error(q, batch, next_value) / len(q)}
-        if with_actor:
-            terms |= {"loss_actor": imitate_best(agent, state, every), "q": q.detach().mean()}
-        return terms
+        return terms | self.actor_terms(state, every, q) if with_actor else terms
 
 
 make_loss = DQNLoss

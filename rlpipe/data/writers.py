@@ -1,6 +1,7 @@
 """Writing a dataset out in other tools' formats. rlpipe reads each of them back."""
 
 import dataclasses
+import itertools
 import json
 import re
 import shutil
@@ -136,24 +137,9 @@ def _tables(dataset: Dataset) -> Iterator[Any]:
         yield as_table(places | _steps(dataset, rows))
 
 
-def _write_parquet(dataset: Dataset, path: Path, env: EnvSettings | None) -> None:
-    import pyarrow.parquet as pq
-
-    with pq.ParquetWriter(path, next(_tables(dataset)).schema) as file:
-        for table in _tables(dataset):
-            file.write_table(table)
-
-
-def _write_json_lines(dataset: Dataset, path: Path, env: EnvSettings | None) -> None:
-    with path.open("w", encoding="utf-8") as file:
-        for table in _tables(dataset):
-            file.writelines(json.dumps(row) + "\n" for row in table.to_pylist())
-
-
-def _write_csv(dataset: Dataset, path: Path, env: EnvSettings | None) -> None:
+def _numbered(dataset: Dataset) -> Iterator[Any]:
     """Vectors become numbered columns, so no header comes from a user's text."""
     import pyarrow as pa
-    import pyarrow.csv
 
     layout = dataset.layout
     vectors = {
@@ -163,18 +149,31 @@ def _write_csv(dataset: Dataset, path: Path, env: EnvSettings | None) -> None:
         "action_mask": ("action_mask", layout.mask),
         "next_action_mask": ("next_action_mask", layout.next_mask),
     }
-    with path.open("wb") as file:
-        for rows, table in zip(_blocks(dataset), _tables(dataset), strict=True):
-            columns: dict[str, Any] = {}
-            for name in table.column_names:
-                if name in vectors and pa.types.is_nested(table[name].type):
-                    prefix, entries = vectors[name]
-                    values = dataset.table[rows][:, entries].T
-                    columns |= {f"{prefix}_{n}": np.array(each) for n, each in enumerate(values)}
-                else:
-                    columns[name] = table[name]
-            options = pyarrow.csv.WriteOptions(include_header=rows.start == 0)
-            pyarrow.csv.write_csv(pa.table(columns), file, options)
+    for rows, table in zip(_blocks(dataset), _tables(dataset), strict=True):
+        columns: dict[str, Any] = {}
+        for name in table.column_names:
+            if name in vectors and pa.types.is_nested(table[name].type):
+                prefix, entries = vectors[name]
+                values = dataset.table[rows][:, entries].T
+                columns |= {f"{prefix}_{n}": np.array(each) for n, each in enumerate(values)}
+            else:
+                columns[name] = table[name]
+        yield pa.table(columns)
+
+
+def write_tables(tables: Iterator[Any], path: Path) -> None:
+    """Arrow tables with the same columns, as JSON lines, CSV or Parquet."""
+    from pyarrow import csv, parquet
+
+    if path.suffix.lower() == ".jsonl":
+        with path.open("w", encoding="utf-8") as text:
+            text.writelines(json.dumps(row) + "\n" for each in tables for row in each.to_pylist())
+        return
+    first = next(tables)
+    writer = csv.CSVWriter if path.suffix.lower() == ".csv" else parquet.ParquetWriter
+    with writer(path, first.schema) as file:
+        for table in itertools.chain([first], tables):
+            file.write_table(table)
 
 
 def _write_minari(dataset: Dataset, path: Path, env: EnvSettings | None) -> None:
@@ -251,7 +250,7 @@ WRITERS: Writers = {
     ".hdf5": _write_hdf5,
     ".h5": _write_hdf5,
     ".npz": _write_npz,
-    ".parquet": _write_parquet,
-    ".csv": _write_csv,
-    ".jsonl": _write_json_lines,
+    ".parquet": lambda dataset, path, _: write_tables(_tables(dataset), path),
+    ".csv": lambda dataset, path, _: write_tables(_numbered(dataset), path),
+    ".jsonl": lambda dataset, path, _: write_tables(_tables(dataset), path),
 }

@@ -28,6 +28,10 @@ def best_of(scores: Tensor) -> Tensor:
     return (scores.argmax(-1, keepdim=True) == choices).float()
 
 
+def _log_softmax(scores: Tensor) -> Tensor:
+    return scores.log_softmax(-1)
+
+
 class ChoiceActor(nn.Module):
     """A categorical distribution for each choice, beside the actor of any amounts.
 
@@ -67,13 +71,14 @@ class ChoiceActor(nn.Module):
         return self._each(best_of, logits + noise)
 
     def _uniform(self, state: Tensor) -> Tensor:
-        return allowed_only(state.new_zeros(len(state), self.choices), state)
+        """The log-probabilities of choosing at random among the allowed values."""
+        return self._each(_log_softmax, allowed_only(0 * state[:, -self.choices :], state))
 
     def scores(self, state: Tensor) -> Tensor:
         return allowed_only(self.body(state[:, : -self.choices]).squeeze(0), state)
 
     def log_probs(self, state: Tensor) -> Tensor:
-        return self._each(lambda scores: scores.log_softmax(-1), self.scores(state))
+        return self._each(_log_softmax, self.scores(state))
 
     def forward(self, state: Tensor) -> Outputs:
         gaussian = self.amounts(state[:, : -self.choices]) if self.amounts else ()
@@ -105,26 +110,23 @@ class ChoiceActor(nn.Module):
 
     def draw(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
         """Actions and their log-density. Only the amounts are reparameterised."""
-        log_probs = outputs[-1].detach()
-        chosen = self._drawn_from(log_probs)
-        log_prob = (log_probs * chosen).sum(-1)
-        if self.amounts is None:
-            return chosen, log_prob
-        amounts, log_density = self.amounts.draw((outputs[0], outputs[1]))
-        return torch.cat([amounts, chosen], -1), log_density + log_prob
+        amounts = self.amounts and self.amounts.draw((outputs[0], outputs[1]))
+        return self._with_choices(amounts, outputs[-1].detach())
 
     def draw_uniform(self, state: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        log_probs = self._each(lambda scores: scores.log_softmax(-1), self._uniform(state))
-        chosen = self._drawn_from(log_probs.expand(count, -1, -1))
+        amounts = self.amounts and self.amounts.draw_uniform(state, count)
+        return self._with_choices(amounts, self._uniform(state).expand(count, -1, -1))
+
+    def _with_choices(self, amounts: Any, log_probs: Tensor) -> tuple[Tensor, Tensor]:
+        chosen = self._drawn_from(log_probs)
         log_prob = (log_probs * chosen).sum(-1)
-        if self.amounts is None:
+        if amounts is None:
             return chosen, log_prob
-        amounts, log_density = self.amounts.draw_uniform(state, count)
-        return torch.cat([amounts, chosen], -1), log_density + log_prob
+        return torch.cat([amounts[0], chosen], -1), amounts[1] + log_prob
 
     def most_entropy(self, state: Tensor) -> Tensor:
         """That of choosing uniformly among the allowed values, as a mean over the rows."""
-        log_probs = self._each(lambda scores: scores.log_softmax(-1), self._uniform(state))
+        log_probs = self._uniform(state)
         return -(log_probs.exp() * log_probs).sum(-1).mean()
 
     def squared_distance(self, one: Outputs, other: Outputs) -> Tensor:

@@ -189,8 +189,3 @@ def reading_names(spec: ObservationSpec) -> tuple[str, ...]:
         for part in spec.parts
         for index in range(part.size)
     )
-
-
-def action_names(logged: tuple[str, ...] | None, columns: int) -> tuple[str, ...]:
-    """The log's names, or else ones such as `action[0]`."""
-    return logged or tuple(f"action[{index}]" for index in range(columns))

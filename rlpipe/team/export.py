@@ -12,7 +12,7 @@ from rlpipe.policy.discrete import FORBIDDEN
 from rlpipe.policy.export import traced, verify
 from rlpipe.policy.graphs import held_unless_finite
 from rlpipe.spaces.action import Part
-from rlpipe.team.policy import TeamPolicy, load_team
+from rlpipe.team.networks import TeamPolicy, load_team
 from rlpipe.team.roster import Roster
 
 _PROBES = 128

@@ -11,7 +11,7 @@ from rlpipe.kinds.base import Logs
 from rlpipe.kinds.control import Control
 from rlpipe.policy.header import Header
 from rlpipe.progress import Progress
-from rlpipe.team.header import TeamHeader
+from rlpipe.team.roster import TeamHeader
 
 if TYPE_CHECKING:
     from rlpipe.policy.agent import Agent
@@ -46,7 +46,7 @@ class Team(Control):
 
     @classmethod
     def load_policy(cls, checkpoint: Path, device: str, factory: Any) -> Any:
-        from rlpipe.team.policy import load_team
+        from rlpipe.team.networks import load_team
 
         return load_team(checkpoint, device, factory)
 

@@ -1,5 +1,7 @@
 """A team's networks: one Q network that every agent shares, and a mixer for training."""
 
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,9 +13,9 @@ from rlpipe.policy.agent import Agent, frozen_copy
 from rlpipe.policy.bodies import Factory, make_body
 from rlpipe.policy.discrete import FORBIDDEN
 from rlpipe.policy.header import Header
+from rlpipe.policy.policy import Policy, frozen_agent
 from rlpipe.policy.scaler import Scaler
-from rlpipe.team.header import TeamHeader
-from rlpipe.team.roster import Roster
+from rlpipe.team.roster import Roster, TeamHeader
 
 
 class TeamScaler(Scaler):
@@ -106,3 +108,21 @@ class TeamAgent(Agent):
             else:
                 sharing = len(critics.roster.agents) if mixer == "vdn" else 1
                 critics.body.layer(-1)[1].fill_(level / sharing)
+
+
+class TeamPolicy(Policy):
+    def __call__(self, observation: Any, mask: Any = None) -> Any:
+        """From PettingZoo's observations, and its infos if they hold masks, to a dict of choices.
+
+        An agent's choice depends on its own observation alone, so any of them may be left out.
+        """
+        if not isinstance(observation, Mapping):
+            return super().__call__(observation)
+        roster = Roster.of(self.spaces)
+        choices = super().__call__(roster.vector(observation, mask or {}))
+        return {agent: int(choices[roster.agents.index(str(agent))]) for agent in observation}
+
+
+def load_team(path: Path, device: str, factory: Factory | None) -> TeamPolicy:
+    agent = frozen_agent(path, device, factory, TeamAgent)
+    return TeamPolicy(agent.header.spaces, agent.policy, agent.scaler)

@@ -6,11 +6,14 @@ the widest one. An agent that is not in play has a block of zeros, and so no cho
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
+from rlpipe.config.pipeline import KindName
+from rlpipe.config.team import TeamNetwork
 from rlpipe.errors import InputError
+from rlpipe.policy.header import Header
 from rlpipe.spaces.specs import Floats, Spaces
 
 MASK = "action_mask"
@@ -67,6 +70,17 @@ class Roster:
             blocks[place, :count] = np.asarray(mask) > 0
             blocks[place, self.choices : self.choices + size] = values
         return blocks.ravel()
+
+
+class TeamHeader(Header):
+    of_kind: ClassVar[KindName | None] = "team"
+
+    network: TeamNetwork
+
+    @property
+    def inputs(self) -> int:
+        roster = Roster.of(self.spaces)
+        return roster.width + len(roster.agents)
 
 
 def _leaves(seen: Any, top: bool = True) -> Iterator[Floats]:

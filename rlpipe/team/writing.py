@@ -1,18 +1,14 @@
 """Recording a team, and writing its dataset as a table with a row for each agent at each step."""
 
-import json
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.csv
-import pyarrow.parquet
 
 from rlpipe.data.arrays import Array
 from rlpipe.data.dataset import Dataset
-from rlpipe.data.writers import Writers
+from rlpipe.data.writers import Writers, write_tables
 from rlpipe.envs.worker import Step
 from rlpipe.spaces.specs import Spaces
 from rlpipe.team.roster import Roster
@@ -61,13 +57,7 @@ def _as_table(dataset: Dataset) -> Any:
     return pa.table(columns)
 
 
-def _write_json_lines(dataset: Dataset, path: Path, env: object) -> None:
-    with path.open("w", encoding="utf-8") as file:
-        file.writelines(json.dumps(row) + "\n" for row in _as_table(dataset).to_pylist())
-
-
-WRITERS: Writers = {
-    ".parquet": lambda dataset, path, _: pyarrow.parquet.write_table(_as_table(dataset), path),
-    ".csv": lambda dataset, path, _: pyarrow.csv.write_csv(_as_table(dataset), path),
-    ".jsonl": _write_json_lines,
-}
+WRITERS: Writers = dict.fromkeys(
+    (".parquet", ".csv", ".jsonl"),
+    lambda dataset, path, _: write_tables(iter([_as_table(dataset)]), path),
+)

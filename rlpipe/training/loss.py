@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from torchrl.trainers import TrainerHookBase
 
 from rlpipe.config.optimizers import Shape
-from rlpipe.policy.agent import Acting, Agent, save_agent
-from rlpipe.policy.discrete import allowed_only, best_of
+from rlpipe.policy.agent import Acting, save_agent
 from rlpipe.training.experience.batch import Batch
 from rlpipe.training.experience.driver import BatchSource
 from rlpipe.training.experience.sources import replay_source
@@ -182,10 +181,3 @@ def bellman_error(q: Tensor, batch: Batch, next_value: Tensor) -> Tensor:
     """Σ_i E[(Q_i(s,a) − r − discount · V(s′))²]"""
     target = torch.addcmul(batch.reward, batch.discount, next_value).expand_as(q)
     return nn.functional.mse_loss(q, target, reduction="sum") / q.shape[1]
-
-
-def imitate_best(agent: Agent, state: Tensor, q: Tensor) -> Tensor:
-    """−E[log π(argmax_a mean_i Q_i(s,a) | s)], which gives a Q-learner an actor to hand over."""
-    best = best_of(allowed_only(q.detach().mean(0), state))
-    log_prob: Tensor = agent.actor.imitation_log_prob(state, best)
-    return -log_prob.mean()

@@ -1,4 +1,4 @@
-"""Every algorithm, on every kind of action that it takes: train, save, load, resume and export."""
+"""Every algorithm must learn, export and resume exactly, on the kinds of action that it takes."""
 
 import numpy as np
 import onnxruntime
@@ -19,14 +19,21 @@ TASKS = {
     "discrete": (doors_pipeline, 10.0),
     "mixed": (panel_pipeline, -1.5),
 }
-CASES = [
-    (stage, section.model_fields["algorithm"].default, kind)
+# These share their loss with another stage or algorithm, or are tested in tests/plant.
+ONE_KIND = {
+    ("pretrain", "bc"): "discrete",
+    ("pretrain", "clone"): "continuous",
+    ("finetune", "iql"): "continuous",
+    ("finetune", "cql"): "discrete",
+    ("finetune", "a2c"): "mixed",
+    ("finetune", "reinforce"): "discrete",
+    ("finetune", "bptt"): "continuous",
+}
+KINDS = {
+    (stage, section.model_fields["algorithm"].default): section.actions
     for stage in ("pretrain", "finetune")
     for section in schema.sections_among(schema.types_at(ControlPipeline, (stage,)))
-    for kind in section.actions
-    # A simulator cannot know Doors' masks. tests/simulator has discrete actions without any.
-    if not (section.needs_simulator and kind == "discrete")
-]
+} | {key: (kind,) for key, kind in ONE_KIND.items()}
 ON_POLICY = {"frames": 1200, "rollout": 24, "envs": 8, "learning_rate": 3e-2}
 BUDGETS = {
     "iql": {"beta": 20},
@@ -42,9 +49,8 @@ BUDGETS = {
 }
 
 
-@pytest.mark.parametrize(("stage", "algorithm", "kind"), CASES)
-def test_contract(tmp_path, stage, algorithm, kind):
-    pipeline, bar = TASKS[kind]
+def toy_of(folder, stage, algorithm, kind, progress=None, **changes):
+    pipeline = TASKS[kind][0]
     section = {"algorithm": algorithm, "eval_interval": 0, "learning_rate": 1e-2}
     section |= {"frames": 200} if stage == "finetune" else {}
     if (stage, algorithm) == ("finetune", "rebrac"):
@@ -53,23 +59,24 @@ def test_contract(tmp_path, stage, algorithm, kind):
         section |= {"actor_interval": 1, "frames" if stage == "finetune" else "steps": 500}
     if (stage, algorithm) == ("finetune", "iql"):  # or it begins by cloning its first few frames
         section |= {"frames": 400, "learning_starts": 100}
-    sections = {"pretrain": None, stage: section | BUDGETS.get(algorithm, {})}
+    if (algorithm, kind) == ("iql", "mixed"):  # Its critics have more to learn first.
+        section |= {"target_rate": 0.1}
+    sections = {"pretrain": None, stage: section | BUDGETS.get(algorithm, {}) | changes}
     sections |= {"env": {"subprocesses": False}, "gamma": 0.5}
     if algorithm == "bptt":
         sections["simulator"] = {"members": 2, "judges": 2, "steps": 300}
-    if algorithm in ("bc", "clone") and kind == "continuous":  # a clone is only as good as its log
+    if algorithm == "clone":  # a clone is only as good as its log
         pipeline = expert_pipeline
+    return Toy(folder, progress, pipeline=pipeline, **sections)
 
-    toy = Toy(tmp_path / "unbroken", pipeline=pipeline, **sections)
+
+@pytest.mark.parametrize(
+    ("stage", "algorithm", "kind"), [(*key, kind) for key in KINDS for kind in KINDS[key]]
+)
+def test_it_learns_and_exports(tmp_path, stage, algorithm, kind):
+    toy = toy_of(tmp_path, stage, algorithm, kind)
     trained = getattr(toy, stage)()
-    assert toy.score(trained.policy) > bar
-
-    broken = Toy(tmp_path / "broken", stop_at(125), pipeline=pipeline, **sections)
-    with pytest.raises(StoppedError):
-        getattr(broken, stage)()
-    resumed = getattr(broken, stage)()
-    assert 125 <= resumed.resumed_from < 200
-    assert resumed.artifact.manifest.files == trained.artifact.manifest.files
+    assert toy.score(trained.policy) > TASKS[kind][1]
 
     layout, rows = toy.dataset.layout, np.array(toy.dataset.table)
     inputs = {"observation": rows[:, layout.observation]}
@@ -77,8 +84,27 @@ def test_contract(tmp_path, stage, algorithm, kind):
         inputs["action_mask"] = rows[:, layout.mask]
     (exported,) = onnxruntime.InferenceSession(to_onnx(trained.policy)).run(["action"], inputs)
     actions = rlpipe.load_policy(trained.policy)(*inputs.values())
+    if kind == "mixed":
+        actions = np.column_stack([*actions["pumps"].values(), actions["valve"]]).astype(np.float32)
     assert exported.dtype == actions.dtype
     np.testing.assert_allclose(exported, actions, atol=1e-3)
+
+
+@pytest.mark.parametrize(("stage", "algorithm"), KINDS)
+def test_it_resumes_exactly(tmp_path, stage, algorithm):
+    short = {"steps": 48} if stage == "pretrain" or algorithm == "bptt" else {"frames": 48}
+    if "rollout" in BUDGETS.get(algorithm, {}):
+        short["rollout"] = 16
+    elif "frames" in short:
+        short |= {"learning_starts": 8, "random_frames": 8}
+    case = stage, algorithm, KINDS[stage, algorithm][-1]
+    trained = getattr(toy_of(tmp_path / "unbroken", *case, **short), stage)()
+    broken = toy_of(tmp_path / "broken", *case, stop_at(20), **short)
+    with pytest.raises(StoppedError):
+        getattr(broken, stage)()
+    resumed = getattr(broken, stage)()
+    assert 20 <= resumed.resumed_from < 48
+    assert resumed.artifact.manifest.files == trained.artifact.manifest.files
 
 
 def expert_pipeline(folder, **sections):
@@ -86,7 +112,7 @@ def expert_pipeline(folder, **sections):
     position, age = random.uniform(-1, 1, 1000), np.arange(1000) % 10
     action = np.column_stack([np.clip(50 - 150 * position, 0, 100), random.uniform(-1, 1, 1000)])
     steps = {"observation": np.column_stack([1000 + 10 * position, age / 10]), "action": action}
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     ends = {"terminated": np.zeros(1000, bool), "truncated": age == 9}
     rlpipe.save_log(folder / "log.parquet", steps | ends | {"reward": -abs(position)})
     return tiny_pipeline(folder, data={"path": "log.parquet"}, **sections)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support.panel import panel_pipeline
 from support.toy import doors_pipeline, tiny_pipeline
 from support.training import Toy
 
@@ -10,16 +11,23 @@ from rlpipe.policy.agent import load_agent
 from rlpipe.policy.header import Header, read_header
 
 ON_POLICY = ["ppo", "a2c", "reinforce"]
-CONTINUOUS = ["sac", "iql", "cql", "td3", "rebrac", "ddpg", *ON_POLICY]
-DISCRETE = ["sac", "iql", "cql", "dqn", *ON_POLICY]
 
 
+# Each algorithm comes at least once, and each fine-tuner that needs a value function lacks it once.
 @pytest.mark.parametrize(
     ("pipeline", "first", "seconds"),
-    [(tiny_pipeline, first, CONTINUOUS) for first in ("iql", "cql", "bc", "td3_bc", "rebrac")]
-    + [(doors_pipeline, first, DISCRETE) for first in ("iql", "cql", "bc")],
+    [
+        (tiny_pipeline, "iql", ["sac", "rebrac", "ppo"]),
+        (tiny_pipeline, "cql", ["iql", "td3", "a2c"]),
+        (tiny_pipeline, "bc", ["cql", "iql"]),
+        (tiny_pipeline, "td3_bc", ["ddpg", "reinforce"]),
+        (tiny_pipeline, "rebrac", ["sac", "ppo"]),
+        (doors_pipeline, "iql", ["dqn", "cql", "reinforce"]),
+        (doors_pipeline, "cql", ["sac", "iql", "dqn"]),
+        (panel_pipeline, "iql", ["sac", "cql", "ppo"]),
+    ],
 )
-def test_every_pairing_hands_over_the_networks_and_says_what_it_lacks(
+def test_a_pairing_hands_over_the_networks_and_says_what_it_lacks(
     tmp_path, pipeline, first, seconds
 ):
     start = Toy(tmp_path, pipeline=pipeline, pretrain={"algorithm": first, "steps": 4}).pretrain()
