@@ -27,13 +27,13 @@ class Signature(BaseModel):
     images: tuple[ImagePart, ...] = ()
     action: Action
     """Under the limits that it was trained with."""
+    space: Action
+    """Without them. It says how the state encodes an action."""
     action_kind: str
     action_names: tuple[str, ...] | None
     """The log's, if it had any."""
     action_low: tuple[float, ...]
     action_high: tuple[float, ...]
-    action_size: int
-    """How many entries of a step of the state the action takes."""
     max_move: tuple[float | None, ...] | None = None
     choices: tuple[int, ...] | None = None
     """The first and the last discrete action."""
@@ -58,7 +58,7 @@ class Signature(BaseModel):
             ranges = zip(low, high, stored.get("max_move") or [None] * len(low), strict=True)
             action = Action.of(*(Part(low=a, high=b, max_move=most) for a, b, most in ranges))
         action = action.named(stored.get("action_names") or ())
-        return stored | {"action": action, "action_size": action.size}
+        return stored | {"action": action, "space": action}
 
     @classmethod
     def of(cls, spaces: Spaces, action: Action, **more: object) -> "Signature":
@@ -74,7 +74,7 @@ class Signature(BaseModel):
             action_names=space.names,
             action_low=() if discrete else action.low,
             action_high=() if discrete else action.high,
-            action_size=space.size,
+            space=space,
             max_move=tuple(part.max_move for part in action.parts) if action.remembers else None,
             choices=(space.start, space.start + space.size - 1) if discrete else None,
             **more,
@@ -101,4 +101,4 @@ class Signature(BaseModel):
     def state_shape(self) -> tuple[int, int]:
         """Each step has the readings and pixels, the action before them, and 1 if it is known."""
         observed = len(self.observation_names) + self.observation.pixels
-        return self.history or 0, observed + self.action_size + 1
+        return self.history or 0, observed + self.space.size + 1
