@@ -35,6 +35,7 @@ class Training:
     curve: Sequence[Point]
     metrics: Mapping[str, Sequence[Point]]
     warnings: Sequence[str]
+    overrides: int
 
     @property
     def policy(self) -> str:

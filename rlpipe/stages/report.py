@@ -107,6 +107,7 @@ def _training(stage: str, result: TrainingResult) -> Training:
         curve=result.curve,
         metrics=metrics,
         warnings=result.warnings,
+        overrides=result.overrides,
     )
 
 

@@ -20,6 +20,13 @@ Method = str
 BaselineKind = Literal["log", "policy", "function"]
 
 
+class Overrides(BaseModel):
+    """How often the environment applied another action than the policy's."""
+
+    count: int
+    steps: int
+
+
 class Sample(BaseModel):
     """One policy's scores in one round. Position `i` is the same case for every policy."""
 
@@ -40,6 +47,7 @@ class Sample(BaseModel):
     """For each reading that has limits."""
     at_bounds: float | None = None
     """The share of continuous actions that lay on a bound."""
+    overrides: Overrides | None = None
     shortened: list[float] = []
     """The returns over the steps that the log's episodes have too, where those are shorter."""
     rewards: list[list[float]] = Field(default=[], exclude=True)

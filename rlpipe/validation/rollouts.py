@@ -14,7 +14,7 @@ from rlpipe.policy.header import Header, read_header
 from rlpipe.progress import Progress
 from rlpipe.seeds import derive_seed
 from rlpipe.spaces.specs import Floats, Spaces
-from rlpipe.validation.evidence import Method, Sample
+from rlpipe.validation.evidence import Method, Overrides, Sample
 from rlpipe.validation.limits import excursions, limits_of
 from rlpipe.validation.own_controller import OwnController, controller_of
 from rlpipe.validation.plant import PlantView
@@ -102,6 +102,8 @@ class Rollouts:
             at_bounds=steps.at_bounds(),
             rewards=steps.rewards(),
         )
+        if overridden := sum(episode.overrides for episode in episodes):
+            sample.overrides = Overrides(count=overridden, steps=sum(map(len, sample.rewards)))
         reported = (purpose, scenario) == ("test", None)
         seen = self._spaces.observation
         if reported and seen.size <= _WIDEST_KEPT and not seen.images:

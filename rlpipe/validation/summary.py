@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel, computed_field
 
-from rlpipe.validation.evidence import BASELINE, Evidence, Method, Round, Sample
+from rlpipe.validation.evidence import BASELINE, Evidence, Method, Overrides, Round, Sample
 from rlpipe.validation.gate.statistics import Interval, Score, mean_interval, summarise
 
 
@@ -23,6 +23,8 @@ class Summary(BaseModel):
     """What would remove those doubts."""
     incomparable: str | None = None
     """Why the log is no baseline for these episodes, if it is none."""
+    overrides: dict[str, Overrides] = {}
+    """For each policy whose actions were overridden in the test."""
     compared_steps: int | None = None
     """Where the log's episodes are shorter: the first steps over which it is compared."""
     compared: Interval | None = None
@@ -65,6 +67,7 @@ def summary_of(evidence: Evidence) -> Summary:
         diagnostics={name: each.diagnostics for name, each in test.items() if each.diagnostics},
         doubts=evidence.doubts,
         advice=evidence.advice,
+        overrides={name: each.overrides for name, each in test.items() if each.overrides},
         incomparable=log.incomparable if log else None,
         compared_steps=log.steps if log else None,
         compared=mean_interval(test[candidate].shortened) if log and log.steps else None,

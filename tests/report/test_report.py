@@ -249,3 +249,21 @@ def test_any_values_get_an_axis_with_distinct_labels(values, offset):
     ticks = axis.ticks()
     assert 1 <= len({label for _, label in ticks}) == len(ticks) <= 6
     assert all(0 <= axis.right(value) <= 100 for value, _ in ticks)
+
+
+def test_overridden_steps_are_counted(browser, tmp_path):
+    (tmp_path / "watched.py").write_text(
+        "from toy_line import Line, LOW\n"
+        "class Watched(Line):\n"
+        "    def step(self, action):\n"
+        "        if self.age >= 3:\n"
+        "            return super().step(action)\n"
+        "        return *super().step(LOW)[:4], {'intervene_action': LOW}\n"
+    )
+    brief = {"pretrain": {"steps": 5}, "finetune": {"frames": 20}, "validation": {"episodes": 4}}
+    file = tiny_pipeline(tmp_path, env={"factory": "watched:Watched"}, **brief)
+    result = rlpipe("run", file, "--json").json
+    assert result["validate"]["overrides"]["pretrained"] == {"count": 12, "steps": 40}
+    notes = " ".join(each.text for each in show(browser, result["report"])(".overrides"))
+    assert "pretrained: 12 of 40 steps were overridden" in notes
+    assert "finetune: 6 of 20 steps were overridden" in notes
