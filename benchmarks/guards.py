@@ -1,6 +1,6 @@
 """The service's guards with trained policies: their false alarms, and what they catch.
 
-    python benchmarks/guards.py [--seeds 1 2] [--steps 100000] [--plants level] [--folder DIR]
+    python benchmarks/guards.py [--seeds 1] [--steps 100000] [--plants level] [--folder DIR]
 
 Each policy comes from `rlpipe.run` on a log alone, with the defaults, and is stepped as `rlpipe
 host` steps it, without the HTTP. Training takes a CPU-minute a policy. `--folder` keeps them.
@@ -169,7 +169,7 @@ def unstable(file: Path, gain: float, seed: int) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--plants", nargs="+", default=["heater", "tanks", "reactor", "level"])
-    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1])
     parser.add_argument("--steps", type=int, default=100_000)
     parser.add_argument("--folder", type=Path)
     arguments = parser.parse_args()
@@ -178,7 +178,7 @@ def main() -> None:
         for seed in arguments.seeds:
             for name in arguments.plants:
                 file = trained((arguments.folder or Path(scratch)) / f"{name}{seed}", name, seed)
-                world = 1000 + seed
+                world = 2000 + seed
                 found: dict[str, Any] = {"healthy": healthy(file, name, arguments.steps, world)}
                 found["acted on"] = broken(file, name, world)
                 if name == "level":

@@ -79,7 +79,7 @@ def routes(name: str, champion: Callable[[], Served]) -> APIRouter:
             "name": name,
             "versions": [str(served.version)],
             "platform": "onnx_onnxv1",
-            "inputs": list(map(_described, served.model.session.get_inputs())),
+            "inputs": _described_inputs(served),
             "outputs": list(map(_described, served.model.session.get_outputs())),
         }
 
@@ -109,6 +109,16 @@ def _described(tensor: Any) -> dict[str, Any]:
     return {"name": tensor.name, "datatype": _OF_ONNX[tensor.type], "shape": shape}
 
 
+def _described_inputs(served: Served) -> list[dict[str, Any]]:
+    """A policy with no history needs a position too, once the pipeline file limits its moves."""
+    inputs = list(map(_described, served.model.session.get_inputs()))
+    if served.action.remembers and not served.model.signature.history:
+        inputs.append(
+            {"name": "position", "datatype": "FP32", "shape": [-1, served.action.columns]}
+        )
+    return inputs
+
+
 def _infer(name: str, served: Served, body: bytes, json_length: int) -> Response:
     request, session = parsed(_Inference, body[:json_length], _BAD_REQUEST), served.model.session
     known = {tensor.name: _OF_ONNX[tensor.type] for tensor in session.get_outputs()}
@@ -116,7 +126,7 @@ def _infer(name: str, served: Served, body: bytes, json_length: int) -> Response
     for output in chosen:
         if output not in known:
             raise wrong(f"outputs.{output}", f"is none of {list(known)}.", _BAD_REQUEST)
-    shapes = {tensor.name: tensor.shape[1:] for tensor in session.get_inputs()}
+    shapes = {tensor["name"]: tensor["shape"][1:] for tensor in _described_inputs(served)}
     inputs = _inputs(request.inputs, shapes, body[json_length:])
     for image, part in image_inputs(served.model.signature.images).items():
         try:
@@ -129,7 +139,7 @@ def _infer(name: str, served: Served, body: bytes, json_length: int) -> Response
     # A controller with a history holds its action, but a plain policy has none to hold.
     if "state" not in shapes and not np.isfinite(inputs.get("observation", 0)).all():
         raise wrong("inputs.observation", "has a value that is lost or not finite.", _BAD_REQUEST)
-    results = served.model.run(inputs)
+    results = served.model.run({each.name: inputs[each.name] for each in session.get_inputs()})
     if served.action != served.model.signature.action:
         _limit(served, inputs, results)
     outputs = []
@@ -145,10 +155,9 @@ def _infer(name: str, served: Served, body: bytes, json_length: int) -> Response
 def _limit(served: Served, inputs: dict[str, Any], results: dict[str, Any]) -> None:
     """The pipeline file's limits, where the ONNX file holds others. Only the caller has a state."""
     action, trained, given = served.action, served.model.signature.action, results["action"]
-    if max(action.min_hold, action.remembers) > (served.model.signature.history or 0):
-        why = "cannot keep the `max_move` or `min_hold` of `limits`, which /step does."
-        raise wrong("model", why, _BAD_REQUEST)
-    position = held = None
+    if action.min_hold > (served.model.signature.history or 0):
+        raise wrong("model", "has too short a history for `min_hold`. Use /step.", _BAD_REQUEST)
+    position, held = inputs.get("position"), None
     if (state := inputs.get("state")) is not None:
         entries = slice(-1 - trained.size, -1)
         past = np.where(state[..., -1:] != 0, trained.decode(state[..., entries]), np.nan)
@@ -157,6 +166,8 @@ def _limit(served: Served, inputs: dict[str, Any], results: dict[str, Any]) -> N
         )
         held = action.stood(np.where(np.isnan(past), position[:, None], past))
     values = action.apply(given.reshape(len(given), -1).astype(np.float32), position, held)
+    if position is not None and action.remembers and np.isnan(position).any():
+        raise wrong("inputs.position", "is needed to keep the moves within `limits`.", _BAD_REQUEST)
     results["action"] = values.reshape(given.shape).astype(given.dtype)
     if state is not None:
         results["next_state"][:, -1, entries] = trained.encode(values)

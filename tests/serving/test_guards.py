@@ -171,8 +171,10 @@ def test_the_files_limits_bind_a_champion_that_was_trained_without_them(site, ho
 
         seen = {"name": "observation", "datatype": "FP32", "shape": [1, 3], "data": [50, 60, 20]}
         position = {"name": "position", "datatype": "FP32", "shape": [1, 1], "data": [10]}
+        assert "inputs.position" in client.post(INFER, json={"inputs": [seen]}).json()["error"]
         if policy == "plain":
-            assert "max_move" in client.post(INFER, json={"inputs": [seen]}).json()["error"]
+            action, _ = client.post(INFER, json={"inputs": [seen, position]}).json()["outputs"]
+            assert action["data"] == [pytest.approx(10.01)]
             return
         past = position
         for expected in (0.01, 0.02):
