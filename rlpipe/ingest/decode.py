@@ -85,6 +85,12 @@ def read_logs(
             raise InputError(f"{error}{_why_not_joined(members, groups, passed_over)}") from None
     if not logs:
         raise passed_over[0]
+    formulas = [f"data.{name}" for name in expressions_of(data)]
+    if formulas and not any(log.header.table or log.header.checked for log in logs):
+        raise InputError(
+            f"{logs[0].place()}: {formulas[0]} does not fit this log, and would change nothing. "
+            "Leave it out, or use it on the table that `rlpipe convert` writes."
+        )
     if not any(map(len, logs)):
         raise InputError(f"{logs[0].place()}: {findings.why_nothing_is_left()}")
     drop_covered([log for log in logs if len(log)], findings)

@@ -71,8 +71,8 @@ def test_the_suggested_time_format_reads_every_row(tmp_path, pattern):
         ([HEADER, *(f"soon{n},{n},0.5" for n in range(8))], PLANT),
         ([HEADER, *(f"{LINES[n % 2][:19]},{n},0.5" for n in range(40))], PLANT),
         ([f"{HEADER},done", *(f"{line},0" for line in LINES)], PLANT | {"grid": "15min"}),
-        ([f"{STEPS},fertig", *SPARSE], {}),
-        ([f"{STEPS},action_mask", *SPARSE], {"ends": "all"}),
+        ([f"{STEPS},fertig", *SPARSE], {"columns": {"done": []}}),
+        ([f"{STEPS},action_mask", *SPARSE], {"ends": "all", "action_kind": "continuous"}),
         ([STEPS, *(f"0,{n},{n * 9000},1" for n in range(5))], {"action_kind": "discrete"}),
         ([f"{HEADER},quality", *(f"{line},{n // 7}" for n, line in enumerate(LINES))], PLANT),
         (

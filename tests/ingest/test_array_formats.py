@@ -58,10 +58,11 @@ def test_a_lerobot_folder_is_one_dataset(tmp_path, version):
 def test_rewards_do_not_vanish_with_an_end_flag_of_an_unknown_name(tmp_path):
     path = tmp_path / "log.parquet"
     pq.write_table(pa.concat_tables(pa.table(frames(n, "fertig")) for n in range(3)), path)
-    summary = look(path)
+    assert read(path)["reward"].sum() == 3
+    summary = look(path, columns={"done": []})
     assert (summary.mean_return, summary.kept_return) == (1, 0)
     with pytest.raises(InputError, match=r"100% of the reward.*'fertig'"):
-        read(path)
+        read(path, columns={"done": []})
     assert read(path, columns={"terminated": "fertig"}).summary.kept_return == 1
 
 
@@ -118,10 +119,10 @@ def test_arrays_take_their_reward_from_the_formula(tmp_path, suffix, rewards):
     arrays = steps((4, 4), (0, 1), rewards=rewards, timeouts=None, qpos=np.eye(8, 2) + 7)
     path = tmp_path / f"log.{suffix}"
     np.savez(path, **arrays) if suffix == "npz" else write_hdf5(path, **arrays)
-    found = read(path, reward="next(observations[0]) + qpos[1]", ends="never")
+    found = read(path, reward="next(observations[0]) + qpos[1]")
     assert found.pairs == successive(range(4), range(100, 104))
     assert found["reward"].tolist() == [8, 10, 10, 108, 109, 110]
-    assert found.summary.episodes == 2
+    assert (found.summary.episodes, found.summary.terminals) == (2, 0)
 
 
 def test_imitations_demonstrations_take_it_too(tmp_path):

@@ -68,6 +68,7 @@ def test_each_tag_may_have_a_time_column_of_its_own(tmp_path, header, time):
         ("temp time,valve time,temp,valve", "TVtv"),
         ("Date,Time,temp,Date,Time,valve", "dctDCv"),
         ("temp Time (s),temp,valve Time (s),valve", "stSv"),
+        ("time,temp,valve_time,valve", "stSv"),
     ],
 )
 def test_own_time_columns_in_other_places(tmp_path, header, order):
@@ -212,6 +213,7 @@ def pairs(tag):
             {"value": "v"},
         ),
         ({tag: readings(tag, "ts", "value") for tag in TAGS}, {}),
+        ({tag: {"times": list(map(str, TIMES)), "values": TAGS[tag]} for tag in TAGS}, {}),
         ({"data": {tag: {"unit": "x", "readings": readings(tag)} for tag in TAGS}}, {}),
         ([readings(tag, "last_changed", "state", entity_id=tag) for tag in TAGS], {}),
         ([{"target": tag, "datapoints": [p[::-1] for p in pairs(tag)]} for tag in TAGS], {}),

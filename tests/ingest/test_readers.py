@@ -319,3 +319,9 @@ def test_minaris_masks_are_kept(tmp_path, storage):
         masks[1:].tolist(),
     )
     assert "never tries 1 action of 3: 2" in found.said("untried-actions")
+
+
+def test_a_formula_that_no_log_can_use_is_refused(tmp_path):
+    write_minari(tmp_path / "a-v0")
+    with pytest.raises(InputError, match=r"data\.reward does not fit this log"):
+        look(tmp_path / "a-v0", reward="observations[0]")

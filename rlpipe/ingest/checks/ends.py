@@ -176,7 +176,9 @@ class EndFinder:
             return full
         suspicious = longest.sum() >= max(2, 0.1 * len(lengths)) and lengths.max() > 1
         if suspicious and flagged[longest].all():
-            if not explicit:
+            # A log without rewards knows no task, so its flags only mark where recordings stop.
+            recordings = "reward" in self.log.computed and longest.all() and not self.data.terminal
+            if recordings or not explicit:
                 reason = f"it always comes at step {lengths.max():,}, and no episode is longer"
                 self.overrule(longest, finals, reason)
                 return longest

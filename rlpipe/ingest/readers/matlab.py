@@ -5,6 +5,7 @@ import warnings
 import zlib
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -74,9 +75,9 @@ def _from_scipy(path: Path, objects: list[str], writer: DecodedFileWriter) -> Tr
 
     damage = matlab.MatReadError, ValueError, TypeError, OSError, IndexError, zlib.error
     with as_damage(*damage, RecursionError), warnings.catch_warnings(action="ignore"):
-        # It fails on the objects that loadmat passes over.
-        sizes = matlab.whosmat(path, appendmat=False) if b"MCOS" not in path.read_bytes() else []
-        writer.reserve(sum(4 * math.prod(shape) for _, shape, _ in sizes))
+        with suppress(TypeError):  # It fails on the objects that loadmat passes over.
+            shapes = [shape for _, shape, _ in matlab.whosmat(path, appendmat=False)]
+            writer.reserve(4 * sum(map(math.prod, shapes)))
         return dict(plain("", matlab.loadmat(path, appendmat=False, simplify_cells=True)))
 
 

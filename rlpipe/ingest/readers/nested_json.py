@@ -11,6 +11,7 @@ from rlpipe.ingest.readers.arrays import has_steps
 CONTAINERS = {"items", "values", "readings", "data", "results", "result", "points", "samples"}
 CONTAINERS |= {"datapoints", "records", "rows", "history", "series", "steps", "tags", "content"}
 TIMES = {*usual("time"), "t", "ts", "x", "last_changed"}
+SINGULAR = {"times": "time", "timestamps": "timestamp", "values": "value"}
 Object = dict[str, Any]
 
 
@@ -37,9 +38,16 @@ def _is_pair(value: Any) -> bool:
     return isinstance(value, list) and len(value) == 2 and not isinstance(value[0], list | dict)
 
 
+def _side_by_side(item: Object) -> Object:
+    """A list of times, and the lists of values that are as long."""
+    lists = {SINGULAR.get(plain(key), key): v for key, v in item.items() if isinstance(v, list)}
+    size = next((len(each) for key, each in lists.items() if plain(key) in TIMES - {"x"}), 0)
+    return {key: each for key, each in lists.items() if len(each) == size > 0}
+
+
 def _holds_rows(value: Any) -> bool:
     if isinstance(value, dict):
-        return any(map(_holds_rows, value.values()))
+        return bool(_side_by_side(value)) or any(map(_holds_rows, value.values()))
     return _holds_objects(value) or _holds_pairs(value)
 
 
@@ -57,6 +65,10 @@ def rows_in(value: Any, data: DataSettings, above: Object, key: str = "") -> Ite
                 yield above | _without_states(item) if isinstance(item, dict) else {}
             else:
                 yield from rows_in(item, data, above)
+    elif isinstance(value, dict) and len(lists := _side_by_side(value)) > 1:
+        own = above | {name: each for name, each in value.items() if not isinstance(each, list)}
+        rows_of = zip(*lists.values(), strict=True)
+        yield from (own | dict(zip(lists, cells, strict=True)) for cells in rows_of)
     elif isinstance(value, dict):
         inner = {name: each for name, each in value.items() if _holds_rows(each)}
         own = {name: each for name, each in value.items() if name not in inner and each != []}

@@ -64,3 +64,14 @@ def counts_steps(texts: list[str], episodes: bool, timed: bool) -> bool:
     if timed:
         return False
     return min(rises, falls) <= 0.1 * (rises + falls) or (whole and min(values) in (0, 1))
+
+
+def ends_marked(texts: list[str], episodes: list[str]) -> int | None:
+    """On how many last rows a flag is set. None if it is set on others too, or is no flag."""
+    if len(texts) != len(episodes) or len(set(texts)) > 2:
+        return None
+    values = {text: parse_number(text, ".") for text in set(texts)}
+    last = [before != after for before, after in pairwise([*episodes, ""])]
+    marked = [end for text, end in zip(texts, last, strict=True) if values[text]]
+    steps_between = 2 * sum(last) < len(last)
+    return len(marked) if steps_between and set(values.values()) <= {0, 1} and all(marked) else None

@@ -112,6 +112,11 @@ def _kind(path: Path, sample: FirstCells) -> str:
     return "d" * bool(date) + "c" * (":" in text)
 
 
+def _rises(path: Path, sample: FirstCells) -> bool:
+    """A clock does on every row, and a counter of running time only on some."""
+    return len(set(sample[path])) == len(sample[path])
+
+
 def _without(words: re.Pattern[str], path: Path) -> str:
     return words.sub("", stem_of(label(path))).strip("_")
 
@@ -137,7 +142,7 @@ def own_time_channels(sample: FirstCells, data: DataSettings) -> list[Channel]:
             shared |= {} if twin else {group[0]: group}
         if UNNAMED.fullmatch(rest):
             continue
-        if rest in owners and (_kind(group[0], sample) or own or group is groups[0]):
+        if rest in owners and (_kind(group[0], sample) or _rises(group[0], sample)):
             own[owners[rest]] = Channel(group, [owners[rest]])
         elif after not in times and UNNAMED.fullmatch(stem_of(label(after))):
             own[after] = Channel(group, [after], label(group[-1]))

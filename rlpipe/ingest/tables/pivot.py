@@ -17,8 +17,9 @@ from rlpipe.ingest.log import Log
 from rlpipe.ingest.tables.columns import FirstCells
 from rlpipe.ingest.tables.grid import GAP, phase, points_of, require_rows
 from rlpipe.ingest.tables.readings import compared_texts
+from rlpipe.ingest.tables.roles import FLAG_ROLES
 from rlpipe.ingest.tables.series import Series, gather, only_on_change, usual_spacing
-from rlpipe.ingest.tables.wide import FLAG_ROLES, WideTable
+from rlpipe.ingest.tables.wide import WideTable
 from rlpipe.text import count, some
 
 SILENCE = 20

@@ -19,7 +19,13 @@ from rlpipe.formulas.columns import (
 )
 from rlpipe.ingest.errors import NotALogError
 from rlpipe.ingest.names import USUAL, usual
-from rlpipe.ingest.tables.evidence import contradicts, counts_steps, holds_dates, holds_words
+from rlpipe.ingest.tables.evidence import (
+    contradicts,
+    counts_steps,
+    ends_marked,
+    holds_dates,
+    holds_words,
+)
 from rlpipe.text import some
 
 Values = Mapping[Path, list[str]]
@@ -29,6 +35,8 @@ VECTOR_ROLES = ("next_action_mask", "action_mask", "next_observation", "observat
 SEVERAL_COLUMNS = (*VECTOR_ROLES, "episode", "time")
 # What learners log about an action, which is no part of it.
 ABOUT_ACTIONS = re.compile(r"_(prob|log_?p|logit|dist|mask|noise|name|type|space|next|prev)")
+ABOUT_ENDS = re.compile(r"(^|_)(done|terminal|terminated?|finished|ended|episode_end)(_|$)")
+FLAG_ROLES = ("terminated", "truncated", "done")
 UNIT = re.compile(r"\s*[(\[][^\d()\[\]][^()\[\]]*[)\]]$")
 
 
@@ -70,6 +78,8 @@ def find_roles(
             free = [path for path in paths if path not in taken]
             roles.columns[role] = usual_columns(role, free, sample, roles.warnings)
     _check_order_columns(roles, given, paths, sample)
+    if not any(role in given or roles.columns[role] for role in FLAG_ROLES):
+        _find_end_flag(roles, paths, sample)
     if "next_observation" not in given:
         _pair_next_observation(roles, paths, observation_mapped="observation" in given)
     elif not any(named(name, paths) for name in given["next_observation"]):
@@ -131,6 +141,18 @@ def _check_order_columns(
         if not counts_steps(sample.get(path, []), bool(columns["episode"]), bool(columns["time"])):
             columns["step"] = []
             roles.warnings.append(_overruled("step", path))
+
+
+def _find_end_flag(roles: ColumnRoles, paths: list[Path], sample: Values) -> None:
+    """A flag that is set only on episodes' last rows marks their ends, whatever it is called."""
+    ids, taken = sample.get(next(iter(roles.columns["episode"]), ()), []), roles.taken
+    for path in (path for path in paths if ids and path not in taken):
+        ends = ends_marked(sample.get(path, []), ids)
+        if ends is not None and (ends > 1 or ABOUT_ENDS.search(plain(label(path)))):
+            roles.columns["done"] = [path]
+            text = f"{label(path)!r} is read as the flag for an episode's end."
+            roles.warnings.append(f"{text} data.columns.done decides.")
+            return
 
 
 def _overruled(role: str, path: Path) -> str:

@@ -13,10 +13,9 @@ from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.names import FIELDS
 from rlpipe.ingest.tables.batch import TableBatch
 from rlpipe.ingest.tables.columns import FirstCells
-from rlpipe.ingest.tables.roles import find_roles
+from rlpipe.ingest.tables.roles import FLAG_ROLES, find_roles
 from rlpipe.spaces.specs import ObservationPart, ObservationSpec
 
-FLAG_ROLES = ("terminated", "truncated", "done")
 MEASURED_ROLES = ("observation", "next_observation", "action", "reward")
 
 
