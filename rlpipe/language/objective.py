@@ -23,8 +23,8 @@ from rlpipe.language.tokens import LanguagePolicy, Texts, prompt_ids
 from rlpipe.policy.agent import frozen_copy
 from rlpipe.seeds import derive_seed
 from rlpipe.training.build import assemble, make_loss
-from rlpipe.training.compute.gradients import Gradients, Values
 from rlpipe.training.compute.plan import ResolvedRuntime, plan_for_a_model
+from rlpipe.training.gradients import Gradients, Values
 from rlpipe.training.hooks.base import Hook
 from rlpipe.training.hooks.evaluation import Curve
 from rlpipe.training.hooks.usual import CollapseCheck, Logbook

@@ -13,9 +13,9 @@ from rlpipe.plant.description import env_settings
 from rlpipe.policy.agent import Agent, load_agent
 from rlpipe.seeds import derive_seed
 from rlpipe.training import handoff
-from rlpipe.training.compute.gradients import Gradients, gradients_for
 from rlpipe.training.compute.kernels import use_kernels
 from rlpipe.training.compute.plan import TorchContext, make_plan
+from rlpipe.training.gradients import Gradients, gradients_for
 from rlpipe.training.hooks.base import Hook
 from rlpipe.training.hooks.evaluation import Curve, EpisodeMeasure
 from rlpipe.training.hooks.listed import hook_class, listed_hooks

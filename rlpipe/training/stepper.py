@@ -11,9 +11,9 @@ from torchrl.trainers.trainers import OptimizationStepper
 
 from rlpipe.config.stage import Section
 from rlpipe.errors import DivergenceError, InputError
-from rlpipe.training.compute.gradients import Gradients, TapedGradients, Values
 from rlpipe.training.compute.plan import ResolvedRuntime
 from rlpipe.training.experience.batch import as_tensordict
+from rlpipe.training.gradients import Gradients, TapedGradients, Values
 from rlpipe.training.loss import Objective, Terms
 from rlpipe.training.metrics import Metrics
 from rlpipe.training.optimizers import GroupOptimizer

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from support.lagging import STEPS, lagging_pipeline
+from support.quick import Quick
 from support.toy import Doors, doors_pipeline
 from support.training import Toy, episodes_of, same_weights, stop_at
 
@@ -32,7 +33,7 @@ SHORT = {"steps": 20, "eval_interval": 0}
 
 
 def plant(folder, **sections):
-    return Toy(folder, pipeline=lagging_pipeline, **sections)
+    return Quick(folder, pipeline=lagging_pipeline, **sections)
 
 
 def header_of(toy):
@@ -138,7 +139,9 @@ def test_the_replay_gives_the_states_and_actions_that_were_collected(tmp_path, t
     limits = LIMITED["limits"] if task is lagging_pipeline else {}
     sections = {"history": 4, "limits": limits, "env": {"subprocesses": False}}
     collected = []
-    with Toy(tmp_path, pipeline=task, finetune=finetune, **sections).trainer("finetune") as trainer:
+    with Quick(tmp_path, pipeline=task, finetune=finetune, **sections).trainer(
+        "finetune"
+    ) as trainer:
         explore = trainer.loss_module.explore
 
         def watched(state, *others):
@@ -157,7 +160,7 @@ def test_the_replay_gives_the_states_and_actions_that_were_collected(tmp_path, t
 def test_a_stopped_run_resumes_with_its_histories(tmp_path):
     sections = LIMITED | {"pretrain": SHORT, "finetune": {"frames": 70, "eval_interval": 0}}
     whole = plant(tmp_path / "whole", **sections).finetune()
-    stopped = Toy(tmp_path / "stopped", stop_at(50), lagging_pipeline, **sections)
+    stopped = Quick(tmp_path / "stopped", stop_at(50), lagging_pipeline, **sections)
     with pytest.raises(RlpipeError):
         stopped.finetune()
     assert same_weights(whole.policy, stopped.finetune().policy)
@@ -214,7 +217,13 @@ def test_with_a_learned_simulator_no_batch_reaches_the_judge_s_rows(tmp_path):
 
 
 def test_the_logged_range_grows_with_what_the_environment_shows(tmp_path):
-    finetune = {"frames": 200, "random_frames": 200, "eval_interval": 0, "guard": None}
+    finetune = {
+        "frames": 200,
+        "random_frames": 200,
+        "learning_starts": 190,
+        "eval_interval": 0,
+        "guard": None,
+    }
     toy = plant(tmp_path, pretrain=SHORT, finetune=finetune, data={"window": {"episodes": 2}})
     tuned = toy.finetune()
     rows = np.vstack([toy.dataset.table, Dataset(Path(tuned.path) / "frames").table])
@@ -234,7 +243,12 @@ def test_discrete_actions_with_a_history_are_trained_validated_and_exported(
     tmp_path, masks, finetune
 ):
     """The environment fails on a forbidden choice."""
-    sections = {"history": 3, "export": {"onnx": True}, "gate": {"baseline": None}}
+    sections = {
+        "network": {"hidden": [64]},
+        "history": 3,
+        "export": {"onnx": True},
+        "gate": {"baseline": None},
+    }
     finetune = finetune | {"frames": 40, "eval_interval": 0}
     file = doors_pipeline(
         tmp_path, masks, finetune=finetune, pretrain={"algorithm": "bc"}, **sections

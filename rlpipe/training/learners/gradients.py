@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rlpipe.seeds import derive_seed
-from rlpipe.training.compute.gradients import Values
+from rlpipe.training.gradients import Values
 from rlpipe.training.loss import Objective
 from rlpipe.training.state import pack, unpack
 
