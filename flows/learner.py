@@ -17,7 +17,8 @@ def main() -> None:
     """Rank 0 carries out the flow run. The others only read its parameters."""
     with get_client(sync_client=True) as client:
         given = client.read_flow_run(UUID(os.environ["PREFECT__FLOW_RUN_ID"])).parameters
-    join_torchrun(run_of(load_pipeline(*resolve(given.get("pipeline"), given.get("overrides")))))
+    location, overrides = resolve(given.get("pipeline"), given.get("overrides"), deployed=True)
+    join_torchrun(run_of(load_pipeline(location, overrides)))
     if os.environ.get("RANK", "0") == "0":
         runpy.run_module("prefect.engine", run_name="__main__")
 

@@ -17,9 +17,10 @@ from rlpipe.operations.sweep.runs import SweepRun
 from rlpipe.operations.sweep.sweep import train_and_score
 from rlpipe.stages.base import Run
 
+from .context import flow_run_of
 from .deploy import connected, existing, register
 from .parameters import pin
-from .tasks import AsTasks, flow_run_of
+from .stage_task import as_tasks
 
 logger = logging.getLogger(__name__)
 
@@ -32,8 +33,8 @@ _POLL_SECONDS = 2
 @flow(name="sweep-member", persist_result=False)
 def sweep_member(sweep: uuid.UUID, number: int, label: str) -> None:
     """Train and score one run of a sweep. The sweep starts it, with its settings pinned."""
-    with flow_run_of(None, None) as run, run.store.lock(key := _key(run, sweep, number)):
-        run.store.save(key, train_and_score(run, label, AsTasks(run.settings)))
+    with flow_run_of(None, None, "member") as run, run.store.lock(key := _key(run, sweep, number)):
+        run.store.save(key, train_and_score(run, label, as_tasks(run)))
 
 
 def _key(run: Run, sweep: uuid.UUID, number: int) -> str:

@@ -4,8 +4,9 @@ import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Annotated
 
-from prefect.runtime import deployment
+from pydantic import BeforeValidator
 
 from rlpipe.config.base import is_url
 from rlpipe.config.overrides import check_untrusted
@@ -14,6 +15,8 @@ from rlpipe.operations.starter import SAMPLE
 from rlpipe.store.secrets import redact
 
 _VARIABLE = "RLPIPE_PINNED"
+
+Location = Annotated[str, BeforeValidator(lambda it: str(it) if isinstance(it, Path) else it)]
 
 
 def data_folder() -> Path:
@@ -37,23 +40,26 @@ def pin(pipeline: str, overrides: Sequence[str]) -> dict[str, str]:
     return {_VARIABLE: text}
 
 
-def resolve(pipeline: str | None, overrides: Sequence[str] | None) -> tuple[str, list[str]]:
-    """A flow's parameters as a pipeline's location and overrides that are all safe to apply."""
+def resolve(
+    pipeline: str | None, overrides: Sequence[str] | None, deployed: bool
+) -> tuple[str, list[str]]:
+    """A flow's parameters as a pipeline's location and overrides. A deployment's are checked."""
     own: list[str] = []
-    if pinned := os.environ.get(_VARIABLE):
+    if deployed and (pinned := os.environ.get(_VARIABLE)):
         location, *own = json.loads(pinned)
         if pipeline not in (None, location):
             raise InputError(f"This deployment runs only {location}.")
     elif not pipeline:
         location = str(SAMPLE / "pipeline.yaml")
         own = [f"store={json.dumps(str(data_folder() / 'demo'), ensure_ascii=False)}"]
-    elif deployment.id and not (is_url(pipeline) or Path(pipeline).expanduser().is_absolute()):
+    elif deployed and not (is_url(pipeline) or Path(pipeline).expanduser().is_absolute()):
         raise InputError(
             f"{pipeline} is relative, and a worker runs in a temporary folder. "
             "Give the pipeline file's absolute path or its URL."
         )
     else:
         location = pipeline
-    for override in overrides or ():
-        check_untrusted(override)
+    if deployed:
+        for override in overrides or ():
+            check_untrusted(override)
     return location, [*own, *(overrides or ())]

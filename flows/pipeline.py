@@ -13,15 +13,20 @@ from prefect.states import Cancelled
 from rlpipe.operations import retrain as retraining
 from rlpipe.operations.run import run_pipeline
 from rlpipe.pipeline import RunResult
+from rlpipe.stages.base import Run
 
-from .events import announce_alarm, announce_verdict
-from .tasks import AsTasks, flow_run_of
+from .context import flow_run_of, publisher_of
+from .events import announce_alarm
+from .parameters import Location
+from .stage_task import as_tasks
 
 logger = logging.getLogger(__name__)
 
 
 @flow(name="offline-to-online", persist_result=False)
-def offline_to_online(pipeline: str | None = None, overrides: list[str] | None = None) -> RunResult:
+def offline_to_online(
+    pipeline: Location | None = None, overrides: list[str] | None = None
+) -> RunResult:
     """Ingest, pretrain, fine-tune, validate and promote.
 
     Args:
@@ -29,15 +34,14 @@ def offline_to_online(pipeline: str | None = None, overrides: list[str] | None =
         overrides: Training settings to replace, each as `dotted.key=value`.
     """
     with flow_run_of(pipeline, overrides) as run:
-        result = run_pipeline(run, AsTasks(run.settings))
-        announce_verdict(run.settings.name, result.promote)
-        logger.info("Report: %s", result.report)
+        result = run_pipeline(run, as_tasks(run))
+        _report(run, result)
     return result
 
 
 @flow(name="retrain", persist_result=False)
 def retrain(
-    pipeline: str | None = None, overrides: list[str] | None = None
+    pipeline: Location | None = None, overrides: list[str] | None = None
 ) -> retraining.RetrainResult:
     """Run the pipeline, if there is anything new to learn from.
 
@@ -48,10 +52,17 @@ def retrain(
     with flow_run_of(pipeline, overrides) as run:
         _cancel_missed_ticks()
         alarm = partial(announce_alarm, run.settings.name)
-        result = retraining.retrain(run, AsTasks(run.settings), alarm)
-        announce_verdict(run.settings.name, result.promote)
-        logger.info("%s", f"Report: {result.report}" if result.retrained else result.reason)
+        result = retraining.retrain(run, as_tasks(run), alarm)
+        if not result.retrained:
+            logger.info("%s", result.reason)
+        _report(run, result)
     return result
+
+
+def _report(run: Run, result: RunResult) -> None:
+    if result.promote:
+        logger.info("Report: %s", result.report)
+        publisher_of(run).report(result.promote, result.report)
 
 
 def _cancel_missed_ticks() -> None:

@@ -1,5 +1,6 @@
 """The flow `sweep`."""
 
+import logging
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 
@@ -11,16 +12,18 @@ from prefect.states import Scheduled
 
 from rlpipe.errors import RlpipeError
 from rlpipe.operations.sweep.parallel import run_in_processes
-from rlpipe.operations.sweep.results import Outcome
+from rlpipe.operations.sweep.results import Outcome, flat_rows
 from rlpipe.operations.sweep.runs import SweepRun, sweep_overrides, sweep_runs_of
 from rlpipe.operations.sweep.sweep import SweepResult, conclude
 from rlpipe.stages.base import Run
 
+from .context import flow_run_of, is_deployed, publisher_of
 from .deploy import connected
-from .events import announce_sweep
 from .members import Dispatcher
-from .parameters import resolve
-from .tasks import AsTasks, flow_run_of
+from .parameters import Location, resolve
+from .stage_task import as_tasks
+
+logger = logging.getLogger(__name__)
 
 _SOONEST, _LATEST = timedelta(seconds=10), timedelta(minutes=5)
 _NO_PROCESS = {"infrastructure_pid": None}
@@ -28,7 +31,7 @@ _NO_PROCESS = {"infrastructure_pid": None}
 
 @flow(name="sweep", persist_result=False)
 def sweep(
-    pipeline: str | None = None,
+    pipeline: Location | None = None,
     seeds: int | None = None,
     grid: list[str] | None = None,
     overrides: list[str] | None = None,
@@ -44,14 +47,15 @@ def sweep(
         promote: Validate the winner on fresh seeds, and send it to the gate.
     """
     with flow_run_of(pipeline, overrides) as run:
-        location, own = resolve(pipeline, overrides)
+        location, own = resolve(pipeline, overrides, is_deployed())
         sweep_runs = sweep_runs_of(
-            location, [*own, *sweep_overrides(seeds, grid or (), trusted=False)]
+            location, [*own, *sweep_overrides(seeds, grid or (), trusted=not is_deployed())]
         )
-        result = conclude(
-            run, sweep_runs, _outcomes(run, sweep_runs), promote, AsTasks(run.settings)
-        )
-        announce_sweep(run.settings.name, result)
+        result = conclude(run, sweep_runs, _outcomes(run, sweep_runs), promote, as_tasks(run))
+        logger.info("%s Report: %s", result.conclusion, result.report)
+        publisher_of(run).table(flat_rows(result.rows, result.comparisons), "sweep")
+        if result.promote:
+            publisher_of(run).report(result.promote, result.report)
         if result.failures:
             raise RlpipeError(
                 f"{len(result.failures)} of {len(sweep_runs)} runs failed, and the report has "

@@ -46,4 +46,7 @@ class ProgressLines:
             if done == before or (done < total and now - then < self._seconds):
                 return
         self._written[task] = (now, done)
+        self.show(task, done, total, note)
+
+    def show(self, task: str, done: int, total: int, note: str) -> None:
         self._write(f"{task}: {done:,} of {total:,}" + (f", {note}" if note else ""))

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import httpx
 import pytest
+from support import toy
 from support.cli import rlpipe, rlpipe_process
 from support.orchestra import (
     PATIENCE,
@@ -29,7 +30,6 @@ from support.relay import relay_pipeline
 from support.s3 import bucket, s3_server  # noqa: F401
 from support.service import UNSTABLE, Site, serve
 from support.stalling import CHECKPOINT_SECONDS
-from support.toy import tiny_pipeline, write_log
 from support.warm import warm  # noqa: F401
 from support.words import words_pipeline
 
@@ -37,6 +37,21 @@ import rlpipe as api
 
 pytestmark = pytest.mark.usefixtures("warm")
 CHECKOUT = Path(__file__).resolve().parents[2]
+STAGES = ["ingest", "pretrain", "finetune", "validate", "promote"]
+BRIEF = {
+    "pretrain": {"steps": 10, "eval_interval": 5, "eval_episodes": 1},
+    "finetune": {"frames": 20, "eval_interval": 0},
+    "validation": {"episodes": 4},
+    "gate": {"baseline": None},
+}
+ENDLESS = {
+    "pretrain": {"steps": 900_000, "eval_interval": 0},
+    "runtime": {"checkpoint_seconds": 3600, "compile": False},
+}
+
+
+def tiny_pipeline(folder, **sections):
+    return toy.tiny_pipeline(folder, **BRIEF | sections)
 
 
 def stops_whole(started, number):
@@ -57,6 +72,8 @@ def server(home, warm):
     """What `make up` starts. Ctrl-C has to stop all of it."""
     environment = isolated(home) | {
         "PREFECT_SERVER_API_PORT": "0",
+        "PREFECT_SERVER_UI_ENABLED": "true",
+        "PREFECT_SERVER_SERVICES_SCHEDULER_MIN_RUNS": "5",
         "PREFECT_SERVER_SERVICES_CANCELLATION_CLEANUP_LOOP_SECONDS": "3",
     }
     shutil.copy(CHECKOUT / "prefect.yaml", home)
@@ -101,19 +118,30 @@ def test_the_three_ways_in_give_the_same_weights(server, home, tmp_path):
     assert len({champion(file.parent) for file in files}) == 1
 
     run = server.runs("offline-to-online/default", "COMPLETED")[-1]
-    own = {"flow_runs": {"id": {"any_": [run["id"]]}}}
-
-    def finished_tasks():
-        tasks = server.call("POST", "/task_runs/filter", own | {"sort": "EXPECTED_START_TIME_ASC"})
-        return [task["name"] for task in tasks if task["state_type"] == "COMPLETED"]
-
-    eventually(lambda: len(finished_tasks()) == 5, "the tasks' records")
-    assert finished_tasks() == ["ingest", "pretrain", "finetune", "validate", "promote"]
-    eventually(lambda: "pretrain: 200 of 200" in server.log(run), "progress in the log")
+    assert server.tasks(run, 5) == [(stage, "Completed") for stage in STAGES]
+    assert (run["name"].split()[0], run["tags"]) == ("ways", ["pipeline:ways"])
+    eventually(lambda: "pretrain: 10 of 10" in server.log(run), "progress in the log")
     (event,) = eventually(lambda: server.events("ways"), "an event")
     assert (event["event"], event["payload"]["version"]) == ("rlpipe.promoted", 1)
-    artifacts = server.call("POST", "/artifacts/filter", own)
-    assert sorted(artifact["type"] for artifact in artifacts) == ["markdown", "table"]
+    artifacts = server.artifacts(run)
+    assert artifacts.keys() >= {"ways-pretrain-curve", "ways-scores", "ways-report"}
+    assert artifacts["ways-finetune-progress"] == 100
+
+
+def test_from_python_any_override_is_taken_and_a_reused_stage_says_so(server, tmp_path):
+    file = tiny_pipeline(tmp_path, name="Called_here")
+    api.run(file, ["store=elsewhere"])
+    code = (
+        "from pathlib import Path\n"
+        "from rlpipe.flows.pipeline import offline_to_online as flow\n"
+        "state = flow(Path('pipeline.yaml'), ['store=elsewhere'], return_state=True)\n"
+        "assert state.result().promote.promoted\n"
+        "print(state.state_details.flow_run_id)"
+    )
+    options = {"env": server.environment(tmp_path / "home"), "cwd": tmp_path, "text": True}
+    run = {"id": subprocess.check_output([sys.executable, "-c", code], **options).strip()}
+    assert server.tasks(run, 5) == [(stage, "Reused") for stage in STAGES]
+    assert any(re.fullmatch(r"called-here-\w{6}-report", key) for key in server.artifacts(run))
 
 
 def test_only_its_owner_can_use_the_server(server, home):
@@ -121,7 +149,12 @@ def test_only_its_owner_can_use_the_server(server, home):
 
 
 def test_with_no_pipeline_the_demo_runs_into_a_lasting_store(server, home):
-    brief = ["pretrain={steps: 5, eval_interval: 0}", "finetune=null", "validation.episodes=5"]
+    brief = [
+        "pretrain={steps: 5, eval_interval: 0}",
+        "network.hidden=[8]",
+        "finetune=null",
+        "validation.episodes=2",
+    ]
     run = server.start("offline-to-online/default", {"parameters": {"overrides": brief}})
     assert server.ended(run)["state_type"] == "COMPLETED", server.log(run)
     assert list(home.glob("data/rlpipe/demo/_artifacts/pretrain/*/policy.safetensors"))
@@ -131,7 +164,8 @@ def test_with_no_pipeline_the_demo_runs_into_a_lasting_store(server, home):
 
 @pytest.mark.parametrize("pipeline", [relay_pipeline, words_pipeline])
 def test_teams_and_language_models_go_through_the_same_flow(server, tmp_path, pipeline):
-    file = pipeline(tmp_path, gate={"min_return": -100})
+    brief = {"finetune": {"frames": 32}, "validation": {"episodes": 4}, "gate": {"baseline": None}}
+    file = pipeline(tmp_path, **brief)
     run = server.start("offline-to-online/default", {"parameters": {"pipeline": str(file)}})
     assert server.ended(run)["state_type"] == "COMPLETED", server.log(run)
     assert list(tmp_path.glob("runs/**/versions/**/*.safetensors"))
@@ -179,19 +213,32 @@ def test_a_task_is_retried_after_a_passing_fault_and_missed_ticks_are_dropped(se
 
 
 def test_a_cancelled_run_leaves_a_checkpoint(server, tmp_path):
-    endless = {"steps": 90_000, "eval_interval": 0}
-    file = tiny_pipeline(tmp_path, pretrain=endless, runtime={"checkpoint_seconds": 3600})
+    file = tiny_pipeline(tmp_path, **ENDLESS)
     run = server.start("offline-to-online/default", {"parameters": {"pipeline": str(file)}})
-    eventually(lambda: "of 90,000" in server.log(run), "training to start")
+    eventually(lambda: "of 900,000" in server.log(run), "training to start")
     server.call("POST", f"/flow_runs/{run['id']}/set_state", {"state": {"type": "CANCELLING"}})
     assert server.ended(run)["state_type"] == "CANCELLED"
     assert [path for path in tmp_path.glob("runs/_work/pretrain/*/states/*") if path.is_file()]
+    assert server.tasks(run, 2) == [("ingest", "Completed"), ("pretrain", "Cancelled")]
+
+
+def test_a_run_that_is_cancelled_outside_training_shows_no_crash(server, tmp_path):
+    sign = tmp_path / "waiting"
+    env = {"factory": "support.stalling:Waiting", "kwargs": {"sign": str(sign)}}
+    file = tiny_pipeline(
+        tmp_path, env=env, pretrain={"steps": 1, "eval_interval": 0}, finetune=None
+    )
+    run = server.start("offline-to-online/default", {"parameters": {"pipeline": str(file)}})
+    eventually(sign.exists, "validation to be midway")
+    server.call("POST", f"/flow_runs/{run['id']}/set_state", {"state": {"type": "CANCELLING"}})
+    assert server.ended(run)["state_type"] == "CANCELLED"
+    assert server.tasks(run, 3)[2:] == [("validate", "Cancelled")]
 
 
 def test_a_tick_outlasts_its_slot_and_an_outage_of_the_server(server, tmp_path):
     sign, down = tmp_path / "waiting", threading.Event()
     env = {"factory": "support.stalling:Waiting", "kwargs": {"sign": str(sign)}}
-    file = tiny_pipeline(tmp_path, name="outage", env=env, gate={"min_return": -100})
+    file = tiny_pipeline(tmp_path, name="outage", env=env)
 
     def unreliable(chunk):
         if down.is_set():
@@ -214,8 +261,7 @@ def test_a_tick_outlasts_its_slot_and_an_outage_of_the_server(server, tmp_path):
 
 
 def test_cancelling_a_sweep_stops_its_runs(server, tmp_path):
-    endless = {"steps": 900_000, "eval_interval": 0}
-    file = tiny_pipeline(tmp_path, pretrain=endless, runtime={"checkpoint_seconds": 3600})
+    file = tiny_pipeline(tmp_path, **ENDLESS)
     queue = server.call("GET", "/work_pools/rlpipe/queues/default")
     server.call("PATCH", f"/work_queues/{queue['id']}", {"concurrency_limit": 1})
     try:
@@ -280,7 +326,7 @@ def test_deploy_names_what_is_wrong(server, tmp_path, options, unset, said):
 
 def test_serve_starts_a_server_of_its_own_and_stops_it(tmp_path):
     file = tiny_pipeline(tmp_path)
-    command = [sys.executable, "-m", "rlpipe", "serve", file, "--every", "3", "--set", "store=own"]
+    command = [sys.executable, "-m", "rlpipe", "serve", file, "--every", "10", "--set", "store=own"]
     with background(command, isolated(tmp_path / "home"), tmp_path / "serve.log") as serve:
         url = re.search(r"PREFECT_API_URL=(\S+)", serve.says("is promoted to version 1"))[1]
         assert_private(url, *tmp_path.glob("home/prefect/servers/*"), serve.log)
@@ -305,9 +351,8 @@ def upload(s3, folder, url, name):
         name=name,
         env={"factory": "support.stalling:Stalling"},
         data={"path": "logs/*.hdf5"},
-        pretrain={"eval_interval": 0},
-        finetune={"eval_interval": 0},
-        validation={"episodes": 5},
+        pretrain={"steps": 10, "eval_interval": 0},
+        finetune={"frames": 65, "eval_interval": 0},
         runtime={"checkpoint_seconds": CHECKPOINT_SECONDS},
     )
     s3.files().put_file(str(file), f"{url}/pipeline.yaml")
@@ -316,33 +361,32 @@ def upload(s3, folder, url, name):
 
 
 def test_a_schedule_trains_then_skips_then_retrains(server, s3_server, bucket, tmp_path):
-    def tick_that_said(text):
-        def find():
-            assert not (failed := server.runs("retrain/nightly", "FAILED")), server.log(failed[0])
-            ticks = server.runs("retrain/nightly", "COMPLETED")
-            return next((tick for tick in ticks if text in server.log(tick)), None)
-
-        return eventually(find, f"a tick that says {text!r}")
+    def tick(count=1):
+        """The schedule's next ticks fall due now, and not in an hour."""
+        eventually(lambda: len(server.runs("retrain/nightly", "SCHEDULED")) >= count, "a tick")
+        due = server.runs("retrain/nightly", "SCHEDULED")[:count]
+        now = {"type": "SCHEDULED", "state_details": {"scheduled_time": f"{datetime.now(UTC)}"}}
+        for run in due:
+            assert run["auto_scheduled"]
+            server.call("POST", f"/flow_runs/{run['id']}/set_state", {"state": now, "force": True})
+        assert {server.ended(run)["state_type"] for run in due} <= {"COMPLETED", "CANCELLED"}
+        logs.append("\n".join(map(server.log, due)))
+        return logs[-1]
 
     pipeline, files = upload(s3_server, tmp_path / "files", bucket, "nightly"), s3_server.files()
+    options, logs = ["--pool", "night", "--every", "3600", "--json"], []
     with two_workers(server, "night", tmp_path):
-        options = ["--pool", "night", "--every", "4", "--json"]
-        deployed = rlpipe_process("deploy", pipeline, *options, env=server.environment(tmp_path))
-        try:
-            first, second = tick_that_said("promoted to version 1"), tick_that_said("no new data")
-            newer = write_log(tmp_path / "second.hdf5", episodes=4, seed=1)
-            files.put_file(str(newer), f"{bucket}/logs/second.hdf5")
-            third = tick_that_said("40 transitions are new")
-        finally:
-            server.call("DELETE", f"/deployments/{deployed.json['id']}")
-    ticks = [first, second, third]
-    assert all(tick["auto_scheduled"] for tick in ticks)
-    times = [tick[moment] for tick in ticks for moment in ("start_time", "end_time")]
-    assert times == sorted(times)
-    assert "finetune: 100 of 100" in server.log(third)
+        rlpipe_process("deploy", pipeline, *options, env=server.environment(tmp_path))
+        assert tick(2).count("pretrain: 10 of 10") == 1
+        assert "promoted to version 1" in logs[0]
+        assert "no new data" in tick()
+        newer = toy.write_log(tmp_path / "second.hdf5", episodes=4, seed=1)
+        files.put_file(str(newer), f"{bucket}/logs/second.hdf5")
+        assert "40 transitions are new" in tick()
+    assert "finetune: 65 of 65" in logs[-1]
     eventually(lambda: len(server.events("nightly")) == 2, "a verdict for each training")
     written = [files.cat(key) for key in files.find(bucket) if key.endswith((".json", ".html"))]
-    written += [server.log(tick).encode() for tick in ticks]
+    written += [log.encode() for log in logs]
     assert s3_server.environment["AWS_SECRET_ACCESS_KEY"].encode() not in b"".join(written)
 
 

@@ -10,8 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
+from support.warm import stand_ins
+
+from rlpipe.telemetry import SWITCHES
 
 PATIENCE = 900
+_IDLE_SERVICES = ("LATE_RUNS", "PAUSE_EXPIRATIONS", "FOREMAN", "CLEANUP_RECONCILER")
 
 
 def prefect_command(*arguments):
@@ -29,19 +33,21 @@ def isolated(home):
         "RLPIPE_CACHE": str(home / "cache"),
         "RLPIPE_LEASE_SECONDS": "10",
         "PREFECT_HOME": str(home / "prefect"),
-        "DO_NOT_TRACK": "1",
-        "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+        **SWITCHES,
+        **{f"PREFECT_SERVER_SERVICES_{name}_ENABLED": "false" for name in _IDLE_SERVICES},
         "PREFECT_SERVER_UI_ENABLED": "false",
+        "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
         "PREFECT_WORKER_QUERY_SECONDS": "1",
         "PREFECT_WORKER_PREFETCH_SECONDS": "0",
     }
 
 
 def eventually(find, what):
-    deadline = time.monotonic() + PATIENCE
+    deadline = (asked := time.monotonic()) + PATIENCE
     while not (found := find()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.5)
+        assert asked < deadline, f"gave up waiting for {what}"
+        time.sleep(min(0.3 + 3 * (time.monotonic() - asked), 5))  # A busy server is asked less.
+        asked = time.monotonic()
     return found
 
 
@@ -58,7 +64,7 @@ class Background:
     log: Path
 
     def family(self):
-        parents, found = living(), [self.process.pid]
+        parents, found = living() | stand_ins(), [self.process.pid]
         for member in found:
             found += [pid for pid, parent in parents.items() if parent == member]
         return found
@@ -139,6 +145,20 @@ class Api:
     def log(self, run):
         body = {"logs": {"flow_run_id": {"any_": [run["id"]]}}}
         return "\n".join(line["message"] for line in self.call("POST", "/logs/filter", body))
+
+    def tasks(self, run, count):
+        """Each one's name and state. Their records arrive after the run's."""
+        body = {"flow_runs": {"id": {"any_": [run["id"]]}}, "sort": "EXPECTED_START_TIME_ASC"}
+
+        def ended():
+            tasks = self.call("POST", "/task_runs/filter", body)
+            return len(tasks) >= count and all(task["end_time"] for task in tasks) and tasks
+
+        return [(task["name"], task["state_name"]) for task in eventually(ended, "the tasks")]
+
+    def artifacts(self, run):
+        found = self.call("POST", "/artifacts/filter", {"flow_runs": {"id": {"any_": [run["id"]]}}})
+        return {artifact["key"]: artifact["data"] for artifact in found}
 
     def events(self, pipeline):
         body = {"filter": {"resource": {"id": [f"rlpipe.pipeline.{pipeline}"]}, "order": "ASC"}}

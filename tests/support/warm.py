@@ -7,6 +7,7 @@ at a process by its id, need the real interpreter.
 """
 
 import atexit
+import ctypes
 import fcntl
 import gc
 import importlib
@@ -30,17 +31,9 @@ PYTHON = sys.executable
 """The real interpreter."""
 _RUNNING = pytest.StashKey()
 PRELOADED = (
-    "rlpipe.training.build",
-    "rlpipe.stages.learn",
-    "rlpipe.cli.app",
-    "rlpipe.pipeline",
-    "rlpipe.ingest.inspection",
-    "onnxruntime",
-    "prefect.flow_engine",
-    "prefect.task_engine",
-    "prefect.runner",
-    "prefect.workers.process",
-    "s3fs",
+    *("rlpipe.stages.learn", "rlpipe.cli.app", "rlpipe.ingest.inspection", "rlpipe.flows.sweep"),
+    *("chardet", "h5py", "jinja2", "onnxruntime", "pandas", "s3fs", "scipy.special"),
+    *("prefect.runner", "prefect.task_engine", "prefect.workers.process", "pydantic.v1"),
 )
 _STAND_IN = """\
 import _signal, _socket, array, marshal, os, sys
@@ -49,7 +42,7 @@ line = _socket.socket(_socket.AF_UNIX)
 line.connect(os.path.dirname(sys.argv[0]) + "/socket")
 line.sendmsg([b"."], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, array.array("i", held))])
 stream = open(line.fileno(), "r+b", 0, closefd=False)
-marshal.dump((held, sys.argv, dict(os.environ), os.getcwd()), stream)
+marshal.dump((held, sys.argv, dict(os.environ), os.getcwd(), os.getpid()), stream)
 fork = marshal.load(stream)
 for number in held:
     os.close(number)
@@ -95,13 +88,23 @@ def _interpreter():
             yield str(python)
 
 
+def stand_ins():
+    """The stand-in of each fork that is running, by their process ids."""
+    found = {}
+    for link in Path(sys.executable).with_name("forks").glob("*"):
+        with suppress(FileNotFoundError):
+            found[int(link.name)] = int(link.readlink().name)
+    return found
+
+
 def _serve(listener):
     """Returns only in a fork, with that fork's request."""
     gc.disable()
     for name in PRELOADED:
         importlib.import_module(name)
     gc.freeze()
-    forks = {}
+    forks, links = {}, Path(listener.getsockname()).with_name("forks")
+    links.mkdir()
     while True:
         ready = select.select([0, listener, *forks.values()], [], [], 0.02 if forks else None)[0]
         for pid, line in list(forks.items()):
@@ -109,6 +112,7 @@ def _serve(listener):
                 os.kill(pid, signal.SIGKILL)
             ended, status = os.waitpid(pid, 0 if is_dead else os.WNOHANG)
             if ended:
+                (links / str(pid)).unlink()
                 with forks.pop(pid), suppress(OSError):
                     line.send(marshal.dumps(os.waitstatus_to_exitcode(status)))
         if 0 in ready:
@@ -126,14 +130,19 @@ def _serve(listener):
                     each.close()
                 return descriptors, *request
             forks[pid] = line
+            (links / str(pid)).symlink_to(str(request[-1]))
             with suppress(OSError):
                 line.send(marshal.dumps(pid))
             for descriptor in descriptors:
                 os.close(descriptor)
 
 
-def _become(descriptors, numbers, arguments, environment, folder):
+def _become(descriptors, numbers, arguments, environment, folder, stand_in):
     os.setsid()
+    network = Path(f"/proc/{stand_in}/ns/net")
+    if network.exists() and not network.samefile("/proc/self/ns/net"):  # under `ip netns exec`
+        with network.open() as file:
+            assert ctypes.CDLL(None).setns(file.fileno(), 0) == 0
     apart = [fcntl.fcntl(each, fcntl.F_DUPFD, max(numbers) + 1) for each in descriptors]
     for descriptor in descriptors:
         os.close(descriptor)
@@ -151,6 +160,8 @@ def _become(descriptors, numbers, arguments, environment, folder):
     prefect.context.GLOBAL_SETTINGS_CONTEXT = prefect.context.root_settings_context()
 
     sys.executable, option, *rest = arguments
+    if option == "-u":
+        option, *rest = rest
     sys.path[:0] = [folder, *filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))]
     sys.argv = [option, *rest[option in ("-m", "-c") :]]
     if option == "-m":

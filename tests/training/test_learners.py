@@ -152,7 +152,7 @@ def test_one_run_spans_two_hosts_under_torchrun(tmp_path, hosts):
     ranks = [
         subprocess.Popen(
             [
-                *("ip", "netns", "exec", host, PYTHON, "-m", "torch.distributed.run"),
+                *("ip", "netns", "exec", host, sys.executable, "-m", "torch.distributed.run"),
                 *("--nnodes=2", f"--node-rank={rank}", "--master-addr=10.77.0.1"),
                 *("-m", "rlpipe", "run", file, "--json"),
             ],
