@@ -75,11 +75,11 @@ def of_validation(
     parts: list[RenderableType] = [
         table(["policy", measures.get(result.method, "estimated return"), "95% interval"], rows)
     ]
-    if (lead := result.improvement) is None:
+    if (gain := result.improvement) is None:
         return parts
     trust = "" if result.trusted else ", which is not trusted"
-    interval = f"{change(lead.low)} to {change(lead.high)}"
-    return [*parts, f"Against the baseline: {change(lead.mean)} ({interval}){trust}"]
+    interval = f"{change(gain.low)} to {change(gain.high)}"
+    return [*parts, f"Against the baseline: {change(gain.mean)} ({interval}){trust}"]
 
 
 def of_promotion(result: PromotionResult) -> list[RenderableType]:

@@ -114,14 +114,14 @@ class RunReport:
     def _pairs(self) -> list[dict[str, Any]]:
         """The candidate against each other policy, case by case."""
         own, pairs = self.evidence.test[self.evidence.candidate].values, []
-        for name, lead in self.summary.differences.items():
+        for name, gain in self.summary.differences.items():
             if name not in self.evidence.test:  # The log has other episodes.
                 continue
             points = list(zip(self.evidence.test[name].values, own, strict=True))
             axis = Axis.around(value for point in points for value in point)
             wins = sum(ours > theirs for theirs, ours in points)
             plot = Plot(axis, axis, points[:_MOST_DOTS])
-            pairs.append({"name": name, "lead": lead, "wins": wins, "of": len(own), "plot": plot})
+            pairs.append({"name": name, "gain": gain, "wins": wins, "of": len(own), "plot": plot})
         return pairs
 
 

@@ -43,7 +43,7 @@ class Comparison:
         return [*self._rewards(), *self._errors(), *self._travel(), *self._excursions()]
 
     def stretches(self) -> list[Stretch]:
-        """Where the candidate's lead over the baseline is the median, and where it is least."""
+        """Where the improvement on the baseline is the median, and where it is least."""
         returns = {name: np.nansum(each.rewards, axis=1) for name, each in self.traces.items()}
         order = np.argsort(next(iter(returns.values())) - returns.get(BASELINE, 0), kind="stable")
         chosen: dict[int, Literal["typical", "worst"]] = {order[len(order) // 2]: "typical"}

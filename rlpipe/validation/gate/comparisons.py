@@ -104,7 +104,7 @@ def _better(evidence: Evidence, rival: str, gate: GateSettings) -> Iterator[Chec
         if least is None:
             finding = f"one episode is too few for a comparison with {named}"
         elif gain > 0:
-            doubt = "" if passed else f", which is not shown to be more than {needed}"
-            finding += f"{doubt} (at least {number(least)} {sure})"
+            caveat = "" if passed else f", which is not shown to be more than {needed}"
+            finding += f"{caveat} (at least {number(least)} {sure})"
         name = test if rival == CHAMPION else f"{BASELINE}: {test}"
         yield Check(name=name, passed=passed, finding=finding)

@@ -40,8 +40,8 @@ def judge(
             *_within_bounds(evidence, gate.return_bounds),
             *_thresholds(evidence.test[evidence.candidate], gate),
         ]
-        played = sum(len(scores[evidence.candidate].values) for _, scores in evidence.tests)
-        unseen = statistics.unseen_failure_rate(played, gate.confidence)
+        episodes = sum(len(scores[evidence.candidate].values) for _, scores in evidence.tests)
+        unseen = statistics.unseen_failure_rate(episodes, gate.confidence)
     checks = [
         *own,
         *_reading_limits(evidence, evidence.test),
