@@ -179,9 +179,11 @@ def run_of(settings: PipelineSettings, progress: Progress = silent) -> Run:
 
 
 def given_policy(run: Run) -> tuple[PolicyRef | None, bool]:
-    """What `finetune.from` names, given the present champion, and whether it is that champion."""
+    """The checkpoint that `finetune.from` names, and whether it is the present champion."""
     settings = run.settings
     if finetuning.absent(run) or not (settings.finetune and settings.finetune.start):
+        return None, False
+    if pretraining.imitated(run):
         return None, False
     champion = Registry(run.store, settings.name).champion()
     if settings.finetune.start != CHAMPION:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from rlpipe.config.pipeline import PipelineSettings
     from rlpipe.ingest.findings import LogSummary
     from rlpipe.kinds.base import Kind
+    from rlpipe.validation.own_policy import OwnPolicy
 
 Log = Annotated[str, Parameter(help="A file, folder, glob, URL or Minari id, or a pipeline file.")]
 Env = Annotated[str | None, Parameter(help="A Gymnasium id to check the log against.")]
@@ -81,7 +82,8 @@ def record(
     *,
     out: Out,
     policy: Annotated[
-        str | None, Parameter(help="A checkpoint, or `champion`. Default: random actions.")
+        str | None,
+        Parameter(help="A checkpoint, champion, module:function or an ONNX file. Default: random."),
     ] = None,
     episodes: Annotated[int, Parameter(help="How many.", validator=validators.Number(gt=0))] = 100,
     noise: Annotated[
@@ -146,12 +148,16 @@ def _bare_settings(log: str, overrides: Overrides) -> "PipelineSettings":
     return check_settings(document, "The command line", str(Path.cwd()))
 
 
-def _checkpoint(name: str, settings: "PipelineSettings", has_store: bool) -> Path:
+def _checkpoint(name: str, settings: "PipelineSettings", has_store: bool) -> "Path | OwnPolicy":
     from rlpipe.pipeline import run_of
     from rlpipe.store.registry import Registry
+    from rlpipe.validation.own_policy import OwnPolicy, names_code
 
     if name != "champion":
-        return Path(name).expanduser()
+        path = Path(name).expanduser().absolute()
+        return (
+            OwnPolicy.named(name if names_code(name) else str(path), "--policy", settings) or path
+        )
     if not has_store:
         raise InputError(
             "--policy champion needs a pipeline file in place of the environment's id."

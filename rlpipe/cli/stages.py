@@ -90,11 +90,12 @@ def _command(name: str, summary_of: str, source_is: str) -> Callable[..., Reply]
     return command
 
 
+_POLICY = "A checkpoint from any store, module:function, an ONNX file"
 ingest = _command("ingest", "of_ingest", "A log, in place of data.path.")
 fit = _command("fit", "of_fit", "A dataset that ingest wrote, or a log.")
 pretrain = _command("pretrain", "of_training", "A dataset that ingest wrote, or a log.")
-finetune = _command("finetune", "of_training", "A policy from any store, or champion.")
-validate = _command("validate", "of_validation", "A policy from any store.")
+finetune = _command("finetune", "of_training", f"{_POLICY}, or champion.")
+validate = _command("validate", "of_validation", f"{_POLICY}.")
 
 
 def promote(
@@ -124,7 +125,9 @@ def promote(
 
 def _from_here(source: str | None) -> str | None:
     """A path on the command line starts at the working folder, not at the pipeline file's."""
-    if source is None or "://" in source:
+    from rlpipe.validation.own_policy import names_code
+
+    if source is None or "://" in source or names_code(source):
         return source
     return str(Path(source).expanduser().absolute())
 

@@ -27,13 +27,22 @@ class ImageSettings(Settings):
     """Training moves each image at random by up to this share of its side, in whole pixels."""
 
 
+class ImitationSettings(Settings):
+    """How a function or an ONNX file in `finetune.from` is copied into a network."""
+
+    episodes: PositiveCount = 30
+    """Episodes of that policy, and then of the network in each of three rounds."""
+    steps: PositiveCount = 10_000
+    """Updates in all."""
+
+
 class EpisodicPipeline(PipelineSettings):
     """For tasks that are played step by step."""
 
     env: EnvSettings | None = None
     """Without it, returns are estimated from the log, and fine-tuning needs `simulator`."""
     data: DataSettings | None = None
-    """Required, unless `pretrain` is null."""
+    """Required, unless `pretrain` is null or `finetune.from` names a policy."""
     pretrain: OfflineSettings | None = None
     finetune: OnlineSettings | None = None
     gamma: Annotated[Number, Field(ge=0, lt=1)] = 0.99
@@ -43,6 +52,8 @@ class EpisodicPipeline(PipelineSettings):
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
         env, finetune = self.env, self.finetune
+        if self.data is None and finetune and finetune.start not in (None, "champion"):
+            object.__setattr__(self, "pretrain", None)
         if self.pretrain is None and not ((env or self.learns_simulator) and finetune):
             raise ValueError("without pretraining, `env` and `finetune` are needed")
         if self.data is None and self.pretrain is not None:
@@ -99,6 +110,7 @@ class ControlPipeline(EpisodicPipeline):
     limits: dict[str, LimitSettings] = {}
     """Limits on actions and readings, by name: `{valve: {max_move: 5}, temp: {max: 85}}`."""
     images: ImageSettings = defaults()
+    imitation: ImitationSettings = defaults()
     simulator: SimulatorSettings | None = None
     """`{}` learns one from the log, to train and judge in. A plant's table has it unless `null`."""
     rehearse: FinetuneSettings | None = None

@@ -109,7 +109,7 @@ class FinetuneStage(StageSettings):
     stage: ClassVar[str] = "finetune"
 
     start: str | None = Field(default=None, alias="from")
-    """A checkpoint, or `champion`, to start from in place of pretraining."""
+    """In place of pretraining: a checkpoint, `champion`, `module:function` or an ONNX file."""
     frames: PositiveCount = 20_000
     """Environment steps to collect."""
 

@@ -85,7 +85,8 @@ class GateSettings(Settings):
     """When a candidate becomes the champion."""
 
     baseline: Annotated[str, Field(min_length=1)] | None = "log"
-    """The controller that runs today: `log`, a policy file, `module:function`, or null for none."""
+    """The controller that runs today: `log`, a policy file, `module:function`, or null for none.
+    Unless it is given, a function or an ONNX file in `finetune.from` takes the log's place."""
     must_beat_baseline: bool | None = None
     """False asks only to be no worse. Default: true, but a champion stands in for the log."""
     min_return: Number | None = None

@@ -4,11 +4,12 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from rlpipe.config.env import EnvSettings
+from rlpipe.control import Controller
 from rlpipe.data.arrays import Array
 from rlpipe.data.dataset import DatasetWriter, Layout
 from rlpipe.data.image_store import ImageStore
@@ -26,13 +27,22 @@ from rlpipe.spaces.specs import Spaces
 if TYPE_CHECKING:
     from rlpipe.policy.policy import Policy
 
-Chooser = Callable[[Spaces, "Policy | None", float, np.random.Generator], Callable[[Step], Array]]
+
+@runtime_checkable
+class SpacedController(Controller, Protocol):
+    """A controller that is no checkpoint's, and says what it observes and does."""
+
+    @property
+    def spaces(self) -> Spaces: ...
+
+
+Chooser = Callable[[Spaces, Any, float, np.random.Generator], Callable[[Step], Array]]
 
 
 def record(
     folder: Path,
     env: EnvSettings,
-    policy: "Policy | None",
+    policy: "Policy | SpacedController | None",
     *,
     episodes: int,
     noise: float = 0.0,
@@ -73,14 +83,18 @@ def record(
 
 def choose_alone(
     spaces: Spaces,
-    policy: "Policy | None",
+    policy: "Policy | SpacedController | None",
     noise: float,
     random: np.random.Generator,
     limit: Callable[[Action], Action] = lambda action: action,
 ) -> Callable[[Step], Array]:
     """It gives actions as a table holds them, inside a policy's limits and those of `limit`."""
-    action, start = limit(policy.signature.action if policy else spaces.action), spaces.action.start
-    controller = NetworkController(policy) if policy else None
+    controller: Controller | None
+    if policy is None or isinstance(policy, SpacedController):
+        controller, action = policy, limit(spaces.action)
+    else:
+        controller, action = NetworkController(policy), limit(policy.signature.action)
+    start = spaces.action.start
     low, high, edge = np.array([action.low, action.high, [p.step or 0 for p in action.parts]])
     chooses = np.array([bool(part.values) for part in action.parts])
     past: deque[Array] = deque(maxlen=max(action.min_hold, 1))
@@ -96,7 +110,7 @@ def choose_alone(
             values[column] = random.choice(among)
         return values
 
-    def proposed(controller: NetworkController, step: Step) -> Array:
+    def proposed(controller: Controller, step: Step) -> Array:
         nonlocal state
         state = controller.start(np.zeros((1, 0, 0))) if step.first else state
         readings = readings_of([step], spaces)._replace(position=past[-1][None] - start)

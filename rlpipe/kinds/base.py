@@ -21,6 +21,7 @@ from rlpipe.progress import Progress
 from rlpipe.store.artifact import Artifact
 from rlpipe.store.checkpoints import Saved
 from rlpipe.training.inputs import Inputs
+from rlpipe.validation.own_policy import OwnPolicy
 from rlpipe.validation.rounds import Evaluator
 
 if TYPE_CHECKING:
@@ -40,8 +41,8 @@ class Logs:
 
 @dataclass(frozen=True)
 class Recording:
-    policy: Path | None
-    """A checkpoint, or None for random actions."""
+    policy: Path | OwnPolicy | None
+    """A checkpoint, the user's own policy, or None for random actions."""
     episodes: int
     noise: float
     seed: int

@@ -36,6 +36,7 @@ from rlpipe.training.experience import frames
 from rlpipe.training.handoff import check_actions
 from rlpipe.training.inputs import Inputs
 from rlpipe.validation.gate.baseline import Baseline
+from rlpipe.validation.own_policy import OwnPolicy
 from rlpipe.validation.rollouts import Rollouts
 from rlpipe.validation.rounds import Evaluator
 
@@ -62,7 +63,7 @@ def check_images_apply(settings: EpisodicPipeline) -> None:
         "`history: auto` cannot tell how many are needed. Give a number": (
             getattr(settings, "history", 1) == "auto"
         ),
-        "a function as `gate.baseline` would be given them shrunk. Use `log` or a policy file": (
+        "a function as `gate.baseline` would be given them shrunk. Use `log` or a checkpoint": (
             baseline is not None and baseline.kind == "function"
         ),
     }
@@ -119,10 +120,15 @@ class Control(Kind[EpisodicPipeline]):
 
     def record(self, recording: Recording, dataset: Path, progress: Progress) -> None:
         assert self.settings.env is not None
+        policy: Any = recording.policy
+        if isinstance(policy, OwnPolicy):
+            policy = policy.controller(describe_env(self.settings.env).spaces)
+        elif policy:
+            policy = self._policy(policy)
         record(
             dataset,
             self.settings.env,
-            self._policy(recording.policy) if recording.policy else None,
+            policy,
             episodes=recording.episodes,
             noise=recording.noise,
             seed=recording.seed,

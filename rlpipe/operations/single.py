@@ -28,13 +28,16 @@ from rlpipe.stages.base import PolicyRef, Run
 from rlpipe.stages.finetune import uses_simulator
 from rlpipe.stages.fit import fit
 from rlpipe.stages.ingest import IngestResult, ingest, ingest_and_remind
+from rlpipe.stages.pretrain import imitated, pretrain
 from rlpipe.stages.promote import PromotionResult, promote, registry_of
 from rlpipe.stages.report import write_report
 from rlpipe.stages.training import result_of, section_of
 from rlpipe.store.artifact import Artifact
+from rlpipe.store.documents import digest_of
 from rlpipe.store.registry_records import Ledger, Verdict
 from rlpipe.training.inputs import Inputs
 from rlpipe.validation.gate.notices import warn_of_idle_settings
+from rlpipe.validation.own_policy import OwnPolicy
 
 if TYPE_CHECKING:
     from rlpipe.training.trainer import Trainer
@@ -80,10 +83,14 @@ def make_trainer(run: Run, name: str, start: str | Path | None) -> "Trainer":
 
     if name not in ("pretrain", "finetune"):
         raise InputError(f"`stage` should be pretrain or finetune, not {name!r}.")
+    if name == "pretrain" and imitated(run):
+        raise InputError("The policy in `finetune.from` takes the place of pretraining's trainer.")
     section, online = section_of(run, stage_named(run, name).name), name == "finetune"
     given = given_policy(run)[0] if online and not start else None
     policy = named_policy(run, str(start)) if start else given
     dataset = ingest(run).artifact
+    if imitated(run) and online and not start:
+        policy = pretrain(run, dataset).checkpoint
     simulator = fit(run, dataset).artifact.path if online and uses_simulator(run) else None
     inputs = Inputs(dataset.path, policy.path if policy else None, simulator)
     trainer = run.kind.trainer(section, inputs)
@@ -97,7 +104,7 @@ def chain_before(run: Run, dataset: Artifact, stage: Stage, step: Runner) -> Cha
     for earlier in stages_of(run):
         if STAGES.index(earlier) >= STAGES.index(stage):
             break
-        if earlier.on_demand:
+        if earlier.on_demand or imitated(run):
             chain = earlier.carry_out(run, chain, step)
         elif (longer := earlier.look_up(run, chain)) is None:
             raise _missing("pretrained policy", earlier.name)
@@ -231,6 +238,8 @@ def _validated_again(run: Run, earlier: Artifact) -> validation.ValidationResult
 
 
 def _candidate_at(run: Run, source: str) -> dict[str, PolicyRef]:
+    if theirs := OwnPolicy.named(source, "--from", run.settings):
+        return {"pretrained": PolicyRef(Path(source), digest_of(theirs.identity), own=theirs)}
     policy = named_policy(run, source)
     if policy.origin:
         offline = policy.origin.startswith("pretrain/")

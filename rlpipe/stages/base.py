@@ -15,6 +15,7 @@ from rlpipe.progress import Progress, silent
 from rlpipe.store.artifact import Artifact
 from rlpipe.store.documents import checksum
 from rlpipe.store.store import Store
+from rlpipe.validation.own_policy import OwnPolicy
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class PolicyRef:
     """The file's SHA-256."""
     origin: str | None = None
     """The artifact in this store that holds it, as `stage/identity`."""
+    own: OwnPolicy | None = None
+    """The user's function or ONNX file, if it is no checkpoint. Only validation takes that."""
 
 
 def policy_at(path: str | Path) -> PolicyRef:

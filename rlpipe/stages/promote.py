@@ -39,6 +39,11 @@ class PromotionResult(StageResult):
 
 
 def promote(run: Run, validation: ValidationResult, approve: bool = False) -> PromotionResult:
+    if own := validation.candidates[validation.candidate].own:
+        raise InputError(
+            f"Only a checkpoint can be stored and served as champion. With `finetune.from: "
+            f"{own.name}`, `rlpipe run` copies that policy into one, and improves on it."
+        )
     started, registry = time.monotonic(), registry_of(run)
     contest = Contest(run, validation.dataset, validation.candidates)
     entry: Entry | None = None

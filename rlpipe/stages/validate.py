@@ -25,7 +25,7 @@ from rlpipe.validation.gate.baseline import Baseline
 from rlpipe.validation.gate.logged import set_beside
 from rlpipe.validation.limits import limits_of
 from rlpipe.validation.own_controller import OwnController
-from rlpipe.validation.rounds import run_rounds, samples_in
+from rlpipe.validation.rounds import Player, run_rounds, samples_in
 from rlpipe.validation.summary import Summary, summary_of
 
 logger = logging.getLogger(__name__)
@@ -70,9 +70,11 @@ def validate_against(contest: Contest, rival: Version | None) -> ValidationResul
     def make(workspace: Workspace) -> dict[str, Any]:
         rivals = contest.rivals(rival)
         names = sorted(contest.candidates, key=_PRECEDENCE.index)
-        candidates = {name: contest.candidates[name].path for name in names}
-        for name, path in candidates.items():
-            if problem := contest.misfit(path, f"the {name} policy"):
+        candidates: dict[str, Player] = {name: contest.candidates[name].path for name in names}
+        for name, each in contest.candidates.items():
+            if each.own:
+                candidates[name] = each.own.controller(Dataset(contest.dataset.path).spaces)
+            elif problem := contest.misfit(each.path, f"the {name} policy"):
                 raise InputError(f"The {name} policy does not fit this pipeline: {problem}.")
         _join_twins(candidates, rivals)
         if rival is not None and rival.holdout < run.settings.holdout:

@@ -1,6 +1,5 @@
 """The controller that already runs, as `gate.baseline` names it."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,12 +7,11 @@ from rlpipe.config.base import is_url
 from rlpipe.config.pipeline import PipelineSettings
 from rlpipe.data.dataset import Dataset
 from rlpipe.errors import InputError
-from rlpipe.plugins import import_named, source_digest
 from rlpipe.policy.header import checkpoint_file
 from rlpipe.store.documents import checksum
 from rlpipe.store.remote import mirror
 from rlpipe.validation.evidence import BaselineKind
-from rlpipe.validation.own_controller import OwnController
+from rlpipe.validation.own_policy import OwnPolicy
 from rlpipe.validation.rounds import LOG, Player
 
 _KEY = "gate.baseline"
@@ -26,19 +24,19 @@ class Baseline:
     name: str
     identity: str
     """A checkpoint counts by its content, and a function by its module's source."""
+    own: OwnPolicy | None = None
 
     @classmethod
     def of(cls, settings: PipelineSettings) -> "Baseline | None":
         """A language model's log holds examples, and no controller's returns."""
-        name = settings.gate.baseline
+        name, given = settings.gate.baseline, "baseline" in settings.gate.model_fields_set
+        own = OwnPolicy.named(name, _KEY, settings) if given else OwnPolicy.to_start_from(settings)
+        if own:
+            return cls(settings, "function", own.name, own.identity, own)
         if name is None or (name == LOG and (settings.data is None or settings.kind == "language")):
             return None
         if name == LOG:
             return cls(settings, "log", name, name)
-        if re.fullmatch(r"[\w.]+:[\w.]+", name):
-            if settings.kind == "language":
-                raise InputError(f"{_KEY} must be a policy file or null for `kind: language`.")
-            return cls(settings, "function", name, f"{name} {source_digest(name, _KEY, settings)}")
         location = settings.resolve(name)
         try:
             file = checkpoint_file(mirror(location) if is_url(location) else location)
@@ -50,7 +48,6 @@ class Baseline:
         return cls(settings, "policy", str(file), checksum(file))
 
     def player(self, dataset: Path) -> Player:
-        if self.kind != "function":
-            return LOG if self.kind == "log" else Path(self.name)
-        code = import_named(self.name, _KEY, self.settings)
-        return OwnController(self.name, code, Dataset(dataset).spaces)
+        if self.own:
+            return self.own.controller(Dataset(dataset).spaces)
+        return LOG if self.kind == "log" else Path(self.name)
