@@ -15,7 +15,7 @@ from rlpipe.config.validation import GateSettings
 from rlpipe.progress import Progress
 from rlpipe.validation.evidence import LogBaseline, Method, Sample
 from rlpipe.validation.gate.verdict import judge
-from rlpipe.validation.rounds import Player, Purpose, run_rounds
+from rlpipe.validation.rounds import Contender, Purpose, run_rounds
 
 Returns = Callable[[np.random.Generator, int], NDArray[np.float64]]
 BOUNDS = (0.0, 4200.0)
@@ -73,7 +73,7 @@ class Synthetic:
         return []
 
     def score(
-        self, policy: Player, purpose: Purpose, scenario: str | None, progress: Progress
+        self, policy: Contender, purpose: Purpose, scenario: str | None, progress: Progress
     ) -> Sample:
         return Sample(values=self.case[policy == CHAMPION](self.random, self.episodes).tolist())
 

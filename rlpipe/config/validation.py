@@ -37,7 +37,7 @@ class FqeSettings(Settings):
 
 
 class DynamicsSettings(Settings):
-    """The `dynamics` estimator, which plays episodes in networks that predict the next step."""
+    """The `dynamics` estimator, which rolls policies out in networks that predict the next step."""
 
     steps: PositiveCount = 5_000
     """Updates of the networks."""

@@ -13,7 +13,7 @@ from rlpipe.progress import Progress
 from rlpipe.seeds import derive_seed
 from rlpipe.training.compute.plan import plan_for_a_model
 from rlpipe.validation.evidence import Method, Sample
-from rlpipe.validation.rounds import Player, Purpose
+from rlpipe.validation.rounds import Contender, Purpose
 
 
 def some_of(prompts: list[Line], most: int, source: object) -> list[Line]:
@@ -40,7 +40,7 @@ class HeldOutPrompts:
         return []
 
     def score(
-        self, policy: Player, purpose: Purpose, scenario: str | None, progress: Progress
+        self, policy: Contender, purpose: Purpose, scenario: str | None, progress: Progress
     ) -> Sample:
         assert isinstance(policy, Path)
         settings, validation = self._settings, self._settings.validation

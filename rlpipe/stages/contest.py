@@ -20,7 +20,7 @@ from rlpipe.validation.estimators import methods
 from rlpipe.validation.evidence import BASELINE, CHAMPION
 from rlpipe.validation.gate.baseline import Baseline
 from rlpipe.validation.limits import limits_of
-from rlpipe.validation.rounds import Evaluator, Player
+from rlpipe.validation.rounds import Contender, Evaluator
 
 Purpose = Literal["gate", "search", "sweep"]
 """The last two choose among many runs, so they get the selection round alone, and no champion.
@@ -161,12 +161,12 @@ class Contest:
             return self.run.kind.evaluator(self.dataset.path, source)
         return methods.estimator(self.run.settings, self.dataset, self.simulator, source)
 
-    def rivals(self, champion: Version | None) -> dict[str, Player]:
+    def rivals(self, champion: Version | None) -> dict[str, Contender]:
         """Each is known to do this pipeline's task."""
-        rivals: dict[str, Player] = {}
+        rivals: dict[str, Contender] = {}
         if self.baseline and not self.beside_log:
-            rivals[BASELINE] = player = self.baseline.player(self.dataset.path)
-            if isinstance(player, Path) and (problem := self.misfit(player, "the baseline")):
+            rivals[BASELINE] = contender = self.baseline.contender(self.dataset.path)
+            if isinstance(contender, Path) and (problem := self.misfit(contender, "the baseline")):
                 raise InputError(f"gate.baseline does not fit this pipeline: {problem}.")
         if champion:
             rivals[CHAMPION] = self.checkpoint_of(champion)

@@ -25,7 +25,7 @@ from rlpipe.validation.gate.baseline import Baseline
 from rlpipe.validation.gate.logged import set_beside
 from rlpipe.validation.limits import limits_of
 from rlpipe.validation.own_controller import OwnController
-from rlpipe.validation.rounds import Player, run_rounds, samples_in
+from rlpipe.validation.rounds import Contender, run_rounds, samples_in
 from rlpipe.validation.summary import Summary, summary_of
 
 logger = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ def validate_against(contest: Contest, rival: Version | None) -> ValidationResul
     def make(workspace: Workspace) -> dict[str, Any]:
         rivals = contest.rivals(rival)
         names = sorted(contest.candidates, key=_PRECEDENCE.index)
-        candidates: dict[str, Player] = {name: contest.candidates[name].path for name in names}
+        candidates: dict[str, Contender] = {name: contest.candidates[name].path for name in names}
         for name, each in contest.candidates.items():
             if each.own:
                 candidates[name] = each.own.controller(Dataset(contest.dataset.path).spaces)
@@ -110,10 +110,10 @@ def validate_against(contest: Contest, rival: Version | None) -> ValidationResul
 def _join_twins(*groups: dict[str, Any]) -> None:
     """Give checkpoints that act alike the path of the first, so that they are scored once."""
     first: dict[str, Path] = {}
-    for players in groups:
-        for name, player in players.items():
-            if isinstance(player, Path) and player.suffix != ".onnx":
-                players[name] = first.setdefault(acting_digest(player), player)
+    for contenders in groups:
+        for name, contender in contenders.items():
+            if isinstance(contender, Path) and contender.suffix != ".onnx":
+                contenders[name] = first.setdefault(acting_digest(contender), contender)
 
 
 def check(run: Run, dataset: Artifact) -> None:
@@ -142,9 +142,9 @@ def _has_verdict_on(contest: Contest, ledger: Ledger) -> bool:
 
 def _check_baseline(contest: Contest) -> None:
     run, dataset = contest.run, contest.dataset
-    for player in contest.rivals(None).values():
-        if isinstance(player, OwnController) and len((log := Dataset(dataset.path)).table):
-            player.try_on(log.table[0, log.layout.observation])
+    for contender in contest.rivals(None).values():
+        if isinstance(contender, OwnController) and len((log := Dataset(dataset.path)).table):
+            contender.try_on(log.table[0, log.layout.observation])
     if contest.beside_log and not run.settings.real_system and (limit := run.kind.episode_limit()):
         notices.warn_of_incomparable_log(Dataset(dataset.path), limit)
 

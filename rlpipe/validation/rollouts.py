@@ -19,7 +19,7 @@ from rlpipe.validation.limits import excursions, limits_of
 from rlpipe.validation.own_controller import OwnController, controller_of
 from rlpipe.validation.plant import PlantView
 from rlpipe.validation.recorder import StepRecorder
-from rlpipe.validation.rounds import Player, Purpose
+from rlpipe.validation.rounds import Contender, Purpose
 from rlpipe.validation.traces import Comparison, Traces
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ class Rollouts:
         self._spaces, self._source, self._load = spaces, source, load
         self._limits = limits_of(settings)
         self._is_plant = bool(self._limits) or settings.learns_simulator
-        self._tested: list[tuple[Player, Traces]] = []
+        self._tested: list[tuple[Contender, Traces]] = []
 
     @property
     def scenarios(self) -> Sequence[str]:
@@ -67,7 +67,7 @@ class Rollouts:
         return []
 
     def score(
-        self, policy: Player, purpose: Purpose, scenario: str | None, progress: Progress
+        self, policy: Contender, purpose: Purpose, scenario: str | None, progress: Progress
     ) -> Sample:
         from rlpipe.envs.rollout import run_episodes
         from rlpipe.training.compute.plan import threads
@@ -114,12 +114,12 @@ class Rollouts:
             self._tested += [(policy, traces)] * reported
         return sample
 
-    def view(self, finalists: Mapping[str, Player]) -> PlantView | None:
+    def view(self, finalists: Mapping[str, Contender]) -> PlantView | None:
         if not self._is_plant:
             return None
         traces = {
-            name: next(each for tested, each in self._tested if tested == player)
-            for name, player in finalists.items()
+            name: next(each for tested, each in self._tested if tested == contender)
+            for name, contender in finalists.items()
         }
         candidate = next(iter(finalists.values()))
         setpoints = _setpoints(candidate) if isinstance(candidate, Path) else {}

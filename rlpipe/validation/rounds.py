@@ -14,7 +14,7 @@ from rlpipe.validation.plant import PlantView
 
 Purpose = Literal["selection", "test", "confirmation"]
 LOG: Final = "log"
-Player = Path | OwnController | Literal["log"]
+Contender = Path | OwnController | Literal["log"]
 """A checkpoint, the user's own controller, or the controller that wrote the log.
 
 Only an estimator is asked to score the last, since no environment can roll it out.
@@ -33,7 +33,7 @@ class Evaluator(Protocol):
     def logged(self) -> list[float]: ...
 
     def score(
-        self, policy: Player, purpose: Purpose, scenario: str | None, progress: Progress
+        self, policy: Contender, purpose: Purpose, scenario: str | None, progress: Progress
     ) -> Sample: ...
 
 
@@ -41,13 +41,13 @@ class Evaluator(Protocol):
 class ShowsPlant(Protocol):
     """An evaluator that can show how the finalists ran the plant in the test."""
 
-    def view(self, finalists: Mapping[str, Player]) -> PlantView | None: ...
+    def view(self, finalists: Mapping[str, Contender]) -> PlantView | None: ...
 
 
 def run_rounds(
     evaluator: Evaluator,
-    candidates: Mapping[str, Player],
-    rivals: Mapping[str, Player],
+    candidates: Mapping[str, Contender],
+    rivals: Mapping[str, Contender],
     progress: Progress = silent,
     *,
     confirm: bool = False,
@@ -63,15 +63,15 @@ def run_rounds(
     samples, finished = samples if test else len(candidates) + len(rivals), 0
 
     def scored(
-        players: Mapping[str, Player], purpose: Purpose, scenario: str | None = None
+        contenders: Mapping[str, Contender], purpose: Purpose, scenario: str | None = None
     ) -> Round:
         nonlocal finished
         scores: Round = {}
-        for name, player in players.items():
-            twin = next((other for other in scores if players[other] == player), None)
+        for name, contender in contenders.items():
+            twin = next((other for other in scores if contenders[other] == contender), None)
             part = _part_of(progress, finished, samples, f"{scenario or purpose}: {name}")
             scores[name] = (
-                scores[twin] if twin else evaluator.score(player, purpose, scenario, part)
+                scores[twin] if twin else evaluator.score(contender, purpose, scenario, part)
             )
             finished += 1
         _check(scores, evaluator.method)

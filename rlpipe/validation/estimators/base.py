@@ -19,7 +19,7 @@ from rlpipe.seeds import derive_seed
 from rlpipe.spaces.specs import Floats
 from rlpipe.validation.evidence import Method, Sample
 from rlpipe.validation.own_controller import OwnController, controller_of
-from rlpipe.validation.rounds import Player, Purpose
+from rlpipe.validation.rounds import Contender, Purpose
 
 Rows = NDArray[np.int64]
 
@@ -46,7 +46,7 @@ class Estimator(ABC):
 
     @abstractmethod
     def score(
-        self, policy: Player, purpose: Purpose, scenario: str | None, progress: Progress
+        self, policy: Contender, purpose: Purpose, scenario: str | None, progress: Progress
     ) -> Sample:
         """A value for each case. The cases depend on the purpose, and never on the policy."""
 
@@ -72,7 +72,7 @@ class Estimator(ABC):
             "long ones with data.episode_length, log more, or change validation.holdout)"
         ]
 
-    def actions(self, policy: Player, rows: Rows, following: bool = False) -> Floats:
+    def actions(self, policy: Contender, rows: Rows, following: bool = False) -> Floats:
         """What the policy would have done at these rows, or at their next observations.
 
         The log has no action after an episode's last row, so that row's own is given.

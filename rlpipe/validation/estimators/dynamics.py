@@ -26,7 +26,7 @@ from rlpipe.validation.estimators.view import reached
 from rlpipe.validation.evidence import Sample
 from rlpipe.validation.limits import excursions, limits_of
 from rlpipe.validation.own_controller import controller_of
-from rlpipe.validation.rounds import LOG, Player, Purpose
+from rlpipe.validation.rounds import LOG, Contender, Purpose
 
 MEMBERS = 4
 MOST_CLONE_GAP = 0.3
@@ -53,7 +53,7 @@ class ModelEstimator(Estimator):
         ]
 
     def score(
-        self, policy: Player, purpose: Purpose, scenario: str | None, progress: Progress
+        self, policy: Contender, purpose: Purpose, scenario: str | None, progress: Progress
     ) -> Sample:
         progress("validate", 0, 1)
         with threads(1), torch.random.fork_rng([]):
@@ -108,7 +108,7 @@ class ModelEstimator(Estimator):
         costs = np.array([(rewards - best).sum() for rewards in logged])
         return float((cloned - costs.mean()) / (np.abs(costs).mean() or 1))
 
-    def _run(self, policy: Player, purpose: Purpose) -> Trajectories:
+    def _run(self, policy: Contender, purpose: Purpose) -> Trajectories:
         simulator, cases = self._simulator, self.cases(purpose, _MOST_CASES)
         # The cases follow the fitted rows, whose range the model's rollouts are bound by.
         episodes = [np.arange(start, start + n) for start, n in cases[["start", "length"]].tolist()]

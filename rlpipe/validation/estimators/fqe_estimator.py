@@ -22,7 +22,7 @@ from rlpipe.validation.estimators.base import Estimator, Rows
 from rlpipe.validation.estimators.support import Support
 from rlpipe.validation.evidence import Method, Sample
 from rlpipe.validation.limits import share_at_bounds
-from rlpipe.validation.rounds import LOG, Player, Purpose
+from rlpipe.validation.rounds import LOG, Contender, Purpose
 
 MOST_GAP = 0.15
 MOST_DRIFT = 0.1
@@ -75,7 +75,7 @@ class Estimates(Estimator):
         ]
 
     def score(
-        self, policy: Player, purpose: Purpose, scenario: str | None, progress: Progress
+        self, policy: Contender, purpose: Purpose, scenario: str | None, progress: Progress
     ) -> Sample:
         steps, queries = self._fqe.steps, self.some_rows(self.tested, _QUERIES, purpose)
         with self._plan.applied(derive_seed(self.source, purpose)):
@@ -105,7 +105,9 @@ class Estimates(Estimator):
             at_bounds=share_at_bounds(self.log.spaces, self.actions(policy, queries)),
         )
 
-    def _pairs(self, policy: Player, rows: Rows, following: bool = False) -> tuple[Tensor, Tensor]:
+    def _pairs(
+        self, policy: Contender, rows: Rows, following: bool = False
+    ) -> tuple[Tensor, Tensor]:
         """States and the policy's actions in them, as the critics see both."""
         raw, scaler = torch.tensor(self.actions(policy, rows, following)), self._scaler
         states, actions = [], []
@@ -135,7 +137,7 @@ class Estimates(Estimator):
             [(state[:, : self._pixels] - mean) @ directions, state[:, self._pixels :]], 1
         )
 
-    def _transitions(self, policy: Player, purpose: Purpose) -> fqe.Transitions:
+    def _transitions(self, policy: Contender, purpose: Purpose) -> fqe.Transitions:
         most = min(
             _MOST_NUMBERS // (self._inputs + min(self._pixels, _COMPONENTS)),
             self._fqe.steps * self._fqe.batch_size,

@@ -20,7 +20,7 @@ from rlpipe.validation.evidence import Method, Sample
 from rlpipe.validation.limits import excursions
 from rlpipe.validation.own_controller import OwnController, controller_of
 from rlpipe.validation.plant import PlantView
-from rlpipe.validation.rounds import LOG, Player, Purpose
+from rlpipe.validation.rounds import LOG, Contender, Purpose
 
 FAULTS = ((1.2, 0.0), (0.8, 0.0), (1.0, 0.5))
 """Errors that all judges could share: a factor on the actions' effect, and a delay in steps."""
@@ -55,7 +55,7 @@ class Judge:
         return Stretches.of(fitted.for_judging, other=purpose != "test")
 
     def _run(
-        self, policy: Player, purpose: Purpose, simulator: Simulator, limited: bool = True
+        self, policy: Contender, purpose: Purpose, simulator: Simulator, limited: bool = True
     ) -> Trajectories:
         settings = self._settings if limited else self._unlimited
         name = policy.name if isinstance(policy, OwnController) else policy
@@ -66,16 +66,16 @@ class Judge:
                 self._runs[key] = self._stretches(purpose).run(controller, simulator)
         return self._runs[key]
 
-    def _judged(self, policy: Player, purpose: Purpose, limited: bool = True) -> Trajectories:
+    def _judged(self, policy: Contender, purpose: Purpose, limited: bool = True) -> Trajectories:
         return self._run(policy, purpose, self._with_faults, limited).first(self._members)
 
-    def _improvements(self, policy: Player, purpose: Purpose, simulator: Simulator) -> Tensor:
+    def _improvements(self, policy: Contender, purpose: Purpose, simulator: Simulator) -> Tensor:
         """In each member, by how much a case beats the clone's on average."""
         own, clone = (self._run(each, purpose, simulator).rewards for each in (policy, LOG))
         return self._stretches(purpose).cases(own - clone).mean(1)
 
     def _errors(
-        self, policy: Player, purpose: Purpose, cost: float, gap: float
+        self, policy: Contender, purpose: Purpose, cost: float, gap: float
     ) -> dict[str, float]:
         """The parts of the standard error of an improvement on the clone, which has this cost."""
         if policy == LOG:
@@ -96,7 +96,7 @@ class Judge:
         return []
 
     def score(
-        self, policy: Player, purpose: Purpose, scenario: str | None, progress: Progress
+        self, policy: Contender, purpose: Purpose, scenario: str | None, progress: Progress
     ) -> Sample:
         stretches, judge, trust = self._stretches(purpose), self._fitted.for_judging, self._trust
         progress("validate", 0, 1)
@@ -134,6 +134,6 @@ class Judge:
             ),
         )
 
-    def view(self, finalists: Mapping[str, Player]) -> PlantView:
+    def view(self, finalists: Mapping[str, Contender]) -> PlantView:
         runs = {name: self._judged(each, "test") for name, each in finalists.items()}
         return plant_view(self._fitted, self._trust, runs, self._settings.limits)

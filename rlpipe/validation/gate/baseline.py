@@ -12,7 +12,7 @@ from rlpipe.store.documents import checksum
 from rlpipe.store.remote import mirror
 from rlpipe.validation.evidence import BaselineKind
 from rlpipe.validation.own_policy import OwnPolicy
-from rlpipe.validation.rounds import LOG, Player
+from rlpipe.validation.rounds import LOG, Contender
 
 _KEY = "gate.baseline"
 
@@ -47,7 +47,7 @@ class Baseline:
             ) from None
         return cls(settings, "policy", str(file), checksum(file))
 
-    def player(self, dataset: Path) -> Player:
+    def contender(self, dataset: Path) -> Contender:
         if self.own:
             return self.own.controller(Dataset(dataset).spaces)
         return LOG if self.kind == "log" else Path(self.name)
