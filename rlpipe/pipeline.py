@@ -17,6 +17,7 @@ from rlpipe.stages import pretrain as pretraining
 from rlpipe.stages import rehearse as rehearsing
 from rlpipe.stages import validate as validation
 from rlpipe.stages.base import PolicyRef, Run, TrainingResult, policy_at
+from rlpipe.stages.contest import factory_changed
 from rlpipe.stages.ingest import IngestResult
 from rlpipe.stages.promote import PromotionResult, promote
 from rlpipe.stages.report import write_report
@@ -189,7 +190,7 @@ def given_policy(run: Run) -> tuple[PolicyRef | None, bool]:
     if settings.finetune.start != CHAMPION:
         policy = named_policy(run, settings.resolve(settings.finetune.start))
         return policy, champion is not None and champion.record.weights == policy.content
-    if champion is None:
+    if champion is None or factory_changed(run, champion):
         return None, False
     return PolicyRef(champion.policy, champion.record.weights, champion.record.origin), True
 

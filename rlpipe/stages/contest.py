@@ -7,14 +7,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+from rlpipe.config.control import EpisodicPipeline
 from rlpipe.errors import InputError
+from rlpipe.plugins import source_digest
 from rlpipe.policy.header import Header, Label, read_header
 from rlpipe.stages.base import PolicyRef, Run
 from rlpipe.stages.fit import fit
 from rlpipe.stages.terms import only_upgraded, terms_from
 from rlpipe.store.artifact import Artifact, Recipe
 from rlpipe.store.documents import digest_of
-from rlpipe.store.registry import Registry
+from rlpipe.store.registry import Promoted, Registry
 from rlpipe.store.registry_records import Ledger, Verdict, Version
 from rlpipe.validation.estimators import methods
 from rlpipe.validation.evidence import BASELINE, CHAMPION
@@ -35,6 +37,18 @@ _SAME_PERIOD = 0.1
 def has_own_networks(checkpoint: Path) -> bool:
     is_control = read_header(checkpoint, Label).kind == "control"
     return is_control and read_header(checkpoint, Header).network.factory is not None
+
+
+def factory_changed(run: Run, champion: Promoted) -> bool:
+    """Whether the code that made its networks is gone, so that they cannot be trained further."""
+    if not (isinstance(run.settings, EpisodicPipeline) and has_own_networks(champion.policy)):
+        return False
+    factory = run.settings.network.factory
+    if factory is None or factory != read_header(champion.policy, Header).network.factory:
+        return True
+    made = run.store.manifest(champion.record.origin) if champion.record.origin else None
+    code = made.settings.get("code") if made else None
+    return code is not None and source_digest(factory, "network.factory", run.settings) not in code
 
 
 @dataclass(frozen=True)

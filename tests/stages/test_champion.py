@@ -45,3 +45,21 @@ def test_the_file_s_limits_hold_for_whoever_is_compared(tmp_path):
     scores = contest.validate(2, *tight, f"gate.baseline={contest.policy(900).path}").scores
     for rival in ("champion", "baseline"):
         assert scores[rival].info["cost"].mean == pytest.approx(0.1 * STEPS, rel=0.05)
+
+
+def test_training_starts_anew_when_the_champion_s_factory_is_edited(tmp_path):
+    file = tiny_pipeline(
+        install(tmp_path),
+        network={"factory": "own_code:network"},
+        pretrain={"steps": 5, "eval_interval": 0},
+        finetune={"from": "champion", "frames": 10, "eval_interval": 0},
+        validation={"episodes": 2},
+        gate={"baseline": None},
+    )
+    assert rlpipe("retrain", file, "--json").json["promote"]["promoted"]
+    assert rlpipe("run", file, "--dry-run", "--json").json["pretrain"] is None
+    code = tmp_path / "own_code.py"
+    code.write_text(code.read_text().replace("24", "124"))
+    tick = rlpipe("retrain", file, "--json").json
+    assert not tick["pretrain"]["reused"]
+    assert "champion" in tick["validate"]["scores"]
