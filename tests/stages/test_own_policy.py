@@ -91,6 +91,11 @@ def test_a_pi_controller_is_copied_in_a_learned_simulator(tmp_path):
         tags = {"level": level, "wanted": 52, "valve": valve}
         valve = mine(tags)
         assert copy.step(tags).action["valve"] == pytest.approx(valve, abs=0.02)
+    judged = command("validate", file, "--from=mine:PI", "--json").json["scores"]
+    assert judged["pretrained"]["mean"] == pytest.approx(judged["baseline"]["mean"])
+    bptt = "finetune={from: 'mine:PI', algorithm: bptt, steps: 2, horizon: 8, batch_size: 8}"
+    scores = rlpipe.run(file, [bptt]).validate.scores
+    assert scores["pretrained"].mean == pytest.approx(scores["baseline"].mean, rel=0.02)
 
 
 def test_choices_are_copied_too(tmp_path):
