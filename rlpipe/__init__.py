@@ -30,11 +30,17 @@ __all__ = [
 telemetry.turn_off()
 
 
-def run(pipeline: str | os.PathLike[str], overrides: Sequence[str] = ()) -> "RunResult":
-    """Run every stage of a pipeline file in this process, reusing what the store already has.
+def run(
+    pipeline: str | os.PathLike[str] | Mapping[str, Any],
+    overrides: Sequence[str] = (),
+    *,
+    until: str | None = None,
+) -> "RunResult":
+    """Run a pipeline file or dict in this process, reusing what the store already has.
 
     `overrides` are `dotted.key=value` strings, as for `--set`. The result has the attributes
-    of `rlpipe run --json`: one for each stage, and `report`.
+    of `rlpipe run --json`: one for each stage, and `report`. With `until`, it stops after that
+    stage and judges nothing.
     """
     from rlpipe.config.load import load_pipeline
     from rlpipe.operations.learner import join_torchrun
@@ -43,7 +49,7 @@ def run(pipeline: str | os.PathLike[str], overrides: Sequence[str] = ()) -> "Run
 
     opened = run_of(load_pipeline(pipeline, overrides))
     join_torchrun(opened)
-    return run_pipeline(opened)
+    return run_pipeline(opened, until=until or "promote")
 
 
 def load_policy(
