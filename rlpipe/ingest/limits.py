@@ -26,6 +26,8 @@ def limited(action: Action, limits: Limits, period: float | None = None) -> Acti
     parts, given = list(action.parts), {name: columns_named(name, action) for name in limits}
     for column, label in enumerate(action.labels):
         if own := [limits[name] for name, columns in given.items() if column in columns]:
+            if action.counted_from is not None:  # Its earlier limits may have been narrower.
+                own = [_fitted(each, parts[column]) for each in own]
             try:
                 parts[column] = _narrowed(parts[column], own, period or action.period)
             except InputError as error:
@@ -50,6 +52,11 @@ def on_parts(limits: Limits) -> dict[str, LimitSettings]:
     keys = {"values", "step", "min_hold"}
     given = {name: own.model_dump(include=keys, exclude_none=True) for name, own in limits.items()}
     return {name: LimitSettings(**own) for name, own in given.items() if own}
+
+
+def _fitted(limit: LimitSettings, part: Part) -> LimitSettings:
+    values = [value for value in limit.values or () if _fits(value, part)]
+    return limit.model_copy(update={"values": values}) if values else limit
 
 
 def _narrowed(part: Part, limits: list[LimitSettings], period: float | None) -> Part:

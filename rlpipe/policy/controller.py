@@ -64,18 +64,23 @@ class LiveController:
             mask = given.get("action_mask")
         observation = np.array([[*values.values()]], np.float32)
         mask, demand = _mask(mask, signature), Status.HELD if lost else demand
-        seen = Readings(observation, position - signature.action.start, mask, images)
+        seen = Readings(observation, position - signature.space.start, mask, images)
         _, self._state, (status,) = self.network.step(self._state, seen, demand)
         parts = zip(action.labels, action.parts, self._last(), strict=True)
         applied = {name: int(value) if part.whole else value for name, part, value in parts}
         reason = _reason(signature, status, lost, observation[0])
         return Answer(applied, "fallback" if reason else "ok", reason)
 
+    def for_env(self, action: Mapping[str, float]) -> Any:
+        """An answer's action in the structure of the environment's own space."""
+        space = self.network.signature.space
+        return space.for_env(np.array([action[name] for name in space.labels]) - space.start)
+
     def _last(self) -> list[float]:
         return list(self.network.last_action(self._state)[0].tolist())
 
     def _check(self, position: Floats, needed: bool) -> None:
-        signature, action = self.network.signature, self.network.signature.action
+        signature, action = self.network.signature, self.network.signature.space
         # An environment's actuator starts where it did in training, and a plant's may be anywhere.
         needed &= bool(signature.moves or signature.known_low or self.network.action.remembers)
         parts = zip(action.parts, action.labels, position, self._last(), strict=True)
@@ -85,7 +90,7 @@ class LiveController:
                     f"Say where the actuator stands, under {name!r}. This policy moves it from "
                     "there, and does not guess at a first step or after a gap."
                 )
-            if part.values and not (math.isnan(told) or np.isclose(told, part.values).any()):
+            if part.values and not (math.isnan(told) or part.has(np.array(told))):
                 raise InputError(f"The reading {name!r} is {told:g}, which is none of the actions.")
 
 
@@ -151,7 +156,7 @@ def _mask(mask: Any, signature: Signature) -> Floats | None:
         flags = (np.asarray(mask, np.float32) > 0).astype(np.float32)
     except (TypeError, ValueError, OverflowError):
         flags = np.zeros((), np.float32)
-    count = signature.action.size if signature.choices else flags.size
+    count = signature.space.size if signature.choices else flags.size
     if flags.shape != (count,) or not flags.any():
         raise InputError(f"`action_mask` should be {count} flags, of which at least one is set.")
     return flags[None]

@@ -31,7 +31,7 @@ class NetworkController:
         """`action` has the limits that hold, if they are not those that it was trained with."""
         self.graph, self.signature = graph, graph.signature
         self.action = action = action or self.signature.action
-        self._trained, self._frames = self.signature.action, self.signature.history or 0
+        self._space, self._frames = self.signature.space, self.signature.history or 0
         self.memory = max(self._frames, action.min_hold, int(action.remembers))
         self._middle = np.array([(part.low + part.high) / 2 for part in action.parts])
         self._slack = np.array([_slack(part) for part in action.parts])
@@ -41,7 +41,7 @@ class NetworkController:
 
         The graph has a flag on each frame that is known, so its zeros are a fresh start.
         """
-        history, action = np.asarray(history), self._trained
+        history, action = np.asarray(history), self._space
         frames = np.zeros((len(history), *self.signature.state_shape))
         if known := min(self._frames, history.shape[1]):
             frames[:, -known:, :-1], frames[:, -known:, -1] = history[:, -known:], 1
@@ -49,7 +49,7 @@ class NetworkController:
         stood = np.full_like(position, held)
         if history.shape[1]:
             positions = action.decode(history[..., -action.size :])
-            position, steps = positions[:, -1], action.stood(positions)
+            position, steps = positions[:, -1], self.action.stood(positions)
             stood = np.where(steps < history.shape[1], steps - 1, held)
         return _joined(position, position, stood, frames)
 
@@ -58,7 +58,7 @@ class NetworkController:
         last, before, held, frames = self._split(state)
         position = last
         if readings.position is not None:
-            told = np.asarray(readings.position, float) + self._trained.start
+            told = np.asarray(readings.position, float) + self._space.start
             position = np.where(np.isnan(told), last, told)
         if self.action.min_hold:
             # An amount's position is noisy, so a small move counts only if it was asked for.
@@ -70,7 +70,7 @@ class NetworkController:
         if (holds := status == Status.HELD).any():
             wanted = np.where(holds[:, None] & self._may_stay(position, readings), position, wanted)
         applied = self.action.apply(wanted, position, held)
-        action = (applied - self._trained.start).astype(np.float32)
+        action = (applied - self._space.start).astype(np.float32)
         return Decision(action, _joined(applied, position, held, frames), status)
 
     def last_action(self, state: Array) -> Array:
@@ -86,7 +86,7 @@ class NetworkController:
             if name in old.actions:
                 for values, kept in zip(own, theirs, strict=True):
                     values[:, column] = kept[:, old.actions.index(name)]
-        alike = (old.actions, old.action.choices) == (new.actions, new.action.choices)
+        alike = (old.actions, old.space.choices) == (new.actions, new.space.choices)
         known = set(new.observation_names) <= {*old.observation_names} and old.images == new.images
         if old.history and alike and known:
             columns = [old.observation_names.index(name) for name in new.observation_names]
@@ -134,7 +134,7 @@ class NetworkController:
         if readings.mask is None:
             return known
         mask = np.asarray(readings.mask) > 0
-        here = position - self._trained.start == np.arange(mask.shape[1])
+        here = position - self._space.start == np.arange(mask.shape[1])
         return (mask & here).any(1, keepdims=True)
 
 

@@ -8,6 +8,7 @@ from rlpipe.data.service_log import Tags
 from rlpipe.serving.record import Band, Disagreement, Shadow
 
 _BANDS_SHOWN = 3
+_MOST_CHOICES = 20
 _TREND_STEPS = 120
 
 
@@ -19,20 +20,20 @@ def shadow_of(steps: pd.DataFrame, tags: Tags) -> Shadow | None:
         return None
     last = watched.iloc[-1]
     watched = watched[watched[log.POLICY] == last[log.POLICY]]
-    # A continuous policy's actions are whole numbers only by chance, or at its bounds.
-    discrete = len(tags.actions) == 1 and bool((watched[both] % 1 == 0).all(axis=None))
     named = pd.notna(last[log.VERSION])
     return Shadow(
         policy=f"version {last[log.VERSION]:.0f}" if named else f"candidate {last[log.POLICY]}",
         steps=len(watched),
-        discrete=discrete,
-        actions=[_compare(watched, action, tags, discrete) for action in tags.actions],
+        actions=[_compare(watched, action, tags) for action in tags.actions],
     )
 
 
-def _compare(steps: pd.DataFrame, action: str, tags: Tags, discrete: bool) -> Disagreement:
-    lead = steps[log.PROPOSED + action] - steps[action]
-    apart = (lead != 0).astype(float) if discrete else lead.abs()
+def _compare(steps: pd.DataFrame, action: str, tags: Tags) -> Disagreement:
+    # An amount is a whole number only by chance or at its bounds, or else it has many values.
+    values = np.unique(steps[[action, log.PROPOSED + action]])
+    discrete = len(values) <= _MOST_CHOICES and bool((values % 1 == 0).all())
+    difference = steps[log.PROPOSED + action] - steps[action]
+    apart = (difference != 0).astype(float) if discrete else difference.abs()
     worst = steps.iloc[int(np.argmax(apart))]
     own = steps[steps[log.EPISODE] == worst[log.EPISODE]]
     around = own[(own[log.STEP] - worst[log.STEP]).abs() <= _TREND_STEPS / 2]
@@ -46,13 +47,14 @@ def _compare(steps: pd.DataFrame, action: str, tags: Tags, discrete: bool) -> Di
                 low=steps[name][inside].min(),
                 high=steps[name][inside].max(),
                 apart=apart[inside].mean(),
-                bias=lead[inside].mean(),
+                bias=difference[inside].mean(),
             )
             bands.append(band)
     return Disagreement(
         action=action,
+        discrete=discrete,
         apart=apart.mean(),
-        bias=lead.mean(),
+        bias=difference.mean(),
         most=apart.max(),
         when=f"{worst[log.TIME]:%Y-%m-%d %H:%M:%S} UTC",
         bands=sorted(bands, key=lambda band: -band.apart)[:_BANDS_SHOWN],

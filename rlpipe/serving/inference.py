@@ -154,13 +154,13 @@ def _infer(name: str, served: Served, body: bytes, json_length: int) -> Response
 
 def _limit(served: Served, inputs: dict[str, Any], results: dict[str, Any]) -> None:
     """The pipeline file's limits, where the ONNX file holds others. Only the caller has a state."""
-    action, trained, given = served.action, served.model.signature.action, results["action"]
+    action, space, given = served.action, served.model.signature.space, results["action"]
     if action.min_hold > (served.model.signature.history or 0):
         raise wrong("model", "has too short a history for `min_hold`. Use /step.", _BAD_REQUEST)
     position, held = inputs.get("position"), None
     if (state := inputs.get("state")) is not None:
-        entries = slice(-1 - trained.size, -1)
-        past = np.where(state[..., -1:] != 0, trained.decode(state[..., entries]), np.nan)
+        entries = slice(-1 - space.size, -1)
+        past = np.where(state[..., -1:] != 0, space.decode(state[..., entries]), np.nan)
         position = past[:, -1] = np.where(
             np.isfinite(told := inputs["position"]), told, past[:, -1]
         )
@@ -170,7 +170,7 @@ def _limit(served: Served, inputs: dict[str, Any], results: dict[str, Any]) -> N
         raise wrong("inputs.position", "is needed to keep the moves within `limits`.", _BAD_REQUEST)
     results["action"] = values.reshape(given.shape).astype(given.dtype)
     if state is not None:
-        results["next_state"][:, -1, entries] = trained.encode(values)
+        results["next_state"][:, -1, entries] = space.encode(values)
 
 
 def _inputs(given: list[_Input], shapes: dict[str, list[int]], binary: bytes) -> dict[str, Any]:

@@ -37,6 +37,7 @@ class Band(BaseModel):
 
 class Disagreement(BaseModel):
     action: str
+    discrete: bool
     apart: float
     """The mean distance from the plant's action. For choices, the share that differ."""
     bias: float
@@ -53,7 +54,6 @@ class Disagreement(BaseModel):
 class Shadow(BaseModel):
     policy: str
     steps: int
-    discrete: bool
     actions: list[Disagreement]
 
 
@@ -71,7 +71,7 @@ class ServiceRecord(BaseModel):
         if shadow := self.shadow:
             apart = (
                 f"{each.action} differed in {each.apart:.0%} of them"
-                if shadow.discrete
+                if each.discrete
                 else f"{each.action} differed by {each.apart:.3g} on average"
                 for each in shadow.actions
             )

@@ -37,7 +37,7 @@ class StepRequest(BaseModel):
 
     unit: Annotated[str, Field(min_length=1, max_length=100)] = "default"
     readings: Any
-    applied: dict[str, FiniteFloat] | None = None
+    applied: dict[str, FiniteFloat | bool] | None = None
     reset: bool = False
     time: AwareDatetime | None = None
     last_reward: FiniteFloat | None = None
@@ -163,11 +163,11 @@ def _standing(
 
 
 def _check_applied(applied: dict[str, float], served: Served) -> None:
-    action = served.model.signature.action
+    action = served.model.signature.space
     if set(applied) != set(action.labels):
         raise wrong("applied", f"should have a value for each of {list(action.labels)}.")
     for name, part in zip(action.labels, action.parts, strict=True):
-        if part.values and not np.isclose(applied[name], part.values).any():
+        if part.values and not part.has(np.array(applied[name])):
             raise wrong(f"applied.{name}", "is none of the choices.")
 
 

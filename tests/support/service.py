@@ -71,15 +71,16 @@ class Site:
         self.file = folder / "pipeline.yaml"
 
     @classmethod
-    def train(cls, folder):
-        heater.write_log(folder / "heater.csv", ROWS)
-        (file := folder / "pipeline.yaml").write_text(yaml.safe_dump(PIPELINE))
-        dataset = Path(rlpipe("ingest", file, "--json").json["path"]).name
-        policies = {
-            name: Path(rlpipe("pretrain", file, "--json", *_flags(overrides)).json["policy"])
-            for name, overrides in POLICIES.items()
-        }
-        return cls(folder, policies, f"ingest/{dataset}")
+    def train(cls, folder, policies=POLICIES, **sections):
+        if not (folder / "heater.csv").exists():
+            heater.write_log(folder / "heater.csv", ROWS)
+        (site := cls(folder, {}, None)).file.write_text(yaml.safe_dump(PIPELINE))
+        site.change(**sections)
+        site.dataset = f"ingest/{Path(rlpipe('ingest', site.file, '--json').json['path']).name}"
+        for name, overrides in policies.items():
+            trained = rlpipe("pretrain", site.file, "--json", *_flags(overrides))
+            site.policies[name] = Path(trained.json["policy"])
+        return site
 
     def copy(self, folder):
         shutil.copytree(self.folder, folder)
