@@ -9,7 +9,7 @@ from torch import Tensor
 from rlpipe.config.deterministic import NoisySettings
 from rlpipe.policy.agent import frozen_copy
 from rlpipe.training.job import ReplayJob
-from rlpipe.training.loss import Loss, TargetNetwork
+from rlpipe.training.loss import Loss
 
 
 class DeterministicLoss(Loss):
@@ -25,7 +25,7 @@ class DeterministicLoss(Loss):
         self.target_actor = frozen_copy(agent.actor)
         self.learns("actor", agent.actor)
         self.learns_critics(settings.target_rate)
-        self.targets.append(TargetNetwork("actor", self.target_actor, settings.target_rate))
+        self.has_target("actor", self.target_actor, settings.target_rate)
 
     def actor_is_due(self, update: int) -> bool:
         return update >= self._warmup and (update + 1) % self._interval == 0

@@ -59,7 +59,9 @@ class EpisodicPipeline(PipelineSettings):
         if self.data is None and self.pretrain is not None:
             raise ValueError("`data` is required, unless `pretrain: null` trains online alone")
         hooks = self.pretrain.hooks if self.pretrain else ()
-        if env is None and any(isinstance(hook, ValidationRewardSettings) for hook in hooks):
+        if env is None and any(
+            isinstance(h, ValidationRewardSettings) and not h.env for h in hooks
+        ):
             raise ValueError("the `validation_reward` hook needs `env`")
         if env and isinstance(finetune, OffPolicySettings) and finetune.background:
             if env.subprocesses is False:

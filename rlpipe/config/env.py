@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
-from rlpipe.config.base import CodeName, Count, Positive, PositiveCount, Settings
+from rlpipe.config.base import CodeName, Count, Number, Positive, PositiveCount, Settings
 
 
 class WorldSettings(Settings):
@@ -30,6 +30,9 @@ class EnvSettings(WorldSettings):
     """End each episode after this many of the environment's steps, in place of its own limit."""
     frame_skip: PositiveCount = 1
     """Repeat each action this many times and add up the rewards."""
+    reward_weights: tuple[Number, ...] | dict[str, Number] | None = None
+    """A list weighs the entries of a vector reward. A section weighs numbers in `info` by their
+    keys, and the environment's own as `reward`. The log must have the same weighted sum."""
     real: bool = False
     """A real system: episodes are played one at a time, and never replayed on resume."""
     eval_copies: PositiveCount = 10

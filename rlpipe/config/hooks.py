@@ -5,18 +5,21 @@ from typing import Annotated, Literal
 from pydantic import Field, JsonValue
 
 from rlpipe.config.base import CodeName, NonNegative, PositiveCount, Settings
+from rlpipe.config.env import EnvSettings
 
 
 class ValidationRewardSettings(Settings):
-    """Plays episodes of its own, and logs `<label>_return` and `<label>_length`."""
+    """Runs episodes of its own, and logs `<label>_return` and `<label>_length`."""
 
     hook: Literal["validation_reward"]
     interval: PositiveCount = 2_000
     """Updates (pretrain) or frames (finetune) between two rounds."""
     episodes: PositiveCount = 10
     """Episodes in a round."""
+    env: EnvSettings | None = None
+    """An environment of its own, with the same spaces. Unless given, the pipeline's."""
     at_start: bool = True
-    """Play a round before training too."""
+    """Run a round before training too."""
     exploration: Literal["deterministic", "random"] = "deterministic"
     """The policy's best guess, or actions drawn as the learner would collect them."""
     info: tuple[str, ...] = ()

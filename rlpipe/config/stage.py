@@ -50,7 +50,8 @@ class StageSettings(Settings):
     optimizers: Optimizers = defaults()
     """An optimizer, schedule and clipping for each part."""
     eval_interval: Count = 2_000
-    """Updates (pretrain) or frames (finetune) between the curve's points. 0 turns it off."""
+    """Updates (pretrain) or frames (finetune) between the curve's points. 0 turns it off,
+    as on a real system unless this, `eval_episodes` or `patience` is given."""
     eval_episodes: PositiveCount = 10
     """Episodes for each point."""
     patience: PositiveCount | None = None
@@ -71,6 +72,8 @@ class ReplaySettings(StageSettings):
     """Rewards that a target adds up before it bootstraps."""
     target_rate: Rate = 0.005
     """How far the target critics move towards the critics in each update."""
+    target_interval: PositiveCount | None = None
+    """Hard updates, in place of `target_rate`: copy the networks once in so many updates."""
 
 
 class PretrainStage(StageSettings):
@@ -137,6 +140,15 @@ class OnlineSettings(FinetuneStage):
     """For systems that a bad policy can harm."""
 
 
+class PrioritySettings(Settings):
+    """Prioritised replay (Schaul and others, 2016) of the collected frames."""
+
+    alpha: Fraction = 0.6
+    """A frame is drawn in proportion to its last TD error to this power."""
+    beta: Fraction = 0.4
+    """How far the critics' loss makes up for that: 1 is in full."""
+
+
 class OffPolicySettings(ReplaySettings, OnlineSettings):
     updates_per_frame: Positive = 1.0
     """Updates for each collected frame."""
@@ -155,6 +167,10 @@ class OffPolicySettings(ReplaySettings, OnlineSettings):
     offline_floor: Fraction | None = None
     """Its least share while returns are below the log's. Unless given, half of `offline_fraction`,
     or 0 where `anneal_frames` is set."""
+    replay_capacity: PositiveCount | None = None
+    """Replay only this many of the latest frames. All are still kept, for the stage's log."""
+    prioritized: PrioritySettings | None = None
+    """`{}` replays frames by their TD error. The log's part of a batch stays uniform."""
     background: bool = False
     """Step the environment in subprocesses while the learner updates. Resume is then not exact."""
 

@@ -95,6 +95,12 @@ class FinetuneTeam(FinetuneDQN):
     penalty: NonNegative = 1.0
     """Pretraining's penalty, kept on the batch in proportion to the log's share of it."""
 
+    @model_validator(mode="after")
+    def _replays_uniformly(self) -> Self:
+        if self.prioritized:
+            raise ValueError("`prioritized` does not apply to a team")
+        return self
+
 
 class TeamPipeline(EpisodicPipeline):
     """Agents with discrete actions, who share one return."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.wrappers import RepeatAction
 
@@ -55,7 +56,32 @@ def make_env(settings: EnvSettings) -> Env:
         raise InputError(
             f"env: cannot make {settings.label}: {type(error).__name__}: {error}{hint}"
         ) from error
+    if settings.reward_weights:
+        env = _WeightedReward(env, settings.reward_weights)
     return RepeatAction(env, settings.frame_skip) if settings.frame_skip > 1 else env
+
+
+class _WeightedReward(gym.Wrapper[Any, Any, Any, Any]):
+    def __init__(self, env: Env, weights: tuple[float, ...] | dict[str, float]) -> None:
+        super().__init__(env)
+        self._keys = list(weights) if isinstance(weights, dict) else None
+        self._weights = list(weights.values() if isinstance(weights, dict) else weights)
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        parts: Any
+        observation, parts, terminated, truncated, info = self.env.step(action)
+        if self._keys:
+            given = {**info, "reward": parts}
+            if lacking := [key for key in self._keys if key not in given]:
+                raise InputError(
+                    f"env.reward_weights: a step has no `{lacking[0]}`, only {', '.join(given)}."
+                )
+            parts = np.hstack([given[key] for key in self._keys])
+        if np.size(parts) != len(self._weights):
+            raise InputError(
+                f"env.reward_weights has {len(self._weights)} weights for {np.size(parts)} parts."
+            )
+        return observation, float(np.ravel(parts) @ self._weights), terminated, truncated, info
 
 
 def _construct(settings: EnvSettings) -> Env:

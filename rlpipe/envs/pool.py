@@ -31,7 +31,9 @@ class EnvPool:
         self, settings: EnvSettings, observation: ObservationSpec, info_keys: Sequence[str] = ()
     ) -> None:
         self.settings = settings
-        self._arguments = (settings, observation, info_keys)
+        self.info_keys: Sequence[str] | None = info_keys
+        """What the workers to come pass on of `info`. None: every number."""
+        self._observation = observation
         self._workers: dict[int, EnvWorker] = {}
         self._restarts = 0
 
@@ -57,10 +59,11 @@ class EnvPool:
             self._workers[number].ask(method, argument)
 
     def _new_worker(self) -> EnvWorker:
+        arguments = self.settings, self._observation, self.info_keys
         if self.settings.subprocesses is True or self.settings.step_timeout:
-            return ProcessWorker(*self._arguments)
+            return ProcessWorker(*arguments)
         try:
-            worker = LocalWorker(*self._arguments)
+            worker = LocalWorker(*arguments)
         except InputError as error:
             if not self._workers:
                 raise

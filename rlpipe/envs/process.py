@@ -17,7 +17,7 @@ _CLOSE_SECONDS = 5
 
 class ProcessWorker:
     def __init__(
-        self, settings: EnvSettings, observation: ObservationSpec, info_keys: Sequence[str]
+        self, settings: EnvSettings, observation: ObservationSpec, info_keys: Sequence[str] | None
     ) -> None:
         self._settings = settings
         arguments = settings, observation, info_keys

@@ -80,7 +80,7 @@ class TorchRLEnv(gym.Env[Any, Any]):
         terminated = bool(after["terminated"].any())
         truncated = bool(after["done"].any()) and not terminated
         observation, info = self._seen(after)
-        return observation, after[env.reward_key].item(), terminated, truncated, info
+        return observation, after[env.reward_key].squeeze().tolist(), terminated, truncated, info
 
     def _seen(self, data: TensorDictBase) -> tuple[Any, dict[str, Any]]:
         info = {

@@ -4,6 +4,7 @@ import copy
 import math
 import re
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -72,7 +73,7 @@ class EnvWorker(Protocol):
 
 class LocalWorker:
     def __init__(
-        self, settings: EnvSettings, observation: ObservationSpec, info_keys: Sequence[str]
+        self, settings: EnvSettings, observation: ObservationSpec, info_keys: Sequence[str] | None
     ) -> None:
         self._label = settings.label
         self.env = make_env(settings)
@@ -141,14 +142,16 @@ class LocalWorker:
             self._number(reward, "the reward"),
             bool(self._number(False if terminated is None else terminated, "`terminated`")),
             bool(self._number(False if truncated is None else truncated, "`truncated`")),
-            {
-                k: self._number(info[k], f"info[{k!r}]")
-                for k in self._info_keys
-                if k in (info or ())
-            },
+            self._numbers_in(info or {}),
             _array_in(info, "action_mask"),
             _copy_in(info, "intervene_action"),
         )
+
+    def _numbers_in(self, info: dict[str, Any]) -> dict[str, float]:
+        if (keys := self._info_keys) is None:
+            entries = info.items() if isinstance(info, Mapping) else ()
+            return {str(k): float(v) for k, v in entries if isinstance(v, Real | np.bool_)}
+        return {key: self._number(info[key], f"info[{key!r}]") for key in keys if key in info}
 
     def _flat(self, observation: Any) -> Floats:
         """A copy, since an environment may write into its array again."""

@@ -152,7 +152,8 @@ class Control(Kind[EpisodicPipeline]):
     def training_identity(self, section: Section, fresh: bool) -> dict[str, Any]:
         settings, factory = self.settings, self.settings.network.factory
         uses_env = isinstance(section, FinetuneStage) or section.eval_interval
-        uses_env = uses_env or any(isinstance(h, ValidationRewardSettings) for h in section.hooks)
+        envs = [hook.env for hook in section.hooks if isinstance(hook, ValidationRewardSettings)]
+        uses_env = uses_env or None in envs
         from rlpipe.training.history import history_identity
 
         networks = [source_digest(factory, "network.factory", settings)] if factory else []
@@ -160,6 +161,7 @@ class Control(Kind[EpisodicPipeline]):
             "gamma": settings.gamma,
             "network": settings.network.as_json() if fresh else None,
             "env": self.env_identity() if uses_env else None,
+            "hook_envs": [env_identity(env) for env in envs if env],
             "code": self.hooks_code(section) + networks,
             **history_identity(settings, fresh),
             "shift": settings.image_settings.shift,

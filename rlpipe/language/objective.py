@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import peft
 import torch
@@ -52,7 +52,7 @@ class TextJob(Generic[Section]):
 class TextObjective(Objective):
     """Each term is a mean over the responses' tokens. Only the weights that it trains are saved."""
 
-    batch_type: ClassVar[Any] = Texts
+    batch_type = Texts
 
     def __init__(self, job: TextJob[Any]) -> None:
         model, lora = job.model, job.pipeline.network.lora

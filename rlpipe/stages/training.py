@@ -69,6 +69,7 @@ def curve_episodes(run: Run, stage: str) -> int:
     section = section_of(run, stage)
     total = section.ticks
     evaluating = [hook for hook in section.hooks if isinstance(hook, ValidationRewardSettings)]
+    evaluating = [hook for hook in evaluating if hook.env is None]
     hooks = sum((-(-total // h.interval) + h.at_start) * h.episodes for h in evaluating)
     if not section.eval_interval:
         return hooks

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from rlpipe.config.optimizers import Shape
 from rlpipe.policy.agent import Acting, save_agent
 from rlpipe.training.experience.batch import Batch
 from rlpipe.training.experience.driver import BatchSource
+from rlpipe.training.experience.priorities import Priorities, WeightedBatch
 from rlpipe.training.experience.sources import replay_source
 from rlpipe.training.job import Job
 from rlpipe.training.metrics import Metrics
@@ -42,6 +43,8 @@ class TargetNetwork:
     group: str
     network: nn.Module
     rate: float
+    interval: int | None = None
+    """In place of that: it becomes a copy once in so many of the stage's updates."""
 
 
 class Objective(nn.Module):
@@ -50,8 +53,8 @@ class Objective(nn.Module):
     Any other term is only logged.
     """
 
-    batch_type: ClassVar[Any] = Batch
-    traceable: ClassVar[bool] = False
+    batch_type: Any = Batch
+    traceable = False
     """Whether `forward` may be compiled or taped. Then only tensors' contents may change."""
 
     def __init__(self, steps_before: int) -> None:
@@ -103,6 +106,12 @@ class Loss(Objective):
         super().__init__(job.agent.header.steps)
         self.job, self.agent = job, job.agent
         self.saw_masks: Callable[[], bool] = lambda: False
+        self.priorities: Priorities | None = None
+        if prioritized := getattr(job.settings, "prioritized", None):
+            self.priorities = Priorities(prioritized, job.settings.frames)
+            # A tape would keep the TD errors in its own copy of the batch.
+            self.batch_type, self.traceable = WeightedBatch, False
+            self.register_forward_hook(self.priorities.update)
 
     def source(self, metrics: Metrics) -> BatchSource:
         return replay_source(self, metrics)
@@ -112,7 +121,11 @@ class Loss(Objective):
 
     def learns_critics(self, target_rate: float) -> None:
         self.learns("critics", self.agent.critics)
-        self.targets.append(TargetNetwork("critics", self.agent.target_critics, target_rate))
+        self.has_target("critics", self.agent.target_critics, target_rate)
+
+    def has_target(self, group: str, target: nn.Module, rate: float) -> None:
+        interval = getattr(self.job.settings, "target_interval", None)
+        self.targets.append(TargetNetwork(group, target, rate, interval))
 
     # As TorchRL's losses name their networks. These take an update's batch, in its scaled units.
 
@@ -177,7 +190,11 @@ class _Values(nn.Module):
         return values.mT
 
 
-def bellman_error(q: Tensor, batch: Batch, next_value: Tensor) -> Tensor:
+def bellman_error(q: Tensor, batch: Any, next_value: Tensor) -> Tensor:
     """Σ_i E[(Q_i(s,a) − r − discount · V(s′))²]"""
     target = torch.addcmul(batch.reward, batch.discount, next_value).expand_as(q)
+    if hasattr(batch, "td_error"):  # a `WeightedBatch`
+        errors = q - target
+        batch.td_error.copy_(errors.detach().abs().mean(0))
+        return torch.sum(batch.weight * errors.square()) / q.shape[1]
     return nn.functional.mse_loss(q, target, reduction="sum") / q.shape[1]

@@ -14,7 +14,7 @@ from rlpipe.errors import DivergenceError, InputError
 from rlpipe.training.compute.plan import ResolvedRuntime
 from rlpipe.training.experience.batch import as_tensordict
 from rlpipe.training.gradients import Gradients, TapedGradients, Values
-from rlpipe.training.loss import Objective, Terms
+from rlpipe.training.loss import Objective, TargetNetwork, Terms
 from rlpipe.training.metrics import Metrics
 from rlpipe.training.optimizers import GroupOptimizer
 
@@ -43,9 +43,9 @@ class Stepper(OptimizationStepper):  # type: ignore[misc]
         }
         self._steps_itself = {f"loss_{name}": each for name, each in self.optimizers.items()}
         self._optimizer_ops: list[tuple[Callable[..., Any], list[Tensor]]] = []
-        self._targets: list[tuple[str, Any, Any, float]] = [
-            (t.group, list(t.network.parameters()), loss.groups[t.group].parameters, t.rate)
-            for t in loss.targets
+        self._targets: list[tuple[TargetNetwork, Any, Any]] = [
+            (target, list(target.network.parameters()), loss.groups[target.group].parameters)
+            for target in loss.targets
         ]
         self._schedulers = [each.scheduler for each in self.optimizers.values() if each.scheduler]
         self._unread: list[tuple[int, tuple[str, ...], Tensor]] = []
@@ -125,9 +125,12 @@ class Stepper(OptimizationStepper):  # type: ignore[misc]
                     optimizer.step()
             for scheduler in self._schedulers:
                 scheduler.step()
-            for group, targets, sources, rate in self._targets:
-                if f"loss_{group}" in names:
-                    torch._foreach_lerp_(targets, sources, rate)
+            for target, weights, sources in self._targets:
+                if target.interval:
+                    if self.updates % target.interval == 0:
+                        torch._foreach_copy_(weights, sources)
+                elif f"loss_{target.group}" in names:
+                    torch._foreach_lerp_(weights, sources, target.rate)
         if reading:
             self.read()
         return self._nothing  # the trainer's own averaging costs more than a small update

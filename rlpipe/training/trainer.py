@@ -85,7 +85,9 @@ class Trainer(torchrl.trainers.Trainer):  # type: ignore[misc]
         elif dest in OWN_POINTS:
             self._own_ops[dest].append(call)
         else:
-            self._frames_are_watched |= dest in _GIVEN_FRAMES
+            if dest in _GIVEN_FRAMES:
+                self._frames_are_watched = True
+                self.collector.keep_info()
             super().register_op(dest, op, **kwargs)
 
     @property

@@ -48,6 +48,7 @@ class Collector(Driver):
             env = env.model_copy(update={"subprocesses": True})
         self._seed = seed
         self._pool = EnvPool(env, self._spaces.observation)
+        self._infos: list[dict[str, float]] = []
         self._begun = 0
         self._episodes: dict[int, dict[str, Any]] = {}
         """The number, length and return so far of the episode that each copy is in."""
@@ -64,13 +65,18 @@ class Collector(Driver):
             ahead = self._start() if self._background and self.replay.size < self._frames else None
             yield TensorDict._new_unsafe({"row": torch.from_numpy(rows)}, torch.Size([len(rows)]))
 
+    def keep_info(self) -> None:
+        self._pool.info_keys = None
+
     def named(self, tick: TensorDictBase) -> TensorDictBase:
         rows, layout = tick["row"], self.replay.layout
+        keys = dict.fromkeys(key for info in self._infos for key in info)
         after = {
             "observation": self.replay.filled(rows[:, layout.next_stored]),
             "reward": rows[:, layout.reward, None],
             "terminated": rows[:, layout.terminated, None] > 0,
             "done": rows[:, layout.last, None] > 0,
+            "info": {k: torch.tensor([[i.get(k, np.nan)] for i in self._infos]) for k in keys},
         }
         named = {
             "observation": self.replay.filled(rows[:, layout.stored]),
@@ -112,6 +118,7 @@ class Collector(Driver):
             self._ask(restarted, rows)
             steps |= self._pool.answers(restarted)
         self.ended = ended = []
+        self._infos = [steps[copy].info or {} for copy in copies]
         for copy, row in enumerate(rows):
             step, episode = steps[copy], self._episodes[copy]
             self._latest[copy] = step

@@ -9,6 +9,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from rlpipe.policy.agent import Agent
+from rlpipe.training.experience.priorities import Priorities
 from rlpipe.training.job import Job
 
 
@@ -43,6 +44,9 @@ class Driver:
         """The tick's frames under TorchRL's keys, in raw units. None if nothing is collected."""
         return tick
 
+    def keep_info(self) -> None:
+        """Have `named` give the numbers in the environment's `info` too."""
+
     def frames_since(self, step: int) -> bytes:
         return b""
 
@@ -62,6 +66,7 @@ class Learner(Protocol):
     job: Job[Any]
     agent: Agent
     needs_returns: bool
+    priorities: Priorities | None
     saw_masks: Callable[[], bool]
 
     def explore(self, state: Tensor, random: np.random.Generator, frames: int) -> Tensor: ...

@@ -16,6 +16,7 @@ from rlpipe.policy.scaler import Scaler
 from rlpipe.spaces.specs import Floats
 from rlpipe.training.compute.machine import available_memory, read_ahead
 from rlpipe.training.experience.batch import Batch, BatchBuilder
+from rlpipe.training.experience.priorities import Priorities
 
 logger = logging.getLogger(__name__)
 
@@ -123,7 +124,11 @@ class OnlineReplay:
         batch_size: int,
         seed: int,
         device: torch.device,
+        window: int | None = None,
+        priorities: Priorities | None = None,
     ) -> None:
+        """Batches come from the latest `window` frames."""
+        self._window, self._priorities = window or capacity, priorities
         self.layout = layout
         self.copies = copies
         self.size = 0
@@ -167,7 +172,12 @@ class OnlineReplay:
         number, place = divmod(update, self._draws.shape[0])
         if self._block[0] != number:
             self._block = number, self._draws(number)
-        rows = (self._block[1][place, :count] * self.size).long()
+        uniform, first = self._block[1][place, :count], max(self.size - self._window, 0)
+        if self._priorities:
+            rows = self._priorities.draw(uniform, first, self.size)
+        else:
+            rows = (uniform * (self.size - first)).long()
+            rows = rows + first if first else rows
         return self._gather(
             self._table[: self.size], rows, self.copies, seed=(self._draws.seed, update)
         )

@@ -1,6 +1,7 @@
 """The usual source of batches: the log or, in fine-tuning, the log and the collected frames."""
 
 import math
+from typing import Any
 
 import torch
 
@@ -9,7 +10,7 @@ from rlpipe.config.stage import OfflineSettings, OffPolicySettings, OnlineSettin
 from rlpipe.data.dataset import Layout
 from rlpipe.data.image_store import ImageStore
 from rlpipe.plant.log import first_judged_row
-from rlpipe.training.experience.batch import Batch, BatchBuilder
+from rlpipe.training.experience.batch import BatchBuilder
 from rlpipe.training.experience.collector import Collector
 from rlpipe.training.experience.driver import BatchSource, Learner, Ticks
 from rlpipe.training.experience.frames import has_masks, layout_of
@@ -28,10 +29,11 @@ def replay_source(loss: Learner, metrics: Metrics) -> BatchSource:
         return BatchSource(make_ticks(job), lambda update, _: log.sample(update))
     collector = make_collector(loss, settings.n_step)
 
-    def sample(update: int, frames: int) -> Batch:
+    def sample(update: int, frames: int) -> Any:
         share = offline_share(settings, frames, collector.standing.below_log) if log else 0.0
         metrics.add("offline_share", share)
-        return mixed(log, collector.replay, update, settings.batch_size, share)
+        batch = mixed(log, collector.replay, update, settings.batch_size, share)
+        return loss.priorities.weighted(batch) if loss.priorities else batch
 
     return BatchSource(collector, sample)
 
@@ -90,6 +92,8 @@ def make_collector(loss: Learner, n_step: int) -> Collector:
         copies=settings.envs,
         batch_size=settings.batch_size,
         seed=job.seed_for("frames"),
+        window=getattr(settings, "replay_capacity", None),
+        priorities=loss.priorities,
         device=torch.device(job.runtime.device),
     )
     loss.saw_masks = lambda: agent.discrete and has_masks(frames.rows(), layout)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlpipe.config.env import EnvSettings
 from rlpipe.config.stage import FinetuneStage, StageSettings
 from rlpipe.control import run_loop
 from rlpipe.envs.pool import EnvPool
@@ -47,11 +48,13 @@ class EpisodeMeasure:
         seed: tuple[int] | tuple[int, str],
         info: Sequence[str] = (),
         exploring: bool = False,
+        env: EnvSettings | None = None,
     ) -> None:
-        assert loss.job.env is not None
+        env = env or loss.job.env
+        assert env is not None
         self._loss, self._seed, self._info, self._exploring = loss, seed[0], info, exploring
         self._seeds = [training_reset_seed(*seed, episode) for episode in range(episodes)]
-        self.pool = EnvPool(loss.job.env, loss.agent.header.spaces.observation, info)
+        self.pool = EnvPool(env, loss.agent.header.spaces.observation, info)
 
     def _policy(self, frames: int) -> Policy:
         agent = self._loss.agent

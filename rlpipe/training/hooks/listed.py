@@ -9,7 +9,9 @@ from torch import Tensor
 from torchrl.trainers import TrainerHookBase
 
 from rlpipe.config import hooks as listed
+from rlpipe.config.env import EnvSettings
 from rlpipe.config.stage import Section
+from rlpipe.envs.make import describe_env
 from rlpipe.errors import InputError
 from rlpipe.plugins import import_named
 from rlpipe.seeds import derive_seed
@@ -37,9 +39,20 @@ def _hook(settings: listed.HookSettings, loss: Objective) -> Hook:
     if isinstance(settings, listed.LogSettings):
         return LogHook(settings, loss)
     seed = derive_seed(loss.job.pipeline.seed, "hook", settings.label)
-    exploring = settings.exploration == "random"
-    player = EpisodeMeasure(loss, settings.episodes, (seed,), settings.info, exploring)
+    exploring, env = settings.exploration == "random", _env_of(settings, loss)
+    player = EpisodeMeasure(loss, settings.episodes, (seed,), settings.info, exploring, env)
     return Evaluation(player, settings.interval, settings.at_start, settings.label)
+
+
+def _env_of(hook: listed.ValidationRewardSettings, loss: Loss) -> EnvSettings | None:
+    if hook.env is None:
+        return None
+    # In the class of the pipeline's, which may say how to adapt it.
+    env = (loss.job.pipeline.env or hook.env).model_copy(update=dict(hook.env))
+    ours, its = loss.agent.header.spaces, describe_env(env).spaces
+    if why := ours.mismatch(its, "the policy", env.label):
+        raise InputError(f"The `env` of the hook {hook.label} does not fit: {why}.")
+    return env
 
 
 class LogHook(Hook):
