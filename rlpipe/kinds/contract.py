@@ -83,6 +83,11 @@ class _Probe:
         ends = log.table[log.episodes["length"].cumsum() - 1, log.layout.terminated]
         endless = not self._facts.max_episode_steps and len(ends) > 0 and not ends.any()
         first = step = self._pool.reset({0: SEEDS[0]})[0]
+        if first.mask is not None and self._spaces.action.kind == "mixed":
+            raise InputError(
+                f"{env.label} gives an `action_mask`, which is honoured only where the action is "
+                "one `Discrete` choice. Join the choices into one, or leave the mask out."
+            )
         deadline = time.monotonic() + _SECONDS
         for _ in range(rollout.LONGEST_EPISODE):
             step = self._pool.step({0: self._action(first, step)})[0]

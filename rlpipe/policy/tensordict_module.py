@@ -78,9 +78,10 @@ class PolicyModule(TensorDictModule):
 
     def _encoded(self, action: Tensor, data: TensorDictBase) -> Tensor:
         ours, spec = self._spaces.action, self._spec
-        action = action - ours.start
-        if ours.kind == "discrete" and (spec is None or isinstance(spec, OneHot)):
-            action = nn.functional.one_hot(action, ours.size)
+        if isinstance(spec, OneHot) or (spec is None and ours.kind == "discrete"):
+            action = ours.encode(action.reshape(len(action), -1).float(), torch).long()
+        else:
+            action = action - ours.start
         shape, dtype = (
             (action.shape[1:], action.dtype) if spec is None else (spec.shape, spec.dtype)
         )

@@ -253,6 +253,8 @@ class Action(BaseModel):
     def for_env(self, actions: NDArray[Any]) -> Any:
         """From `(..., columns)` as a dataset holds them, in the environment's structure."""
         values = np.clip(actions.astype(float) + self.start, self.low, self.high)
+        if self.kind == "mixed":  # A dataset holds 0.3 only as nearly as float32 can.
+            values = self.apply(values)
         arrays, first = [], 0
         for leaf in self.leaves:
             array = values[..., first : (first := first + leaf.size)]

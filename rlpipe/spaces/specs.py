@@ -155,14 +155,13 @@ class Spaces(BaseModel):
             return (
                 f"observations are {list(ours.names)} in {mine}, but {list(its.names)} in {theirs}"
             )
-        if str(self.action) != str(other.action):
-            return f"actions are {self.action} in {mine}, but {other.action} in {theirs}"
-        mixed = self.action.kind == "mixed"
-        for name, one, two in zip(
-            self.action.labels, self.action.parts, other.action.parts, strict=True
-        ):
-            if mixed and one.values != two.values:
-                return f"{name} is {one} in {mine}, but {two} in {theirs}"
+        one, two = self.action, other.action
+        if "mixed" in (one.kind, two.kind) and one.columns == two.columns:
+            for name, part, counterpart in zip(one.labels, one.parts, two.parts, strict=True):
+                if part.values != counterpart.values:
+                    return f"{name} is {part} in {mine}, but {counterpart} in {theirs}"
+        if str(one) != str(two):
+            return f"actions are {one} in {mine}, but {two} in {theirs}"
         return None
 
     def bounds_mismatch(self, other: "Spaces", mine: str, theirs: str) -> str | None:

@@ -76,7 +76,7 @@ def test_inspect_shows_the_parts_and_limits_correct_them(tmp_path):
     assert "a choice of 0, 1, 2, moving by at most 1, held for 10 steps" in " ".join(shown.split())
     limits = {"stages": {"min_hold": "15min", "values": [0, 1, 2, 3]}, "pump": {"step": 0.5}}
     parts = command("inspect", pipeline(tmp_path, limits, **actions), "--json").json["action_parts"]
-    assert parts["stages"] == "a choice of 0, 1, 2, 3, held for 15 steps"
+    assert parts["stages"] == "a choice of 0, 1, 2, 3, moving by at most 1, held for 15 steps"
     assert parts["pump"] == "an amount from 0 to 1 in steps of 0.5"
 
 

@@ -103,6 +103,53 @@ def test_minari_s_own_logs_load(tmp_path, monkeypatch, name, data_format):
     assert SPACES[name].contains(log.dataset.spaces.action.for_env(log["action"][0]))
 
 
+def test_the_guard_lets_a_policy_with_choices_improve(tmp_path):
+    finetune = {"frames": 800, "eval_interval": 0, "learning_starts": 20, "critic_warmup": 50}
+    sections = {"pretrain": {"steps": 1}, "finetune": finetune, "gamma": 0.1}
+    toy = Toy(tmp_path, pipeline=panel_pipeline, **sections)
+    assert toy.score(toy.pretrain().policy) < -4
+    assert toy.score(toy.finetune().policy) > -2.5
+
+
+@pytest.mark.parametrize(
+    ("space", "limit", "finetune"),
+    [
+        ("box", {"values": [0, 30.3, 100]}, {"guard": None}),
+        ("box", {"step": 10}, {"algorithm": "td3"}),
+        ("discrete", {"values": [-1, 1]}, {"algorithm": "dqn"}),
+    ],
+)
+def test_limits_change_what_an_environment_s_part_is(tmp_path, space, limit, finetune):
+    sections = {"pretrain": QUICK | {"steps": 50}, "finetune": finetune | {"frames": 40}}
+    sections |= {"env": {"kwargs": {"space": space, "min_hold": 3}}}
+    sections |= {"limits": {"action[0]": limit | {"min_hold": 3}}}
+    toy = Toy(tmp_path, pipeline=panel_pipeline, **sections)
+    options = ["--policy", toy.finetune().policy, "--noise", 1, "--episodes", 20]
+    assert (
+        command(
+            "record", tmp_path / "pipeline.yaml", "--out", tmp_path / "new.npz", *options
+        ).status
+        == 0
+    )
+    taken = np.load(tmp_path / "new.npz")["actions"].reshape(200, -1)[:, 0]
+    assert set(taken) == set(np.float32(limit.get("values", range(0, 101, 10))))
+
+
+def test_a_policy_with_several_choices_runs_in_torchrl(tmp_path):
+    from torchrl.envs import GymWrapper
+
+    toy = Toy(tmp_path, pipeline=panel_pipeline, space="multi_binary", pretrain={"steps": 2})
+    policy, env = rlpipe.load_policy(toy.pretrain().policy), GymWrapper(Panel("multi_binary"))
+    steps = env.rollout(3, policy.as_tensordict_module(env))
+    np.testing.assert_array_equal(steps["action"], policy(steps["observation"].numpy()))
+
+
+def test_a_mask_over_several_choices_is_refused_and_not_ignored(tmp_path):
+    file = panel_pipeline(tmp_path, "multi_discrete")
+    outcome = command("pretrain", file, "--set", "env.kwargs.mask=[1,1,0,1,1,1,1]")
+    assert "one `Discrete` choice" in " ".join(outcome.err.split())
+
+
 def test_a_space_that_is_no_array_is_named():
     with pytest.raises(InputError, match=r"part 'say' is Text"):
         action_of(gym.spaces.Dict(say=gym.spaces.Text(5), go=gym.spaces.Discrete(2)))

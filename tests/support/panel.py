@@ -45,7 +45,8 @@ class Panel(gym.Env):
 
     observation_space = spaces.Box(0, 1, (2,))
 
-    def __init__(self, space="dict", min_hold=0, operator=None):
+    def __init__(self, space="dict", min_hold=0, operator=None, mask=None):
+        self.first_info = {"action_mask": mask} if mask else {}
         self.action_space, self.min_hold, self.operator = SPACES[space], min_hold, operator
 
     def observe(self):
@@ -55,7 +56,7 @@ class Panel(gym.Env):
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.age, self.last, self.stood = 0, None, np.inf
-        return self.observe(), {}
+        return self.observe(), self.first_info
 
     def step(self, action):
         assert self.action_space.contains(action), action

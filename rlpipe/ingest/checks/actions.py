@@ -17,6 +17,7 @@ MOST_GUESSED_CHOICES = 64
 """For a lone action that jumps between its values, as an index does."""
 _MOST_STAGES, _MOST_LEVELS = 12, 5
 _LEAST_ROWS_A_VALUE = 5
+_REMEDY = "For an amount, give it a `step` under `limits`, or set `data.action_kind: continuous`."
 
 
 def agree_on_action(
@@ -98,13 +99,13 @@ def _with_found_choices(
         lone = action.columns == 1 and not data.action_bounds
         if len(values) and (stated or (lone and whole and _is_an_index(logged, values))):
             action = Action.choice(*_counted(values, masks, first), parts[0].name)
-            text = f"{label} is read as {action.parts[0]}. {_remedy(label)}"
+            text = f"{label} is read as {action.parts[0]}. {_REMEDY}"
             findings.add("info" if stated else "warning", "action-kind", text, first.place())
             return action
         if _is_a_choice(parts[column], values, len(logged)):
             exact = [float(str(value)) for value in values]
             parts[column] = Part.choice(exact, name=parts[column].name)
-            text = f"{label} is read as {parts[column]}. {_remedy(label)}"
+            text = f"{label} is read as {parts[column]}. {_REMEDY}"
             stages = whole and values[-1] < _MOST_STAGES
             findings.add("info" if stages else "warning", "action-kind", text, first.place())
         elif (lone and whole) or _mostly_stages(logged):
@@ -115,12 +116,6 @@ def _with_found_choices(
             )
             findings.add("warning", "action-kind", text, first.place())
     return action.changed(parts=parts)
-
-
-def _remedy(label: str) -> str:
-    return (
-        f"For an amount, set `limits: {{{label}: {{step: 1}}}}` or `data.action_kind: continuous`."
-    )
 
 
 def _logged(logs: list[Log], column: int, width: int) -> Array:

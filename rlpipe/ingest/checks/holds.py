@@ -16,34 +16,35 @@ _LONGEST_STEPS, _LONGEST_SECONDS = 1024, 7200
 def with_found_holds(
     action: Action, chosen: list[Selection], limits: Limits, findings: Findings
 ) -> Action:
-    """A staged choice that has one, and never skipped a stage, is kept from skipping too."""
+    """A choice that has one, and never skipped a value, is kept from skipping too."""
     told = {
-        column
+        column: limit.min_hold
         for name, limit in limits.items()
         if limit.min_hold is not None
         for column in columns_named(name, action)
     }
     parts = list(action.parts)
     for column, (label, part) in enumerate(zip(action.labels, action.parts, strict=True)):
-        if not part.values or column in told:
+        if len(part.values) < 2 or told.get(column) == 0:
             continue
-        runs, moves = map(
-            np.concatenate, zip(*(_runs(each, column) for each in chosen), strict=True)
-        )
-        hold = shortest_run(runs)
-        if not 1 < hold <= min(_LONGEST_STEPS, _LONGEST_SECONDS / (action.period or 1)):
-            continue
-        gap = float(np.diff(part.values).max())
-        staged = len(part.values) > 2 and float(moves.max()) <= gap * 1.001
-        parts[column] = part.model_copy(
-            update={"min_hold": hold, "max_move": gap if staged else None}
-        )
-        text = (
-            f"{label} stays for at least {hold} steps after {(runs >= hold).sum():,} of "
-            f"{len(runs):,} changes{', and never skips a value' * staged}, and the policy will "
-            f"keep to that. `limits: {{{label}: {{min_hold: 0}}}}` lifts it."
-        )
-        findings.add("info", "min-hold", text)
+        found = zip(*(_runs(each, column) for each in chosen), strict=True)
+        runs, moves = map(np.concatenate, found)
+        hold, gap, rules = shortest_run(runs), float(np.diff(part.values).max()), []
+        longest = min(_LONGEST_STEPS, _LONGEST_SECONDS / (action.period or 1))
+        if column not in told:
+            if not 1 < hold <= longest:
+                continue
+            parts[column] = part.model_copy(update={"min_hold": hold})
+            rules += [f"{'nearly ' * bool(runs.min() < hold)}always stays for {hold} steps or more"]
+        if len(part.values) > 2 and len(moves) >= _LEAST_RUNS and moves.max() <= gap * 1.001:
+            parts[column] = parts[column].model_copy(update={"max_move": gap})
+            rules += ["never skips a value"]
+        if rules:
+            text = (
+                f"In {len(moves):,} changes, {label} {' and '.join(rules)}. The policy will keep "
+                f"to that, unless you set `limits: {{{label}: {{min_hold: 0}}}}`."
+            )
+            findings.add("info", "min-hold", text)
     return action.changed(parts=parts)
 
 
