@@ -14,6 +14,8 @@ from rlpipe.spaces.specs import Spaces
 
 LARGEST_FEATURE = 1e6
 """Far beyond any sound input, and small enough that no layer overflows."""
+_NOISE = 0.02
+"""Of half an amount's range."""
 
 
 def finite(values: Tensor) -> Tensor:
@@ -134,9 +136,12 @@ class Stateful(_Graph):
         remembered = steps[:, -1, scaler.readings :].where(known[:, -1], scaler.rest)
         told = scaler.space.encode(position, torch)
         stands = told.where(finite(position)[:, list(scaler.space.entries)], remembered)
-        now = torch.cat([observation, stands], 1)[:, None]
         if scaler.parts.min_hold:
+            # Noise on a position must not count as a change, or its hold would never end.
+            near = (stands - remembered).abs() < _NOISE * scaler.half_range
+            stands = remembered.where(near & known[:, -1] & self.lasting[scaler.readings :], stands)
             known = known | ((state[:, :, -1:] < 0) & self.lasting & finite(steps))
+        now = torch.cat([observation, stands], 1)[:, None]
         return torch.cat([steps.where(known, now)[:, :-1], now], 1)
 
     def _held(self, action: Tensor, window: Tensor, features: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from rlpipe.ingest.limits import columns_named, limited
 from rlpipe.plant.roles import find_roles
 from rlpipe.policy.header import Scaling
 from rlpipe.policy.history import History, Limits, Pair, ReadingLimit
+from rlpipe.spaces.action import Part
 from rlpipe.spaces.specs import reading_names
 
 MOST_FEATURES = 8192
@@ -106,6 +107,7 @@ def history_for(settings: EpisodicPipeline, dataset: Dataset) -> History | None:
     changes = np.append(log.changes, ones)
     firsts = dataset.table[dataset.episodes["start"], dataset.layout.action][:, amounts]
     rest = (firsts.mean(0) if logged and settings.env else centre).clip(low, high)
+    rest = np.array([_apart(value, part) for value, part in zip(rest, parts, strict=True)])
     # A linear clone of readings says nothing about a controller that sees images.
     smooth = steps > 1 and logged and not images and bool(amounts)
     smooth &= bool((log.moves <= log.action_std / 2).all())
@@ -130,6 +132,16 @@ def history_for(settings: EpisodicPipeline, dataset: Dataset) -> History | None:
         logged_low=tuple(log.low) if len(dataset.table) else None,
         logged_high=tuple(log.high) if len(dataset.table) else None,
     )
+
+
+def _apart(guess: float, part: Part) -> float:
+    """A first action starts a hold only if it differs from the position that is guessed."""
+    if part.min_hold < 2:
+        return guess
+    inwards = 1 if guess < (part.low + part.high) / 2 else -1
+    if part.step:
+        return (round(guess / part.step) + inwards / 2) * part.step
+    return guess + inwards * 1e-4 * (part.high - part.low)
 
 
 class _Log(NamedTuple):

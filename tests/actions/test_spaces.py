@@ -193,6 +193,19 @@ def test_limits_hold_from_recording_to_the_export(tmp_path, finetune):
     assert np.concatenate(list(map(np.diff, changes))).min() == 4
 
 
+def test_noise_on_a_position_does_not_prolong_its_hold(tmp_path):
+    sections = {"pretrain": QUICK | {"steps": 50}, "limits": {"action[0]": {"min_hold": 3}}}
+    toy = Toy(tmp_path, pipeline=panel_pipeline, space="box", **sections)
+    policy, random = rlpipe.load_policy(toy.pretrain().policy), np.random.default_rng(0)
+    state, valve = np.zeros((1, *policy.signature.state_shape)), [50.0]
+    for _ in range(12):
+        position = [[valve[-1] + random.normal(0, 0.1), np.nan]]
+        inputs = {"observation": random.random((1, 2)), "position": position, "state": state}
+        outputs = policy.run(inputs)
+        state, valve = outputs["next_state"], [*valve, outputs["action"][0, 0]]
+    assert np.flatnonzero(np.diff(valve)).tolist() == [0, 3, 6, 9]
+
+
 @pytest.mark.parametrize("finetune", [{"guard": None}, {"algorithm": "ppo", "rollout": 30}])
 def test_an_overridden_action_is_stored_as_it_was_applied(tmp_path, finetune):
     env = {"kwargs": {"space": "box", "operator": [77.0, 0.25]}}

@@ -5,6 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
+from support.panel import panel_pipeline
 from support.toy import doors_pipeline, tiny_pipeline
 from support.training import Toy
 
@@ -159,6 +160,12 @@ def test_a_taped_stage_equals_one_that_is_not(tmp_path, sparse, pipeline, stage,
     assert found == expected
     assert few <= 2
     assert all_calls == 30
+
+
+@pytest.mark.parametrize(("stage", "algorithm"), [("pretrain", "cql"), ("finetune", "sac")])
+def test_so_does_one_with_choices_beside_amounts(tmp_path, sparse, stage, algorithm):
+    section = {"algorithm": algorithm}
+    test_a_taped_stage_equals_one_that_is_not(tmp_path, sparse, panel_pipeline, stage, section)
 
 
 def test_a_loss_that_reads_a_value_is_run_every_time(tmp_path, sparse, monkeypatch):
