@@ -203,10 +203,8 @@ class Contest:
         if task and champion.task and task != champion.task:
             return f"it was validated on {champion.task}, and this pipeline runs {task}"
         learned_from = store.manifest(champion.dataset)
-        period = learned_from.summary.get("period") if learned_from else None
-        now = self.dataset.manifest.summary.get("period")
-        if period and now and not math.isclose(period, now, rel_tol=_SAME_PERIOD):
-            return f"it acts once in {period:g} s, and this log's period is {now:g} s"
+        if learned_from and (problem := self._other_pace(learned_from.summary.get("period"))):
+            return problem
         validated = store.manifest(champion.lineage[0]) if champion.lineage else None
         envs = validated and validated.settings.get("env"), self.run.kind.env_identity()
         skips = [env.get("frame_skip", 1) for env in envs if isinstance(env, dict)]
@@ -218,4 +216,11 @@ class Contest:
         ours = self.run.settings.kind
         if (kind := read_header(policy, Label).kind) != ours:
             return f"{label} is of `kind: {kind}`, and this pipeline of `kind: {ours}`"
-        return self.run.kind.misfit(policy, label, self.dataset.path)
+        period = read_header(policy, Header).spaces.action.period if kind == "control" else None
+        return self._other_pace(period) or self.run.kind.misfit(policy, label, self.dataset.path)
+
+    def _other_pace(self, period: float | None) -> str | None:
+        now = self.dataset.manifest.summary.get("period")
+        if period and now and not math.isclose(period, now, rel_tol=_SAME_PERIOD):
+            return f"it acts once in {period:g} s, and this log's period is {now:g} s"
+        return None

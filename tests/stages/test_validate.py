@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support.contest import SPACES, STEPS, Contest, random_log
+from support.contest import SPACES, STEPS, Contest, random_log, write_policy
 
 from rlpipe.data.dataset import write_dataset
 from rlpipe.errors import InputError
@@ -147,6 +147,12 @@ def test_a_champion_with_another_period_is_from_another_task(contest):
         check(contest.run("env.frame_skip=3"), logged_every(60))
     contest.registry.rollback("baseline")
     check(run, logged_every(300))
+
+    each_minute = SPACES.model_copy(update={"action": SPACES.action.changed(period=60)})
+    write_policy(contest.folder / "old.safetensors", 1, each_minute)
+    check(contest.run("gate.baseline=old.safetensors"), logged_every(60))
+    with pytest.raises(InputError, match=r"gate\.baseline does not fit .* acts once in 60 s"):
+        check(contest.run("gate.baseline=old.safetensors"), logged_every(300))
 
 
 def test_the_result_names_the_gate_s_choice(contest):
