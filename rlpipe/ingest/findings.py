@@ -12,7 +12,6 @@ from pydantic import BaseModel
 from rlpipe.config.data import DataSettings
 from rlpipe.errors import InputError
 from rlpipe.text import count
-from rlpipe.text import some as some
 
 logger = logging.getLogger(__name__)
 

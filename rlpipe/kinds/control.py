@@ -23,7 +23,6 @@ from rlpipe.envs.make import describe_env
 from rlpipe.errors import InputError
 from rlpipe.ingest.findings import LogSummary
 from rlpipe.ingest.limits import Limits, limited, on_parts
-from rlpipe.ingest.no_log import write_no_log
 from rlpipe.kinds.base import Kind, Logs, Recording
 from rlpipe.plugins import source_digest
 from rlpipe.policy.header import Header, read_header
@@ -84,13 +83,13 @@ class Control(Kind[EpisodicPipeline]):
         return env_identity(self.settings.env) if self.settings.env else None
 
     def read(self, logs: Logs, out: Path | None, progress: Progress) -> LogSummary:
+        from rlpipe.ingest.inspection import read, write_no_log
+
         data, env, size = self.settings.data, self.settings.env, self.settings.image_settings.size
         if data is None:
             assert env is not None
             assert out is not None
             return write_no_log(env, out, size, self._part_limits)
-        from rlpipe.ingest.inspection import read
-
         return read(
             logs.files,
             data,

@@ -15,7 +15,8 @@ from rlpipe.config.base import is_url
 from rlpipe.config.data import DataSettings
 from rlpipe.config.env import EnvSettings
 from rlpipe.errors import InputError
-from rlpipe.ingest.findings import LogSummary, some
+from rlpipe.ingest.findings import LogSummary
+from rlpipe.text import some
 
 if TYPE_CHECKING:
     from rlpipe.ingest.guessing import Guess

@@ -116,6 +116,7 @@ def test_a_folder_with_its_licence_and_sources_is_merged(public_logs):
 def test_the_air_handler_pipeline_keeps_its_rows_and_trains(public_logs, tmp_path):
     pipeline = Path(__file__).parents[2] / "datasets/air_handler.yaml"
     settings = [f"data.path={public_logs}/hvac/AHU7.csv", f"store={tmp_path}", "pretrain.steps=20"]
+    settings += ["simulator=null", "history=1"]
     options = [word for setting in settings for word in ("--set", setting)]
     assert rlpipe("ingest", pipeline, *options, "--json").json["transitions"] >= 0.95 * 10213
     assert rlpipe("pretrain", pipeline, *options, "--json").json["updates"] == 20
