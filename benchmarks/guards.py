@@ -2,8 +2,8 @@
 
     python benchmarks/guards.py [--seeds 1] [--steps 100000] [--plants level] [--folder DIR]
 
-Each policy comes from `rlpipe.run` on a log alone, with the defaults, and is stepped as `rlpipe
-host` steps it, without the HTTP. Training takes a CPU-minute a policy. `--folder` keeps them.
+Each policy comes from `rlpipe.run` on a log alone, with the defaults, and meets its faults as in
+`rlpipe host`, without HTTP. Training takes a CPU-minute a policy. `--folder` keeps them.
 """
 
 import argparse
@@ -12,22 +12,26 @@ import logging
 import subprocess
 import sys
 import tempfile
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import plant_level
 from plant_models import PLANTS, Array, Case, Readings, operate, record
 from plants import write_pipeline
 
+from rlpipe import control
 from rlpipe.config.control import ControlPipeline
 from rlpipe.config.load import load_pipeline
+from rlpipe.policy.network_controller import NetworkController
 from rlpipe.serving.exporting import exported
 from rlpipe.serving.follower import Follower
+from rlpipe.serving.guards.watch import Watch
+from rlpipe.serving.served import Served
 from rlpipe.serving.step_log import StepLog
 from rlpipe.serving.units import StepRequest, Units
 from rlpipe.store.store import open_store
@@ -47,7 +51,7 @@ FAULTS: dict[str, Callable[[float, float], float]] = {
     "freezes": lambda now, before: before,
 }
 """What the first reading shows, from its true value and the last before the fault."""
-ONSET = 100
+ONSET, COPIES = 100, 10
 
 
 class Service:
@@ -61,11 +65,11 @@ class Service:
         follower.hand_backs.release()
         follower.refresh()
         assert follower.current, follower.problem or f"{file} gave no champion"
-        self._served, self._units = follower.current, Units(settings, StepLog(settings))
+        self.served, self._units = follower.current, Units(settings, StepLog(settings))
         self.hand_backs, self.reasons = follower.hand_backs, list[str]()
         """Of each step: empty, `range`, `sensor` or `handed back`."""
         self.fault: Callable[[float, float], float] | None = None
-        self.released, self._before = 0, 0.0
+        self._before = 0.0
 
     def __call__(self, readings: dict[str, float]) -> dict[str, float]:
         first, step = next(iter(readings)), len(self.reasons)
@@ -73,20 +77,12 @@ class Service:
             self._before = readings[first]
         elif self.fault:
             readings = readings | {first: self.fault(readings[first], self._before)}
-        time = START + timedelta(seconds=step * (self._served.period or 0))
-        answer = self._units.step(self._served, StepRequest(readings=readings, time=time))
+        time = START + timedelta(seconds=step * (self.served.period or 0))
+        answer = self._units.step(self.served, StepRequest(readings=readings, time=time))
         reason = answer["reason"] or ""
         kind = "range" if reason.startswith("Far outside") else "sensor" if reason else ""
         self.reasons.append("handed back" if self.hand_backs.standing else kind)
         return dict(answer["action"])
-
-    def released_at_once(self, readings: dict[str, float]) -> dict[str, float]:
-        action = self(readings)
-        if self.hand_backs.standing:
-            print(f"  step {len(self.reasons):,}: {self.hand_backs.release()[0].cause}")
-            self.hand_backs.refresh()
-            self.released += 1
-        return action
 
 
 def trained(folder: Path, name: str, seed: int) -> Path:
@@ -116,11 +112,45 @@ def drive(name: str, controller: plant_level.Controller, steps: int, seed: int) 
         pass
 
 
-def healthy(file: Path, name: str, steps: int, seed: int) -> dict[str, Any]:
-    service = Service(file)
-    drive(name, service.released_at_once, steps, seed)
-    kinds = Counter(service.reasons)
-    return {"hand-backs": service.released, "sensor": kinds["sensor"], "range": kinds["range"]}
+def traces(served: Served, name: str, steps: int, seed: int) -> Iterator[pd.DataFrame]:
+    """Each step's readings and action under the policy, with no guard. Copies run side by side."""
+    network, tags = NetworkController(served.model, served.action), served.tags
+    copies = 1 if name == "level" else COPIES
+    state = network.start(np.zeros((copies, 0, 0)))
+
+    def act(readings: Mapping[str, Any]) -> Array:
+        nonlocal state
+        seen, position = (
+            np.float32([readings[tag] for tag in each]).reshape(len(each), -1).T
+            for each in (tags.readings, tags.actions)
+        )
+        action, state, _ = network.step(state, control.Readings(seen, position))
+        return np.asarray(action.T)
+
+    if name == "level":
+        yield plant_level.operate(lambda readings: {"pump": act(readings).item()}, steps, seed)
+        return
+    cases = [(Case(), seed * COPIES + copy) for copy in range(COPIES)]
+    run = operate(PLANTS[name], cases, act, steps // COPIES, log=False)
+    rows = np.array([[*(now[tag] for tag in tags.readings), *action] for now, action in run])
+    yield from (pd.DataFrame(each, columns=tags.names) for each in rows.transpose(2, 0, 1))
+
+
+def healthy(file: Path, name: str, steps: int, seed: int) -> dict[str, int]:
+    """The guards change nothing until they fire, so they can watch a run afterwards."""
+    service, found = Service(file), {"steps": 0, "hand-backs": 0, "unfit": 0}
+    guards = service.served.guards
+    for trace in traces(service.served, name, steps, seed):
+        watch = Watch("unit")
+        for row in trace.to_dict("records"):
+            found["steps"] += 1
+            found["unfit"] += watch.before_step(guards, row)[1] is not None
+            watch.after_step(row, True, None)
+            if service.hand_backs.standing:
+                found["hand-backs"] += 1
+                print(f"  step {found['steps']:,}: {service.hand_backs.release()[0].cause}")
+                service.hand_backs.refresh()
+    return found
 
 
 def broken(file: Path, name: str, seed: int) -> dict[str, int]:
