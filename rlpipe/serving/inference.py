@@ -1,4 +1,4 @@
-"""The Open Inference Protocol's REST routes: the champion's ONNX file as it is, with no state."""
+"""The Open Inference Protocol's REST routes: the champion's ONNX file, with no state."""
 
 import math
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
+from rlpipe.control import Status
 from rlpipe.errors import InputError
 from rlpipe.policy.signature import image_inputs
 from rlpipe.serving.requests import body_of, parsed, wrong
@@ -140,8 +141,11 @@ def _infer(name: str, served: Served, body: bytes, json_length: int) -> Response
     if "state" not in shapes and not np.isfinite(inputs.get("observation", 0)).all():
         raise wrong("inputs.observation", "has a value that is lost or not finite.", _BAD_REQUEST)
     results = served.model.run({each.name: inputs[each.name] for each in session.get_inputs()})
-    if served.action != served.model.signature.action:
+    if served.action.parts != (signature := served.model.signature).action.parts:
         _limit(served, inputs, results)
+    if "state" in inputs and (signature.moves or signature.known_low):
+        guessed = np.isnan(inputs["position"]).any(1) & (inputs["state"][:, -1, -1] == 0)
+        results["status"][guessed] = Status.HELD
     outputs = []
     for output in chosen:
         if not np.isfinite(values := results[output]).all():  # As an export of 0.1.0 can give.

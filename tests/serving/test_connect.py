@@ -89,6 +89,25 @@ def test_control_follows_the_enable_tag_and_the_champion(site, plc):
     assert (rows["power"] - rows["position.power"]).abs().max() <= MAX_MOVE
 
 
+def test_the_files_limits_and_the_guards_hold_here_too(site, plc):
+    site.change(limits={"power": {"step": 0.0625, "max_move": 0.0625, "min_hold": 2}})
+    plc.set("enable", True)
+    with connected(site, plc, write=True) as follower:
+        steps = plc.run(8)
+        plc.spoilt["temp"] = ua.DataValue(32767.0)
+        steps += plc.run(1)
+        plc.spoilt.clear()
+        steps += plc.run(1)
+        follower.hand_backs.add(None, "it swings.")
+        steps += plc.run(2)
+    assert remote(steps) == [True] * 8 + [False, True, False, False]
+    powers = np.array([step.power for step in steps[:8]])
+    moved = np.diff(powers) != 0
+    assert (powers % 0.0625 == 0).all()
+    assert abs(np.diff(powers)).max() == 0.0625
+    assert not (moved[1:] & moved[:-1]).any()
+
+
 FAULTS = {
     "BadSensorFailure": ua.DataValue(55.0, ua.StatusCode(ua.StatusCodes.BadSensorFailure)),
     "UncertainLastUsableValue": ua.DataValue(

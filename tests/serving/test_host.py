@@ -225,6 +225,7 @@ def test_the_protocol_carries_a_history_as_state(site, hosted):
             answer = client.post(INFER, json=body).json()
             outputs = {output["name"]: output for output in answer["outputs"]}
             inputs = [outputs["next_state"] | {"name": "state"}]
+            assert outputs["status"]["data"] == [temp == 50], "a first step needs a position"
             expected = controller.step([temp, 60, 20]).action
             assert outputs["action"]["data"] == pytest.approx([expected["power"]], abs=1e-4)
         assert (answer["id"], answer["model_version"]) == ("7", "1")
