@@ -4,12 +4,15 @@ import contextlib
 import runpy
 import shutil
 import sys
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 import yaml
 from support.cli import rlpipe
+from support.contest import Contest
 from support.manual import ROOT, examples
+from support.words import words_pipeline
 
 NEVER_END = ("host", "connect", "serve", "deploy")
 """They need a server, or are one. tests/serving and tests/flows run them."""
@@ -18,6 +21,12 @@ SMALL = {
         "pretrain": {"steps": 50, "eval_interval": 0},
         "finetune": {"frames": 50, "eval_interval": 0, "guard": None},
         "validation": {"episodes": 4},
+    },
+    "spread": {
+        "data": {"path": str(ROOT / "datasets/team.parquet")},
+        "pretrain": {"steps": 10, "eval_interval": 0},
+        "finetune": None,
+        "validation": {"episodes": 2},
     },
     "heater": {
         "history": 12,
@@ -41,6 +50,8 @@ def run_command(program, first, *rest):
     elif program == "rlpipe" and first not in NEVER_END:
         outcome = rlpipe(first, *rest)
         assert outcome.status == 0, outcome.err
+        if first == "init":
+            shrink(Path(rest[0], "pipeline.yaml"))
 
 
 def follow(page, folder, languages=("yaml", "sh", "python")):
@@ -90,3 +101,63 @@ def test_the_guide_to_production(heater, tmp_path):
     follow("docs/in-production.md", folder)
     assert (folder / "policy.onnx").is_file()
     assert yaml.safe_load((folder / "runs/heater/champion.json").read_text())["version"] is None
+
+
+def test_the_readme(tmp_path):
+    names = follow("README.md", tmp_path)
+    assert names["result"].validate.reused
+    assert -2 <= names["action"].item() <= 2
+
+
+@pytest.mark.parametrize(
+    ("page", "check"),
+    [
+        ("commands", lambda names: -2 <= names["action"].item() <= 2),
+        ("environments", lambda names: names["steps"]["action"].shape == (100, 1)),
+        ("logs", lambda _: rlpipe("inspect", "monday.parquet", "--json").json["episodes"] == 3),
+    ],
+)
+def test_a_pages_python(pendulum, monkeypatch, page, check):
+    monkeypatch.chdir(pendulum[0])
+    assert check(follow(f"docs/{page}.md", pendulum[0], ["python"]))
+
+
+def test_the_page_on_history(heater):
+    assert follow("docs/history.md", heater[0], ["python"])["answer"].status == "ok"
+
+
+def test_the_page_on_teams(tmp_path):
+    (tmp_path / "pipeline.yaml").write_text(examples("docs/teams.md", language="yaml")[0].text)
+    shrink(tmp_path / "pipeline.yaml")
+    actions = follow("docs/teams.md", tmp_path, ["python"])["actions"]
+    assert set(actions) == {"agent_0", "agent_1", "agent_2"}
+
+
+def test_the_page_on_language(tmp_path):
+    words_pipeline(tmp_path, pretrain={"steps": 2}, finetune=None)
+    names = follow("docs/language.md", tmp_path, ["python"])
+    assert isinstance(names["policy"]("a"), str)
+    assert names["reward"]("Largest of 3 7:", " 7", {"answer": "7"}) == 1
+
+
+def test_the_page_on_a_policy_of_your_own(tmp_path):
+    examples("docs/own-policy.md", language="python")[0].save(tmp_path)
+    (tmp_path / "pipeline.yaml").write_text(examples("docs/own-policy.md", language="yaml")[0].text)
+    log = tmp_path / "log.npz"
+    recorded = rlpipe(
+        "record", tmp_path, "--policy", "my_policy:act", "--episodes", 5, "--out", log
+    )
+    assert recorded.status == 0, recorded.err
+    assert rlpipe("inspect", log, "--json").json["mean_return"] > -400  # Random: about -1,200.
+
+
+def test_the_page_on_validation(tmp_path):
+    controller = follow("docs/validation.md", tmp_path, ["python"])["PI"]()
+    readings = [{"temp": temp, "temp_sp": 60, "power": 50} for temp in (50, 51)]
+    assert [controller(each) for each in readings] == pytest.approx([50.3, 49.47])
+
+
+def test_the_page_on_estimates(tmp_path):
+    examples("docs/estimates.md", language="python")[0].save(tmp_path)
+    scores = Contest(tmp_path).validate((0.5, 3), "env=null", "validation.estimator=direct:Direct")
+    assert (scores.method, scores.candidate) == ("direct:Direct", "finetuned")
