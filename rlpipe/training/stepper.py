@@ -106,10 +106,11 @@ class Stepper(OptimizationStepper):  # type: ignore[misc]
                 for each in parameters:
                     each.grad = None
 
-    def step(self, trainer: Any, sub_batch: TensorDictBase) -> TensorDictBase:
+    def step(self, trainer: Any, sub_batch: Any) -> TensorDictBase:
         with_actor = self._loss.actor_is_due(self.updates)
-        kind = self._loss.batch_type
-        names, values = self.gradients(kind._make(map(sub_batch.get, kind._fields)), with_actor)
+        if not isinstance(sub_batch, kind := self._loss.batch_type):  # Hooks had it, by its keys.
+            sub_batch = kind._make(map(sub_batch.get, kind._fields))
+        names, values = self.gradients(sub_batch, with_actor)
         self.updates += 1
         self._unread.append((self.updates, names, values))
         reading = self.updates % _READ_EVERY == 0
@@ -119,9 +120,8 @@ class Stepper(OptimizationStepper):  # type: ignore[misc]
                 if term in names:
                     if reading:
                         name = term.replace("loss_", "gradient_norm_", 1)
-                        self._unread.append(
-                            (self.updates, (name,), optimizer.gradient_norm()[None])
-                        )
+                        norm = optimizer.gradient_norm()[None]
+                        self._unread.append((self.updates, (name,), norm))
                     optimizer.step()
             for scheduler in self._schedulers:
                 scheduler.step()

@@ -154,9 +154,9 @@ class Trainer(torchrl.trainers.Trainer):  # type: ignore[misc]
     def _draw(self) -> TensorDictBase:
         return as_tensordict(self._sample(self.optimization_stepper.updates, self.collected_frames))
 
-    def _process_optim_batch_hook(self, batch: TensorDictBase) -> TensorDictBase:
+    def _process_optim_batch_hook(self, batch: TensorDictBase) -> Any:
         if not (self._process_optim_batch_ops or self._post_optim_log_ops):
-            return self._draw()
+            return self._sample(self.optimization_stepper.updates, self.collected_frames)
         return _with_nested_keys(self._draw(), self.loss_module, super()._process_optim_batch_hook)
 
     def _post_steps_log_hook(self, batch: TensorDictBase) -> None:

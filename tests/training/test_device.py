@@ -51,7 +51,7 @@ def test_updates_stay_on_the_device(tmp_path, monkeypatch, pipeline, stage, sect
         replay = trainer.collector.replay
         replay.extend(np.zeros((50, replay.layout.width), np.float32))
     for _ in range(3):
-        batch = trainer._process_optim_batch_hook(None)
+        batch = trainer._draw()
         assert all(field.is_meta for field in batch.values())
         stepper.step(trainer, batch)
     assert stepper.updates == 3
