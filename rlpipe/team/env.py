@@ -53,12 +53,12 @@ class TeamAsOne(gym.Env[Any, Any]):
         choices = dict(zip(self._ids, action.tolist(), strict=True))
         acting = list(self._env.agents)
         observations, rewards, ended, cut, infos = self._env.step({a: choices[a] for a in acting})
-        playing = [a for a in self._env.agents if not (ended.get(a) or cut.get(a))]
+        active = [a for a in self._env.agents if not (ended.get(a) or cut.get(a))]
         # At a time limit the agents' last views still have a value.
-        seen = playing or [agent for agent in acting if not ended.get(agent)]
+        seen = active or [agent for agent in acting if not ended.get(agent)]
         reward = sum(float(each) for each in rewards.values()) / len(self._ids)
         vector = self._vector(observations, infos, seen)
-        return vector, reward, not seen, bool(seen) and not playing, _means(infos)
+        return vector, reward, not seen, bool(seen) and not active, _means(infos)
 
     def _vector(self, observations: Any, infos: Any, agents: list[Any]) -> Floats:
         return self._roster.vector({agent: observations[agent] for agent in agents}, infos)

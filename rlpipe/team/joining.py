@@ -57,19 +57,17 @@ def join(rows: Rows, roster: Roster, layout: Layout, findings: Findings) -> Join
         np.column_stack([rows.episode, rows.step])[rows.acting], axis=0, return_inverse=True
     )
     episode, steps = keys[:, 0].astype(np.int64), steps.ravel()
-    playing = _in_play(episode, steps, rows.agent[rows.acting], agents)
-    if late := int((~playing[np.diff(episode, prepend=-1) > 0].all(1)).sum()):
-        text = (
-            f"{count(late, 'episode')} begin without some of the agents, who count as not in play."
-        )
+    active = _active(episode, steps, rows.agent[rows.acting], agents)
+    if late := int((~active[np.diff(episode, prepend=-1) > 0].all(1)).sum()):
+        text = f"{count(late, 'episode')} begin without some of the agents, who count as inactive."
         findings.add("warning", "late-agents", text)
     each = np.zeros((len(keys), agents, own.width), np.float32)
-    usable = np.zeros_like(playing)
+    usable = np.zeros_like(active)
     where = steps[rows.used[rows.acting]], rows.agent[rows.used]
     each[where], usable[where] = rows.packed, True
-    whole = (usable == playing).all(1)
+    whole = (usable == active).all(1)
     if lacking := int((usable.any(1) & ~whole).sum()):
-        text = f"{count(lacking, 'step')} lack a usable row of an agent in play, and are left out."
+        text = f"{count(lacking, 'step')} lack a usable row of an active agent, and are left out."
         findings.add("warning", "incomplete-steps", text)
         findings.drop(usable[~whole].sum(), "another agent's row of that step cannot be used")
 
@@ -80,9 +78,9 @@ def join(rows: Rows, roster: Roster, layout: Layout, findings: Findings) -> Join
     now, after = view(own.mask, own.observation), view(own.next_mask, own.next_observation)
     ended, cut = each[..., own.terminated] > 0, each[..., own.last] > 0
     goes_on = np.append(episode[1:] == episode[:-1], False)
-    plays_next = np.roll(playing, -1, 0) & goes_on[:, None]
-    after[ended | (goes_on[:, None] & ~plays_next)] = 0
-    joins = plays_next & ~playing
+    active_next = np.roll(active, -1, 0) & goes_on[:, None]
+    after[ended | (goes_on[:, None] & ~active_next)] = 0
+    joins = active_next & ~active
     after[joins] = np.roll(now, -1, 0)[joins]
 
     table = np.empty((len(keys), layout.width), np.float32)
@@ -90,15 +88,15 @@ def join(rows: Rows, roster: Roster, layout: Layout, findings: Findings) -> Join
     table[:, layout.next_observation] = after.reshape(len(keys), layout.observation.stop)
     table[:, layout.action] = each[..., own.action.start]
     table[:, layout.reward] = each[..., own.reward].sum(1) / agents
-    table[:, layout.terminated] = ~goes_on & (ended == playing).all(1)
-    table[:, layout.last] = ~(goes_on & np.roll(whole, -1)) | (cut & plays_next).any(1)
+    table[:, layout.terminated] = ~goes_on & (ended == active).all(1)
+    table[:, layout.last] = ~(goes_on & np.roll(whole, -1)) | (cut & active_next).any(1)
     episodes = int(rows.episode.max()) + 1
     lengths = np.bincount(episode[whole], minlength=episodes)
     returns = np.bincount(rows.episode, rows.reward * rows.acting) / agents
     return Joined(table[whole], returns[lengths > 0], lengths[lengths > 0])
 
 
-def _in_play(episode: Indices, steps: Indices, agent: Indices, agents: int) -> Flags:
+def _active(episode: Indices, steps: Indices, agent: Indices, agents: int) -> Flags:
     """For each of the team's steps: the agents that are between their first and their last row."""
     first = np.full((episode.max(initial=0) + 1, agents), len(episode))
     last = np.full_like(first, -1)

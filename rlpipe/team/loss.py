@@ -29,14 +29,14 @@ class TeamLoss(Loss):
     def forward(self, batch: Batch, with_actor: bool) -> Terms:
         critics, state = self.agent.critics, batch.observation
         every, allowed = critics.every(state), critics.allowed(state)
-        chosen, playing = critics.chosen(every, state, batch.action), allowed.any(-1)
+        chosen, active = critics.chosen(every, state, batch.action), allowed.any(-1)
         q = critics.mixed(chosen, state)
         target = batch.reward[:, None] + batch.discount[:, None] * self._value(
             batch.next_observation
         )
-        counted = playing if critics.mixer is None else torch.ones_like(playing[:, :1])
+        counted = active if critics.mixer is None else torch.ones_like(active[:, :1])
         excess = every.masked_fill(~allowed, FORBIDDEN).logsumexp(-1) - chosen
-        gap = _mean_where(excess, playing)
+        gap = _mean_where(excess, active)
         return {
             "loss_critics": _mean_where((q - target).square(), counted) + self.penalty * gap,
             "gap": gap,

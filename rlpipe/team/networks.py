@@ -66,7 +66,7 @@ class TeamCritics(nn.Module):
         return values.reshape(len(values), *seen.shape[:2], -1)
 
     def chosen(self, every: Tensor, state: Tensor, action: Tensor) -> Tensor:
-        """`(critics, rows, agents)`, and 0 for an agent that is not in play."""
+        """`(critics, rows, agents)`, and 0 for an agent that is inactive."""
         index = action.long()[None, :, :, None].expand(len(every), -1, -1, -1)
         return every.gather(-1, index).squeeze(-1) * self.allowed(state).any(-1)
 

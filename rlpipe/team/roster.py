@@ -1,7 +1,7 @@
 """A team as one decision maker: every agent's view in one vector, and a choice for each.
 
 The vector has an equal block for each agent: its allowed choices, its observation, and zeros up to
-the widest one. An agent that is not in play has a block of zeros, and so no choice.
+the widest one. An agent that is inactive has a block of zeros, and so no choice.
 """
 
 from collections.abc import Iterator, Mapping
@@ -51,7 +51,7 @@ class Roster:
         return vectors.reshape(*vectors.shape[:-1], len(self.agents), self.choices + self.width)
 
     def vector(self, observations: Mapping[Any, Any], infos: Mapping[Any, Any]) -> Floats:
-        """From what PettingZoo gives for the agents in play."""
+        """From what PettingZoo gives for the active agents."""
         blocks = np.zeros((len(self.agents), self.choices + self.width), np.float32)
         for agent, seen in observations.items():
             if str(agent) not in self.agents:

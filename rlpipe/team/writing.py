@@ -34,23 +34,23 @@ def chooser(
 
 
 def _as_table(dataset: Dataset) -> Any:
-    """The dataset knows the team's reward alone, so the agents in play share it equally."""
+    """The dataset knows the team's reward alone, so the active agents share it equally."""
     roster, layout, table = Roster.of(dataset.spaces), dataset.layout, np.asarray(dataset.table)
     now, after = (roster.blocks(table[:, s]) for s in (layout.observation, layout.next_observation))
-    playing, plays_next = (view[..., : roster.choices].any(-1) for view in (now, after))
-    row, agent = np.nonzero(playing)
+    active, active_next = (view[..., : roster.choices].any(-1) for view in (now, after))
+    row, agent = np.nonzero(active)
     starts = dataset.episodes["start"]
     episode = np.searchsorted(starts, row, "right") - 1
     columns = {
         "episode": episode,
         "step": row - starts[episode],
         "agent": np.array(roster.agents)[agent],
-        "action": table[:, layout.action][playing].astype(np.int64),
-        "reward": table[row, layout.reward] * np.float32(len(roster.agents) / playing.sum(1)[row]),
-        "terminated": ~plays_next[playing],
-        "truncated": plays_next[playing] & (table[row, layout.last] > 0),
+        "action": table[:, layout.action][active].astype(np.int64),
+        "reward": table[row, layout.reward] * np.float32(len(roster.agents) / active.sum(1)[row]),
+        "terminated": ~active_next[active],
+        "truncated": active_next[active] & (table[row, layout.last] > 0),
     }
-    for prefix, view in (("", now[playing]), ("next_", after[playing])):
+    for prefix, view in (("", now[active]), ("next_", after[active])):
         vectors = {"obs": view[:, roster.choices :], "action_mask": view[:, : roster.choices] > 0}
         for name, values in vectors.items():
             columns |= {f"{prefix}{name}_{n}": np.array(each) for n, each in enumerate(values.T)}
