@@ -184,12 +184,12 @@ class Action(BaseModel):
     def columns(self) -> int:
         return len(self.parts)
 
-    @property
+    @cached_property
     def size(self) -> int:
         """How wide it is when encoded."""
         return len(self.amounts) + sum(self.choices)
 
-    @property
+    @cached_property
     def start(self) -> int:
         """A dataset holds the values less this, and so a `discrete` action's number from 0."""
         if self.counted_from is not None:
@@ -225,12 +225,12 @@ class Action(BaseModel):
         """Of that array."""
         return "float32" if self.leaves[0].path else self.leaves[0].dtype
 
-    @property
+    @cached_property
     def min_hold(self) -> int:
         """The longest, or 0."""
         return max(part.min_hold if part.min_hold > 1 else 0 for part in self.parts)
 
-    @property
+    @cached_property
     def remembers(self) -> bool:
         """Whether its limits depend on earlier actions."""
         return bool(self.min_hold) or any(part.max_move for part in self.parts)
@@ -252,7 +252,8 @@ class Action(BaseModel):
 
     def for_env(self, actions: NDArray[Any]) -> Any:
         """From `(..., columns)` as a dataset holds them, in the environment's structure."""
-        values = np.clip(actions.astype(float) + self.start, self.low, self.high)
+        table = self._tables.like(values := actions.astype(float) + self.start, np)
+        values = np.minimum(np.maximum(values, table("low")), table("high"))  # a quicker `clip`
         if self.kind == "mixed":  # A dataset holds 0.3 only as nearly as float32 can.
             values = self.apply(values)
         arrays, first = [], 0
