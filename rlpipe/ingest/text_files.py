@@ -89,12 +89,17 @@ def sample_of(path: Path, encoding: str | None) -> str:
 def texts_of(stream: TextIO, writer: DecodedFileWriter, size: int) -> Iterator[str]:
     """Whole lines, about `size` characters at a time. A small archive may pass the limits."""
     _note_encoding(stream.encoding, writer)
+    # Where UTF-8 and Windows-1252 were joined, data.keep would miss its text in one of the two.
+    accents = {letter for letter in writer.settings.keep or "" if not letter.isascii()}
+    garbled = [each.encode().decode("cp1252", "replace") for each in accents]
     total = 0
     while text := stream.read(size):
         text += (rest := stream.readline(LONGEST_LINE))
         writer.reserve_text(total := total + len(text))
         if len(rest) == LONGEST_LINE:
             raise InputError(f"a line is longer than {LONGEST_LINE:,} characters.")
+        if stream.encoding == "cp1252" and any(each in text for each in garbled):
+            raise InputError("it is partly UTF-8 and partly Windows-1252. Save all of it as UTF-8.")
         yield text
 
 

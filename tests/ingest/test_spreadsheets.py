@@ -175,3 +175,11 @@ def test_a_damaged_archive_is_refused_wherever_the_damage_lies(tmp_path, form):
 @pytest.mark.parametrize("text", ["name: heater\ndata: {path: logs}\n", '{"name": "x"}', CLEAN])
 def test_ascii_is_utf_8(text):
     assert encoding_of(text.encode()) == "utf-8"
+
+
+def test_keep_does_not_miss_its_text_in_a_file_of_two_encodings(tmp_path):
+    lines = "obs,action,reward,mode\n1,.5,1,Störung\n2,.5,1,ok\n3,.5,1,ok\n"
+    path = saved(tmp_path, lines.encode() + "4,.5,1,Störung\n".encode("cp1252"))
+    with pytest.raises(InputError, match="partly UTF-8"):
+        look(path, keep="mode != 'Störung'")
+    assert read(saved(tmp_path, lines), keep="mode != 'Störung'").pairs == [(2, 3)]
