@@ -57,6 +57,9 @@ class Publisher(ProgressLines):
             self._bars[bar] = made
 
     def stage(self, stage: str, result: object) -> None:
+        for (task, _), bar in self._bars.items():  # It may have needed fewer steps than it allowed.
+            if task == task_run.id:
+                self._call(artifacts.update_progress_artifact, bar, 100)
         if isinstance(result, FitResult):
             header, *rows = result.table()
             self.table([dict(zip(header, row, strict=True)) for row in rows], "model errors")

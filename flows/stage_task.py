@@ -11,6 +11,7 @@ from prefect import Task, get_client
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
 from prefect.exceptions import Abort, TerminationSignal
+from prefect.runtime import task_run
 from prefect.states import Cancelled, Completed
 
 from rlpipe.errors import StoppedError
@@ -58,7 +59,7 @@ def stage_task(function: Callable[Arguments, Result]) -> Task[Arguments, Result]
         task_run_name=function.__name__,
         cache_policy=NO_CACHE,  # The store decides what is reused.
         persist_result=False,
-        retry_condition_fn=lambda task, task_run, state: getattr(state.data, _MAY_PASS, False),
+        retry_condition_fn=lambda task, run, state: getattr(state.data, _MAY_PASS, False),
     )
 
 
@@ -71,7 +72,9 @@ def publishing(run: Run) -> Runner:
         except Exception as error:
             setattr(error, _MAY_PASS, may_pass(error, run.settings))
             raise
-        publisher_of(run).stage(name, result)
+        # A task also looks up the stages that it needs, which have had their artifacts.
+        if task_run.task_name == name or not getattr(result, "reused", False):
+            publisher_of(run).stage(name, result)
         if isinstance(result, PromotionResult):
             announce_verdict(run.settings.name, result)
         return result

@@ -10,12 +10,17 @@ import sys
 import threading
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from pathlib import Path
 
 import httpx
 import pytest
+from selenium.webdriver.common.by import By
 from support import toy
+from support.browser import browser  # noqa: F401
 from support.cli import rlpipe, rlpipe_process
+from support.lagging import lagging_pipeline
+from support.manual import examples
 from support.orchestra import (
     PATIENCE,
     Api,
@@ -74,7 +79,7 @@ def server(home, warm):
         "PREFECT_SERVER_API_PORT": "0",
         "PREFECT_SERVER_UI_ENABLED": "true",
         "PREFECT_SERVER_SERVICES_SCHEDULER_MIN_RUNS": "5",
-        "PREFECT_SERVER_SERVICES_CANCELLATION_CLEANUP_LOOP_SECONDS": "3",
+        "PREFECT_SERVER_SERVICES_CANCELLATION_CLEANUP_LOOP_SECONDS": "15",
     }
     shutil.copy(CHECKOUT / "prefect.yaml", home)
     command = [sys.executable, "-m", "rlpipe.flows.up"]
@@ -125,7 +130,7 @@ def test_the_three_ways_in_give_the_same_weights(server, home, tmp_path):
     assert (event["event"], event["payload"]["version"]) == ("rlpipe.promoted", 1)
     artifacts = server.artifacts(run)
     assert artifacts.keys() >= {"ways-pretrain-curve", "ways-scores", "ways-report"}
-    assert artifacts["ways-finetune-progress"] == 100
+    assert artifacts["ways-finetune-progress"]["data"] == 100
 
 
 def test_from_python_any_override_is_taken_and_a_reused_stage_says_so(server, tmp_path):
@@ -142,6 +147,71 @@ def test_from_python_any_override_is_taken_and_a_reused_stage_says_so(server, tm
     run = {"id": subprocess.check_output([sys.executable, "-c", code], **options).strip()}
     assert server.tasks(run, 5) == [(stage, "Reused") for stage in STAGES]
     assert any(re.fullmatch(r"called-here-\w{6}-report", key) for key in server.artifacts(run))
+
+
+def test_a_users_own_flow_is_deployed_and_a_browser_finds_its_artifacts(server, browser, tmp_path):
+    (example,) = (each for each in examples("docs/flows.md") if each.file)
+    example.save(tmp_path)
+    simulator = {"steps": 100, "members": 2, "judges": 2, "lags": 5}
+    sections = BRIEF | {"finetune": BRIEF["finetune"] | {"eval_interval": 10, "eval_episodes": 1}}
+    file = lagging_pipeline(tmp_path, name="own", env=None, simulator=simulator, **sections)
+    export = (tmp_path / "log.csv").rename(tmp_path / "export.csv")
+    command = prefect_command("--no-prompt", "deploy", "nightly.py:nightly", "--name", "plant")
+    environment = server.environment(tmp_path / "home")
+    subprocess.run([*command, "--pool", "rlpipe"], env=environment, cwd=tmp_path, check=True)
+    parameters = {"pipeline": str(file), "export": str(export)}
+    run = server.ended(server.start("nightly/plant", {"parameters": parameters}))
+    assert run["state_type"] == "COMPLETED", server.log(run)
+    names, states = zip(*server.tasks(run, 8), strict=True)
+    assert [name.split("-")[0] for name in names] == [
+        *("fetch", "ingest", "fit", "check", "pretrain", "finetune", "validate", "promote")
+    ]
+    assert (set(states), run["tags"]) == ({"Completed"}, ["pipeline:own"])
+    (report,) = tmp_path.glob("runs/own/reports/run-*.html")
+    plain = api.run(file, ["data.path=export.csv"])
+    assert all(getattr(plain, stage).reused for stage in ("fit", *STAGES[1:]))
+
+    found = partial(browser.find_elements, By.CSS_SELECTOR)
+
+    def shown(selector, *texts):
+        def find():
+            page = found("body")[0].text
+            return all(map(page.__contains__, texts)) and found(selector)
+
+        return eventually(find, f"{selector} and {texts}")[0]
+
+    pages, artifacts = server.url.replace("/api", "/v2/artifacts"), server.artifacts(run)
+    assert artifacts["own-validate-progress"]["data"] == 100
+    browser.get(pages)
+    shown("[type=password]").send_keys(server.password, "\n")
+    shown("a", "own-pretrain-progress", "own-model-errors", "own-finetune-curve", "own-report")
+    browser.get(f"{pages}/artifact/{artifacts['own-finetune-curve']['id']}")
+    picture = shown("img[src^=data]", run["name"], "pipeline:own")
+    assert eventually(lambda: picture.get_property("naturalWidth"), "the curve") == 660
+    browser.get(f"{pages}/artifact/{artifacts['own-report']['id']}")
+    shown("h2", "Champion:", report.name)
+    assert json.loads(artifacts["own-model-errors"]["data"])[0]["1 ahead"]
+
+
+def test_a_task_takes_options_and_a_dict_and_says_what_is_wrong(server, tmp_path):
+    fault = {"fault": "raise", "fault_at": 3, "once": str(tmp_path / "happened")}
+    tiny_pipeline(tmp_path, env={"kwargs": fault})
+    (tmp_path / "own.py").write_text(
+        "import prefect, pytest, rlpipe, yaml\n"
+        "from rlpipe.flows import tasks\n"
+        "@prefect.flow\n"
+        "def own(pipeline):\n"
+        "    dataset = tasks.ingest(pipeline, 'log.hdf5')\n"
+        "    pretrain = tasks.pretrain.with_options(retries=1)\n"
+        "    first, again = pretrain(pipeline, dataset), pretrain(pipeline, dataset)\n"
+        "    assert (first.reused, again.reused, again.policy) == (False, True, first.policy)\n"
+        "    with pytest.raises(rlpipe.InputError, match='one pretrained'):\n"
+        "        tasks.validate(pipeline, dataset, first, again)\n"
+        "own(yaml.safe_load(open('pipeline.yaml')) | {'data': None})"
+    )
+    environment = server.environment(tmp_path / "home")
+    subprocess.run([sys.executable, "own.py"], env=environment, cwd=tmp_path, check=True)
+    assert (tmp_path / "happened").exists()
 
 
 def test_only_its_owner_can_use_the_server(server, home):

@@ -1,15 +1,14 @@
 """Real reports, looked at in headless Chromium."""
 
-import os
-import shutil
+# ruff: noqa: F811 - the fixture is imported by name
 from pathlib import Path
 
 import h5py
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from selenium import webdriver
 from selenium.webdriver.common.by import By
+from support.browser import browser  # noqa: F401
 from support.cli import rlpipe
 from support.contest import Contest
 from support.toy import tiny_pipeline, write_log
@@ -20,28 +19,6 @@ from rlpipe.stages.report import score_rows, verdict_markdown
 from rlpipe.store.store import open_store
 
 HOSTILE = "<img src=x onerror=alert(1)>&amp;"
-FLAGS = (
-    "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
-    "--disable-component-update --disable-sync --disable-dev-shm-usage"
-)
-
-
-@pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
-    if not (chromium and driver):
-        pytest.skip("Chromium and its driver are not installed: run scripts/install-test-tools.sh")
-    options = webdriver.ChromeOptions()
-    options.binary_location = chromium
-    for flag in [*FLAGS.split(), f"--user-data-dir={tmp_path_factory.mktemp('profile')}"]:
-        options.add_argument(flag)
-    if os.geteuid() == 0:
-        options.add_argument("--no-sandbox")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SE_OFFLINE", "true")
-        patch.setenv("SE_AVOID_STATS", "true")
-        with webdriver.Chrome(options, webdriver.ChromeService(driver)) as session:
-            yield session
 
 
 def show(browser, report, width=1200):

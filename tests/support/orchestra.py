@@ -158,7 +158,7 @@ class Api:
 
     def artifacts(self, run):
         found = self.call("POST", "/artifacts/filter", {"flow_runs": {"id": {"any_": [run["id"]]}}})
-        return {artifact["key"]: artifact["data"] for artifact in found}
+        return {artifact["key"]: artifact for artifact in found}
 
     def events(self, pipeline):
         body = {"filter": {"resource": {"id": [f"rlpipe.pipeline.{pipeline}"]}, "order": "ASC"}}
