@@ -3,6 +3,8 @@
     L(θ) = −E[ mean_t (r(s_t, π_θ(s_t)) − penalties) ],    s_t+1 = model(s_t, π_θ(s_t)) + ε_t
 
 Rollouts start from logged histories, and ε is the model's own residual in the rows that follow.
+A choice is drawn, and passes on the gradient of its probabilities. That sees only one step of its
+effect, so with a `min_hold` it takes the score function instead, against a twin rollout's costs.
 """
 
 import logging
@@ -25,6 +27,8 @@ from rlpipe.training.metrics import Metrics
 logger = logging.getLogger(__name__)
 
 _COPIES = 2
+_FORGETS = 4
+"""A choice is blamed for the costs of about one in so many steps of a rollout."""
 _ROOM, _STRAYING = 0.05, 5.0
 """Beyond this share of its logged range, a value costs so many typical costs for each range."""
 
@@ -63,14 +67,20 @@ class BPTTLoss(Loss):
         if not self._known.all():
             which = "some actions" if self._known.any() else "the actions"
             logger.warning("The log cannot show what %s do, so training leaves them alone.", which)
-        self.learns("actor", self.agent.actor, "cosine")
-        self.groups["actor"].clip_norm = 0.3
-        if not feedback_of(self.agent):
-            # Its network is the whole policy, so steps that suit a correction would undo it.
-            self.groups["actor"].learning_rate = settings.learning_rate / 5
-        for parameter in self.groups["actor"].parameters:
+        actor, parts = self.agent.actor, self.agent.header.action.parts
+        self._holds = any(part.values and part.min_hold > 1 for part in parts)
+        networks = {"actor": actor}
+        if getattr(actor, "amounts", None):
+            networks = {"actor": actor.amounts, "choices": actor.body}
+        for name, network in networks.items():
+            self.learns(name, network, "cosine")
+            self.groups[name].clip_norm = 0.3
+            if network is not feedback_of(self.agent):
+                # It is no mere correction, so steps that suit one would undo it.
+                self.groups[name].learning_rate = settings.learning_rate / 5
+        for parameter in actor.parameters():
             # A formula such as sqrt(x) has no slope at some points that a rollout may meet.
-            parameter.register_hook(lambda slope: slope.nan_to_num(0, 0, 0))  # type: ignore[no-untyped-call]
+            parameter.register_hook(lambda slope: slope.nan_to_num(0, 0, 0))
 
     def source(self, metrics: Metrics) -> BatchSource:
         rows = self._simulator.starting_rows()
@@ -82,28 +92,42 @@ class BPTTLoss(Loss):
 
         return BatchSource(make_ticks(self.job), sample)
 
-    def _act(self, features: Tensor) -> Tensor:
-        """A choice is drawn, and carries the gradient of its probabilities."""
-        actor = self.agent.actor
-        action: Tensor = (actor.relaxed if self.agent.scaler.choices else actor.act)(features)
-        return action.where(self._known.to(action.device), action.detach())
-
     def forward(self, batch: Starts, with_actor: bool) -> Terms:
-        simulator, starts = self._simulator, batch.rows.view(self._members, -1)
+        simulator, actor, choices = self._simulator, self.agent.actor, self.agent.scaler.choices
+        starts, seen = batch.rows.view(self._members, -1), []
+        if self._holds:
+            starts = starts[:, ::2].repeat(1, 2)
+        draw = actor.tried if self._holds else actor.relaxed if choices else actor.act
+
+        def act(features: Tensor) -> Tensor:
+            seen.append(features.detach())
+            action: Tensor = draw(features)
+            return action.where(self._known.to(action.device), action.detach())
+
         horizon, left = self._horizon if self._known.any() else 1, simulator.steps_left(starts)
-        frames = simulator.run(
-            AgentController(self.agent, self._act), starts, horizon, encoded=True
-        )
+        frames = simulator.run(AgentController(self.agent, act), starts, horizon, encoded=True)
         run, steps = simulator.scored(frames, left), left.clamp_max(horizon).sum()
         penalties = _STRAYING * (simulator.outside(run.frames) - _ROOM).relu().sum(-1)
         penalties = penalties + self.agent.scaler.penalty(run.frames[..., : simulator.log.readings])
+        penalties = run.weights.detach() * penalties
+        costs = (simulator.best_reward - run.rewards).float() / self._typical_cost + penalties
+        cost, blame = costs.sum() / steps, torch.zeros(())
+        if self._holds:
+            blame = self._blame(torch.stack(seen, 1), run.frames[..., -choices:], costs) / steps
+        terms = {"loss_actor": cost, "loss_choices": blame}
+        terms = terms if "choices" in self.groups else {"loss_actor": cost + blame}
         reward = (run.rewards.sum() / steps).float()
-        penalty = (run.weights.detach() * penalties).sum() / steps
-        return {
-            "loss_actor": penalty - (reward - simulator.best_reward) / self._typical_cost,
-            "simulated_reward": reward,
-            "penalty": penalty,
-        }
+        return terms | {"simulated_reward": reward, "penalty": penalties.sum() / steps}
+
+    def _blame(self, features: Tensor, chosen: Tensor, costs: Tensor) -> Tensor:
+        """Each draw's log-probability, times the cost that followed beyond its twin rollout's."""
+        beyond = (costs - costs.roll(costs.shape[1] // 2, 1)).detach()
+        steps = torch.arange(costs.shape[-1])
+        later = steps[:, None] - steps
+        followed = beyond @ ((-_FORGETS * later.abs() / len(steps)).exp()).tril()
+        log_probs = self.agent.actor.log_probs(features.flatten(0, 1)).cpu().view_as(chosen)
+        taught = chosen.detach() * self._known[-chosen.shape[-1] :]
+        return ((log_probs * taught).sum(-1) * followed).sum()
 
 
 def make_loss(job: Job[FinetuneBPTT]) -> BPTTLoss:

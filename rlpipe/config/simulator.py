@@ -51,9 +51,9 @@ class FinetuneBPTT(OnlineSettings):
     steps: PositiveCount = 80
     """Updates. It collects no frames."""
     horizon: Literal["auto"] | Annotated[PositiveCount, Field(le=2048)] = "auto"
-    """The steps of each play. `auto` goes by how slowly the plant responds."""
+    """The steps of each rollout. `auto` goes by how slowly the plant responds."""
     batch_size: PositiveCount = 128
-    """Plays in one update."""
+    """Rollouts in one update."""
     learning_rate: Positive = 1.2e-2
     """For a plant's correction to its clone. Any other actor takes a fifth of it."""
     margin: Annotated[Fraction, Field(le=0.5)] = 0.15

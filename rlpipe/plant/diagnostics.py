@@ -86,7 +86,7 @@ class Response:
 
     name: str
     entry: int
-    """Its place among a frame's actions."""
+    """Its place among a frame's actions. Of a choice's two values, that of the rarer."""
     size: float
     changes: Tensor
     value: float | None = None
@@ -110,7 +110,8 @@ def step_responses(simulator: Simulator, steps: int) -> list[Response]:
         if part.values:
             changes = torch.stack([held(n, value) for value in part.values]).diff(dim=0)
             for place, value in enumerate(part.values[1:]):
-                responses.append(Response(name, entry + place + 1, 1, changes[place], value))
+                rarer = entry + place + int(log.actions[:, entry + place :][:, :2].sum(0).argmin())
+                responses.append(Response(name, rarer, 1, changes[place], value))
             entry += len(part.values)
             continue
         span = max(float(logged.max[n] - logged.min[n]), (part.high - part.low) / 2)
@@ -125,12 +126,22 @@ def in_spreads(simulator: Simulator, response: Response) -> Tensor:
     return response.changes / spread_of(simulator.log.frames[:, : simulator.log.readings])
 
 
+def steps_known(simulator: Simulator, response: Response) -> int:
+    """A choice has no small steps, so it counts only until it crosses a reading's whole range."""
+    log = simulator.log
+    span = (log.high - log.low)[: log.readings]
+    inside = (response.changes.mean(0).abs() <= span).all(1) | (response.value is None)
+    return min(int(inside.cumprod(0).sum()) + 1, len(inside))
+
+
 def response_horizon(simulator: Simulator) -> int:
     """Twice the steps in which the slowest action has had two thirds of its effect."""
     if simulator.dynamics.memory == 1:
         return _SHORTEST_ROLLOUT
     rises = [0]
     for response in step_responses(simulator, _LONGEST_ROLLOUT):
-        size = in_spreads(simulator, response).mean(0).norm(dim=1)
+        size = (
+            in_spreads(simulator, response).mean(0).norm(dim=1)[: steps_known(simulator, response)]
+        )
         rises.append(int((size >= 0.63 * size.max()).int().argmax()))
     return max(_SHORTEST_ROLLOUT, min(2 * max(rises), _LONGEST_ROLLOUT))

@@ -16,6 +16,7 @@ from rlpipe.plant.roles import Roles
 
 MOST_VALUES = 8_000_000
 """Of a larger log the latest rows are taken."""
+_RARE_SHARE, _RARE_VISITS = 0.05, 30
 
 
 def first_judged_row(dataset: Dataset) -> int:
@@ -100,6 +101,12 @@ class PlantLog:
         gentle = self.moves.square().mean(0) <= self.actions.var(0) / 4
         amounts = len(self.spaces.action.amounts)
         return bool(amounts and gentle[:amounts].all())
+
+    @cached_property
+    def rare(self) -> Tensor:
+        """Whether each entry of an action is a choice's value that was too seldom tried to know."""
+        rare = (self.actions.mean(0) < _RARE_SHARE) & ((self.moves > 0).sum(0) < _RARE_VISITS)
+        return rare & (torch.arange(len(rare)) >= len(self.spaces.action.amounts))
 
     def windows(self, rows: Tensor, steps: int) -> Tensor:
         """The frames up to each row. Before a stretch the plant is taken to rest."""

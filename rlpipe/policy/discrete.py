@@ -98,6 +98,12 @@ class ChoiceActor(nn.Module):
         )
         return self._beside(chosen, "act", state)
 
+    def tried(self, state: Tensor) -> Tensor:
+        """The best amounts, and drawn choices that carry no gradient."""
+        with torch.no_grad():
+            chosen = self._drawn_from(self.scores(state))
+        return self._beside(chosen, "act", state)
+
     def explore(self, state: Tensor, random: np.random.Generator) -> Tensor:
         return self._beside(self._drawn_from(self.scores(state), random), "explore", state, random)
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from rlpipe.policy.header import Header
+from rlpipe.spaces.action import Action
 
 PENALTY = 10.0
 """What a reading costs when it is a usual deviation past its limit, in typical rewards."""
@@ -57,6 +58,7 @@ class Scaler(nn.Module):
         """Whether the applied action may not show what the network asked for."""
         self._waits = any(p.values and (p.max_move or p.min_hold > 1) for p in parts.parts)
         amounts = np.array(space.amounts, int)
+        self._amounts = Action.of(*(parts.parts[n] for n in amounts)) if len(amounts) else None
         bounds = np.array([space.low, space.high])[:, amounts]
         low, high = np.array(header.scaling.action_range or bounds)
         ones = np.ones(self.choices)
@@ -169,11 +171,19 @@ class Scaler(nn.Module):
         return applied - self.space.start if self.space.start else applied
 
     def applied(self, scaled: Tensor, seen: Tensor | None = None) -> Tensor:
-        """The same, encoded. A choice passes on the gradient of its scaled entries."""
-        position = self.as_position(self.raw_action(scaled, seen))
-        if not self.choices:
-            return position
-        return position + (scaled - scaled.detach()) * (1 - self.is_amount)
+        """The same, encoded, for a network's own action, whose choices keep their limits."""
+        if self._amounts is None:
+            return scaled
+        count = self._amounts.size
+        origin, unit = self._origin(seen)
+        wanted, chosen = torch.addcmul(origin, scaled, unit).tensor_split([count], 1)
+        position = held = None
+        if self._amounts.remembers:
+            assert seen is not None
+            past = seen[:, :, -len(self.rest) :][..., :count]
+            position = past[:, -1]
+            held = self._amounts.stood(past.detach(), torch) if self._amounts.min_hold else None
+        return torch.cat([self._amounts.apply(wanted, position, held, torch), chosen], 1)
 
     def as_position(self, raw: Tensor) -> Tensor:
         """Actions as a table holds them, encoded."""

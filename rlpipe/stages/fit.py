@@ -65,7 +65,7 @@ def recipe(run: Run, dataset: Artifact) -> Recipe:
         },
         inputs={"dataset": dataset.content},
         parents={"dataset": dataset.reference},
-        revision=1,
+        revision=2,
     )
 
 

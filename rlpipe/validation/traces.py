@@ -78,14 +78,15 @@ class Comparison:
             yield self._mean(label, "lower", error, column)
 
     def _travel(self) -> Iterator[Figure]:
-        continuous = self.spaces.action.kind == "continuous"
+        action = self.spaces.action
+        amounts = () if action.joint else action.amounts
 
         def moves(each: Traces, column: int) -> Array:
             sizes = np.abs(np.diff(each.actions[..., column], axis=1))
-            return np.asarray(sizes if continuous else np.sign(sizes))
+            return np.asarray(sizes if column in amounts else np.sign(sizes))
 
-        for column, tag in enumerate(self.spaces.action.labels):
-            label = f"{'travel' if continuous else 'changes'} of {tag} per step"
+        for column, tag in enumerate(action.labels):
+            label = f"{'travel' if column in amounts else 'changes'} of {tag} per step"
             yield self._mean(label, "lower", moves, column)
 
     def _excursions(self) -> Iterator[Figure]:

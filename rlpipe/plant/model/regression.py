@@ -40,15 +40,28 @@ class Regression:
         self.block = torch.arange(len(change)) * BLOCKS // len(change)
 
     def _series(self) -> list[Tensor]:
-        """For each column that the model sees, what picks its values from the inputs."""
+        """For each column that the model sees, what picks its values from the inputs.
+
+        A choice is seen as a number, so a rare value acts as its neighbours suggest. That fits its
+        two commonest values exactly, and any other common one gets a flag of its own.
+        """
         log, picks = self.log, torch.eye(len(self.centre))
-        series = []
+        columns = []
         for column in range(log.width):
             slots = list(range(column, self.lags * log.width, log.width))
             if column >= log.readings:
                 slots.append(self.lags * log.width + column - log.readings)
-            if column not in log.roles.setpoints and log.high[column] > log.low[column]:
-                series.append(picks[slots])
+            columns.append(picks[slots])
+        first = log.readings + len(log.spaces.action.amounts)
+        seen = [
+            n for n in range(first) if n not in log.roles.setpoints and log.high[n] > log.low[n]
+        ]
+        series = [columns[n] for n in seen]
+        for values in filter(None, (part.values for part in log.spaces.action.parts)):
+            own = torch.arange(first, first := first + len(values))
+            series.append(torch.stack([columns[n] for n in own], -1) @ torch.tensor(values))
+            others = own[log.frames[:, own].sum(0).argsort(descending=True)[2:]]
+            series += [columns[n] for n in others if not log.rare[n - log.readings]]
         return series or [picks[:1]]
 
     def summary(self) -> Tensor:

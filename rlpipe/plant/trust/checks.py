@@ -8,7 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rlpipe.plant.diagnostics import Response, held_out_errors, in_spreads, step_responses
+from rlpipe.plant.diagnostics import (
+    Response,
+    held_out_errors,
+    in_spreads,
+    step_responses,
+    steps_known,
+)
 from rlpipe.plant.simulator import Trajectories
 from rlpipe.plant.stored import Fitted
 from rlpipe.plant.trust.stretches import Stretches
@@ -55,7 +61,8 @@ class Trust:
         others = step_responses(self.earlier, self._steps)
         found = []
         for response, other in zip(self.responses, others, strict=True):
-            own, theirs = (in_spreads(self._judge, each) for each in (response, other))
+            steps = steps_known(self._judge, response)
+            own, theirs = (in_spreads(self._judge, each)[:, :steps] for each in (response, other))
             apart = max(own.std(0).norm(), (own.mean(0) - theirs.mean(0)).norm() / 2)
             found.append(float(apart / own.mean(0).norm().clamp_min(1e-12)))
         return found
@@ -66,6 +73,7 @@ class Trust:
             response
             for response, apart in zip(self.responses, self.disagreements, strict=True)
             if not apart <= MOST_DISAGREEMENT
+            or self._judge.log.rare[response.entry]
             or not self._described.judge.is_excited(response.entry)
         ]
         changed = (own.frames - clone.frames)[..., self._judge.log.readings :].abs().mean((0, 1, 2))
