@@ -2,8 +2,8 @@
 
     python benchmarks/serving.py [--steps 1000000]
 
-It needs Linux and two cores, as the clients run on another. Every step is logged. The policies
-have the default network and see 24 steps of the heater, and are all but untrained.
+It needs Linux and two cores, as the clients run on another. Every step is guarded and logged. The
+policies have the default network and see 24 steps of the heater, and are all but untrained.
 """
 
 import argparse
@@ -60,10 +60,11 @@ def promote_two(file: Path) -> None:
         trainer = make_trainer(file, overrides=[f"seed={number}"])
         trainer.train()
         trainer.save_policy(policy := file.parent / f"{number}.safetensors")
+        (log,) = file.parent.glob("runs/_artifacts/ingest/*")
         unjudged = {"method": "fqe", "score": 0, "task": None, "holdout": 0, "origin": None}
         version = Version.model_validate(
             {"number": number, "candidate": "pretrained", "weights": checksum(policy)}
-            | {"replaces": number - 1 or None, "dataset": "ingest/none", "lineage": []}
+            | {"replaces": number - 1 or None, "dataset": f"ingest/{log.name}", "lineage": []}
             | unjudged
         )
 
@@ -95,7 +96,7 @@ class Clients:
 
     def __init__(self, port: int) -> None:
         self.sent, self.version, self.outcomes = 0, 0, Counter[str]()
-        self._rows = list(heater.operate(997))
+        self._rows = list(heater.operate(3000))
         self._sockets = [socket.create_connection(("127.0.0.1", port)) for _ in range(CONNECTIONS)]
 
     def run(self, go_on: Callable[[], bool]) -> list[float]:
@@ -121,8 +122,10 @@ class Clients:
 
     def _send(self, to: socket.socket) -> float:
         self.sent += 1
-        readings = self._rows[self.sent // UNITS % len(self._rows)]
-        body = json.dumps({"unit": f"u{self.sent % UNITS}", "readings": readings})
+        minute, unit = divmod(self.sent, UNITS)
+        when = f"{heater.START + minute * heater.PERIOD:%Y-%m-%dT%H:%M:%SZ}"
+        readings = self._rows[minute % len(self._rows)]
+        body = json.dumps({"unit": f"u{unit}", "readings": readings, "time": when})
         head = f"POST /step HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
         started = time.perf_counter()
         to.sendall((head + body).encode())
