@@ -17,8 +17,9 @@ from rlpipe.language.grpo import advantages
 from rlpipe.language.model import load_model
 from rlpipe.language.sft import better_responses
 from rlpipe.language.tokens import Texts, log_probs
-from rlpipe.operations.run import run_pipeline
-from rlpipe.pipeline import run_of
+from rlpipe.pipeline import run_of, train
+from rlpipe.progress import silent
+from rlpipe.stages.ingest import ingest
 
 LORA = {"lora": {"rank": 4}}
 PROMPTS, RESPONSES = [[4, 5, 6], [7], [5, 4], [6, 6, 6, 6]], [[6, 0], [7, 1, 0], [0], [4, 5]]
@@ -131,10 +132,16 @@ def test_lora_is_merged_into_the_checkpoint_and_its_start_is_the_reference(tmp_p
     assert all("lora" in name for name in loss.weights())
 
 
+def trained(file, *overrides, progress=silent):
+    """Both stages, without validation."""
+    run = run_of(load_pipeline(file, overrides), progress)
+    return train(run, ingest(run).artifact)
+
+
 def test_mixed_precision_learns_the_same_and_keeps_float32_weights(tmp_path):
     file = words_pipeline(tmp_path, finetune={"frames": 32})
     full, mixed = (
-        rlpipe.run(file, [f"runtime.precision={p}", f"store={p}"]) for p in ("float32", "bfloat16")
+        trained(file, f"runtime.precision={p}", f"store={p}") for p in ("float32", "bfloat16")
     )
     assert mixed.finetune.runtime["precision"] == "bfloat16"
     ours, theirs = (load_file(each.pretrain.policy)["lm_head.weight"] for each in (mixed, full))
@@ -146,10 +153,10 @@ def test_mixed_precision_learns_the_same_and_keeps_float32_weights(tmp_path):
 def test_a_stopped_run_resumes_to_the_same_files(tmp_path, step, network):
     finetune = {"epochs": 2, "eval_interval": 64, "temperature": 2}
     file = words_pipeline(tmp_path, network=network, finetune=finetune)
-    whole = rlpipe.run(file, ["store=whole"])
+    whole = trained(file, "store=whole")
     with pytest.raises(StoppedError):
-        run_pipeline(run_of(load_pipeline(file), stop_at(step)))
-    resumed = rlpipe.run(file)
+        trained(file, progress=stop_at(step))
+    resumed = trained(file)
     assert (resumed.pretrain.resumed_from or resumed.finetune.resumed_from) == step
     assert resumed.finetune.updates == 8
     assert resumed.finetune.artifact.manifest.files == whole.finetune.artifact.manifest.files

@@ -15,9 +15,11 @@ class Note(Document):
     value: Any = None
 
 
+# Drawing from all of Unicode takes seconds to set up.
+texts = st.text(st.sampled_from('a "\\\n\0\x7fé\u2028\uffff🙂'))
 json_values = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
-    lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | texts,
+    lambda inner: st.lists(inner) | st.dictionaries(texts, inner),
     max_leaves=8,
 )
 
