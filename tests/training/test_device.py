@@ -49,7 +49,7 @@ def test_updates_stay_on_the_device(tmp_path, monkeypatch, pipeline, stage, sect
             stepper = trainer.optimization_stepper
     if stage == "finetune":
         replay = trainer.collector.replay
-        replay.extend(np.zeros((50, replay.layout.width), np.float32))
+        replay.extend(np.zeros((50, replay.notes.width), np.float32))
     for _ in range(3):
         batch = trainer._draw()
         assert all(field.is_meta for field in batch.values())
