@@ -19,6 +19,7 @@ from rlpipe.spaces.specs import Floats, Spaces
 FORMAT = 3
 EPISODE = np.dtype([("start", "<i8"), ("length", "<i8"), ("return", "<f8"), ("key", "<u8")])
 BLOCK_BYTES = 8 << 20
+TEST_STEPS = "test_steps.npy"
 
 
 def blocks(rows: int, row_bytes: int) -> Iterator[slice]:
@@ -129,6 +130,12 @@ class Dataset:
         """`start`, `length`, `return` and `key`, a hash of the row that the episode first had."""
         episodes: NDArray[np.void] = np.load(self.folder / "episodes.npy", allow_pickle=False)
         return episodes
+
+    @cached_property
+    def test_steps(self) -> Floats | None:
+        """`(rows, parts)`: the random step that a probe had added to each action, and else 0."""
+        file = self.folder / TEST_STEPS
+        return np.load(file, "r", allow_pickle=False) if file.exists() else None
 
     @cached_property
     def images(self) -> ImageStore | None:

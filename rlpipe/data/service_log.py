@@ -1,7 +1,7 @@
 """The layout of the service's log, which the service writes and ingest reads."""
 
 import fcntl
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -13,8 +13,14 @@ REWARD, TERMINATED = "service.last_reward", "service.terminated"
 ABOUT = (TIME, UNIT, EPISODE, STEP, MODE, VERSION, POLICY, STATUS, REASON, REWARD, TERMINATED)
 PROPOSED, POSITION = "proposed.", "position."
 
+TEST_STEP, BLOCK = "probe.", "trial.block"
+"""Further columns: in a probe the test step in force on each action, and in a trial its block."""
+EXPERIMENT_FILES = (f"*.probe{SUFFIX}*", f"*.trial{SUFFIX}*")
+
 CONTROL, SHADOW, HANDED_BACK = "control", "shadow", "handed back"
 """Who acted: the policy, the plant's own controller, or that one in place of the policy."""
+PROBE = "probe"
+"""The service applied the action, as part of a probe."""
 NOT_APPLIED = "the plant was not seen to apply the action that was written"
 HANDED_BACK_SINCE = "Handed back since"
 """How the reason begins while a person has yet to give control back."""
@@ -31,6 +37,20 @@ class Tags:
     @cached_property
     def names(self) -> tuple[str, ...]:
         return (*self.readings, *self.actions, *self.others)
+
+    @cached_property
+    def in_probe(self) -> "Tags":
+        return replace(self, others=(*self.others, *(TEST_STEP + name for name in self.actions)))
+
+    @cached_property
+    def in_trial(self) -> "Tags":
+        return replace(self, others=(*self.others, BLOCK))
+
+    @property
+    def suffix(self) -> str:
+        """Of a file with these columns."""
+        probes = TEST_STEP + self.actions[0] in self.others
+        return ".probe" * probes + ".trial" * (BLOCK in self.others) + SUFFIX
 
     @property
     def header(self) -> list[str]:

@@ -20,7 +20,7 @@ from rlpipe.ingest.sources import Source, Stamp, stamp_of
 from rlpipe.store.disk import cache_folder
 from rlpipe.store.documents import checksum, digest_of
 
-FORMAT = 3
+FORMAT = 4
 KEPT_DAYS = 30
 DECODING = {"columns", "reward", "terminal", "keep", "missing_values", "hold", "bad_rows"}
 DECODING |= {"decimal", "time_format", "encoding", "sheet"}

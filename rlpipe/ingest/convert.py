@@ -18,7 +18,7 @@ from rlpipe.ingest.findings import Findings, LogSummary, SourceSummary, log_warn
 from rlpipe.ingest.limits import Limits, limited
 from rlpipe.ingest.log import Log
 from rlpipe.ingest.names import TIME_UNITS
-from rlpipe.ingest.packing import copy_images, pack
+from rlpipe.ingest.packing import copy_images, keep_test_steps, pack
 from rlpipe.progress import Progress, silent
 from rlpipe.spaces.specs import Spaces
 
@@ -76,8 +76,9 @@ def convert(
         action = with_found_holds(action, chosen, limits, findings)
     parts = limited(action, limits).parts if transitions else action.parts
     spaces = Spaces(observation=task.observation, action=action)
-    if writer:
+    if out and writer:
         writer.finish(spaces)
+        keep_test_steps(chosen, action, out)
         log_warnings(findings.as_list())
     summary = _summarize(chosen, spaces, transitions, findings)
     summary.action_parts = dict(zip(action.labels, map(str, parts), strict=True))

@@ -15,7 +15,8 @@ A reader calls `DecodedFileWriter.add` with blocks of these fields, and decides 
 Tables add `episode`, `agent`, `step`, `time`, `month_first` (the other reading of a date such as
 01/02) and `extra` (the columns that expressions use), and leave the cutting to `tables.arrange`.
 They also have `marks`. A table with one reading on each row has `tag`, `value` and `text` in place
-of the observation, action and reward, until `tables.pivot` has turned it.
+of the observation, action and reward, until `tables.pivot` has turned it. The service's
+log has `unit`, and `probe`: the test step on each action, in the order of their sorted names.
 """
 
 import enum
@@ -42,7 +43,7 @@ from rlpipe.spaces.specs import ObservationSpec
 NO_ID = int(np.iinfo(np.int64).min)
 TEXT_PER_BYTE = 8
 """A number takes 4 bytes once decoded, and seldom more than 32 as text."""
-VECTORS = ("observation", "next_observation", "action", "mask", "next_mask", "extra")
+VECTORS = ("observation", "next_observation", "action", "mask", "next_mask", "extra", "probe")
 TYPES = {
     **dict.fromkeys(("reward", "step", "time", "month_first", "extra", "value"), "<f8"),
     **dict.fromkeys(("row", "group", "episode", "agent", "unit", "tag"), "<i8"),

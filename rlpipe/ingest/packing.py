@@ -1,17 +1,19 @@
 """The second pass over a log: its chosen rows, packed as the dataset holds them."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
 from rlpipe.config.data import DataSettings
 from rlpipe.data.arrays import Array
-from rlpipe.data.dataset import Layout, blocks
+from rlpipe.data.dataset import TEST_STEPS, Layout, blocks
 from rlpipe.data.image_store import ImageStore
 from rlpipe.ingest.checks.profile import Profile
 from rlpipe.ingest.checks.scan import choices_of, masks_of
 from rlpipe.ingest.checks.selection import Selection
 from rlpipe.ingest.checks.task import Task
+from rlpipe.spaces.action import Action
 from rlpipe.spaces.specs import Floats, ObservationSpec
 
 
@@ -50,6 +52,20 @@ def pack(
             actions = table[:, layout.action]
             np.clip(actions, task.action.low, task.action.high, out=actions)
         yield table
+
+
+def keep_test_steps(chosen: list[Selection], action: Action, out: Path) -> None:
+    """Beside the table, where a probe wrote any of its rows."""
+    if not any("probe" in each.log and each.log.column("probe").any() for each in chosen):
+        return
+    places = np.argsort(np.argsort(action.labels))
+    steps = [
+        each.log.column("probe")[each.used][:, places]
+        if "probe" in each.log
+        else np.zeros((each.used.sum(), action.columns), np.float32)
+        for each in chosen
+    ]
+    np.save(out / TEST_STEPS, np.concatenate(steps))
 
 
 def copy_images(

@@ -178,7 +178,7 @@ class _File:
         folder.mkdir(parents=True, exist_ok=True)
         name = unique_name()
         self._path = folder / f".{name}.part"
-        self._final = folder / f"{name}{SUFFIX}"
+        self._final = folder / f"{name}{tags.suffix}"
         self._file = self._path.open("xb", buffering=0)
         with suppress(OSError):  # Some network file systems have no locks.
             fcntl.flock(self._file, fcntl.LOCK_EX)

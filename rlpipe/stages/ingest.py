@@ -1,5 +1,6 @@
 """Ingest: logs in, one checked dataset out."""
 
+import glob
 import logging
 import time
 from collections.abc import Sequence
@@ -7,15 +8,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from rlpipe.config.control import ControlPipeline
 from rlpipe.config.data import DataSettings
 from rlpipe.data.dataset import Dataset
 from rlpipe.data.rolling import carry_over
+from rlpipe.data.service_log import EXPERIMENT_FILES
 from rlpipe.ingest.cache import content_of, forget_unused
 from rlpipe.ingest.errors import IncompleteLogError, NoLogsError
 from rlpipe.ingest.findings import LogSummary, log_warnings
 from rlpipe.ingest.names import names_of_file, tag_among
 from rlpipe.ingest.sources import Source, find_sources, still_being_written, within_days
 from rlpipe.kinds.base import Logs
+from rlpipe.serving.step_log import log_folder
 from rlpipe.stages.base import ArtifactResult, Run
 from rlpipe.store.artifact import MANIFEST, Artifact, Recipe
 from rlpipe.store.documents import DamagedError, NewerFormatError, digest_of
@@ -95,7 +99,13 @@ class _Inputs:
 
 
 def _sources(run: Run) -> list[Source]:
-    return find_sources(run.settings.log, Path(run.store.location))
+    """What a probe or a trial logged is learned from, whether or not `data.path` names it."""
+    data = run.settings.log
+    if isinstance(run.settings, ControlPipeline) and (folder := log_folder(run.settings)):
+        patterns = [f"{glob.escape(str(folder))}/{each}" for each in EXPERIMENT_FILES]
+        logged = [pattern for pattern in patterns if glob.glob(pattern)]  # noqa: PTH207
+        data = data.model_copy(update={"path": [*data.locations, *logged]})
+    return find_sources(data, Path(run.store.location))
 
 
 def recipe(run: Run, *, experience: Sequence[Path] = ()) -> Recipe:

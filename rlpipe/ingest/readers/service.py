@@ -5,7 +5,17 @@ from pathlib import Path
 import numpy as np
 
 from rlpipe.config.data import ColumnSettings, DataSettings
-from rlpipe.data.service_log import ABOUT, EPISODE, REWARD, STEP, TERMINATED, TIME, UNIT, Tags
+from rlpipe.data.service_log import (
+    ABOUT,
+    EPISODE,
+    REWARD,
+    STEP,
+    TERMINATED,
+    TEST_STEP,
+    TIME,
+    UNIT,
+    Tags,
+)
 from rlpipe.errors import InputError
 from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.errors import NotALogError
@@ -58,8 +68,12 @@ def read(path: Path, writer: DecodedFileWriter) -> None:
     columns: dict[tuple[str, ...], pa.Array] = {
         (name,): pa.Array.from_pandas(whole[name]) for name in names
     }
+    marks = whole.reindex(columns=[TEST_STEP + name for name in sorted(tags.actions)])
     loader.add(
-        columns, whole.index.to_numpy() + 2, unit=identifiers(pa.array("unit " + whole[UNIT]))
+        columns,
+        whole.index.to_numpy() + 2,
+        unit=identifiers(pa.array("unit " + whole[UNIT])),
+        probe=marks.fillna(0).to_numpy(),
     )
 
 

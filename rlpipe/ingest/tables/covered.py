@@ -18,9 +18,16 @@ def within(times: Array, starts: Array, stops: Array) -> Flags:
 
 
 def drop_covered(logs: list[Log], findings: Findings) -> None:
-    """Of two records of one time, the export is kept, or else the one that began first."""
+    """Of two records of one time, the export is kept, or else the one that began first.
+
+    But only the service's log says which moves were a probe's, so there the export gives way.
+    """
     exports = [log for log in logs if log.header.dated and "unit" not in log]
-    spans = np.concatenate([np.zeros((2, 0)), *map(_spans, exports)], axis=1)
+    for probed in map(_probed_spans, [log for log in logs if "unit" in log]):
+        for log in exports:
+            covered = within(log.column("time"), *probed)
+            drop_rows(log, covered, "at a time that a probe's log covers", findings)
+    spans = np.concatenate([np.zeros((2, 0)), *map(_spans, filter(len, exports))], axis=1)
     for log in [log for log in logs if "unit" in log]:
         covered = within(log.column("time"), *spans) | _logged_twice(log)
         if not covered.any():
@@ -33,6 +40,11 @@ def drop_covered(logs: list[Log], findings: Findings) -> None:
 def _spans(log: Log) -> Array:
     times, last = log.column("time"), log.flag("end")
     return np.stack([times[starts_of(last)], times[last]])
+
+
+def _probed_spans(log: Log) -> Array:
+    marked = log.column("probe").any(1)
+    return _spans(log)[:, np.logical_or.reduceat(marked, starts_of(log.flag("end")))]
 
 
 def _logged_twice(log: Log) -> Flags:

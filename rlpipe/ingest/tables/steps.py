@@ -64,10 +64,11 @@ def _settle(steps: pd.DataFrame, tags: Tags) -> None:
     following[following[log.STEP] != steps[log.STEP] + 1] = None
     steps[log.REWARD], steps[log.TERMINATED] = following[log.REWARD], following[log.TERMINATED]
     steps[log.TERMINATED] = steps[log.TERMINATED].fillna(0)
-    in_control = steps[log.MODE] == log.CONTROL
+    acts = (log.CONTROL, log.PROBE)
+    in_control = steps[log.MODE].isin(acts)
     for name in tags.actions:
         # Where the actuator stands at the next step is what became of the answer.
-        found = following[log.POSITION + name].where(following[log.MODE] == log.CONTROL)
+        found = following[log.POSITION + name].where(following[log.MODE].isin(acts))
         ignored = in_control & found.notna() & ~np.isclose(found, steps[name], 1e-3, 0.01)
         in_doubt = found.isna() & ignored.groupby(episodes).shift(1, fill_value=False)
         steps[name] = steps[name].mask(in_control, found.fillna(steps[name]).mask(in_doubt))
