@@ -175,7 +175,7 @@ def d3rlpy_update(algorithm: str, encoder: Path) -> Any:
 
 def speed(folder: Path, args: argparse.Namespace) -> None:
     import rlpipe
-    from rlpipe.policy.encoder import Encoder
+    from rlpipe.policy.bodies import Encoder
 
     write_noise(folder / "log", 10_000, SIDE)
     traced = torch.jit.trace(Encoder(SIDE, SIDE, 3), torch.zeros(2, 3, SIDE, SIDE))

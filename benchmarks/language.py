@@ -13,7 +13,7 @@ from statistics import fmean
 
 import rlpipe
 from rlpipe.config.load import load_pipeline
-from rlpipe.kinds.lookup import kind_of
+from rlpipe.kinds.base import kind_of
 from rlpipe.progress import silent
 
 WORK = Path(__file__).resolve().parent / "work" / "language"

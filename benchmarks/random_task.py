@@ -15,8 +15,8 @@ from rlpipe.allocator import claim_process
 from rlpipe.config.control import ControlPipeline
 from rlpipe.data.dataset import Dataset, Layout, write_dataset
 from rlpipe.envs.spaces import spaces_of
-from rlpipe.kinds.lookup import kind_of
-from rlpipe.training.inputs import Inputs
+from rlpipe.kinds.base import kind_of
+from rlpipe.training.handoff import Inputs
 
 OBSERVATIONS, ACTIONS, EPISODE = 17, 6, 1_000
 # Like the peers: 1-step, with the actor in every update. Frames are few, as the peers collect none.

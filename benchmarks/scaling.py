@@ -11,9 +11,9 @@ from pathlib import Path
 from random_task import PLAIN_SAC, ms_per_update, random_dataset, random_trainer
 
 from rlpipe.data.dataset import Dataset
+from rlpipe.stages.learn import Checkpointer
 from rlpipe.store.artifact import Recipe
 from rlpipe.store.store import Workspace, open_store
-from rlpipe.training.resume import Checkpointer
 
 WORK = Path(__file__).parent / "work"
 

@@ -60,7 +60,7 @@ def load_policy(
     A team's takes and gives a dict by agent, and a language model's text.
     A policy that was trained with `network.factory` needs that function as `factory`.
     """
-    from rlpipe.kinds.lookup import kind_named
+    from rlpipe.kinds.base import kind_named
     from rlpipe.policy.header import Label, checkpoint_file, read_header
 
     file = checkpoint_file(_given(path))

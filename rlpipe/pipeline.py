@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 from rlpipe.config.base import is_url
 from rlpipe.config.pipeline import PipelineSettings
 from rlpipe.errors import InputError
-from rlpipe.kinds.lookup import kind_named
+from rlpipe.kinds.base import kind_named
 from rlpipe.progress import Progress, silent
 from rlpipe.stages import finetune as finetuning
 from rlpipe.stages import fit as fitting

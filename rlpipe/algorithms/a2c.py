@@ -1,7 +1,7 @@
 """Advantage actor-critic (Mnih and others, 2016)."""
 
 from rlpipe.algorithms.on_policy import OnPolicyLoss
-from rlpipe.config.on_policy import FinetuneA2C
+from rlpipe.config.algorithms import FinetuneA2C
 from rlpipe.training.experience.batch import Experience
 from rlpipe.training.job import Job
 from rlpipe.training.loss import Terms

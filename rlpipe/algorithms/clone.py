@@ -3,10 +3,9 @@
 from rlpipe.config.simulator import PretrainClone
 from rlpipe.plant.controllers.clone import imitation_loss, is_linear
 from rlpipe.training.experience.batch import Batch
-from rlpipe.training.hooks.base import Hook
 from rlpipe.training.job import Job
 from rlpipe.training.loss import Loss, Terms
-from rlpipe.training.trainer import Trainer
+from rlpipe.training.trainer import Hook, Trainer
 
 
 class _NothingToLearn(Hook):

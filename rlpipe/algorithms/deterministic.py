@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlpipe.config.deterministic import NoisySettings
+from rlpipe.config.algorithms import NoisySettings
 from rlpipe.policy.agent import frozen_copy
 from rlpipe.training.job import ReplayJob
 from rlpipe.training.loss import Loss

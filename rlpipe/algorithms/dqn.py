@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlpipe.config.deterministic import FinetuneDQN
+from rlpipe.config.algorithms import FinetuneDQN
 from rlpipe.policy.discrete import allowed_only, best_of
 from rlpipe.training.experience.batch import Batch
 from rlpipe.training.job import Job, ReplayJob

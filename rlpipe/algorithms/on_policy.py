@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torchrl.objectives.value.functional import generalized_advantage_estimate
 
-from rlpipe.config.on_policy import OnPolicySettings
+from rlpipe.config.algorithms import OnPolicySettings
 from rlpipe.training.experience.batch import Experience
 from rlpipe.training.experience.driver import BatchSource
 from rlpipe.training.experience.replay import OnlineReplay

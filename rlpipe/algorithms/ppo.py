@@ -9,7 +9,7 @@ import math
 import torch
 
 from rlpipe.algorithms.on_policy import OnPolicyLoss
-from rlpipe.config.on_policy import FinetunePPO
+from rlpipe.config.algorithms import FinetunePPO
 from rlpipe.policy.agent import frozen_copy
 from rlpipe.training.experience.batch import Experience
 from rlpipe.training.job import Job

@@ -12,7 +12,7 @@ from rlpipe.algorithms.guard.anchor import DeterministicAnchor
 from rlpipe.algorithms.guard.guarded import GuardedLoss
 from rlpipe.algorithms.td3 import TD3Loss
 from rlpipe.algorithms.td3_bc import fit_spread
-from rlpipe.config.deterministic import FinetuneReBRAC, PretrainReBRAC
+from rlpipe.config.algorithms import FinetuneReBRAC, PretrainReBRAC
 from rlpipe.policy.agent import frozen_copy
 from rlpipe.training.experience.batch import Batch
 from rlpipe.training.job import Job

@@ -8,9 +8,9 @@ from rlpipe.algorithms.guard.guarded import GuardedLoss
 from rlpipe.algorithms.soft_actor import SoftActorLoss
 from rlpipe.config.algorithms import FinetuneSAC
 from rlpipe.training.experience.batch import Batch
-from rlpipe.training.hooks.base import Hook
 from rlpipe.training.job import Job
 from rlpipe.training.loss import Terms, bellman_error
+from rlpipe.training.trainer import Hook
 
 
 class _TemperatureCap(Hook):

@@ -3,7 +3,7 @@
 import torch
 
 from rlpipe.algorithms.deterministic import DeterministicLoss
-from rlpipe.config.deterministic import FinetuneReBRAC, FinetuneTD3, PretrainReBRAC, PretrainTD3BC
+from rlpipe.config.algorithms import FinetuneReBRAC, FinetuneTD3, PretrainReBRAC, PretrainTD3BC
 from rlpipe.training.experience.batch import Batch
 from rlpipe.training.job import Job
 from rlpipe.training.loss import Terms, bellman_error

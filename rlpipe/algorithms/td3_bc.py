@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from rlpipe.algorithms.td3 import TD3Loss
-from rlpipe.config.deterministic import PretrainTD3BC
+from rlpipe.config.algorithms import PretrainTD3BC
 from rlpipe.policy.networks import Actor
 from rlpipe.training.experience.batch import Batch
 from rlpipe.training.job import Job

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from rlpipe.config.pipeline import PipelineSettings
     from rlpipe.ingest.findings import LogSummary
     from rlpipe.kinds.base import Kind
-    from rlpipe.validation.own_policy import OwnPolicy
+    from rlpipe.validation.own_controller import OwnPolicy
 
 Log = Annotated[str, Parameter(help="A file, folder, glob, URL or Minari id, or a pipeline file.")]
 Env = Annotated[str | None, Parameter(help="A Gymnasium id to check the log against.")]
@@ -112,7 +112,7 @@ def record(
 
 
 def _kind(settings: "PipelineSettings") -> "Kind[Any]":
-    from rlpipe.kinds.lookup import kind_of
+    from rlpipe.kinds.base import kind_of
 
     return kind_of(settings)
 
@@ -151,7 +151,7 @@ def _bare_settings(log: str, overrides: Overrides) -> "PipelineSettings":
 def _checkpoint(name: str, settings: "PipelineSettings", has_store: bool) -> "Path | OwnPolicy":
     from rlpipe.pipeline import run_of
     from rlpipe.store.registry import Registry
-    from rlpipe.validation.own_policy import OwnPolicy, names_code
+    from rlpipe.validation.own_controller import OwnPolicy, names_code
 
     if name != "champion":
         path = Path(name).expanduser().absolute()

@@ -12,8 +12,7 @@ from cyclopts import Parameter
 from rlpipe.cli.options import Json, Overrides, Pipeline, open_run
 from rlpipe.cli.reply import Reply, reply
 from rlpipe.cli.terminal import printable
-from rlpipe.errors import InputError
-from rlpipe.extras import install_hint
+from rlpipe.errors import InputError, install_hint
 from rlpipe.progress import routed_to
 from rlpipe.text import count
 

@@ -125,7 +125,7 @@ def promote(
 
 def _from_here(source: str | None) -> str | None:
     """A path on the command line starts at the working folder, not at the pipeline file's."""
-    from rlpipe.validation.own_policy import names_code
+    from rlpipe.validation.own_controller import names_code
 
     if source is None or "://" in source or names_code(source):
         return source

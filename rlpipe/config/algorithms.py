@@ -1,8 +1,8 @@
 """Each algorithm's own settings, and the sections that they make."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from rlpipe.config.base import (
     Count,
@@ -13,18 +13,17 @@ from rlpipe.config.base import (
     PositiveCount,
     Settings,
 )
-from rlpipe.config.deterministic import (
-    FinetuneDDPG,
-    FinetuneDQN,
-    FinetuneReBRAC,
-    FinetuneTD3,
-    PretrainReBRAC,
-    PretrainTD3BC,
-)
-from rlpipe.config.on_policy import FinetuneA2C, FinetunePPO, FinetuneReinforce
 from rlpipe.config.plugin import DUMPS_PLUGINS, or_a_plugin
 from rlpipe.config.simulator import FinetuneBPTT, PretrainClone
-from rlpipe.config.stage import GuardedSettings, OfflineSettings, OffPolicySettings, StageSettings
+from rlpipe.config.stage import (
+    GuardedSettings,
+    OfflineSettings,
+    OffPolicySettings,
+    OnlineSettings,
+    Rate,
+    StageSettings,
+    Steps,
+)
 
 _WITH_VALUE = ("actor", "critics", "value")
 
@@ -114,6 +113,147 @@ class FinetuneCQL(CQLSettings, OffPolicySettings):
     """Conservative Q-learning, continued online."""
 
     algorithm: Literal["cql"] = "cql"
+
+
+class TD3Settings(Settings):
+    actions: ClassVar[tuple[str, ...]] = ("continuous",)
+
+    actor_interval: PositiveCount = 2
+    """Updates of the critics for each one of the actor."""
+    target_noise: NonNegative = 0.2
+    """The standard deviation of the noise on the target's action, which lies in [-1, 1]."""
+    target_noise_clip: NonNegative = 0.5
+    """The largest size of that noise."""
+
+
+class NoisySettings(OffPolicySettings):
+    actions: ClassVar[tuple[str, ...]] = ("continuous",)
+
+    exploration_noise: NonNegative = 0.1
+    """The standard deviation of the noise on collected actions, scaled to [-1, 1]."""
+    critic_warmup: Count = 1_000
+    """Updates in which only the critics learn."""
+
+
+class PretrainTD3BC(TD3Settings, OfflineSettings):
+    """TD3 with a behaviour cloning term."""
+
+    algorithm: Literal["td3_bc"] = "td3_bc"
+    value_weight: Positive = 2.5
+    """The paper's α: the weight of the normalised value, against 1 for cloning."""
+
+
+class FinetuneTD3(TD3Settings, NoisySettings):
+    """Twin delayed DDPG."""
+
+    algorithm: Literal["td3"] = "td3"
+
+
+class ReBRACSettings(TD3Settings):
+    deviation: Positive = 0.55
+    """How far the actor may lie from the logged actions' mean, in their standard deviations."""
+
+
+class PretrainReBRAC(ReBRACSettings, OfflineSettings):
+    """TD3 with a cloning term whose weight sets itself."""
+
+    algorithm: Literal["rebrac"] = "rebrac"
+    n_step: Steps = 6
+    """Rewards that a target adds up before it bootstraps."""
+    learning_rate: Positive = 1e-3
+    """For every part that has no rate of its own under `optimizers`."""
+
+
+class FinetuneReBRAC(ReBRACSettings, GuardedSettings, NoisySettings):
+    """ReBRAC, continued online. It clones the collected actions as well as the logged ones."""
+
+    algorithm: Literal["rebrac"] = "rebrac"
+    deviation: Positive = 0.8
+    """How far the actor may lie from the replayed actions' mean, in their standard deviations."""
+
+
+class FinetuneDDPG(NoisySettings):
+    """Deep deterministic policy gradient."""
+
+    algorithm: Literal["ddpg"] = "ddpg"
+
+
+class FinetuneDQN(OffPolicySettings):
+    """Deep Q-learning. Its policy is the critics' best choice."""
+
+    actions: ClassVar[tuple[str, ...]] = ("discrete",)
+    greedy: ClassVar[bool] = True
+
+    algorithm: Literal["dqn"] = "dqn"
+    double: bool = True
+    """The critic chooses the next action and its target values it."""
+    epsilon: Fraction | None = None
+    """The chance of a random choice at frame 0. Unless given, 1 from nothing and else 0.1."""
+    final_epsilon: Fraction = 0.02
+    """The chance from `epsilon_frames` on."""
+    epsilon_frames: PositiveCount | None = None
+    """Frames over which the chance moves linearly. A fifth of `frames` unless given."""
+
+
+class OnPolicySettings(OnlineSettings):
+    learns: ClassVar[tuple[str, ...]] = ("actor", "value")
+
+    rollout: PositiveCount = 256
+    """Frames, of all copies together, that are collected between two rounds of updates."""
+    epochs: PositiveCount = 1
+    """Passes over each rollout, in shuffled batches of at most `batch_size`."""
+    gae_lambda: Fraction = 0.95
+    """λ of the generalised advantage estimate: 0 trusts the value function, 1 the rewards."""
+    normalize_advantage: bool = True
+    """Standardise each rollout's advantages."""
+
+    @model_validator(mode="after")
+    def _rollouts_fit(self) -> Self:
+        if self.rollout % self.envs:
+            raise ValueError(f"`rollout` ({self.rollout}) must be a multiple of `envs`")
+        if self.rollout > self.frames:
+            raise ValueError(f"`frames` must be at least one `rollout` ({self.rollout})")
+        return self
+
+    @property
+    def batches(self) -> int:
+        """In one epoch."""
+        return -(-self.rollout // self.batch_size)
+
+    def updates_due(self, frames: int) -> int:
+        return frames // self.rollout * self.epochs * self.batches
+
+
+class FinetunePPO(OnPolicySettings):
+    """Proximal policy optimization, with the clipped objective."""
+
+    algorithm: Literal["ppo"] = "ppo"
+    rollout: PositiveCount = 1024
+    """Frames, of all copies together, that are collected between two rounds of updates."""
+    epochs: PositiveCount = 10
+    """Passes over each rollout, in shuffled batches of at most `batch_size`."""
+    clip: Annotated[Number, Field(gt=0, lt=1)] = 0.2
+    """How far an action's probability may move from the proximal policy's and still gain."""
+    entropy_weight: NonNegative = 0.0
+    """The weight of the entropy bonus."""
+    proximal_rate: Rate | None = None
+    """PPO-EWMA: the proximal policy is a moving average of the actor, at this rate an update."""
+
+
+class FinetuneA2C(OnPolicySettings):
+    """Advantage actor-critic."""
+
+    algorithm: Literal["a2c"] = "a2c"
+    entropy_weight: NonNegative = 0.0
+    """The weight of the entropy bonus."""
+
+
+class FinetuneReinforce(OnPolicySettings):
+    """REINFORCE, with the value function as its baseline."""
+
+    algorithm: Literal["reinforce"] = "reinforce"
+    gae_lambda: Fraction = 1.0
+    """λ of the generalised advantage estimate: 0 trusts the value function, 1 the rewards."""
 
 
 _Pretrainers = (

@@ -5,17 +5,30 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from rlpipe.config.algorithms import FinetuneSettings, PretrainSettings
-from rlpipe.config.base import Number, PositiveCount, Settings, defaults
+from rlpipe.config.base import CodeName, Number, PositiveCount, Settings, defaults
 from rlpipe.config.data import DataSettings
 from rlpipe.config.env import EnvSettings
 from rlpipe.config.hooks import ValidationRewardSettings
 from rlpipe.config.limits import LimitSettings
-from rlpipe.config.network import NetworkSettings
 from rlpipe.config.pipeline import PipelineSettings
 from rlpipe.config.recipes import RecipeName, with_recipe
 from rlpipe.config.service import ServiceSettings
 from rlpipe.config.simulator import SimulatorSettings
 from rlpipe.config.stage import OfflineSettings, OffPolicySettings, OnlineSettings
+from rlpipe.plugins import import_named
+
+
+class NetworkSettings(Settings):
+    """The shape of the actor and the critics, which every stage shares."""
+
+    hidden: tuple[PositiveCount, ...] = Field(default=(256, 256), min_length=1)
+    """The width of each hidden layer."""
+    critics: PositiveCount = 2
+    """How many Q networks are trained side by side."""
+    layer_norm: bool = True
+    """Normalise the critics' hidden layers, which bounds their values away from the data."""
+    factory: CodeName | None = None
+    """`module:function`, called as `(role, inputs, outputs)` for each network in place of ours."""
 
 
 class ImageSettings(Settings):
@@ -83,6 +96,11 @@ class EpisodicPipeline(PipelineSettings):
             if (section := getattr(self, stage)) and not asking & section.model_fields_set:
                 object.__setattr__(self, stage, section.model_copy(update={"eval_interval": 0}))
         return self
+
+    def network_factory(self) -> Any:
+        """The file's own, or None. The one that a checkpoint names is never imported."""
+        name = self.network.factory
+        return import_named(name, "network.factory", self) if name else None
 
     @property
     def image_settings(self) -> ImageSettings:

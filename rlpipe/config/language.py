@@ -80,7 +80,7 @@ class ModelSettings(Settings):
 
 class TextStage(StageSettings):
     actions: ClassVar[tuple[str, ...]] = ("text",)
-    package: ClassVar[str] = "rlpipe.language"
+    module: ClassVar[str] = "rlpipe.language.{algorithm}"
 
     learning_rate: Positive = 2e-5
     """LoRA needs about ten times as much."""

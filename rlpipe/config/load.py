@@ -16,8 +16,7 @@ from rlpipe.config.base import is_url
 from rlpipe.config.document import MAX_BYTES, Document, KeyPath, decode, parse
 from rlpipe.config.explain import explain, path_of
 from rlpipe.config.pipeline import KINDS, PipelineSettings, pipeline_class
-from rlpipe.errors import InputError, StoreError
-from rlpipe.extras import install_hint
+from rlpipe.errors import InputError, StoreError, install_hint
 
 logger = logging.getLogger(__name__)
 

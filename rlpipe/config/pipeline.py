@@ -3,6 +3,7 @@
 import functools
 import importlib
 import operator
+import os
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, JsonValue
@@ -10,14 +11,74 @@ from pydantic import Field, JsonValue
 from rlpipe.config.base import Count, NonNegative, PositiveCount, Settings, defaults
 from rlpipe.config.data import FileSettings
 from rlpipe.config.env import WorldSettings
-from rlpipe.config.loggers import LoggerSettings
-from rlpipe.config.runtime import RuntimeSettings
 from rlpipe.config.stage import FinetuneStage, PretrainStage
 from rlpipe.config.validation import ExportSettings, GateSettings, ValidationSettings
 from rlpipe.errors import InputError
 
 KindName = Literal["control", "team", "language"]
 KINDS: tuple[KindName, ...] = get_args(KindName)
+
+
+class TensorBoardSettings(Settings):
+    """Needs the `tensorboard` extra."""
+
+    folder: str = "tracking/tensorboard"
+    """Each stage writes its events into a folder below this one."""
+
+
+class MLflowSettings(Settings):
+    """Needs the `mlflow` extra."""
+
+    uri: str | None = None
+    """A tracking server or a database. Unless given, the SQLite file `mlflow.db` in `folder`."""
+    folder: str = "tracking/mlflow"
+    """Where that file lies."""
+    experiment: str | None = None
+    """The pipeline's name unless given."""
+
+
+class WandbSettings(Settings):
+    """Needs the `wandb` extra."""
+
+    mode: Literal["offline", "online"] = "offline"
+    """`offline` only writes files, which `wandb sync` can send later."""
+    folder: str = "tracking"
+    """Weights & Biases keeps its files in `wandb/` below this folder."""
+    project: str | None = None
+    """The pipeline's name unless given."""
+
+
+class LoggerSettings(Settings):
+    """Where metrics go besides `metrics.csv`. `{}` turns one on. No part of a result's identity."""
+
+    tensorboard: TensorBoardSettings | None = None
+    mlflow: MLflowSettings | None = None
+    wandb: WandbSettings | None = None
+
+
+class RuntimeSettings(Settings):
+    """How the work is carried out. Nothing here is part of what identifies a result."""
+
+    device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    """`auto`, `cpu`, `cuda` or `cuda:N`."""
+    threads: Literal["auto"] | PositiveCount = "auto"
+    """Threads for the networks. `auto` goes by their size and the cores available."""
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """For hidden layers. `auto` is bfloat16 where it is faster and learns as well."""
+    kernel: Literal["auto", "blas", "sparse"] = "auto"
+    """What computes networks on a CPU. `auto` is `sparse` with AVX2 and widths in steps of 64."""
+    compile: Literal["auto"] | bool = "auto"
+    """Use `torch.compile`. `auto` does on a CPU, when `sparse` cannot run and the stage is long."""
+    checkpoint_seconds: NonNegative | None = None
+    """Between a stage's checkpoints. Unless given, 60, or 5 while collecting on a real system."""
+    learners: Annotated[PositiveCount, Field(le=256)] = 1
+    """Processes that each take a part of every batch."""
+
+    @property
+    def torchrun_rank(self) -> int | None:
+        """This process's, if `torchrun` started the learners."""
+        launched = self.learners > 1 and "TORCHELASTIC_RUN_ID" in os.environ
+        return int(os.environ["RANK"]) if launched else None
 
 
 class RetrainSettings(Settings):

@@ -36,8 +36,8 @@ class StageSettings(Settings):
     greedy: ClassVar[bool] = False
     """Whether its policy takes the critics' best choice, and not the actor's."""
 
-    package: ClassVar[str] = "rlpipe.algorithms"
-    """It has a module with the algorithm's name, whose `make_loss` takes the stage's job."""
+    module: ClassVar[str] = "rlpipe.algorithms.{algorithm}"
+    """Its `make_loss` takes the stage's job."""
     plugin: ClassVar[Plugin | None] = None
     needs_simulator: ClassVar[bool] = False
     """Whether it learns from what `fit` made."""

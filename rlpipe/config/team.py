@@ -4,13 +4,12 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
+from rlpipe.config.algorithms import FinetuneDQN
 from rlpipe.config.base import NonNegative, PositiveCount, defaults
-from rlpipe.config.control import EpisodicPipeline
+from rlpipe.config.control import EpisodicPipeline, NetworkSettings
 from rlpipe.config.data import ColumnSettings, DataSettings, Names
-from rlpipe.config.deterministic import FinetuneDQN
 from rlpipe.config.env import EnvSettings
 from rlpipe.config.hooks import ValidationRewardSettings
-from rlpipe.config.network import NetworkSettings
 from rlpipe.config.stage import OfflineSettings
 
 _NOT_FOR_TEAMS = {"action_kind", "action_bounds", "normalized_actions", "grid", "hold"}
@@ -68,7 +67,7 @@ class PretrainTeam(OfflineSettings):
 
     actions: ClassVar[tuple[str, ...]] = ("joint",)
     learns: ClassVar[tuple[str, ...]] = ("critics",)
-    package: ClassVar[str] = "rlpipe.team"
+    module: ClassVar[str] = "rlpipe.team.loss"
     greedy: ClassVar[bool] = True
 
     algorithm: Literal["cql"] = "cql"
@@ -90,7 +89,7 @@ class FinetuneTeam(FinetuneDQN):
 
     actions: ClassVar[tuple[str, ...]] = ("joint",)
     learns: ClassVar[tuple[str, ...]] = ("critics",)
-    package: ClassVar[str] = "rlpipe.team"
+    module: ClassVar[str] = "rlpipe.team.loss"
 
     penalty: NonNegative = 1.0
     """Pretraining's penalty, kept on the batch in proportion to the log's share of it."""

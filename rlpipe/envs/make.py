@@ -1,10 +1,12 @@
-"""Making the environment that a pipeline file names."""
+"""Making the environment that a pipeline file names, and telling it from another."""
 
 import importlib
+import importlib.metadata
 import importlib.util
 import sys
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import gymnasium as gym
@@ -14,12 +16,12 @@ from gymnasium.wrappers import RepeatAction
 
 from rlpipe.config.env import EnvSettings
 from rlpipe.envs.spaces import spaces_of
-from rlpipe.errors import InputError
-from rlpipe.extras import install_hint
-from rlpipe.plugins import import_named
+from rlpipe.errors import InputError, install_hint
+from rlpipe.plugins import import_named, source_digest
 from rlpipe.spaces.specs import Spaces
 
 Env = gym.Env[Any, Any]
+_HOW_IT_IS_RUN = ("real", "eval_copies", "subprocesses", "step_timeout", "restarts")
 
 
 @dataclass(frozen=True)
@@ -127,3 +129,33 @@ def _step_limit(env: Env) -> int | None:
             limits.append(env._max_episode_steps)
         env = env.env
     return min(limits, default=None)
+
+
+def env_identity(settings: EnvSettings) -> dict[str, Any]:
+    """Its settings, the source of the module that makes it, and its packages' versions."""
+    entry = settings.factory or registered(settings).entry_point
+    module = entry.partition(":")[0] if isinstance(entry, str) else str(entry.__module__)
+    identity = settings.as_json(*_HOW_IT_IS_RUN)
+    if settings.id:
+        spec = registered(settings)
+        identity["registered"] = [spec.max_episode_steps, _plain(spec.kwargs)]
+    packages = [module.partition(".")[0]]
+    if "mujoco" in module or "robotics" in module:
+        packages.append("mujoco")
+    identity["packages"] = {name: _version(name) for name in packages}
+    identity["source"] = source_digest(module, "env", settings)
+    return identity
+
+
+def _plain(arguments: dict[str, Any]) -> dict[str, Any]:
+    # Other objects have no spelling that is the same in every process.
+    return {key: value for key, value in arguments.items() if isinstance(value, str | int | float)}
+
+
+@cache
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        owners = importlib.metadata.packages_distributions().get(package)
+        return importlib.metadata.version(owners[0]) if owners else None

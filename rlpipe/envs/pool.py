@@ -6,8 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rlpipe.config.env import EnvSettings
-from rlpipe.envs.process import ProcessWorker
-from rlpipe.envs.worker import EnvWorker, LocalWorker, Step
+from rlpipe.envs.worker import LocalWorker, ProcessWorker, Step
 from rlpipe.errors import EnvError, InputError
 from rlpipe.spaces.specs import ObservationSpec
 
@@ -34,7 +33,7 @@ class EnvPool:
         self.info_keys: Sequence[str] | None = info_keys
         """What the workers to come pass on of `info`. None: every number."""
         self._observation = observation
-        self._workers: dict[int, EnvWorker] = {}
+        self._workers: dict[int, LocalWorker | ProcessWorker] = {}
         self._restarts = 0
 
     def reset(self, seeds: Mapping[int, int]) -> dict[int, Step]:
@@ -58,7 +57,7 @@ class EnvPool:
                 self._workers[number] = self._new_worker()
             self._workers[number].ask(method, argument)
 
-    def _new_worker(self) -> EnvWorker:
+    def _new_worker(self) -> LocalWorker | ProcessWorker:
         arguments = self.settings, self._observation, self.info_keys
         if self.settings.subprocesses is True or self.settings.step_timeout:
             return ProcessWorker(*arguments)

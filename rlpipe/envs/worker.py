@@ -1,21 +1,26 @@
-"""One instance of an environment, in this process."""
+"""One instance of an environment, in this process or in one of its own."""
 
 import copy
 import math
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
+from multiprocessing.connection import Connection
 from numbers import Real
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlpipe.config.env import EnvSettings
 from rlpipe.envs.make import make_env
 from rlpipe.errors import DivergenceError, EnvError, InputError, RlpipeError
+from rlpipe.processes import Child
 from rlpipe.spaces.action import Action
 from rlpipe.spaces.specs import Floats, ObservationSpec
 
 _OLD_API = "For an environment of the old `gym`, use shimmy's `GymV21CompatibilityV0`"
+_START_SECONDS = 600
+_CLOSE_SECONDS = 5
 
 
 class ContractError(EnvError):
@@ -60,18 +65,9 @@ class Step(NamedTuple):
         return asked if np.allclose(row, asked, rtol=1e-6, atol=0) else row
 
 
-class EnvWorker(Protocol):
+class LocalWorker:
     """Asking and waiting are apart, so that workers in subprocesses work at the same time."""
 
-    def ask(self, method: str, argument: Any) -> None:
-        """Begin `reset` with a seed, or `step` with an action."""
-
-    def answer(self) -> Step: ...
-
-    def close(self) -> None: ...
-
-
-class LocalWorker:
     def __init__(
         self, settings: EnvSettings, observation: ObservationSpec, info_keys: Sequence[str] | None
     ) -> None:
@@ -83,6 +79,7 @@ class LocalWorker:
         self._steps = 0
 
     def ask(self, method: str, argument: Any) -> None:
+        """Begin `reset` with a seed, or `step` with an action."""
         self._request = (method, argument)
 
     def answer(self) -> Step:
@@ -188,3 +185,60 @@ def _copy_in(info: dict[str, Any], key: str) -> Any:
 
 def _array_in(info: dict[str, Any], key: str) -> Floats | None:
     return np.array(info[key], np.float32) if info and key in info else None
+
+
+class ProcessWorker:
+    def __init__(
+        self, settings: EnvSettings, observation: ObservationSpec, info_keys: Sequence[str] | None
+    ) -> None:
+        self._settings = settings
+        arguments = settings, observation, info_keys
+        self._process = Child(f"{__name__}:_serve", *arguments, grace=_CLOSE_SECONDS)
+        self._started = False
+        self._waiting_for = ""
+
+    def ask(self, method: str, argument: Any) -> None:
+        self._waiting_for = method
+        self._process.send((method, argument))
+
+    def answer(self) -> Step:
+        if not self._started:
+            self._receive(_START_SECONDS)
+            self._started = True
+        step: Step = self._receive(self._settings.step_timeout)
+        return step
+
+    def _receive(self, seconds: float | None) -> Any:
+        label, method, child = self._settings.label, self._waiting_for, self._process
+        try:
+            if not child.connection.poll(seconds):
+                child.close(at_once=True)
+                raise EnvError(f"{label} hung: its {method} took more than {seconds:g} s")
+            reply = child.connection.recv()
+        except (EOFError, OSError):
+            child.close()
+            status = child.returncode
+            raise EnvError(f"The process of {label} died in {method} (status {status})") from None
+        if isinstance(reply, RlpipeError):
+            raise reply
+        return reply
+
+    def close(self) -> None:
+        self._process.close()
+
+
+def _serve(connection: Connection, *arguments: Any) -> None:
+    with suppress(EOFError, OSError):
+        try:
+            worker = LocalWorker(*arguments)
+        except RlpipeError as error:
+            connection.send(error)
+            return
+        connection.send(None)
+        with closing(worker):
+            while True:
+                worker.ask(*connection.recv())
+                try:
+                    connection.send(worker.answer())
+                except RlpipeError as error:
+                    connection.send(error)

@@ -13,9 +13,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 from rlpipe.config.data import DataSettings
-from rlpipe.errors import InputError
+from rlpipe.errors import InputError, LogChangedError
 from rlpipe.ingest.decoded import DecodedFile, FileInfo
-from rlpipe.ingest.errors import LogChangedError
 from rlpipe.ingest.sources import Source, Stamp, stamp_of
 from rlpipe.store.disk import cache_folder
 from rlpipe.store.documents import checksum, digest_of

@@ -4,12 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from rlpipe.config.data import DataSettings
-from rlpipe.errors import InputError
+from rlpipe.errors import IncompleteLogError, InputError, LogChangedError, NotALogError
 from rlpipe.formulas.expression import expressions_of
 from rlpipe.ingest import readers
 from rlpipe.ingest.cache import DecodedFiles
 from rlpipe.ingest.decoded import DecodedFile, DecodedFileWriter, check_size
-from rlpipe.ingest.errors import IncompleteLogError, LogChangedError, NotALogError
 from rlpipe.ingest.findings import Findings, Place
 from rlpipe.ingest.log import Log
 from rlpipe.ingest.names import names_of_file

@@ -12,9 +12,8 @@ from pathlib import Path
 from rlpipe.config.base import is_url
 from rlpipe.config.data import FileSettings
 from rlpipe.data.service_log import being_written
-from rlpipe.errors import InputError
+from rlpipe.errors import InputError, NoLogsError
 from rlpipe.formulas.columns import in_natural_order
-from rlpipe.ingest.errors import NoLogsError
 from rlpipe.ingest.readers import files_of_dataset
 from rlpipe.store.deltas import INDEX
 from rlpipe.store.remote import file_system, mirror

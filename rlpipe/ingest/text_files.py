@@ -12,9 +12,8 @@ from typing import Any, TextIO
 
 from xopen import xopen
 
-from rlpipe.errors import InputError
+from rlpipe.errors import InputError, as_damage
 from rlpipe.ingest.decoded import DecodedFileWriter
-from rlpipe.ingest.errors import as_damage
 from rlpipe.text import encoding_of
 
 SAMPLE_BYTES = 1 << 18

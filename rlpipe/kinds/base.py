@@ -3,6 +3,8 @@
 Making one imports nothing heavy, since a run that reuses everything asks it for identities alone.
 """
 
+import importlib
+import importlib.util
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,24 +12,30 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from rlpipe.config.hooks import CustomHookSettings
-from rlpipe.config.pipeline import PipelineSettings
+from rlpipe.config.pipeline import KindName, PipelineSettings
 from rlpipe.config.stage import Section
 from rlpipe.data.drift import Drift
-from rlpipe.errors import InputError
+from rlpipe.errors import InputError, install_hint
 from rlpipe.ingest.findings import LogSummary
 from rlpipe.ingest.sources import Source, find_sources, within_days
 from rlpipe.plugins import source_digest
 from rlpipe.progress import Progress
 from rlpipe.store.artifact import Artifact
 from rlpipe.store.checkpoints import Saved
-from rlpipe.training.inputs import Inputs
-from rlpipe.validation.own_policy import OwnPolicy
+from rlpipe.training.handoff import Inputs
+from rlpipe.validation.own_controller import OwnPolicy
 from rlpipe.validation.rounds import Evaluator
 
 if TYPE_CHECKING:
     from rlpipe.training.trainer import Trainer
 
 Pipeline = TypeVar("Pipeline", bound=PipelineSettings)
+# Its module, its extra, and what that installs.
+_KINDS: dict[KindName, tuple[str, str, tuple[str, ...]]] = {
+    "control": ("rlpipe.kinds.control", "", ()),
+    "team": ("rlpipe.team.kind", "marl", ("pettingzoo",)),
+    "language": ("rlpipe.language.kind", "llm", ("transformers", "peft")),
+}
 
 
 @dataclass(frozen=True)
@@ -179,3 +187,15 @@ class Kind(ABC, Generic[Pipeline]):
     @abstractmethod
     def export(self, checkpoint: Path, out: Path) -> None:
         """Write the policy in a form that needs no rlpipe."""
+
+
+def kind_named(name: KindName) -> type[Kind[Any]]:
+    module, extra, needs = _KINDS[name]
+    if missing := [need for need in needs if importlib.util.find_spec(need) is None]:
+        raise InputError(f"`kind: {name}` needs {' and '.join(missing)}. {install_hint(extra)}")
+    found: type[Kind[Any]] = getattr(importlib.import_module(module), name.title())
+    return found
+
+
+def kind_of(settings: PipelineSettings) -> Kind[Any]:
+    return kind_named(settings.kind)(settings)

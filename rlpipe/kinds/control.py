@@ -17,9 +17,7 @@ from rlpipe.data.image_store import ImageStore
 from rlpipe.data.recording import Chooser, choose_alone, record
 from rlpipe.data.rolling import new_transitions
 from rlpipe.data.writers import WRITERS, Writers, check_destination, write_log
-from rlpipe.envs.code import network_factory
-from rlpipe.envs.identity import env_identity
-from rlpipe.envs.make import describe_env
+from rlpipe.envs.make import describe_env, env_identity
 from rlpipe.errors import InputError
 from rlpipe.ingest.findings import LogSummary
 from rlpipe.ingest.limits import Limits, limited, on_parts
@@ -30,12 +28,11 @@ from rlpipe.progress import Progress
 from rlpipe.store.artifact import Artifact
 from rlpipe.store.checkpoints import Saved
 from rlpipe.store.disk import write_whole
-from rlpipe.training.compute.memory import check_memory
+from rlpipe.training.compute.machine import check_memory
 from rlpipe.training.experience import frames
-from rlpipe.training.handoff import check_actions
-from rlpipe.training.inputs import Inputs
+from rlpipe.training.handoff import Inputs, check_actions
 from rlpipe.validation.gate.baseline import Baseline
-from rlpipe.validation.own_policy import OwnPolicy
+from rlpipe.validation.own_controller import OwnPolicy
 from rlpipe.validation.rollouts import Rollouts
 from rlpipe.validation.rounds import Evaluator
 
@@ -83,7 +80,7 @@ class Control(Kind[EpisodicPipeline]):
         return env_identity(self.settings.env) if self.settings.env else None
 
     def read(self, logs: Logs, out: Path | None, progress: Progress) -> LogSummary:
-        from rlpipe.ingest.inspection import read, write_no_log
+        from rlpipe.ingest.convert import read, write_no_log
 
         data, env, size = self.settings.data, self.settings.env, self.settings.image_settings.size
         if data is None:
@@ -244,12 +241,12 @@ class Control(Kind[EpisodicPipeline]):
         return load_policy(checkpoint, device, factory)
 
     def _policy(self, checkpoint: Path) -> Any:
-        return self.load_policy(checkpoint, "cpu", network_factory(self.settings.network))
+        return self.load_policy(checkpoint, "cpu", self.settings.network_factory())
 
     def onnx(self, checkpoint: Path) -> bytes:
         from rlpipe.policy.export import to_onnx
 
-        return to_onnx(checkpoint, network_factory(self.settings.network))
+        return to_onnx(checkpoint, self.settings.network_factory())
 
     def export(self, checkpoint: Path, out: Path) -> None:
         if out.is_dir():

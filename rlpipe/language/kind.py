@@ -18,7 +18,7 @@ from rlpipe.plugins import source_digest
 from rlpipe.progress import Progress
 from rlpipe.store.artifact import Artifact
 from rlpipe.store.checkpoints import Saved
-from rlpipe.training.inputs import Inputs
+from rlpipe.training.handoff import Inputs
 from rlpipe.validation.rounds import Evaluator
 
 if TYPE_CHECKING:

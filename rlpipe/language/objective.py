@@ -25,12 +25,11 @@ from rlpipe.seeds import derive_seed
 from rlpipe.training.build import assemble, make_loss
 from rlpipe.training.compute.plan import ResolvedRuntime, plan_for_a_model
 from rlpipe.training.gradients import Gradients, Values
-from rlpipe.training.hooks.base import Hook
+from rlpipe.training.handoff import Inputs
 from rlpipe.training.hooks.evaluation import Curve
 from rlpipe.training.hooks.usual import CollapseCheck, Logbook
-from rlpipe.training.inputs import Inputs
 from rlpipe.training.loss import Objective, ParameterGroup
-from rlpipe.training.trainer import Trainer
+from rlpipe.training.trainer import Hook, Trainer
 
 Section = TypeVar("Section", bound=PretrainSFT | FinetuneGRPO)
 

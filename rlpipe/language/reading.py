@@ -10,10 +10,9 @@ import numpy as np
 
 from rlpipe.config.data import DataSettings
 from rlpipe.config.language import LanguagePipeline, TextData
-from rlpipe.errors import EnvError, InputError
+from rlpipe.errors import EnvError, IncompleteLogError, InputError, LogChangedError
 from rlpipe.formulas.columns import plain
 from rlpipe.ingest.decoded import DecodedFileWriter
-from rlpipe.ingest.errors import IncompleteLogError, LogChangedError
 from rlpipe.ingest.findings import (
     Findings,
     Level,

@@ -19,7 +19,7 @@ from rlpipe.stages import rehearse
 from rlpipe.stages.base import Run
 from rlpipe.stages.training import section_of, settings_that_matter
 from rlpipe.store.documents import digest_of
-from rlpipe.training.inputs import Inputs
+from rlpipe.training.handoff import Inputs
 
 
 def join_torchrun(run: Run) -> None:

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rlpipe.errors import StoppedError
-from rlpipe.ingest.errors import NoLogsError
+from rlpipe.errors import NoLogsError, StoppedError
 from rlpipe.ingest.sources import find_sources
 from rlpipe.operations.retrain_state import (
     RetrainInputs,

@@ -35,9 +35,9 @@ from rlpipe.stages.training import result_of, section_of
 from rlpipe.store.artifact import Artifact
 from rlpipe.store.documents import digest_of
 from rlpipe.store.registry_records import Ledger, Verdict
-from rlpipe.training.inputs import Inputs
+from rlpipe.training.handoff import Inputs
 from rlpipe.validation.gate.notices import warn_of_idle_settings
-from rlpipe.validation.own_policy import OwnPolicy
+from rlpipe.validation.own_controller import OwnPolicy
 
 if TYPE_CHECKING:
     from rlpipe.training.trainer import Trainer

@@ -155,7 +155,7 @@ def _can_be_simulated(summary: LogSummary) -> bool:
 
 def _try(data: DataSettings, env: EnvSettings | None) -> tuple[LogSummary | None, list[str]]:
     """What is wrong inside a log is mended in the pipeline file, so that is still written."""
-    from rlpipe.ingest.inspection import inspect
+    from rlpipe.ingest.convert import inspect
 
     try:
         summary = inspect(data, env)

@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from rlpipe.config.pipeline import PipelineSettings
-from rlpipe.errors import EnvError, StoreError
-from rlpipe.ingest.errors import LogChangedError
+from rlpipe.errors import EnvError, LogChangedError, StoreError
 from rlpipe.pipeline import Result, Runner, directly
 from rlpipe.stages.base import Run, StageResult
 from rlpipe.store.documents import DamagedError, NewerFormatError

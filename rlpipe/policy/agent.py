@@ -11,9 +11,8 @@ from safetensors.torch import load_file, save
 from torch import nn
 
 from rlpipe.errors import InputError
-from rlpipe.policy.bodies import Factory
+from rlpipe.policy.bodies import FEATURES, Factory, ImageBody
 from rlpipe.policy.discrete import ChoiceActor, DiscreteCritics, MixedCritics
-from rlpipe.policy.encoder import FEATURES, ImageBody
 from rlpipe.policy.feedback import FeedbackActor
 from rlpipe.policy.header import Header, Label, checkpoint_file, read_header
 from rlpipe.policy.networks import Actor, Critics, Value

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlpipe.config.network import NetworkSettings
+from rlpipe.config.control import NetworkSettings
 from rlpipe.policy.bodies import Factory, make_body
 from rlpipe.policy.networks import Actor, Critics
 from rlpipe.spaces.action import Action

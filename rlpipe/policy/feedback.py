@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rlpipe.config.network import NetworkSettings
+from rlpipe.config.control import NetworkSettings
 from rlpipe.policy.bodies import Factory, make_body
 from rlpipe.policy.networks import LOG_STD_RANGE, Actor
 

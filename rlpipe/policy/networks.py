@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, Independent, Normal
 from torch.nn import functional
 
-from rlpipe.config.network import NetworkSettings
-from rlpipe.policy.bodies import Factory, make_body
-from rlpipe.policy.encoder import ImageBody
+from rlpipe.config.control import NetworkSettings
+from rlpipe.policy.bodies import Factory, ImageBody, make_body
 
 LOG_STD_RANGE = (-5.0, 2.0)
 Gaussian = tuple[Tensor, Tensor]

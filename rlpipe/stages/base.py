@@ -8,14 +8,13 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from rlpipe.config.pipeline import PipelineSettings
-from rlpipe.kinds.base import Kind
-from rlpipe.kinds.lookup import kind_of
+from rlpipe.kinds.base import Kind, kind_of
 from rlpipe.policy.header import Label, checkpoint_file, read_header
 from rlpipe.progress import Progress, silent
 from rlpipe.store.artifact import Artifact
 from rlpipe.store.documents import checksum
 from rlpipe.store.store import Store
-from rlpipe.validation.own_policy import OwnPolicy
+from rlpipe.validation.own_controller import OwnPolicy
 
 
 @dataclass(frozen=True)

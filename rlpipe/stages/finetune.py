@@ -7,7 +7,7 @@ from rlpipe.stages.rescue import rescue_frames
 from rlpipe.stages.training import curve_episodes, section_of, settings_that_matter, train
 from rlpipe.store.artifact import Artifact, Recipe
 from rlpipe.store.runs import run_keys
-from rlpipe.training.inputs import Inputs
+from rlpipe.training.handoff import Inputs
 
 REVISION = 1
 

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from safetensors.torch import load, save, save_file
 
-from rlpipe.config.control import ControlPipeline
-from rlpipe.config.network import NetworkSettings
+from rlpipe.config.control import ControlPipeline, NetworkSettings
 from rlpipe.data.dataset import Dataset
 from rlpipe.errors import InputError
 from rlpipe.plant import description as files

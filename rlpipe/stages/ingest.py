@@ -13,8 +13,8 @@ from rlpipe.config.data import DataSettings
 from rlpipe.data.dataset import Dataset
 from rlpipe.data.rolling import carry_over
 from rlpipe.data.service_log import EXPERIMENT_FILES
+from rlpipe.errors import IncompleteLogError, NoLogsError
 from rlpipe.ingest.cache import content_of, forget_unused
-from rlpipe.ingest.errors import IncompleteLogError, NoLogsError
 from rlpipe.ingest.findings import LogSummary, log_warnings
 from rlpipe.ingest.names import names_of_file, tag_among
 from rlpipe.ingest.sources import Source, find_sources, still_being_written, within_days

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from rlpipe.kinds.lookup import kind_named
+from rlpipe.kinds.base import kind_named
 from rlpipe.store.artifact import Recipe
 from rlpipe.store.checkpoints import Checkpoints
 from rlpipe.store.documents import DamagedError

@@ -11,7 +11,7 @@ from rlpipe.policy.header import POLICY_FILE
 from rlpipe.stages.base import Run, TrainingResult
 from rlpipe.store.artifact import BEST_POLICY_FILE, Artifact, Recipe
 from rlpipe.store.store import Workspace
-from rlpipe.training.inputs import Inputs
+from rlpipe.training.handoff import Inputs
 
 logger = logging.getLogger(__name__)
 

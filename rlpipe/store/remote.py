@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
-from rlpipe.errors import InputError, RlpipeError, StoreError
-from rlpipe.extras import install_hint
+from rlpipe.errors import InputError, RlpipeError, StoreError, install_hint
 from rlpipe.store import disk
 from rlpipe.store.artifact import is_relative_key
 from rlpipe.store.documents import DamagedError, Document, decode, digest_of, encode

@@ -1,7 +1,10 @@
-"""A store in an S3 bucket: a manifest written last, conditional writes, and a local cache."""
+"""A store in an S3 bucket: a manifest written last, conditional writes, leases and a cache."""
 
+import logging
+import math
 import os
 import shutil
+import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,14 +13,18 @@ from pathlib import Path
 from typing import Any
 
 from rlpipe.errors import InputError, StoreError
-from rlpipe.store import disk, leases
+from rlpipe.store import disk
 from rlpipe.store.artifact import MANIFEST, Manifest, check_file, is_relative_key
 from rlpipe.store.backend import Entry, Hold, Stored, lock_key
-from rlpipe.store.documents import DamagedError, checksum, digest_of, encode
+from rlpipe.store.documents import DamagedError, Document, checksum, decode, digest_of, encode
 from rlpipe.store.remote import again_if_cut, file_system, reaching
 
 # 409 is S3's answer to the loser of two simultaneous conditional writes.
 _LOST_THE_RACE = ("PreconditionFailed", "412", "ConditionalRequestConflict", "409", "NoSuchKey")
+logger = logging.getLogger(__name__)
+
+_DEFAULT_SECONDS = 60.0
+_CLOCK_TICK = 1  # the server gives its times in whole seconds
 
 
 def _code(error: BaseException) -> str:
@@ -169,10 +176,19 @@ class S3Backend:
         return folder
 
     def try_lock(self, name: str) -> Hold | None:
-        return leases.try_lease(self, lock_key(name))
+        found = self.read_with_age(key := lock_key(name))
+        if found and self._in_force(key, *found):
+            return None
+        terms = _Terms(holder=uuid.uuid4().hex, seconds=lease_seconds())
+        tag = self.put_if(key, encode(terms), found[0].tag if found else None)
+        return None if tag is None else Lease(self, key, terms, tag)
 
     def is_locked(self, name: str) -> bool:
-        return leases.is_leased(self, lock_key(name))
+        found = self.read_with_age(key := lock_key(name))
+        return found is not None and self._in_force(key, *found)
+
+    def _in_force(self, key: str, stored: Stored, age: float) -> bool:
+        return age < _terms(stored, self.describe(key)).seconds + _CLOCK_TICK
 
     def _download(self, key: str, path: Path, sha256: str | None) -> Path:
         with disk.explained(self.folder):
@@ -222,3 +238,81 @@ async def _read_body(body: Any) -> bytes:
         return bytes(await body.read())
     finally:
         body.close()
+
+
+class _Terms(Document):
+    holder: str
+    seconds: float
+    renewals: int = 0
+    """Makes each version's content, and so its tag, differ."""
+
+
+def lease_seconds() -> float:
+    text = os.environ.get("RLPIPE_LEASE_SECONDS") or _DEFAULT_SECONDS
+    with suppress(ValueError):
+        if 1 <= float(text) < math.inf:
+            return float(text)
+    raise InputError(f"RLPIPE_LEASE_SECONDS should be a number of at least 1, not {text!r}.")
+
+
+def _terms(stored: Stored, where: str) -> _Terms:
+    try:
+        return decode(_Terms, stored.content, where)
+    except DamagedError:
+        return _Terms(holder="", seconds=lease_seconds())
+
+
+class Lease:
+    """A lock, as an object that its holder keeps rewriting.
+
+    The server's clock alone says when one has expired, so the machines' clocks need not agree.
+    """
+
+    def __init__(self, bucket: S3Backend, key: str, terms: _Terms, tag: str) -> None:
+        self._bucket, self._key, self._terms, self._tag = bucket, key, terms, tag
+        self._lost = False
+        self._turn = threading.Lock()
+        self._released = threading.Event()
+        threading.Thread(target=self._keep_renewing, name="rlpipe-lease", daemon=True).start()
+
+    def confirm(self) -> None:
+        with self._turn:
+            if not self._released.is_set() and not self._renew():
+                raise StoreError(
+                    f"This run was out of touch with the store for over {self._terms.seconds:g} "
+                    "seconds and another took over its work, so it stores nothing more. "
+                    "Run it again."
+                )
+
+    def release(self) -> None:
+        # If the store cannot be reached, the lease runs out by itself.
+        with self._turn, suppress(StoreError):
+            self._released.set()
+            if self._renew():
+                self._bucket.delete(self._key)
+
+    def _renew(self) -> bool:
+        while not self._lost:
+            self._terms.renewals += 1
+            if tag := self._bucket.put_if(self._key, encode(self._terms), self._tag):
+                self._tag = tag
+                return True
+            # An earlier renewal may have gone through although its answer never came.
+            found = self._bucket.read_with_age(self._key)
+            if (
+                found
+                and _terms(found[0], self._bucket.describe(self._key)).holder == self._terms.holder
+            ):
+                self._tag = found[0].tag
+            else:
+                self._lost = True
+        return False
+
+    def _keep_renewing(self) -> None:
+        while not self._lost and not self._released.wait(self._terms.seconds / 4):
+            with self._turn:
+                try:
+                    if not self._released.is_set():
+                        self._renew()
+                except StoreError as error:
+                    logger.debug("A lease was not renewed: %s", error)

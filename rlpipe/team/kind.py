@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from rlpipe.data.recording import Chooser
 from rlpipe.data.writers import Writers
-from rlpipe.envs.code import network_factory
 from rlpipe.ingest.findings import LogSummary
 from rlpipe.kinds.base import Logs
 from rlpipe.kinds.control import Control
@@ -53,4 +52,4 @@ class Team(Control):
     def onnx(self, checkpoint: Path) -> bytes:
         from rlpipe.team.export import to_onnx
 
-        return to_onnx(checkpoint, network_factory(self.settings.network))
+        return to_onnx(checkpoint, self.settings.network_factory())

@@ -7,26 +7,23 @@ from rlpipe.config.control import EpisodicPipeline
 from rlpipe.config.hooks import CustomHookSettings
 from rlpipe.config.stage import OfflineSettings, OnlineSettings, ReplaySettings, Section
 from rlpipe.data.dataset import Dataset
-from rlpipe.envs.code import network_factory
 from rlpipe.plant.controllers.clone import start_as_clone
 from rlpipe.plant.description import env_settings
 from rlpipe.policy.agent import Agent, load_agent
 from rlpipe.seeds import derive_seed
 from rlpipe.training import handoff
-from rlpipe.training.compute.kernels import use_kernels
-from rlpipe.training.compute.plan import TorchContext, make_plan
+from rlpipe.training.compute.plan import TorchContext, make_plan, use_kernels
 from rlpipe.training.gradients import Gradients, gradients_for
-from rlpipe.training.hooks.base import Hook
+from rlpipe.training.handoff import Inputs
 from rlpipe.training.hooks.evaluation import Curve, EpisodeMeasure
 from rlpipe.training.hooks.listed import hook_class, listed_hooks
 from rlpipe.training.hooks.usual import CollapseCheck, Floor, Logbook
-from rlpipe.training.inputs import Inputs
 from rlpipe.training.job import AnyJob, Job
 from rlpipe.training.loss import Loss, Objective
 from rlpipe.training.metrics import Metrics
 from rlpipe.training.optimizers import check_optimizers
 from rlpipe.training.stepper import Stepper
-from rlpipe.training.trainer import Trainer
+from rlpipe.training.trainer import Hook, Trainer
 
 
 def build_trainer(
@@ -49,7 +46,7 @@ def build_trainer(
         may_round=isinstance(section, ReplaySettings) and len(header.network.hidden) > 1,
         recorded=inputs.runtime,
     )
-    factory = network_factory(pipeline.network)
+    factory = pipeline.network_factory()
     # First, as it checks the header's sizes.
     earlier = load_agent(start, factory, agent_class) if start else None
     with runtime.applied(derive_seed(pipeline.seed, section.stage, "torch")) as context:
@@ -82,7 +79,9 @@ def make_loss(job: Any) -> Any:
     section = job.settings
     if section.plugin:
         return section.plugin.loss(job)
-    return importlib.import_module(f"{section.package}.{section.algorithm}").make_loss(job)
+    return importlib.import_module(section.module.format(algorithm=section.algorithm)).make_loss(
+        job
+    )
 
 
 def assemble(

@@ -2,6 +2,7 @@
 
 import logging
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from rlpipe.config import schema
 from rlpipe.config.control import ControlPipeline, EpisodicPipeline
@@ -17,6 +18,18 @@ logger = logging.getLogger(__name__)
 
 Section = OfflineSettings | OnlineSettings
 _NAMES = {"actor": "actor", "critics": "critics", "value": "value function"}
+
+
+class Inputs(NamedTuple):
+    """What a trainer is built from, besides the settings."""
+
+    dataset: Path
+    start: Path | None = None
+    """A checkpoint. Without one, the networks are new."""
+    simulator: Path | None = None
+    """The folder that `fit` wrote."""
+    runtime: Any = None
+    """That of the checkpoint which is resumed. It settles what is `auto`."""
 
 
 def check_actions(section: Section, spaces: Spaces) -> None:

@@ -19,7 +19,6 @@ from rlpipe.config.env import EnvSettings
 from rlpipe.control import Readings
 from rlpipe.data.dataset import Dataset
 from rlpipe.data.recording import SpacedController, record
-from rlpipe.envs.code import network_factory
 from rlpipe.plant.controllers.clone import imitation_loss, is_linear, start_as_clone
 from rlpipe.plant.controllers.simple import memory_of, seen_by
 from rlpipe.plant.log import PlantLog, learning_rows, thinned
@@ -76,7 +75,7 @@ class Imitation:
         typical = self.log if len(self.log.table) else taught
         header = fresh_header(self.settings, "imitation", typical, Header)
         header.learned = ("actor",)
-        agent = Agent(header, network_factory(self.settings.network))
+        agent = Agent(header, self.settings.network_factory())
         start_as_clone(agent, taught, 0)
         reward = taught.statistics.reward_mean * header.scaling.reward_scale
         agent.start_values_at(reward / (1 - header.gamma))

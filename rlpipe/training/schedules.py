@@ -5,7 +5,7 @@ from statistics import fmean
 
 import numpy as np
 
-from rlpipe.config.deterministic import FinetuneDQN
+from rlpipe.config.algorithms import FinetuneDQN
 from rlpipe.config.optimizers import Shape
 from rlpipe.config.stage import OffPolicySettings
 from rlpipe.data.dataset import Dataset

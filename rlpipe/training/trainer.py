@@ -1,15 +1,16 @@
-"""The one trainer of every algorithm."""
+"""The one trainer of every algorithm, and what its hooks share."""
 
 import contextlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torchrl.trainers
 from tensordict import TensorDict, TensorDictBase
 from torch.optim import Optimizer
+from torchrl.trainers import TrainerHookBase
 
 from rlpipe.config.stage import Section
 from rlpipe.training.compute.plan import TorchContext
@@ -28,6 +29,10 @@ OWN_POINTS = (
 _GIVEN_FRAMES = (
     "batch_process", "pre_steps_log", "pre_epoch_log", "pre_epoch", "post_epoch_log",
     "post_steps_log",
+)  # fmt: skip
+_POINTS = (
+    "setup", "pre_steps_log", "pre_optim_steps", "process_optim_batch", "post_epoch", "post_steps",
+    "shutdown", *OWN_POINTS,
 )  # fmt: skip
 
 
@@ -184,6 +189,35 @@ class Trainer(torchrl.trainers.Trainer):  # type: ignore[misc]
             module.load_state_dict(state["modules"][name])
         self._optim_count = self.optimization_stepper.updates
         self.context.load_state_dict(state)
+
+
+class Hook(TrainerHookBase):  # type: ignore[misc]
+    """Each method that has the name of a hook point is called at that point."""
+
+    saved: ClassVar[tuple[str, ...]] = ()
+    """The attributes that a resumed run needs."""
+    trainer: Trainer
+
+    def register(self, trainer: Trainer, name: str) -> None:
+        self.trainer = trainer
+        if self.saved:
+            trainer.register_module(name, self)
+        for point in _POINTS:
+            if op := getattr(self, point, None):
+                trainer.register_op(point, op)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.saved}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for name in self.saved:
+            setattr(self, name, state_dict[name])
+
+    def point_is_due(self, previous: int, interval: int) -> bool:
+        frames = self.trainer.collected_frames
+        return frames > previous and (
+            frames // interval > previous // interval or self.trainer.finished
+        )
 
 
 def _only_watching(op: Callable[..., Any], batch: TensorDictBase, terms: TensorDictBase) -> None:

@@ -12,8 +12,7 @@ from support.toy import Line, tiny_pipeline
 
 from rlpipe.config.load import load_pipeline
 from rlpipe.envs import rollout
-from rlpipe.envs.identity import env_identity
-from rlpipe.envs.make import describe_env
+from rlpipe.envs.make import describe_env, env_identity
 from rlpipe.envs.rollout import run_episodes
 from rlpipe.envs.spaces import spaces_of
 from rlpipe.errors import InputError

@@ -9,8 +9,8 @@ from support.training import episodes_of
 from torchrl.envs import GymEnv, InitTracker, SerialEnv
 
 import rlpipe
+from rlpipe.config.control import NetworkSettings
 from rlpipe.config.env import EnvSettings
-from rlpipe.config.network import NetworkSettings
 from rlpipe.envs.make import describe_env
 from rlpipe.errors import InputError
 from rlpipe.policy.agent import Agent

@@ -15,9 +15,9 @@ from support.spot import STEPS, Spot, flat_arrays, play, spot_pipeline, write_lo
 from rlpipe.config.data import DataSettings
 from rlpipe.data.dataset import Dataset
 from rlpipe.errors import InputError
-from rlpipe.ingest.inspection import inspect
+from rlpipe.ingest.convert import inspect
 from rlpipe.spaces.images import ImagePart
-from rlpipe.training.experience.shifts import shifted
+from rlpipe.training.experience.batch import shifted
 
 
 def read(path, out):

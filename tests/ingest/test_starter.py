@@ -8,7 +8,7 @@ from support.cli import rlpipe
 from support.logs import quarter_hours, write_csv
 
 from rlpipe.config.load import load_pipeline
-from rlpipe.ingest.inspection import inspect
+from rlpipe.ingest.convert import inspect
 from rlpipe.operations.starter import write_starter
 
 TIMES = [line[:19] for line in quarter_hours(range(160))]

@@ -10,8 +10,14 @@ from support.toy import STEPS, tiny_pipeline, write_log
 from support.warm import warm  # noqa: F401
 
 from rlpipe.config.load import load_pipeline
-from rlpipe.errors import DivergenceError, EnvError, InputError, StoppedError, StoreError
-from rlpipe.ingest.errors import LogChangedError
+from rlpipe.errors import (
+    DivergenceError,
+    EnvError,
+    InputError,
+    LogChangedError,
+    StoppedError,
+    StoreError,
+)
 from rlpipe.operations.run import turn
 from rlpipe.operations.steps import retrying
 from rlpipe.pipeline import run_of

@@ -5,7 +5,7 @@ import onnxruntime
 import pytest
 import torch
 
-from rlpipe.config.network import NetworkSettings
+from rlpipe.config.control import NetworkSettings
 from rlpipe.errors import InputError, RlpipeError
 from rlpipe.policy.agent import Agent, save_agent
 from rlpipe.policy.export import to_onnx, verify

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from rlpipe.config.network import NetworkSettings
+from rlpipe.config.control import NetworkSettings
 from rlpipe.control import Status
 from rlpipe.data.dataset import Layout
 from rlpipe.data.windows import windows_of

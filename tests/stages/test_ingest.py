@@ -13,9 +13,8 @@ from support.s3 import bucket, s3_server  # noqa: F401
 from rlpipe.config.load import load_pipeline
 from rlpipe.data.dataset import Dataset
 from rlpipe.data.rolling import new_episodes
-from rlpipe.errors import InputError
+from rlpipe.errors import InputError, LogChangedError, NoLogsError
 from rlpipe.ingest import cache, readers
-from rlpipe.ingest.errors import LogChangedError, NoLogsError
 from rlpipe.pipeline import run_of
 from rlpipe.stages.ingest import ingest, recipe
 from rlpipe.store.remote import file_system

@@ -20,11 +20,11 @@ from support.s3 import KEY, READER_KEY, SECRET
 from support.stores import build, settings_named, writing
 
 from rlpipe.errors import InputError, StoreError
-from rlpipe.store import leases
 from rlpipe.store.artifact import Recipe
 from rlpipe.store.documents import Document
 from rlpipe.store.remote import mirror
 from rlpipe.store.runs import record_run
+from rlpipe.store.s3 import Lease, S3Backend
 from rlpipe.store.store import open_store
 
 RECIPE = Recipe("finetune", {})
@@ -49,7 +49,7 @@ def test_a_lease_that_is_renewed_outlasts_its_term(bucket, monkeypatch):
 @pytest.mark.parametrize("then", ["publishes", "checkpoints"])
 def test_a_holder_that_lost_its_lease_stores_nothing(bucket, monkeypatch, tmp_path, then):
     monkeypatch.setenv("RLPIPE_LEASE_SECONDS", "1")
-    monkeypatch.setattr(leases.Lease, "_keep_renewing", lambda self: None)  # as if suspended
+    monkeypatch.setattr(Lease, "_keep_renewing", lambda self: None)  # as if suspended
     stale = open_store(bucket)
     monkeypatch.setenv("RLPIPE_CACHE", str(tmp_path / "second"))
     successor, seen = open_store(bucket), []
@@ -116,7 +116,9 @@ def test_a_machine_cut_off_at_any_write_is_followed_by_another(bucket, monkeypat
         return await call(client, operation, given)
 
     monkeypatch.setattr(AioBaseClient, "_make_api_call", until_cut_off)
-    monkeypatch.setattr(leases, "_in_force", lambda *lease: False)  # spares the wait for its expiry
+    monkeypatch.setattr(
+        S3Backend, "_in_force", lambda *lease: False
+    )  # spares the wait for its expiry
     for number in itertools.count():
         first, writes_left = machine("first", number), number
         with suppress(StoreError):

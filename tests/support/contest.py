@@ -12,8 +12,8 @@ import numpy as np
 import torch
 import yaml
 
+from rlpipe.config.control import NetworkSettings
 from rlpipe.config.load import load_pipeline
-from rlpipe.config.network import NetworkSettings
 from rlpipe.data.dataset import Layout, write_dataset
 from rlpipe.policy.agent import Agent, save_agent
 from rlpipe.policy.header import Header, Scaling

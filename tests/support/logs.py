@@ -12,8 +12,8 @@ import numpy as np
 from rlpipe.config.data import DataSettings
 from rlpipe.config.env import EnvSettings
 from rlpipe.data.dataset import Dataset
+from rlpipe.ingest.convert import inspect
 from rlpipe.ingest.findings import LogSummary
-from rlpipe.ingest.inspection import inspect
 
 
 @dataclass

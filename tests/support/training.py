@@ -21,7 +21,7 @@ from rlpipe.stages.fit import fit
 from rlpipe.stages.ingest import ingest
 from rlpipe.stages.pretrain import pretrain
 from rlpipe.store.store import open_store
-from rlpipe.training.inputs import Inputs
+from rlpipe.training.handoff import Inputs
 
 
 def episodes_of(policy, env, seeds, **options):

@@ -31,7 +31,7 @@ PYTHON = sys.executable
 """The real interpreter."""
 _RUNNING = pytest.StashKey()
 PRELOADED = (
-    *("rlpipe.stages.learn", "rlpipe.cli.app", "rlpipe.ingest.inspection", "rlpipe.flows.sweep"),
+    *("rlpipe.stages.learn", "rlpipe.cli.app", "rlpipe.ingest.convert", "rlpipe.flows.sweep"),
     *("chardet", "h5py", "jinja2", "onnxruntime", "pandas", "s3fs", "scipy.special"),
     *("prefect.runner", "prefect.task_engine", "prefect.workers.process", "pydantic.v1"),
 )

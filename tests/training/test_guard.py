@@ -12,7 +12,7 @@ from support.training import Toy
 
 from rlpipe.algorithms.guard.anchor import early_states
 from rlpipe.algorithms.guard.evidence import FALSE_ALARM, FALSE_PASS, MARGIN, passes, regressed
-from rlpipe.config.network import NetworkSettings
+from rlpipe.config.control import NetworkSettings
 from rlpipe.policy.discrete import ChoiceActor
 from rlpipe.training.experience.driver import Episode
 

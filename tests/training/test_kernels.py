@@ -11,10 +11,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support.training import Toy, same_weights
 
-from rlpipe.config.network import NetworkSettings
-from rlpipe.config.runtime import RuntimeSettings
+from rlpipe.config.control import NetworkSettings
+from rlpipe.config.pipeline import RuntimeSettings
 from rlpipe.errors import InputError
-from rlpipe.policy.layers import StackedMLP, dense_mlp
+from rlpipe.policy.bodies import StackedMLP, dense_mlp
 from rlpipe.policy.policy import load_policy
 from rlpipe.training.compute import machine, native, plan, sparse_mlp
 

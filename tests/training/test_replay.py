@@ -9,7 +9,7 @@ from torchrl.data import LazyTensorStorage, ReplayBuffer
 from torchrl.data.replay_buffers.offline_to_online import OfflineToOnlineReplayBuffer
 
 from rlpipe.config.algorithms import FinetuneSAC
-from rlpipe.config.network import NetworkSettings
+from rlpipe.config.control import NetworkSettings
 from rlpipe.data.dataset import Dataset, Layout, write_dataset
 from rlpipe.policy.header import Header, Scaling
 from rlpipe.policy.scaler import Scaler

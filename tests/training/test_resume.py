@@ -15,8 +15,8 @@ from support.training import Toy, same_weights
 from rlpipe.data.dataset import Dataset
 from rlpipe.errors import DivergenceError, EnvError, StoppedError
 from rlpipe.operations.run import run_pipeline
+from rlpipe.stages import learn
 from rlpipe.store.documents import checksum
-from rlpipe.training import resume
 
 
 def signal_at(stage, steps, number=signal.SIGTERM):
@@ -78,8 +78,8 @@ def test_an_episode_that_cannot_be_restored_is_cut(tmp_path, caplog, env, reason
 def test_resuming_keeps_what_auto_chose_and_names_an_upgrade(tmp_path, caplog, monkeypatch):
     with pytest.raises(StoppedError):
         Quick(tmp_path, signal_at("pretrain", [20]), runtime={"precision": "bfloat16"}).pretrain()
-    newer = resume.library_versions() | {"torch": "99.0"}
-    monkeypatch.setattr(resume, "library_versions", lambda: newer)
+    newer = learn.library_versions() | {"torch": "99.0"}
+    monkeypatch.setattr(learn, "library_versions", lambda: newer)
     with caplog.at_level(logging.WARNING):
         assert Quick(tmp_path).pretrain().runtime["precision"] == "bfloat16"
     assert "may differ in its bits" in caplog.text
@@ -170,7 +170,7 @@ def test_a_crash_costs_a_real_system_only_seconds_of_frames(tmp_path, monkeypatc
             if done == 12:
                 raise MemoryError
 
-    monkeypatch.setattr(resume, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(learn, "time", SimpleNamespace(monotonic=lambda: now[0]))
     sections = {"env": {"real": real}, "pretrain": None, "finetune": {"frames": 20}}
     with pytest.raises(MemoryError):
         Quick(tmp_path, a_frame_a_second_until_the_crash, **sections).finetune()

@@ -17,8 +17,8 @@ from support.warm import warm  # noqa: F401
 from torchrl.trainers import RewardNormalizer
 
 import rlpipe
-from rlpipe.config.network import NetworkSettings
-from rlpipe.config.runtime import RuntimeSettings
+from rlpipe.config.control import NetworkSettings
+from rlpipe.config.pipeline import RuntimeSettings
 from rlpipe.data.dataset import Dataset
 from rlpipe.errors import InputError, StoppedError
 from rlpipe.training.compute.plan import make_plan
@@ -161,7 +161,7 @@ def test_a_callers_freed_memory_goes_back_to_the_system(tmp_path):
     ],
 )
 def test_a_size_beyond_the_machine_is_named_before_any_training(tmp_path, monkeypatch, override):
-    monkeypatch.setattr("rlpipe.training.compute.memory.available_memory", lambda: 16e9)
+    monkeypatch.setattr("rlpipe.training.compute.machine.available_memory", lambda: 16e9)
     with pytest.raises(InputError, match=f"^{override.partition('=')[0]}.* GB"):
         rlpipe.run(tiny_pipeline(tmp_path), [override])
     assert not list(tmp_path.glob("runs/_artifacts/pretrain/*"))

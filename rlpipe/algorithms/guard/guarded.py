@@ -13,8 +13,8 @@ from rlpipe.config.stage import LARGEST_RADIUS, GuardSettings
 from rlpipe.policy.agent import Acting, frozen_copy
 from rlpipe.training.experience.collector import Collector
 from rlpipe.training.experience.driver import Episode
-from rlpipe.training.hooks.base import Hook
 from rlpipe.training.loss import Loss, TargetNetwork
+from rlpipe.training.trainer import Hook
 
 Phase = Literal["start", "search", "test", "done"]
 _TEST_SHARE, _FEWEST_TEST_EPISODES, _MOST_TEST_EPISODES = 0.15, 2, 30

@@ -9,8 +9,8 @@ from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
+from rlpipe.errors import NotALogError
 from rlpipe.ingest.decoded import DecodedFileWriter
-from rlpipe.ingest.errors import NotALogError
 from rlpipe.ingest.readers.probe import Probe
 
 # The first that recognises a file reads it, so the general ones come last.

@@ -9,10 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from rlpipe.data.dataset import blocks
-from rlpipe.errors import InputError
+from rlpipe.errors import IncompleteLogError, InputError, NotALogError
 from rlpipe.formulas.columns import Path, label
 from rlpipe.ingest.decoded import DecodedFileWriter
-from rlpipe.ingest.errors import IncompleteLogError, NotALogError
 from rlpipe.ingest.readers.hdf5 import check_written
 from rlpipe.ingest.tables.columns import SAMPLE_ROWS
 from rlpipe.ingest.tables.loader import TableLoader

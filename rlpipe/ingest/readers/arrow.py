@@ -8,9 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rlpipe.errors import InputError
+from rlpipe.errors import InputError, as_damage
 from rlpipe.ingest.decoded import DecodedFileWriter
-from rlpipe.ingest.errors import as_damage
 from rlpipe.ingest.readers.probe import Probe
 from rlpipe.ingest.tables.columns import SAMPLE_ROWS, Columns, flatten_arrow
 from rlpipe.ingest.tables.loader import TableLoader

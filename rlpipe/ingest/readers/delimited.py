@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from rlpipe.errors import NotALogError
 from rlpipe.ingest.decoded import DecodedFileWriter
-from rlpipe.ingest.errors import NotALogError
 from rlpipe.ingest.readers.probe import Probe
 from rlpipe.ingest.readers.splitting import Splitter, count_lines, split_regular
 from rlpipe.ingest.tables.body import Body

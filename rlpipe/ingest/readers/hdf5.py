@@ -7,8 +7,7 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-from rlpipe.errors import InputError
-from rlpipe.ingest.errors import IncompleteLogError, as_damage
+from rlpipe.errors import IncompleteLogError, InputError, as_damage
 
 MOST_LINKS = 16
 

@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 
+from rlpipe.errors import as_damage
 from rlpipe.formulas.columns import in_natural_order
 from rlpipe.ingest.decoded import DecodedFileWriter
-from rlpipe.ingest.errors import as_damage
 from rlpipe.text import some
 
 INFO = "meta/info.json"

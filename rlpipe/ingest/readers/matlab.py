@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from rlpipe.errors import InputError
+from rlpipe.errors import InputError, as_damage
 from rlpipe.ingest.decoded import DecodedFileWriter
-from rlpipe.ingest.errors import as_damage
 from rlpipe.ingest.readers.arrays import has_steps, read_arrays, read_episodes
 from rlpipe.ingest.readers.hdf5 import Group, is_hdf5, open_hdf5
 from rlpipe.ingest.readers.probe import Probe

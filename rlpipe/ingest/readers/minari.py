@@ -11,9 +11,8 @@ import numpy as np
 from gymnasium import spaces
 
 from rlpipe.envs.spaces import action_of
-from rlpipe.errors import InputError
+from rlpipe.errors import IncompleteLogError, InputError
 from rlpipe.ingest.decoded import DecodedFileWriter
-from rlpipe.ingest.errors import IncompleteLogError
 from rlpipe.ingest.readers.arrays import add_steps, require
 from rlpipe.ingest.readers.hdf5 import Group, open_hdf5
 from rlpipe.ingest.readers.observations import check_numbers

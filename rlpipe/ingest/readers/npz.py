@@ -14,9 +14,8 @@ import numpy as np
 from numpy.lib import format as npy
 
 from rlpipe.data.arrays import Array, check_lengths
-from rlpipe.errors import InputError
+from rlpipe.errors import InputError, as_damage
 from rlpipe.ingest.decoded import DecodedFileWriter
-from rlpipe.ingest.errors import as_damage
 from rlpipe.ingest.readers.arrays import read_arrays, read_episodes, require
 from rlpipe.ingest.readers.observations import check_numbers
 from rlpipe.ingest.readers.probe import Probe

@@ -4,7 +4,7 @@ import zipfile
 from functools import cached_property
 from pathlib import Path
 
-from rlpipe.ingest.errors import NotALogError, as_damage
+from rlpipe.errors import NotALogError, as_damage
 from rlpipe.ingest.readers.hdf5 import is_hdf5, open_hdf5
 from rlpipe.ingest.text_files import sample_of
 from rlpipe.text import some

@@ -5,9 +5,8 @@ from pathlib import Path
 
 from rlpipe.data import image_store
 from rlpipe.data.dataset import Dataset, blocks
-from rlpipe.errors import InputError
+from rlpipe.errors import IncompleteLogError, InputError
 from rlpipe.ingest.decoded import DecodedFileWriter
-from rlpipe.ingest.errors import IncompleteLogError
 from rlpipe.store.documents import checksum
 
 

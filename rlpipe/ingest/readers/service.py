@@ -16,9 +16,8 @@ from rlpipe.data.service_log import (
     UNIT,
     Tags,
 )
-from rlpipe.errors import InputError
+from rlpipe.errors import InputError, NotALogError
 from rlpipe.ingest.decoded import DecodedFileWriter
-from rlpipe.ingest.errors import NotALogError
 from rlpipe.ingest.readers.probe import Probe
 
 FORMAT = "service log"

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from rlpipe.data.arrays import Array, Indices
-from rlpipe.errors import InputError
+from rlpipe.errors import InputError, as_damage
 from rlpipe.ingest.decoded import DecodedFileWriter
-from rlpipe.ingest.errors import as_damage
 from rlpipe.ingest.readers.arrays import read_arrays
 from rlpipe.spaces.action import Action
 from rlpipe.text import some

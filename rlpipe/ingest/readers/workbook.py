@@ -12,9 +12,8 @@ from typing import IO, Any
 
 from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
-from rlpipe.errors import InputError
+from rlpipe.errors import InputError, NotALogError, as_damage
 from rlpipe.ingest.decoded import DecodedFileWriter
-from rlpipe.ingest.errors import NotALogError, as_damage
 from rlpipe.ingest.readers.probe import Probe
 from rlpipe.ingest.tables.body import Body
 from rlpipe.ingest.tables.header import FEW_ROWS, SAMPLE_ROWS, Row, find_header

@@ -11,9 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import ArrayLike
 
-from rlpipe.errors import InputError
+from rlpipe.errors import IncompleteLogError, InputError
 from rlpipe.ingest.decoded import DecodedFileWriter
-from rlpipe.ingest.errors import IncompleteLogError
 from rlpipe.ingest.tables.columns import flatten_arrow
 from rlpipe.ingest.tables.header import Row, TableHeader, filled, name_in
 from rlpipe.ingest.tables.loader import TableLoader

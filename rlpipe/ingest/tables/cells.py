@@ -19,8 +19,8 @@ from rlpipe.ingest.tables.spelling import (
     AmbiguousNumberError,
     missing_values_with,
     parse_number,
+    split_unit,
 )
-from rlpipe.ingest.tables.units import split_unit
 from rlpipe.spaces.images import looks_like_image
 from rlpipe.text import tidy
 

@@ -4,8 +4,7 @@ import math
 from collections import Counter
 from itertools import pairwise
 
-from rlpipe.ingest.tables.spelling import is_date, is_value, parse_number
-from rlpipe.ingest.tables.units import split_unit
+from rlpipe.ingest.tables.spelling import is_date, is_value, parse_number, split_unit
 
 FEWEST = 5
 """Fewer values show nothing of how a column moves."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from rlpipe.config.data import ColumnSettings
-from rlpipe.errors import InputError
+from rlpipe.errors import InputError, NotALogError
 from rlpipe.formulas.columns import (
     Path,
     globbed,
@@ -17,7 +17,6 @@ from rlpipe.formulas.columns import (
     plain,
     unknown_column,
 )
-from rlpipe.ingest.errors import NotALogError
 from rlpipe.ingest.names import USUAL, usual
 from rlpipe.ingest.tables.evidence import (
     contradicts,

@@ -11,9 +11,9 @@ from rlpipe.config.data import DataSettings
 from rlpipe.data import service_log as log
 from rlpipe.data.arrays import Array
 from rlpipe.data.service_log import Tags
+from rlpipe.errors import NotALogError
 from rlpipe.formulas.columns import named
 from rlpipe.formulas.expression import Expression, Variable, expressions_of
-from rlpipe.ingest.errors import NotALogError
 from rlpipe.ingest.text_files import open_text
 from rlpipe.text import folded
 

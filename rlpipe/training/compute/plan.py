@@ -4,15 +4,18 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, Literal, Self
 
 import torch
 from pydantic import BaseModel
+from torch import Tensor, nn
 
 from rlpipe.allocator import keep_freed_memory
-from rlpipe.config.network import NetworkSettings
-from rlpipe.config.runtime import RuntimeSettings
+from rlpipe.config.control import NetworkSettings
+from rlpipe.config.pipeline import RuntimeSettings
 from rlpipe.errors import InputError
+from rlpipe.policy.bodies import Kernel, StackedMLP, dense_mlp
 from rlpipe.training.compute import sparse_mlp
 from rlpipe.training.compute.machine import available_cores
 from rlpipe.training.compute.native import has_avx2
@@ -202,3 +205,20 @@ def _threads(runtime: RuntimeSettings, work: int, sparse: bool = False) -> int:
     share = work // runtime.learners
     least = 2 if sparse and share >= _WORK_FOR_TWO_SPARSE_THREADS else 1
     return max(1, min(cores, max(least, share // _WORK_FOR_A_THREAD)))
+
+
+def _bfloat16(bias: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
+    return torch.baddbmm(bias.bfloat16(), inputs.bfloat16(), weight.bfloat16())
+
+
+def use_kernels(networks: nn.Module, plan: ResolvedRuntime | None) -> None:
+    """With no plan, the plain float32 products. The first and last layers always have those."""
+    kernel: Kernel = dense_mlp
+    if plan and plan.kernel == "sparse":
+        rounds = plan.precision == "bfloat16"
+        kernel = partial(sparse_mlp.sparse_mlp, threads=plan.threads, bfloat16=rounds)
+    elif plan and plan.precision == "bfloat16":
+        kernel = partial(dense_mlp, between_hidden=_bfloat16)
+    for module in networks.modules():
+        if isinstance(module, StackedMLP):
+            module.kernel = kernel

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
@@ -13,7 +14,7 @@ from rlpipe.data.dataset import Dataset, Layout
 from rlpipe.data.image_store import ImageStore
 from rlpipe.data.windows import logged_rest, windows, windows_of
 from rlpipe.policy.scaler import Scaler
-from rlpipe.training.experience.shifts import shifted
+from rlpipe.spaces.images import ImagePart, Pixels
 
 
 def as_tensordict(batch: Any) -> TensorDictBase:
@@ -174,3 +175,25 @@ def logged_states(dataset: Dataset, scaler: Scaler, rows: NDArray[np.int64]) -> 
     return scaler.observation(
         torch.tensor(seen, device=device), layout.mask and values[:, layout.mask]
     )
+
+
+def shifted(
+    pixels: Pixels, images: Sequence[ImagePart], share: float, random: np.random.Generator
+) -> Pixels:
+    """Random shifts (Kostrikov, Yarats and Fergus, 2021).
+
+    Each row of `(rows, ..., pixels)` moves by up to `share` of a side. Edges repeat.
+    """
+    rows, edges = len(pixels), np.cumsum([image.size for image in images])
+    moved = []
+    for image, part in zip(images, np.split(pixels, edges[:-1], axis=-1), strict=True):
+        height, width, channels = image.small
+        if most := int(share * min(height, width)):
+            steps = part.reshape(rows, -1, height, width, channels)
+            padded = np.pad(steps, [(0, 0), (0, 0), (most, most), (most, most), (0, 0)], "edge")
+            views = sliding_window_view(padded, image.small, axis=(2, 3, 4))
+            down, across = random.integers(2 * most + 1, size=(2, rows))
+            moved.append(views[np.arange(rows), :, down, across, 0].reshape(part.shape))
+        else:
+            moved.append(part)
+    return np.concatenate(moved, axis=-1)

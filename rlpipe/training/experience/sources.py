@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from rlpipe.config.on_policy import OnPolicySettings
+from rlpipe.config.algorithms import OnPolicySettings
 from rlpipe.config.stage import OfflineSettings, OffPolicySettings, OnlineSettings
 from rlpipe.data.dataset import Layout
 from rlpipe.data.image_store import ImageStore

@@ -19,9 +19,9 @@ from rlpipe.policy.network_controller import NetworkController
 from rlpipe.policy.policy import Policy
 from rlpipe.seeds import training_reset_seed
 from rlpipe.store.artifact import BEST_POLICY_FILE
-from rlpipe.training.compute.kernels import use_kernels
-from rlpipe.training.hooks.base import Hook
+from rlpipe.training.compute.plan import use_kernels
 from rlpipe.training.loss import Loss
+from rlpipe.training.trainer import Hook
 
 Measure = Callable[[int], dict[str, float]]
 """Given the step, the present policy's mean `return`, and whatever else is measured."""

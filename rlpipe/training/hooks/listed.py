@@ -16,11 +16,10 @@ from rlpipe.errors import InputError
 from rlpipe.plugins import import_named
 from rlpipe.seeds import derive_seed
 from rlpipe.training.experience.driver import Episode
-from rlpipe.training.hooks.base import Hook
 from rlpipe.training.hooks.evaluation import EpisodeMeasure, Evaluation
 from rlpipe.training.loss import Loss, Objective
 from rlpipe.training.state import pack
-from rlpipe.training.trainer import Trainer
+from rlpipe.training.trainer import Hook, Trainer
 
 
 def listed_hooks(section: Section, loss: Objective) -> dict[str, Hook]:

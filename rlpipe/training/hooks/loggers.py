@@ -12,9 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from rlpipe.config.base import is_url
-from rlpipe.config.loggers import LoggerSettings, MLflowSettings, TensorBoardSettings, WandbSettings
-from rlpipe.errors import InputError
-from rlpipe.extras import install_hint
+from rlpipe.config.pipeline import (
+    LoggerSettings,
+    MLflowSettings,
+    TensorBoardSettings,
+    WandbSettings,
+)
+from rlpipe.errors import InputError, install_hint
 from rlpipe.store.disk import write_whole
 from rlpipe.store.secrets import redact
 from rlpipe.training.trainer import Trainer

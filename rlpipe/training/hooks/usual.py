@@ -9,9 +9,9 @@ from rlpipe.config.stage import FloorSettings
 from rlpipe.policy.agent import Agent, frozen_copy, save_agent
 from rlpipe.policy.header import Header
 from rlpipe.training.experience.driver import Episode
-from rlpipe.training.hooks.base import Hook
 from rlpipe.training.loss import Loss
 from rlpipe.training.metrics import MOST_POINTS
+from rlpipe.training.trainer import Hook
 
 _COLLAPSE, _POOR_QUANTILE = 0.1, 0.1
 

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 import numpy as np
 import torch
 
-from rlpipe.config.network import NetworkSettings
+from rlpipe.config.control import NetworkSettings
 from rlpipe.control import Controller
 from rlpipe.plant.controllers.clone import fit_clone
 from rlpipe.plant.controllers.simple import AgentController

@@ -13,13 +13,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rlpipe.config.network import NetworkSettings
+from rlpipe.config.control import NetworkSettings
 from rlpipe.config.validation import FqeSettings
 from rlpipe.data.dataset import Dataset
 from rlpipe.policy.agent import frozen_copy
 from rlpipe.policy.networks import Critics
-from rlpipe.training.compute.kernels import use_kernels
-from rlpipe.training.compute.plan import ResolvedRuntime
+from rlpipe.training.compute.plan import ResolvedRuntime, use_kernels
 from rlpipe.training.optimizers import fast_adam
 
 CRITICS = 4
@@ -29,6 +28,7 @@ _HORIZONS = 15
 _FASTEST_TARGET_RATE = 0.2
 _OUTPUT_SPAN = 2.0
 _READINGS = 80
+_NEIGHBOURS, _BLOCK = 10, 500
 
 
 class Transitions(NamedTuple):
@@ -136,3 +136,33 @@ def fit(
         drift=float((last.mean() - before.mean()).abs() / _OUTPUT_SPAN),
         spread=float(means.std()),
     )
+
+
+class Support:
+    """Logged states and actions, as critics see them."""
+
+    def __init__(self, states: Tensor, actions: Tensor, discrete: bool) -> None:
+        self._states, self._actions = states, actions
+        self._farthest = math.sqrt(2 if discrete else 4 * actions.shape[1])
+        self.spread = float(actions.var(0, correction=0).sum().sqrt()) / self._farthest
+        """The logged actions' standard deviation, as a share of their range."""
+
+    def stray(self, states: Tensor, actions: Tensor) -> Tensor:
+        """Each action's distance to the nearest such action, as a share of the range."""
+        found = []
+        for some, taken in zip(
+            torch.split(states, _BLOCK), torch.split(actions, _BLOCK), strict=True
+        ):
+            distances = torch.cdist(some, self._states)
+            nearest = distances.topk(min(_NEIGHBOURS, len(self._states)), largest=False).values
+            # States that are exactly as near as the last neighbour are neighbours too.
+            apart = torch.cdist(taken, self._actions)
+            found.append(apart.masked_fill_(distances > nearest[:, -1:], math.inf).amin(1))
+        return torch.cat(found) / self._farthest
+
+    def typical(self, states: Tensor) -> Tensor:
+        """The action that was logged in the most similar state."""
+        nearest = [
+            torch.cdist(some, self._states).argmin(1) for some in torch.split(states, _BLOCK)
+        ]
+        return self._actions[torch.cat(nearest)]

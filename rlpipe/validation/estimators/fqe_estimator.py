@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlpipe.config.control import EpisodicPipeline
-from rlpipe.config.network import NetworkSettings
+from rlpipe.config.control import EpisodicPipeline, NetworkSettings
 from rlpipe.data.dataset import Dataset, blocks
 from rlpipe.policy.header import Header
 from rlpipe.policy.scaler import Scaler
@@ -19,7 +18,7 @@ from rlpipe.training.experience.batch import logged_states
 from rlpipe.training.handoff import fresh_header
 from rlpipe.validation.estimators import fqe
 from rlpipe.validation.estimators.base import Estimator, Rows
-from rlpipe.validation.estimators.support import Support
+from rlpipe.validation.estimators.fqe import Support
 from rlpipe.validation.evidence import Method, Sample
 from rlpipe.validation.limits import share_at_bounds
 from rlpipe.validation.rounds import LOG, Contender, Purpose

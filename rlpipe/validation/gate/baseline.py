@@ -11,7 +11,7 @@ from rlpipe.policy.header import checkpoint_file
 from rlpipe.store.documents import checksum
 from rlpipe.store.remote import mirror
 from rlpipe.validation.evidence import BaselineKind
-from rlpipe.validation.own_policy import OwnPolicy
+from rlpipe.validation.own_controller import OwnPolicy
 from rlpipe.validation.rounds import LOG, Contender
 
 _KEY = "gate.baseline"
