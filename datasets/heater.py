@@ -22,8 +22,9 @@ MOVE_COST = 0.1
 
 
 class Plant:
-    def __init__(self, seed: int = 0) -> None:
-        self._random = np.random.default_rng(seed)
+    def __init__(self, seed: int = 0, quiet: bool = False) -> None:
+        """A `quiet` one keeps its setpoint."""
+        self._random, self._quiet = np.random.default_rng(seed), quiet
         self._sensor = self._element = self._setpoint = self._measured = 55.0
         self._room = self._draught = 0.0
         self._pipe = deque([50.0] * (DEAD_TIME + 1), maxlen=DEAD_TIME + 1)
@@ -46,7 +47,7 @@ class Plant:
         self._room = 0.99 * self._room + 0.14 * room
         self._draught = 0.995 * self._draught + 0.1 * draught
         self._measured = self._sensor + 0.15 * noise
-        if self._random.random() < 1 / 150:
+        if self._random.random() < 1 / 150 and not self._quiet:
             self._setpoint = round(self._random.uniform(40, 70), 1)
 
 
@@ -70,14 +71,14 @@ def cost(before: Mapping[str, float], after: Mapping[str, float]) -> float:
     return abs(after["temp"] - before["temp_sp"]) + MOVE_COST * move
 
 
-def operate(rows: int, seed: int = 0) -> Iterator[Tags]:
+def operate(rows: int, seed: int = 0, quiet: bool = False) -> Iterator[Tags]:
     """Each row's readings with the power chosen after them. Now and then an operator sets it."""
-    plant, pid, random = Plant(seed), PID(), np.random.default_rng([seed, 1])
+    plant, pid, random = Plant(seed, quiet), PID(), np.random.default_rng([seed, 1])
     by_hand, until = {}, 0
     for row in range(rows):
         readings = plant.readings()
         action = pid(readings)
-        if random.random() < 1 / 800:
+        if random.random() < 1 / 800 and not quiet:
             power = np.clip(readings["power"] + random.uniform(-12, 12), 0, 100)
             by_hand, until = {"power": round(float(power), 1)}, row + 25
         action = by_hand if row < until else action
@@ -85,11 +86,11 @@ def operate(rows: int, seed: int = 0) -> Iterator[Tags]:
         plant.step(action)
 
 
-def write_log(path: Path, rows: int = 43_200, seed: int = 0) -> None:
+def write_log(path: Path, rows: int = 43_200, seed: int = 0, quiet: bool = False) -> None:
     with path.open("w", newline="") as file:
         writer = csv.DictWriter(file, ["timestamp", *Plant().readings()], lineterminator="\n")
         writer.writeheader()
-        for number, row in enumerate(operate(rows, seed)):
+        for number, row in enumerate(operate(rows, seed, quiet)):
             writer.writerow({"timestamp": START + number * PERIOD} | row)
 
 

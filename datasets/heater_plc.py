@@ -38,9 +38,9 @@ class Step:
 class Plc:
     """It serves inside its `with` block, from a thread."""
 
-    def __init__(self, seed: int, start: datetime) -> None:
+    def __init__(self, seed: int, start: datetime, quiet: bool = False) -> None:
         logging.getLogger("asyncua").setLevel(logging.ERROR)
-        self.plant, self.pid, self.time = heater.Plant(seed), heater.PID(), start
+        self.plant, self.pid, self.time = heater.Plant(seed, quiet), heater.PID(), start
         self.server, self.loop = Server(), ThreadLoop()
         self.spoilt: dict[str, ua.DataValue] = {}
         """What to show in place of some readings, as a failed sensor would."""

@@ -6,8 +6,10 @@ from typing import Any
 from prefect.events import emit_event
 from prefect.runtime import deployment
 
+from rlpipe.operations.experiments import newly_ended
 from rlpipe.operations.service import ServiceCheck
 from rlpipe.operations.sweep.sweep import describe
+from rlpipe.stages.base import Run
 from rlpipe.stages.promote import PromotionResult
 from rlpipe.store.secrets import redact
 
@@ -27,6 +29,13 @@ def announce_verdict(name: str, verdict: PromotionResult) -> None:
 def announce_alarm(name: str, check: ServiceCheck) -> None:
     facts = check.model_dump(include={"version", "verdict", "rolled_back"})
     _emit("service-worse", name, check.reason, **facts)
+
+
+def announce_ends(run: Run) -> None:
+    """Of probes and trials. The service never talks to Prefect, so the next flow run says so."""
+    for ended in newly_ended(run):
+        facts = ended.model_dump(include={"number", "verdict"})
+        _emit(f"{ended.kind}-ended", run.settings.name, ended.reason, **facts)
 
 
 def announce_failure(name: str | None, error: Exception) -> None:

@@ -16,7 +16,7 @@ from rlpipe.pipeline import RunResult
 from rlpipe.stages.base import Run
 
 from .context import flow_run_of, publisher_of
-from .events import announce_alarm
+from .events import announce_alarm, announce_ends
 from .parameters import Location
 from .stage_task import as_tasks
 
@@ -34,6 +34,7 @@ def offline_to_online(
         overrides: Training settings to replace, each as `dotted.key=value`.
     """
     with flow_run_of(pipeline, overrides) as run:
+        announce_ends(run)
         result = run_pipeline(run, as_tasks(run))
         _report(run, result)
     return result
@@ -51,6 +52,7 @@ def retrain(
     """
     with flow_run_of(pipeline, overrides) as run:
         _cancel_missed_ticks()
+        announce_ends(run)
         alarm = partial(announce_alarm, run.settings.name)
         result = retraining.retrain(run, as_tasks(run), alarm)
         if not result.retrained:

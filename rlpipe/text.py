@@ -24,6 +24,14 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def duration(steps: int, period: float | None) -> str:
+    if not period:
+        return count(steps, "step")
+    units = ("days", 86400), ("hours", 3600), ("minutes", 60)
+    unit, size = next((each for each in units if steps * period >= 2 * each[1]), ("seconds", 1))
+    return f"{steps * period / size:.3g} {unit} ({count(steps, 'step')})"
+
+
 def some(names: Sequence[str], most: int = 12) -> str:
     """A list for a message, cut short."""
     shown = ", ".join(map(repr, names[:most]))

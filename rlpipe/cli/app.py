@@ -43,6 +43,8 @@ COMMANDS: dict[str, list[tuple[str, str]]] = {
             "service:connect",
             "Run the champion against an OPC UA server, as a shadow unless --write.",
         ),
+        ("experiments:probe", "Plan test steps on the plant, and have the service make them."),
+        ("experiments:trial", "Have the service measure a candidate against what runs today."),
         ("service:review", "Compare the service's real record with the baseline's."),
     ],
     "The store": [

@@ -4,7 +4,15 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from rlpipe.config.base import Count, NonNegative, PositiveCount, Settings, defaults, is_url
+from rlpipe.config.base import (
+    Count,
+    NonNegative,
+    Positive,
+    PositiveCount,
+    Settings,
+    defaults,
+    is_url,
+)
 from rlpipe.config.data import Duration, Names
 
 
@@ -50,6 +58,11 @@ class OpcUaSettings(Settings):
     """The node of each reading and action, by its name in the log. Further tags are only logged."""
     write: dict[str, str] = Field(default={})
     """The node that an action is written to, if not the one that it is read from."""
+    own: dict[str, str] = Field(default={})
+    """The node with the plant's own controller's output for each action. A probe needs it only
+    where that controller does not go on from where the actuator stands, as a schedule does not."""
+    unit: Annotated[str, Field(min_length=1, max_length=100)] | None = None
+    """This unit's name, where several connectors serve one pipeline. By default the pipeline's."""
     enable: str | None = None
     """The plant's own switch. `--write` writes only while it is true."""
     heartbeat: str | None = None
@@ -94,6 +107,32 @@ class ServiceGuardSettings(Settings):
     """Hand every unit back when the champion's record is clearly worse than the baseline's."""
 
 
+class ProbeSettings(Settings):
+    """In place of what `rlpipe probe` would plan."""
+
+    size: dict[str, Positive] = Field(default={})
+    """The actions to test, each with the size of its steps in its own units."""
+    duration: Duration | None = None
+    """By default three days, or for a quick or a slow plant 16 to 64 times its response."""
+
+
+class TrialSettings(Settings):
+    """In place of what `rlpipe trial` would plan."""
+
+    washout: Duration | None = None
+    """How long the plant holds what a controller left in it. By default the time of its response.
+    The length of a block follows from it."""
+
+
+class MoneySettings(Settings):
+    """With it, a probe's cost and a trial's saving are shown as money."""
+
+    currency: Annotated[str, Field(min_length=1, max_length=20)]
+    """Such as `EUR`."""
+    per_reward: Positive = 1.0
+    """What one unit of `data.reward` is worth."""
+
+
 class ServiceSettings(Settings):
     """How `rlpipe host` and `rlpipe connect` put the champion into service."""
 
@@ -114,3 +153,6 @@ class ServiceSettings(Settings):
     guards: ServiceGuardSettings = defaults()
     opcua: OpcUaSettings | None = None
     record: RecordSettings = defaults()
+    probe: ProbeSettings = defaults()
+    trial: TrialSettings = defaults()
+    money: MoneySettings | None = None

@@ -18,6 +18,7 @@ from rlpipe.operations.retrain_state import (
 )
 from rlpipe.operations.run import lock_of
 from rlpipe.operations.service import ServiceCheck, check_service
+from rlpipe.operations.single import promote_winner
 from rlpipe.operations.steps import may_pass, recording
 from rlpipe.pipeline import STAGES, Runner, RunResult, after_ingest
 from rlpipe.stages.base import Run
@@ -48,6 +49,7 @@ def retrain(
             )
         with recording(run, "retrain", step) as step:
             registry_of(run).repair()
+            promote_winner(run, step)
             service = check_service(run)
             if service and service.alarm and on_alarm:
                 on_alarm(service)

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from rlpipe.operations.retrain_state import RetrainInputs, remember, terms_of
+from rlpipe.operations.single import promote_winner
 from rlpipe.operations.steps import recording
 from rlpipe.pipeline import STAGES, Runner, RunResult, after_ingest, directly, found, stages_until
 from rlpipe.stages import ingest
@@ -35,6 +36,7 @@ def run_pipeline(run: Run, step: Runner = directly, until: str = "promote") -> R
             logs = step("ingest", partial(ingest.ingest_and_remind, run))
             return after_ingest(run, logs, step, until)
     with turn(run), recording(run, "run", step) as step:
+        promote_winner(run, step)
         terms = terms_of(run)
         logs = step("ingest", partial(ingest.ingest_and_remind, run))
         result = after_ingest(run, logs, step)

@@ -7,8 +7,9 @@ from pydantic import BaseModel
 
 from rlpipe.config.control import ControlPipeline
 from rlpipe.report.page import render
+from rlpipe.serving.experiments.measurement import TrialResult
 from rlpipe.serving.guards.hand_backs import HandBacks
-from rlpipe.serving.record import Performance, Verdict
+from rlpipe.serving.record import Performance, ProbeRecord, Verdict
 from rlpipe.serving.review import service_record
 from rlpipe.stages.base import Run
 from rlpipe.stages.promote import registry_of
@@ -25,6 +26,8 @@ class ServiceCheck(BaseModel):
     verdict: Verdict = "unknown"
     improvement: Interval | None = None
     promised: Interval | None = None
+    trial: TrialResult | None = None
+    probe: ProbeRecord | None = None
     alarm: bool = False
     """Only the check that first finds a version worse raises it."""
     rolled_back: bool = False
@@ -43,7 +46,7 @@ def check_service(run: Run, act: bool = True) -> ServiceCheck | None:
         return None
     shown = {"version", "verdict", "improvement", "promised"}
     found = record.performance.model_dump(include=shown) if record.performance else {}
-    check = ServiceCheck(reason=record.summary, **found)
+    check = ServiceCheck(reason=record.summary, trial=record.trial, probe=record.probe, **found)
     if act and record.performance and check.verdict in ("worse", "short"):
         _raise_alarm(run, record.performance, check)
     if check.alarm:

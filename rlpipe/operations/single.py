@@ -143,15 +143,24 @@ def promote_alone(
     elif source:
         scores = validate_alone(run, step, [source])
     elif candidate:
-        scores = _as_judged(run, ledger.verdict_on(candidate))
+        scores = as_judged(run, ledger.verdict_on(candidate))
+    elif ledger.winner:
+        scores = as_judged(run, ledger.winner)
     else:
         scores = _latest_validation(run, step, ledger)
     weights = scores.candidates[scores.candidate].content
     if candidate and not weights.startswith(candidate):
         raise InputError(f"This validation's candidate is {weights[:12]}, and not {candidate}.")
-    if approve and not (source or candidate):
+    if approve and not (source or candidate or ledger.winner):
         _check_unambiguous(ledger, weights)
     return step("promote", partial(promote, run), scores, approve)
+
+
+def promote_winner(run: Run, step: Runner) -> None:
+    """A candidate that has won its trial goes before the gate, ahead of any newer one."""
+    if (ledger := registry_of(run).read()).winner and not ledger.hold:
+        verdict = step("promote", partial(promote, run), as_judged(run, ledger.winner))
+        logger.info("%s", verdict.reason)
 
 
 def report_on(run: Run, verdict: PromotionResult) -> Path:
@@ -207,11 +216,11 @@ def _latest_validation(run: Run, step: Runner, ledger: Ledger) -> validation.Val
     # Logs keep arriving, and rlpipe may be upgraded, while a candidate waits.
     if waiting := ledger.waiting():
         logger.info("Nothing newer was validated, so the candidate that waits is judged.")
-        return _as_judged(run, waiting[0][1])
+        return as_judged(run, waiting[0][1])
     raise _missing("validation", "validate")
 
 
-def _as_judged(run: Run, verdict: Verdict) -> validation.ValidationResult:
+def as_judged(run: Run, verdict: Verdict) -> validation.ValidationResult:
     if (artifact := run.store.get(verdict.validation)) is None:
         raise InputError(f"Candidate {verdict.candidate_id} is no longer in the store.")
     return _validated_again(run, artifact)

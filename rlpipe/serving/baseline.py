@@ -15,7 +15,6 @@ from rlpipe.formulas.columns import named
 from rlpipe.formulas.expression import Expression, Variable, quoted
 from rlpipe.spaces.specs import reading_names
 from rlpipe.store.documents import DamagedError
-from rlpipe.store.registry_records import Version
 from rlpipe.store.store import Store
 from rlpipe.validation.gate.statistics import Interval
 
@@ -71,17 +70,17 @@ def tag_of(variable: Variable, tags: Sequence[str]) -> str:
     return found[0] if len(found) == 1 else ""
 
 
-def baseline_of(versions: list[Version], settings: ControlPipeline, store: Store) -> Baseline:
+def baseline_of(logs: Sequence[str], settings: ControlPipeline, store: Store) -> Baseline:
     """From the earliest log that today's formula can score. Later ones hold champions' steps."""
-    for version in versions:
-        if (artifact := store.get(version.dataset)) is None:
+    for reference in logs:
+        if (artifact := store.get(reference)) is None:
             continue
         dataset = Dataset(artifact.path)
         table, layout = dataset.table, dataset.layout
-        if same_reward(version, settings, store):
+        if same_reward(reference, settings, store):
             rewards = table[:, layout.reward].astype(float)
         else:
-            rewards = _scored(dataset, reward_formula(settings))
+            rewards = scored(dataset, table, reward_formula(settings))
         if (known := np.isfinite(rewards)).any():
             ends = settings.env and table[:, layout.terminated].any()
             returns = np.add.reduceat(np.where(known, rewards, 0), dataset.episodes["start"])
@@ -89,10 +88,10 @@ def baseline_of(versions: list[Version], settings: ControlPipeline, store: Store
     return Baseline(np.zeros(0))
 
 
-def same_reward(version: Version, settings: ControlPipeline, store: Store) -> bool:
-    """Whether its log was scored by today's formula, however that is spaced."""
+def same_reward(log: str, settings: ControlPipeline, store: Store) -> bool:
+    """Whether that dataset was scored by today's formula, however that is spaced."""
     with suppress(DamagedError):
-        if manifest := store.manifest(version.dataset):
+        if manifest := store.manifest(log):
             then = (manifest.settings.get("data") or {}).get("reward")
             return _terms(then) == _terms(settings.data.reward if settings.data else None)
     return False
@@ -102,11 +101,12 @@ def _terms(formula: str | None) -> list[str]:
     return sorted(term.text for term in Expression(formula or "0", "data.reward").terms())
 
 
-def _scored(dataset: Dataset, formula: Expression | None) -> Array:
-    """NaN where it reads a column or a neighbouring step that the dataset lacks."""
-    table, layout, action = dataset.table, dataset.layout, dataset.spaces.action
+def scored(dataset: Dataset, table: Array, formula: Expression | None) -> Array:
+    """Of its last rows, or a changed copy. NaN where a column or a neighbouring step is lacking."""
+    layout, action = dataset.layout, dataset.spaces.action
     readings, actions = reading_names(dataset.spaces.observation), action.labels
     episodes = np.repeat(np.arange(len(dataset.episodes)), dataset.episodes["length"])
+    episodes = episodes[len(episodes) - len(table) :]
 
     def lookup(variable: Variable, shift: int) -> Array:
         tag = tag_of(variable, [*readings, *actions])

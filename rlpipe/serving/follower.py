@@ -1,4 +1,4 @@
-"""Following a pipeline's champion in the store, from a thread."""
+"""Following a pipeline's champion, and its probe or trial, in the store, from a thread."""
 
 import logging
 import threading
@@ -14,15 +14,20 @@ from pydantic import BaseModel, ValidationError
 from rlpipe.config.control import ControlPipeline
 from rlpipe.data.dataset import Dataset
 from rlpipe.errors import RlpipeError, StoreError
-from rlpipe.ingest.limits import limited
+from rlpipe.ingest.limits import Limits, limited
 from rlpipe.policy.exported import ExportedPolicy
+from rlpipe.policy.signature import Signature
 from rlpipe.serving.baseline import Baseline, baseline_of
+from rlpipe.serving.experiments.measurement import TrialPlan
+from rlpipe.serving.experiments.probe import Probe, ProbePlan
+from rlpipe.serving.experiments.running import Files, edges_of
+from rlpipe.serving.experiments.trial import Trial
 from rlpipe.serving.guards.hand_backs import HandBacks
 from rlpipe.serving.guards.watch import Guards
-from rlpipe.serving.served import Served, tags_of
+from rlpipe.serving.served import Served, Watched, mask_names, tags_of
 from rlpipe.store.documents import DamagedError, refuse_newer
 from rlpipe.store.registry import CHAMPION_FORMAT, Registry
-from rlpipe.store.registry_records import Verdict, Version
+from rlpipe.store.registry_records import Experiment, Verdict, Version
 from rlpipe.store.store import Store
 
 logger = logging.getLogger(__name__)
@@ -51,7 +56,10 @@ class Follower:
         export: Callable[[Path, str], bytes],
         candidates: Candidates = "never",
     ) -> None:
+        """Only a service that may act, and so follows no candidate, takes part in experiments."""
         self.current: Served | None = None
+        self.experiment: Probe | Trial | None = None
+        """It stays when it is over."""
         self.problem: str | None = None
         """Why `current` may not be what the store names."""
         self.swaps = 0
@@ -61,19 +69,37 @@ class Follower:
         self._loaded: _Pointer | Verdict | None = None
         self._tried: _Pointer | Verdict | None = None
         self._pause = self._retry_at = 0.0
+        self._trouble: str | None = None
         self._stop = threading.Event()
 
     def __enter__(self) -> Self:
         self.refresh()
-        if self.current is None and self.problem is None:
+        if not (self.current or self.problem or self.experiment):
             logger.info("%r has no champion yet. Waiting for one.", self._settings.name)
         threading.Thread(target=self._work, name="follower", daemon=True).start()
         return self
 
     def __exit__(self, *error: object) -> None:
         self._stop.set()
+        with suppress(StoreError):
+            if self.experiment:
+                self.experiment.sync()
 
     def refresh(self) -> None:
+        self._refresh_champion()
+        try:
+            if self._candidates == "never":
+                self._refresh_experiment()
+            trouble = None
+        except Exception as error:
+            trouble = str(error) if isinstance(error, RlpipeError) else repr(error)
+            if trouble not in (self._trouble, self.problem):
+                logger.warning("%s No probe or trial runs meanwhile.", trouble)
+        self._trouble = trouble
+        if self.experiment:
+            self.experiment.paused = trouble is not None
+
+    def _refresh_champion(self) -> None:
         try:
             self.hand_backs.refresh()
             wanted = self._wanted()
@@ -88,6 +114,39 @@ class Follower:
                 outcome = f"Keeping {self.current}" if self.current else "Nothing is served yet"
                 logger.warning("%s %s.", problem, outcome)
             self.problem = problem
+
+    def _refresh_experiment(self) -> None:
+        ledger = self._registry.read()
+        record, running = ledger.running, self.experiment
+        if running and not running.over and running.record != record:
+            running.over = True
+            logger.info("%s", ledger.experiments[running.record.number - 1].reason)
+        if record is None:
+            return
+        if running is None or running.record != record:
+            running = self._experiment(record)
+            logger.info("%s", record.reason)
+        if record.against != ledger.champion:
+            running.end("The champion has changed.")
+        self.experiment = running
+        running.sync()
+
+    def _experiment(self, record: Experiment) -> Probe | Trial:
+        files, own_limits = Files(self._registry, record.number), self._settings.limits
+        if record.weights:
+            plan = files.plan(TrialPlan)
+            onnx = self._store.local(files.policy_key, plan.onnx).read_bytes()
+            candidate = self._served(onnx, record.weights, None, [plan.dataset], plan.limits)
+            edges = edges_of(candidate.tags.readings, own_limits, plan.limits)
+            return Trial(record, plan, candidate, self._registry, edges)
+        steps = files.plan(ProbePlan)
+        if (found := self._store.get(steps.dataset)) is None:
+            raise DamagedError("The log that the probe was planned from is not in the store.")
+        spaces = Dataset(found.path).spaces
+        signature = Signature.of(spaces, spaces.action)
+        watched = self._watched(signature, [], [steps.dataset], steps.limits)
+        edges = edges_of(watched.tags.readings, own_limits, steps.limits)
+        return Probe(record, steps, watched, self._registry, edges)
 
     def _work(self) -> None:
         while not self._stop.wait(self._settings.service.poll):
@@ -137,8 +196,7 @@ class Follower:
         versions: list[Version] = []
         with suppress(StoreError):
             versions = self._registry.read().versions[: pointer.version]
-        log = versions[-1].dataset if versions else None
-        return self._served(content, weights, pointer.version, log, versions)
+        return self._served(content, weights, pointer.version, [each.dataset for each in versions])
 
     def _candidate(self, verdict: Verdict) -> Served:
         validation = self._store.manifest(verdict.validation)
@@ -148,7 +206,7 @@ class Follower:
             for name, content in artifact.manifest.files.items():
                 if content == verdict.weights:
                     onnx = self._export(artifact.path / name, content)
-                    return self._served(onnx, content, None, dataset, [])
+                    return self._served(onnx, content, None, [dataset] if dataset else [])
         raise DamagedError("The candidate that waits for approval is not in the store.")
 
     def _served(
@@ -156,22 +214,30 @@ class Follower:
         onnx: bytes,
         weights: str,
         version: int | None,
-        log: str | None,
-        versions: list[Version],
+        logs: list[str],
+        limits: Limits | None = None,
     ) -> Served:
         if (model := ExportedPolicy(onnx)).metadata["checkpoint_sha256"] != weights:
             raise DamagedError(f"The ONNX file was not made from policy {weights[:12]}.")
+        watched = self._watched(model.signature, mask_names(model), logs, limits or {})
+        return Served(**vars(watched), model=model, version=version, weights=weights)
+
+    def _watched(
+        self, signature: Signature, masks: list[str], logs: list[str], limits: Limits
+    ) -> Watched:
+        """`logs` are those of every version so far. `limits` hold beside the pipeline file's."""
+        log = logs[-1] if logs else None
         settings, period, dataset = self._settings, self._period(log), None
-        baseline, tags = Baseline(np.zeros(0)), tags_of(model, settings)
+        baseline, tags = Baseline(np.zeros(0)), tags_of(signature, masks, settings)
         with suppress(StoreError):
             dataset = Dataset(found.path) if log and (found := self._store.get(log)) else None
-            baseline = baseline_of(versions, settings, self._store)
+            baseline = baseline_of(logs, settings, self._store)
         if dataset is None or dataset.spaces.observation.size != len(tags.readings):
             dataset = None
             logger.warning("The policy's log is not in the store, so its sensors are not judged.")
-        action = limited(model.signature.action, settings.limits, period)
+        action = limited(limited(signature.action, settings.limits, period), limits, period)
         guards = Guards(settings, action, tags, dataset, period, baseline, self.hand_backs)
-        return Served(model, version, weights, period, guards, action)
+        return Watched(signature, period, guards, action)
 
     def _period(self, dataset: str | None) -> float | None:
         settings = self._settings

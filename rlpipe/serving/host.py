@@ -30,6 +30,7 @@ logger = logging.getLogger(__name__)
 _KEEP_ALIVE_SECONDS = 4000  # Closing after about one period would race with the next step.
 _SHUTDOWN_SECONDS = 5
 _MOST_HEAD_BYTES = 2**16
+_UNCHANGED = {"status": "ok", "reason": None, "mode": "baseline", "version": None}
 _BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1)
 
 
@@ -51,11 +52,19 @@ def build_app(
         metrics.refusals.labels(error.status_code).inc()
         return JSONResponse({"error": error.detail}, error.status_code, error.headers)
 
+    def answer_to(request: StepRequest) -> dict[str, Any]:
+        served, experiment = follower.current, follower.experiment
+        if not served and experiment and (experiment.active or request.own):
+            return units.step(experiment.watched, request, experiment)
+        if not served and request.own:
+            return {"action": request.own, **_UNCHANGED}
+        return units.step(champion(), request, experiment)
+
     # Steps run on the event loop, one at a time, so that a unit needs no lock.
     async def step(request: Request) -> Response:
         body = await body_of(request)
         with metrics.seconds.time():
-            answer = units.step(champion(), parsed(StepRequest, body))
+            answer = answer_to(parsed(StepRequest, body))
         metrics.steps.labels(answer["status"]).inc()
         return JSONResponse(answer)
 
@@ -65,8 +74,9 @@ def build_app(
     @app.get("/v2/health/ready")
     async def ready() -> Response:
         served = follower.current
-        state = {"ready": served is not None, "version": served and served.version}
-        return JSONResponse(state, 200 if served else 503)
+        ready = bool(served or (follower.experiment and follower.experiment.active))
+        state = {"ready": ready, "version": served and served.version}
+        return JSONResponse(state, 200 if ready else 503)
 
     @app.get("/v2/health/live")
     async def live() -> dict[str, Any]:

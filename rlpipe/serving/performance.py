@@ -27,7 +27,8 @@ def performance_of(
     if (version := _subject(steps[acting], ledger)) is None:
         return None
     rules, number = settings.service.record, version.number
-    rewards = _rewards(steps, tags, settings)
+    probed = steps.reindex(columns=[log.TEST_STEP + tags.actions[0]]).notna().any(axis=1)
+    rewards = _rewards(steps, tags, settings).mask(probed)  # Test steps are nobody's doing.
     own = acting & (steps[log.POLICY] == version.weights[:12]) & rewards.notna()
     own &= ~steps[log.REASON].str.startswith((log.HANDED_BACK_SINCE, log.NOT_APPLIED), na=False)
     own &= own[::-1].cumsum() <= rules.window
@@ -39,7 +40,7 @@ def performance_of(
         reason=f"Version {number} has {own.sum():,} steps with a reward, too few for a verdict.",
     )
 
-    baseline = baseline_of(ledger.versions[:number], settings, store)
+    baseline = baseline_of([each.dataset for each in ledger.versions[:number]], settings, store)
     real, usual = rewards[own].to_numpy(), np.concatenate([baseline.rewards, rewards[watched]])
     enough = len(real) >= rules.min_steps, len(usual) >= rules.min_steps
     if baseline.returns is not None:
@@ -54,7 +55,7 @@ def performance_of(
         found.reason = f"Version {number} cannot be judged, as the baseline {why}."
         return found
     found.baseline = float(usual.mean())
-    if version.improvement and same_reward(version, settings, store):
+    if version.improvement and same_reward(version.dataset, settings, store):
         found.promised = Interval(**version.improvement)
     gain = Spread.of(real).minus(Spread.of(usual))
     found.improvement = _as_share(gain, real, usual)

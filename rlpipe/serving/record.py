@@ -4,6 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from rlpipe.serving.experiments.measurement import TrialResult
+from rlpipe.text import number
 from rlpipe.validation.gate.statistics import Interval
 
 Verdict = Literal["worse", "short", "better", "level", "unknown"]
@@ -57,9 +59,17 @@ class Shadow(BaseModel):
     actions: list[Disagreement]
 
 
+class ProbeRecord(BaseModel):
+    running: bool
+    reason: str
+
+
 class ServiceRecord(BaseModel):
-    performance: Performance | None
-    shadow: Shadow | None
+    performance: Performance | None = None
+    shadow: Shadow | None = None
+    trial: TrialResult | None = None
+    probe: ProbeRecord | None = None
+    """The latest of each."""
     hold: str | None = None
     """Why promotions are on hold, while they are."""
     hand_backs: list[str] = []
@@ -67,7 +77,11 @@ class ServiceRecord(BaseModel):
 
     @property
     def summary(self) -> str:
-        sentences = [self.performance.reason] if self.performance else []
+        sentences = [each.reason for each in (self.probe, self.trial) if each]
+        if self.trial and (saving := self.trial.saving):
+            bounds = f"{number(saving.low)} to {number(saving.high)}"
+            sentences.append(f"It saves {number(saving.mean)} {self.trial.saving_in} ({bounds}).")
+        sentences += [self.performance.reason] if self.performance else []
         if shadow := self.shadow:
             apart = (
                 f"{each.action} differed in {each.apart:.0%} of them"

@@ -1,15 +1,23 @@
 """Reading the latest part of the service's log, with the files that are still being written."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 from rlpipe.config.control import ControlPipeline
 from rlpipe.config.pipeline import PipelineSettings
 from rlpipe.data.service_log import SUFFIX, TIME
 from rlpipe.errors import InputError
+from rlpipe.serving.experiments.measurement import TrialPlan, TrialProgress, measured
+from rlpipe.serving.experiments.probe import ProbePlan, ProbeProgress, said_of
+from rlpipe.serving.experiments.running import Files
 from rlpipe.serving.guards.hand_backs import HandBacks
-from rlpipe.serving.record import ServiceRecord
+from rlpipe.serving.record import ProbeRecord, ServiceRecord
 from rlpipe.serving.step_log import log_folder
+from rlpipe.store.documents import DamagedError
 from rlpipe.store.registry import Registry
+from rlpipe.store.registry_records import Experiment, ExperimentKind, Ledger
 from rlpipe.store.store import Store
 
 logger = logging.getLogger(__name__)
@@ -19,12 +27,58 @@ MOST_ROWS = 500_000
 
 
 def service_record(settings: PipelineSettings, store: Store) -> ServiceRecord | None:
-    """None where the service has logged nothing that says anything."""
-    if not isinstance(settings, ControlPipeline) or not (folder := log_folder(settings)):
+    """None where the service has done nothing that says anything."""
+    if not isinstance(settings, ControlPipeline):
         return None
-    if not (files := sorted(folder.glob(f"*{SUFFIX}*"), reverse=True)[:MOST_FILES]):
-        return None
+    ledger = (registry := Registry(store, settings.name)).read()
+    record = ServiceRecord(probe=probe_record(registry, ledger))
+    if trial := _latest(ledger, "trial"):
+        own = Files(registry, trial.number)
+        with _passed_over():
+            units = own.units(TrialProgress)
+            record.trial = measured(trial, own.plan(TrialPlan), units, settings.service.money)
+    if record.trial and ledger.winner:
+        record.trial.reason += " `rlpipe promote` makes it the champion."
+    folder = log_folder(settings)
+    if files := sorted(folder.glob(f"*{SUFFIX}*"), reverse=True)[:MOST_FILES] if folder else []:
+        _add_steps(record, files, settings, store, ledger)
+    return record if record.summary else None
 
+
+def probe_record(registry: Registry, ledger: Ledger) -> ProbeRecord | None:
+    if (probe := _latest(ledger, "probe")) is None:
+        return None
+    record, own = (
+        ProbeRecord(running=probe.running, reason=probe.reason),
+        Files(registry, probe.number),
+    )
+    with _passed_over():
+        if probe.running and (units := own.units(ProbeProgress)):
+            record.reason = f"{probe} is running: {said_of(own.plan(ProbePlan), units)}"
+    return record
+
+
+def _latest(ledger: Ledger, kind: ExperimentKind) -> Experiment | None:
+    """One that runs comes first."""
+    own = [each for each in ledger.experiments if each.kind == kind]
+    return max(own, key=lambda each: (each.running, each.number), default=None)
+
+
+@contextmanager
+def _passed_over() -> Iterator[None]:
+    try:
+        yield
+    except DamagedError as error:
+        logger.warning("%s", error)
+
+
+def _add_steps(
+    record: ServiceRecord,
+    files: list[Path],
+    settings: ControlPipeline,
+    store: Store,
+    ledger: Ledger,
+) -> None:
     import pandas as pd
 
     from rlpipe.ingest.tables.steps import read_steps
@@ -40,14 +94,10 @@ def service_record(settings: PipelineSettings, store: Store) -> ServiceRecord | 
         except (InputError, OSError) as error:
             logger.warning("Passed over %s: %s", file, error)
     if tags is None:
-        return None
+        return
     steps = pd.concat(tables).sort_values(TIME, kind="stable", ignore_index=True)
-    ledger = Registry(store, settings.name).read()
     (hand_backs := HandBacks(settings, store)).refresh()
-    record = ServiceRecord(
-        performance=performance_of(steps, tags, settings, store, ledger),
-        shadow=shadow_of(steps, tags),
-        hold=ledger.hold.reason if ledger.hold else None,
-        hand_backs=list(map(str, hand_backs.standing)),
-    )
-    return record if record.summary else None
+    record.performance = performance_of(steps, tags, settings, store, ledger)
+    record.shadow = shadow_of(steps, tags)
+    record.hold = ledger.hold.reason if ledger.hold else None
+    record.hand_backs = list(map(str, hand_backs.standing))

@@ -11,6 +11,7 @@ from rlpipe.formulas.columns import named
 from rlpipe.formulas.expression import columns_read
 from rlpipe.policy.exported import ExportedPolicy
 from rlpipe.policy.network_controller import Graph
+from rlpipe.policy.signature import Signature
 from rlpipe.serving.guards.watch import Guards
 from rlpipe.spaces.action import Action
 
@@ -18,15 +19,37 @@ MASK = "action_mask"
 
 
 @dataclass(frozen=True)
-class Served:
-    model: ExportedPolicy
-    version: int | None
-    """None for a candidate."""
-    weights: str
+class Watched:
+    """A plant under its own controller, which a probe needs no policy for."""
+
+    signature: Signature
     period: float | None
     guards: Guards
     action: Action
     """Under the pipeline file's limits."""
+
+    def __str__(self) -> str:
+        return "the probe"
+
+    @property
+    def tags(self) -> Tags:
+        return self.guards.tags
+
+    @property
+    def steady(self) -> frozenset[str]:
+        """The readings that may go unchanged for ever."""
+        return self.guards.screen.steady
+
+
+@dataclass(frozen=True)
+class Served(Watched):
+    model: ExportedPolicy
+    version: int | None
+    """None for a candidate."""
+    weights: str
+
+    def without_policy(self) -> Watched:
+        return Watched(self.signature, self.period, self.guards, self.action)
 
     def __str__(self) -> str:
         return f"version {self.version}" if self.version else f"candidate {self.weights[:12]}"
@@ -40,15 +63,6 @@ class Served:
     def masks(self) -> list[str]:
         return mask_names(self.model)
 
-    @property
-    def tags(self) -> Tags:
-        return self.guards.tags
-
-    @property
-    def steady(self) -> frozenset[str]:
-        """The readings that may go unchanged for ever."""
-        return self.guards.screen.steady
-
 
 def mask_names(model: ExportedPolicy) -> list[str]:
     """The readings that say which choices are allowed, where they come beside the observation."""
@@ -56,11 +70,11 @@ def mask_names(model: ExportedPolicy) -> list[str]:
     return [f"{MASK}[{choice}]" for choice in range(sum(sizes))]
 
 
-def tags_of(model: ExportedPolicy, settings: ControlPipeline) -> Tags:
+def tags_of(signature: Signature, masks: list[str], settings: ControlPipeline) -> Tags:
     """Besides the policy's own, the OPC UA server's nodes and the columns that ingest reads."""
-    readings, actions = model.signature.observation_names, model.signature.actions
+    readings, actions = signature.observation_names, signature.actions
     data, opcua = settings.data, settings.service.opcua
-    further = [*mask_names(model), *(opcua.nodes if opcua else ())]
+    further = [*masks, *(opcua.nodes if opcua else ())]
     further += [*columns_read(data), *(data.columns.reward or [])] if data else []
     known = [*readings, *actions]
     for name in further:

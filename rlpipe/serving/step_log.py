@@ -131,7 +131,7 @@ class StepLog:
         if self._file and (self._file.tags != tags or not self._file.usable()):
             self._finish_file()
         self._file = self._file or _File(self.folder, tags)
-        self._file.append(content := _csv(rows))
+        self._file.append(content := as_csv(rows))
         self._bytes += len(content)
         for _ in rows:
             self._waiting.popleft()
@@ -188,7 +188,7 @@ class _File:
 
     def append(self, rows: bytes) -> None:
         """All of them or none. The file gets its name with its first rows."""
-        content = rows if self._size else _csv([self.tags.header]) + rows
+        content = rows if self._size else as_csv([self.tags.header]) + rows
         try:
             done = 0
             while done < len(content):
@@ -207,7 +207,7 @@ class _File:
             os.fsync(self._file)
 
 
-def _csv(rows: Iterable[Sequence[Cell]]) -> bytes:
+def as_csv(rows: Iterable[Sequence[Cell]]) -> bytes:
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(
         [_inert(cell) if isinstance(cell, str) else cell for cell in row] for row in rows

@@ -1,17 +1,24 @@
 """One controlled unit: its controller, its guards, and its rows in the log."""
 
+import math
 import uuid
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import numpy as np
+
 from rlpipe.control import Status
-from rlpipe.data.service_log import CONTROL, Tags
+from rlpipe.data.service_log import CONTROL, PROBE, Tags
 from rlpipe.policy.controller import Answer, LiveController
+from rlpipe.serving.experiments.probe import Probe, Values
+from rlpipe.serving.experiments.trial import Trial
 from rlpipe.serving.guards.sensors import is_number
 from rlpipe.serving.guards.watch import Watch
-from rlpipe.serving.served import Served
+from rlpipe.serving.served import Served, Watched
 from rlpipe.serving.step_log import Cell, StepLog
+from rlpipe.spaces.action import Action
 
 
 @dataclass
@@ -21,7 +28,7 @@ class Step:
     when: float
     readings: Mapping[str, Any]
     mode: str
-    served: Served | None
+    served: Watched | None
     status: str
     reason: str | None
     proposed: Mapping[str, float]
@@ -29,6 +36,16 @@ class Step:
     """None where only the actuator's position at the next step can tell."""
     last_reward: float | None = None
     terminated: bool = False
+    experiment: Probe | Trial | None = None
+    """The one that it is part of."""
+
+
+@dataclass(frozen=True)
+class Order:
+    action: Values | None
+    """None where the plant's own controller is to act."""
+    mode: str
+    """`policy`, `baseline` or `probe`."""
 
 
 class Unit:
@@ -39,64 +56,129 @@ class Unit:
         self._controller: LiveController | None = None
         self._unfit: Iterable[str] = ()
         self._steps, self._overruled = 0, True
+        self._position: dict[str, float] = {}
+        self._held: dict[str, int] = {}
+        """For how many steps each action has stood there."""
+        self._ordered = False
+        """Whether the last action was the service's."""
         self._new_episode()
 
     def reset(self) -> None:
         """The next step has no past, for the controller and in the log."""
         self.forget()
         self._watch.gap()
+        self._position, self._held = {}, {}
         self._new_episode()
 
     def forget(self) -> None:
         """The controller misses a step that the log has."""
         self._controller = None
 
-    def unfit(self, served: Served, readings: Mapping[str, Any]) -> str | None:
+    def unfit(self, served: Watched, readings: Mapping[str, Any]) -> str | None:
         """Between steps, why the policy could not act now."""
         if hand_back := served.guards.hand_backs.of(self.name):
             return hand_back.reason
         return self._watch.unfit(served.guards, readings)[1]
 
     def decide(
-        self, served: Served, readings: Mapping[str, Any], fault: str | None = None
+        self, served: Watched, readings: Mapping[str, Any], fault: str | None = None
     ) -> Answer:
         """With a `fault` of the caller's, as with one that the guards find, the action is held."""
-        controller = self._controller = self._controller or LiveController(
-            served.graph, served.action
-        )
-        if controller.network.graph is not served.graph:
-            controller.swap(served.graph, served.action)
         self._unfit, unfit = self._watch.before_step(served.guards, readings)
         fault, hand_back = unfit or fault, served.guards.hand_backs.of(self.name)
         self._overruled = bool(fault or hand_back)
-        demand = Status.HELD if fault else Status.CLONE if hand_back else Status.OK
-        mask = [readings.get(name) for name in served.masks]
         believed = {**readings} | dict.fromkeys(self._unfit)
-        answer = controller.step(believed, mask if mask and None not in mask else None, demand)
+        if isinstance(served, Served):
+            demand = Status.HELD if fault else Status.CLONE if hand_back else Status.OK
+            mask = [readings.get(name) for name in served.masks]
+            known = mask if mask and None not in mask else None
+            answer = self._controller_of(served).step(believed, known, demand)
+        else:
+            self.forget()
+            answer = _held(served.tags, believed)
         if hand_back:
-            return answer._replace(reason=hand_back.reason)
-        return answer._replace(reason=f"{fault}, so the action is held.") if fault else answer
+            return Answer(answer.action, "fallback", hand_back.reason)
+        if fault:
+            return Answer(answer.action, "fallback", f"{fault}, so the action is held.")
+        return answer
+
+    def _controller_of(self, served: Served) -> LiveController:
+        self._controller = self._controller or LiveController(served.graph, served.action)
+        if self._controller.network.graph is not served.graph:
+            self._controller.swap(served.graph, served.action)
+        return self._controller
+
+    def order(self, step: Step, own: Values | None) -> Order:
+        """Who acts, after `decide`. `own` is what the plant's own controller would do, if known."""
+        assert step.served is not None
+        served, experiment = step.served, step.experiment
+        order = Order(None, "baseline")
+        if trial := experiment if isinstance(experiment, Trial) else None:
+            trial.keep_limits(self.name, {**step.readings} | dict.fromkeys(self._unfit))
+        if step.status == "ok" and isinstance(served, Served):
+            if served.version:
+                order = Order(step.proposed, "baseline" if trial else "policy")
+            elif trial and trial.active and trial.has_candidate(self.name):
+                order = Order(step.proposed, "policy")
+        if step.status == "ok" and (experiment or own):
+            self._note_position(served.tags, step.readings, step.proposed)
+            if isinstance(experiment, Probe):
+                order = self._probed(experiment, step.readings, order, own)
+            if own and order.action is None and self._ordered:
+                order = Order(self._eased(served.action, own), order.mode)
+        self._ordered = order.action is not None
+        return order
+
+    def _probed(self, probe: Probe, readings: Values, order: Order, own: Values | None) -> Order:
+        """Without `own`, a step moves the actuator, and its controller goes on from there."""
+        base = order.action or own or self._position
+        limit = partial(self._limited, probe.watched.action)
+        stepped, backed_off = probe.stepped(self.name, readings, base, self._position, limit)
+        return Order(stepped or order.action, order.mode if backed_off and not stepped else "probe")
+
+    def _eased(self, action: Action, own: Values) -> Values | None:
+        """`max_move` and `min_hold` hold until the plant's own controller is reached."""
+        eased, free = self._limited(action, own), action.apply(_row(own, action))
+        return None if np.allclose(_row(eased, action), free) else eased
+
+    def _limited(self, action: Action, wanted: Values) -> Values:
+        rows = (_row(each, action) for each in (wanted, self._position, self._held))
+        parts = zip(action.labels, action.parts, action.apply(*rows).tolist(), strict=True)
+        return {name: int(value) if part.whole else value for name, part, value in parts}
+
+    def _note_position(self, tags: Tags, readings: Mapping[str, Any], otherwise: Values) -> None:
+        for name in tags.actions:
+            position = told if is_number(told := readings.get(name)) else otherwise[name]
+            stands = math.isclose(position, self._position.get(name, math.nan), rel_tol=1e-6)
+            self._position[name], self._held[name] = position, self._held[name] + 1 if stands else 1
 
     def record(self, tags: Tags, step: Step) -> None:
         """After every step, once it is known what was applied."""
-        served, readings = step.served, {**step.readings} | dict.fromkeys(self._unfit)
+        served, experiment = step.served, step.experiment
+        readings = {**step.readings} | dict.fromkeys(self._unfit)
+        if experiment:
+            tags, marks = experiment.marks(self.name, tags)
+            readings |= marks
         values = [_cell(readings.get(name)) for name in tags.readings]
         applied = {name: _cell((step.applied or {}).get(name)) for name in tags.actions}
+        policy = (served.version, served.weights[:12]) if isinstance(served, Served) else None
         self._log.add(
             tags,
             step.when,
             (
                 *(self.name, self._episode, self._steps, step.mode),
-                *((served.version, served.weights[:12]) if served else (None, None)),
+                *(policy or (None, None)),
                 *(step.status, step.reason, step.last_reward, 1 if step.terminated else None),
                 *values,
                 *applied.values(),
-                *[step.proposed.get(name) for name in tags.actions],
+                *[step.proposed.get(name) if policy else None for name in tags.actions],
                 *[_cell(readings.get(name)) for name in (*tags.actions, *tags.others)],
             ),
         )
+        if isinstance(experiment, Trial) and step.applied != {}:
+            experiment.observe(self.name, readings, applied, step.last_reward)
         in_control = step.mode == CONTROL and not self._overruled
-        self._watch.after_step(readings | applied, in_control, step.last_reward)
+        self._watch.after_step(readings | applied, in_control, step.last_reward, step.mode == PROBE)
         self._steps, self._unfit, self._overruled = self._steps + 1, (), True
         # Ingest drops such a row, and must not join its neighbours.
         if None in values or (step.applied is not None and None in applied.values()):
@@ -104,6 +186,18 @@ class Unit:
 
     def _new_episode(self) -> None:
         self._episode, self._steps = f"e{uuid.uuid4().hex[:15]}", 0
+
+
+def _held(tags: Tags, readings: Mapping[str, Any]) -> Answer:
+    """In place of a policy's answer, where there is none."""
+    position = {name: readings[name] for name in tags.actions if is_number(readings.get(name))}
+    if lost := [n for n in (*tags.readings, *tags.actions) if not is_number(readings.get(n))]:
+        return Answer(position, "fallback", f"No finite reading of {', '.join(lost)}.")
+    return Answer(position, "ok", None)
+
+
+def _row(values: Values, action: Action) -> Any:
+    return np.array([values[name] for name in action.labels], float)
 
 
 def _cell(value: Any) -> Cell:

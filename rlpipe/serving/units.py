@@ -13,12 +13,14 @@ import numpy as np
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, FiniteFloat
 
 from rlpipe.config.control import ControlPipeline
-from rlpipe.data.service_log import CONTROL, HANDED_BACK, SHADOW, Tags
+from rlpipe.data.service_log import CONTROL, HANDED_BACK, PROBE, SHADOW, Tags
 from rlpipe.errors import InputError
 from rlpipe.formulas.columns import plain
+from rlpipe.serving.experiments.probe import Probe
+from rlpipe.serving.experiments.trial import Trial
 from rlpipe.serving.pace import Pace, Turn, silence
 from rlpipe.serving.requests import wrong
-from rlpipe.serving.served import MASK, Served
+from rlpipe.serving.served import MASK, Served, Watched
 from rlpipe.serving.step_log import StepLog
 from rlpipe.serving.unit import Step, Unit
 from rlpipe.spaces.images import ImagePart, Pixels, decoded
@@ -30,6 +32,7 @@ _SILENCES_KEPT = 100
 """While there is room, a silent unit is kept so much longer, to notice a caller that is slow."""
 _LATEST = 4e9  # The year 2096.
 Readings = dict[str, Any]
+_YOUR_TURN = "Your own controller is to act at this step."
 
 
 class StepRequest(BaseModel):
@@ -38,6 +41,7 @@ class StepRequest(BaseModel):
     unit: Annotated[str, Field(min_length=1, max_length=100)] = "default"
     readings: Any
     applied: dict[str, FiniteFloat | bool] | None = None
+    own: dict[str, FiniteFloat | bool] | None = None
     reset: bool = False
     time: AwareDatetime | None = None
     last_reward: FiniteFloat | None = None
@@ -49,9 +53,11 @@ class _Known:
     unit: Unit
     pace: Pace = field(default_factory=Pace)
     applied: dict[str, float] = field(default_factory=dict)
-    """What the caller's own controller did at the last step."""
+    """What was applied at the last step, where that was not the policy's answer."""
     answer: dict[str, Any] | None = None
-    """To the last step."""
+    """To the last step. Its action is None where that was the caller's `own`."""
+    version: int | None = None
+    """The champion's, at that step."""
 
 
 class Units:
@@ -63,11 +69,17 @@ class Units:
     def __len__(self) -> int:
         return len(self._known)
 
-    def step(self, served: Served, request: StepRequest) -> dict[str, Any]:
-        images, given = _images(request.readings, served.model.signature.images)
+    def step(
+        self, served: Watched, request: StepRequest, experiment: Probe | Trial | None = None
+    ) -> dict[str, Any]:
+        """`served` is the champion, if there is one."""
+        images, given = _images(request.readings, served.signature.images)
         readings = _readings(given, served)
-        if request.applied is not None:
-            _check_applied(request.applied, served)
+        if request.applied is not None and request.own is not None:
+            raise wrong("own", "cannot go with `applied`, which makes the service a shadow.")
+        for name, action in (("applied", request.applied), ("own", request.own)):
+            if action is not None:
+                _check_action(name, action, served)
         when = request.time.timestamp() if request.time else None
         if not 0 <= (when or 0) < _LATEST:
             raise wrong("time", "should lie between 1970 and 2096.")
@@ -86,7 +98,7 @@ class Units:
                 "has passed. A simulation must send its `time`.",
                 *(request.unit, served.period),
             )
-        answer = answer or self._take(known, turn, served, request, readings | images)
+        answer = answer or self._take(known, turn, served, request, readings | images, experiment)
         if before and before is not known:
             before.unit.reset()
         known.pace = pace
@@ -95,16 +107,30 @@ class Units:
             known.unit.reset()
         else:
             self._known[request.unit] = known
+        if answer["action"] is None or (request.own and answer["status"] != "ok"):
+            return answer | {"action": request.own or known.applied}
         return answer
 
     def _take(
-        self, known: _Known, turn: Turn, served: Served, request: StepRequest, readings: Readings
+        self,
+        known: _Known,
+        turn: Turn,
+        served: Watched,
+        request: StepRequest,
+        readings: Readings,
+        experiment: Probe | Trial | None,
     ) -> dict[str, Any]:
-        applied, fault = request.applied, None
+        applied, own, fault = request.applied, request.own, None
+        when = request.time.timestamp() if request.time else time.time()
+        known.version = _version(served)
+        if experiment and not applied and experiment.join(request.unit, when):
+            served = experiment.served_for(request.unit, served if known.version else None)
+        else:
+            experiment = None
         if after_a_gap := turn in (Turn.AFTER_A_GAP, Turn.TOO_SELDOM):
             known.unit.reset()
         if after_a_gap or known.answer is None:
-            known.applied = applied or {}  # A shadow moves nothing, so it may start from there.
+            known.applied = applied or own or {}  # The actuator is taken to stand there.
         if turn == Turn.TOO_SELDOM:
             fault = f"Steps come more seldom than the policy's period of {served.period:g} s"
         readings = known.applied | readings
@@ -112,25 +138,27 @@ class Units:
             answer = known.unit.decide(served, readings, fault)
         except InputError as error:
             raise wrong("readings", str(error)) from None
-        handed_back = served.guards.hand_backs.of(request.unit)
         step = Step(
-            when=request.time.timestamp() if request.time else time.time(),
+            when=when,
             readings=readings,
-            mode=SHADOW if applied else HANDED_BACK if handed_back else CONTROL,
+            mode=SHADOW,
             served=served,
             status=answer.status,
             reason=answer.reason,
             proposed=answer.action,
-            applied=applied or (None if handed_back else answer.action),
+            applied=applied or own,
             last_reward=request.last_reward,
             terminated=request.terminated,
+            experiment=experiment,
         )
+        known.answer = answer._asdict() | {"mode": "baseline", "version": _version(served)}
+        if not applied:
+            known.answer |= _ordered(known.unit, step, own)
         known.unit.record(served.tags, step)
-        known.applied = applied or {}
-        known.answer = answer._asdict() | {"version": served.version}
+        known.applied = {} if step.applied is answer.action else {**(step.applied or {})}
         return known.answer
 
-    def _make_room(self, name: str, served: Served) -> None:
+    def _make_room(self, name: str, served: Watched) -> None:
         def full() -> bool:
             return name not in self._known and len(self._known) >= self._settings.max_units
 
@@ -148,27 +176,54 @@ class Units:
             raise wrong("unit", why, 429)
 
 
+def _version(served: Watched) -> int | None:
+    return served.version if isinstance(served, Served) else None
+
+
+def _ordered(unit: Unit, step: Step, own: dict[str, float] | None) -> dict[str, Any]:
+    """The answer's fields that say who acts. They go into the step too."""
+    assert step.served is not None
+    order = unit.order(step, own)
+    if order.action:
+        step.mode, step.applied = PROBE if order.mode == "probe" else CONTROL, order.action
+        return {"action": order.action, "mode": order.mode}
+    trial = isinstance(step.experiment, Trial) and step.experiment
+    own_turn = not isinstance(step.served, Served) or (
+        trial and not step.served.version and not trial.has_candidate(unit.name)
+    )
+    if not own_turn and (own or step.served.guards.hand_backs.of(unit.name)):
+        step.mode = HANDED_BACK
+    elif not own_turn:  # The stopgap is taken to be applied, until the next step shows otherwise.
+        step.mode, step.applied = CONTROL, step.proposed
+    if own:
+        return {"action": None, "mode": order.mode}
+    if step.status != "ok":
+        return {}
+    return {"mode": order.mode, "status": "fallback", "reason": _YOUR_TURN}
+
+
 def _standing(
-    known: _Known, turn: Turn, served: Served, readings: Readings, when: float | None
+    known: _Known, turn: Turn, served: Watched, readings: Readings, when: float | None
 ) -> dict[str, Any] | None:
     """For a request that is no step, the last step's action."""
     if known.answer is None or turn not in (Turn.EARLY, Turn.OUT_OF_ORDER):
         return None
-    if when is None and known.answer["version"] != served.version:
+    if when is None and known.version != _version(served):
         return None  # Whoever asks by hand would wait a period to see the new champion.
     reason = known.unit.unfit(served, readings) if known.answer["status"] == "ok" else None
     if turn == Turn.OUT_OF_ORDER:
         reason = "This step is older than the last one, whose action stands."
-    return known.answer | ({"status": "fallback", "reason": reason} if reason else {})
+    fallback = {"status": "fallback", "reason": reason, "mode": "baseline"}
+    return known.answer | (fallback if reason else {})
 
 
-def _check_applied(applied: dict[str, float], served: Served) -> None:
-    action = served.model.signature.space
-    if set(applied) != set(action.labels):
-        raise wrong("applied", f"should have a value for each of {list(action.labels)}.")
+def _check_action(key: str, given: dict[str, float], served: Watched) -> None:
+    action = served.signature.space
+    if set(given) != set(action.labels):
+        raise wrong(key, f"should have a value for each of {list(action.labels)}.")
     for name, part in zip(action.labels, action.parts, strict=True):
-        if part.values and not part.has(np.array(applied[name])):
-            raise wrong(f"applied.{name}", "is none of the choices.")
+        if part.values and not part.has(np.array(given[name])):
+            raise wrong(f"{key}.{name}", "is none of the choices.")
 
 
 def _images(given: Any, parts: Sequence[ImagePart]) -> tuple[dict[str, Any], Any]:
@@ -196,7 +251,7 @@ def _pixels(value: Any, part: ImagePart) -> Pixels | None:
     return None if value is None else part.checked_bytes(value)
 
 
-def _readings(given: Any, served: Served) -> Readings:
+def _readings(given: Any, served: Watched) -> Readings:
     """By name. A list in a map is numbered, as in `goal[0]`, and a list alone is taken in order."""
     tags, code = served.tags, served.guards.screen.code
     if isinstance(given, list):

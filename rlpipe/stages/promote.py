@@ -12,9 +12,9 @@ from rlpipe.stages.contest import Contest, has_own_networks
 from rlpipe.stages.validate import ValidationResult, validate_against
 from rlpipe.store.documents import DamagedError
 from rlpipe.store.registry import Registry
-from rlpipe.store.registry_records import Check, Entry, Event, Ledger, Verdict, Version
+from rlpipe.store.registry_records import Check, Entry, Event, Experiment, Ledger, Verdict, Version
 from rlpipe.text import change
-from rlpipe.validation.gate.verdict import judge
+from rlpipe.validation.gate.verdict import after_trial, judge
 
 logger = logging.getLogger(__name__)
 
@@ -123,6 +123,11 @@ def _verdict(contest: Contest, validation: ValidationResult) -> Verdict:
     )
 
 
+def _decisive_trial(ledger: Ledger, verdict: Verdict) -> Experiment | None:
+    trial = ledger.trial_of(verdict.weights)
+    return trial if trial and trial.verdict in ("better", "worse") else None
+
+
 def _recorded(contest: Contest, validation: ValidationResult, ledger: Ledger) -> Entry | None:
     """The verdict that follows from the history alone, if one does."""
     verdict = _verdict(contest, validation)
@@ -131,10 +136,12 @@ def _recorded(contest: Contest, validation: ValidationResult, ledger: Ledger) ->
         reason = f"The {verdict.candidate} policy is not promoted, as {because}."
         return Entry(event="refused", reason=reason, champion=ledger.champion, verdict=verdict)
 
+    trial = _decisive_trial(ledger, verdict)
     standing = (
         (entry, past)
         for entry, past in ledger.verdicts()
         if past.weights == verdict.weights and ledger.stands(entry) and contest.same_terms(past)
+        if trial is None or past.knows(trial) or entry.event == "promoted"
     )
     earlier = next(standing, None)
     own = [version for version in ledger.versions if version.weights == verdict.weights]
@@ -158,8 +165,10 @@ def _decide(
         return None
     gate, evidence = contest.run.settings.gate, validation.evidence()
     judgement = judge(evidence, gate, contest.floors)
-    verdict, because = _verdict(contest, validation), judgement.because
-    verdict.checks = judgement.checks
+    verdict = _verdict(contest, validation)
+    if trial := _decisive_trial(ledger, verdict):
+        judgement = after_trial(judgement, trial)
+    verdict.checks, because = judgement.checks, judgement.because
     if judgement.passed and judgement.unproven:
         because += f", but {judgement.unproven}"
         finding = f"{judgement.unproven}, so it needs a person's approval"
@@ -209,7 +218,9 @@ def _version(run: Run, validation: ValidationResult, ledger: Ledger) -> Version:
         replaces=ledger.champion,
         method=validation.method,
         score=validation.scores[validation.candidate].mean,
-        improvement=validation.improvement and validation.improvement.model_dump(),
+        improvement=gain.model_dump()
+        if (gain := validation.improvement) and validation.trusted
+        else None,
         task=run.kind.task(),
         holdout=run.settings.holdout,
         origin=policy.origin,

@@ -14,7 +14,7 @@ from typing import Literal
 from rlpipe.errors import InputError, StoreError
 from rlpipe.store.documents import DamagedError
 from rlpipe.store.registry_files import VersionFiles
-from rlpipe.store.registry_records import Entry, Ledger, Version
+from rlpipe.store.registry_records import Entry, Experiment, Ledger, TrialVerdict, Version
 from rlpipe.store.store import Store
 
 logger = logging.getLogger(__name__)
@@ -188,6 +188,33 @@ class Registry:
                 ledger.history.append(entry.model_copy(update={"champion": ledger.champion}))
 
         return self.change(edit).hold or entry
+
+    def start_experiment(self, started: Experiment) -> None:
+        """A new one, or one that goes on."""
+
+        def edit(ledger: Ledger) -> None:
+            if ledger.running or ledger.champion != started.against:
+                raise StoreError("The registry changed meanwhile, so nothing was started.")
+            ledger.format = Ledger().format  # An older release must not take it for damage.
+            ledger.experiments[started.number - 1 : started.number] = [started]
+            entry = Entry(event=started.kind, reason=started.reason, champion=ledger.champion)
+            ledger.history.append(entry)
+
+        self.change(edit)
+
+    def end_experiment(
+        self, started: Experiment, reason: str, verdict: TrialVerdict | None
+    ) -> Experiment:
+        """Whoever ends it first says why."""
+
+        def edit(ledger: Ledger) -> None:
+            if (own := ledger.running) and own == started:
+                own.running, own.reason, own.verdict = False, reason, verdict
+                ledger.history.append(
+                    Entry(event=own.kind, reason=reason, champion=ledger.champion)
+                )
+
+        return self.change(edit).experiments[started.number - 1]
 
     def _existing(self, ledger: Ledger, number: int | None) -> Version:
         if not ledger.versions:

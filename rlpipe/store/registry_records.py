@@ -9,7 +9,9 @@ from rlpipe.errors import InputError
 from rlpipe.store.documents import Document
 
 Outcome = Literal["promoted", "refused", "held", "awaiting_approval"]
-Event = Outcome | Literal["rollback", "hold", "release"]
+ExperimentKind = Literal["probe", "trial"]
+Event = Outcome | ExperimentKind | Literal["rollback", "hold", "release"]
+TrialVerdict = Literal["better", "worse", "level"]
 
 
 def _now() -> datetime:
@@ -41,6 +43,10 @@ class Verdict(BaseModel):
     @property
     def candidate_id(self) -> str:
         return self.weights[:12]
+
+    def knows(self, trial: "Experiment") -> bool:
+        """Whether the gate had that trial's outcome before it."""
+        return any((c.name, c.passed) == ("trial", trial.verdict == "better") for c in self.checks)
 
 
 class Entry(BaseModel):
@@ -88,9 +94,55 @@ class Version(BaseModel):
         return {kind: f"{folder}/{names[kind]}" for kind in self.checksums}
 
 
+class Experiment(BaseModel):
+    """A probe or a trial. Its plan and its progress lie in `experiments/<number>/`."""
+
+    number: int
+    kind: ExperimentKind
+    against: int | None
+    """The version that was the champion."""
+    weights: str | None = None
+    """The SHA-256 of a trial's candidate."""
+    starts: int = 1
+    """A trial that was stopped may be started again, and then goes on from its blocks."""
+    running: bool = True
+    verdict: TrialVerdict | None = None
+    reason: str
+    """What the history last said of it."""
+
+    def __str__(self) -> str:
+        return f"{self.kind.capitalize()} {self.number}"
+
+    @property
+    def rival(self) -> str:
+        return f"version {self.against}" if self.against else "the plant's own controller"
+
+
 class Ledger(Document):
+    format: int = 2
     versions: list[Version] = []
     history: list[Entry] = []
+    experiments: list[Experiment] = []
+
+    @property
+    def running(self) -> Experiment | None:
+        """There is one at a time."""
+        return next((each for each in self.experiments if each.running), None)
+
+    def trial_of(self, weights: str) -> Experiment | None:
+        """Against today's champion."""
+        own = (each for each in self.experiments if each.weights == weights)
+        return next((each for each in own if each.against == self.champion), None)
+
+    @property
+    def winner(self) -> Verdict | None:
+        """On the candidate that has won its trial, until the gate has decided on that."""
+        for trial in self.experiments:
+            if trial.weights and trial.verdict == "better" and trial.against == self.champion:
+                past = [each for _, each in self.verdicts() if each.weights == trial.weights]
+                if not any(each.final and each.knows(trial) for each in past):
+                    return past[0]
+        return None
 
     @property
     def champion(self) -> int | None:

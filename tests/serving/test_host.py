@@ -46,7 +46,8 @@ def test_each_unit_has_the_history_of_a_controller_of_its_own(site, hosted):
                     controllers[unit].reset()
                 answer = step(client, plant.readings(), unit=unit, reset=reset)
                 action = pytest.approx(controllers[unit].step(plant.readings()).action, abs=1e-4)
-                assert answer == {"action": action, "status": "ok", "reason": None, "version": 1}
+                about = {"status": "ok", "reason": None, "mode": "policy", "version": 1}
+                assert answer == {"action": action, **about}
                 plant.step(answer["action"])
 
 

@@ -2,6 +2,7 @@
 
 from array import array
 from collections import defaultdict, deque
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,8 @@ class Guards:
         hand_backs: HandBacks,
     ) -> None:
         self.tags, self.hand_backs, enabled = tags, hand_backs, settings.service.guards
+        self.alarm: Callable[[str | None, str], None] = hand_backs.add
+        """Told the unit, or None for all, and the cause."""
         self.screen = screen = Screen(settings, tags, dataset)
         # A robot that walks cycles by design, and one that has learned leaves its log far behind.
         of_a_plant = bool(period or not settings.env)
@@ -96,7 +99,9 @@ class Watch:
                 self._sensors[name].miss()
         return self.unfit(guards, readings)
 
-    def after_step(self, row: Row, in_control: bool, last_reward: float | None) -> None:
+    def after_step(
+        self, row: Row, in_control: bool, last_reward: float | None, probing: bool = False
+    ) -> None:
         """`row` has the readings that are believed, and the actions that were applied."""
         self._rows.append(row)
         if (guards := self._guards) is None:
@@ -104,7 +109,7 @@ class Watch:
         self._block.extend(cells := guards.record.cells(row, in_control, last_reward))
         if len(self._block) >= len(cells) * (_LONGEST if guards.record.by_episode else BLOCK):
             self._hand_in()
-        if in_control and guards.least_swings:
+        if (in_control or probing) and guards.least_swings:
             self._note_swings(guards, row)
 
     def gap(self) -> None:
@@ -122,7 +127,7 @@ class Watch:
             and not guards.hand_backs.of(None)
             and (cause := guards.record.add(block))
         ):
-            guards.hand_backs.add(None, cause)
+            guards.alarm(None, cause)
 
     def _note_swings(self, guards: Guards, row: Row) -> None:
         names, least = [*guards.least_swings], [*guards.least_swings.values()]
@@ -131,7 +136,7 @@ class Watch:
         if all(map(is_number, signals)) and (found := self._oscillation.add(signals)):
             place, cycle = found
             self._oscillation = None
-            guards.hand_backs.add(
+            guards.alarm(
                 self._unit,
                 f"the loop oscillates. {names[place]} has swung between {cycle.low:.4g} and "
                 f"{cycle.high:.4g} for {CYCLES} cycles of {cycle.period:.0f} steps.",

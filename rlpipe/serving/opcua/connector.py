@@ -10,17 +10,20 @@ import time
 from typing import Any
 
 from rlpipe.config.control import ControlPipeline
-from rlpipe.data.service_log import CONTROL, HANDED_BACK, NOT_APPLIED, SHADOW
+from rlpipe.data.service_log import CONTROL, HANDED_BACK, NOT_APPLIED, PROBE, SHADOW
 from rlpipe.errors import InputError
+from rlpipe.serving.experiments.probe import Probe
+from rlpipe.serving.experiments.trial import Trial
 from rlpipe.serving.follower import Follower
+from rlpipe.serving.guards.sensors import is_number
 from rlpipe.serving.opcua.health import Health
 from rlpipe.serving.opcua.heartbeat import Heartbeat, SecondWriterError
 from rlpipe.serving.opcua.nodes import Nodes
 from rlpipe.serving.opcua.session import Scan, Session, WriteError, session_with
 from rlpipe.serving.opcua.uptake import Uptake
-from rlpipe.serving.served import Served
+from rlpipe.serving.served import Served, Watched
 from rlpipe.serving.step_log import StepLog
-from rlpipe.serving.unit import Step, Unit
+from rlpipe.serving.unit import Order, Step, Unit
 from rlpipe.store.disk import cache_folder
 
 logger = logging.getLogger(__name__)
@@ -40,15 +43,17 @@ class Connector:
         self._opcua, self._poll = settings.service.opcua, settings.service.poll
         self._follower, self._write = follower, write
         self._nodes = Nodes(self._opcua, log.folder or cache_folder())
-        self._unit = Unit(settings.name, log)
+        self._unit = Unit(self._opcua.unit or settings.name, log)
         self._health, self._heartbeat = Health(self._opcua.stale_after), Heartbeat()
-        self._served: Served | None = None
+        self._served: Watched | None = None
         """The last policy that could be used. It outlives a rollback to the baseline."""
         self._due: float | None = None
         self._beaten = self._stepped = -math.inf
         self._in_control = False
         self._written: Step | None = None
         """It is logged once the plant has had a period to show what it made of the action."""
+        self._mode = CONTROL
+        """Of that step, if the plant took the action."""
         self._uptake = Uptake()
         self._readings: dict[str, Any] = {}
         self._plants_action: dict[str, Any] = {}
@@ -56,7 +61,7 @@ class Connector:
 
     async def run(self) -> None:
         """For ever. Only before the first connection does a wrong setting end it."""
-        self._adopt(self._follower.current)
+        self._adopt(self._wanted())
         connected = False
         while True:
             try:
@@ -77,10 +82,16 @@ class Connector:
             self._heartbeat.lost_from_sight()
             await asyncio.sleep(_RECONNECT_SECONDS)
 
-    def _adopt(self, served: Served | None) -> None:
+    def _wanted(self) -> Watched | None:
+        """The champion, or with none the plant as a probe or a trial sees it."""
+        experiment = self._follower.experiment
+        running = experiment.watched if experiment and experiment.active else None
+        return self._follower.current or running
+
+    def _adopt(self, served: Watched | None) -> None:
         if served is None or served is self._served:
             return
-        if served.model.signature.images:
+        if served.signature.images:
             raise InputError(f"{served} needs images, which are not read from OPC UA. Use `host`")
         tags = served.tags
         if lacking := [t for t in (*tags.readings, *tags.actions) if t not in self._opcua.nodes]:
@@ -89,13 +100,15 @@ class Connector:
             raise InputError(
                 f"service.opcua.write names {spare}, and the actions are {tags.actions}"
             )
+        if self._opcua.own and set(self._opcua.own) != set(tags.actions):
+            raise InputError(f"service.opcua.own should have a node for each of {tags.actions}")
         if served.period is None:
             raise InputError("The log does not give the time between steps. Set service.period")
         self._served = served
 
     async def _scan(self, session: Session) -> float:
         """Read, step if it is time, and beat if all is well. Returns the pause until the next."""
-        served, fault = self._follower.current, None
+        served, fault = self._wanted(), None
         try:
             self._adopt(served)
         except InputError as error:
@@ -158,8 +171,11 @@ class Connector:
     async def _step(self, session: Session, step: Step, may_write: bool) -> None:
         """`step` comes as a fallback, with the fault if there is one."""
         assert self._served is not None
-        tags, wanted = self._served.tags, may_write and step.served is not None
-        step.mode = HANDED_BACK if wanted else SHADOW
+        wanted = may_write = may_write and step.served is not None
+        own = {name: step.readings[f"own.{name}"] for name in self._opcua.own}
+        if (experiment := self._follower.experiment) and may_write:
+            wanted = self._join(experiment, step, all(map(is_number, own.values())))
+        tags, step.mode = (step.served or self._served).tags, HANDED_BACK if wanted else SHADOW
         # The plant's controller has answered these readings already, so a shadow starts from
         # where the actuator stood before that.
         readings = {**step.readings, **({} if wanted else self._plants_action)}
@@ -169,8 +185,9 @@ class Connector:
                 step.proposed, step.status, step.reason = self._unit.decide(step.served, readings)
             except InputError as error:
                 fault = step.reason = str(error).rstrip(".")
-        if wanted and step.status == "ok":
-            await self._act(session, step)
+        known = own if all(map(is_number, own.values())) else None
+        if may_write and (order := self._unit.order(step, known)).action:
+            await self._act(session, step, order)
             return
         self._unit.record(tags, step)
         self._uptake.pause()
@@ -180,14 +197,29 @@ class Connector:
             self._plants_action = {name: step.readings[name] for name in tags.actions}
         if wanted and not fault:
             self._stand_by("the policy falls back", step.reason)
+        elif step.experiment and not fault:
+            self._in_control = False
+            self._say(_taking_part(step))
         else:
             self._stand_by(fault)
 
-    async def _act(self, session: Session, step: Step) -> None:
-        step.applied = {}  # It stays unknown if the write gets no answer.
+    def _join(self, experiment: Probe | Trial, step: Step, own_is_known: bool) -> bool:
+        """Make the step part of it. Returns whether a policy is then meant to act."""
+        champion = step.served if isinstance(step.served, Served) else None
+        if own_is_known and experiment.join(self._unit.name, step.when):
+            step.experiment = experiment
+            step.served = experiment.served_for(self._unit.name, champion)
+            if isinstance(experiment, Trial) and experiment.has_candidate(self._unit.name):
+                return True
+        return champion is not None
+
+    async def _act(self, session: Session, step: Step, order: Order) -> None:
+        assert order.action is not None
+        step.applied, step.mode = {}, HANDED_BACK  # So it stays if the write gets no answer.
         self._written, self._readings = step, {}
+        self._mode = PROBE if order.mode == "probe" else CONTROL
         try:
-            step.applied = await session.write_action(step.proposed)
+            step.applied = await session.write_action(order.action)
         except WriteError as error:
             step.status, step.reason = "fallback", str(error)
             raise
@@ -195,14 +227,14 @@ class Connector:
         if self._uptake.lacking:
             self._say(f"The actuator does not go where {step.served} sends it.", True)
         else:
-            self._say(f"In control, with {step.served}.")
+            self._say(_taking_part(step) if step.experiment else f"In control, with {step.served}.")
 
     def _log_written(self) -> None:
         step, self._written = self._written, None
         if step is None or step.served is None:
             return
         if step.applied and self._uptake.shown(step, self._readings):
-            step.mode = CONTROL
+            step.mode = self._mode
         elif step.applied:
             step.applied, step.status, step.reason = {}, "fallback", NOT_APPLIED
         self._unit.record(step.served.tags, step)
@@ -224,3 +256,8 @@ class Connector:
             level = logging.WARNING if warning else logging.INFO
             logger.log(level, "%s", f"{state} {detail}" if warning and detail else state)
         self._said = state
+
+
+def _taking_part(step: Step) -> str:
+    assert step.experiment is not None
+    return f"Carrying out {step.experiment.record.kind} {step.experiment.record.number}."

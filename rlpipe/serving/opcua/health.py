@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from rlpipe.serving.opcua.session import Scan, Value
-from rlpipe.serving.served import Served
+from rlpipe.serving.served import Watched
 
 STALE_PERIODS = 5
 
@@ -14,7 +14,7 @@ class Health:
         self._stale_after = stale_after
         self._seen: dict[str, tuple[Value, float]] = {}
 
-    def check(self, served: Served, scan: Scan, now: float) -> tuple[dict[str, Any], str | None]:
+    def check(self, served: Watched, scan: Scan, now: float) -> tuple[dict[str, Any], str | None]:
         """The readings, with None for each that is unfit, and the first fault among them."""
         faults = {}
         for name in (*served.tags.readings, *served.tags.actions):
@@ -27,7 +27,7 @@ class Health:
         readings = {name: each.value for name, each in scan.tags.items()}
         return readings | dict.fromkeys(faults), next(iter(faults.values()), None)
 
-    def _oldest(self, served: Served, name: str, found: Value) -> float:
+    def _oldest(self, served: Watched, name: str, found: Value) -> float:
         """Many servers stamp a value only when it changes, so the log says how long that takes."""
         assert served.period is not None
         usual = served.guards.screen.behaviours.get(name)

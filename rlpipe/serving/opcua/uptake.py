@@ -34,7 +34,7 @@ class Uptake:
 
     def shown(self, step: Step, later: Mapping[str, Any]) -> bool:
         assert step.served is not None
-        parts, exact, closer = step.served.model.signature.action.parts, True, True
+        parts, exact, closer = step.served.signature.action.parts, True, True
         for part, (name, sent) in zip(parts, (step.applied or {}).items(), strict=True):
             miss = float("inf") if later.get(name) is None else abs(sent - later[name])
             move = abs(sent - step.readings[name])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from rlpipe.config.validation import GateSettings
-from rlpipe.store.registry_records import Check
+from rlpipe.store.registry_records import Check, Experiment
 from rlpipe.text import number, percent
 from rlpipe.validation.evidence import BASELINE, CHAMPION, Evidence, Round, Sample
 from rlpipe.validation.gate import comparisons, health, statistics
@@ -61,6 +61,21 @@ def judge(
         failed, advice = [finding, *failed], [health.REMEDY, *advice]
     because = ", and ".join(failed) or _showing(evidence, checks, unseen)
     return Judgement(not failed, because, checks, unseen, advice, _unproven(evidence, gate))
+
+
+def settled_by_trial(check: Check) -> bool:
+    """Whether it only asks if a gain is shown, which a trial on the plant answers better."""
+    asked = check.name.removeprefix(f"{BASELINE}: ")
+    return asked in ("trust", "approval", "test", "confirmation", "trial")
+
+
+def after_trial(judgement: Judgement, trial: Experiment) -> Judgement:
+    """What was measured takes the place of what was estimated."""
+    finding = f"on the plant it was {trial.verdict} than {trial.rival}"
+    checks = [Check(name="trial", passed=trial.verdict == "better", finding=finding)]
+    checks += [check for check in judgement.checks if not settled_by_trial(check)]
+    failed = [check.finding for check in checks if not check.passed]
+    return Judgement(not failed, [*failed, finding][0], checks, None, [trial.reason], None)
 
 
 def _unproven(evidence: Evidence, gate: GateSettings) -> str | None:

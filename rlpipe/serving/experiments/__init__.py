@@ -1,0 +1,1 @@
+"""Probes and trials: what a person starts, and the service carries out on the plant."""
