@@ -158,7 +158,7 @@ def test_a_probe_adds_its_steps_to_a_pid_and_to_a_schedule_and_marks_them(site, 
 
 def test_a_probe_keeps_the_limits_and_backs_off(site, hosted):
     steps = "--set=service.probe.size={power: 20}"
-    start_probe(site, steps, "--set=limits.temp={min: 47, max: 63}")
+    start_probe(site, steps, "--set=limits.temp={min: 45, max: 65}")
     with hosted() as client:
         rows = Loop().run(client, 250)
         command(site, "probe", "--stop")
@@ -166,7 +166,7 @@ def test_a_probe_keeps_the_limits_and_backs_off(site, hosted):
         assert ask(client, 250, STILL | {"power": 50}, {"power": 51})["mode"] == "baseline"
     assert MAX_MOVE - 1e-6 <= (rows.applied - rows.power).abs().max() <= MAX_MOVE + 1e-6
     assert {*rows["mode"]} == {"probe", "baseline"}
-    assert 47 < rows.temp.min() < rows.temp.max() < 63
+    assert 45 < rows.temp.min() < rows.temp.max() < 65  # The PID alone reaches 64.
 
 
 def test_the_export_gives_way_to_a_probes_marks(site, hosted):
