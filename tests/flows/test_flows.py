@@ -39,6 +39,7 @@ from support.warm import warm  # noqa: F401
 from support.words import words_pipeline
 
 import rlpipe as api
+from rlpipe.store.registry_records import Experiment
 
 pytestmark = pytest.mark.usefixtures("warm")
 CHECKOUT = Path(__file__).resolve().parents[2]
@@ -253,14 +254,20 @@ def test_an_override_that_names_code_fails_the_run_and_is_an_event(server, tmp_p
     assert not (tmp_path / "runs").exists()
 
 
-def test_a_champion_that_is_worse_in_service_is_an_event(server, tmp_path):
+def test_a_worse_champion_and_a_probes_end_are_events(server, tmp_path):
     site = Site.train(tmp_path)
     site.change(retrain={"min_new_transitions": 10**6}, data={"path": "heater.csv"})
     site.promote("first")
     serve(site, UNSTABLE)
+    site.registry.start_experiment(
+        probe := Experiment(number=1, kind="probe", against=1, reason="")
+    )
+    site.registry.end_experiment(probe, "Probe 1 has ended.", None)
     run = server.start("retrain/default", {"parameters": {"pipeline": str(site.file)}})
     assert server.ended(run)["state_type"] == "COMPLETED", server.log(run)
-    (event,) = eventually(lambda: server.events("heater"), "an event")
+    eventually(lambda: len(server.events("heater")) == 2, "two events")
+    ended, event = sorted(server.events("heater"), key=lambda each: each["event"])
+    assert (ended["event"], ended["payload"]["number"]) == ("rlpipe.probe-ended", 1)
     assert (event["event"], event["payload"]["version"]) == ("rlpipe.service-worse", 1)
     assert "worse than the baseline" in event["payload"]["reason"]
 

@@ -14,6 +14,8 @@ from support.service import MAX_MOVE, ROWS, exported, heater, heater_plc, until
 
 from rlpipe.data.dataset import Dataset
 from rlpipe.kinds.control import Control
+from rlpipe.operations.experiments import newly_ended
+from rlpipe.pipeline import run_of
 from rlpipe.serving.experiments.measurement import TrialProgress
 from rlpipe.serving.experiments.probe import ProbePlan, ProbeProgress
 from rlpipe.serving.experiments.running import Files
@@ -134,6 +136,8 @@ def test_the_plan_is_shown_first_and_is_a_sheet(site):
     assert start_probe(site).actions["power"].levels == list(sheet["offset"])
     assert "Probe 1 is running" in start_trial(site).err
     assert "A person stopped it" in command(site, "probe", "--stop")["reason"]
+    run = run_of(site.settings)
+    assert ([each.kind for each in newly_ended(run)], newly_ended(run)) == (["probe"], [])
     assert "No probe" in rlpipe("probe", site.file, "--stop").err
 
 
@@ -166,7 +170,7 @@ def test_a_probe_keeps_the_limits_and_backs_off(site, hosted):
         assert ask(client, 250, STILL | {"power": 50}, {"power": 51})["mode"] == "baseline"
     assert MAX_MOVE - 1e-6 <= (rows.applied - rows.power).abs().max() <= MAX_MOVE + 1e-6
     assert {*rows["mode"]} == {"probe", "baseline"}
-    assert 45 < rows.temp.min() < rows.temp.max() < 65  # The PID alone reaches 64.
+    assert 45 < rows.temp.min() < rows.temp.max() < 65
 
 
 def test_the_export_gives_way_to_a_probes_marks(site, hosted):

@@ -53,10 +53,8 @@ class Usual(BaseModel):
 
     def inside(self, low: float, high: float) -> tuple[float, float]:
         """Where it is not yet near these limits."""
-        return (
-            min(max(low, (1 - _MARGIN) * low + _MARGIN * self.median), max(low, self.low)),
-            max(min(high, (1 - _MARGIN) * high + _MARGIN * self.median), min(high, self.high)),
-        )
+        nearer = [(1 - _MARGIN) * edge + _MARGIN * self.median for edge in (low, high)]
+        return max(low, nearer[0]), min(high, nearer[1])
 
 
 class ProbePlan(Plan):
