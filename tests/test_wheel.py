@@ -4,7 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
-import sysconfig
+from importlib.metadata import distribution
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[1]
@@ -33,7 +33,7 @@ def test_the_wheel_runs_the_sample_and_carries_the_flows(tmp_path):
     # It borrows the dependencies. A folder named in a .pth file does not bring its own .pth files
     # along, so the checkout's editable install stays out of sight.
     (packages,) = tmp_path.glob("venv/lib/*/site-packages")
-    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    (packages / "dependencies.pth").write_text(str(distribution("torch").locate_file("")))
 
     run(program, "init", "demo")
     brief = ["pretrain.steps=20", "finetune.frames=20", "validation.episodes=5"]

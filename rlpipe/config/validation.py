@@ -94,7 +94,7 @@ class GateSettings(Settings):
     min_worst_tenth: Number | None = None
     """The mean return that the worst tenth of its episodes must reach."""
     info: dict[str, MeanLimits] = {}
-    """MeanLimits on the means of the keys in `validation.info`, such as `{cost: {max: 5}}`."""
+    """Limits on the means of the keys in `validation.info`, such as `{cost: {max: 5}}`."""
     min_improvement: NonNegative = 0.0
     """By how much a candidate must be shown to beat the champion, and a baseline it must beat."""
     confidence: Annotated[Number, Field(ge=0.5, le=0.999)] = 0.95

@@ -1,7 +1,6 @@
 """The manual's own examples of extending rlpipe, run as they are printed."""
 
 import re
-import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -45,7 +44,7 @@ def test_awac_goes_through_a_whole_pipeline(folder):
     assert command("export", file, "--out", folder / "awac.onnx").status == 0
     observation = np.float32([[995, 0.2]])
     (action,) = onnxruntime.InferenceSession(folder / "awac.onnx").run(
-        None, {"observation": observation}
+        ["action"], {"observation": observation}
     )
     served = rlpipe.load_policy(result.promote.policy)(observation)
     np.testing.assert_allclose(action, served, atol=2e-3)
@@ -121,19 +120,15 @@ def test_they_may_give_a_plugin_numbers_but_no_text(folder):
             load_pipeline(file, untrusted=[override])
 
 
-def test_a_hook_adds_a_term_to_the_loss(tmp_path):
-    (tmp_path / "small.py").write_text(
-        "from torchrl.trainers import TrainerHookBase\n\nclass Small(TrainerHookBase):\n"
-        "    def state_dict(self): return {}\n    def load_state_dict(self, state): pass\n"
-        + textwrap.indent(example("python", "small_actions"), "    ")
-    )
-    hooks = [{"hook": "custom", "class": "small:Small"}]
-    plain, held = (
-        Toy(tmp_path, pretrain={"hooks": h, "steps": 600}).pretrain() for h in ([], hooks)
-    )
+def test_a_hook_adds_a_term_to_the_loss(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    sections = {"network": {"hidden": [64]}, "pretrain": {"steps": 600, "eval_interval": 0}}
+    plain = rlpipe.run(tiny_pipeline(tmp_path, **sections), until="pretrain").pretrain.policy
+    exec(example("python", "small_actions"), names := {})
+    names["trainer"].save_policy("held.safetensors")
 
-    def push(result):
-        return abs(rlpipe.load_policy(result.policy)([990, 0.2])[0] - 50)
+    def push(policy):
+        return abs(rlpipe.load_policy(policy)([990, 0.2])[0] - 50)
 
-    assert push(held) < 3 < push(plain)
-    assert metric(held, "action_size")
+    assert push("held.safetensors") < 3 < push(plain)
+    assert names["trainer"].metrics.points["action_size"]

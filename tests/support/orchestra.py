@@ -14,7 +14,7 @@ from support.warm import stand_ins
 
 from rlpipe.telemetry import SWITCHES
 
-PATIENCE = 900
+PATIENCE = 300
 _IDLE_SERVICES = ("LATE_RUNS", "PAUSE_EXPIRATIONS", "FOREMAN", "CLEANUP_RECONCILER")
 
 

@@ -251,7 +251,7 @@ def test_the_figure_that_is_shown_is_the_one_that_decided(contest):
     result = judged(contest, 3, table)
     shown = result.validation.differences["baseline"].mean
     assert shown == pytest.approx(
-        result.validation.scores["pretrained"].mean - table[:, 3].sum() / 43
+        result.validation.scores["pretrained"].mean - table[:, 3].sum(dtype=float) / 43
     )
     assert number(abs(shown)) in result.checks[0].finding
 

@@ -120,7 +120,7 @@ def test_an_estimate_waits_for_approval_and_then_ranks_the_next_candidates(tmp_p
     [
         (3, None, "has not settled in 3 updates"),
         (50, random_log(reach=0.1), "of their range from those logged in similar states"),
-        (50, random_log(episodes=1), "does not split the log"),
+        (50, random_log(episodes=1), "none of the log's 1 episode(s) is held out"),
     ],
 )
 def test_an_untrusted_estimate_promotes_nothing(tmp_path, steps, table, doubt):
