@@ -4,7 +4,7 @@ python benchmarks/gate.py [--trials 2000] [--against baseline]
 """
 
 import argparse
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 from rlpipe.config.validation import GateSettings
 from rlpipe.progress import Progress
-from rlpipe.validation.evidence import LogBaseline, Method, Sample
+from rlpipe.validation.evidence import LogBaseline, Sample
 from rlpipe.validation.gate.verdict import judge
-from rlpipe.validation.rounds import Contender, Purpose, run_rounds
+from rlpipe.validation.rounds import Contender, Evaluator, Purpose, run_rounds
 
 Returns = Callable[[np.random.Generator, int], NDArray[np.float64]]
 BOUNDS = (0.0, 4200.0)
@@ -60,17 +60,12 @@ FIRST_CASES: dict[str, tuple[Returns, Returns]] = {
 
 
 @dataclass
-class Synthetic:
+class Synthetic(Evaluator):
     """Episodes are independent between policies, which is the least that pairing can give."""
 
     case: tuple[Returns, Returns]
     episodes: int
     random: np.random.Generator
-    method: Method = "rollout"
-    scenarios: Sequence[str] = ()
-
-    def logged(self) -> list[float]:
-        return []
 
     def score(
         self, policy: Contender, purpose: Purpose, scenario: str | None, progress: Progress

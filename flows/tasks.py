@@ -22,6 +22,7 @@ from rlpipe.stages import promote as promotion
 from rlpipe.stages.base import Run, TrainingResult
 from rlpipe.stages.fit import FitResult
 from rlpipe.stages.ingest import IngestResult
+from rlpipe.stages.report import write_report
 from rlpipe.stages.validate import ValidationResult
 
 from .context import in_prefect, publisher_of
@@ -108,7 +109,7 @@ def promote(
     given = {"data.path": validation.dataset.path}
     with _stage("promote", pipeline, overrides, given) as (run, step):
         verdict = step("promote", promotion.promote, run, validation)
-        report = str(single.report_on(run, verdict))
+        report = str(write_report(run, verdict))
         publisher_of(run).report(verdict, report)
         return PromotionResult(**dict(verdict), report=report)
 

@@ -69,9 +69,9 @@ def load_policy(
 
 def load_controller(path: "str | Path", *, factory: "Factory | None" = None) -> "LiveController":
     """Any stage's policy with its history, limits and fallbacks. Call its `step` with readings."""
-    from rlpipe.policy import policy
+    from rlpipe.policy import controller, policy
 
-    return policy.load_controller(_given(path), factory)
+    return controller.LiveController(policy.load_policy(_given(path), factory=factory))
 
 
 def _given(path: "str | Path | None") -> "str | Path":

@@ -16,12 +16,11 @@ from rlpipe.stages import fit as fitting
 from rlpipe.stages import pretrain as pretraining
 from rlpipe.stages import rehearse as rehearsing
 from rlpipe.stages import validate as validation
-from rlpipe.stages.base import PolicyRef, Run, TrainingResult, policy_at
+from rlpipe.stages.base import ArtifactResult, PolicyRef, Run, TrainingResult, policy_at
 from rlpipe.stages.contest import factory_changed
 from rlpipe.stages.ingest import IngestResult
 from rlpipe.stages.promote import PromotionResult, promote
 from rlpipe.stages.report import write_report
-from rlpipe.stages.training import result_of
 from rlpipe.store.artifact import Artifact, Recipe, is_relative_key
 from rlpipe.store.registry import Registry
 from rlpipe.store.remote import mirror
@@ -124,16 +123,16 @@ class Stage:
         return [getattr(chain, name) for name in self.inputs]
 
 
-def _finder(recipe: Callable[..., Recipe], result: Callable[[Artifact], Any]) -> Callable[..., Any]:
+def _finder(recipe: Callable[..., Recipe], result: type[ArtifactResult]) -> Callable[..., Any]:
     def find(run: Run, *references: Any) -> Any:
         artifact = run.store.find(recipe(run, *references))
-        return artifact and result(artifact)
+        return artifact and result.of(artifact)
 
     return find
 
 
 def _training(name: str, module: Any, *inputs: str, on_demand: bool = False) -> Stage:
-    function, find = getattr(module, name), _finder(module.recipe, result_of)
+    function, find = getattr(module, name), _finder(module.recipe, TrainingResult)
     return Stage(
         name, inputs, function, find, module.settings, module.cost, module.absent, on_demand
     )
@@ -153,7 +152,7 @@ STAGES = (
         "fit",
         ("dataset",),
         fitting.fit,
-        _finder(fitting.recipe, fitting.result_of),
+        _finder(fitting.recipe, fitting.FitResult),
         settings=lambda run: {},
         cost=lambda run, episode_steps: 0,
         absent=fitting.absent,
@@ -272,7 +271,5 @@ def after_ingest(
     if until != "promote":
         return result
     verdict = judge(run, dataset, trained.candidates, step)
-    report = write_report(
-        run, ingested, trained.pretrain, trained.finetune, verdict, trained.rehearse
-    )
+    report = write_report(run, verdict)
     return replace(result, validate=verdict.validation, promote=verdict, report=str(report))

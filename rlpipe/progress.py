@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
+_SECONDS_BETWEEN_LINES = 15
+
 
 class Progress(Protocol):
     def __call__(self, task: str, done: int, total: int, note: str = "") -> None: ...
@@ -32,9 +34,8 @@ def routed_to(handler: logging.Handler) -> Iterator[None]:
 class ProgressLines:
     """For a log: a line when a task starts, when it ends, and at intervals between."""
 
-    def __init__(self, write: Callable[[str], object], seconds: float = 15) -> None:
+    def __init__(self, write: Callable[[str], object]) -> None:
         self._write = write
-        self._seconds = seconds
         self._written: dict[str, tuple[float, int]] = {}
         self._notes: dict[str, str] = {}
 
@@ -43,7 +44,7 @@ class ProgressLines:
         now = time.monotonic()
         if task in self._written:
             then, before = self._written[task]
-            if done == before or (done < total and now - then < self._seconds):
+            if done == before or (done < total and now - then < _SECONDS_BETWEEN_LINES):
                 return
         self._written[task] = (now, done)
         self.show(task, done, total, note)

@@ -14,11 +14,14 @@ from rlpipe.cli import terminal
 from rlpipe.cli.options import Json, Overrides
 from rlpipe.cli.reply import Reply, reply, table
 from rlpipe.errors import InputError
+from rlpipe.store.secrets import redact
+from rlpipe.text import count, some
 
 if TYPE_CHECKING:
     from rlpipe.config.pipeline import PipelineSettings
     from rlpipe.ingest.findings import LogSummary
     from rlpipe.kinds.base import Kind
+    from rlpipe.kinds.control import Control
     from rlpipe.validation.own_controller import OwnPolicy
 
 Log = Annotated[str, Parameter(help="A file, folder, glob, URL or Minari id, or a pipeline file.")]
@@ -33,10 +36,14 @@ Out = Annotated[
 
 def inspect(log: Log, *, env: Env = None, overrides: Overrides = (), json: Json = False) -> Reply:
     started = time.monotonic()
-    kind = _kind(_settings(log, env, overrides))
+    settings = _settings(log, env, overrides)
+
+    from rlpipe.kinds.base import kind_of
+
+    kind = kind_of(settings)
     summary, roles = _with_roles(kind) or (kind.inspect(None, terminal.progress), {})
     errors = [finding.message for finding in summary.findings if finding.level == "error"]
-    data = {"path": _shown(log), "reused": False, "seconds": time.monotonic() - started}
+    data = {"path": redact(log), "reused": False, "seconds": time.monotonic() - started}
     data |= summary.model_dump() | {"roles": roles}
     if errors:
         data["error"] = "\n".join(errors)
@@ -70,8 +77,7 @@ def convert(
     settings = _settings(log, env, overrides)
     if images := getattr(settings, "images", None):  # They are written as the log has them.
         settings = settings.model_copy(update={"images": images.model_copy(update={"size": None})})
-    kind = _kind(settings)
-    kind.check_destination(out := out.expanduser().absolute())
+    kind = _writing(settings, out := out.expanduser().absolute())
     with tempfile.TemporaryDirectory(prefix="rlpipe-") as folder:
         kind.inspect(Path(folder), terminal.progress)
         return _write(Path(folder), out, kind, json)
@@ -99,53 +105,37 @@ def record(
 ) -> Reply:
     settings = _settings(env, None if _is_pipeline(env) else env, overrides)
     if settings.env is None:
-        raise InputError(f"{_shown(env)} has no `env`, so there is nothing to record in.")
-
-    from rlpipe.kinds.base import Recording
-
-    kind = _kind(settings)
-    kind.check_destination(out := out.expanduser().absolute())
+        raise InputError(f"{redact(env)} has no `env`, so there is nothing to record in.")
+    kind = _writing(settings, out := out.expanduser().absolute())
     checkpoint = _checkpoint(policy, settings, _is_pipeline(env)) if policy else None
     with tempfile.TemporaryDirectory(prefix="rlpipe-") as folder:
-        kind.record(Recording(checkpoint, episodes, noise, seed), Path(folder), terminal.progress)
+        how = {"episodes": episodes, "noise": noise, "seed": seed}
+        kind.record(checkpoint, Path(folder), progress=terminal.progress, **how)
         return _write(Path(folder), out, kind, json)
 
 
-def _kind(settings: "PipelineSettings") -> "Kind[Any]":
+def _writing(settings: "PipelineSettings", out: Path) -> "Control":
+    """The pipeline's kind of task, once it is known that it can write a log there."""
     from rlpipe.kinds.base import kind_of
+    from rlpipe.kinds.control import Control
 
-    return kind_of(settings)
+    if not isinstance(kind := kind_of(settings), Control):
+        raise InputError(f"Logs cannot be written for `kind: {settings.kind}`.")
+    kind.check_destination(out)
+    return kind
 
 
 def _is_pipeline(argument: str) -> bool:
     return argument.lower().endswith((".yaml", ".yml")) or Path(argument, "pipeline.yaml").is_file()
 
 
-def _shown(argument: str) -> str:
-    from rlpipe.store.secrets import redact
-
-    return str(redact(argument))
-
-
 def _settings(log: str, env: str | None, overrides: Overrides) -> "PipelineSettings":
     from rlpipe.config.load import load_pipeline
 
     given = [*([f"env={json_text.dumps(env)}"] if env else []), *overrides]
-    if _is_pipeline(log):
-        return load_pipeline(log, given)
-    return _bare_settings(log, given)
-
-
-def _bare_settings(log: str, overrides: Overrides) -> "PipelineSettings":
-    from rlpipe.config.document import parse
-    from rlpipe.config.load import check_settings
-    from rlpipe.config.overrides import apply
-
-    document = parse("{name: log, data: {}}", "The command line")
-    document.value["data"]["path"] = log
-    for override in overrides:
-        apply(document, override)
-    return check_settings(document, "The command line", str(Path.cwd()))
+    return load_pipeline(
+        log if _is_pipeline(log) else {"name": "log", "data": {"path": log}}, given
+    )
 
 
 def _checkpoint(name: str, settings: "PipelineSettings", has_store: bool) -> "Path | OwnPolicy":
@@ -165,7 +155,7 @@ def _checkpoint(name: str, settings: "PipelineSettings", has_store: bool) -> "Pa
     return Registry(run_of(settings).store, settings.name).version(None).policy
 
 
-def _write(folder: Path, out: Path, kind: "Kind[Any]", json: bool) -> Reply:
+def _write(folder: Path, out: Path, kind: "Control", json: bool) -> Reply:
     from rlpipe.data.dataset import Dataset
 
     kind.write_log(folder, out)
@@ -178,8 +168,6 @@ def _write(folder: Path, out: Path, kind: "Kind[Any]", json: bool) -> Reply:
 
 
 def _describe(summary: "LogSummary", observations: dict[str, str]) -> Iterator[RenderableType]:
-    from rlpipe.text import count, some
-
     for source in summary.sources[:10]:
         others = f" and {source.files - 1:,} more files" if source.files > 1 else ""
         yield f"{source.file}{others}: {source.format}, {count(source.rows, 'row')}"

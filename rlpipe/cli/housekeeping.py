@@ -11,6 +11,7 @@ from rich.filesize import decimal
 from rlpipe.cli.options import Json, Overrides, Pipeline, open_run
 from rlpipe.cli.reply import Reply, reply, table
 from rlpipe.errors import InputError
+from rlpipe.store.secrets import redact
 
 if TYPE_CHECKING:
     from rlpipe.store.gc import Collection
@@ -107,8 +108,6 @@ def gc(
 
 
 def _listing(records: list["RunRecord"], current: dict[str, Any]) -> RenderableType:
-    from rlpipe.store.secrets import redact
-
     rows = []
     for record in records:
         settings = _flat(record.settings)

@@ -10,8 +10,16 @@ from rlpipe.config.base import CodeName, Count, Number, Positive, PositiveCount,
 class WorldSettings(Settings):
     """Whatever a policy is tried in."""
 
+    named_by: ClassVar[str] = "id"
+    """The key that a plain name stands for."""
+
     version: str | int | float | None = None
     """Change it when the environment changed in a way that rlpipe cannot see."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {cls.named_by: value} if isinstance(value, str) else value
 
 
 class EnvSettings(WorldSettings):
@@ -43,11 +51,6 @@ class EnvSettings(WorldSettings):
     """Seconds after which a step or a reset counts as hung."""
     restarts: Count = 0
     """How often a stage may restart an environment that raised, hung or died."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, value: Any) -> Any:
-        return {"id": value} if isinstance(value, str) else value
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -1,6 +1,6 @@
 """The pipeline file for a language model."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
@@ -24,17 +24,14 @@ from rlpipe.config.stage import FinetuneStage, PretrainStage, Rate, StageSetting
 class RewardSettings(WorldSettings):
     """What judges a response. A plain name stands for `{reward: name}`."""
 
+    named_by: ClassVar[str] = "reward"
+
     reward: CodeName
     """`module:function`, called as `(prompt, response, fields)`. It may lie beside the file."""
     kwargs: dict[str, JsonValue] = {}
     """Further arguments for that function."""
     max_new_tokens: PositiveCount = 64
     """A response is cut off after this many tokens."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, value: Any) -> Any:
-        return {"reward": value} if isinstance(value, str) else value
 
 
 class TextColumns(Settings):

@@ -24,13 +24,8 @@ logger = logging.getLogger(__name__)
 Pipeline = str | os.PathLike[str] | Mapping[str, Any]
 
 
-def load_pipeline(
-    path: Pipeline, overrides: Sequence[str] = (), *, untrusted: Sequence[str] = ()
-) -> PipelineSettings:
-    """The settings in a file, at an fsspec URL or in a dict, with `dotted.key=value` overrides.
-
-    `untrusted` overrides come from a deployment's caller, and are held to an allow-list.
-    """
+def load_pipeline(path: Pipeline, overrides: Sequence[str] = ()) -> PipelineSettings:
+    """The settings in a file, at an fsspec URL or in a dict, with `dotted.key=value` overrides."""
     if isinstance(overrides, str):
         raise InputError(f'`overrides` should be a list, as in ["{overrides}"].')
     if isinstance(path, Mapping):
@@ -46,12 +41,10 @@ def load_pipeline(
             f"{name} is not a pipeline file: that is YAML with at least `name` and `data`. "
             "`rlpipe init DIR` writes one."
         )
-    for override in untrusted:
-        overriding.check_untrusted(override)
-    for override in [*overrides, *untrusted]:
+    for override in overrides:
         overriding.apply(document, override)
     _fill_empty_sections(document)
-    return check_settings(document, name, folder)
+    return _checked(document, name, folder)
 
 
 def _plain(value: Any) -> Any:
@@ -129,7 +122,7 @@ def _fill_empty_sections(document: Document) -> None:
             )
 
 
-def check_settings(document: Document, name: str, folder: str) -> PipelineSettings:
+def _checked(document: Document, name: str, folder: str) -> PipelineSettings:
     """Errors call the document `name`, and its relative paths start at `folder`."""
     root = _class_of(document)
     while True:

@@ -73,10 +73,3 @@ class FinetuneBPTT(OnlineSettings):
     @property
     def ticks(self) -> int:
         return self.steps
-
-    @property
-    def updates(self) -> int:
-        return self.steps
-
-    def updates_due(self, frames: int) -> int:
-        return frames

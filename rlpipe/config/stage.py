@@ -64,6 +64,15 @@ class StageSettings(Settings):
         """Rows that each critic is trained on in one update."""
         return self.batch_size
 
+    @property
+    def ticks(self) -> int:
+        """The budget, in what the stage's trainer counts."""
+        raise NotImplementedError
+
+    def updates_due(self, frames: int) -> int:
+        """After so many ticks."""
+        return frames
+
 
 class ReplaySettings(StageSettings):
     """For learners that fit critics to replayed transitions."""
@@ -84,15 +93,7 @@ class PretrainStage(StageSettings):
 
     @property
     def ticks(self) -> int:
-        """The budget, in what the stage's trainer counts."""
         return self.steps
-
-    @property
-    def updates(self) -> int:
-        return self.steps
-
-    def updates_due(self, ticks: int) -> int:
-        return ticks
 
 
 class OfflineSettings(ReplaySettings, PretrainStage):
@@ -119,13 +120,6 @@ class FinetuneStage(StageSettings):
     @property
     def ticks(self) -> int:
         return self.frames
-
-    @property
-    def updates(self) -> int:
-        return self.updates_due(self.frames)
-
-    def updates_due(self, frames: int) -> int:
-        raise NotImplementedError
 
 
 Section = PretrainStage | FinetuneStage

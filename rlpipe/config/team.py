@@ -1,6 +1,6 @@
 """The pipeline file for a team of cooperating agents."""
 
-from typing import Any, ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -18,12 +18,8 @@ _NOT_FOR_TEAMS = {"action_kind", "action_bounds", "normalized_actions", "grid", 
 class TeamEnv(EnvSettings):
     """A PettingZoo parallel environment, by its `factory`. A plain name stands for that."""
 
+    named_by: ClassVar[str] = "factory"
     adapter: ClassVar[str | None] = "rlpipe.team.env:as_one_env"
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, value: Any) -> Any:
-        return {"factory": value} if isinstance(value, str) else value
 
     @model_validator(mode="after")
     def _has_a_factory(self) -> Self:

@@ -17,8 +17,7 @@ from rlpipe.config.env import EnvSettings
 from rlpipe.data.arrays import Array
 from rlpipe.data.dataset import Dataset, blocks
 from rlpipe.errors import InputError
-from rlpipe.spaces.nesting import nested
-from rlpipe.spaces.specs import ObservationSpec
+from rlpipe.spaces.nesting import leaves_of
 from rlpipe.store import disk
 from rlpipe.store.secrets import redact
 
@@ -62,30 +61,15 @@ def whole_or_absent(out: Path) -> Iterator[Path]:
         shutil.rmtree(aside, ignore_errors=True)
 
 
-def unflatten(spec: ObservationSpec, leaves: list[Any]) -> Any:
-    """The dicts and tuples of an observation, with a leaf in the place of each part."""
-    paths = [part.path for part in spec.parts] + [image.path for image in spec.images]
-    return nested(paths, leaves)
-
-
-def _observations(dataset: Dataset, stored: Array) -> Any:
-    spec, flat = dataset.spaces.observation, dataset.filled(stored)
-    sizes = [part.size for part in spec.parts] + [image.size for image in spec.images]
-    pieces = iter(np.split(flat, np.cumsum(sizes)[:-1], axis=1))
-    leaves: list[Array] = [next(pieces).reshape(-1, *part.shape) for part in spec.parts]
-    leaves += [image.as_given(next(pieces)) for image in spec.images]
-    return unflatten(spec, leaves)
-
-
 def _steps(dataset: Dataset, rows: slice) -> dict[str, Any]:
     """Under D4RL's names."""
     table, layout, spaces = np.asarray(dataset.table[rows]), dataset.layout, dataset.spaces
-    terminals = table[:, layout.terminated] > 0
+    terminals, unflatten = table[:, layout.terminated] > 0, spaces.observation.unflatten
     steps = {
-        "observations": _observations(dataset, table[:, layout.stored]),
+        "observations": unflatten(dataset.filled(table[:, layout.stored])),
         "actions": spaces.action.for_env(table[:, layout.action]),
         "rewards": table[:, layout.reward],
-        "next_observations": _observations(dataset, table[:, layout.next_stored]),
+        "next_observations": unflatten(dataset.filled(table[:, layout.next_stored])),
         "terminals": terminals,
         "timeouts": (table[:, layout.last] > 0) & ~terminals,
     }
@@ -95,14 +79,9 @@ def _steps(dataset: Dataset, rows: slice) -> dict[str, Any]:
     return steps
 
 
-def _by_route(tree: Any, route: str = "") -> Iterator[tuple[str, Array]]:
-    if isinstance(tree, tuple):
-        tree = {f"_index_{position}": member for position, member in enumerate(tree)}
-    if not isinstance(tree, dict):
-        yield route, tree
-        return
-    for key, member in tree.items():
-        yield from _by_route(member, f"{route}/{key}" if route else key)
+def _by_route(steps: dict[str, Any]) -> Iterator[tuple[str, Array]]:
+    for path, array in leaves_of(steps):
+        yield "/".join(f"_index_{key}" if isinstance(key, int) else key for key in path), array
 
 
 def _blocks(dataset: Dataset) -> Iterator[slice]:
@@ -215,7 +194,7 @@ def _gym_spaces(dataset: Dataset) -> tuple[Any, Any]:
     empty = np.empty((0, 0))
     for image in observation.images:
         boxes.append(spaces.Box(0, 255, image.as_given(empty).shape[1:], np.uint8))
-    return joined(unflatten(observation, boxes)), space_of(action)
+    return joined(observation.nest(boxes)), space_of(action)
 
 
 def _minari_episodes(dataset: Dataset) -> Iterator[Any]:
@@ -236,7 +215,7 @@ def _minari_episodes(dataset: Dataset) -> Iterator[Any]:
                 masks = [steps["action_mask"], steps["next_action_mask"][-1]]
                 infos["action_mask"] = np.vstack(masks)
             yield EpisodeBuffer(
-                observations=_observations(dataset, flat),
+                observations=dataset.spaces.observation.unflatten(dataset.filled(flat)),
                 actions=steps["actions"],
                 rewards=steps["rewards"],
                 terminations=steps["terminals"],

@@ -11,7 +11,7 @@ from gymnasium import spaces as gym_spaces
 from rlpipe.errors import InputError
 from rlpipe.spaces.action import Action, Leaf, Part
 from rlpipe.spaces.images import ImagePart, looks_like_image
-from rlpipe.spaces.nesting import Path, nested
+from rlpipe.spaces.nesting import leaves_of, nested
 from rlpipe.spaces.specs import ObservationPart, ObservationSpec, Spaces
 
 _ARRAYS = (gym_spaces.Box, gym_spaces.Discrete, gym_spaces.MultiDiscrete, gym_spaces.MultiBinary)
@@ -27,7 +27,7 @@ class JointChoices(gym_spaces.MultiDiscrete):
 
 
 def spaces_of(observation: gym_spaces.Space[Any], action: gym_spaces.Space[Any]) -> Spaces:
-    found = list(parts_of(observation, ()))
+    found = list(parts_of(observation))
     spec = ObservationSpec(
         parts=tuple(part for part in found if isinstance(part, ObservationPart)),
         images=tuple(part for part in found if isinstance(part, ImagePart)),
@@ -37,20 +37,9 @@ def spaces_of(observation: gym_spaces.Space[Any], action: gym_spaces.Space[Any])
     return Spaces(observation=spec, action=action_of(action))
 
 
-def _leaves(space: gym_spaces.Space[Any], path: Path) -> Iterator[tuple[Path, Any]]:
-    if isinstance(space, gym_spaces.Dict):
-        for key in sorted(space.spaces):
-            yield from _leaves(space[key], (*path, key))
-    elif isinstance(space, gym_spaces.Tuple):
-        for position, member in enumerate(space.spaces):
-            yield from _leaves(member, (*path, position))
-    else:
-        yield path, space
-
-
-def parts_of(whole: gym_spaces.Space[Any], start: Path) -> Iterator[ObservationPart | ImagePart]:
+def parts_of(whole: gym_spaces.Space[Any]) -> Iterator[ObservationPart | ImagePart]:
     """Text is left out."""
-    for path, space in _leaves(whole, start):
+    for path, space in leaves_of(whole):
         if space.dtype is not None and space.dtype.kind == "U":
             continue
         if space.shape is None:
@@ -68,7 +57,7 @@ def action_of(space: gym_spaces.Space[Any]) -> Action:
         whole = Action.box([0] * len(space.agents), (space.nvec - 1).tolist(), space.agents)
         return whole.changed(leaves=[Leaf(shape=space.shape, dtype="int64")], joint=True)
     leaves, parts = [], []
-    for path, member in _leaves(space, ()):
+    for path, member in leaves_of(space):
         where = f"The action's part {'.'.join(map(str, path))!r} is" if path else "Actions are"
         if not isinstance(member, _ARRAYS) or not all(isinstance(key, str | int) for key in path):
             raise InputError(

@@ -11,7 +11,9 @@ from tensordict import TensorDictBase
 from torchrl.data import Bounded, Categorical, MultiCategorical, MultiOneHot, NonTensor, OneHot
 from torchrl.envs import EnvBase
 
+from rlpipe.envs.spaces import joined
 from rlpipe.errors import InputError
+from rlpipe.spaces.nesting import nested
 
 Key = tuple[str, ...]
 _BOOKKEEPING = {"action_mask", "episode_reward", "is_init", "step_count", "traj_count"}
@@ -42,16 +44,9 @@ class TorchRLEnv(gym.Env[Any, Any]):
         self._env, self._keys = env, observation_keys(env)
         self._random = torch.get_rng_state()
         self.action_space = _action_space(env.action_spec, label)
-        specs = {key: env.full_observation_spec[key] for key in self._keys}
-        boxes = {key: _box(spec) for key, spec in specs.items()}
-        self.observation_space = self._nested(boxes, gym.spaces.Dict)
-
-    def _nested(self, leaves: dict[Key, Any], branch: Any = dict) -> Any:
-        return (
-            leaves[("observation",)]
-            if list(leaves) == [("observation",)]
-            else _tree(leaves, branch)
-        )
+        self._paths = [()] if self._keys == [("observation",)] else self._keys
+        boxes = [_box(env.full_observation_spec[key]) for key in self._keys]
+        self.observation_space = joined(nested(self._paths, boxes))
 
     @contextlib.contextmanager
     def _own_randomness(self) -> Iterator[None]:
@@ -88,7 +83,7 @@ class TorchRLEnv(gym.Env[Any, Any]):
             for key, value in data.items()
             if isinstance(value, torch.Tensor)
         }
-        return self._nested({key: data[key].cpu().numpy() for key in self._keys}), info
+        return nested(self._paths, [data[key].cpu().numpy() for key in self._keys]), info
 
     def close(self) -> None:
         self._env.close(raise_if_closed=False)
@@ -98,13 +93,6 @@ def _box(spec: Any) -> gym.spaces.Box:
     if spec.dtype == torch.uint8:
         return gym.spaces.Box(0, 255, tuple(spec.shape), np.uint8)
     return gym.spaces.Box(-np.inf, np.inf, tuple(spec.shape))
-
-
-def _tree(leaves: dict[Key, Any], branch: Any) -> Any:
-    if () in leaves:
-        return leaves[()]
-    below = {top: {k[1:]: v for k, v in leaves.items() if k[0] == top} for top, *_ in leaves}
-    return branch({top: _tree(part, branch) for top, part in below.items()})
 
 
 def _action_space(spec: Any, label: str) -> gym.Space[Any]:

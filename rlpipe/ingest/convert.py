@@ -2,7 +2,6 @@
 
 import math
 import tempfile
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -25,45 +24,16 @@ from rlpipe.ingest.limits import Limits, limited, with_given_values
 from rlpipe.ingest.log import Log
 from rlpipe.ingest.names import TIME_UNITS
 from rlpipe.ingest.packing import copy_images, keep_test_steps, pack
-from rlpipe.ingest.sources import Source, find_sources, within_days
+from rlpipe.ingest.sources import Logs, find_sources, within_days
 from rlpipe.progress import Progress, silent
 from rlpipe.spaces.specs import Spaces
 
 
 def inspect(
-    data: DataSettings,
-    env: EnvSettings | None = None,
-    progress: Progress = silent,
-    store: Path | None = None,
-    out: Path | None = None,
+    data: DataSettings, env: EnvSettings | None = None, out: Path | None = None
 ) -> LogSummary:
-    """What ingest would refuse is a finding of level `error`, if the log can be read at all.
-
-    With `out`, errors are raised as ingest raises them, and the dataset is written there.
-    """
-    return read(within_days(find_sources(data, store), data.window.days), data, env, out, progress)
-
-
-def read(
-    sources: list[Source],
-    data: DataSettings,
-    env: EnvSettings | None,
-    out: Path | None,
-    progress: Progress,
-    experience: Sequence[Source] = (),
-    remembered: Mapping[Path, str] | None = None,
-    image_size: int | None = None,
-    limits: Limits | None = None,
-) -> LogSummary:
-    findings = Findings()
-    with tempfile.TemporaryDirectory(prefix="rlpipe-", dir=out) as folder:
-        logs = read_logs(sources, data, Path(folder), findings, remembered, progress)
-        if experience:
-            scratch = Path(tempfile.mkdtemp(dir=folder))
-            for log in read_logs(list(experience), data, scratch, findings):
-                log.windowed = False
-                logs.append(log)
-        return convert(logs, data, env, findings, out, progress, image_size, limits)
+    """What ingest would refuse is a finding of level `error`, if the log can be read at all."""
+    return read(Logs(within_days(find_sources(data), data.window.days)), data, env, out)
 
 
 def write_no_log(env: EnvSettings, out: Path, image_size: int | None, limits: Limits) -> LogSummary:
@@ -85,19 +55,37 @@ def write_no_log(env: EnvSettings, out: Path, image_size: int | None, limits: Li
     )
 
 
-def convert(
-    logs: list[Log],
+def read(
+    given: Logs,
     data: DataSettings,
     env: EnvSettings | None,
-    findings: Findings,
     out: Path | None,
     progress: Progress = silent,
     image_size: int | None = None,
     limits: Limits | None = None,
 ) -> LogSummary:
     """Check the logs. With `out`, refuse them on errors, or else write the dataset there."""
-    limits = limits or {}
-    task = agree_on_task(logs, data, env, findings, limits, image_size)
+    findings, limits = Findings(), limits or {}
+    with tempfile.TemporaryDirectory(prefix="rlpipe-", dir=out) as folder:
+        logs = read_logs(given.files, data, Path(folder), findings, given.contents, progress)
+        if given.experience:
+            scratch = Path(tempfile.mkdtemp(dir=folder))
+            for log in read_logs(given.experience, data, scratch, findings):
+                log.windowed = False
+                logs.append(log)
+        task = agree_on_task(logs, data, env, findings, limits, image_size)
+        return _convert(logs, data, task, findings, limits, out, progress)
+
+
+def _convert(
+    logs: list[Log],
+    data: DataSettings,
+    task: Task,
+    findings: Findings,
+    limits: Limits,
+    out: Path | None,
+    progress: Progress,
+) -> LogSummary:
     chosen = choose_rows(logs, data, task, findings)
     transitions = sum(int(selection.used.sum()) for selection in chosen)
     require_some(transitions, findings)
@@ -123,7 +111,7 @@ def convert(
     report_constants(profiles, findings)
     if transitions:
         report_untried(task.action, profiles, findings)
-    if env is None and sum(int((each.used & each.last).sum()) for each in chosen) == 1:
+    if task.env is None and sum(int((each.used & each.last).sum()) for each in chosen) == 1:
         text = (
             "The log is one episode, so without `simulator` none can be held out to judge a "
             "policy on. data.episode_length splits it."
@@ -132,7 +120,7 @@ def convert(
     action = complete_bounds(task.action, profiles, findings) if transitions else task.action
     action = action.changed(period=_period(chosen))
     # An environment keeps its own rules, and a mask already says what is allowed.
-    if not (env or task.masked) and all(
+    if not (task.env or task.masked) and all(
         log.header.table and log.width("action") == action.columns for log in logs
     ):
         action = with_found_holds(action, chosen, limits, findings)

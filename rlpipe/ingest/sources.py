@@ -4,7 +4,7 @@ import glob
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -61,6 +61,15 @@ class Source:
     @property
     def modified(self) -> float:
         return max((stamp[1] for stamp in self.stamps.values() if stamp), default=0) / 1e9
+
+
+@dataclass(frozen=True)
+class Logs:
+    files: list[Source]
+    experience: list[Source] = field(default_factory=list)
+    """Earlier fine-tunings' frames, which join the log whatever the window is."""
+    contents: Mapping[Path, str] = field(default_factory=dict)
+    """The digests of the files whose decoded form is worth remembering."""
 
 
 def find_sources(data: FileSettings, store: Path | None = None) -> list[Source]:

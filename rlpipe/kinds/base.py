@@ -6,8 +6,7 @@ Making one imports nothing heavy, since a run that reuses everything asks it for
 import importlib
 import importlib.util
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
@@ -17,13 +16,12 @@ from rlpipe.config.stage import Section
 from rlpipe.data.drift import Drift
 from rlpipe.errors import InputError, install_hint
 from rlpipe.ingest.findings import LogSummary
-from rlpipe.ingest.sources import Source, find_sources, within_days
+from rlpipe.ingest.sources import Logs, find_sources, within_days
 from rlpipe.plugins import source_digest
 from rlpipe.progress import Progress
 from rlpipe.store.artifact import Artifact
 from rlpipe.store.checkpoints import Saved
 from rlpipe.training.handoff import Inputs
-from rlpipe.validation.own_controller import OwnPolicy
 from rlpipe.validation.rounds import Evaluator
 
 if TYPE_CHECKING:
@@ -36,24 +34,6 @@ _KINDS: dict[KindName, tuple[str, str, tuple[str, ...]]] = {
     "team": ("rlpipe.team.kind", "marl", ("pettingzoo",)),
     "language": ("rlpipe.language.kind", "llm", ("transformers", "peft")),
 }
-
-
-@dataclass(frozen=True)
-class Logs:
-    files: list[Source]
-    experience: list[Source] = field(default_factory=list)
-    """Earlier fine-tunings' frames, which join the log whatever the window is."""
-    contents: Mapping[Path, str] = field(default_factory=dict)
-    """The digests of the files whose decoded form is worth remembering."""
-
-
-@dataclass(frozen=True)
-class Recording:
-    policy: Path | OwnPolicy | None
-    """A checkpoint, the user's own policy, or None for random actions."""
-    episodes: int
-    noise: float
-    seed: int
 
 
 class Kind(ABC, Generic[Pipeline]):
@@ -90,16 +70,6 @@ class Kind(ABC, Generic[Pipeline]):
     def drift(self, dataset: Path, earlier: Path) -> Drift | None:
         return None
 
-    def record(self, recording: Recording, dataset: Path, progress: Progress) -> None:
-        raise InputError(f"`rlpipe record` does not apply to `kind: {self.settings.kind}`.")
-
-    def check_destination(self, out: Path) -> None:
-        """Raise unless `write_log` can write there."""
-        raise InputError(f"Logs cannot be written for `kind: {self.settings.kind}`.")
-
-    def write_log(self, dataset: Path, out: Path) -> None:
-        self.check_destination(out)
-
     # Its learners
 
     @abstractmethod
@@ -132,11 +102,8 @@ class Kind(ABC, Generic[Pipeline]):
 
     # Its evaluator
 
-    @abstractmethod
     def protocol(self, dataset: Artifact) -> dict[str, Any]:
         """Everything but the policies that decides the scores."""
-
-    def played_protocol(self) -> dict[str, Any]:
         validation = self.settings.validation
         return {
             "env": self.env_identity(),

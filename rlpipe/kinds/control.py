@@ -21,16 +21,18 @@ from rlpipe.envs.make import describe_env, env_identity
 from rlpipe.errors import InputError
 from rlpipe.ingest.findings import LogSummary
 from rlpipe.ingest.limits import Limits, limited, on_parts
-from rlpipe.kinds.base import Kind, Logs, Recording
+from rlpipe.ingest.sources import Logs
+from rlpipe.kinds.base import Kind
+from rlpipe.kinds.contract import check_simulator, most_steps
 from rlpipe.plugins import source_digest
 from rlpipe.policy.header import Header, read_header
 from rlpipe.progress import Progress
-from rlpipe.store.artifact import Artifact
 from rlpipe.store.checkpoints import Saved
 from rlpipe.store.disk import write_whole
 from rlpipe.training.compute.machine import check_memory
 from rlpipe.training.experience import frames
 from rlpipe.training.handoff import Inputs, check_actions
+from rlpipe.training.history import history_identity, limits_for
 from rlpipe.validation.gate.baseline import Baseline
 from rlpipe.validation.own_controller import OwnPolicy
 from rlpipe.validation.rollouts import Rollouts
@@ -87,17 +89,7 @@ class Control(Kind[EpisodicPipeline]):
             assert env is not None
             assert out is not None
             return write_no_log(env, out, size, self._part_limits)
-        return read(
-            logs.files,
-            data,
-            env,
-            out,
-            progress,
-            logs.experience,
-            logs.contents,
-            size,
-            self._part_limits,
-        )
+        return read(logs, data, env, out, progress, size, self._part_limits)
 
     @property
     def _part_limits(self) -> Limits:
@@ -114,23 +106,15 @@ class Control(Kind[EpisodicPipeline]):
         logs = Dataset(dataset), Dataset(earlier)
         return measure_drift(*logs) if all(len(log.table) for log in logs) else None
 
-    def record(self, recording: Recording, dataset: Path, progress: Progress) -> None:
+    def record(self, policy: Path | OwnPolicy | None, dataset: Path, **how: Any) -> None:
+        """Without a policy, the actions are random. `how` is as for `recording.record`."""
         assert self.settings.env is not None
-        policy: Any = recording.policy
+        acting: Any = None
         if isinstance(policy, OwnPolicy):
-            policy = policy.controller(describe_env(self.settings.env).spaces)
+            acting = policy.controller(describe_env(self.settings.env).spaces)
         elif policy:
-            policy = self._policy(policy)
-        record(
-            dataset,
-            self.settings.env,
-            policy,
-            episodes=recording.episodes,
-            noise=recording.noise,
-            seed=recording.seed,
-            progress=progress,
-            chooser=self._chooser(),
-        )
+            acting = self._policy(policy)
+        record(dataset, self.settings.env, acting, chooser=self._chooser(), **how)
 
     def _chooser(self) -> Chooser:
         limits = getattr(self.settings, "limits", {})
@@ -150,8 +134,6 @@ class Control(Kind[EpisodicPipeline]):
         uses_env = isinstance(section, FinetuneStage) or section.eval_interval
         envs = [hook.env for hook in section.hooks if isinstance(hook, ValidationRewardSettings)]
         uses_env = uses_env or None in envs
-        from rlpipe.training.history import history_identity
-
         networks = [source_digest(factory, "network.factory", settings)] if factory else []
         return {
             "gamma": settings.gamma,
@@ -183,15 +165,10 @@ class Control(Kind[EpisodicPipeline]):
         rows = np.concatenate([frames.decode(chunk, images) for chunk in saved.frames])
         frames.write_frames(out / "frames", spaces, rows.reshape(saved.step, -1), copies, images)
 
-    def protocol(self, dataset: Artifact) -> dict[str, Any]:
-        return self.played_protocol()
-
     def evaluator(self, dataset: Path, source: str) -> Evaluator:
         return Rollouts(self.settings, Dataset(dataset).spaces, source, self._policy)
 
     def check(self, dataset: Path) -> None:
-        from rlpipe.training.history import limits_for
-
         log = Dataset(dataset)
         if log.spaces.observation.images:
             check_images_apply(self.settings)
@@ -200,13 +177,9 @@ class Control(Kind[EpisodicPipeline]):
             check_actions(rehearsal, log.spaces)
 
     def try_env(self, dataset: Path) -> None:
-        from rlpipe.kinds.contract import check_simulator
-
         check_simulator(self.settings, Dataset(dataset))
 
     def trial_steps(self, episode_steps: int) -> int:
-        from rlpipe.kinds.contract import most_steps
-
         return most_steps(self.settings, episode_steps)
 
     def misfit(self, policy: Path, label: str, dataset: Path) -> str | None:

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 
 from rlpipe.errors import InputError
 from rlpipe.store.documents import refuse_newer
-from rlpipe.validation.rounds import Purpose
+from rlpipe.validation.rounds import PURPOSES, Purpose
 
 FORMAT = 1
 _DESCRIPTION, _LINES = "corpus.json", "lines.jsonl"
-PURPOSES: tuple[Purpose, ...] = ("selection", "test", "confirmation")
 
 
 class Line(NamedTuple):

@@ -1,6 +1,6 @@
 """Scoring a language model by its answers to held-out prompts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from rlpipe.config.language import LanguagePipeline
@@ -12,8 +12,8 @@ from rlpipe.language.tokens import BATCH, LanguagePolicy
 from rlpipe.progress import Progress
 from rlpipe.seeds import derive_seed
 from rlpipe.training.compute.plan import plan_for_a_model
-from rlpipe.validation.evidence import Method, Sample
-from rlpipe.validation.rounds import Contender, Purpose
+from rlpipe.validation.evidence import Sample
+from rlpipe.validation.rounds import Contender, Evaluator, Purpose
 
 
 def some_of(prompts: list[Line], most: int, source: object) -> list[Line]:
@@ -26,18 +26,10 @@ def judged(policy: LanguagePolicy, cases: list[Line], reward: Reward) -> Iterato
         yield from map(reward, lines, policy.answers([line.prompt for line in lines]))
 
 
-class HeldOutPrompts:
-    method: Method = "rollout"
-
+class HeldOutPrompts(Evaluator):
     def __init__(self, settings: LanguagePipeline, lines: list[Line], source: str) -> None:
         self._settings, self._lines, self._source = settings, lines, source
-
-    @property
-    def scenarios(self) -> Sequence[str]:
-        return list(self._settings.validation.scenarios)
-
-    def logged(self) -> list[float]:
-        return []
+        self.scenarios = list(settings.validation.scenarios)
 
     def score(
         self, policy: Contender, purpose: Purpose, scenario: str | None, progress: Progress

@@ -10,16 +10,16 @@ from rlpipe.config.stage import Section
 from rlpipe.errors import InputError
 from rlpipe.ingest.cache import content_of
 from rlpipe.ingest.findings import LogSummary
-from rlpipe.ingest.sources import Source
-from rlpipe.kinds.base import Kind, Logs
-from rlpipe.language.corpus import PURPOSES, prompts_for, read_corpus
+from rlpipe.ingest.sources import Logs, Source
+from rlpipe.kinds.base import Kind
+from rlpipe.language.corpus import prompts_for, read_corpus
 from rlpipe.language.header import MODEL_FILES, model_folder
 from rlpipe.plugins import source_digest
 from rlpipe.progress import Progress
 from rlpipe.store.artifact import Artifact
 from rlpipe.store.checkpoints import Saved
 from rlpipe.training.handoff import Inputs
-from rlpipe.validation.rounds import Evaluator
+from rlpipe.validation.rounds import PURPOSES, Evaluator
 
 if TYPE_CHECKING:
     from rlpipe.training.trainer import Trainer
@@ -73,7 +73,7 @@ class Language(Kind[LanguagePipeline]):
         (out / cls.frames_log).write_bytes(b"".join(saved.frames))
 
     def protocol(self, dataset: Artifact) -> dict[str, Any]:
-        return self.played_protocol() | {
+        return super().protocol(dataset) | {
             "dataset": dataset.content,
             "holdout": self.settings.holdout,
         }

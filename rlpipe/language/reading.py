@@ -24,8 +24,7 @@ from rlpipe.ingest.findings import (
 )
 from rlpipe.ingest.readers import json_lines
 from rlpipe.ingest.readers.probe import Probe
-from rlpipe.ingest.sources import Source
-from rlpipe.kinds.base import Logs
+from rlpipe.ingest.sources import Logs, Source
 from rlpipe.language.corpus import Line, write_corpus
 from rlpipe.language.reward import Reward
 from rlpipe.progress import Progress

@@ -93,12 +93,8 @@ def _interrupted(run: Run, state: RetrainState, terms: str) -> IngestResult | No
     """The dataset of a retraining that was cut short. Its checkpoints fit no newer one."""
     if state.begun is None or state.begun.terms != terms or state.attempts >= MOST_ATTEMPTS:
         return None
-    if (artifact := run.store.get(state.begun.dataset)) is None:
-        return None
-    summary, path = artifact.manifest.summary, str(artifact.path)
-    return IngestResult(
-        path=path, reused=True, seconds=0, artifact=artifact, left_out=[], **summary
-    )
+    artifact = run.store.get(state.begun.dataset)
+    return artifact and IngestResult.of(artifact)
 
 
 def _settled_logs(run: Run) -> IngestResult | None:

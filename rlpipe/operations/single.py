@@ -11,7 +11,6 @@ from rlpipe.config import schema
 from rlpipe.errors import InputError
 from rlpipe.pipeline import (
     CHAMPION,
-    POLICIES,
     STAGES,
     Chain,
     Runner,
@@ -30,8 +29,7 @@ from rlpipe.stages.fit import fit
 from rlpipe.stages.ingest import IngestResult, ingest, ingest_and_remind
 from rlpipe.stages.pretrain import imitated, pretrain
 from rlpipe.stages.promote import PromotionResult, promote, registry_of
-from rlpipe.stages.report import write_report
-from rlpipe.stages.training import result_of, section_of
+from rlpipe.stages.training import section_of
 from rlpipe.store.artifact import Artifact
 from rlpipe.store.documents import digest_of
 from rlpipe.store.registry_records import Ledger, Verdict
@@ -161,24 +159,6 @@ def promote_winner(run: Run, step: Runner) -> None:
     if (ledger := registry_of(run).read()).winner and not ledger.hold:
         verdict = step("promote", partial(promote, run), as_judged(run, ledger.winner))
         logger.info("%s", verdict.reason)
-
-
-def report_on(run: Run, verdict: PromotionResult) -> Path:
-    """The report of a verdict alone, with the trainings of its candidates that this store has."""
-    dataset, candidates = verdict.validation.dataset, verdict.validation.candidates
-    made = {name: run.store.get(each.origin) for name, each in candidates.items() if each.origin}
-    pretrained, rehearsed, finetuned = (
-        result_of(artifact) if (artifact := made.get(name)) else None for name in POLICIES
-    )
-    log = IngestResult(
-        path=str(dataset.path),
-        reused=True,
-        seconds=0,
-        artifact=dataset,
-        left_out=[],
-        **dataset.manifest.summary,
-    )
-    return write_report(run, log, pretrained, finetuned, verdict, rehearsed)
 
 
 def _check_unambiguous(ledger: Ledger, weights: str) -> None:

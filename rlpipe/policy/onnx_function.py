@@ -10,7 +10,8 @@ from rlpipe.control import Readings
 from rlpipe.errors import InputError
 from rlpipe.policy.exported import ExportedPolicy, session_of
 from rlpipe.policy.network_controller import NetworkController
-from rlpipe.spaces.specs import Spaces, descend, reading_names
+from rlpipe.spaces.nesting import taken_from
+from rlpipe.spaces.specs import Spaces, reading_names
 
 _DTYPES = {"float": "float32", "double": "float64"}
 
@@ -50,7 +51,7 @@ class _AnyFile:
         for each in self._inputs:
             part, kind = self._parts.get(each.name), each.type.removeprefix("tensor(")[:-1]
             flatten = self._spaces.observation.flatten
-            values = descend(observation, part) if part else flatten(observation)
+            values = taken_from(observation, part.path) if part else flatten(observation)
             feed[each.name] = np.array(values, _DTYPES.get(kind, kind)).reshape(
                 _one_row(each.shape)
             )

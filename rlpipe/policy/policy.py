@@ -13,7 +13,6 @@ from torch import Tensor
 from rlpipe.errors import DivergenceError, InputError
 from rlpipe.policy.agent import Agent, load_agent
 from rlpipe.policy.bodies import Factory
-from rlpipe.policy.controller import LiveController
 from rlpipe.policy.graphs import RawUnits, Stateful, Stateless
 from rlpipe.policy.scaler import Scaler
 from rlpipe.policy.signature import Signature, image_inputs
@@ -116,7 +115,3 @@ def load_policy(path: str | Path, device: str = "cpu", factory: Factory | None =
     """The deterministic policy in a checkpoint, given as its file or the folder that holds it."""
     agent = frozen_agent(path, device, factory)
     return Policy(agent.header.spaces, agent.policy, agent.scaler)
-
-
-def load_controller(path: str | Path, factory: Factory | None = None) -> LiveController:
-    return LiveController(load_policy(path, factory=factory))

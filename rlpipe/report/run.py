@@ -22,7 +22,7 @@ HEADLINES = {
     "held": "On hold",
     "awaiting_approval": "Awaiting approval",
 }
-_POLICIES = {"pretrain": "pretrained", "rehearse": "rehearsed", "finetune": "finetuned"}
+POLICY_OF = {"pretrain": "pretrained", "rehearse": "rehearsed", "finetune": "finetuned"}
 _SHARE = "offline_share"
 _MOST_DOTS = 1_000
 
@@ -39,7 +39,7 @@ class Training:
 
     @property
     def policy(self) -> str:
-        return _POLICIES[self.stage]
+        return POLICY_OF[self.stage]
 
     @property
     def unit(self) -> str:

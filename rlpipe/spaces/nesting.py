@@ -1,6 +1,6 @@
 """Arrays that lie in dicts and tuples, as in Gymnasium's `Dict` and `Tuple` spaces."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from rlpipe.errors import InputError
@@ -20,6 +20,16 @@ def nested(paths: Sequence[Path], leaves: Sequence[Any]) -> Any:
     if set(inner) == set(range(len(inner))):
         return tuple(inner[position] for position in range(len(inner)))
     return {str(key): member for key, member in inner.items()}
+
+
+def leaves_of(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Each with its path, with keys in sorted order. The tree may be a Gymnasium space."""
+    tree = getattr(tree, "spaces", tree)
+    if not isinstance(tree, Mapping | tuple):
+        yield path, tree
+        return
+    for key in sorted(tree) if isinstance(tree, Mapping) else range(len(tree)):
+        yield from leaves_of(tree[key], (*path, key))
 
 
 def taken_from(whole: Any, path: Path, what: str = "observation") -> Any:

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict
 from rlpipe.errors import InputError
 from rlpipe.spaces.action import Action
 from rlpipe.spaces.images import KEY_COLUMNS, ImagePart
-from rlpipe.spaces.nesting import taken_from
+from rlpipe.spaces.nesting import nested, taken_from
 
 Floats = NDArray[np.float32]
 
@@ -80,9 +80,20 @@ class ObservationSpec(BaseModel):
             observation
         ):
             return _flatten_part(observation, ObservationPart(shape=(self.flat_size,)))
-        arrays = [_flatten_part(descend(observation, part), part) for part in self.parts]
-        arrays += [image.flatten(descend(observation, image)) for image in self.images]
+        arrays = [_flatten_part(taken_from(observation, part.path), part) for part in self.parts]
+        arrays += [image.flatten(taken_from(observation, image.path)) for image in self.images]
         return arrays[0] if len(arrays) == 1 else np.concatenate(arrays, axis=-1)
+
+    def unflatten(self, flat: Floats) -> Any:
+        """One observation or a batch, in the environment's dicts and tuples."""
+        sizes = [part.size for part in self.parts] + [image.size for image in self.images]
+        pieces = iter(np.split(flat, np.cumsum(sizes)[:-1], axis=-1))
+        leaves: list[Any] = [next(pieces).reshape(flat.shape[:-1] + p.shape) for p in self.parts]
+        return self.nest(leaves + [image.as_given(next(pieces)) for image in self.images])
+
+    def nest(self, leaves: list[Any]) -> Any:
+        """The dicts and tuples of an observation, with a leaf in the place of each part."""
+        return nested([p.path for p in self.parts] + [image.path for image in self.images], leaves)
 
     def _is_flat(self, value: Any) -> bool:
         return bool(self.images) and getattr(value, "shape", ())[-1:] == (self.flat_size,)
@@ -91,10 +102,6 @@ class ObservationSpec(BaseModel):
         if not (self.nested or self.images):
             return f"{self.size} values"
         return ", ".join([*(f"{p.label} ({p.size})" for p in self.parts), *map(str, self.images)])
-
-
-def descend(observation: Any, part: ObservationPart | ImagePart) -> Any:
-    return taken_from(observation, part.path)
 
 
 def _flatten_part(value: Any, part: ObservationPart) -> Floats:

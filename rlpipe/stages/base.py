@@ -1,20 +1,24 @@
 """What every stage is given, and what every stage returns."""
 
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, TypeVar
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, computed_field
 
 from rlpipe.config.pipeline import PipelineSettings
 from rlpipe.kinds.base import Kind, kind_of
-from rlpipe.policy.header import Label, checkpoint_file, read_header
+from rlpipe.policy.header import POLICY_FILE, Label, checkpoint_file, read_header
 from rlpipe.progress import Progress, silent
-from rlpipe.store.artifact import Artifact
+from rlpipe.store.artifact import BEST_POLICY_FILE, Artifact, Recipe
 from rlpipe.store.documents import checksum
-from rlpipe.store.store import Store
+from rlpipe.store.store import Store, Workspace
 from rlpipe.validation.own_controller import OwnPolicy
+
+Result = TypeVar("Result", bound="ArtifactResult")
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,13 @@ class Run:
     def kind(self) -> Kind[Any]:
         return kind_of(self.settings)
 
+    def build(
+        self, recipe: Recipe, make: Callable[[Workspace], dict[str, Any]], result: type[Result]
+    ) -> Result:
+        began = time.perf_counter()
+        artifact, reused = self.store.build(recipe, make)
+        return result.of(artifact, reused=reused, seconds=time.perf_counter() - began)
+
 
 class StageResult(BaseModel):
     """A stage's part of `--json`, and the small reference that later stages take."""
@@ -38,6 +49,12 @@ class StageResult(BaseModel):
 
 class ArtifactResult(StageResult):
     artifact: Artifact = Field(exclude=True, repr=False)
+
+    @classmethod
+    def of(cls, artifact: Artifact, **more: Any) -> Self:
+        """Its summary gives the other fields. Unless `more` says otherwise, it was reused."""
+        found = {"artifact": artifact, "path": str(artifact.path), "reused": True, "seconds": 0}
+        return cls(**found | artifact.manifest.summary | more)
 
 
 @dataclass(frozen=True)
@@ -61,10 +78,6 @@ def policy_at(path: str | Path) -> PolicyRef:
 
 
 class TrainingResult(ArtifactResult):
-    policy: str
-    """The checkpoint that it hands on, a path for `load_policy`."""
-    best_policy: str | None
-    """The checkpoint at the curve's highest point, where there is a curve."""
     updates: int
     curve: list[tuple[int, float]]
     resumed_from: int | None
@@ -73,6 +86,19 @@ class TrainingResult(ArtifactResult):
     warnings: list[str]
     runtime: dict[str, str | int | bool]
     """What each `auto` under `runtime` became."""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def policy(self) -> str:
+        """The checkpoint that it hands on, a path for `load_policy`."""
+        return str(self.artifact.path / POLICY_FILE)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def best_policy(self) -> str | None:
+        """The checkpoint at the curve's highest point, where there is a curve."""
+        has_best = BEST_POLICY_FILE in self.artifact.manifest.files
+        return str(self.artifact.path / BEST_POLICY_FILE) if has_best else None
 
     @property
     def checkpoint(self) -> PolicyRef:

@@ -1,6 +1,5 @@
 """The fit stage: a dataset in, a simulator and its judge out. A reused one needs no torch."""
 
-import time
 from typing import Any
 
 from rlpipe.config.control import ControlPipeline
@@ -70,22 +69,9 @@ def recipe(run: Run, dataset: Artifact) -> Recipe:
 
 
 def fit(run: Run, dataset: Artifact) -> FitResult:
-    began = time.perf_counter()
-
     def make(workspace: Workspace) -> dict[str, Any]:
         from rlpipe.stages.fitting import fit_models
 
         return fit_models(settings_of(run), dataset, workspace, run.progress)
 
-    artifact, reused = run.store.build(recipe(run, dataset), make)
-    return result_of(artifact, reused, time.perf_counter() - began)
-
-
-def result_of(artifact: Artifact, reused: bool = True, seconds: float = 0.0) -> FitResult:
-    return FitResult(
-        artifact=artifact,
-        path=str(artifact.path),
-        reused=reused,
-        seconds=seconds,
-        **artifact.manifest.summary,
-    )
+    return run.build(recipe(run, dataset), make, FitResult)

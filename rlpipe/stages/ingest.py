@@ -17,8 +17,7 @@ from rlpipe.errors import IncompleteLogError, NoLogsError
 from rlpipe.ingest.cache import content_of, forget_unused
 from rlpipe.ingest.findings import LogSummary, log_warnings
 from rlpipe.ingest.names import names_of_file, tag_among
-from rlpipe.ingest.sources import Source, find_sources, still_being_written, within_days
-from rlpipe.kinds.base import Logs
+from rlpipe.ingest.sources import Logs, Source, find_sources, still_being_written, within_days
 from rlpipe.serving.step_log import log_folder
 from rlpipe.stages.base import ArtifactResult, Run
 from rlpipe.store.artifact import MANIFEST, Artifact, Recipe
@@ -36,7 +35,7 @@ PATIENCE_SECONDS = 3600
 class IngestResult(ArtifactResult, LogSummary):
     """`artifact.path` holds the dataset, in the form of the pipeline's kind of task."""
 
-    left_out: list[str]
+    left_out: list[str] = []
     """Files that are still being written."""
 
 
@@ -118,7 +117,7 @@ def ingest(
     run: Run, *, settled_only: bool = False, experience: Sequence[Path] = ()
 ) -> IngestResult:
     """`experience` names dataset folders that join the log whatever the window is."""
-    started = time.monotonic()
+    began = time.monotonic()
     left: list[Source] = []
     if run.settings.data is None:
         nothing = _Inputs(run, [], ())
@@ -131,13 +130,8 @@ def ingest(
     labels = [source.label for source in left]
     if labels:
         logger.info("Left for later, as they are still being written: %s.", some(labels))
-    return IngestResult(
-        path=str(artifact.path),
-        reused=reused,
-        seconds=time.monotonic() - started,
-        artifact=artifact,
-        left_out=labels,
-        **artifact.manifest.summary,
+    return IngestResult.of(
+        artifact, reused=reused, seconds=time.monotonic() - began, left_out=labels
     )
 
 

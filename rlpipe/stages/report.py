@@ -10,7 +10,7 @@ from typing import Any
 from rlpipe.data.drift import Drift
 from rlpipe.report.charts import Point
 from rlpipe.report.page import FORMAT, kept
-from rlpipe.report.run import HEADLINES, RunReport, Training
+from rlpipe.report.run import HEADLINES, POLICY_OF, RunReport, Training
 from rlpipe.serving.review import service_record
 from rlpipe.stages.base import Run, TrainingResult
 from rlpipe.stages.ingest import IngestResult
@@ -20,18 +20,17 @@ from rlpipe.store.documents import digest_of
 from rlpipe.store.secrets import redact
 
 
-def write_report(
-    run: Run,
-    ingest: IngestResult,
-    pretrain: TrainingResult | None,
-    finetune: TrainingResult | None,
-    promotion: PromotionResult,
-    rehearse: TrainingResult | None = None,
-) -> Path:
-    """The report as a file on this machine. The same run and verdict get the same file."""
-    stages = {"pretrain": pretrain, "rehearse": rehearse, "finetune": finetune}
-    trained = {stage: result for stage, result in stages.items() if result}
+def write_report(run: Run, promotion: PromotionResult) -> Path:
+    """The report as a file on this machine. The same run and verdict get the same file.
+
+    It shows the trainings of those candidates that this store has.
+    """
     validation = promotion.validation
+    ingest, trained = IngestResult.of(validation.dataset), {}
+    for stage, name in POLICY_OF.items():
+        policy = validation.candidates.get(name)
+        if policy and policy.origin and (artifact := run.store.get(policy.origin)):
+            trained[stage] = TrainingResult.of(artifact)
     settings = redact(run.settings.as_json("store", "runtime", "loggers", "retrain", "sweep"))
     results = {"ingest": ingest, **trained, "validate": validation}
     lineage = [(stage, result.artifact.reference) for stage, result in results.items()]

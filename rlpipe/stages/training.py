@@ -1,15 +1,13 @@
 """What pretraining and fine-tuning share around their trainers. A reused stage needs no torch."""
 
 import logging
-import time
 from collections.abc import Callable
 from typing import Any
 
 from rlpipe.config.hooks import ValidationRewardSettings
 from rlpipe.config.stage import FinetuneStage, Section
-from rlpipe.policy.header import POLICY_FILE
 from rlpipe.stages.base import Run, TrainingResult
-from rlpipe.store.artifact import BEST_POLICY_FILE, Artifact, Recipe
+from rlpipe.store.artifact import Recipe
 from rlpipe.store.store import Workspace
 from rlpipe.training.handoff import Inputs
 
@@ -41,25 +39,10 @@ def train(run: Run, recipe: Recipe, inputs: Inputs) -> TrainingResult:
 
 
 def built(run: Run, recipe: Recipe, make: Callable[[Workspace], dict[str, Any]]) -> TrainingResult:
-    began = time.perf_counter()
-    artifact, reused = run.store.build(recipe, make)
-    result = result_of(artifact, reused, time.perf_counter() - began)
+    result = run.build(recipe, make, TrainingResult)
     for warning in result.warnings:
         logger.warning("%s: %s", recipe.stage, warning)
     return result
-
-
-def result_of(artifact: Artifact, reused: bool = True, seconds: float = 0.0) -> TrainingResult:
-    has_best = BEST_POLICY_FILE in artifact.manifest.files
-    return TrainingResult(
-        artifact=artifact,
-        path=str(artifact.path),
-        reused=reused,
-        seconds=seconds,
-        policy=str(artifact.path / POLICY_FILE),
-        best_policy=str(artifact.path / BEST_POLICY_FILE) if has_best else None,
-        **artifact.manifest.summary,
-    )
 
 
 def curve_episodes(run: Run, stage: str) -> int:

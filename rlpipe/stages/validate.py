@@ -177,17 +177,15 @@ def _result(
 ) -> ValidationResult:
     file = artifact.path / _EVIDENCE
     evidence = decode(Evidence, file.read_bytes(), str(file))
-    result = ValidationResult(
-        path=str(artifact.path),
+    result = ValidationResult.of(
+        artifact,
         reused=reused,
         seconds=time.monotonic() - started,
-        artifact=artifact,
         champion_version=None if rival is None else rival.number,
         policy=str(contest.candidates[evidence.candidate].path),
         dataset=contest.dataset,
         candidates=dict(contest.candidates),
         measured=evidence,
-        **artifact.manifest.summary,
     )
     logged = contest.dataset.manifest.summary.get("reference_scores")
     if reference := contest.run.kind.reference_returns(logged):

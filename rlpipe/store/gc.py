@@ -75,7 +75,7 @@ def collect(
         for garbage in _find_garbage(store, since, keep_runs):
             if garbage.irreplaceable and not frames:
                 collection.frames_kept.append(garbage.item)
-            elif _is_idle(store, garbage) if dry_run else _remove(store, garbage):
+            elif not store.backend.is_locked(garbage.lock) if dry_run else _remove(store, garbage):
                 collection.removed.append(garbage.item)
     collection.removed = [item for item in collection.removed if item.bytes]
     return collection
@@ -87,15 +87,14 @@ def _find_garbage(store: Store, since: datetime, keep_runs: int) -> list[_Garbag
     folders = [*_folders(store, ARTIFACTS, "artifact"), *_folders(store, WORK, "checkpoints")]
     used = {reference for record in recent for reference in record.uses}
     used |= _promoted_and_pinned(store)
-    used |= {
-        folder.lock
-        for folder in folders
-        if _touched_since(folder, since) or f"{folder.lock.partition('/')[0]}/*" in used
-    }
+    used |= {folder.lock for folder in folders if _touched_since(folder, since)}
     needed = _with_ancestors(store, used, [f.lock for f in folders if f.kind == "artifact"])
+    aside = [
+        _Garbage(key, "set aside", held, key) for key, held in _grouped(store, ASIDE, 2).items()
+    ]
     return [
         *(folder for folder in folders if folder.lock not in needed),
-        *(folder for folder in _set_aside(store) if not _touched_since(folder, since)),
+        *(folder for folder in aside if not _touched_since(folder, since)),
         *old_records,
         *_unfinished_writes(store),
     ]
@@ -163,11 +162,6 @@ def _folders(store: Store, top: str, kind: Kind) -> Iterator[_Garbage]:
         yield _Garbage(key, kind, entries, key.removeprefix(f"{top}/"))
 
 
-def _set_aside(store: Store) -> Iterator[_Garbage]:
-    for key, entries in _grouped(store, ASIDE, depth=2).items():
-        yield _Garbage(key, "set aside", entries, key)
-
-
 def _grouped(store: Store, top: str, depth: int) -> dict[str, list[Entry]]:
     grouped = defaultdict(list)
     for entry in store.backend.entries(top):
@@ -186,10 +180,6 @@ def _unfinished_writes(store: Store) -> Iterator[_Garbage]:
 
 def _touched_since(garbage: _Garbage, since: datetime) -> bool:
     return any(entry.modified >= since for entry in garbage.entries)
-
-
-def _is_idle(store: Store, garbage: _Garbage) -> bool:
-    return not store.backend.is_locked(garbage.lock)
 
 
 def _remove(store: Store, garbage: _Garbage) -> bool:

@@ -4,7 +4,6 @@ import logging
 import os
 import socket
 import threading
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
@@ -26,7 +25,6 @@ logger = logging.getLogger(__name__)
 
 RUNS = "_runs"
 GC_LOCK = "gc"
-_NAMED_ONE_BY_ONE = 20
 
 
 class StageRecord(BaseModel):
@@ -52,7 +50,7 @@ class RunRecord(Document):
     settings: dict[str, Any]
     stages: dict[str, StageRecord] = Field(default_factory=dict)
     uses: list[str] = Field(default_factory=list)
-    """Every artifact that it looked for. `stage/*` stands for many, until the run ends."""
+    """Every artifact that it looked for."""
     error: str | None = None
 
     @property
@@ -81,10 +79,7 @@ class Recorder:
         self.id = record.id
         self._store = store
         self._record = record
-        self._used: set[str] = set()
-        self._used_by_stage: Counter[str] = Counter()
         self._new_dataset: Artifact | None = None
-        self._outer = before_use.get()
         self._turn = threading.Lock()
 
     def stage(self, name: str, result: BaseModel) -> None:
@@ -100,18 +95,8 @@ class Recorder:
             self._save()
 
     def _shield(self, store: Store, reference: str) -> None:
-        if self._outer:
-            self._outer(store, reference)
         with self._turn:
-            if store.location != self._store.location or reference in self._used:
-                return
-            self._used.add(reference)
-            stage = reference.partition("/")[0]
-            self._used_by_stage[stage] += 1
-            # A log of thousands of files must not cost thousands of ever longer records.
-            if self._used_by_stage[stage] > _NAMED_ONE_BY_ONE:
-                reference = f"{stage}/*"
-            if reference in self._record.uses:
+            if store.location != self._store.location or reference in self._record.uses:
                 return
             self._record.uses.append(reference)
             self._save()
@@ -127,7 +112,7 @@ class Recorder:
 
     def _end(self, error: BaseException | None) -> None:
         record = self._record
-        record.ended, record.uses = datetime.now(UTC), sorted(self._used)
+        record.ended, record.uses = datetime.now(UTC), sorted(record.uses)
         if error is None:
             record.state = "done"
         elif isinstance(error, StoppedError) or not isinstance(error, Exception | SystemExit):

@@ -20,8 +20,6 @@ _ALWAYS_KEPT = (MANIFEST, deltas.INDEX, deltas.FRAMES)
 
 def shrink_superseded(store: Store, newest: Artifact, in_use: Collection[str]) -> None:
     """Shrink the datasets that had the same settings as `newest`, except the one before it."""
-    if f"{newest.manifest.stage}/*" in in_use:
-        return
     listed: dict[str, list[Entry]] = defaultdict(list)
     for entry in store.backend.entries(f"{ARTIFACTS}/{newest.manifest.stage}"):
         listed["/".join(entry.key.split("/")[1:3])].append(entry)

@@ -68,7 +68,7 @@ class TeamAsOne(gym.Env[Any, Any]):
 
 
 def _size(space: gym.Space[Any]) -> int:
-    parts = list(parts_of(space, ()))
+    parts = list(parts_of(space))
     if any(isinstance(part, ImagePart) for part in parts):
         raise InputError("A team's observations cannot be images. Give each agent a vector.")
     return sum(part.size for part in parts if part.path != (MASK,))

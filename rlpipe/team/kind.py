@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from rlpipe.data.recording import Chooser
 from rlpipe.data.writers import Writers
 from rlpipe.ingest.findings import LogSummary
-from rlpipe.kinds.base import Logs
+from rlpipe.ingest.sources import Logs
 from rlpipe.kinds.control import Control
 from rlpipe.policy.header import Header
 from rlpipe.progress import Progress

@@ -25,9 +25,8 @@ from rlpipe.ingest.findings import Findings, LogSummary, SourceSummary, log_warn
 from rlpipe.ingest.log import Log
 from rlpipe.ingest.packing import pack
 from rlpipe.ingest.readers.rlpipe_dataset import opened
-from rlpipe.ingest.sources import Source
+from rlpipe.ingest.sources import Logs, Source
 from rlpipe.ingest.tables.cells import identifiers
-from rlpipe.kinds.base import Logs
 from rlpipe.progress import Progress
 from rlpipe.spaces.action import Action
 from rlpipe.spaces.specs import ObservationSpec, Spaces

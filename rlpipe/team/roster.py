@@ -4,7 +4,7 @@ The vector has an equal block for each agent: its allowed choices, its observati
 the widest one. An agent that is inactive has a block of zeros, and so no choice.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -14,6 +14,7 @@ from rlpipe.config.pipeline import KindName
 from rlpipe.config.team import TeamNetwork
 from rlpipe.errors import InputError
 from rlpipe.policy.header import Header
+from rlpipe.spaces.nesting import leaves_of
 from rlpipe.spaces.specs import Floats, Spaces
 
 MASK = "action_mask"
@@ -61,7 +62,8 @@ class Roster:
             mask = seen.get(MASK) if isinstance(seen, Mapping) else None
             if mask is None:
                 mask = (infos.get(agent) or {}).get(MASK, np.ones(count))
-            values = np.concatenate(list(_leaves(seen)))
+            parts = [part for path, part in leaves_of(seen) if path[:1] != (MASK,)]
+            values = np.concatenate([np.asarray(part, np.float32).ravel() for part in parts])
             if (values.size, np.size(mask)) != (size, count):
                 raise InputError(
                     f"{agent} observes {values.size} values and has {np.size(mask)} choices, "
@@ -81,16 +83,3 @@ class TeamHeader(Header):
     def inputs(self) -> int:
         roster = Roster.of(self.spaces)
         return roster.width + len(roster.agents)
-
-
-def _leaves(seen: Any, top: bool = True) -> Iterator[Floats]:
-    """In the order of `parts_of`, without the mask."""
-    if isinstance(seen, Mapping):
-        for key in sorted(seen):
-            if not (top and key == MASK):
-                yield from _leaves(seen[key], False)
-    elif isinstance(seen, tuple):
-        for member in seen:
-            yield from _leaves(member, False)
-    else:
-        yield np.asarray(seen, np.float32).ravel()

@@ -42,7 +42,7 @@ def build_trainer(
         pipeline.runtime,
         header.network,
         rows=section.critic_rows,
-        updates=section.updates,
+        updates=section.updates_due(section.ticks),
         may_round=isinstance(section, ReplaySettings) and len(header.network.hidden) > 1,
         recorded=inputs.runtime,
     )

@@ -48,7 +48,9 @@ class GroupOptimizer:
             self.scheduler = _made(own, f"{place}.scheduler", LRScheduler, self.optimizer)
         else:
             schedule = _SCHEDULERS.get(settings.schedule or group.schedule)
-            self.scheduler = schedule and schedule(self.optimizer, section.updates)
+            self.scheduler = schedule and schedule(
+                self.optimizer, section.updates_due(section.ticks)
+            )
 
     def gradient_norm(self) -> Tensor:
         gradients = [p.grad for p in self.parameters if p.grad is not None]

@@ -139,14 +139,7 @@ class OwnController:
             actuators = dict(zip(self.spaces.action.labels, position, strict=True))
             readings.tags = actuators | dict(zip(reading_names(spec), values, strict=True))
             return readings
-        whole: dict[Any, Any] = {}
-        for part in spec.parts:
-            holder = whole
-            for key in part.path[:-1]:
-                holder = holder.setdefault(key, {})
-            holder[part.path[-1]] = values[: part.size].reshape(part.shape)
-            values = values[part.size :]
-        return _with_tuples(whole)
+        return spec.unflatten(values)
 
     def _values(self, answer: Any) -> Floats:
         action = self.spaces.action
@@ -159,13 +152,6 @@ class OwnController:
         raise InputError(
             f"{self.key}: {self.name} returned {answer!r:.80}, and the actions are {action}."
         )
-
-
-def _with_tuples(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value
-    inner = {key: _with_tuples(each) for key, each in value.items()}
-    return tuple(inner.values()) if all(isinstance(key, int) for key in inner) else inner
 
 
 def names_code(name: str) -> bool:

@@ -19,18 +19,17 @@ from rlpipe.policy.header import Header, read_header
 from rlpipe.progress import Progress
 from rlpipe.seeds import derive_seed
 from rlpipe.spaces.specs import Floats, Spaces
-from rlpipe.validation.evidence import Method, Overrides, Sample
+from rlpipe.validation.evidence import Overrides, Sample
 from rlpipe.validation.limits import excursions, limits_of, share_at_bounds
 from rlpipe.validation.own_controller import OwnController, controller_of
 from rlpipe.validation.plant import PlantView
-from rlpipe.validation.rounds import Contender, Purpose
+from rlpipe.validation.rounds import PURPOSES, Contender, Evaluator, Purpose
 from rlpipe.validation.traces import Comparison, Traces
 
 if TYPE_CHECKING:
     from rlpipe.envs.rollout import EpisodeResult
     from rlpipe.envs.worker import Step
 
-_PURPOSES: tuple[Purpose, ...] = ("selection", "test", "confirmation")
 _WIDEST_KEPT = 500
 if TYPE_CHECKING:
     from rlpipe.envs.worker import Step
@@ -45,7 +44,7 @@ def reset_seeds(source: str, purpose: Purpose, episodes: int) -> list[int]:
         if len(seeds) == episodes:
             break
         drawn = derive_seed(source, purpose, index) % 2**28
-        seeds[8 * drawn + 2 * _PURPOSES.index(purpose) + 1] = None
+        seeds[8 * drawn + 2 * PURPOSES.index(purpose) + 1] = None
     return list(seeds)
 
 
@@ -99,9 +98,7 @@ class StepRecorder:
         return Traces(readings, actions, rows[..., layout.reward])
 
 
-class Rollouts:
-    method: Method = "rollout"
-
+class Rollouts(Evaluator):
     def __init__(
         self, settings: EpisodicPipeline, spaces: Spaces, source: str, load: Callable[[Path], Any]
     ) -> None:
@@ -109,16 +106,9 @@ class Rollouts:
         assert settings.env is not None
         self._settings, self._env, self._validation = settings, settings.env, settings.validation
         self._spaces, self._source, self._load = spaces, source, load
-        self._limits = limits_of(settings)
+        self._limits, self.scenarios = limits_of(settings), list(settings.validation.scenarios)
         self._is_plant = bool(self._limits) or settings.learns_simulator
         self._tested: list[tuple[Contender, Traces]] = []
-
-    @property
-    def scenarios(self) -> Sequence[str]:
-        return list(self._validation.scenarios)
-
-    def logged(self) -> list[float]:
-        return []
 
     def score(
         self, policy: Contender, purpose: Purpose, scenario: str | None, progress: Progress

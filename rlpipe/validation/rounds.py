@@ -1,10 +1,11 @@
 """The rounds of a validation, and who is scored in each."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Final, Literal, Protocol, runtime_checkable
+from typing import Final, Literal, get_args
 
 from rlpipe.errors import DivergenceError, InputError
 from rlpipe.progress import Progress, silent
@@ -13,6 +14,7 @@ from rlpipe.validation.own_controller import OwnController
 from rlpipe.validation.plant import PlantView
 
 Purpose = Literal["selection", "test", "confirmation"]
+PURPOSES: tuple[Purpose, ...] = get_args(Purpose)
 LOG: Final = "log"
 Contender = Path | OwnController | Literal["log"]
 """A checkpoint, the user's own controller, or the controller that wrote the log.
@@ -21,27 +23,25 @@ Only an estimator is asked to score the last, since no environment can roll it o
 """
 
 
-class Evaluator(Protocol):
-    """How one kind of task scores a policy. The cases depend on the purpose, not the policy."""
+class Evaluator(ABC):
+    """How one kind of task scores a policy."""
 
-    @property
-    def method(self) -> Method: ...
+    method: Method = "rollout"
+    scenarios: Sequence[str] = ()
 
-    @property
-    def scenarios(self) -> Sequence[str]: ...
-
-    def logged(self) -> list[float]: ...
-
+    @abstractmethod
     def score(
         self, policy: Contender, purpose: Purpose, scenario: str | None, progress: Progress
-    ) -> Sample: ...
+    ) -> Sample:
+        """A value for each case. The cases depend on the purpose, and never on the policy."""
 
+    def logged(self) -> list[float]:
+        """What the log itself earned in the test's cases, if that can be told."""
+        return []
 
-@runtime_checkable
-class ShowsPlant(Protocol):
-    """An evaluator that can show how the finalists ran the plant in the test."""
-
-    def view(self, finalists: Mapping[str, Contender]) -> PlantView | None: ...
+    def view(self, finalists: Mapping[str, Contender]) -> PlantView | None:
+        """How the finalists ran the plant in the test, if it is one."""
+        return None
 
 
 def run_rounds(
@@ -91,7 +91,7 @@ def run_rounds(
         confirmation=scored(finalists, "confirmation") if confirm else {},
         scenarios={name: scored(finalists, "test", name) for name in evaluator.scenarios},
         logged=evaluator.logged(),
-        plant=evaluator.view(finalists) if isinstance(evaluator, ShowsPlant) else None,
+        plant=evaluator.view(finalists),
     )
 
 

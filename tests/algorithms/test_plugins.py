@@ -7,6 +7,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import yaml
+from rlpipe.flows.parameters import resolve
 from support.cli import rlpipe as command
 from support.toy import doors_pipeline, tiny_pipeline
 from support.training import Toy, metric, same_weights, stop_at
@@ -108,16 +109,23 @@ def test_an_entry_point_names_it_too(tmp_path, installed):
 def test_a_deployments_overrides_import_nothing(tmp_path, installed, override):
     name, trace = installed
     with pytest.raises(InputError, match="overrides cannot set"):
-        load_pipeline(tiny_pipeline(tmp_path), untrusted=[override.replace("%s", name)])
+        load_pipeline(
+            *resolve(str(tiny_pipeline(tmp_path)), [override.replace("%s", name)], deployed=True)
+        )
     assert not trace.exists()
 
 
 def test_they_may_give_a_plugin_numbers_but_no_text(folder):
     file = tiny_pipeline(folder, **SECTIONS)
-    assert load_pipeline(file, untrusted=["pretrain.temperature=2"]).pretrain.temperature == 2
+    assert (
+        load_pipeline(
+            *resolve(str(file), ["pretrain.temperature=2"], deployed=True)
+        ).pretrain.temperature
+        == 2
+    )
     for override in ("pretrain.backbone=os:system", "pretrain.beta=[os:system]"):
         with pytest.raises(InputError, match="overrides cannot set"):
-            load_pipeline(file, untrusted=[override])
+            load_pipeline(*resolve(str(file), [override], deployed=True))
 
 
 def test_a_hook_adds_a_term_to_the_loss(tmp_path, monkeypatch):

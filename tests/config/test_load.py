@@ -7,6 +7,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import Field, ValidationError
+from rlpipe.flows.parameters import resolve
 
 from rlpipe.config import schema
 from rlpipe.config.base import Settings
@@ -21,10 +22,11 @@ BASE = "name: pump\nenv: Pendulum-v1\ndata:\n  path: café.csv\n"
 
 @pytest.fixture
 def load(tmp_path):
-    def write_and_load(content, *overrides, **options):
+    def write_and_load(content, *overrides, untrusted=()):
         file = tmp_path / "pipeline.yaml"
         file.write_bytes(content.encode() if isinstance(content, str) else content)
-        return load_pipeline(file, overrides, **options)
+        _, given = resolve(str(file), untrusted, deployed=True)
+        return load_pipeline(file, [*overrides, *given])
 
     return write_and_load
 

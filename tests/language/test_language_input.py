@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from rlpipe.flows.parameters import resolve
 from safetensors.torch import load_file, save_file
 from support.cli import rlpipe
 from support.words import lines, words_pipeline
@@ -121,7 +122,7 @@ def test_neither_a_model_nor_a_checkpoint_can_name_code(tmp_path):
     assert "remote code is never run" in rlpipe("pretrain", file).err
     assert not trace.exists()
     with pytest.raises(InputError, match=r"cannot set `network\.model`"):
-        load_pipeline(file, untrusted=["network.model=someone/else"])
+        load_pipeline(*resolve(str(file), ["network.model=someone/else"], deployed=True))
 
 
 def test_a_model_counts_by_its_content_and_drawn_responses_join_a_retraining(tmp_path):

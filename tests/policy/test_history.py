@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from rlpipe import load_controller
 from rlpipe.config.control import NetworkSettings
 from rlpipe.control import Status
 from rlpipe.data.dataset import Layout
@@ -17,7 +18,7 @@ from rlpipe.policy.export import to_onnx
 from rlpipe.policy.exported import ExportedPolicy
 from rlpipe.policy.header import Header, Scaling
 from rlpipe.policy.history import History, Limits, Pair
-from rlpipe.policy.policy import load_controller, load_policy
+from rlpipe.policy.policy import load_policy
 from rlpipe.policy.scaler import Scaler
 from rlpipe.spaces.action import Action, Part
 from rlpipe.spaces.specs import ObservationPart, ObservationSpec, Spaces

@@ -15,7 +15,7 @@ from support.warm import warm  # noqa: F401
 
 import rlpipe
 from rlpipe.data.dataset import Dataset
-from rlpipe.stages.training import result_of
+from rlpipe.stages.base import TrainingResult
 from rlpipe.store.registry import Registry
 from rlpipe.store.store import open_store
 
@@ -115,7 +115,7 @@ def test_a_stage_that_ran_on_a_kernel_of_then_opens(folder):
     manifest = store.manifest(origin)
     manifest.summary["runtime"]["kernel"] = "onednn"
     store.save(f"_artifacts/{origin}/manifest.json", manifest)
-    assert result_of(store.get(origin)).runtime["kernel"] == "onednn"
+    assert TrainingResult.of(store.get(origin)).runtime["kernel"] == "onednn"
 
 
 @since_0_2

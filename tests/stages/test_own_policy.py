@@ -10,6 +10,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from rlpipe.flows.parameters import resolve
 from support.cli import rlpipe as command
 from support.lagging import lagging_pipeline
 from support.toy import doors_pipeline, tiny_pipeline
@@ -186,7 +187,7 @@ def test_what_does_not_fit_is_named(tmp_path):
 )
 def test_a_deployment_cannot_name_one(tmp_path, override):
     with pytest.raises(rlpipe.InputError, match="deployment's overrides cannot set"):
-        load_pipeline(tiny_pipeline(tmp_path), untrusted=[override])
+        load_pipeline(*resolve(str(tiny_pipeline(tmp_path)), [override], deployed=True))
 
 
 class Trap:

@@ -9,6 +9,7 @@ from support.toy import Doors, doors_pipeline
 from support.training import Toy, episodes_of, same_weights, stop_at
 
 import rlpipe
+from rlpipe import load_controller
 from rlpipe.data.dataset import Dataset
 from rlpipe.data.recording import record
 from rlpipe.data.windows import windows
@@ -18,7 +19,7 @@ from rlpipe.policy.controller import LiveController
 from rlpipe.policy.exported import ExportedPolicy
 from rlpipe.policy.header import Header, read_header
 from rlpipe.policy.history import Pair
-from rlpipe.policy.policy import load_controller, load_policy
+from rlpipe.policy.policy import load_policy
 from rlpipe.policy.scaler import Scaler
 from rlpipe.spaces.specs import ObservationSpec
 from rlpipe.training.experience.batch import BatchBuilder, logged_states

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from rlpipe.flows.parameters import resolve
 from support.quick import Quick, quick_pipeline
 from support.toy import doors_pipeline, tiny_pipeline
 from support.training import metric, stop_at
@@ -200,9 +201,9 @@ def test_a_class_that_cannot_work_is_named_before_any_training(folder, actor, me
 @pytest.mark.parametrize("key", ["class=os:system", "scheduler={class: StepLR}"])
 def test_a_deployments_overrides_cannot_name_a_class(folder, key):
     file = tiny_pipeline(folder)
-    assert load_pipeline(file, untrusted=["pretrain.optimizers.actor.name=SGD"])
+    assert load_pipeline(*resolve(str(file), ["pretrain.optimizers.actor.name=SGD"], deployed=True))
     with pytest.raises(InputError, match="overrides cannot set"):
-        load_pipeline(file, untrusted=[f"pretrain.optimizers.actor.{key}"])
+        load_pipeline(*resolve(str(file), [f"pretrain.optimizers.actor.{key}"], deployed=True))
 
 
 def test_torchrls_scheduler_hook_moves_every_groups_rate(folder):

@@ -8,7 +8,7 @@ are the same to the last bit, but only tensors' contents may change between runs
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -66,7 +66,7 @@ class Tape(TorchDispatchMode):
             if program := translated(op, args, kwargs, given, outputs[0]):
                 self.program.extend(program)
             else:
-                self.program.append(_writing(outputs, op, args, kwargs))
+                self.program.append(partial(_copying, op, outputs, args, kwargs))
         return result
 
 
@@ -91,28 +91,7 @@ def _shape_depends_on_values(op: OpOverload, given: list[Tensor]) -> bool:
     return torch.Tag.dynamic_output_shape in op.tags
 
 
-def _writing(outputs: list[Tensor], op: OpOverload, args: Any, kwargs: Any) -> Callable[[], object]:
-    """A call that puts the operation's results into `outputs`."""
-    if variant := _out_variant(op):
-        names = [argument.name for argument in variant._schema.arguments if argument.is_out]
-        return partial(variant, *args, **kwargs, **dict(zip(names, outputs, strict=True)))
-    return partial(_copying, op, outputs, args, kwargs)
-
-
 def _copying(op: OpOverload, outputs: list[Tensor], args: Any, kwargs: Any) -> None:
     made = op(*args, **kwargs)
     for output, value in zip(outputs, _tensors(made), strict=True):
         output.copy_(value)
-
-
-@cache
-def _out_variant(op: OpOverload) -> OpOverload | None:
-    def inputs(each: OpOverload) -> list[tuple[str, str]]:
-        return [(a.name, str(a.type)) for a in each._schema.arguments if not a.is_out]
-
-    # Others may resize `out`, as `mse_loss` does, and so move it.
-    if not (op is _aten.cat.default or {torch.Tag.pointwise, torch.Tag.reduction} & {*op.tags}):
-        return None
-    packet = op.overloadpacket
-    others = (getattr(packet, name) for name in packet.overloads())
-    return next((each for each in others if each is not op and inputs(each) == inputs(op)), None)

@@ -49,7 +49,8 @@ class Collector(Driver):
         self._seed = seed
         self._pool = EnvPool(env, self._spaces.observation)
         self._infos: list[dict[str, float]] = []
-        self._begun = 0
+        self.begun = 0
+        """Episodes so far, which is the next one's number."""
         self._episodes: dict[int, dict[str, Any]] = {}
         """The number, length and return so far of the episode that each copy is in."""
         self._latest: dict[int, Step] = {}
@@ -202,18 +203,13 @@ class Collector(Driver):
         if not copies:
             return
         episodes: dict[int, dict[str, Any]] = {}
-        for number, copy in enumerate(copies, self._begun):
+        for number, copy in enumerate(copies, self.begun):
             episodes[copy] = {"number": number, "length": 0, "return": 0.0}
             if (seed := self._loss.repeated_seed(number)) is not None:
                 episodes[copy]["seed"] = seed
         self._latest |= self._pool.reset({c: self._seed_of(each) for c, each in episodes.items()})
-        self._begun += len(copies)
+        self.begun += len(copies)
         self._episodes |= episodes
-
-    @property
-    def begun(self) -> int:
-        """Episodes so far, which is the next one's number."""
-        return self._begun
 
     def _seed_of(self, episode: dict[str, Any]) -> int:
         seed: int = episode.get("seed", training_reset_seed(self._seed, episode["number"]))
@@ -271,11 +267,11 @@ class Collector(Driver):
 
     def state_dict(self) -> dict[str, Any]:
         """All but the frames, which are saved once each."""
-        state = {"begun": self._begun, "episodes": self._episodes, "cuts": self._cuts}
+        state = {"begun": self.begun, "episodes": self._episodes, "cuts": self._cuts}
         return state | {"standing": vars(self.standing), "overrides": self.overrides}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._begun, self._episodes, self._cuts = state["begun"], state["episodes"], state["cuts"]
+        self.begun, self._episodes, self._cuts = state["begun"], state["episodes"], state["cuts"]
         self.overrides = state["overrides"]
         vars(self.standing).update(state["standing"])
         for row in self._cuts:

@@ -1,7 +1,5 @@
 """What a method needs that scores policies from the log alone."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,21 +12,19 @@ from rlpipe.data.windows import windows
 from rlpipe.plant.log import first_judged_row
 from rlpipe.policy.header import Header, read_header
 from rlpipe.policy.history import History
-from rlpipe.progress import Progress
 from rlpipe.seeds import derive_seed
 from rlpipe.spaces.specs import Floats
-from rlpipe.validation.evidence import Method, Sample
+from rlpipe.validation.evidence import Method
 from rlpipe.validation.own_controller import OwnController, controller_of
-from rlpipe.validation.rounds import Contender, Purpose
+from rlpipe.validation.rounds import Contender, Evaluator, Purpose
 
 Rows = NDArray[np.int64]
 
 
-class Estimator(ABC):
+class Estimator(Evaluator):
     """Subclass it, write `score`, and name it in `validation.estimator`."""
 
     method: Method = "estimate"
-    scenarios: Sequence[str] = ()
 
     def __init__(
         self, settings: EpisodicPipeline, log: Dataset, simulator: Path | None, source: str
@@ -43,16 +39,6 @@ class Estimator(ABC):
         self.fitted = ~(self.held_out & self._split)
         self.tested = self.held_out if self._split else self.fitted
         """The episodes to learn from and to test on: all of them, where the log is not split."""
-
-    @abstractmethod
-    def score(
-        self, policy: Contender, purpose: Purpose, scenario: str | None, progress: Progress
-    ) -> Sample:
-        """A value for each case. The cases depend on the purpose, and never on the policy."""
-
-    def logged(self) -> list[float]:
-        """What the log itself earned in the test's cases, if that can be told."""
-        return []
 
     def cases(self, purpose: Purpose, most: int) -> NDArray[np.void]:
         """Episodes, with their `start` and `length`. The held-out ones never choose a candidate."""

@@ -1,7 +1,7 @@
 """Scoring a policy in models that were fitted to rows which neither it nor its simulator saw."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -20,7 +20,7 @@ from rlpipe.validation.evidence import Method, Sample
 from rlpipe.validation.limits import excursions
 from rlpipe.validation.own_controller import OwnController, controller_of
 from rlpipe.validation.plant import PlantView
-from rlpipe.validation.rounds import LOG, Contender, Purpose
+from rlpipe.validation.rounds import LOG, Contender, Evaluator, Purpose
 
 FAULTS = ((1.2, 0.0), (0.8, 0.0), (1.0, 0.5))
 """Errors that all judges could share: a factor on the actions' effect, and a delay in steps."""
@@ -32,11 +32,10 @@ def stored_judge(settings: ControlPipeline, log: Dataset, simulator: Path, sourc
     return Judge(settings, Fitted.load(simulator, log))
 
 
-class Judge:
+class Judge(Evaluator):
     """Candidates are chosen in the simulator that trained them, so the judge's rows stay unseen."""
 
     method: Method = "simulator"
-    scenarios: Sequence[str] = ()
 
     def __init__(self, settings: ControlPipeline, fitted: Fitted) -> None:
         self._settings, self._fitted, self._trust = settings, fitted, Trust(fitted)
@@ -91,9 +90,6 @@ class Judge:
             "clone": cost * max(-gap, 0),
             "least": cost * LEAST_ERROR,
         }
-
-    def logged(self) -> list[float]:
-        return []
 
     def score(
         self, policy: Contender, purpose: Purpose, scenario: str | None, progress: Progress

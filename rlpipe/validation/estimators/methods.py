@@ -1,6 +1,6 @@
 """Which method scores a pipeline's policies, and what decides an estimator's scores."""
 
-import importlib
+import pkgutil
 from inspect import isabstract
 from typing import Any
 
@@ -70,8 +70,7 @@ def check(settings: PipelineSettings) -> None:
 
 def estimator_class(settings: PipelineSettings) -> Any:
     if (method := method_of(settings)) in _BUILT_IN:
-        module, _, name = _BUILT_IN[method].partition(":")
-        return getattr(importlib.import_module(module), name)
+        return pkgutil.resolve_name(_BUILT_IN[method])
     from rlpipe.validation.estimators.base import Estimator
 
     found = import_named(_target(method), _KEY, settings)
@@ -87,7 +86,7 @@ def estimator(
 ) -> Evaluator:
     kind, folder = estimator_class(settings), simulator and simulator.path
     made: Evaluator = kind(settings, Dataset(dataset.path), folder, source)
-    vars(made)["method"] = method_of(settings)
+    made.method = method_of(settings)
     return made
 
 
