@@ -60,12 +60,16 @@ COMMANDS: dict[str, list[tuple[str, str]]] = {
 }
 
 
+def _worth_showing(default: object) -> str | None:
+    return None if default is False or default in (None, "", ()) else str(default)
+
+
 def build_app() -> App:
     app = App(
         name="rlpipe",
         help="From a controller's logs to a validated policy.",
         help_format="plaintext",
-        default_parameter=Parameter(negative=()),
+        default_parameter=Parameter(negative=(), show_default=_worth_showing),
     )
     for position, (title, commands) in enumerate(COMMANDS.items()):
         group = Group(title, sort_key=position)

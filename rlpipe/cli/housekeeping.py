@@ -5,6 +5,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter, validators
+from cyclopts.types import NonNegativeInt, PositiveInt
 from rich.console import RenderableType
 from rich.filesize import decimal
 
@@ -17,23 +18,23 @@ if TYPE_CHECKING:
     from rlpipe.store.gc import Collection
     from rlpipe.store.runs import RunRecord
 
-_LONGEST_DAYS = 36500
+Days = Annotated[float, Parameter(validator=validators.Number(gte=0, lte=36500))]
 
 
 def runs(
     pipeline: Pipeline,
-    run: Annotated[
-        str | None,
-        Parameter(help="Show this run's settings and lineage: its id, or the end of it."),
-    ] = None,
+    run: str | None = None,
     *,
-    limit: Annotated[
-        int, Parameter(help="List this many of the newest.", validator=validators.Number(gt=0))
-    ] = 20,
+    limit: PositiveInt = 20,
     overrides: Overrides = (),
     json: Json = False,
 ) -> Reply:
-    """List the pipeline's runs, newest first, or show one of them."""
+    """List the pipeline's runs, newest first, or show one of them.
+
+    Args:
+        run: Show this run's settings and lineage: its id, or the end of it.
+        limit: List this many of the newest.
+    """
     opened = open_run(pipeline, overrides)
 
     from rlpipe.store.runs import list_runs, read_run, run_keys
@@ -58,34 +59,21 @@ def runs(
 def gc(
     pipeline: Pipeline,
     *,
-    dry_run: Annotated[
-        bool, Parameter(help="List what would go, and remove nothing.", show_default=False)
-    ] = False,
-    keep_days: Annotated[
-        float,
-        Parameter(
-            help="Keep what was made or used within this many days.",
-            validator=validators.Number(gte=0, lte=_LONGEST_DAYS),
-        ),
-    ] = 7,
-    keep_runs: Annotated[
-        int,
-        Parameter(
-            help="Keep what this many of each pipeline's newest runs used.",
-            validator=validators.Number(gte=0),
-        ),
-    ] = 5,
-    frames: Annotated[
-        bool,
-        Parameter(
-            help="Also remove unneeded online frames, and what was set aside as damaged.",
-            show_default=False,
-        ),
-    ] = False,
+    dry_run: bool = False,
+    keep_days: Days = 7,
+    keep_runs: NonNegativeInt = 5,
+    frames: bool = False,
     overrides: Overrides = (),
     json: Json = False,
 ) -> Reply:
-    """Remove what no version, recent run or live run of any pipeline in the store needs."""
+    """Remove what no version, recent run or live run of any pipeline in the store needs.
+
+    Args:
+        dry_run: List what would go, and remove nothing.
+        keep_days: Keep what was made or used within this many days.
+        keep_runs: Keep what this many of each pipeline's newest runs used.
+        frames: Also remove unneeded online frames, and what was set aside as damaged.
+    """
     store = open_run(pipeline, overrides).store
 
     from rlpipe.ingest.cache import forget_unused

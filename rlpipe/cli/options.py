@@ -16,16 +16,13 @@ Overrides = Annotated[
     Parameter(
         name="--set",
         help="Replace a setting, as in --set pretrain.steps=5000. The value is YAML. Repeatable.",
-        show_default=False,
         json_list=False,
     ),
 ]
-Json = Annotated[bool, Parameter(help="Print one JSON object instead of text.", show_default=False)]
-Force = Annotated[
-    bool, Parameter(help="Work again, even where the store has the result.", show_default=False)
-]
+Json = Annotated[bool, Parameter(help="Print one JSON object instead of text.")]
+Force = Annotated[bool, Parameter(help="Work again, even where the store has the result.")]
 RequirePromotion = Annotated[
-    bool, Parameter(help="Exit with status 3 unless a policy is promoted.", show_default=False)
+    bool, Parameter(help="Exit with status 3 unless a policy is promoted.")
 ]
 
 NOT_PROMOTED = 3

@@ -12,7 +12,7 @@ from rlpipe.errors import InputError
 from rlpipe.operations.sweep.runs import sweep_overrides, sweep_runs_of
 
 Count = Annotated[int | None, Parameter(validator=validators.Number(gt=0))]
-Repeated = Annotated[Sequence[str], Parameter(show_default=False, json_list=False)]
+Repeated = Annotated[Sequence[str], Parameter(json_list=False)]
 Cron = Annotated[str | None, Parameter(help='When to retrain, as in "0 3 * * *".')]
 Timezone = Annotated[str, Parameter(help="The time zone of --cron, as in Europe/Paris.")]
 Every = Annotated[float | None, Parameter(help="Seconds between ticks, in place of --cron.")]
@@ -89,8 +89,7 @@ def sweep(
     jobs: Annotated[Count, Parameter(help="Runs at once. Default: one for each core.")] = None,
     pool: Annotated[str | None, Parameter(help="Send the runs to this Prefect work pool.")] = None,
     promote: Annotated[
-        bool,
-        Parameter(help="Validate the winner afresh and send it to the gate.", show_default=False),
+        bool, Parameter(help="Validate the winner afresh and send it to the gate.")
     ] = False,
     overrides: Overrides = (),
     json: Json = False,

@@ -43,10 +43,7 @@ def run(
     overrides: Overrides = (),
     until: Annotated[str, Parameter(help="The stage to stop after.")] = "promote",
     dry_run: Annotated[
-        bool,
-        Parameter(
-            help="Say which stages would run, and their simulator steps.", show_default=False
-        ),
+        bool, Parameter(help="Say which stages would run, and their simulator steps.")
     ] = False,
     force: Force = False,
     require_promotion: RequirePromotion = False,
@@ -102,10 +99,7 @@ def promote(
     pipeline: Pipeline,
     *,
     source: Annotated[Source, Parameter(help="A validation, or a policy to validate.")] = None,
-    approve: Annotated[
-        bool,
-        Parameter(help="Accept a candidate that waits for approval.", show_default=False),
-    ] = False,
+    approve: Annotated[bool, Parameter(help="Accept a candidate that waits for approval.")] = False,
     candidate: Annotated[str | None, Parameter(help="Its ID, as the report gives it.")] = None,
     overrides: Overrides = (),
     require_promotion: RequirePromotion = False,

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from rlpipe.config.data import DataSettings
-from rlpipe.errors import IncompleteLogError, InputError, LogChangedError, NotALogError
+from rlpipe.errors import InputError, NotALogError
 from rlpipe.formulas.expression import expressions_of
 from rlpipe.ingest import readers
 from rlpipe.ingest.cache import DecodedFiles
@@ -130,20 +130,11 @@ def _in_order(log: Log, data: DataSettings, scratch: Path, findings: Findings) -
 
 def decode(source: Source, writer: DecodedFileWriter) -> list[DecodedFile]:
     writer.names = names_of_file(source.path)
-    try:
+    with source.being_read():
         readers.read(source.path, writer)
         if not writer.parts():
             damage = [text for _, kind, text in writer.header.notes if kind == "bad-rows"]
             raise InputError(damage[0]) if damage else NotALogError("it holds no steps.")
-    except IncompleteLogError as error:
-        raise IncompleteLogError(f"{source.label}: {error}", source.path) from None
-    except InputError as error:
-        raise type(error)(f"{source.label}: {error}") from None
-    except PermissionError as error:
-        raise InputError(f"{source.label}: cannot be read: {error.strerror}.") from None
-    finally:
-        if source.changed():
-            raise LogChangedError.of(source.label)
     return [
         DecodedFile(", ".join(filter(None, (source.label, each.name))), each.header, each.path)
         for each in writer.parts()

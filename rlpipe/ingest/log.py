@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -65,6 +65,14 @@ class Log:
         values = self.decoded.column(name)
         return values if self.order is None else values[self.order]
 
+    def record_numbers(self, rows: Any) -> Any:
+        """Where these rows lie among the records."""
+        return rows if self.order is None else self.order[rows]
+
+    def values(self, name: str, rows: Indices) -> Array:
+        """One field of some rows."""
+        return np.asarray(self.decoded.records()[name][self.record_numbers(rows)])
+
     def flag(self, name: str) -> Array:
         return self.column(name) > 0 if name in self else np.zeros(len(self), bool)
 
@@ -86,7 +94,7 @@ class Log:
         whole = records.view(f"V{records.itemsize}")  # Gathering plain bytes is far quicker.
         for block in blocks(len(self), records.itemsize):
             rows = np.minimum(np.arange(block.start, block.stop + 1), len(self) - 1)
-            taken = whole[rows if self.order is None else self.order[rows]].view(records.dtype)
+            taken = whole[self.record_numbers(rows)].view(records.dtype)
             fields = {name: taken[name] for name in records.dtype.names or ()}
             fields |= {name: values[rows] for name, values in self.computed.items()}
             for role, permutation in self.permutations.items():
@@ -101,7 +109,7 @@ class Log:
     def file_numbers(self) -> Indices:
         if "file" in self.computed:
             return self.computed["file"]
-        records = np.arange(len(self)) if self.order is None else self.order
+        records = self.record_numbers(np.arange(len(self)))
         return np.searchsorted([file.first for file in self.files], records, "right") - 1
 
     def place(self, row: int | None = None, role: str | None = None, entry: int = 0) -> Place:
@@ -111,7 +119,7 @@ class Log:
             others = len(self.files) - 1
             place.file = self.files[0].label + (f" and {others:,} more" if others else "")
             return place
-        index = int(row if self.order is None else self.order[row])
+        index = int(self.record_numbers(row))
         if "file" in self.computed:
             place.file, first, lines = self.files[self.computed["file"][row]]
         else:

@@ -5,14 +5,14 @@ import os
 import re
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from rlpipe.config.base import is_url
 from rlpipe.config.data import FileSettings
 from rlpipe.data.service_log import being_written
-from rlpipe.errors import InputError, NoLogsError
+from rlpipe.errors import IncompleteLogError, InputError, LogChangedError, NoLogsError
 from rlpipe.formulas.columns import in_natural_order
 from rlpipe.ingest.readers import files_of_dataset
 from rlpipe.store.deltas import INDEX
@@ -57,6 +57,21 @@ class Source:
 
     def changed(self) -> bool:
         return self._look() != self.stamps
+
+    @contextmanager
+    def being_read(self) -> Iterator[None]:
+        """Errors inside name it. If it changes meanwhile, that is the error."""
+        try:
+            yield
+        except IncompleteLogError as error:
+            raise IncompleteLogError(f"{self.label}: {error}", self.path) from None
+        except InputError as error:
+            raise type(error)(f"{self.label}: {error}") from None
+        except PermissionError as error:
+            raise InputError(f"{self.label}: cannot be read: {error.strerror}.") from None
+        finally:
+            if self.changed():
+                raise LogChangedError.of(self.label)
 
     @property
     def modified(self) -> float:

@@ -10,7 +10,7 @@ import numpy as np
 
 from rlpipe.config.data import DataSettings
 from rlpipe.config.language import LanguagePipeline, TextData
-from rlpipe.errors import EnvError, IncompleteLogError, InputError, LogChangedError
+from rlpipe.errors import EnvError, InputError
 from rlpipe.formulas.columns import plain
 from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.findings import (
@@ -103,15 +103,8 @@ class _File:
         self.summary = SourceSummary(
             file=source.label, files=1, format="JSON lines", rows=0, roles={}, unused=[]
         )
-        try:
+        with source.being_read():
             self._read(source)
-        except IncompleteLogError as error:
-            raise IncompleteLogError(f"{source.label}: {error}", source.path) from None
-        except (InputError, PermissionError) as error:
-            raise InputError(f"{source.label}: {error}") from None
-        finally:
-            if source.changed():
-                raise LogChangedError.of(source.label)
         self.summary.roles = {role: list(keys) for role, keys in self._roles.items() if keys}
         for role, key in data.columns:
             rivals = [name for name in self._roles[_FIELDS] if plain(name) in _USUAL[role]]

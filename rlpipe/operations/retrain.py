@@ -94,7 +94,7 @@ def _interrupted(run: Run, state: RetrainState, terms: str) -> IngestResult | No
     if state.begun is None or state.begun.terms != terms or state.attempts >= MOST_ATTEMPTS:
         return None
     artifact = run.store.get(state.begun.dataset)
-    return artifact and IngestResult.of(artifact)
+    return IngestResult.of(artifact) if artifact else None
 
 
 def _settled_logs(run: Run) -> IngestResult | None:

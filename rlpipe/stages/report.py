@@ -29,7 +29,9 @@ def write_report(run: Run, promotion: PromotionResult) -> Path:
     ingest, trained = IngestResult.of(validation.dataset), {}
     for stage, name in POLICY_OF.items():
         policy = validation.candidates.get(name)
-        if policy and policy.origin and (artifact := run.store.get(policy.origin)):
+        artifact = run.store.get(policy.origin) if policy and policy.origin else None
+        # A policy that was given to start from counts as pretrained, whatever made it.
+        if artifact and (artifact.manifest.stage == "pretrain") == (stage == "pretrain"):
             trained[stage] = TrainingResult.of(artifact)
     settings = redact(run.settings.as_json("store", "runtime", "loggers", "retrain", "sweep"))
     results = {"ingest": ingest, **trained, "validate": validation}

@@ -44,12 +44,8 @@ def set_resets_aside(log: Log, findings: Findings) -> None:
     log.keep(~resets | closing)
 
 
-def _vectors(log: Log, name: str, rows: Indices) -> Array:
-    return np.asarray(log.decoded.records()[name][rows if log.order is None else log.order[rows]])
-
-
 def _by_observation(log: Log, unpaid: Flags, flagged: Flags) -> Indices:
-    finals = hash_rows(_vectors(log, "next_observation", np.flatnonzero(flagged)))
+    finals = hash_rows(log.values("next_observation", np.flatnonzero(flagged)))
     found = [
         np.flatnonzero(unpaid[block] & np.isin(hash_rows(fields["observation"]), finals))
         + block.start
@@ -78,9 +74,9 @@ def _jump(log: Log, rows: Indices, steps: Indices) -> bool:
     def moves(some: Indices) -> Array:
         some = some[:: 1 + len(some) // SAMPLE_ROWS]
         stored = "next_observation" in log
-        after = _vectors(log, "next_observation" if stored else "observation", some + (not stored))
+        after = log.values("next_observation" if stored else "observation", some + (not stored))
         with np.errstate(invalid="ignore", over="ignore"):
-            moved: Array = np.abs(after - _vectors(log, "observation", some))
+            moved: Array = np.abs(after - log.values("observation", some))
         return np.nan_to_num(moved)
 
     if not len(steps := np.setdiff1d(steps, rows, assume_unique=True)):

@@ -97,10 +97,9 @@ def _choose_key(log: Log, data: DataSettings, findings: Findings) -> str | None:
 
 def _actionless(log: Log) -> Flags:
     missing: Flags = np.isnan(log.decoded.records()["action"][:, 0])
-    missing = missing if log.order is None else missing[log.order]
+    missing = missing[log.record_numbers(slice(None))]
     rows = np.flatnonzero(missing)
-    records = rows if log.order is None else log.order[rows]
-    missing[rows] = np.isnan(log.decoded.records()["action"][records]).all(1)
+    missing[rows] = np.isnan(log.values("action", rows)).all(1)
     return missing
 
 

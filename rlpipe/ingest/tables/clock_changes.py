@@ -129,7 +129,7 @@ def _setbacks(log: Log) -> Iterator[tuple[Indices, int, float]]:
     series.sort()
     firsts = [file.first for file in log.files[1:]]
     for rows in np.split(order, np.flatnonzero(series[1:] != series[:-1]) + 1):
-        records = rows if log.order is None else log.order[rows]
+        records = log.record_numbers(rows)
         for own in np.split(rows, np.unique(np.searchsorted(records, firsts))):
             yield from _setbacks_in(log, own[np.isfinite(times[own])])
 

@@ -68,13 +68,10 @@ def _changes(*columns: Array) -> Flags:
 def differ(log: Log, rows: Indices, others: Indices, pairs: dict[str, str] | None = None) -> Flags:
     """Whether fields of `rows` and of `others` disagree. An empty cell agrees with anything."""
     pairs = pairs or {name: name for name in VALUES if name in log}
-    records = log.decoded.records()
-    if log.order is not None:
-        rows, others = log.order[rows], log.order[others]
     found = np.zeros(len(rows), bool)
-    for block in blocks(len(rows), records.itemsize):
+    for block in blocks(len(rows), log.decoded.dtype.itemsize):
         for mine, theirs in pairs.items():
-            one, other = records[mine][rows[block]], records[theirs][others[block]]
+            one, other = log.values(mine, rows[block]), log.values(theirs, others[block])
             with np.errstate(invalid="ignore"):
                 apart = np.abs(one - other) > 1e-5 + 1e-4 * np.abs(other)
             found[block] |= apart.reshape(len(apart), -1).any(1)

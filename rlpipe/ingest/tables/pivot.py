@@ -187,8 +187,7 @@ class Pivot:
         header.unused = [path[0] for path in self.tags if path not in self.steps.used]
         header.unused += long.header.unused
         log = Log(DecodedFile(long.decoded.label, header, self.writer.path), long.files)
-        origins = np.concatenate(self.origins)
-        records = origins if long.order is None else long.order[origins]
+        records = long.record_numbers(np.concatenate(self.origins))
         log.computed = {
             "time": log.column("time"),
             "row": long.decoded.column("row")[records],

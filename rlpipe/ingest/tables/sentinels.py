@@ -75,7 +75,7 @@ def lose_sentinels(
             if (name := log.column_name(role, entry)) in roles.get("reward", []):
                 continue
             rows = np.flatnonzero(wanted)
-            records = rows if log.order is None else log.order[rows]
+            records = log.record_numbers(rows)
             values = log.decoded.records()[role][records, entry]
             once = Findings() if name in seen else findings
             lost = sentinels_among(log, name, rows, values, name not in roles["action"], once)
