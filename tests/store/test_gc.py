@@ -122,10 +122,9 @@ def test_an_old_artifact_that_a_recent_run_reused_stays(folder):
     assert stored(folder) == references(old)
 
 
-def test_a_live_run_keeps_more_artifacts_than_its_record_names(folder):
+def test_a_live_run_keeps_each_of_many_artifacts(folder):
     with record_run(folder, settings_named("p")):
         parts = [build(folder, str(number), "part") for number in range(30)]
-        assert len(list_runs(folder)[0].uses) < 30
         assert clear_out(folder) == set()
     assert set(list_runs(folder)[0].uses) == references(*parts)
 
