@@ -1,5 +1,6 @@
 """Planning, starting and stopping a probe or a trial, which the service then carries out."""
 
+from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 
@@ -179,7 +180,9 @@ def newly_ended(run: Run) -> list[Experiment]:
     """Each end is given once."""
     key = f"{run.settings.name}/announced.json"
     ended = {(e.number, e.starts): e for e in registry_of(run).read().experiments if not e.running}
-    known = run.store.load(key, _Announced) or _Announced()
+    known = _Announced()
+    with suppress(DamagedError):
+        known = run.store.load(key, _Announced) or known
     if new := [each for which, each in ended.items() if which not in known.ends]:
         run.store.save(key, _Announced(ends=[*ended]))
     return new

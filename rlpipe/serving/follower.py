@@ -27,7 +27,7 @@ from rlpipe.serving.guards.watch import Guards
 from rlpipe.serving.served import Served, Watched, mask_names, tags_of
 from rlpipe.store.documents import DamagedError, refuse_newer
 from rlpipe.store.registry import CHAMPION_FORMAT, Registry
-from rlpipe.store.registry_records import Experiment, Verdict, Version
+from rlpipe.store.registry_records import Experiment, Ledger, Verdict, Version
 from rlpipe.store.store import Store
 
 logger = logging.getLogger(__name__)
@@ -70,6 +70,7 @@ class Follower:
         self._tried: _Pointer | Verdict | None = None
         self._pause = self._retry_at = 0.0
         self._trouble: str | None = None
+        self._known: tuple[bytes | None, Ledger] = None, Ledger()
         self._stop = threading.Event()
 
     def __enter__(self) -> Self:
@@ -116,7 +117,10 @@ class Follower:
             self.problem = problem
 
     def _refresh_experiment(self) -> None:
-        ledger = self._registry.read()
+        # A long history takes longer to check than a step does, so only a changed one is read.
+        if (content := self._store.read(f"{self._settings.name}/registry.json")) != self._known[0]:
+            self._known = content, self._registry.read()
+        ledger = self._known[1]
         record, running = ledger.running, self.experiment
         if running and not running.over and running.record != record:
             running.over = True
