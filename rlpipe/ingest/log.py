@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -65,7 +65,7 @@ class Log:
         values = self.decoded.column(name)
         return values if self.order is None else values[self.order]
 
-    def record_numbers(self, rows: Any) -> Any:
+    def record_numbers(self, rows: Indices) -> Indices:
         """Where these rows lie among the records."""
         return rows if self.order is None else self.order[rows]
 
@@ -119,7 +119,7 @@ class Log:
             others = len(self.files) - 1
             place.file = self.files[0].label + (f" and {others:,} more" if others else "")
             return place
-        index = int(self.record_numbers(row))
+        index = int(row if self.order is None else self.order[row])
         if "file" in self.computed:
             place.file, first, lines = self.files[self.computed["file"][row]]
         else:

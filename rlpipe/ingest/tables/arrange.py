@@ -97,7 +97,7 @@ def _choose_key(log: Log, data: DataSettings, findings: Findings) -> str | None:
 
 def _actionless(log: Log) -> Flags:
     missing: Flags = np.isnan(log.decoded.records()["action"][:, 0])
-    missing = missing[log.record_numbers(slice(None))]
+    missing = missing if log.order is None else missing[log.order]
     rows = np.flatnonzero(missing)
     missing[rows] = np.isnan(log.values("action", rows)).all(1)
     return missing
