@@ -127,7 +127,7 @@ class BPTTLoss(Loss):
         followed = beyond @ ((-_FORGETS * later.abs() / len(steps)).exp()).tril()
         log_probs = self.agent.actor.log_probs(features.flatten(0, 1)).cpu().view_as(chosen)
         taught = chosen.detach() * self._known[-chosen.shape[-1] :]
-        return ((log_probs * taught).sum(-1) * followed).sum()
+        return torch.sum((log_probs * taught).sum(-1) * followed)
 
 
 def make_loss(job: Job[FinetuneBPTT]) -> BPTTLoss:
