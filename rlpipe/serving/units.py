@@ -41,7 +41,10 @@ class StepRequest(BaseModel):
     unit: Annotated[str, Field(min_length=1, max_length=100)] = "default"
     readings: Any
     applied: dict[str, FiniteFloat | bool] | None = None
-    own: dict[str, FiniteFloat | bool] | None = None
+    own: dict[str, Annotated[int, Field(gt=-(10**15), lt=(10**15))] | FiniteFloat | bool] | None = (
+        None
+    )
+    """It may be the answer, in which a whole number stays one."""
     reset: bool = False
     time: AwareDatetime | None = None
     last_reward: FiniteFloat | None = None

@@ -48,7 +48,7 @@ class Usual(BaseModel):
     @property
     def band(self) -> tuple[float, float]:
         """Where it has to stay, even with no limits."""
-        room = self.high - self.low or math.inf
+        room = (self.high - self.low) / 2 or math.inf
         return self.low - room, self.high + room
 
     def inside(self, low: float, high: float) -> tuple[float, float]:
