@@ -255,6 +255,18 @@ def test_a_broken_limit_ends_a_trial_at_once(site, hosted):
     assert "temp of unit 'a' broke its limit" in trial["reason"]
 
 
+@pytest.mark.parametrize(("baseline", "verdict"), [(2, "worse"), (12, "running")])
+def test_the_records_guard_ends_a_trial_unless_both_sides_do_badly(site, hosted, baseline, verdict):
+    site.change(service={"trial": {"washout": "55min"}, "guards": {"sensors": False}})
+    start_trial(site)
+    with hosted() as client:
+        Scripted(by_mode(12, baseline)).run(client, 441)
+        client.follow()
+    review = command(site, "review")
+    assert review["trial"]["verdict"] == verdict
+    assert "Handed back" not in review["reason"]
+
+
 def test_a_hand_back_or_a_lost_store_halts_it(site, hosted):
     start_probe(site)
     registry = site.folder / "runs/heater/registry.json"

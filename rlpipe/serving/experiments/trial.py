@@ -51,6 +51,8 @@ class Trial(Running[TrialPlan, TrialProgress]):
         )
         self._inside: defaultdict[str, set[str]] = defaultdict(set)
         """The readings that a unit's candidate has had within their limits, in its present turn."""
+        self._objection: str | None = None
+        """The record's guard's, until both sides have had a turn."""
         self._due = True
 
     def has_candidate(self, unit: str) -> bool:
@@ -109,18 +111,21 @@ class Trial(Running[TrialPlan, TrialProgress]):
         """In place of a hand-back, which would hold for a champion too."""
         if unit is not None:
             self.end(f"Under the candidate, in unit {unit!r} {cause}", "worse")
-        elif self._blames_the_candidate():
-            self.end(f"By the log, {cause.replace('champion', 'candidate')}", "worse")
+        else:
+            self._objection = f"By the log, {cause.replace('champion', 'candidate')}"
+            self._weigh_objection()
 
-    def _blames_the_candidate(self) -> bool:
-        """And not the weather: the other side of the trial does more like the log than like it."""
+    def _weigh_objection(self) -> None:
+        """The weather is to blame if the other side does more like the candidate than the log."""
         means = []
         for side in (True, False):
             blocks = [b for own in self._units.values() for b in own.blocks if b.candidate == side]
-            if not (steps := sum(block.measured for block in blocks)):
-                return False
+            if (steps := sum(block.measured for block in blocks)) < self.plan.washout:
+                return
             means.append(sum(sum(block.sums[: len(self._terms)]) for block in blocks) / steps)
-        return means[1] > (means[0] + self.plan.logged) / 2
+        if self._objection and means[1] > (means[0] + self.plan.logged) / 2:
+            self.end(self._objection, "worse")
+        self._objection = None
 
     def _advanced(self, own: TrialProgress, steps: int) -> None:
         if steps > 1:
@@ -131,6 +136,8 @@ class Trial(Running[TrialPlan, TrialProgress]):
             own.blocks.append(Block(number=block, candidate=candidate))
             if not candidate:
                 self._inside[own.unit].clear()
+            if self._objection:
+                self._weigh_objection()
             if not block % 2:
                 self._due = True
                 self._sync_soon()
