@@ -174,6 +174,7 @@ MATRIX = np.array(list(RIG.values()))
     ("variables", "names"),
     [
         (RIG | {"Ts": 0.1, "note": "the rig, on Monday", "gains": np.eye(2)}, list(RIG)),
+        (RIG | {"spectrum": np.arange(512.0)}, list(RIG)),
         ({"log": RIG}, list(RIG)),
         ({"log": RIG, "Ts": 0.1}, [f"log.{name}" for name in RIG]),
         ({"data": MATRIX}, ["data[0]", "data[1]", "data[2]"]),

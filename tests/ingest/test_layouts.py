@@ -80,6 +80,14 @@ def test_own_time_columns_in_other_places(tmp_path, header, order):
     assert_whole(read(path, **settings()), np.repeat(TAGS["valve"][::4], 4))
 
 
+def test_rows_may_stop_short_and_names_may_differ_in_their_last_word(tmp_path):
+    lines = [
+        line.rstrip(",") for line in lines_of(TIMES, TAGS["temp"], TIMES[::4], TAGS["valve"][::4])
+    ]
+    path = write_csv(tmp_path / "log.csv", "temp X,temp Y,valve X,valve Y", *lines)
+    assert_whole(read(path, **settings("temp Y", "valve Y")), np.repeat(TAGS["valve"][::4], 4))
+
+
 def test_each_tags_quality_is_its_own(tmp_path):
     good, lines = ["Good"] * 40, ["Time,flow,Quality,Time,temp,Quality,Time,valve,Quality"]
     bad = [[*good[:row], "Bad", *good[row + 1 :]] for row in (9, 20)]
@@ -111,6 +119,7 @@ NIAGARA = "Timestamp,Trend Flags,Status,Value (°C)"
         ("{tag}/2025-05.csv", "time,value,unit", "{time},{value},x"),
         ("{tag}.txt", "", "{time:%Y-%m-%dT%H:%M} {value}"),
         ("{n}.csv", "Point: {tag}\ntime,value", "{time},{value}"),
+        ("{n}.csv", "Point Name,{tag}\nUnits:,x\n\ntime,value", "{time},{value}"),
         (
             "{n}.csv",
             "\ufeffhistory:Station/{tag}\n\n" + NIAGARA,
@@ -253,6 +262,7 @@ def test_a_step_that_has_a_list_of_objects_stays_one_row(tmp_path):
         (['"1,5 m³/h"', '"2,25 m³/h"', "3 m³/h"], [1.5, 2.25, 3]),
         (["293 K", "294.5 K", "295 K"], [293, 294.5, 295]),
         (["900", "1.2 K", "1.5 Mil"], [900, 1200, 1.5e6]),
+        (["$900", "$1.20K", "-$1.5M"], [900, 1200, -1.5e6]),
         (["500 ms", "30 s", "1.5 mins"], [0.5, 30, 90]),
         (["400 ppm", "12 ppm", "7 ppm"], [400, 12, 7]),
     ],

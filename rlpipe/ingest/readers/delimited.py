@@ -87,7 +87,10 @@ def _fitting(header: TableHeader) -> list[list[str]]:
 
 
 def _mostly_fits(header: TableHeader) -> bool:
-    return len(_fitting(header)) >= len(header.body) / 2
+    """Rows may stop short below the first ones, where some tags have no more readings."""
+    fitting = _fitting(header)
+    ragged = len(fitting) > 1 and fitting == header.body[: len(fitting)]
+    return len(fitting) >= len(header.body) / 2 or (ragged and len(header.body[-1]) > 1)
 
 
 def _plausibility(candidate: tuple[str, TableHeader]) -> tuple[bool, bool, bool, int]:

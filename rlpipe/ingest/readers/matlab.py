@@ -11,8 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from rlpipe.config.data import DataSettings
 from rlpipe.errors import InputError, as_damage
 from rlpipe.ingest.decoded import DecodedFileWriter
+from rlpipe.ingest.names import tags_named
 from rlpipe.ingest.readers.arrays import has_steps, read_arrays, read_episodes
 from rlpipe.ingest.readers.hdf5 import Group, is_hdf5, open_hdf5
 from rlpipe.ingest.readers.probe import Probe
@@ -42,10 +44,10 @@ def read(path: Path, writer: DecodedFileWriter) -> None:
     inner = next(iter(variables.values())) if len(variables) == 1 else None
     try:
         if isinstance(inner, list):  # A struct array, with an element for each episode.
-            read_episodes(enumerate(map(_by_steps, inner)), writer)
+            read_episodes(enumerate(_by_steps(each, writer.settings) for each in inner), writer)
         else:
             tree = inner if isinstance(inner, dict) and has_steps(list(inner)) else variables
-            read_arrays(_by_steps(tree), writer)
+            read_arrays(_by_steps(tree, writer.settings), writer)
     except InputError as error:
         if not objects:
             raise
@@ -100,22 +102,28 @@ def _from_hdf5(group: Group, objects: list[str], writer: DecodedFileWriter, dept
     return tree
 
 
-def _arrays_in(tree: Tree) -> Iterator[Any]:
-    for value in tree.values():
+def _longest_sides(tree: Tree, above: str = "") -> Iterator[tuple[str, int]]:
+    for name, value in tree.items():
         if isinstance(value, dict):
-            yield from _arrays_in(value)
+            yield from _longest_sides(value, f"{above}{name}.")
         elif isinstance(value, np.ndarray) and value.ndim:
-            yield value
+            yield above + name, max(value.shape)
 
 
-def _by_steps(tree: Tree, steps: int = 0) -> Tree:
-    """Time runs down the rows or along them. It is the longest side that most arrays have."""
-    sides = Counter(max(array.shape) for array in _arrays_in(tree))
+def _by_steps(tree: Tree, data: DataSettings, steps: int = 0) -> Tree:
+    """Time runs down the rows or along them. It is the longest side that most arrays have.
+
+    A saved workspace holds much else, so the arrays that the settings name decide, if any.
+    """
+    found = dict(_longest_sides(tree))
+    used = {name.partition("[")[0] for name in tags_named(data)}
+    chosen = [size for name, size in found.items() if used & {name, name.rpartition(".")[2]}]
+    sides = Counter(chosen or found.values())
     steps = steps or max(sides, key=lambda size: (sides[size] * size, size), default=0)
     turned: Tree = {}
     for name, value in tree.items():
         if isinstance(value, dict):
-            turned[name] = _by_steps(value, steps)
+            turned[name] = _by_steps(value, data, steps)
         elif isinstance(value, np.ndarray) and steps in value.shape:
             turned[name] = np.moveaxis(value, value.shape.index(steps), 0)
         elif isinstance(value, np.ndarray) and value.ndim and abs(len(value) - steps) == 1:

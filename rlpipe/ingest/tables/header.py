@@ -146,6 +146,14 @@ def _told_apart(names: list[str], above: list[str]) -> list[str]:
     return told
 
 
+def _is_title(cells: list[str]) -> bool:
+    """Such as `Point name:,temp`, which names the file's one tag and no column."""
+    label = cells[0].strip()
+    return filled(cells) == 2 and (
+        label[-1:] == ":" or plain(label) in READING_NAMES["tag"].split()
+    )
+
+
 def _row_of_names(rows: list[Row], given: set[str]) -> TableHeader | None:
     """The header is a row of words that is as wide as the rows of values below it."""
     body = [cells for _, cells in rows]
@@ -167,7 +175,8 @@ def _row_of_names(rows: list[Row], given: set[str]) -> TableHeader | None:
         if size >= 2 and (values < size / 2 or numbered):
             unlike_a_row = numbered or (values < usual_values and not any(map(is_date, cells)))
             # Units such as s and A are usual names too.
-            telling = (len(words & given), sum(len(stem) > 1 for stem in known))
+            own = set() if _is_title(cells) else words & given
+            telling = (len(own), sum(len(stem) > 1 for stem in known))
             ranked.append((size >= width - 1, unlike_a_row, telling, len(words), -index))
             if size >= width and not unlike_a_row and any(all(rank[:2]) for rank in ranked):
                 break

@@ -121,6 +121,12 @@ def _without(words: re.Pattern[str], path: Path) -> str:
     return words.sub("", stem_of(label(path))).strip("_")
 
 
+def _alike(time: Path, value: Path) -> bool:
+    """The names differ only in their last words, as `valve X` and `valve Y` do."""
+    first, second = (stem_of(label(path)).rpartition("_")[0] for path in (time, value))
+    return first == second != ""
+
+
 def own_time_channels(sample: FirstCells, data: DataSettings) -> list[Channel]:
     """Tags have time columns of their own: named after them, or all alike and before them."""
     if len(groups := _time_columns(sample)) < 2:
@@ -144,6 +150,8 @@ def own_time_channels(sample: FirstCells, data: DataSettings) -> list[Channel]:
             continue
         if rest in owners and (_kind(group[0], sample) or _rises(group[0], sample)):
             own[owners[rest]] = Channel(group, [owners[rest]])
+        elif after not in times and _kind(group[0], sample) and _alike(group[-1], after):
+            own[after] = Channel(group, [after])
         elif after not in times and UNNAMED.fullmatch(stem_of(label(after))):
             own[after] = Channel(group, [after], label(group[-1]))
         elif parallel and TIME_WORDS.search(stem_of(label(group[-1]))) and not twin:

@@ -55,6 +55,8 @@ UNITS = {
 WITH_UNIT = re.compile(
     r"\s*([-+\u2212]?\d[\d.,' ]*?(?:[eE][-+]?\d+)?)\s*((?:[^\W\d_]|°|%[A-Z])\S{0,11})\s*"
 )
+MULTIPLES = {"k": 1e3, "K": 1e3, "M": 1e6, "B": 1e9}
+MONEY = re.compile(rf"\s*(-?[$€£¥]-?[\d.,]+) ?([{''.join(MULTIPLES)}])\s*")
 
 
 class AmbiguousNumberError(ValueError):
@@ -63,6 +65,8 @@ class AmbiguousNumberError(ValueError):
 
 def split_unit(text: str) -> tuple[str, str, float] | None:
     """The number, the unit without its prefix, and what the prefix multiplies by: `1.2 kW`."""
+    if money := MONEY.fullmatch(text):
+        return money[1], "", MULTIPLES[money[2]]
     if len(text) > 60 or not (found := WITH_UNIT.fullmatch(unicodedata.normalize("NFKC", text))):
         return None
     number, unit = found.groups()
