@@ -191,6 +191,7 @@ def test_a_users_own_flow_is_deployed_and_a_browser_finds_its_artifacts(server, 
     assert eventually(lambda: picture.get_property("naturalWidth"), "the curve") == 660
     browser.get(f"{pages}/artifact/{artifacts['own-report']['id']}")
     shown("h2", "Champion:", report.name)
+    browser.get("about:blank")  # An open page keeps asking the server.
     assert json.loads(artifacts["own-model-errors"]["data"])[0]["1 ahead"]
 
 
