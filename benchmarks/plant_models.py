@@ -7,9 +7,11 @@ Many copies run side by side, so every array has the copies as its last dimensio
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import pandas as pd
+import plant_exports as exports
 from scipy.signal import lfilter
 
 Array = np.ndarray
@@ -56,6 +58,8 @@ class Case:
     noise: float = 0.15
     stiction: float = 0.0
     """The valve sticks until the command is this far away, and then jumps to it."""
+    short: float = 0.0
+    """The share of that distance by which the jump falls short."""
     slew: float = 100.0
     """The most that the valve travels in a step."""
     drift: float = 0.0
@@ -65,6 +69,16 @@ class Case:
     operator: float = 0.0
     """The size of unlogged upsets, which an operator sees coming and meets by hand."""
     gaps: int = 0
+    thermostat: bool = False
+    """The logging controller switches between two values, and nobody acts by hand."""
+    export: Literal["compressed", "deadband", "averaged", "late action"] | None = None
+    others: int = 0
+    """Unrelated sensors in the log."""
+
+    @property
+    def pace(self) -> int:
+        """The plant's steps in one row."""
+        return exports.AVERAGED_STEPS if self.export == "averaged" else 1
 
 
 MOVE_COST = 0.1
@@ -161,8 +175,19 @@ def pi_controller(plant: Plant, gains: Gains) -> Controller:
     return act
 
 
+def thermostat(plant: Plant) -> Controller:
+    def act(readings: Readings) -> Array:
+        error = np.array([readings[f"{name}_sp"] - readings[name] for name in plant.outputs])
+        on = np.array([readings[name] for name in plant.actions]) > 50
+        return np.where(error > np.where(on, -0.5, 0.5), 85.0, 15.0)
+
+    return act
+
+
 def logged_controller(plant: Plant, case: Case) -> Controller:
     """The one that ran when the log ended."""
+    if case.thermostat:
+        return thermostat(plant)
     return pi_controller(plant, plant.tuned if case.tuned or case.retune else plant.sluggish)
 
 
@@ -184,7 +209,9 @@ def _events(plant: Plant, case: Case, steps: int, seed: int, log: bool) -> dict[
     if case.operator:
         taken, moves = rng.random(steps) < 1 / 200, np.repeat(-2 * surges[:, None], size, 1)
     upset = lfilter([0.1], [1, -0.995], rng.standard_normal(steps)) + _held(taken, surges, 25)
-    taken = taken & (log and bool(case.operator or not case.quiet)) & (clock > 0)
+    taken = (
+        taken & (log and bool(case.operator or not (case.quiet or case.thermostat))) & (clock > 0)
+    )
     return {
         "setpoint": np.stack(list(map(_held, changes, setpoints)), 1),
         "load": lfilter([0.14], [1, -0.99], rng.standard_normal(steps)),
@@ -206,7 +233,7 @@ def operate(
     """
     drawn = [_events(plant, case, steps, seed, log) for case, seed in copies]
     events = {name: np.stack([each[name] for each in drawn], -1) for name in drawn[0]}
-    stiction, slew = np.array([(case.stiction, case.slew) for case, _ in copies]).T
+    stiction, short, slew = np.array([(c.stiction, c.short, c.slew) for c, _ in copies]).T
     x = np.repeat(np.array(plant.start, float)[:, None], len(copies), 1)
     command = valve = np.full((len(plant.outputs), len(copies)), 50.0)
     pipe, names = [valve / 100] * (plant.delay + 1), [*plant.outputs, *plant.given, *plant.actions]
@@ -216,7 +243,8 @@ def operate(
         command = np.where(manual, command + move, controller(readings)).clip(0, 100)
         yield readings, command
         pull = command - valve
-        valve = valve + (pull * (abs(pull) > stiction)).clip(-slew, slew)
+        jump = (pull - np.sign(pull) * short * stiction) * (abs(pull) > stiction)
+        valve = valve + jump.clip(-slew, slew)
         pipe = [*pipe[1:], valve * effect / 100]
         x = plant.advance(x, pipe[0], load, upset)
 
@@ -235,18 +263,39 @@ def record(plant: Plant, copies: Sequence[tuple[Case, int]]) -> Iterator[pd.Data
     """A log for each case and seed. Each minute has its readings and the action then chosen."""
     sluggish, tuned = pi_controller(plant, plant.sluggish), pi_controller(plant, plant.tuned)
     retunes = np.array([0 if c.tuned else (c.retune or 2) * c.rows for c, _ in copies])
-    clock, longest = itertools.count(), max(case.rows for case, _ in copies)
+    clock, longest = itertools.count(), max(case.rows * case.pace for case, _ in copies)
+    switched, switch = np.array([case.thermostat for case, _ in copies]), thermostat(plant)
 
     def controller(readings: Readings) -> Array:
-        return np.where(next(clock) >= retunes, tuned(readings), sluggish(readings))
+        action = np.where(next(clock) >= retunes, tuned(readings), sluggish(readings))
+        return np.where(switched, switch(readings), action)
 
     names = [*plant.outputs, *plant.given]
     steps = operate(plant, copies, controller, longest, log=True)
     rows = np.array([[*(now[name] for name in names), *action] for now, action in steps])
     for copy, (case, seed) in enumerate(copies):
-        table = pd.DataFrame(rows[: case.rows, :, copy], columns=[*names, *plant.actions]).round(3)
-        table.insert(0, "timestamp", pd.date_range("2025-03-01", periods=case.rows, freq="min"))
+        table = pd.DataFrame(
+            rows[: case.rows * case.pace, :, copy], columns=[*names, *plant.actions]
+        )
+        table = exports.among_others(_exported(plant, case, table), case.others, seed).round(3)
+        times = pd.date_range("2025-03-01", periods=case.rows, freq=f"{case.pace}min")
+        table.insert(0, "timestamp", times)
         rng, lost = np.random.default_rng(seed), np.zeros(case.rows, bool)
         for start in rng.integers(case.rows, size=case.gaps):
             lost[start : start + rng.integers(5, 120)] = True
         yield table[~lost]
+
+
+def _exported(plant: Plant, case: Case, log: pd.DataFrame) -> pd.DataFrame:
+    widths = dict.fromkeys(plant.outputs, 3 * case.noise) | dict.fromkeys(plant.actions, 0.5)
+    widths[plant.load] = 0.2
+    match case.export:
+        case "compressed":
+            return exports.compressed(log, widths)
+        case "deadband":
+            return exports.with_deadband(log, widths)
+        case "averaged":
+            return exports.averaged(log)
+        case "late action":
+            return exports.stamped_late(log, list(plant.actions))
+    return log

@@ -1,6 +1,6 @@
 """From a plant's log to a controller: what rlpipe gains in truth, and what it claims.
 
-python benchmarks/plants.py [--sets main hard unseen tclab] [--seeds 11 12 13] [--out results.jsonl]
+python benchmarks/plants.py [--sets main hard ...] [--seeds 11 12 13] [--out results.jsonl]
 
 Each run is `rlpipe.run` on a log alone, with the defaults. Its result is appended to `--out` as it
 comes, and runs that are there already are not made again.
@@ -12,6 +12,7 @@ import logging
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -46,13 +47,22 @@ HARD = {
     "3,000 rows": Case(rows=3000),
     "gaps": Case(gaps=80),
 }
+HISTORIAN = {
+    "compressed": Case(export="compressed"),
+    "deadband": Case(export="deadband"),
+    "averaged": Case(export="averaged"),
+    "sticky": Case(stiction=4, short=0.25),
+    "on and off": Case(thermostat=True),
+    "late action": Case(export="late action"),
+}
 Runs = Mapping[str, Mapping[str, Case]]
 """Cases by plant."""
 SETS: dict[str, Runs] = {
     "main": dict.fromkeys(("heater", "tanks", "reactor"), MAIN),
     "hard": dict.fromkeys(("heater", "tanks", "reactor"), HARD),
-    # Written after the defaults were frozen.
-    "unseen": {
+    "historian": dict.fromkeys(("heater", "tanks", "reactor"), HISTORIAN),
+    "wide": {"heater": {"45 unrelated sensors": Case(others=45)}},
+    "others": {
         "exchanger": {
             "one setpoint, operator": Case(quiet=True, operator=6),
             "stiction": Case(stiction=5),
@@ -92,7 +102,7 @@ Row = dict[str, Any]
 def write_pipeline(folder: Path, plant: Plant, log: pd.DataFrame, seed: int) -> Path:
     log.to_csv(folder / "log.csv", index=False)
     columns = {
-        "observation": [*plant.outputs, *plant.given],
+        "observation": [*plant.outputs, *plant.given, *log.filter(like="other_")],
         "action": plant.actions,
         "exogenous": plant.given,
     }
@@ -107,9 +117,10 @@ def write_pipeline(folder: Path, plant: Plant, log: pd.DataFrame, seed: int) -> 
     return folder / "pipeline.yaml"
 
 
-def learned_controller(plant: Plant, checkpoint: str) -> Controller:
-    """What `load_controller` does, fallbacks included, for all copies at once."""
-    controller, state = NetworkController(rlpipe.load_policy(checkpoint)), None
+def learned_controller(plant: Plant, case: Case, log: pd.DataFrame, checkpoint: str) -> Controller:
+    """What `load_controller` does, fallbacks included, for all copies at once, once in a row's time."""
+    controller, state, clock = NetworkController(rlpipe.load_policy(checkpoint)), None, count()
+    others = log.filter(like="other_").to_numpy(np.float32)
 
     def act(readings: Readings) -> Array:
         nonlocal state
@@ -117,6 +128,10 @@ def learned_controller(plant: Plant, checkpoint: str) -> Controller:
             np.array([readings[name] for name in names], np.float32).T
             for names in ([*plant.outputs, *plant.given], plant.actions)
         )
+        if (step := next(clock)) % case.pace:
+            return position.T
+        rows = (step + 200 * np.arange(len(position))) % len(others)
+        observation = np.hstack([observation, others[rows]])
         state = controller.start(observation[:, :0]) if state is None else state
         action, state, _ = controller.step(state, control.Readings(observation, position))
         return action.T
@@ -148,7 +163,7 @@ def run_plant(plant: Plant, case: Case, log: pd.DataFrame, seed: int) -> Row:
         controllers = {
             "logged": logged_controller(plant, case),
             "tuned": pi_controller(plant, plant.tuned),
-            "learned": learned_controller(plant, checkpoint),
+            "learned": learned_controller(plant, case, log, checkpoint),
         }
     return row | {name: cost(plant, case, each, COPIES) for name, each in controllers.items()}
 
