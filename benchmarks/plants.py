@@ -117,10 +117,12 @@ def write_pipeline(folder: Path, plant: Plant, log: pd.DataFrame, seed: int) -> 
     return folder / "pipeline.yaml"
 
 
-def learned_controller(plant: Plant, case: Case, log: pd.DataFrame, checkpoint: str) -> Controller:
-    """What `load_controller` does, fallbacks included, for all copies at once, once in a row's time."""
+def learned_controller(
+    plant: Plant, checkpoint: str, pace: int = 1, log: pd.DataFrame | None = None
+) -> Controller:
+    """What `load_controller` does for all copies at once. Unrelated sensors replay the `log`."""
     controller, state, clock = NetworkController(rlpipe.load_policy(checkpoint)), None, count()
-    others = log.filter(like="other_").to_numpy(np.float32)
+    others = np.empty((1, 0)) if log is None else log.filter(like="other_").to_numpy()
 
     def act(readings: Readings) -> Array:
         nonlocal state
@@ -128,10 +130,10 @@ def learned_controller(plant: Plant, case: Case, log: pd.DataFrame, checkpoint: 
             np.array([readings[name] for name in names], np.float32).T
             for names in ([*plant.outputs, *plant.given], plant.actions)
         )
-        if (step := next(clock)) % case.pace:
+        if (step := next(clock)) % pace:
             return position.T
         rows = (step + 200 * np.arange(len(position))) % len(others)
-        observation = np.hstack([observation, others[rows]])
+        observation = np.hstack([observation, others[rows]], dtype=np.float32)
         state = controller.start(observation[:, :0]) if state is None else state
         action, state, _ = controller.step(state, control.Readings(observation, position))
         return action.T
@@ -163,7 +165,7 @@ def run_plant(plant: Plant, case: Case, log: pd.DataFrame, seed: int) -> Row:
         controllers = {
             "logged": logged_controller(plant, case),
             "tuned": pi_controller(plant, plant.tuned),
-            "learned": learned_controller(plant, case, log, checkpoint),
+            "learned": learned_controller(plant, checkpoint, case.pace, log),
         }
     return row | {name: cost(plant, case, each, COPIES) for name, each in controllers.items()}
 

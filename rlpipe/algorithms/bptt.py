@@ -26,7 +26,7 @@ from rlpipe.training.metrics import Metrics
 
 logger = logging.getLogger(__name__)
 
-_COPIES = 2
+_VARIANTS = 8
 _FORGETS = 4
 """A choice is blamed for the costs of about one in so many steps of a rollout."""
 _ROOM, _STRAYING = 0.05, 5.0
@@ -40,7 +40,7 @@ class Starts(NamedTuple):
 
 def with_margins(simulator: Simulator, margin: float) -> Simulator:
     """Members whose actions are up to `margin` stronger or weaker, and in half of them later."""
-    members = _COPIES * list(range(simulator.dynamics.members))
+    members = -(-_VARIANTS // simulator.dynamics.members) * list(range(simulator.dynamics.members))
     random, action = torch.Generator().manual_seed(0), simulator.log.spaces.action
     order = torch.rand(len(members), action.columns + 1, generator=random).argsort(0)
     levels = torch.linspace(-1, 1, len(members))[order]

@@ -15,14 +15,16 @@ class SimulatorSettings(Settings):
 
     lags: Literal["auto"] | Annotated[PositiveCount, Field(le=256)] = "auto"
     """The past steps that a model sees. They must reach beyond the plant's dead time."""
-    members: Members = 4
-    """The models in which policies are trained."""
+    members: Members = 8
+    """The models that predict, and in which policies are trained. Each holds out other rows."""
     judges: Members = 8
-    """The models in which they are judged, fitted to the last third of the log."""
-    hidden: Annotated[PositiveCount, Field(le=1024)] = 32
+    """The models in which policies are judged, fitted to the last third of the log."""
+    hidden: Annotated[PositiveCount, Field(le=1024)] = 16
     """The width of the network that each model has beside its linear part."""
     steps: PositiveCount = 900
-    """Updates of each network."""
+    """Updates of each network, before it is refined on free runs."""
+    signs: dict[str, dict[str, Literal["+", "-"]]] = {}
+    """Which way more of an action moves a reading in the end, such as `{power: {temp: "+"}}`."""
 
 
 class PretrainClone(OfflineSettings):

@@ -27,6 +27,8 @@ class Models(BaseModel):
     learned_ends: bool
     independent: list[float]
     """For each action, the share of its moves that feedback did not cause."""
+    against_signs: list[str] = []
+    """Each effect that the log clearly shows with another sign than `simulator.signs` gives."""
 
     def is_excited(self, action: int) -> bool:
         """If not, the log cannot tell the plant from the inverse of its controller."""
@@ -40,6 +42,8 @@ class HeldOutError(BaseModel):
     model: float
     unchanged: float
     """Of predicting that nothing changes."""
+    linear: float | None = None
+    """Of a linear model that was fitted to the same rows."""
 
 
 class Description(Document):
@@ -54,6 +58,8 @@ class Description(Document):
     """The judge's first row under the controller that the baseline copies."""
     confounding: float
     """How much moves by hand foretell beyond their effect as actions: about 1 if nothing."""
+    clone_is_faithful: bool = False
+    """Whether the baseline takes the logged action in most rows."""
 
     @property
     def confounded(self) -> bool:

@@ -1,83 +1,85 @@
 """How well a simulator predicts, and how sure it is of what actions do."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rlpipe.plant.controllers.simple import Schedule
 from rlpipe.plant.description import HeldOutError
 from rlpipe.plant.log import spread_of, thinned
+from rlpipe.plant.model.ensemble import Ensemble
+from rlpipe.plant.model.fitting import folds
+from rlpipe.plant.model.regression import block_of
 from rlpipe.plant.model.reward import PAST
 from rlpipe.plant.simulator import Simulator
 from rlpipe.spaces.specs import reading_names
 
 HORIZONS = (1, 10, 50)
+_RUNS = 256
 _SHORTEST_ROLLOUT, _LONGEST_ROLLOUT = 64, 192
 
 
-def _steps_shown(simulator: Simulator, rows: Tensor) -> Tensor:
-    """How far the log goes on from each row, without the step into a true end."""
-    left = simulator.log.left[rows]
-    return left - simulator.log.terminated[rows + left - 1].long()
-
-
-def _starts(simulator: Simulator, steps: int, most: int) -> Tensor:
-    rows = simulator.starting_rows()
-    shown = _steps_shown(simulator, rows)
-    rows = rows[shown >= min(steps, int(shown.max()))]
-    return thinned(rows, most)
-
-
-def _open_loop(simulator: Simulator, starts: Tensor, actions: Tensor) -> Tensor:
+def open_loop(simulator: Simulator, starts: Tensor, actions: Tensor) -> Tensor:
     """The readings under these actions, with no noise."""
     frames = simulator.run(Schedule(actions), starts, actions.shape[1], noisy=False, encoded=True)
     return frames[:, :, PAST:, : simulator.log.readings]
 
 
-def longest_horizon(simulator: Simulator, wanted: int) -> int:
-    """No more than most of the log's stretches can show."""
-    return max(1, min(wanted, int(_steps_shown(simulator, simulator.starting_rows()).median())))
-
-
 @dataclass(frozen=True)
 class Forecast:
-    """Readings as `(starts, steps, readings)`."""
+    """Free runs from the logged actions, setpoints and loads, as `(runs, steps, readings)`."""
 
     predicted: Tensor
+    linear: Tensor
+    """By a plain linear model."""
     logged: Tensor
-    first: Tensor
+    unchanged: Tensor
 
-    def error(self, steps: int) -> Tensor:
-        return (self.predicted - self.logged)[:, steps - 1].abs().mean(0)
+    @property
+    def steps(self) -> int:
+        return self.logged.shape[1]
 
-    def unchanged(self, steps: int) -> Tensor:
-        return (self.first - self.logged[:, steps - 1]).abs().mean(0)
+    def error(self, reading: int, steps: int) -> HeldOutError:
+        model, linear, unchanged = (
+            float((each - self.logged)[:, steps - 1, reading].abs().mean())
+            for each in (self.predicted, self.linear, self.unchanged)
+        )
+        return HeldOutError(steps=steps, model=model, linear=linear, unchanged=unchanged)
 
 
-def forecast(simulator: Simulator, steps: int) -> Forecast:
-    """The members' mean, from the logged actions and the setpoints and loads alone."""
-    log, starts = simulator.log, _starts(simulator, steps, 200)
-    rows = log.following(starts, steps)
-    return Forecast(
-        predicted=_open_loop(simulator, starts, log.actions[rows]).mean(0),
-        logged=log.next_frames[rows, : log.readings],
-        first=log.frames[starts, : log.readings],
+@torch.no_grad()
+def held_out_forecast(model: Simulator, wanted: int) -> Forecast:
+    """Each member runs through rows that it held out, for as many steps as half of those allow."""
+    log, ensemble, rows = model.log, model.dynamics, model.starting_rows()
+    assert isinstance(ensemble, Ensemble)
+    held_out = folds(log, ensemble.members)[:, block_of(log.rows, log)] == 0
+    ends = log.rows.where(~held_out, log.size).flip(1).cummin(1).values.flip(1)
+    left = log.left - log.terminated[log.rows + log.left - 1].long()
+    shown = torch.minimum(ends - log.rows, left)[:, rows]
+    members = shown.any(1).nonzero()[:, 0].tolist()
+    steps = min(wanted, *(int(own[own > 0].median()) for own in shown[members]))
+    usable = [rows[own >= steps] for own in shown[members]]
+    count = min(-(-_RUNS // len(members)), *map(len, usable))
+    starts = torch.stack([thinned(each, count) for each in usable])
+    following = log.following(starts.flatten(), steps)
+    predicted, linear = (
+        open_loop(replace(model, dynamics=each.select(members)), starts, log.actions[following])
+        for each in (ensemble, ensemble.linear_part())
     )
+    logged, first = log.next_frames[following], log.frames[following[:, :1]]
+    readings = (each[..., : log.readings] for each in (logged, first))
+    return Forecast(predicted.flatten(0, 1), linear.flatten(0, 1), *readings)
 
 
-def held_out_errors(simulator: Simulator) -> dict[str, list[HeldOutError]]:
-    longest = longest_horizon(simulator, HORIZONS[-1])
-    found, names = forecast(simulator, longest), reading_names(simulator.log.spaces.observation)
-    return {
-        names[n]: [
-            HeldOutError(
-                steps=k, model=float(found.error(k)[n]), unchanged=float(found.unchanged(k)[n])
-            )
-            for k in sorted({min(steps, longest) for steps in HORIZONS})
-        ]
-        for n in simulator.log.predicted
-    }
+def held_out_errors(model: Simulator) -> dict[str, list[HeldOutError]]:
+    found, names = (
+        held_out_forecast(model, HORIZONS[-1]),
+        reading_names(model.log.spaces.observation),
+    )
+    horizons = sorted({min(steps, found.steps) for steps in HORIZONS})
+    return {names[n]: [found.error(n, steps) for steps in horizons] for n in model.log.predicted}
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,11 @@ class Response:
 
 def step_responses(simulator: Simulator, steps: int) -> list[Response]:
     """The mean over many logged states."""
-    log, starts, action = simulator.log, _starts(simulator, 1, 16), simulator.log.spaces.action
+    log, starts, action = (
+        simulator.log,
+        thinned(simulator.starting_rows(), 16),
+        simulator.log.spaces.action,
+    )
     standing = log.decoded(log.frames[starts]) + action.start
     logged = log.decoded(log.frames).aminmax(dim=0)
 
@@ -103,7 +109,7 @@ def step_responses(simulator: Simulator, steps: int) -> list[Response]:
         values = standing.clone()
         values[:, part] = value
         actions = action.encode(values, torch)[:, None].expand(-1, steps, -1)
-        return _open_loop(simulator, starts, actions).mean(1)
+        return open_loop(simulator, starts, actions).mean(1)
 
     responses, entry = [], len(action.amounts)
     for n, (name, part) in enumerate(zip(action.labels, action.parts, strict=True)):
@@ -119,6 +125,17 @@ def step_responses(simulator: Simulator, steps: int) -> list[Response]:
         change = held(n, standing[:, n] + size / 2) - held(n, standing[:, n] - size / 2)
         responses.append(Response(name, action.amounts.index(n), size, change))
     return responses
+
+
+def lag_and_dead_time(change: Tensor) -> tuple[float, float] | None:
+    """In steps, from the times to 28% and 63% of a step response. None if it has not settled."""
+    final, steps = change[-1], len(change)
+    if not final or abs(final - change[3 * steps // 4]) > abs(final) / 10:
+        return None
+    shares = torch.cat([torch.zeros(1), change / final]).cummax(0).values
+    early, late = np.interp([0.283, 0.632], shares, range(steps + 1)).tolist()
+    lag = min(1.5 * (late - early), late)
+    return lag, late - lag
 
 
 def in_spreads(simulator: Simulator, response: Response) -> Tensor:

@@ -1,5 +1,6 @@
 """What a model of a plant is, and the actuator that stands before it."""
 
+from collections import deque
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from rlpipe.plant.log import PlantLog
 
-_CHUNK, _WARM_UP = 200, 200
+_CHUNK, _WARM_UP = 200, 400
 
 
 class Dynamics(Protocol):
@@ -49,18 +50,26 @@ class Actuator:
     """From commands to positions, and from those to what acts on the plant.
 
     A logging controller seldom asks for much at once, so a model of the commands alone would
-    promise a bolder policy more than a slow actuator can give.
+    promise a bolder policy more than a slow actuator can give. One that sticks makes a
+    bolder policy hunt.
     """
 
     slew: Tensor | None = None
     """The most that each action travels in a step."""
+    stiction: Tensor | None = None
+    """How far each command must be for the valve to move, and how far short of it that stops."""
     fault: tuple[Tensor, Tensor, Tensor] | None = None
     """Each member's gain, its delay as a part of a step, and the action that no gain moves."""
 
     def move(self, position: Tensor, command: Tensor) -> Tensor:
-        if self.slew is None:
+        if self.slew is None and self.stiction is None:
             return command
-        return position + (command - position).clamp(-self.slew, self.slew)
+        pull = command - position
+        if self.stiction is not None:
+            band, short = self.stiction
+            # The gradient is that of a free valve, since a stuck one has none.
+            pull = pull + ((pull - pull.sign() * short) * (pull.abs() > band) - pull).detach()
+        return position + (pull if self.slew is None else pull.clamp(-self.slew, self.slew))
 
     def effect(self, before: Tensor, position: Tensor) -> Tensor:
         if self.fault is None:
@@ -69,13 +78,17 @@ class Actuator:
         return torch.addcmul(centre, gain, position.lerp(before, delay) - centre)
 
     def followed(self, log: PlantLog) -> PlantLog:
-        """The log with positions for its commands. Chunks of it run side by side."""
-        if self.slew is None:
+        """The log with positions for its commands."""
+        if self.slew is None and self.stiction is None:
             return log
-        rows = torch.arange(0, log.size, _CHUNK) + torch.arange(-_WARM_UP, _CHUNK)[:, None]
-        rows = rows.clamp(0, log.size - 1)
-        positions = [log.actions[rows[0]]]
-        for command, age in zip(log.actions[rows], log.age[rows], strict=True):
-            # A stretch starts at its command.
-            positions.append(self.move(positions[-1], command).where(age[:, None] > 0, command))
-        return log.with_actions(torch.stack(positions[-_CHUNK:], 1).flatten(0, 1)[: log.size])
+        return log.with_actions(self.positions(log.actions, log.age))
+
+    def positions(self, commands: Tensor, ages: Tensor) -> Tensor:
+        """Chunks of rows run side by side. A stretch starts at its command, at the age of 0."""
+        rows = torch.arange(0, len(ages), _CHUNK) + torch.arange(-_WARM_UP, _CHUNK)[:, None]
+        rows = rows.clamp(0, len(ages) - 1)
+        positions = deque([commands[rows[0]]], _CHUNK)
+        for step in rows:
+            command = commands[step]
+            positions.append(self.move(positions[-1], command).where(ages[step, None] > 0, command))
+        return torch.stack([*positions], 1).flatten(0, 1)[: len(ages)]

@@ -17,6 +17,7 @@ from rlpipe.plant.roles import Roles
 MOST_VALUES = 8_000_000
 """Of a larger log the latest rows are taken."""
 _RARE_SHARE, _RARE_VISITS = 0.05, 30
+_FINE, _PILED = 50, 0.01
 
 
 def first_judged_row(dataset: Dataset) -> int:
@@ -33,6 +34,10 @@ def learning_rows(dataset: Dataset, holdout: float = 0.0) -> NDArray[Any]:
 
 def judged_rows(dataset: Dataset) -> NDArray[Any]:
     return np.arange(first_judged_row(dataset), len(dataset.table))
+
+
+def latest_rows(dataset: Dataset, count: float = np.inf) -> NDArray[Any]:
+    return np.arange(int(max(0, len(dataset.table) - count)), len(dataset.table))
 
 
 class PlantLog:
@@ -88,8 +93,28 @@ class PlantLog:
 
     @cached_property
     def predicted(self) -> list[int]:
-        given = {*self.roles.loads, *self.roles.setpoints}
-        return [n for n in range(self.readings) if n not in given]
+        return [n for n in self.seen if n < self.readings and n not in self.roles.loads]
+
+    @cached_property
+    def seen(self) -> list[int]:
+        """The columns of a frame that a model sees."""
+        hidden = {*self.roles.setpoints, *self.roles.unrelated}
+        return [n for n in range(self.width) if n not in hidden]
+
+    @cached_property
+    def walls(self) -> Tensor:
+        """The readings' least and greatest values in a rollout, which keep an unstable one finite.
+
+        They lie far outside the log, unless a reading piles up at an edge, as a level does that
+        overflows. One with few values may do that only because it is rounded.
+        """
+        low, high, readings = (x[..., : self.readings] for x in (self.low, self.high, self.frames))
+        edges, readings = torch.stack([low, high]), readings[thinned(self.rows, 20_000)]
+        apart = (readings[:, None] - edges).abs() / (high - low)
+        at_edge, near = ((apart <= share).float().mean(0) for share in (0.002, 0.02))
+        fine = (readings.sort(0).values.diff(dim=0) > 0).sum(0) > _FINE
+        piled = fine & (at_edge > _PILED) & (at_edge > near / 2)
+        return edges + torch.tensor([[-2], [2]]) * (high - low) * ~piled
 
     @property
     def moves(self) -> Tensor:

@@ -14,6 +14,7 @@ from rlpipe.data.windows import windows_of
 from rlpipe.errors import InputError
 from rlpipe.formulas.columns import entries_named, plain, unknown_column
 from rlpipe.formulas.expression import Expression
+from rlpipe.plant.relevance import unrelated_readings
 from rlpipe.policy.history import Pair
 from rlpipe.spaces.specs import Floats, ObservationSpec, reading_names
 
@@ -34,6 +35,8 @@ class Roles(BaseModel, frozen=True):
     """They reach the plant only through the controller, so the model must not see them."""
     pairs: tuple[Pair, ...] = ()
     """Each error that a policy is shown: a reading, and what it should equal."""
+    unrelated: tuple[int, ...] = ()
+    """They have nothing to do with the actions or the reward, so no model or policy sees them."""
 
     def by_name(self, observation: ObservationSpec) -> dict[str, str]:
         names = reading_names(observation)
@@ -41,14 +44,22 @@ class Roles(BaseModel, frozen=True):
         for pair in self.pairs:
             target = f"{pair.level:g}" if pair.setpoint is None else names[pair.setpoint]
             roles[pair.reading] = f"reading, held at {target}"
-        for entry in self.setpoints:
-            roles[entry] = "setpoint"
+        for entry in (*self.setpoints, *self.unrelated):
+            roles[entry] = "setpoint" if entry in self.setpoints else "unrelated"
         return dict(zip(names, roles, strict=True))
 
 
 def find_roles(data: DataSettings | None, dataset: Dataset) -> Roles:
     """From `data.columns`. Or else from the reward formula, the names and the values."""
     data = data or DataSettings(path="")
+    roles, names = _loops(data, dataset), reading_names(dataset.spaces.observation)
+    read = [variable.column for variable in Expression(data.reward or "0", "data.reward").variables]
+    needed = {entry for column in read for entry in entries_named(column, names)}
+    needed |= {*roles.setpoints, *(pair.reading for pair in roles.pairs)}
+    return roles.model_copy(update={"unrelated": unrelated_readings(dataset, needed)})
+
+
+def _loops(data: DataSettings, dataset: Dataset) -> Roles:
     names, layout = reading_names(dataset.spaces.observation), dataset.layout
     exogenous = {
         entry

@@ -12,7 +12,8 @@ from rlpipe.control import Controller, Decision, Readings, run_loop
 from rlpipe.plant.dynamics import Actuator, Dynamics, predict
 from rlpipe.plant.log import PlantLog
 from rlpipe.plant.model.actuator import fit_actuator
-from rlpipe.plant.model.fitting import fit_ensemble
+from rlpipe.plant.model.fitting import fit_ensemble, resamples
+from rlpipe.plant.model.regression import Regression
 from rlpipe.plant.model.reward import PAST, Reward, fit_reward
 
 _BLOCK = 4096
@@ -44,6 +45,14 @@ class Simulator:
     dynamics: Dynamics
     reward: Reward
     log: PlantLog
+    """The rows that rollouts start from, and take their setpoints, loads and noise from."""
+    whole: PlantLog | None = None
+    """The log of which they are a part."""
+
+    @property
+    def known(self) -> PlantLog:
+        """What shows the ranges in which the model holds."""
+        return self.whole or self.log
 
     def on(self, log: PlantLog) -> "Simulator":
         return replace(self, log=log)
@@ -71,6 +80,12 @@ class Simulator:
         simulation = Simulation(self, starts, steps, noisy, encoded)
         run_loop(controller, simulation)
         return torch.stack(simulation.frames, 2)
+
+    def logged(self, starts: Tensor, steps: int) -> Tensor:
+        """The same for the logged actions, which give the log back in every member."""
+        rows = self.log.following(starts, steps)
+        frames = torch.cat([self.log.windows(starts, PAST), self.log.next_frames[rows]], 1)
+        return frames.expand(self.dynamics.members, -1, -1, -1)
 
     def scored(self, frames: Tensor, left: Tensor, room: float | None = None) -> Trajectories:
         """Only the first `left` steps of a rollout count.
@@ -132,21 +147,16 @@ class Simulator:
 
     @cached_property
     def walls(self) -> tuple[Tensor, Tensor]:
-        """Far outside the log, but near enough that an unstable rollout stays finite.
+        """The log's. An exact reading that gathers at ±x, as a cosine does, is bound there too."""
+        log = self.known
+        low, high, readings = (x[..., : log.readings] for x in (log.low, log.high, log.frames))
 
-        An exact reading that piles up at ±x, as a cosine or a clipped speed does, is bound there.
-        """
-        log = self.log
-        low, high, readings = (
-            each[..., : log.readings] for each in (log.low, log.high, log.frames)
-        )
-
-        def room(edge: Tensor) -> Tensor:
+        def wall(edge: Tensor, otherwise: Tensor) -> Tensor:
             at_edge = ((readings - edge).abs() <= 0.002 * (high - low)).float().mean(0)
             bound = (at_edge > 0.002) & ((low + high).abs() < 0.01 * (high - low))
-            return 2 * (high - low) * ~(bound & (self.dynamics.memory == 1))
+            return edge.where(bound & (self.dynamics.memory == 1), otherwise)
 
-        return low - room(low), high + room(high)
+        return wall(low, log.walls[0]), wall(high, log.walls[1])
 
     def starting_rows(self) -> Tensor:
         return self.log.with_history(self.dynamics.memory)
@@ -158,21 +168,16 @@ class Simulator:
 
     def outside(self, frames: Tensor) -> Tensor:
         """How far each value lies outside the logged range, as a share of that range."""
-        low, high = self.log.low, self.log.high
+        low, high = self.known.low, self.known.high
         return (frames - frames.clamp(low, high)).abs() / torch.where(high > low, high - low, 1.0)
 
 
 def fit_simulator(
-    log: PlantLog,
-    formula: str | None,
-    lags: int,
-    members: int,
-    hidden: Sequence[int],
-    steps: int,
-    draws: bool = False,
+    log: PlantLog, formula: str | None, lags: int, members: int, hidden: Sequence[int], steps: int
 ) -> Simulator:
     actuator = fit_actuator(log, lags)
-    ensemble = fit_ensemble(actuator.followed(log), lags, members, hidden, steps, draws)
+    regression = Regression(actuator.followed(log), lags, log.transitions(lags))
+    ensemble = fit_ensemble(regression, resamples(members), hidden, steps)
     return Simulator(actuator, ensemble, fit_reward(log, ensemble, formula, 2 * steps), log)
 
 

@@ -15,9 +15,8 @@ from rlpipe.plant.description import (
     Models,
 )
 from rlpipe.plant.dynamics import Actuator
-from rlpipe.plant.log import PlantLog, judged_rows, learning_rows
+from rlpipe.plant.log import PlantLog, judged_rows, latest_rows, learning_rows
 from rlpipe.plant.model.ensemble import Ensemble
-from rlpipe.plant.model.regression import Regression
 from rlpipe.plant.model.reward import Reward
 from rlpipe.plant.simulator import Simulator
 from rlpipe.store.documents import decode
@@ -34,29 +33,25 @@ def under(prefix: str, tensors: Tensors) -> Tensors:
     return {name[len(start) :]: each for name, each in tensors.items() if name.startswith(start)}
 
 
-def packed(simulator: Simulator) -> tuple[Models, Tensors]:
-    ensemble, reward, slew = simulator.dynamics, simulator.reward, simulator.actuator.slew
-    assert isinstance(ensemble, Ensemble)
-    regression = Regression(simulator.log, ensemble.memory, simulator.starting_rows())
-    models = Models(
-        lags=ensemble.memory,
-        terms=[term.text for term in reward.terms],
-        learned_reward=reward.rest is not None,
-        learned_ends=reward.ends is not None,
-        independent=regression.independent_shares().tolist(),
+def packed(actuator: Actuator, ensemble: Ensemble, reward: Reward) -> Tensors:
+    faults = {"slew": actuator.slew, "stiction": actuator.stiction}
+    return (
+        with_prefix("ensemble", {str(n): each for n, each in enumerate(ensemble.weights)})
+        | {"seen": ensemble.seen, "centre": ensemble.centre, "reach": ensemble.reach}
+        | {name: each.clone() for name, each in faults.items() if each is not None}
+        | with_prefix("reward", reward.state_dict())
     )
-    tensors = {f"ensemble.{n}": each for n, each in enumerate(ensemble.tensors)}
-    tensors |= {} if slew is None else {"slew": slew}
-    return models, tensors | with_prefix("reward", reward.state_dict())
 
 
 def unpacked(models: Models, tensors: Tensors, log: PlantLog) -> Simulator:
     with random.fork_rng(devices=[]):
         reward = Reward(log.spaces, models.terms, models.learned_reward, models.learned_ends)
     reward.requires_grad_(False).load_state_dict(under("reward", tensors))
-    weights = under("ensemble", tensors)
-    ensemble = Ensemble([weights[str(n)] for n in range(len(weights))], models.lags)
-    return Simulator(Actuator(tensors.get("slew")), ensemble, reward, log)
+    stored = under("ensemble", tensors)
+    weights = [stored[str(n)] for n in range(len(stored))]
+    ensemble = Ensemble(tensors["seen"], tensors["centre"], tensors["reach"], weights, models.lags)
+    actuator = Actuator(tensors.get("slew"), tensors.get("stiction"))
+    return Simulator(actuator, ensemble, reward, log, whole=log)
 
 
 @dataclass(frozen=True)
@@ -71,13 +66,18 @@ class Fitted:
     def load(cls, folder: Path, dataset: Dataset) -> "Fitted":
         file, tensors = folder / DESCRIPTION_FILE, load_file(folder / MODELS_FILE)
         described = decode(Description, file.read_bytes(), str(file))
-        learning, judged = (
+        whole, learning, judged = (
             PlantLog(dataset, rows(dataset), described.roles)
-            for rows in (learning_rows, judged_rows)
+            for rows in (latest_rows, learning_rows, judged_rows)
         )
         return cls(
             described,
-            unpacked(described.training, under("training", tensors), learning),
-            unpacked(described.judge, under("judge", tensors), judged),
+            unpacked(described.training, under("training", tensors), whole).on(learning),
+            unpacked(described.judge, under("judge", tensors), whole).on(judged),
             folder / BASELINE_FILE,
         )
+
+    @property
+    def model(self) -> Simulator:
+        """The one that training uses, on all the rows that it was fitted to."""
+        return self.for_training.on(self.for_training.known)

@@ -45,6 +45,8 @@ class History(_Stored):
     holds: dict[int, Annotated[int, Field(ge=1)]] = {}
     """The `min_hold` of each column of the action that had one when the policy was made."""
     pairs: tuple[Pair, ...] = ()
+    ignored: tuple[int, ...] = ()
+    """Readings that have nothing to do with the task. Their features are always 0."""
     mean: tuple[float, ...]
     """Of each level."""
     spread: tuple[Positive, ...]
@@ -65,7 +67,7 @@ class History(_Stored):
         ranges = (self.logged_low, self.logged_high)
         if (
             len(self.spread) != 2 * self.levels + len(self.pairs)
-            or not all(0 <= entry < self.readings for entry in named)
+            or not all(0 <= entry < self.readings for entry in (*named, *self.ignored))
             or self.lags > self.steps
             or len(self.move_scale or self.rest) != len(self.rest)
             or {len(each or ()) for each in ranges} not in ({0}, {self.readings})
@@ -105,6 +107,7 @@ class History(_Stored):
             return None
         low, high = np.array([self.logged_low, self.logged_high])
         margin = np.where(high > low, FAR * (high - low), 0.01 * np.maximum(abs(high), 1))
+        margin[list(self.ignored)] = np.inf
         return (low - margin).tolist(), (high + margin).tolist()
 
     def terms(self) -> dict[str, NDArray[Any]]:
@@ -118,6 +121,7 @@ class History(_Stored):
         setpoints = now[[pair.setpoint or 0 for pair in self.pairs]]
         spread, lagged = np.array(self.spread), (self.lags - 1) * width
         spread[width : width + errors] *= -1
+        spread[[at + entry for at in (0, width + errors) for entry in self.ignored]] = np.inf
         return {
             "plus": np.concatenate([now, readings, places[:-1].ravel()]),
             "minus": np.concatenate([now, setpoints, places[1:].ravel()]),

@@ -16,7 +16,7 @@ class FitResult(ArtifactResult):
     lags: int
     """The steps that the simulator sees."""
     errors: dict[str, list[HeldOutError]]
-    """For each reading that is predicted, on rows that the simulator was not fitted to."""
+    """For each reading that is predicted, each member's on rows that it was not fitted to."""
     learned_reward: bool
     """Whether a network gives the reward or a part of it, and not the formula alone."""
     resumed_from: int | None
@@ -25,9 +25,12 @@ class FitResult(ArtifactResult):
     def table(self) -> list[list[str]]:
         """The held-out errors as text, with a header row."""
         steps = [each.steps for each in next(iter(self.errors.values()))]
-        header = ["mean error (if nothing changed)", *(f"{n} ahead" for n in steps)]
+        header = ["mean error (linear model, no change)", *(f"{n} ahead" for n in steps)]
         rows = [
-            [name, *(f"{each.model:.3g} ({each.unchanged:.3g})" for each in errors)]
+            [
+                name,
+                *(f"{each.model:.3g} ({each.linear:.3g}, {each.unchanged:.3g})" for each in errors),
+            ]
             for name, errors in self.errors.items()
         ]
         return [header, *rows]
@@ -64,7 +67,7 @@ def recipe(run: Run, dataset: Artifact) -> Recipe:
         },
         inputs={"dataset": dataset.content},
         parents={"dataset": dataset.reference},
-        revision=2,
+        revision=3,
     )
 
 

@@ -6,19 +6,26 @@ from typing import Any
 
 import torch
 from safetensors.torch import load, save, save_file
+from torch import Tensor
 
 from rlpipe.config.control import ControlPipeline, NetworkSettings
 from rlpipe.data.dataset import Dataset
 from rlpipe.errors import InputError
 from rlpipe.plant import description as files
-from rlpipe.plant.controllers.clone import fit_clone, latest_tuning
+from rlpipe.plant.controllers.clone import fit_clone, is_faithful, latest_tuning
 from rlpipe.plant.controllers.simple import memory_of
 from rlpipe.plant.description import Description, Models
 from rlpipe.plant.diagnostics import held_out_errors, response_horizon
-from rlpipe.plant.log import PlantLog, judged_rows, learning_rows
+from rlpipe.plant.dynamics import Actuator
+from rlpipe.plant.log import PlantLog, judged_rows, latest_rows, learning_rows
+from rlpipe.plant.model.actuator import ROWS, fit_actuator
+from rlpipe.plant.model.fitting import fit_ensemble, folds, resamples
 from rlpipe.plant.model.lags import lags_of_model
+from rlpipe.plant.model.regression import Regression
+from rlpipe.plant.model.reward import fit_reward
 from rlpipe.plant.roles import find_roles
-from rlpipe.plant.simulator import Simulator, fit_simulator
+from rlpipe.plant.signs import known_signs, obeying
+from rlpipe.plant.simulator import Simulator
 from rlpipe.plant.stored import Tensors, packed, under, unpacked, with_prefix
 from rlpipe.plant.trust.operators import confounding
 from rlpipe.policy.agent import Agent, save_agent
@@ -33,6 +40,7 @@ from rlpipe.training.handoff import fresh_header
 
 LEAST_ROWS = 150
 _PARTS = 2
+_LEAST_JUDGED = 2_000
 
 
 class _Parts:
@@ -46,11 +54,11 @@ class _Parts:
         self._described: dict[str, Any] = json.loads(line)
         self.tensors = load(tensors)
 
-    def get(self, name: str, make: Callable[[], Simulator]) -> tuple[Models, Tensors]:
+    def get(self, name: str, make: Callable[[], tuple[Models, Tensors]]) -> tuple[Models, Tensors]:
         if name not in self._described:
             self._progress("fit", len(self._described), _PARTS + 1, name)
             torch.manual_seed(derive_seed(self._seed, "fit", name))
-            models, tensors = packed(make())
+            models, tensors = make()
             self._described[name] = models.model_dump()
             self.tensors |= with_prefix(name, tensors)
             state = json.dumps(self._described).encode() + b"\n" + save(self.tensors)
@@ -74,8 +82,9 @@ def fit_models(
             f"least {LEAST_ROWS}. Log more, or set `simulator: null`."
         )
     roles = find_roles(data, dataset)
-    learning, judged = (
-        PlantLog(dataset, rows(dataset), roles) for rows in (learning_rows, judged_rows)
+    whole, learning, judged = (
+        PlantLog(dataset, rows(dataset), roles)
+        for rows in (latest_rows, learning_rows, judged_rows)
     )
     if not learning.predicted:
         raise InputError(
@@ -83,35 +92,68 @@ def fit_models(
             "those that no action moves, such as setpoints and loads."
         )
 
-    if own.lags != "auto" and own.lags * learning.width > (most := min(judged.size // 2, 4_000)):
+    if own.lags != "auto" and own.lags * len(whole.seen) > (most := min(whole.size // 6, 4_000)):
         raise InputError(
-            f"simulator.lags: {own.lags} steps of {learning.width} values are more than the "
+            f"simulator.lags: {own.lags} steps of {len(whole.seen)} values are more than the "
             f"{most:,} inputs that this log can fit. Lower it, or leave it at `auto`."
         )
+    signs = list(known_signs(own.signs, whole))
 
-    def simulator(log: PlantLog, members: int, draws: bool) -> Simulator:
-        lags = lags_of_model(log) if own.lags == "auto" else own.lags
-        return fit_simulator(log, data.reward, lags, members, [own.hidden] * 2, own.steps, draws)
+    def latest(rows: float) -> PlantLog:
+        return PlantLog(dataset, latest_rows(dataset, rows), roles)
+
+    def models(
+        log: PlantLog, regression: Regression, actuator: Actuator, counts: Tensor, draws: bool
+    ) -> tuple[Models, Tensors]:
+        ensemble = fit_ensemble(regression, counts, [own.hidden], own.steps, draws)
+        reward = fit_reward(log, ensemble, data.reward, 2 * own.steps)
+        ensemble, against = obeying(Simulator(actuator, ensemble, reward, whole), regression, signs)
+        described = Models(
+            lags=regression.lags,
+            terms=[term.text for term in reward.terms],
+            learned_reward=reward.rest is not None,
+            learned_ends=reward.ends is not None,
+            independent=regression.independent_shares().tolist(),
+            against_signs=against,
+        )
+        return described, packed(actuator, ensemble, reward)
+
+    def for_training() -> tuple[Models, Tensors]:
+        lags = lags_of_model(whole) if own.lags == "auto" else own.lags
+        actuator = fit_actuator(latest(ROWS), lags)
+        regression = Regression(actuator.followed(whole), lags, whole.transitions(lags))
+        return models(whole, regression, actuator, folds(whole, own.members), draws=False)
+
+    def for_judging() -> tuple[Models, Tensors]:
+        """From the last third, unless that is short or shows less of an action than the rest."""
+        lags, actuator = training.lags, trained.actuator
+        excited = torch.tensor(training.independent) >= files.LEAST_INDEPENDENT
+        for log in (latest(max(judged.size, _LEAST_JUDGED)), whole):
+            regression = Regression(actuator.followed(log), lags, log.transitions(lags))
+            if regression.is_excited()[excited].all():
+                break
+        return models(log, regression, actuator, resamples(own.judges), draws=True)
 
     parts = _Parts(workspace, settings.seed, progress)
-    training, tensors = parts.get("training", lambda: simulator(learning, own.members, False))
-    judge, _ = parts.get("judge", lambda: simulator(judged, own.judges, True))
+    training, tensors = parts.get("training", for_training)
+    trained = unpacked(training, tensors, whole)
+    judge, _ = parts.get("judge", for_judging)
     progress("fit", _PARTS, _PARTS + 1, "baseline")
-    baseline, tuned_from = _baseline(settings, dataset, judged, 2 * own.steps)
-    trained = unpacked(training, tensors, learning)
+    baseline, tuned = _baseline(settings, dataset, judged, 2 * own.steps)
     described = Description(
         period=ingested.manifest.summary.get("period"),
         roles=roles,
         training=training,
         judge=judge,
         horizon=response_horizon(trained),
-        tuned_from=tuned_from,
+        tuned_from=int(tuned[0]),
         confounding=confounding(baseline, learning, training.lags),
+        clone_is_faithful=is_faithful(baseline, judged, tuned),
     )
     (workspace.out / files.DESCRIPTION_FILE).write_bytes(encode(described))
     save_file(parts.tensors, workspace.out / files.MODELS_FILE)
     save_agent(workspace.out / files.BASELINE_FILE, baseline.header, baseline.state_dict())
-    errors = held_out_errors(trained.on(judged))
+    errors = held_out_errors(trained)
     progress("fit", _PARTS + 1, _PARTS + 1)
     return {
         "history": memory_of(baseline) if settings.history == "auto" else settings.history,
@@ -124,8 +166,8 @@ def fit_models(
 
 def _baseline(
     settings: ControlPipeline, dataset: Dataset, log: PlantLog, steps: int
-) -> tuple[Agent, int]:
-    """A clone of the controller that ran last, and the first row that it ran in.
+) -> tuple[Agent, Tensor]:
+    """A clone of the controller that ran last, and the rows that it ran in.
 
     That controller knew nothing of this pipeline's history, limits or networks.
     """
@@ -134,4 +176,4 @@ def _baseline(
     agent = Agent(fresh_header(settings.model_copy(update=own), "clone", dataset, Header))
     rows = latest_tuning(agent, log)
     fit_clone(agent, log, rows, steps)
-    return agent, int(rows[0])
+    return agent, rows

@@ -81,15 +81,21 @@ def history_for(settings: EpisodicPipeline, dataset: Dataset) -> History | None:
     if not isinstance(settings, ControlPipeline):
         return None
     limits, steps = limits_for(settings, dataset), settings.history
-    if steps == "auto":
-        from rlpipe.plant.model.lags import lags_needed
-
-        steps = lags_needed(dataset)
-    action = dataset.spaces.action
+    action, images = dataset.spaces.action, dataset.spaces.observation.images
     own = limits.action if limits else action
     if steps == 1 and not own.remembers:
         return None
-    pairs, images = find_roles(settings.data, dataset).pairs, dataset.spaces.observation.images
+    roles = find_roles(settings.data, dataset)
+    if steps == "auto":
+        from rlpipe.plant.model.lags import lags_needed
+
+        steps = lags_needed(dataset, roles.unrelated)
+    if steps == 1 and not own.remembers:
+        return None
+    # What the log shows no use for may still matter in an environment, or to a limit.
+    limited = {each.entry for each in limits.readings} if limits else set()
+    ignored = set(roles.unrelated) - limited if settings.env is None else set()
+    pairs = roles.pairs
     steps = max(steps, own.min_hold) if images else steps
     readings, seen = dataset.spaces.observation.size, dataset.statistics
     if steps * (readings + action.size) > MOST_FEATURES:
@@ -124,6 +130,7 @@ def history_for(settings: EpisodicPipeline, dataset: Dataset) -> History | None:
         lags=steps,
         holds={n: part.min_hold for n, part in enumerate(own.parts) if part.min_hold > 1},
         pairs=pairs,
+        ignored=tuple(sorted(ignored)),
         mean=tuple(mean),
         spread=(*levels, *errors, *np.where(changes > 0, changes, levels)),
         rest=(*rest.tolist(), *0 * ones),

@@ -14,6 +14,8 @@ from rlpipe.policy.history import History
 
 _LAGS = (1, 2, 4, 8)
 _LEAST_ROWS = 150
+_SPAN = 16
+_EXACT, _CLOSE = 0.02, 0.2
 _MOST_ROWS, _MOST_FEATURES = 8_000, 150
 
 
@@ -72,7 +74,21 @@ def latest_tuning(agent: Agent, log: PlantLog) -> Tensor:
 
 
 def fit_linear(agent: Agent, log: PlantLog, rows: Tensor) -> None:
-    """Regress each move on as few features as explain it.
+    """To single moves, or to their sums over a span if that keeps closer to the logged actions.
+
+    A historian's compression or rounding spoils each move, and hardly their sums.
+    """
+    rows = thinned(rows, _MOST_ROWS)
+    _regress_moves(agent, log, rows, 1)
+    if (single := _drift(agent, log, rows).mean()) > _EXACT:
+        kept = {name: each.clone() for name, each in agent.actor.state_dict().items()}
+        _regress_moves(agent, log, thinned(rows, _MOST_ROWS // 4), _SPAN)
+        if not _drift(agent, log, rows).mean() < 0.8 * single:
+            agent.actor.load_state_dict(kept)
+
+
+def _regress_moves(agent: Agent, log: PlantLog, rows: Tensor, span: int) -> None:
+    """On as few features as explain them.
 
     Under feedback the features repeat each other, and a fit to all of them could agree with the
     controller in the log and differ from it everywhere else.
@@ -80,22 +96,25 @@ def fit_linear(agent: Agent, log: PlantLog, rows: Tensor) -> None:
     history, actor, scaler = agent.header.history, feedback_of(agent), agent.scaler
     assert history is not None
     assert actor is not None
-    features, moves = examples(agent, log, rows := thinned(rows, _MOST_ROWS))
-    features = torch.cat([features[:, : history.size], torch.ones(len(rows), 1)], 1)
-    amounts, moves = log.actions[rows, : actor.actions], moves[:, : actor.actions]
+    rows = log.following(rows[log.left[rows] >= span], span)
+    features, moves = examples(agent, log, rows.flatten())
+    features = torch.cat([features[:, : history.size], torch.ones(len(features), 1)], 1)
+    amounts, moves = log.actions[rows.flatten(), : actor.actions], moves[:, : actor.actions]
     free = (amounts > scaler.low) & (amounts < scaler.high) & (moves.abs() < 1)
-    weights = torch.zeros(features.shape[1], moves.shape[1])
-    choices = _feature_sets(history)
-    for action, (move, usable) in enumerate(zip(moves.T, free.T, strict=True)):
+    unit = moves.square().mean(0).sqrt().nan_to_num().clamp_min(1e-3)
+    features, moves, free = (each.unflatten(0, rows.shape) for each in (features, moves, free))
+    features, weights = features.mean(1), torch.zeros(history.size + 1, actor.actions)
+    choices = _feature_sets(history, features.any(0), own_moves=span == 1)
+    for action, (move, usable) in enumerate(zip(moves.mean(1).T, free.all(1).T, strict=True)):
         if move[usable].any():
             fits = [_robust_fit(features[usable][:, used], move[usable]) for used in choices]
             enough = 1.05 * min(error for _, error in fits) + 0.01 * move[usable].abs().mean()
             chosen = next(n for n, (_, error) in enumerate(fits) if error <= enough)
             weights[choices[chosen], action] = fits[chosen][0]
-    actor.start_as(weights[:-1], weights[-1], moves.square().mean(0).sqrt().clamp_min(1e-3))
+    actor.start_as(weights[:-1], weights[-1], unit)
 
 
-def _feature_sets(history: History) -> list[Tensor]:
+def _feature_sets(history: History, varies: Tensor, own_moves: bool) -> list[Tensor]:
     """From a PI controller's features to all recent ones. The last feature is the constant 1."""
     levels, errors = history.levels, len(history.pairs)
     place = torch.arange(history.size + 1) - levels - errors
@@ -103,10 +122,30 @@ def _feature_sets(history: History) -> list[Tensor]:
     is_error = (place < 0) & ~is_level
     is_move = (place >= 0) & (place % levels >= history.readings)
     sets = []
-    for lags in _LAGS:
+    for lags in _LAGS if own_moves else _LAGS[:2]:
         changes = (place >= 0) & (place < lags * levels) & ~is_level & ~(is_move & (lags < 4))
         sets += [is_error | changes] * bool(errors) + [is_error | changes | is_level]
+    sets = [used & varies for used in sets]
     return sets[:1] + [used for used in sets[1:] if used.sum() <= _MOST_FEATURES]
+
+
+@torch.no_grad()
+def _drift(agent: Agent, log: PlantLog, rows: Tensor) -> Tensor:
+    """How far each amount is from the logged one after a span on the logged readings.
+
+    It is the median, as a share of how far the logged one went.
+    """
+    span, amounts = min(_SPAN, int(log.left[rows].max())), len(agent.scaler.low)
+    rows = thinned(rows[log.left[rows] >= span], 1_000)
+    seen, own = log.windows(rows, memory_of(agent)), slice(log.readings, log.readings + amounts)
+    for logged in log.next_frames[log.following(rows, span)].unbind(1):
+        frame, scaler = logged.clone(), agent.scaler
+        frame[:, own] = scaler.applied(agent.actor.clone(scaler.observation(seen)), seen)[
+            :, :amounts
+        ]
+        seen = torch.cat([seen[:, 1:], frame[:, None]], 1)
+    went = (logged - log.frames[rows])[:, own].abs().mean(0).clamp_min(1e-12)
+    return (frame - logged)[:, own].abs().median(0).values / went
 
 
 def _robust_fit(features: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
@@ -152,11 +191,25 @@ def is_linear(agent: Agent, dataset: Dataset, holdout: float) -> bool:
 
 
 def _is_exact(agent: Agent, log: PlantLog, rows: Tensor) -> bool:
-    """Whether a linear clone takes the logged amounts in most rows, but for rounding."""
+    """Whether a linear clone takes the logged amounts in most rows, but for rounding.
+
+    Errors that cancel over a span are the log's own, and a network should not learn them.
+    """
     if not feedback_of(agent):
         return False
-    errors = linear_errors(agent, log, thinned(rows, _MOST_ROWS))
-    return bool((errors.quantile(0.7, dim=0) <= 0.05).all())
+    errors = linear_errors(agent, log, thinned(rows, _MOST_ROWS)).quantile(0.7, dim=0)
+    drift = _drift(agent, log, rows)
+    return bool((((errors <= 0.05) | (drift <= errors / 2)) & (drift <= _CLOSE)).all())
+
+
+@torch.no_grad()
+def is_faithful(agent: Agent, log: PlantLog, rows: Tensor) -> bool:
+    """Whether the clone takes the logged action in most rows, whatever people did in the others."""
+    if _is_exact(agent, log, rows) and not agent.scaler.choices:
+        return True
+    features, actions = examples(agent, log, thinned(rows, _MOST_ROWS))
+    close = (agent.actor.act(features) - actions).abs() <= 0.1 * actions.std(0)
+    return bool(close.all(1).float().mean() > 0.5 + 0.4 * bool(agent.scaler.choices))
 
 
 @torch.no_grad()

@@ -1,38 +1,94 @@
-"""Finding an actuator's greatest speed in a log."""
+"""Finding in a log how fast an actuator can move, and whether it sticks."""
 
 import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from rlpipe.plant.dynamics import Actuator
 from rlpipe.plant.log import PlantLog, thinned
-from rlpipe.plant.model.regression import Regression, misfit
+from rlpipe.plant.model.regression import Regression, misfit, unexplained
 
-_MOST_ACTIONS, _MOST_ROWS, _MOST_LAGS = 4, 8_000, 24
+ROWS = 10_000
+"""That the search needs. It is given the latest."""
+_MOST_ACTIONS, _MOST_LAGS, _MOST_INPUTS = 4, 24, 200
 _EVIDENCE, _EVIDENCE_A_ROW = 40.0, 0.015
-"""The least gain in twice the log-likelihood for which a limit is taken to be there."""
+"""The least gain in twice the log-likelihood for which a fault is taken to be there."""
+_BANDS = torch.logspace(-2.3, -0.5, 90)
+"""As shares of the logged range. A band that is a few percent off explains almost nothing."""
+_SHORTFALLS = torch.tensor([0, 0.25, 0.5, 0.75, 1])
+"""As shares of the band: from a jump to the command, to backlash."""
+Misfit = Callable[[Actuator], float]
 
 
 def fit_actuator(log: PlantLog, lags: int) -> Actuator:
     """It follows its commands at once, unless the log clearly shows otherwise."""
-    slew, amounts = torch.full((log.actions.shape[1],), math.inf), len(log.spaces.action.amounts)
+    actuator, amounts = Actuator(), len(log.spaces.action.amounts)
     if lags == 1 or not 0 < amounts <= _MOST_ACTIONS:
-        return Actuator()
-    lags = min(lags, _MOST_LAGS)
-    rows = thinned(log.transitions(lags), _MOST_ROWS)
+        return actuator
+    lags = min(lags, _MOST_LAGS, max(8, _MOST_INPUTS // len(log.seen)))
+    rows = thinned(log.transitions(lags), ROWS)
     evidence = max(_EVIDENCE, _EVIDENCE_A_ROW * len(rows))
 
-    def trial(action: int, most: float) -> tuple[float, float]:
-        tried = Actuator(slew.index_fill(0, torch.tensor(action), most))
-        return misfit(Regression(tried.followed(log), lags, rows)), most
+    def misfit_of(tried: Actuator) -> float:
+        return misfit(Regression(tried.followed(log), lags, rows))
 
-    least = trial(0, math.inf)[0]
-    for action, greatest in enumerate(log.moves.abs().amax(0).tolist()[:amounts]):
-        best = min(trial(action, greatest / 3**n) for n in range(1, 5))
-        if not greatest or best[0] > least - evidence / 3:
-            continue
-        for factor in (1.6, 1.25, 1.1):
-            best = min(best, trial(action, best[1] * factor), trial(action, best[1] / factor))
-        if best[0] < least - evidence:
-            least, slew[action] = best
-    return Actuator(slew if slew.isfinite().any() else None)
+    least = misfit_of(actuator)
+    for action in (log.high > log.low)[log.readings :][:amounts].nonzero()[:, 0].tolist():
+        found = [
+            _slowed(actuator, log, action, misfit_of, least - evidence / 3),
+            *((misfit_of(each), each) for each in _sticking(actuator, log, action, lags, rows)),
+        ]
+        if (best := min(found, key=lambda each: each[0]))[0] < least - evidence:
+            least, actuator = best
+    return actuator
+
+
+def _slowed(
+    actuator: Actuator, log: PlantLog, action: int, misfit_of: Misfit, promising: float
+) -> tuple[float, Actuator]:
+    def slowed(most: float) -> Actuator:
+        slew = torch.full_like(log.actions[0], math.inf) if actuator.slew is None else actuator.slew
+        return replace(actuator, slew=slew.index_fill(0, torch.tensor(action), most))
+
+    def trial(most: float) -> tuple[float, float]:
+        return misfit_of(slowed(most)), most
+
+    greatest = float(log.moves[:, action].abs().max())
+    best = min(trial(greatest / 3**n) for n in range(1, 5))
+    for factor in (1.6, 1.25, 1.1) if best[0] < promising else ():
+        best = min(best, trial(best[1] * factor), trial(best[1] / factor))
+    return best[0], slowed(best[1])
+
+
+def _sticking(
+    actuator: Actuator, log: PlantLog, action: int, lags: int, rows: Tensor
+) -> Iterator[Actuator]:
+    """The ways to stick whose jumps best foretell what a linear model misses: a score test."""
+    regression = Regression(actuator.followed(log), lags, rows)
+    missed = torch.zeros(log.size + lags, len(log.predicted))
+    missed[rows] = unexplained(
+        regression.features.double(), regression.targets.double(), 1e-3
+    ).float()
+    later = (missed / (missed.std(0) + 1e-12)).unfold(0, lags, 1)[: log.size].flatten(1)
+    commands = log.actions[:, [action]]
+
+    def best_of(bands: Tensor, shortfalls: Tensor) -> Tensor:
+        band, share = torch.cartesian_prod(bands, shortfalls).T
+        tried = torch.stack([band, band * share])
+        lagging = (
+            Actuator(stiction=tried).positions(commands.expand(-1, len(band)), log.age) - commands
+        )
+        jumps = lagging.diff(dim=0, prepend=lagging[:1])
+        scores = (later.T @ jumps).square().sum(0) / (jumps.square().sum(0) + 1e-30)
+        return tried[:, scores.argsort(descending=True)]
+
+    band, short = best_of(_BANDS * (commands.max() - commands.min()), _SHORTFALLS)[:, 0]
+    shares = (short / band + torch.linspace(-0.2, 0.2, 9)).clamp(0, 1).unique()
+    for best in best_of(band * torch.linspace(0.95, 1.05, 21), shares).T[:2]:
+        stiction = torch.zeros(2, log.actions.shape[1])
+        stiction = stiction if actuator.stiction is None else actuator.stiction.clone()
+        stiction[:, action] = best
+        yield replace(actuator, stiction=stiction)

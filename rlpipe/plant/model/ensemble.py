@@ -1,6 +1,6 @@
-"""The `Dynamics` that is fitted: each member a linear model with a small network beside it."""
+"""The `Dynamics` that is fitted: each member a stable linear model and a bounded correction."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -8,7 +8,6 @@ from torch.nn import functional
 
 
 def network(inputs: Tensor, weights: list[Tensor]) -> Tensor:
-    """Its last units saturate, so far from the log a member's slopes are its linear model's."""
     hidden = torch.baddbmm(weights[1], inputs, weights[0])
     for weight, bias in zip(weights[2:-1:2], weights[3::2], strict=True):
         hidden = torch.baddbmm(bias, functional.silu(hidden), weight)
@@ -22,26 +21,42 @@ def without_present(history: Tensor, readings: int) -> Tensor:
 
 @dataclass(frozen=True)
 class Ensemble:
-    """Its inputs are a flat window and then the action."""
+    """Its inputs are a flat window of the columns that it sees, and then the action.
 
-    tensors: list[Tensor]
-    """By member: the inputs' centre, the linear model's weights and bias, and the network's."""
+    The correction takes them no further than `reach`. So far from the log a member's slopes are its
+    linear model's, and whatever the correction has learned, a rollout cannot run away.
+    """
+
+    seen: Tensor
+    centre: Tensor
+    reach: Tensor
+    """The least and the greatest inputs, less the centre."""
+    weights: list[Tensor]
+    """By member: the linear model's and its bias, the correction's linear part, and its network."""
     memory: int
 
     @property
     def members(self) -> int:
-        return len(self.tensors[0])
+        return len(self.weights[0])
 
     def select(self, members: list[int]) -> "Ensemble":
-        return Ensemble([each[members] for each in self.tensors], self.memory)
+        return replace(self, weights=[each[members] for each in self.weights])
 
     def start(self, history: Tensor) -> Tensor:
-        return without_present(history, self.tensors[2].shape[-1])
+        readings = int((self.seen < self.weights[1].shape[-1]).sum())
+        return without_present(history[..., self.seen], readings)
 
     def step(self, state: Tensor, action: Tensor, given: Tensor) -> tuple[Tensor, Tensor]:
-        centre, linear, bias, *weights = self.tensors
+        linear, bias, direct, *layers = self.weights
         past, position = state.tensor_split([-action.shape[-1]], -1)
-        inputs = torch.cat([past, given, position, action], -1)
-        centred = inputs - centre
-        readings = torch.baddbmm(bias, centred, linear) + network(centred, weights)
-        return readings, inputs[..., -state.shape[-1] :]
+        present = given.index_select(-1, self.seen[: -action.shape[-1]])
+        inputs = torch.cat([past, present, position, action], -1)
+        centred = inputs - self.centre
+        near = centred.clamp(self.reach[0], self.reach[1])
+        readings = torch.baddbmm(bias, centred, linear).baddbmm(near, direct)
+        return readings + network(near, layers), inputs[..., -state.shape[-1] :]
+
+    def linear_part(self) -> "Ensemble":
+        """What ridge regression alone makes of the log."""
+        linear, bias, *correction = self.weights
+        return replace(self, weights=[linear, bias, *(0 * each for each in correction)])

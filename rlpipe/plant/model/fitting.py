@@ -1,4 +1,4 @@
-"""Fitting an ensemble to a log. Each member sees its own resample of blocks of rows."""
+"""Fitting an ensemble to a log: ridge regression, a network on what that leaves, and free runs."""
 
 import math
 from collections.abc import Sequence
@@ -11,47 +11,73 @@ from torch.nn import functional
 from rlpipe.plant.log import PlantLog
 from rlpipe.plant.model.descent import descend
 from rlpipe.plant.model.ensemble import Ensemble, network
+from rlpipe.plant.model.refinement import refined
 from rlpipe.plant.model.regression import BLOCKS, Regression
 
 _BATCH = 128
+_FOLDS, _LEAST_RUN = 8, 250
+_REACH = 0.25
+"""The share of its logged range by which an input of the correction may lie outside it."""
+
+
+def folds(log: PlantLog, members: int) -> Tensor:
+    """How often each member counts each block of rows: once, or never if it holds it out."""
+    count = min(members, _FOLDS)
+    runs = count * min(max(1, log.size // (count * _LEAST_RUN)), BLOCKS // count)
+    fold = torch.arange(BLOCKS) * runs // BLOCKS % count
+    return (fold != torch.arange(members)[:, None] % count).float()
+
+
+def resamples(members: int) -> Tensor:
+    """The same for a bootstrap, whose members differ as much as the log leaves open."""
+    counts = torch.zeros(members, BLOCKS)
+    return counts.scatter_add_(1, torch.randint(BLOCKS, counts.shape), torch.ones(counts.shape))
 
 
 def fit_ensemble(
-    log: PlantLog, lags: int, members: int, hidden: Sequence[int], steps: int, draws: bool = False
+    regression: Regression, counts: Tensor, hidden: Sequence[int], steps: int, draws: bool = False
 ) -> Ensemble:
-    regression = Regression(log, lags, log.transitions(lags))
-    features, targets = regression.features, regression.targets.expand(members, -1, -1)
-    counts = torch.zeros(members, BLOCKS)
-    counts.scatter_add_(1, torch.randint(BLOCKS, counts.shape), torch.ones(counts.shape))
-    summary = regression.summary()
-    summaries = regression.inputs @ summary
-    residuals = targets - features @ regression.solve(counts, targets)
-    weights = _fit_network(summaries, residuals, counts[:, regression.block], hidden, steps)
+    log, members, summary = regression.log, len(counts), regression.summary()
+    targets, summaries = regression.targets.expand(members, -1, -1), regression.inputs @ summary
+    linear = regression.solve(counts, targets)
+    residuals = targets - regression.features @ linear
+    layers = _fit_network(summaries, residuals, counts[:, regression.block], hidden, steps)
     curved = torch.cat(
-        [network(part.expand(members, -1, -1), weights) for part in torch.split(summaries, 4096)], 1
+        [network(part.expand(members, -1, -1), layers) for part in torch.split(summaries, 4096)], 1
     )
-    linear = regression.solve(counts, targets - curved, draws)
+    whole = regression.solve(counts, targets - curved, draws)
+    if len(hidden) == 1:
+        whole, *layers = refined(regression, counts, [whole, *layers], linear)
 
-    # From the scaled change of the predicted readings to every reading's next value.
-    placed = torch.eye(log.readings)[log.predicted]
-    to_readings = regression.scale[:, None] * placed
-    present = (
-        torch.eye(len(regression.centre))[:, (lags - 1) * log.width :][:, log.predicted] @ placed
-    )
-    tensors = [
-        regression.centre.repeat(members, 1, 1),
-        regression.basis @ linear[:, :-1] @ to_readings + present,
-        linear[:, -1:] @ to_readings + regression.centre @ present,
-    ]
+    (plain, bias), (full, full_bias) = map(regression.unscaled, (linear, whole))
+    stable = _stable(plain, regression)
+    layers = [summary @ layers[0], *layers[1:-1], layers[-1] @ regression.to_readings]
+    # A unit that no input moves carries the correction's constant.
+    layers[-3:-1] = (functional.pad(each, (0, 1)) for each in layers[-3:-1])
+    layers[-1] = torch.cat([layers[-1], 2 * (full_bias - bias)], 1)
+    room = _REACH * (log.high - log.low)
+    reach = [regression.as_inputs(edge) for edge in (log.low - room, log.high + room)]
     return Ensemble(
-        [*tensors, summary @ weights[0], *weights[1:-1], weights[-1] @ to_readings], lags
+        seen=torch.tensor(log.seen),
+        centre=regression.centre,
+        reach=torch.stack(reach) - regression.centre,
+        weights=[stable, bias, full - stable, *layers],
+        memory=regression.lags,
     )
+
+
+def _stable(linear: Tensor, regression: Regression) -> Tensor:
+    """With its poles drawn in to the unit circle. The correction gives back what that takes."""
+    places, radius = regression.places, regression.radius(linear).clamp_min(1)
+    factors = torch.ones(linear.shape[:2])
+    factors[:, places] = radius[:, None, None] ** torch.arange(-len(places), 0)[:, None]
+    return linear * factors[..., None]
 
 
 def _fit_network(
     inputs: Tensor, targets: Tensor, counts: Tensor, hidden: Sequence[int], steps: int
 ) -> list[Tensor]:
-    """Each member keeps the weights that did best on the rows that its resample left out."""
+    """Each member keeps the weights that did best on the rows that it holds out."""
     members, size = len(counts), inputs.shape[1]
     scale = targets.square().mean((0, 1)).sqrt().clamp_min(1e-6)
     targets, each = targets / scale, torch.arange(members)[:, None]

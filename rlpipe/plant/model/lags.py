@@ -6,18 +6,21 @@ import torch
 
 from rlpipe.data.dataset import Dataset
 from rlpipe.plant.log import PlantLog, learning_rows, thinned
-from rlpipe.plant.model.regression import Regression, solve
+from rlpipe.plant.model.free_runs import FreeRuns
+from rlpipe.plant.model.regression import BLOCKS, Regression, solve
+from rlpipe.plant.roles import Roles
 
 LAGS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64)
-MOST_INPUTS = 400
+MOST_INPUTS = 2_000
 _FOR_A_LOOP = 8
+_INTEGRATING, _RUNS_AWAY = 1.005, 10.0
 
 
-def lags_needed(dataset: Dataset) -> int:
+def lags_needed(dataset: Dataset, unrelated: tuple[int, ...] = ()) -> int:
     """For `history: auto`. A controller that moves bit by bit has a memory of its own."""
     if len(dataset.table) < 100:
         return 1
-    log = PlantLog(dataset, learning_rows(dataset))
+    log = PlantLog(dataset, learning_rows(dataset), Roles(unrelated=unrelated))
     choices = _choices(log)
     regression = _regression(log, choices[-1])
     if _is_markov(regression):
@@ -29,14 +32,38 @@ def lags_needed(dataset: Dataset) -> int:
 def lags_of_model(log: PlantLog) -> int:
     choices = _choices(log)
     regression = _regression(log, choices[-1])
-    if log.smooth:  # where little changes in a step, a short dead time would pass for none
-        return max(2, _fewest(regression, choices, 0.002))
-    return 1 if _is_markov(regression) else _fewest(regression, choices, 0.002)
+    # Where little changes in a step, a short dead time would pass for none.
+    if not log.smooth and _is_markov(regression):
+        return 1
+    # A linear model may need fewer than one whose response is curved.
+    lags = max(most_lags(log, _FOR_A_LOOP), _fewest(regression, choices, 0.002))
+    if not _is_unstable(regression := _regression(log, lags)):
+        return lags
+    # That may be the plant, but spare lags can also learn the inverse of its controller.
+    errors = {n: _free_run_error(_regression(log, n)) for n in {*choices[1:], lags}}
+    sound = [n for n, error in errors.items() if error <= _RUNS_AWAY * min(errors.values())]
+    return min(sound, key=lambda n: abs(math.log(n / lags)), default=lags)
+
+
+def _plain(regression: Regression) -> torch.Tensor:
+    return regression.solve(torch.ones(1, BLOCKS), regression.targets[None])
+
+
+def _is_unstable(regression: Regression) -> bool:
+    return float(regression.radius(regression.unscaled(_plain(regression))[0])) > _INTEGRATING
+
+
+def _free_run_error(regression: Regression) -> float:
+    free, (linear,) = FreeRuns(regression), _plain(regression)
+    hidden = torch.zeros(regression.summary().shape[1], 1)
+    runs = free.drawn(torch.ones(BLOCKS), 200, 24)
+    return free.unexplained([linear, hidden, hidden[:1], 0 * linear[:1]], runs)
 
 
 def most_lags(log: PlantLog, wanted: int) -> int:
     """No more than the log's width, its stretches and its rows allow."""
-    return max(1, min(wanted, MOST_INPUTS // log.width, int(log.left.median()), log.size // 25))
+    most = min(MOST_INPUTS // len(log.seen), int(log.left.median()), log.size // 25)
+    return max(1, min(wanted, most))
 
 
 def _choices(log: PlantLog) -> list[int]:

@@ -1,80 +1,110 @@
 """The linear part of a model: ridge regression on lagged changes, from sums over blocks of rows."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
+from rlpipe.plant.description import LEAST_INDEPENDENT
 from rlpipe.plant.log import PlantLog, spread_of, thinned
 
-BLOCKS = 30
-MOST_ROWS = 60_000
-_FOLDS = 5
+BLOCKS = 32
+_MOST_ROWS, _MOST_VALUES, _MOST_FEATURES = 60_000, 20_000_000, 400
+_SPANS = (0, 1, 2, 4, 6, 9, 14, 24, 40, 65, 258)
+_FOLDS = 4
+_EVIDENCE = 10.0
+"""The F statistic from which actions are taken to follow the readings. Chance gives about 1."""
 _PENALTIES = (1e-3, 0.1, 1.0, 10.0, 100.0)
 
 
+def block_of(rows: Tensor, log: PlantLog) -> Tensor:
+    return rows * BLOCKS // log.size
+
+
 class Regression:
-    """Features are the present levels and the changes at each lag, each with unit spread."""
+    """Features are the present levels and the changes at each lag, each with unit spread.
+
+    Where those would be too many, a reading has the changes between its means over ever longer
+    spans. An action keeps every lag, since its dead time must be found.
+    """
 
     def __init__(self, log: PlantLog, lags: int, rows: Tensor) -> None:
-        self.log, self.lags, self.rows = log, lags, thinned(rows, MOST_ROWS)
-        mean = log.frames.mean(0)
-        self.centre = torch.cat([mean.repeat(lags), mean[log.readings :]])
-        window = log.windows(self.rows, lags).flatten(1)
-        self.inputs = torch.cat([window, log.actions[self.rows]], 1) - self.centre
-        self.series = self._series()
-        changes = [each[1:] - each[:-1] for each in self.series]
-        self.lag = torch.cat(
-            [torch.zeros(len(changes))] + [torch.arange(len(c), 0, -1) for c in changes]
+        self.log, self.lags, self.width = log, lags, len(log.seen)
+        self.readings = self.width - log.actions.shape[1]
+        self.rows = thinned(rows, min(_MOST_ROWS, _MOST_VALUES // (lags * self.width)))
+        self.centre = self.as_inputs(log.frames.mean(0))
+        self.inputs = torch.cat([self._inputs(part) for part in torch.split(self.rows, 4096)])
+        self.places = torch.arange(lags)[:, None] * self.width + torch.tensor(
+            [log.seen.index(reading) for reading in log.predicted], dtype=torch.int64
         )
-        basis = torch.cat([each[-1:] for each in self.series] + changes).T
-        features = self.inputs @ basis
-        spread = spread_of(features)
-        self.basis = basis / spread
-        self.features = torch.cat([features / spread, torch.ones(len(features), 1)], 1)
-        self.lag = torch.cat([self.lag, torch.zeros(1)])
+        """Of each predicted reading among the inputs, at each step of the window."""
+        self._series = self._all_series()
+        few = len(self._series) * lags <= _MOST_FEATURES
+        parts = [
+            _changes(picks, range(len(picks) + 1) if few or column >= log.readings else _SPANS)
+            for column, picks in self._series
+        ]
+        self.basis = self._with_unit_spread(torch.cat([changes for changes, _ in parts]).T)
+        self.lag = torch.cat([*(lag for _, lag in parts), torch.zeros(1)])
+        self.column = torch.cat(
+            [torch.full_like(p[1], s[0]) for p, s in zip(parts, self._series, strict=True)]
+        )
+        """Of a frame, that each feature comes from. The last feature is the constant 1."""
+        self.features = torch.cat([self.inputs @ self.basis, torch.ones(len(self.rows), 1)], 1)
         change = (log.next_frames[self.rows] - log.frames[self.rows])[:, log.predicted]
         self.scale = spread_of(change)
         self.targets = change / self.scale
-        self.block = torch.arange(len(change)) * BLOCKS // len(change)
+        self.to_readings = self.scale[:, None] * torch.eye(log.readings)[log.predicted]
+        self.block = block_of(self.rows, log)
 
-    def _series(self) -> list[Tensor]:
-        """For each column that the model sees, what picks its values from the inputs.
+    def as_inputs(self, frame: Tensor) -> Tensor:
+        """Those of a plant that rests at this frame."""
+        seen = frame[self.log.seen]
+        return torch.cat([seen.repeat(self.lags), seen[self.readings :]])
+
+    def _inputs(self, rows: Tensor) -> Tensor:
+        window = self.log.windows(rows, self.lags)[..., self.log.seen].flatten(1)
+        return torch.cat([window, self.log.actions[rows]], 1) - self.centre
+
+    def _with_unit_spread(self, basis: Tensor) -> Tensor:
+        return basis / spread_of(self.inputs[:: len(self.rows) // 20_000 + 1] @ basis)
+
+    def _all_series(self) -> list[tuple[int, Tensor]]:
+        """Each column that moves, and what picks its values from the inputs, the newest first.
 
         A choice is seen as a number, so a rare value acts as its neighbours suggest. That fits its
         two commonest values exactly, and any other common one gets a flag of its own.
         """
-        log, picks = self.log, torch.eye(len(self.centre))
-        columns = []
-        for column in range(log.width):
-            slots = list(range(column, self.lags * log.width, log.width))
+        log, picks, columns = self.log, torch.eye(len(self.centre)), {}
+        for place, column in enumerate(log.seen):
+            slots = list(range(place, self.lags * self.width, self.width))
             if column >= log.readings:
-                slots.append(self.lags * log.width + column - log.readings)
-            columns.append(picks[slots])
+                slots.append(self.lags * self.width + column - log.readings)
+            columns[column] = picks[slots[::-1]]
         first = log.readings + len(log.spaces.action.amounts)
-        seen = [
-            n for n in range(first) if n not in log.roles.setpoints and log.high[n] > log.low[n]
-        ]
-        series = [columns[n] for n in seen]
+        series = [(n, columns[n]) for n in log.seen if n < first and log.high[n] > log.low[n]]
         for values in filter(None, (part.values for part in log.spaces.action.parts)):
-            own = torch.arange(first, first := first + len(values))
-            series.append(torch.stack([columns[n] for n in own], -1) @ torch.tensor(values))
-            others = own[log.frames[:, own].sum(0).argsort(descending=True)[2:]]
-            series += [columns[n] for n in others if not log.rare[n - log.readings]]
-        return series or [picks[:1]]
+            own = list(range(first, first := first + len(values)))
+            series.append(
+                (own[0], torch.stack([columns[n] for n in own], -1) @ torch.tensor(values))
+            )
+            others = [own[n] for n in log.frames[:, own].sum(0).argsort(descending=True)[2:]]
+            series += [(n, columns[n]) for n in others if not log.rare[n - log.readings]]
+        return series or [(0, picks[:1])]
 
     def summary(self) -> Tensor:
-        """From the inputs to each column's means over ever longer spans, with unit spread."""
-        edges = (0, 1, 2, 4, 6, 9, 14, 24, 40, 65, 257) if self.lags > 1 else (0, 1)
-        means = [
-            picks.flip(0)[first:last].mean(0)
-            for picks in self.series
-            for first, last in pairwise(edges)
-            if first < len(picks)
+        """From the inputs to what a network sees: each column over ever longer spans.
+
+        A predicted reading's changes stand for the plant's hidden state, such as a speed.
+        """
+        spans = _SPANS if self.lags > 1 else _SPANS[:2]
+        parts = [
+            _changes(picks, spans)[0] if column in self.log.predicted else _means(picks, spans)
+            for column, picks in self._series
         ]
-        summary = torch.stack(means, 1)
-        return summary / spread_of(self.inputs @ summary)
+        return self._with_unit_spread(torch.cat(parts).T)
 
     @cached_property
     def _grams(self) -> Tensor:
@@ -106,19 +136,55 @@ class Regression:
         as_good = means <= least * (1 + 2 / len(targets))
         return least, (torch.tensor(_PENALTIES)[:, None] * as_good).amax(0).clamp_min(_PENALTIES[0])
 
+    @cached_property
+    def _unforeseen_moves(self) -> Tensor:
+        """Each action's squared error from the actions' past, with the loads', and with all."""
+        log, sources = self.log, self.column
+        before = ~self.basis[self.lags * self.width :].any(0)
+        standing = log.frames[self.rows, log.readings :]
+        moves = (log.actions[self.rows] - standing).double()
+        level = torch.cat(
+            [(standing - standing.mean(0)) / spread_of(standing), self.features[:, -1:]], 1
+        )
+        kinds = (sources >= log.readings, ~torch.isin(sources, torch.tensor(log.predicted)), before)
+        pasts = (torch.cat([self.features[:, :-1][:, before & kind], level], 1) for kind in kinds)
+        return torch.stack([unexplained(x.double(), moves, 1e-6).square().sum(0) for x in pasts])
+
     def independent_shares(self) -> Tensor:
-        """How much of each action's moves the model's other features do not foretell.
+        """Of what is new in each action's moves, how much the readings and loads do not foretell.
 
         Where that is nothing, the log cannot tell the plant from the inverse of its controller.
         """
-        log = self.log
-        now = self.basis[self.lags * log.width :].any(0)
-        past = self.features[:, torch.cat([~now, torch.tensor([True])])]
-        standing = log.frames[self.rows, log.readings :]
-        past = torch.cat([past, (standing - standing.mean(0)) / spread_of(standing)], 1).double()
-        moves = (log.actions[self.rows] - standing).double()
-        left = unexplained(past, moves, 1e-6).square().sum(0)
-        return (left / moves.square().sum(0).clamp_min(1e-24)).sqrt().float()
+        new, _, left = self._unforeseen_moves
+        return (left / new).where(new > 1e-12, 0).sqrt().float()
+
+    def is_excited(self) -> Tensor:
+        return self.independent_shares() >= LEAST_INDEPENDENT
+
+    def has_feedback(self) -> bool:
+        """Whether the predicted readings foretell some action's moves, by an F test."""
+        _, blind, left = self._unforeseen_moves
+        return bool(
+            ((blind - left) * len(self.rows) > _EVIDENCE * self.places.numel() * left).any()
+        )
+
+    def radius(self, weights: Tensor) -> Tensor:
+        """Each member's largest pole, given its weights from the inputs to every reading."""
+        own = weights[:, self.places.flatten()][..., self.log.predicted]
+        shift = torch.eye(own.shape[1])[:, own.shape[2] :].expand(len(own), -1, -1)
+        poles: Tensor = torch.linalg.eigvals(torch.cat([shift, own], 2))
+        return poles.abs().amax(1)
+
+    def unscaled(self, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Members' weights and bias from the inputs to every reading's next value."""
+        present = torch.zeros(len(self.centre), self.log.readings)
+        present[self.places[-1], self.log.predicted] = 1
+        weights = weights @ self.to_readings
+        return self.basis @ weights[:, :-1] + present, weights[:, -1:] + self.centre @ present
+
+    def precision(self) -> Tensor:
+        """Of a target's weights, in units of its noise: small wherever the log leaves them open."""
+        return self._grams.sum(0) + self._prior(1.0).diag()
 
     def solve(self, counts: Tensor, targets: Tensor, draws: bool = False) -> Tensor:
         """Weights for each member, which counts each block so many times. `targets` are its own.
@@ -139,6 +205,16 @@ class Regression:
                 solved = solve(gram + prior.diag(), sums[:, own] + draws * drawn)
                 weights[member, :, own] = solved.float()
         return weights
+
+
+def _means(picks: Tensor, spans: Sequence[int]) -> Tensor:
+    return torch.stack([picks[a:b].mean(0) for a, b in pairwise(spans) if a < len(picks)])
+
+
+def _changes(picks: Tensor, spans: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The present level and the change from each span to the next, and the lag of each."""
+    means = _means(picks, spans)
+    return torch.cat([means[:1], -means.diff(dim=0)]), torch.tensor(spans[: len(means)]).float()
 
 
 def misfit(regression: Regression, *added: Tensor) -> float:

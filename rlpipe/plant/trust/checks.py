@@ -44,21 +44,22 @@ def _listed(names: list[str], most: int = 4) -> str:
 class Trust:
     def __init__(self, fitted: Fitted) -> None:
         self._judge, self._described = fitted.for_judging, fitted.description
+        self._model = fitted.model
         self.earlier = fitted.for_training.on(self._judge.log)
         """The simulator that training used, on the judge's rows."""
         action = self._judge.log.spaces.action
         self.tags = [*reading_names(self._judge.log.spaces.observation)]
         self.tags += [action.labels[column] for column in action.amounts]
-        self._steps = self._described.horizon if self._judge.dynamics.memory > 1 else _MARKOV_STEPS
+        self.steps = self._described.horizon if self._judge.dynamics.memory > 1 else _MARKOV_STEPS
 
     @cached_property
     def responses(self) -> list[Response]:
-        return step_responses(self._judge, self._steps)
+        return step_responses(self._judge, self.steps)
 
     @cached_property
     def disagreements(self) -> list[float]:
         """On each action's effect, among the judges and with the model that training used."""
-        others = step_responses(self.earlier, self._steps)
+        others = step_responses(self.earlier, self.steps)
         found = []
         for response, other in zip(self.responses, others, strict=True):
             steps = steps_known(self._judge, response)
@@ -73,7 +74,7 @@ class Trust:
             response
             for response, apart in zip(self.responses, self.disagreements, strict=True)
             if not apart <= MOST_DISAGREEMENT
-            or self._judge.log.rare[response.entry]
+            or self._judge.known.rare[response.entry]
             or not self._described.judge.is_excited(response.entry)
         ]
         changed = (own.frames - clone.frames)[..., self._judge.log.readings :].abs().mean((0, 1, 2))
@@ -91,7 +92,7 @@ class Trust:
         yield FailedCheck(
             f"the log says too little about what {_listed(names)} {'do' if names[1:] else 'does'}",
             f"Step {_listed(steps)}{', one at a time,' * (len(steps) > 1)} and hold it for "
-            f"{self._duration(self._steps // 2)}, about 20 times over the whole log, both ways and "
+            f"{self._duration(self.steps // 2)}, about 20 times over the whole log, both ways and "
             f"when nothing calls for it{self._or_setpoints()}.",
         )
 
@@ -108,7 +109,14 @@ class Trust:
 
     @cached_property
     def about_model(self) -> list[FailedCheck]:
-        return [*self._about_operators(), *self._about_foresight()]
+        return [*self._about_signs(), *self._about_operators(), *self._about_foresight()]
+
+    def _about_signs(self) -> Iterator[FailedCheck]:
+        for effect in self._described.training.against_signs:
+            yield FailedCheck(
+                f"the log clearly shows {effect}, against `simulator.signs`",
+                "Check that sign, and which tag is which.",
+            )
 
     def _about_operators(self) -> Iterator[FailedCheck]:
         if self._described.confounded:
@@ -116,18 +124,18 @@ class Trust:
                 "only moves by hand show what the actions do, and those come with something that "
                 "the log does not hold",
                 "Log what the operators act on as an observation. Or change the setpoint about "
-                f"20 times over the whole log, and hold it for {self._duration(self._steps)}.",
+                f"20 times over the whole log, and hold it for {self._duration(self.steps)}.",
             )
 
     def _about_foresight(self) -> Iterator[FailedCheck]:
-        """The simulator that training used must foresee the judge's rows, at some horizon."""
-        errors = held_out_errors(self.earlier).values()
+        """The simulator that training used must foresee rows that it held out, at some horizon."""
+        errors = held_out_errors(self._model).values()
         ratios = [[each.model / each.unchanged for each in row if each.unchanged] for row in errors]
         if any(ratios) and fmean(min(row) for row in ratios if row) > 1:
             yield FailedCheck(
-                'the simulator predicts the last third no better than "nothing changes" does',
+                'the simulator predicts held-out rows no better than "nothing changes" does',
                 "Add the loads that move the plant to the observations, and log for long enough "
-                "that the last third meets conditions which came before.",
+                "that each condition comes more than once.",
             )
 
     def clone_gap(self, clone: Trajectories, stretches: Stretches) -> float:
@@ -142,13 +150,16 @@ class Trust:
         return float(gap / (logged - self._judge.best_reward).abs().sum().clamp_min(1e-12))
 
     def about_clone(self, gap: float) -> Iterator[FailedCheck]:
-        if not CLONE_GAPS[0] <= gap <= CLONE_GAPS[1]:
+        """A faithful clone earns more only by what tests and operators cost."""
+        if gap < CLONE_GAPS[0] or (gap > CLONE_GAPS[1] and not self._described.clone_is_faithful):
             yield FailedCheck(
                 "a copy of the logging controller does not reproduce the log's own return (it "
                 f"earns {percent(abs(gap))} {'more' if gap > 0 else 'less'})",
                 "Add whatever else the controller or its operators act on to the observations, and "
                 "leave out times of manual control with `data.keep`.",
             )
+
+    def about_masks(self) -> Iterator[FailedCheck]:
         if self._judge.log.masks is not None and not self._judge.log.masks.all():
             yield FailedCheck(
                 "the simulator does not know which choices are allowed",
@@ -162,7 +173,7 @@ class Trust:
         return beyond.sum((0, 1, 2)) / own.weights.sum()
 
     def about_region(self, own: Trajectories) -> Iterator[FailedCheck]:
-        shares, log = self.outside(own), self._judge.log
+        shares, log = self.outside(own), self._judge.known
         if shares[column := int(shares.argmax())] > MOST_OUTSIDE:
             tag = self.tags[column]
             yield FailedCheck(

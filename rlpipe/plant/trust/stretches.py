@@ -46,3 +46,8 @@ class Stretches:
     def run(self, controller: Controller, simulator: Simulator) -> Trajectories:
         frames = simulator.run(controller, self.starts, self.steps)
         return simulator.scored(frames, simulator.steps_left(self.starts))
+
+    @torch.no_grad()
+    def logged(self, simulator: Simulator) -> Trajectories:
+        frames = simulator.logged(self.starts, self.steps)
+        return simulator.scored(frames, simulator.steps_left(self.starts))

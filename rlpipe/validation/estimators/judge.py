@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -59,11 +60,35 @@ class Judge(Evaluator):
         settings = self._settings if limited else self._unlimited
         name = policy.name if isinstance(policy, OwnController) else policy
         if (key := (name, purpose, id(simulator), bool(settings.limits))) not in self._runs:
-            known = self._fitted.baseline if policy == LOG else policy
+            stretches, spaces = self._stretches(purpose), simulator.log.spaces
             with threads(1):
-                controller = controller_of(known, settings, simulator.log.spaces)
-                self._runs[key] = self._stretches(purpose).run(controller, simulator)
+                if policy == LOG and purpose != "selection" and self._replays:
+                    self._runs[key] = stretches.logged(simulator)
+                else:
+                    known = self._fitted.baseline if policy == LOG else policy
+                    self._runs[key] = stretches.run(
+                        controller_of(known, settings, spaces), simulator
+                    )
         return self._runs[key]
+
+    @cached_property
+    def _replays(self) -> bool:
+        """Whether the log itself stands for its controller, because it did better than the clone.
+
+        Rollouts meet the log's own loads and upsets, so the log is what that controller does there.
+        """
+        simulator, stretches = self._with_faults, self._stretches("test")
+        if simulator.reward.ends is not None:  # The log has nothing beyond an end.
+            return False
+        clone = controller_of(self._fitted.baseline, self._unlimited, simulator.log.spaces)
+        run, logged = stretches.run(clone, simulator), stretches.logged(simulator)
+        own = run.first(self._members)
+        # The older rows count too, as they may be from before a retuning.
+        worse = own.rewards.mean() < logged.rewards.mean()
+        if worse and self._trust.clone_gap(own, stretches) < -LEAST_ERROR:
+            return True
+        self._runs[LOG, "test", id(simulator), False] = run
+        return False
 
     def _judged(self, policy: Contender, purpose: Purpose, limited: bool = True) -> Trajectories:
         return self._run(policy, purpose, self._with_faults, limited).first(self._members)
@@ -86,7 +111,7 @@ class Judge(Evaluator):
         return {
             "spread": float(sound.std()),
             "faults": float((faulty - sound[0]).square().mean().sqrt()),
-            "change": float((earlier - later).abs()) / 2,
+            "change": float((earlier - later).abs()) * 2 / 3,
             "clone": cost * max(-gap, 0),
             "least": cost * LEAST_ERROR,
         }
@@ -109,7 +134,8 @@ class Judge(Evaluator):
         failed = [
             *trust.about_actions(own, clone),
             *trust.about_model,
-            *trust.about_clone(gap),
+            *(trust.about_clone(gap) if self._settings.gate.baseline in (LOG, None) else ()),
+            *trust.about_masks(),
             *trust.about_region(own),
         ]
         return Sample(

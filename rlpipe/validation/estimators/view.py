@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rlpipe.config.limits import LimitSettings
 from rlpipe.data.arrays import Array
-from rlpipe.plant.diagnostics import HORIZONS, forecast, longest_horizon
+from rlpipe.plant.diagnostics import Response, held_out_forecast, lag_and_dead_time, step_responses
 from rlpipe.plant.log import PlantLog
 from rlpipe.plant.simulator import Simulator, Trajectories
 from rlpipe.plant.stored import Fitted
@@ -17,6 +17,7 @@ from rlpipe.validation.plant import PlantView, ReadingFit, StepResponse, ValidRa
 from rlpipe.validation.traces import Comparison, Traces
 
 _MOST_TAGS = 6
+_FREE_RUN, _SETTLING = 200, 3
 
 
 def reached(run: Trajectories, values: Tensor) -> Array:
@@ -40,26 +41,22 @@ def plant_view(
     runs: Mapping[str, Trajectories],
     limits: Mapping[str, LimitSettings],
 ) -> PlantView:
-    log, pairs = fitted.for_judging.log, fitted.description.roles.pairs
+    log, pairs = fitted.for_judging.known, fitted.description.roles.pairs
     readings = reading_names(log.spaces.observation)
     traces = {name: _traces(run, log) for name, run in runs.items()}
     setpoints = {p.reading: p.level if p.setpoint is None else p.setpoint for p in pairs}
     comparison = Comparison(log.spaces, traces, limits, setpoints)
     shown = list(dict.fromkeys([*(pair.reading for pair in pairs), *log.predicted]))
     shown = [entry for entry in shown if entry in log.predicted][:_MOST_TAGS]
+    responses = step_responses(fitted.for_judging, _SETTLING * trust.steps)
     return PlantView(
         period=fitted.description.period,
         figures=comparison.figures(),
         stretches=comparison.stretches(),
-        fits=list(_fits(trust.earlier, shown)),
+        fits=list(_fits(fitted.model, shown)),
         responses=[
-            StepResponse(
-                action=each.name if each.value is None else f"{each.name} = {each.value:g}",
-                reading=readings[entry],
-                size=each.size,
-                members=each.changes[..., entry].tolist(),
-            )
-            for each in trust.responses[:_MOST_TAGS]
+            _response(each, entry, readings[entry])
+            for each in responses[:_MOST_TAGS]
             for entry in shown
         ],
         ranges=[
@@ -69,18 +66,35 @@ def plant_view(
     )
 
 
-def _fits(simulator: Simulator, entries: Sequence[int]) -> Iterator[ReadingFit]:
-    steps = longest_horizon(simulator, HORIZONS[-1])
-    found = forecast(simulator, steps)
+def _response(response: Response, entry: int, reading: str) -> StepResponse:
+    changes, value = response.changes[..., entry], response.value
+    mean = changes.mean(0)
+    times = lag_and_dead_time(mean)
+    lag, dead_time = times or (None, None)
+    return StepResponse(
+        action=response.name if value is None else f"{response.name} = {value:g}",
+        reading=reading,
+        size=response.size,
+        members=changes.tolist(),
+        gain=float(mean[-1] if times else mean[len(mean) // 2 :].diff().mean()) / response.size,
+        lag=lag,
+        dead_time=dead_time,
+    )
+
+
+def _fits(model: Simulator, entries: Sequence[int]) -> Iterator[ReadingFit]:
+    found = held_out_forecast(model, _FREE_RUN)
     for entry in entries:
         # A stretch in which the reading moved more than in most.
         moved = found.logged[..., entry].std(1, correction=0).argsort()
-        drawn = moved[3 * len(moved) // 4]
+        drawn, error = moved[3 * len(moved) // 4], found.error(entry, found.steps)
         yield ReadingFit(
-            reading=reading_names(simulator.log.spaces.observation)[entry],
-            steps=steps,
-            error=float(found.error(steps)[entry]),
-            unchanged=float(found.unchanged(steps)[entry]),
+            reading=reading_names(model.log.spaces.observation)[entry],
+            steps=found.steps,
+            error=error.model,
+            unchanged=error.unchanged,
+            linear_error=error.linear,
             logged=found.logged[drawn, :, entry].tolist(),
             predicted=found.predicted[drawn, :, entry].tolist(),
+            linear=found.linear[drawn, :, entry].tolist(),
         )
