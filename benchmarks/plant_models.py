@@ -262,7 +262,7 @@ def cost(plant: Plant, case: Case, controller: Controller, copies: int, steps: i
 def record(plant: Plant, copies: Sequence[tuple[Case, int]]) -> Iterator[pd.DataFrame]:
     """A log for each case and seed. Each minute has its readings and the action then chosen."""
     sluggish, tuned = pi_controller(plant, plant.sluggish), pi_controller(plant, plant.tuned)
-    retunes = np.array([0 if c.tuned else (c.retune or 2) * c.rows for c, _ in copies])
+    retunes = np.array([0 if c.tuned else (c.retune or np.inf) * c.rows for c, _ in copies])
     clock, longest = itertools.count(), max(case.rows * case.pace for case, _ in copies)
     switched, switch = np.array([case.thermostat for case, _ in copies]), thermostat(plant)
 

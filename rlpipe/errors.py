@@ -34,6 +34,10 @@ class NoLogsError(InputError):
     """Nothing to read is there, or not yet."""
 
 
+class NoRewardError(InputError):
+    """A log has none. It can still give a model, but no policy."""
+
+
 class NotALogError(InputError):
     """A file is something else. Among a folder's files it is passed over, with a finding."""
 

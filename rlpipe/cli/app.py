@@ -27,6 +27,7 @@ COMMANDS: dict[str, list[tuple[str, str]]] = {
     ],
     "Logs": [
         ("data:inspect", "Describe and check a log, and train nothing."),
+        ("stages:predict", "Fill in a plan's readings, from the model of the log."),
         ("data:record", "Write a log from a policy or from random actions."),
         ("data:convert", "Write a log out as Minari or in another format."),
     ],

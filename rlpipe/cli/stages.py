@@ -19,6 +19,7 @@ from rlpipe.cli.options import (
     open_run,
 )
 from rlpipe.cli.reply import Reply, reply
+from rlpipe.text import count
 
 Source = Annotated[str | None, Parameter(name="--from")]
 
@@ -93,6 +94,24 @@ fit = _command("fit", "of_fit", "A dataset that ingest wrote, or a log.")
 pretrain = _command("pretrain", "of_training", "A dataset that ingest wrote, or a log.")
 finetune = _command("finetune", "of_training", f"{_POLICY}, or champion.")
 validate = _command("validate", "of_validation", f"{_POLICY}.")
+
+
+def predict(
+    pipeline: Pipeline,
+    plan: Annotated[Path, Parameter(help="A table like the log, with its later readings empty.")],
+    *,
+    out: Annotated[Path, Parameter(help="A new .csv, .parquet or .jsonl file.")],
+    overrides: Overrides = (),
+    json: Json = False,
+) -> Reply:
+    run = open_run(pipeline, overrides)
+
+    from rlpipe.operations import predict as operation
+    from rlpipe.operations.steps import recording
+
+    with recording(run, "predict") as step:
+        result = operation.predict(run, step, plan, out)
+    return reply(json, result, f"Predicted {count(result.rows, 'row')}: {result.path}")
 
 
 def promote(

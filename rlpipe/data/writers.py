@@ -6,7 +6,7 @@ import json
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -24,8 +24,8 @@ from rlpipe.store.secrets import redact
 Writers = dict[str, Callable[[Dataset, Path, EnvSettings | None], None]]
 
 
-def check_destination(out: Path, writers: Writers | None = None) -> None:
-    writers = writers or WRITERS
+def check_destination(out: Path, suffixes: Collection[str] | None = None) -> None:
+    writers = suffixes or WRITERS
     if out.suffix.lower() not in writers:
         raise InputError(
             f"{out.name} should end in one of {', '.join(filter(None, writers))}"

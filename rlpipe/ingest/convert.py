@@ -190,14 +190,14 @@ def _period(chosen: list[Selection]) -> float | None:
     steps = [
         np.diff(each.log.column("time"))[(each.used & ~each.log.flag("end"))[:-1]] * unit
         for each in chosen
-        if (unit := _seconds_per_unit(each.log))
+        if (unit := seconds_per_unit(each.log))
     ]
     known = np.concatenate([[], *steps])
     known = known[np.isfinite(known) & (known > 0)]
     return round(float(np.median(known)), 6) if len(known) else None
 
 
-def _seconds_per_unit(log: Log) -> float | None:
+def seconds_per_unit(log: Log) -> float | None:
     if log.header.dated:
         return 1
     if "time" not in log.computed:

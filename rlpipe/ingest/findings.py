@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from rlpipe.config.data import DataSettings
-from rlpipe.errors import InputError
+from rlpipe.errors import InputError, NoRewardError
 from rlpipe.text import count
 
 logger = logging.getLogger(__name__)
@@ -106,9 +106,10 @@ class Findings:
         return sorted(self._kept + more + dropped, key=lambda found: LEVELS.index(found.level))
 
     def refuse_errors(self) -> None:
-        errors = [found.message for found in self.as_list() if found.level == "error"]
+        errors = [found for found in self.as_list() if found.level == "error"]
         if errors:
-            raise InputError("\n".join(errors))
+            kind = NoRewardError if any(each.kind == "no-reward" for each in errors) else InputError
+            raise kind("\n".join(each.message for each in errors))
 
 
 def log_warnings(findings: Sequence[Finding]) -> None:

@@ -2,13 +2,15 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
 from rlpipe.config import schema
-from rlpipe.errors import InputError
+from rlpipe.errors import InputError, NoRewardError
 from rlpipe.pipeline import (
     CHAMPION,
     STAGES,
@@ -25,7 +27,7 @@ from rlpipe.policy.header import Label, read_header
 from rlpipe.stages import validate as validation
 from rlpipe.stages.base import PolicyRef, Run
 from rlpipe.stages.finetune import uses_simulator
-from rlpipe.stages.fit import fit
+from rlpipe.stages.fit import FitResult, fit, settings_of
 from rlpipe.stages.ingest import IngestResult, ingest, ingest_and_remind
 from rlpipe.stages.pretrain import imitated, pretrain
 from rlpipe.stages.promote import PromotionResult, promote, registry_of
@@ -47,6 +49,8 @@ def alone(run: Run, step: Runner, name: str, source: str | None) -> Any:
     """Any stage but promotion, from the input that `source` names or else from the store's."""
     if name == "ingest":
         return ingest_alone(run, step)
+    if name == "fit":
+        return fit_alone(run, step, source)[1]
     if name == "validate":
         return validate_alone(run, step, [source] if source else [])
     return train_alone(run, step, name, None if name == "finetune" else source)
@@ -54,6 +58,24 @@ def alone(run: Run, step: Runner, name: str, source: str | None) -> Any:
 
 def ingest_alone(run: Run, step: Runner) -> IngestResult:
     return step("ingest", partial(ingest_and_remind, run))
+
+
+def fit_alone(run: Run, step: Runner, source: str | None = None) -> tuple[Artifact, FitResult]:
+    """The dataset and its model, for which a log with no reward will do."""
+    data = settings_of(run).data
+    assert data is not None
+
+    def ingested() -> IngestResult:
+        nonlocal run
+        with suppress(NoRewardError):
+            return ingest_and_remind(run)
+        changes = {"data": data.model_copy(update={"reward": "0"})}
+        run = replace(run, settings=run.settings.model_copy(update=changes))
+        return ingest_and_remind(run)
+
+    dataset = _artifact_at(run, source, "ingest") or step("ingest", ingested).artifact
+    run.kind.check(dataset.path)
+    return dataset, step("fit", partial(fit, run), dataset)
 
 
 def train_alone(run: Run, step: Runner, name: str, source: str | None = None) -> Any:

@@ -45,7 +45,12 @@ class PlantLog:
 
     def __init__(self, dataset: Dataset, rows: NDArray[Any], roles: Roles | None = None) -> None:
         layout, self.spaces, self.roles = dataset.layout, dataset.spaces, roles or Roles()
-        table = torch.tensor(dataset.table[rows[-(MOST_VALUES // layout.width) :]])
+        rows, steps = rows[-(MOST_VALUES // layout.width) :], dataset.test_steps
+        table = torch.tensor(dataset.table[rows])
+        self.probed = torch.tensor(
+            np.zeros(len(rows), bool) if steps is None else steps[rows].any(1)
+        )
+        """Whether a probe's random step was in force in each row."""
         before, after = table[:, layout.observation], table[:, layout.next_observation]
         self.rewards, self.terminated = table[:, layout.reward], table[:, layout.terminated]
         self.masks = layout.mask and table[:, layout.mask]

@@ -147,7 +147,7 @@ def fit_models(
         judge=judge,
         horizon=response_horizon(trained),
         tuned_from=int(tuned[0]),
-        confounding=confounding(baseline, learning, training.lags),
+        confounding=confounding(baseline, whole, training.lags),
         clone_is_faithful=is_faithful(baseline, judged, tuned),
     )
     (workspace.out / files.DESCRIPTION_FILE).write_bytes(encode(described))

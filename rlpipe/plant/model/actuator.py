@@ -16,10 +16,12 @@ ROWS = 10_000
 _MOST_ACTIONS, _MOST_LAGS, _MOST_INPUTS = 4, 24, 200
 _EVIDENCE, _EVIDENCE_A_ROW = 40.0, 0.015
 """The least gain in twice the log-likelihood for which a fault is taken to be there."""
-_BANDS = torch.logspace(-2.3, -0.5, 90)
+_BANDS = torch.logspace(-2.3, -0.6, 160)
 """As shares of the logged range. A band that is a few percent off explains almost nothing."""
-_SHORTFALLS = torch.tensor([0, 0.25, 0.5, 0.75, 1])
+_SHORTFALLS = torch.linspace(0, 1, 9)
 """As shares of the band: from a jump to the command, to backlash."""
+_PROMISING = 4.0
+"""The least score that is followed up. Chance gives about 1."""
 Misfit = Callable[[Actuator], float]
 
 
@@ -75,19 +77,19 @@ def _sticking(
     later = (missed / (missed.std(0) + 1e-12)).unfold(0, lags, 1)[: log.size].flatten(1)
     commands = log.actions[:, [action]]
 
-    def best_of(bands: Tensor, shortfalls: Tensor) -> Tensor:
-        band, share = torch.cartesian_prod(bands, shortfalls).T
-        tried = torch.stack([band, band * share])
-        lagging = (
-            Actuator(stiction=tried).positions(commands.expand(-1, len(band)), log.age) - commands
-        )
-        jumps = lagging.diff(dim=0, prepend=lagging[:1])
-        scores = (later.T @ jumps).square().sum(0) / (jumps.square().sum(0) + 1e-30)
-        return tried[:, scores.argsort(descending=True)]
+    def scores(bands: Tensor, shortfall: Tensor) -> Tensor:
+        sticking = Actuator(stiction=torch.stack([bands, bands * shortfall]))
+        behind = sticking.positions(commands.expand(-1, len(bands)), log.age) - commands
+        jumps = behind.diff(dim=0, prepend=behind[:1])
+        return (later.T @ jumps).square().mean(0) / (jumps.square().sum(0) + 1e-30)
 
-    band, short = best_of(_BANDS * (commands.max() - commands.min()), _SHORTFALLS)[:, 0]
-    shares = (short / band + torch.linspace(-0.2, 0.2, 9)).clamp(0, 1).unique()
-    for best in best_of(band * torch.linspace(0.95, 1.05, 21), shares).T[:2]:
+    bands = _BANDS * (commands.max() - commands.min())
+    coarse, places = scores(*torch.cartesian_prod(bands, _SHORTFALLS).T).view(len(bands), -1).max(0)
+    for n in coarse.argsort(descending=True)[: min(4, int((coarse > _PROMISING).sum()))]:
+        near = bands[places[n]] * torch.linspace(0.97, 1.03, 13)
+        shortfalls = (_SHORTFALLS[n] + torch.linspace(-0.08, 0.08, 9)).clamp(0, 1)
+        tried = torch.cartesian_prod(near, shortfalls)
+        best = tried[scores(*tried.T).argmax()].cumprod(0)
         stiction = torch.zeros(2, log.actions.shape[1])
         stiction = stiction if actuator.stiction is None else actuator.stiction.clone()
         stiction[:, action] = best

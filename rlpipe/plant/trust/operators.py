@@ -1,7 +1,7 @@
 """Whether operators moved actions because of something that the log does not hold.
 
 Their moves then come with an upset, and a model takes the upset's effect for the action's. That
-does little harm beside changes of setpoint, which show the action's effect alone.
+does little harm beside changes of setpoint or a probe's steps, which show the action's own effect.
 """
 
 import torch
@@ -15,7 +15,7 @@ from rlpipe.policy.agent import Agent
 
 _JUMP = 5.0
 """A move by hand differs from the clone's by this many mean moves."""
-_ENOUGH_CHANGES, _LAGS, _SPAN = 5, 64, 4
+_ENOUGH_CHANGES, _ENOUGH_PROBED, _LAGS, _SPAN = 5, 500, 64, 4
 
 
 def confounding(clone: Agent, log: PlantLog, lags: int) -> float:
@@ -24,7 +24,9 @@ def confounding(clone: Agent, log: PlantLog, lags: int) -> float:
     It is twice the gain in log-likelihood, for each weight that their own features add.
     """
     changes = (log.next_frames != log.frames)[:, list(log.roles.setpoints)].any(1).sum()
-    if not feedback_of(clone) or changes >= _ENOUGH_CHANGES:
+    # A schedule's jumps are no moves by hand.
+    is_loop = feedback_of(clone) and (log.roles.pairs or (log.moves != 0).float().mean() > 0.3)
+    if not is_loop or changes >= _ENOUGH_CHANGES or log.probed.sum() >= _ENOUGH_PROBED:
         return 0.0
     lags = max(lags, most_lags(log, 48))  # or the moves would stand in for a longer memory
     rows = thinned(log.transitions(lags), 20_000)

@@ -31,6 +31,9 @@ class Stretches:
         starts = usable[age % steps == late * (steps // 2)]
         left = simulator.steps_left(starts).clamp_max(steps)
         starts = starts[left >= min(steps // 2, int(left.median()))]
+        # A probe's steps are no part of what runs today.
+        plain = starts[~log.probed[log.following(starts, steps)].any(1)]
+        starts = plain if len(plain) > 1 else starts
         if len(starts) >= 2 * _MOST_ROLLOUTS:
             starts = starts[int(other) :: 2]
         starts = thinned(starts, _MOST_ROLLOUTS)
