@@ -2,13 +2,14 @@
 
 import math
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from rlpipe.config.data import DataSettings
 from rlpipe.config.env import EnvSettings
-from rlpipe.data.dataset import DatasetWriter, Layout, write_empty_dataset
+from rlpipe.data.dataset import Dataset, DatasetWriter, Layout, write_empty_dataset
 from rlpipe.data.image_store import ImageStore
 from rlpipe.envs.make import describe_env
 from rlpipe.errors import InputError
@@ -19,12 +20,20 @@ from rlpipe.ingest.checks.profile import Profile, complete_bounds, report_consta
 from rlpipe.ingest.checks.selection import Selection, select
 from rlpipe.ingest.checks.task import Task, agree_on_task
 from rlpipe.ingest.decode import read_logs
-from rlpipe.ingest.findings import Findings, LogSummary, SourceSummary, log_warnings, spread
+from rlpipe.ingest.findings import (
+    Finding,
+    Findings,
+    LogSummary,
+    SourceSummary,
+    log_warnings,
+    spread,
+)
 from rlpipe.ingest.limits import Limits, limited, with_given_values
 from rlpipe.ingest.log import Log
 from rlpipe.ingest.names import TIME_UNITS
 from rlpipe.ingest.packing import copy_images, keep_test_steps, pack
 from rlpipe.ingest.sources import Logs, find_sources, within_days
+from rlpipe.ingest.tables.grid import FIXED_ROWS
 from rlpipe.progress import Progress, silent
 from rlpipe.spaces.specs import Spaces
 
@@ -74,7 +83,20 @@ def read(
                 log.windowed = False
                 logs.append(log)
         task = agree_on_task(logs, data, env, findings, limits, image_size)
-        return _convert(logs, data, task, findings, limits, out, progress)
+        summary = _convert(logs, data, task, findings, limits, out, progress)
+    unit, *others = {seconds_per_unit(log) for log in logs}
+    movable = not others and not any(role in log for log in logs for role in FIXED_ROWS)
+    if not (out and unit and movable and given.period and (period := given.period(Dataset(out)))):
+        return summary
+    text = (
+        f"The log has a row every {summary.period:g} s, which is far faster than the plant. So the "
+        f"model and the policy take a step every {period:g} s. data.grid chooses another period."
+    )
+    data, given = data.model_copy(update={"grid": period / unit}), replace(given, period=None)
+    summary = read(given, data, env, out, progress, image_size, limits)
+    summary.findings.insert(0, Finding(level="warning", kind="period", message=text))
+    log_warnings(summary.findings[:1])
+    return summary
 
 
 def _convert(

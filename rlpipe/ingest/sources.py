@@ -4,13 +4,14 @@ import glob
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from rlpipe.config.base import is_url
 from rlpipe.config.data import FileSettings
+from rlpipe.data.dataset import Dataset
 from rlpipe.data.service_log import being_written
 from rlpipe.errors import IncompleteLogError, InputError, LogChangedError, NoLogsError
 from rlpipe.formulas.columns import in_natural_order
@@ -85,6 +86,8 @@ class Logs:
     """Earlier fine-tunings' frames, which join the log whatever the window is."""
     contents: Mapping[Path, str] = field(default_factory=dict)
     """The digests of the files whose decoded form is worth remembering."""
+    period: Callable[[Dataset], float | None] | None = None
+    """Given the dataset as it was logged, a slower period to put it on, if any."""
 
 
 def find_sources(data: FileSettings, store: Path | None = None) -> list[Source]:

@@ -20,7 +20,7 @@ from rlpipe.ingest.names import names_of_file, tag_among
 from rlpipe.ingest.sources import Logs, Source, find_sources, still_being_written, within_days
 from rlpipe.serving.step_log import log_folder
 from rlpipe.stages.base import ArtifactResult, Run
-from rlpipe.store.artifact import MANIFEST, Artifact, Recipe
+from rlpipe.store.artifact import MANIFEST, Artifact, Manifest, Recipe
 from rlpipe.store.documents import DamagedError, NewerFormatError, digest_of
 from rlpipe.store.secrets import redact
 from rlpipe.store.store import ARTIFACTS, Workspace
@@ -61,7 +61,8 @@ class _Inputs:
         return Recipe(
             "ingest",
             {"data": data and data.for_identity(), "env": self.run.kind.env_identity()}
-            | self.run.kind.reading_identity(),
+            | self.run.kind.reading_identity()
+            | ({"period": "auto"} if self._chooses_period else {}),
             {
                 role: digest_of([self.contents[source.path] for source in sources])
                 for role, sources in roles.items()
@@ -74,27 +75,56 @@ class _Inputs:
         # One named file can only change as a whole, so a decoded copy would never be used again.
         may_grow = len(self.logs) > 1 or not all(each.named for each in self.logs)
         remembered = {each.path: self.contents[each.path] for each in self.logs if may_grow}
-        logs = Logs(self.logs, self.experience, remembered)
+        logs = Logs(self.logs, self.experience, remembered, self._period)
         summary = self.run.kind.read(logs, workspace.out, self.run.progress)
         self._keep_earlier_episodes(workspace.out, summary)
         forget_unused()
         return summary.model_dump(mode="json")
 
+    @property
+    def _chooses_period(self) -> bool:
+        """Not where the file gives one, or names a controller that was made for the log's own."""
+        settings = self.run.settings
+        if not (
+            isinstance(settings, ControlPipeline) and settings.learns_simulator and settings.data
+        ):
+            return False
+        start = settings.finetune and settings.finetune.start
+        given = settings.env or settings.data.grid or settings.service.period
+        return not given and settings.gate.baseline in ("log", None) and start in (None, "champion")
+
+    def _period(self, dataset: Dataset) -> float | None:
+        """An earlier dataset's stays, since the champion acts at that."""
+        from rlpipe.plant.period import slower_period
+        from rlpipe.plant.roles import find_roles
+
+        data, own = self.run.settings.data, dataset.spaces.action.period
+        if not (self._chooses_period and own and isinstance(data, DataSettings)):
+            return None
+        if earlier := self._newest_with("data"):
+            period: float = earlier.summary.get("period") or own
+            return period if period > 2 * own else None
+        return slower_period(dataset, find_roles(data, dataset))
+
     def _keep_earlier_episodes(self, out: Path, summary: LogSummary) -> None:
         """Episodes that are cut from a running record would all shift when its start is deleted."""
-        data, store = self.run.settings.data, self.run.store
+        data = self.run.settings.data
         running = any("time" in s.roles and "episode" not in s.roles for s in summary.sources)
         if not isinstance(data, DataSettings) or not (running or data.episode_length):
             return
-        wanted, manifests = redact(self.recipe().settings), []
+        newest = self._newest_with(*self.recipe().settings)
+        if newest and (earlier := self.run.store.get(newest.reference)):
+            carry_over(out, Dataset(earlier.path), data.episode_length)
+
+    def _newest_with(self, *same: str) -> Manifest | None:
+        """Of the store's datasets that were made with these of its settings."""
+        store, wanted, manifests = self.run.store, redact(self.recipe().settings), []
         for key in store.keys(f"{ARTIFACTS}/ingest"):
             with suppress(DamagedError, NewerFormatError):
                 folder, _, name = key.removeprefix(f"{ARTIFACTS}/").rpartition("/")
                 manifests += [store.manifest(folder)] if name == MANIFEST else []
-        alike = [each for each in manifests if each and each.settings == wanted]
-        newest = max(alike, key=lambda each: each.created, default=None)
-        if newest and (earlier := store.get(newest.reference)):
-            carry_over(out, Dataset(earlier.path), data.episode_length)
+        alike = [m for m in manifests if m and all(m.settings.get(k) == wanted[k] for k in same)]
+        return max(alike, key=lambda each: each.created, default=None)
 
 
 def _sources(run: Run) -> list[Source]:

@@ -105,6 +105,24 @@ def test_a_slow_actuator_is_found_and_a_quick_one_is_not(tmp_path, simulator):
     assert fit_actuator(simulator.log, 12).slew is None
 
 
+def test_a_valve_that_sticks_is_found_and_a_free_one_is_not(tmp_path, simulator):
+    sticky = log_of(tmp_path, operate(pi_controller(1), 2000, band=2))
+    band, short = fit_actuator(sticky, 8).stiction[:, 0].tolist()
+    assert (band, short) == (pytest.approx(2, rel=0.03), pytest.approx(0.5, abs=0.1))
+    assert simulator.actuator.stiction is None
+
+
+@settings(max_examples=10)
+@given(st.floats(0, 3), st.floats(0, 1), st.floats(0.1, 5), st.integers(0, 99))
+def test_a_valve_never_passes_its_command_and_gradients_pass_it(band, short, slew, seed):
+    actuator = Actuator(torch.tensor([slew]), torch.tensor([[band], [band * short]]))
+    command = 3 * torch.randn(50, 1, generator=torch.Generator().manual_seed(seed))
+    moved = actuator.move(torch.zeros(50, 1), command.requires_grad_())
+    assert ((moved * command >= 0) & (moved.abs() <= command.abs().clamp_max(slew) + 1e-6)).all()
+    assert (moved[command.abs() <= band] == 0).all()
+    assert (torch.autograd.grad(moved.sum(), command)[0][moved.abs() < slew] == 1).all()
+
+
 def test_moves_that_only_feedback_made_are_told_from_others(tmp_path, simulator):
     quiet = log_of(tmp_path, operate(pi_controller(), 1000, quiet=True))
     shares = [
@@ -152,6 +170,16 @@ def test_the_clone_follows_a_retuning(tmp_path):
     table = pd.concat([operate(pi_controller(), 2400), operate(pi_controller(0.8, 0.1), 600)])
     agent = cloned(loop_dataset(tmp_path, table.reset_index(drop=True)))
     assert gains_of(agent) == pytest.approx((0.8, 0.1), rel=0.01)
+
+
+def test_the_clone_of_a_compressed_log_has_the_controllers_gains(tmp_path):
+    """Between the stored points a move repeats the last, which explains nothing."""
+    table = operate(pi_controller(), 4000)
+    jumps = table.level_sp.diff().ne(0)
+    stored = jumps | jumps.shift(-1, fill_value=True) | (table.index % 7 == 0)
+    lines = table[["level", "valve"]].where(stored).interpolate()
+    agent = cloned(loop_dataset(tmp_path, table.assign(**lines)))
+    assert gains_of(agent) == pytest.approx((0.3, 0.03), rel=0.1)
 
 
 def test_the_clone_of_a_rounded_command_still_moves(tmp_path):

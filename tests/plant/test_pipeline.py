@@ -34,6 +34,7 @@ from rlpipe.plant.description import MODELS_FILE
 from rlpipe.plant.gym_env import LearnedEnv
 from rlpipe.plant.stored import Fitted
 from rlpipe.plant.trust.stretches import Stretches
+from rlpipe.policy.agent import load_agent, save_agent
 from rlpipe.policy.network_controller import NetworkController
 from rlpipe.progress import silent
 from rlpipe.validation.estimators.judge import Judge
@@ -181,7 +182,15 @@ def test_the_report_has_the_plants_view(result):
     view = result.validate.evidence().plant
     assert view.period == 60
     assert [(each.action, each.reading) for each in view.responses] == [("valve", "level")]
-    assert view.fits[0].error < view.fits[0].unchanged / 10
+    (fit,), (response,) = view.fits, view.responses
+    assert max(fit.error, fit.linear_error) < fit.unchanged / 10
+    assert len(fit.logged) == len(fit.predicted) == len(fit.linear) == fit.steps
+    assert response.gain == pytest.approx(GAIN, rel=0.03)
+    assert response.lag == pytest.approx(-1 / np.log(1 - RATE), rel=0.1)
+    assert response.dead_time == pytest.approx(DELAY, abs=0.3)
+    page = Path(result.report).read_text()
+    assert "<th>dead time</th>" in page
+    assert "linear model" in page
     assert [each.tag for each in view.ranges] == ["level", "level_sp", "load", "valve"]
 
 
@@ -209,12 +218,25 @@ def test_an_interrupted_fit_goes_on_to_the_same_files(tmp_path, table, result, m
     assert manifest["files"] == result.fit.artifact.manifest.files
 
 
-def test_the_last_third_makes_the_judge_and_leaves_the_simulator_alone(tmp_path, table, result):
-    changed = table.assign(level=table.level + 3 * (table.index > 3050))
+def test_the_model_learns_from_every_row_and_the_judge_from_the_latest(tmp_path, table, result):
+    changed = table.assign(level=table.level + 0.1 * np.sin(table.index) * (table.index < 1000))
     fit = command("fit", loop_pipeline(tmp_path, changed), "--json").json
     before, after = (load_file(Path(each) / MODELS_FILE) for each in (result.fit.path, fit["path"]))
     differing = {name.split(".")[0] for name in before if not before[name].equal(after[name])}
-    assert differing == {"judge"}
+    assert differing == {"training"}
+
+
+def test_the_log_stands_for_a_controller_that_its_clone_misses(pipeline, fitted, result, tmp_path):
+    agent = load_agent(fitted.baseline)
+    agent.actor.cloned.mul_(0.1)
+    save_agent(poor := tmp_path / "poor.safetensors", agent.header, agent.state_dict())
+    exact, replayed = (
+        Judge(load_pipeline(pipeline), each).score("log", "test", None, silent)
+        for each in (fitted, replace(fitted, baseline=poor))
+    )
+    assert replayed.values == pytest.approx(exact.values, rel=0.2)
+    assert sum(replayed.values) == pytest.approx(sum(exact.values), rel=0.03)
+    assert not replayed.doubts
 
 
 def test_a_quiet_log_is_not_trusted_and_the_verdict_says_what_to_log(tmp_path):

@@ -29,11 +29,11 @@ def pi_controller(proportional=0.3, integral=0.03):
     return act
 
 
-def operate(controller, rows, seed=0, quiet=False, slew=100, manual=0, hidden=0):
+def operate(controller, rows, seed=0, quiet=False, slew=100, manual=0, hidden=0, band=0):
     """The level follows the valve `DELAY` steps late. An operator moves it on a share of rows.
 
     With `hidden`, that is to meet an upset which is not logged, and which lasts for 20 steps.
-    In a `quiet` log the valve is held by hand for that long.
+    In a `quiet` log the valve is held by hand for that long. It sticks within `band`.
     """
     random, table, upsets = np.random.default_rng(seed), [], []
     level, setpoint, load, command, pipe = 40.0, 40.0, 0.0, 50.0, [50.0] * (DELAY + 1)
@@ -46,7 +46,9 @@ def operate(controller, rows, seed=0, quiet=False, slew=100, manual=0, hidden=0)
         by_hand = (random.random() < manual) * random.normal(0, 5)
         command, upsets = float(np.clip(command + by_hand, 0, 100)), [*upsets[-19:], -by_hand]
         table.append(tags | {"valve": command})
-        pipe = [*pipe[1:], pipe[-1] + np.clip(command - pipe[-1], -slew, slew)]
+        pull = command - pipe[-1]
+        pull = (pull - np.sign(pull) * band / 4) * (abs(pull) > band)
+        pipe = [*pipe[1:], pipe[-1] + np.clip(pull, -slew, slew)]
         level += RATE * (GAIN * pipe[0] + load + hidden * sum(upsets) - level)
     return pd.DataFrame(table)
 

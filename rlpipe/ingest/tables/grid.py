@@ -15,6 +15,8 @@ from rlpipe.ingest.log import Log
 from rlpipe.text import count
 
 MEASURED = ("observation", "action", "reward", "mask", "extra")
+FIXED_ROWS = ("next_observation", "terminated", "truncated", "done")
+"""With any of these, rows cannot be moved onto a grid."""
 PHASES = 20
 GAP = 1.5
 """Rows this many usual steps apart have lost one between them."""
@@ -64,7 +66,7 @@ def put_on_grid(log: Log, data: DataSettings, path: Path, findings: Findings) ->
     assert data.grid
     if "time" not in log:
         raise InputError(f"{log.place()}: data.grid needs a time column, in data.columns.time.")
-    for role in ("next_observation", "terminated", "truncated", "done"):
+    for role in FIXED_ROWS:
         if role in log:
             raise InputError(
                 f"{log.place()}: data.grid moves rows, so it cannot use {log.column_name(role)!r}. "

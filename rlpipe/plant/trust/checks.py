@@ -19,7 +19,7 @@ from rlpipe.plant.simulator import Trajectories
 from rlpipe.plant.stored import Fitted
 from rlpipe.plant.trust.stretches import Stretches
 from rlpipe.spaces.specs import reading_names
-from rlpipe.text import number, percent
+from rlpipe.text import duration, number, percent
 
 MOST_DISAGREEMENT = 0.3
 CLONE_GAPS = (-0.15, 0.3)
@@ -101,11 +101,7 @@ class Trust:
         return f", or change {_listed(names)} as often" if names else ""
 
     def _duration(self, steps: int) -> str:
-        if not (period := self._described.period):
-            return f"{steps} steps"
-        units = (("hours", 3600), ("minutes", 60))
-        unit, size = next((each for each in units if steps * period >= 2 * each[1]), ("seconds", 1))
-        return f"{steps * period / size:.3g} {unit} ({steps} steps)"
+        return duration(steps, self._described.period)
 
     @cached_property
     def about_model(self) -> list[FailedCheck]:
