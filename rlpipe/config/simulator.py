@@ -22,7 +22,7 @@ class SimulatorSettings(Settings):
     hidden: Annotated[PositiveCount, Field(le=1024)] = 16
     """The width of the network that each model has beside its linear part."""
     steps: PositiveCount = 900
-    """Updates of each network, before it is refined on free runs."""
+    """Updates of each network. From 300 on it is then refined on free runs, in proportion."""
     signs: dict[str, dict[str, Literal["+", "-"]]] = {}
     """Which way more of an action moves a reading in the end, such as `{power: {temp: "+"}}`."""
 

@@ -83,4 +83,5 @@ def _is_slow(readings: Matrix, actions: Matrix, moved: list[int]) -> bool:
     for step in range(5 * _STEPS):
         run[:, moved, step + _LAGS] = run[..., step : step + _LAGS].reshape(len(run), -1) @ weights
     sizes = np.linalg.norm(run[:, moved, _LAGS:], axis=1)
-    return bool((sizes[:, _STEPS] <= 0.7 * sizes.max(1)).all())
+    early, late = sizes[:, _STEPS // 5], sizes[:, _STEPS]
+    return bool(((early <= 0.4 * late) & (late <= 0.7 * sizes.max(1))).all())

@@ -38,7 +38,7 @@ def read_plan(file: Path, data: DataSettings, logged: PlantLog, period: float | 
     """It is read as the log is, and must say all that the model needs."""
     if not file.is_file():
         raise InputError(f"There is no plan at {file}.")
-    names, action = reading_names(logged.spaces.observation), logged.spaces.action
+    names, action = [*reading_names(logged.spaces.observation)], logged.spaces.action
     predicted = {names[n] for n in logged.predicted}
     held = {names[n] for pattern in data.hold for n in entries_named(pattern, names)}
     held |= {action.labels[n] for each in data.hold for n in entries_named(each, action.labels)}
@@ -110,8 +110,8 @@ def _stretches(log: Log, table: pd.DataFrame, logged: PlantLog) -> list[tuple[in
         found.append((first, start, end))
     for column, part in enumerate(action.parts, logged.readings):
         if part.values and len(odd := _others(values[:, column], part.values)):
-            where, name = log.place(int(odd[0])), table.columns[column]
-            raise InputError(f"{where}: {name} is {values[odd[0], column]:g}, but it is {part}.")
+            place, name = log.place(int(odd[0])), table.columns[column]
+            raise InputError(f"{place}: {name} is {values[odd[0], column]:g}, but it is {part}.")
     if not found:
         raise InputError(f"{log.place()}: its last row has every reading, so none is to predict.")
     return found

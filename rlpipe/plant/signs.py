@@ -16,7 +16,7 @@ from rlpipe.plant.model.regression import Regression
 from rlpipe.plant.simulator import Simulator
 from rlpipe.spaces.specs import reading_names
 
-_STEPS, _ROUNDS = 128, 30
+_STEPS, _ROUNDS, _OPEN_ROUNDS = 128, 30, 6
 _LEAST = 0.02
 """Of the reading's spread: how much a step must move it in the known direction."""
 _CONTRADICTION = 50.0
@@ -62,8 +62,10 @@ def obeying(
     def changed(by: Tensor) -> Ensemble:
         return replace(ensemble, weights=[linear + features @ by @ to_readings, *others])
 
+    # The response is linear in these, and would pass through infinity if the poles led the way.
+    levels = (regression.column >= simulator.log.readings) & (regression.lag[:-1] == 0)
     against: dict[str, None] = {}
-    for _ in range(_ROUNDS if signs else 0):
+    for turn in range(_ROUNDS if signs else 0):
         responses = step_responses(
             replace(simulator, dynamics=changed(moved.requires_grad_())), _STEPS
         )
@@ -77,8 +79,10 @@ def obeying(
         if (worst >= _LEAST).all():
             break
         (slope,) = torch.autograd.grad(worst.sum(), moved)
+        slope = slope * levels[:, None]
         way = torch.linalg.solve(precision, slope.double().transpose(0, 1).flatten(1)).float()
         way = way.view(len(precision), len(slope), -1).transpose(0, 1)
+        way = way if turn < _OPEN_ROUNDS else slope  # The log resists, so the rest stays.
         missing = (2 * _LEAST - worst.detach()).clamp_max(1) * (worst < _LEAST)
         moved = (
             moved.detach() + way * (missing / ((way * slope).sum((1, 2)) + 1e-30))[:, None, None]

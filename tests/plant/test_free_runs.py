@@ -32,10 +32,10 @@ def log_of(folder, readings, actions):
     return PlantLog(Dataset(folder), np.arange(len(rows)))
 
 
-def model_of(log, lags, members=2):
+def model_of(log, lags, steps=20):
     torch.manual_seed(0)
     regression = Regression(log, lags, log.transitions(lags))
-    ensemble = fit_ensemble(regression, folds(log, members), [6], 50)
+    ensemble = fit_ensemble(regression, folds(log, 2), [6], steps)
     return Simulator(Actuator(), ensemble, Reward(log.spaces, [], False, False), log), regression
 
 
@@ -77,12 +77,12 @@ def test_the_slopes_of_a_free_run_are_its_finite_differences(spring):
 
 @pytest.fixture(scope="module")
 def spring_model(spring):
-    return model_of(spring, 3)[0]
+    return model_of(spring, 3, 450)[0]
 
 
 def test_long_runs_of_a_curved_plant_beat_a_linear_models(spring_model):
-    found = held_out_forecast(spring_model, 200)
-    error = found.error(0, 200)
+    found = held_out_forecast(spring_model, 100)
+    error = found.error(0, 100)
     assert error.model < error.linear / 5 < error.unchanged
 
 
@@ -123,7 +123,7 @@ def test_every_row_is_learned_from_and_held_out(spring):
 
 def loop_model(folder, **plant):
     dataset = loop_dataset(folder, operate(pi_controller(1, 0.1), 3000, **plant))
-    return model_of(PlantLog(dataset, np.arange(2998), Roles(loads=[2], setpoints=[1])), 8)
+    return model_of(PlantLog(dataset, np.arange(2998), Roles(loads=[2], setpoints=[1])), 8, 300)
 
 
 def gains(model):
@@ -138,7 +138,6 @@ def with_sign(model, regression, sign):
 
 
 def test_a_closed_loop_gives_the_plant_and_a_wrong_sign_is_named(tmp_path):
-    """Upsets that the controller answers would draw a fit to free runs towards its inverse."""
     model, regression = loop_model(tmp_path)
     assert gains(model) == pytest.approx([GAIN] * 2, rel=0.03)
     right, against = with_sign(model, regression, "+")

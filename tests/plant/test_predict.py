@@ -75,12 +75,12 @@ def test_an_action_first_acts_after_its_row_and_the_dead_time(pipeline, plan, tm
 def test_a_plan_that_cannot_be_followed_is_refused(pipeline, plan, tmp_path, spoil, message):
     outcome = predict(pipeline, spoil(plan), tmp_path)
     assert (outcome.status, (tmp_path / "out.csv").exists()) == (2, False)
-    assert message in outcome.json["error"]
+    assert message in outcome.err
 
 
 def test_a_plan_beyond_the_log_is_warned_of_and_no_file_is_overwritten(pipeline, plan, tmp_path):
     assert "valve leaves its logged range" in predict(pipeline, plan.assign(valve=99), tmp_path).err
-    assert "exists already" in predict(pipeline, plan, tmp_path).json["error"]
+    assert "exists already" in predict(pipeline, plan, tmp_path).err
 
 
 def test_a_log_with_no_reward_gives_a_model_and_no_policy(pipeline):
@@ -92,5 +92,5 @@ def test_a_log_with_no_reward_gives_a_model_and_no_policy(pipeline):
 def test_a_sign_that_names_no_reading_is_refused(pipeline):
     signs = json.dumps(SMALL["simulator"] | {"signs": {"valve": {"levle": "+"}}})
     outcome = command("fit", pipeline, "--set", f"simulator={signs}", "--json")
-    assert "simulator.signs" in outcome.json["error"]
-    assert "level" in outcome.json["error"]
+    assert "simulator.signs" in outcome.err
+    assert "level" in outcome.err

@@ -46,10 +46,10 @@ def test_unrelated_sensors_cost_no_memory_and_move_no_action(tmp_path):
     assert {each.status for each in shaken} == {"ok"}
 
 
-def fast_log(folder, lag, rows=60_000, drift=0.0):
+def fast_log(folder, lag, rows=46_000, drift=0.0):
     """A row each second, of a loop whose plant has this lag in seconds."""
     random = np.random.default_rng(0)
-    setpoint = random.uniform(30, 50, rows).repeat(round(8 * lag))[:rows]
+    setpoint = random.uniform(30, 50, rows)[np.arange(rows) // (8 * lag)]
     load = 3 * np.sin(np.arange(rows) / 3000)
     level = lfilter([1 / lag], [1, 1 / lag - 1], setpoint - 40) + 40
     valve = (setpoint - load) / 0.8
@@ -71,10 +71,10 @@ def period_of(file, *overrides):
 
 def test_a_log_far_faster_than_its_plant_is_slowed_and_stays_so(tmp_path):
     assert period_of(fast_log(tmp_path, lag=300)) == 15
-    assert period_of(fast_log(tmp_path, lag=600, rows=100_000)) == 15, "the champion's period"
+    assert period_of(fast_log(tmp_path, lag=600, rows=91_000)) == 15, "the champion's period"
 
 
-@pytest.mark.parametrize("setting", ["data.grid=1s", "service.period=1s", "simulator=null"])
+@pytest.mark.parametrize("setting", ["data.grid=1s", "service.period=1s", "gate.baseline=old:act"])
 def test_a_period_that_the_file_gives_stays(tmp_path, setting):
     assert period_of(fast_log(tmp_path, lag=300, rows=31_000), setting) == 1
 

@@ -102,7 +102,9 @@ def _regress_moves(agent: Agent, log: PlantLog, rows: Tensor, span: int) -> None
     amounts, moves = log.actions[rows.flatten(), : actor.actions], moves[:, : actor.actions]
     free = (amounts > scaler.low) & (amounts < scaler.high) & (moves.abs() < 1)
     unit = moves.square().mean(0).sqrt().nan_to_num().clamp_min(1e-3)
-    features, moves, free = (each.unflatten(0, rows.shape) for each in (features, moves, free))
+    features, moves, free = (
+        torch.unflatten(each, 0, rows.shape) for each in (features, moves, free)
+    )
     features, weights = features.mean(1), torch.zeros(history.size + 1, actor.actions)
     choices = _feature_sets(history, features.any(0), own_moves=span == 1)
     for action, (move, usable) in enumerate(zip(moves.mean(1).T, free.all(1).T, strict=True)):

@@ -14,7 +14,7 @@ from rlpipe.plant.model.ensemble import Ensemble, network
 from rlpipe.plant.model.refinement import refined
 from rlpipe.plant.model.regression import BLOCKS, Regression
 
-_BATCH = 128
+_BATCH, _USUAL_STEPS = 128, 900
 _FOLDS, _LEAST_RUN = 8, 250
 _REACH = 0.25
 """The share of its logged range by which an input of the correction may lie outside it."""
@@ -47,7 +47,7 @@ def fit_ensemble(
     )
     whole = regression.solve(counts, targets - curved, draws)
     if len(hidden) == 1:
-        whole, *layers = refined(regression, counts, [whole, *layers], linear)
+        whole, *layers = refined(regression, counts, [whole, *layers], linear, steps / _USUAL_STEPS)
 
     (plain, bias), (full, full_bias) = map(regression.unscaled, (linear, whole))
     stable = _stable(plain, regression)

@@ -22,19 +22,23 @@ _ERRORS = 3_000
 _MOST_WEIGHTS = 800
 _MOST_BIAS = 0.01
 _CHORDS = 2
+_LEAST_EFFORT = 1 / 3
 _LEAST_GAIN, _TRIAL_ROWS = 0.1, 2_000
 """Unless the held-out squared error of so many rows falls by this share, refining stops."""
 _OUTPUT_WIDTH, _HIDDEN_WIDTH = 0.6, 2.0
 
 
 @torch.no_grad()
-def refined(regression: Regression, counts: Tensor, weights: Weights, linear: Tensor) -> Weights:
+def refined(
+    regression: Regression, counts: Tensor, weights: Weights, linear: Tensor, effort: float
+) -> Weights:
     """Each member's best on the rows that it holds out, be that the plain `linear` model.
 
-    Every tensor starts with the members, and `counts` is by block.
+    Every tensor starts with the members, and `counts` is by block. `effort` scales the updates.
     """
     size = weights[0][0].numel() + weights[-1][0].numel()
-    worthwhile = size <= _MOST_WEIGHTS and bool(regression.is_excited().any())
+    worthwhile = effort >= _LEAST_EFFORT and size <= _MOST_WEIGHTS
+    worthwhile = worthwhile and bool(regression.is_excited().any())
     free, kept, gains, held_out = FreeRuns(regression), [], [], 0
     # Under feedback a wrong model may run a little better, so it takes more to give up the network.
     handicap = math.log(2) * regression.has_feedback()
@@ -47,7 +51,7 @@ def refined(regression: Regression, counts: Tensor, weights: Weights, linear: Te
             continue
         checked = free.drawn((own == 0).float(), _CHECKED_RUNS, _CHECKED_STEPS)
         if worthwhile:
-            tried += _Descent(regression, free, own, start).updates()
+            tried += _Descent(regression, free, own, start).updates(effort)
         errors = torch.stack([_log_error(free, each, checked) for each in tried]).mean(1)
         gains.append(float(errors[:2].min() - errors.min()))
         held_out += unseen
@@ -101,11 +105,11 @@ class _Descent:
             weights[n] = part.view_as(weights[n])
         return weights
 
-    def updates(self) -> Iterator[Weights]:
+    def updates(self, effort: float) -> Iterator[Weights]:
         """The weights now and then."""
         for steps, updates in _STAGES:
             self._damping, count = 1e-3, max(1, _ERRORS // (steps * self._start[0].shape[1]))
-            for update in range(1, updates + 1):
+            for update in range(1, _CHECK_EVERY * math.ceil(effort * updates / _CHECK_EVERY) + 1):
                 runs = self._free.drawn(self._counts, count, steps)
                 self._update(runs, update > 2)
                 weights = self._weights(self._vector)

@@ -156,7 +156,7 @@ class Regression:
         Where that is nothing, the log cannot tell the plant from the inverse of its controller.
         """
         new, _, left = self._unforeseen_moves
-        return (left / new).where(new > 1e-12, 0).sqrt().float()
+        return torch.where(new > 1e-12, left / new, 0).sqrt().float()
 
     def is_excited(self) -> Tensor:
         return self.independent_shares() >= LEAST_INDEPENDENT
