@@ -10,7 +10,7 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 demo: $(BASE)
 	$(BIN)/rlpipe run datasets/pendulum.yaml
 
-# From a simulated heater's log to control over OPC UA, and retraining on the service's own log.
+# From a simulated heater's quiet log, through a probe and a trial over OPC UA, to a champion.
 plant: $(BASE)
 	$(BIN)/python datasets/closed_loop.py
 

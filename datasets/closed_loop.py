@@ -1,4 +1,4 @@
-"""From a PID's log to control of its plant, and round again: python datasets/closed_loop.py
+"""From a quiet log through a probe and a trial to a champion: python datasets/closed_loop.py
 
 The heater runs behind an OPC UA server on loopback, and all else is done by rlpipe's commands.
 It needs the `opcua` extra. The files stay in the folder that it names.
@@ -20,14 +20,17 @@ import yaml
 from heater_plc import Plc, Step
 
 LOG_SEED, PLANT_SEED = 0, 1
+DAY = 1440
 
 
 class Loop:
-    def __init__(self, folder: Path, plc: Plc, rows: int, overrides: Sequence[str] = ()) -> None:
+    def __init__(
+        self, folder: Path, plc: Plc, rows: int, overrides: Sequence[str] = (), quiet: bool = False
+    ) -> None:
         self.plc, self.file = plc, folder / "pipeline.yaml"
         self._overrides = [f"--set={override}" for override in overrides]
-        self._twin, self._twins_pid = heater.Plant(PLANT_SEED), heater.PID()
-        heater.write_log(folder / "heater.csv", rows, LOG_SEED)
+        self._twin, self._twins_pid = heater.Plant(PLANT_SEED, quiet), heater.PID()
+        heater.write_log(folder / "heater.csv", rows, LOG_SEED, quiet)
         settings = yaml.safe_load(Path(__file__).with_name("heater.yaml").read_text())
         settings["store"] = "runs"
         settings["data"]["path"] = ["heater.csv", "service/*"]
@@ -64,46 +67,53 @@ class Loop:
         return self.plc.run(minutes), fmean(costs)
 
 
-def demonstrate(loop: Loop, shadow: int, control: int) -> None:
+def demonstrate(loop: Loop) -> None:
+    def said(name: str, *options: str) -> Any:
+        print((answer := loop.rlpipe(name, *options))["reason"])
+        return answer
+
+    def operate(minutes: int) -> str:
+        steps, pids_cost = loop.operate(minutes)
+        cost = fmean(step.cost for step in steps)
+        return (
+            f"a minute truly cost {cost:.2f}, where the PID alone would have cost {pids_cost:.2f}"
+        )
+
+    print("Its log has one setpoint and no moves by hand, so it cannot say what the power does.")
+    subprocess.run(loop.command("probe"), check=True)
+    minutes = said("probe", "--start")["steps"]
+    loop.plc.set("enable", True)
+    with loop.connected("--write"):
+        # It first watches the heartbeat for another writer.
+        print(f"During the probe {operate(minutes + 5)}.")
+
     verdict = loop.rlpipe("run")["promote"]
     print(verdict["reason"])
     if verdict["outcome"] != "awaiting_approval":
-        sys.exit("There is no candidate to approve.")
+        sys.exit("There is no candidate to try.")
 
-    with loop.connected():
-        loop.operate(shadow)
-    print(loop.rlpipe("review")["reason"])
-    print(loop.rlpipe("promote", "--approve", f"--candidate={verdict['candidate_id']}")["reason"])
-
-    loop.plc.set("enable", True)
+    said("trial", "--start")
     with loop.connected("--write"):
-        loop.operate(1)  # It first watches the heartbeat for another writer.
-        steps, pids_cost = loop.operate(control)
-    cost = fmean(step.cost for step in steps)
-
-    again = loop.rlpipe("retrain")
-    print(again["reason"], again["promote"]["reason"], sep="\n")
-    print(
-        f"\nThe champion had control in {sum(step.remote for step in steps):,} of {control:,} "
-        f"minutes. The true cost of a minute was {cost:.2f}, where the PID's would have been "
-        f"{pids_cost:.2f}: a change of {cost / pids_cost - 1:+.0%}.\nReport: {again['report']}"
-    )
+        while (review := said("review"))["trial"]["verdict"] == "running":
+            loop.operate(DAY)
+        if not said("promote")["promoted"]:
+            sys.exit("The trial gave no champion.")
+        loop.operate(DAY // 4)  # The connector follows the champion within a second.
+        print(f"\nIn a day under the champion {operate(DAY)}.\nReport: {review['report']}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, nargs="?", help="empty or new; default: a new one")
     parser.add_argument("--rows", type=int, default=30_000, help="minutes in the PID's log")
-    parser.add_argument("--shadow", type=int, default=500, help="minutes as a shadow")
-    parser.add_argument("--control", type=int, default=3000, help="minutes in control")
     args = parser.parse_args()
     folder = args.folder or Path(tempfile.mkdtemp(prefix="closed-loop-"))
     folder.mkdir(parents=True, exist_ok=True)
     if any(folder.iterdir()):
         sys.exit(f"{folder} is not empty.")
-    with Plc(PLANT_SEED, heater.START + args.rows * heater.PERIOD) as plc:
+    with Plc(PLANT_SEED, heater.START + args.rows * heater.PERIOD, quiet=True) as plc:
         print(f"The heater is at {plc.url}, and its files are in {folder}.")
-        demonstrate(Loop(folder, plc, args.rows), args.shadow, args.control)
+        demonstrate(Loop(folder, plc, args.rows, quiet=True))
 
 
 if __name__ == "__main__":

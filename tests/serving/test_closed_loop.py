@@ -1,4 +1,4 @@
-"""A short form of datasets/closed_loop.py, which also stops the server and kills the connector."""
+"""The loop of datasets/closed_loop.py by approval, with a stopped server and a killed connector."""
 
 from statistics import fmean
 
