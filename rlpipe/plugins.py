@@ -159,7 +159,12 @@ def _home(spec: ModuleSpec | None) -> Path | None:
     """The entry of `sys.path` in which a top-level module or package lies."""
     if spec is None or not spec.has_location:
         return None
-    return Path(str(spec.origin)).resolve().parents[bool(spec.submodule_search_locations)]
+    return _folder_above(str(spec.origin), bool(spec.submodule_search_locations))
+
+
+@lru_cache(maxsize=4096)  # It is asked about every module that is loaded, at each change of folder.
+def _folder_above(file: str, is_package: bool) -> Path:
+    return Path(file).resolve().parents[is_package]
 
 
 _BESIDE = _Beside()

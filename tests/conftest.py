@@ -22,6 +22,13 @@ def private_cache(tmp_path_factory):
     os.environ["RLPIPE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """What is alive between two modules, mostly libraries, need not be looked through again."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(scope="session")
 def public_logs():
     folder = Path(__file__).resolve().parents[2] / "shared" / "data"

@@ -152,10 +152,13 @@ def _plain(arguments: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in arguments.items() if isinstance(value, str | int | float)}
 
 
+_distributions = cache(importlib.metadata.packages_distributions)  # It reads every package's files.
+
+
 @cache
 def _version(package: str) -> str | None:
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
-        owners = importlib.metadata.packages_distributions().get(package)
+        owners = _distributions().get(package)
         return importlib.metadata.version(owners[0]) if owners else None

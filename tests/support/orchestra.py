@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import certifi
 import httpx
 from support.warm import stand_ins
 
@@ -26,7 +27,12 @@ def isolated(home):
     """An environment with nothing of the developer's own Prefect, and every folder in `home`."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
     home.mkdir(parents=True, exist_ok=True)
+    # No test uses TLS, but each of Prefect's many clients would read a hundred authorities.
+    first, end, _ = Path(certifi.where()).read_text().partition("-----END CERTIFICATE-----")
+    (authority := home / "authority.pem").write_text(first + end)
     return kept | {
+        "PREFECT_API_SSL_CERT_FILE": str(authority),
+        "SSL_CERT_FILE": str(authority),
         "HOME": str(home),
         "PYTHONPATH": str(Path(__file__).parents[1]),  # as if the toy simulator were installed
         "XDG_DATA_HOME": str(home / "data"),

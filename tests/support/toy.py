@@ -3,6 +3,7 @@
 Its units are awkward on purpose: observations near 1,000, and actions with unequal bounds.
 """
 
+import functools
 import os
 import time
 from pathlib import Path
@@ -72,8 +73,8 @@ class Line(gym.Env):
         return True
 
 
-def write_log(path, episodes=100, seed=0):
-    """Random actions, in D4RL's layout."""
+@functools.cache
+def random_steps(episodes, seed):
     env, random, rows = Line(), np.random.default_rng(seed), []
     for _ in range(episodes):
         observation, _ = env.reset(seed=int(random.integers(2**31)))
@@ -83,9 +84,13 @@ def write_log(path, episodes=100, seed=0):
             rows.append((observation, action, reward, following, terminated, truncated))
             observation = following
     names = ["observations", "actions", "rewards", "next_observations", "terminals", "timeouts"]
+    return dict(zip(names, map(np.array, zip(*rows, strict=True)), strict=True))
+
+
+def write_log(path, episodes=100, seed=0):
+    """Random actions, in D4RL's layout."""
     with h5py.File(path, "w") as file:
-        for name, column in zip(names, zip(*rows, strict=True), strict=True):
-            file[name] = np.array(column)
+        file.update(random_steps(episodes, seed))
     return path
 
 
