@@ -148,6 +148,8 @@ def test_a_probe_adds_its_steps_to_a_pid_and_to_a_schedule_and_marks_them(site, 
         for steps in (PROBE_STEPS, 3):
             pid, schedule = [loop.run(client, steps) for loop in loops]
         client.follow()
+        # The probe's file is finished by the log's own thread, while the service goes on.
+        until(lambda: command(site, "ingest")["transitions"] > ROWS)
         marked = Dataset(Path(command(site, "ingest")["path"]))
     levels = [plan.actions["power"].level(step) for step in range(len(pid))]
     assert list((pid.applied - pid.own).cumsum()) == pytest.approx(levels, abs=1e-6)

@@ -37,7 +37,7 @@ def report(tmp_path):
         number = trainer.collector.begun
         seed = loss.repeated_seed(number) or 2 * number + 2
         guard.episode_end(Episode(total, 10, 0, trainer.collected_frames, 0, seed))
-        trainer.collector._begun += 1
+        trainer.collector.begun += 1
         trainer.collected_frames += 10
         guard.post_updates()
         spreads = [

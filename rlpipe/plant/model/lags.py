@@ -21,26 +21,22 @@ def lags_needed(dataset: Dataset, unrelated: tuple[int, ...] = ()) -> int:
     if len(dataset.table) < 100:
         return 1
     log = PlantLog(dataset, learning_rows(dataset), Roles(unrelated=unrelated))
-    choices = _choices(log)
-    regression = _regression(log, choices[-1])
-    if _is_markov(regression):
+    if _is_markov(log):
         return 1
     least = min(_FOR_A_LOOP if log.smooth else 1, max(2, int(log.left.median())))
-    return max(least, _fewest(regression, choices, 0.01))
+    return max(least, _fewest(log, 0.01))
 
 
 def lags_of_model(log: PlantLog) -> int:
-    choices = _choices(log)
-    regression = _regression(log, choices[-1])
     # Where little changes in a step, a short dead time would pass for none.
-    if not log.smooth and _is_markov(regression):
+    if not log.smooth and _is_markov(log):
         return 1
     # A linear model may need fewer than one whose response is curved.
-    lags = max(most_lags(log, _FOR_A_LOOP), _fewest(regression, choices, 0.002))
-    if not _is_unstable(regression := _regression(log, lags)):
+    lags = max(most_lags(log, _FOR_A_LOOP), _fewest(log, 0.002))
+    if not _is_unstable(_regression(log, lags)):
         return lags
     # That may be the plant, but spare lags can also learn the inverse of its controller.
-    errors = {n: _free_run_error(_regression(log, n)) for n in {*choices[1:], lags}}
+    errors = {n: _free_run_error(_regression(log, n)) for n in {*_choices(log)[1:], lags}}
     sound = [n for n, error in errors.items() if error <= _RUNS_AWAY * min(errors.values())]
     return min(sound, key=lambda n: abs(math.log(n / lags)), default=lags)
 
@@ -74,22 +70,26 @@ def _regression(log: PlantLog, lags: int) -> Regression:
     return Regression(log, lags, thinned(log.transitions(lags), 20_000))
 
 
-def _fewest(regression: Regression, choices: list[int], slack: float) -> int:
+def _fewest(log: PlantLog, slack: float) -> int:
     """The fewest steps whose held-out error is within `slack` of the best, as a share."""
+    choices = _choices(log)
+    regression = _regression(log, choices[-1])
     errors = [regression.cross_validate(regression.targets, lags)[0] for lags in choices]
     scores = [float((each + 1e-4).log().mean()) for each in errors]
     enough = (score <= min(scores) + slack for score in scores)
     return next(lags for lags, good in zip(choices, enough, strict=True) if good)
 
 
-def _is_markov(regression: Regression) -> bool:
+def _is_markov(log: PlantLog) -> bool:
     """Whether the present alone tells the next step. Lags would only stand in for curvature."""
+    regression = _regression(log, 1)
     present, targets = regression.features[:, regression.lag == 0], regression.targets
     mixing = torch.randn(present.shape[1], 200, generator=torch.Generator().manual_seed(0))
     curved = (present @ mixing / math.sqrt(len(mixing))).tanh()
     features = torch.cat([present, curved], 1).double()
-    fitted, tested = features[::2], features[1::2]
-    gram = fitted.T @ fitted + 1e-3 * torch.eye(features.shape[1])
-    weights = solve(gram, fitted.T @ targets[::2].double())
-    unexplained = (tested @ weights - targets[1::2]).square().mean(0)
-    return bool(unexplained.max() < (0.001 if regression.log.smooth else 0.02))
+    gram = features.T @ features + 1e-3 * torch.eye(features.shape[1])
+    hat = solve(gram, features.T).T
+    leverage = (hat * features).sum(1, keepdim=True)
+    # Each row's error, had it been left out.
+    errors = (features @ (hat.T @ targets.double()) - targets) / (1 - leverage)
+    return bool(errors.square().mean(0).max() < (0.001 if log.smooth else 0.02))

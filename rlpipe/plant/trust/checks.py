@@ -93,7 +93,7 @@ class Trust:
             f"the log says too little about what {_listed(names)} {'do' if names[1:] else 'does'}",
             f"Step {_listed(steps)}{', one at a time,' * (len(steps) > 1)} and hold it for "
             f"{self._duration(self.steps // 2)}, about 20 times over the whole log, both ways and "
-            f"when nothing calls for it{self._or_setpoints()}.",
+            f"when nothing calls for it{self._or_setpoints()}. `rlpipe probe` plans such steps.",
         )
 
     def _or_setpoints(self) -> str:
