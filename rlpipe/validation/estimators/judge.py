@@ -98,10 +98,6 @@ class Judge(Evaluator):
         own, clone = (self._run(each, purpose, simulator).rewards for each in (policy, LOG))
         return self._stretches(purpose).cases(own - clone).mean(1)
 
-    def _sway(self, in_each: Tensor) -> float:
-        """How far the faults move a figure of the first judge's."""
-        return float((in_each[self._members :] - in_each[0]).square().mean().sqrt())
-
     def _errors(
         self, policy: Contender, purpose: Purpose, cost: float, gap: float
     ) -> dict[str, float]:
@@ -109,14 +105,12 @@ class Judge(Evaluator):
         if policy == LOG:
             return {}
         in_each = self._improvements(policy, purpose, self._with_faults)
-        rewards = self._run(policy, purpose, self._with_faults).rewards
-        # What the logging controller earns is known from the log, whatever faults the model has.
-        alone = math.hypot(self._sway(self._stretches(purpose).cases(rewards).mean(1)), cost * gap)
+        sound, faulty = in_each[: self._members], in_each[self._members :]
         earlier = self._improvements(policy, "test", self._trust.earlier).mean()
         later = self._improvements(policy, "test", self._with_faults)[: self._members].mean()
         return {
-            "spread": float(in_each[: self._members].std()),
-            "faults": min(self._sway(in_each), alone),
+            "spread": float(sound.std()),
+            "faults": float((faulty - sound[0]).square().mean().sqrt()),
             "change": float((earlier - later).abs()) * 2 / 3,
             "clone": cost * max(-gap, 0),
             "least": cost * LEAST_ERROR,
