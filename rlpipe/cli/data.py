@@ -74,9 +74,14 @@ def _with_roles(kind: "Kind[Any]") -> "tuple[LogSummary, dict[str, str]] | None"
 def convert(
     log: Log, *, out: Out, env: Env = None, overrides: Overrides = (), json: Json = False
 ) -> Reply:
+    from rlpipe.config.data import DataSettings
+
     settings = _settings(log, env, overrides)
     if images := getattr(settings, "images", None):  # They are written as the log has them.
         settings = settings.model_copy(update={"images": images.model_copy(update={"size": None})})
+    if isinstance(data := settings.data, DataSettings):  # They are no part of a log.
+        data = data.model_copy(update={"known_ahead": {}, "clock": False})
+        settings = settings.model_copy(update={"data": data})
     kind = _writing(settings, out := out.expanduser().absolute())
     with tempfile.TemporaryDirectory(prefix="rlpipe-") as folder:
         kind.inspect(Path(folder), terminal.progress)

@@ -89,6 +89,16 @@ class EpisodicPipeline(PipelineSettings):
         return self
 
     @model_validator(mode="after")
+    def _env_gives_all_that_is_seen(self) -> Self:
+        if self.env and self.data and (self.data.known_ahead or self.data.clock is True):
+            key = "known_ahead" if self.data.known_ahead else "clock"
+            raise ValueError(
+                f"`data.{key}` cannot go with `env`, which gives only its own observation. Put "
+                "those values into that, and into the log"
+            )
+        return self
+
+    @model_validator(mode="after")
     def _no_curve_on_a_real_system(self) -> Self:
         """It would try half-trained policies there, and break into fine-tuning's episodes."""
         asking = {"eval_interval", "eval_episodes", "patience"}
@@ -110,6 +120,12 @@ class EpisodicPipeline(PipelineSettings):
     def holdout(self) -> float:
         """With a simulator, the log's last third is held out instead."""
         return 0.0 if self.env or self.learns_simulator else self.validation.holdout
+
+    @property
+    def chooses_clock(self) -> bool:
+        """Whether `data.clock: auto` may show the policy the time. Kept experience has none."""
+        auto = self.data is not None and self.data.clock == "auto"
+        return auto and self.learns_simulator and not (self.env or self.retrain.keep_experience)
 
     @property
     def real_system(self) -> bool:

@@ -1,11 +1,12 @@
 """The `data` section."""
 
 import difflib
+import math
 import re
 import zoneinfo
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, model_validator
 
 from rlpipe.config.base import NonNegative, Number, Positive, PositiveCount, Settings
 
@@ -59,6 +60,27 @@ def _known_encoding(name: str) -> str:
 Duration = Annotated[Positive, BeforeValidator(_in_seconds)]
 Names = Annotated[list[str], BeforeValidator(_as_names)]
 Bound = Number | list[Number]
+
+
+def _seconds(text: str) -> float:
+    seconds: float = TypeAdapter(Duration).validate_python(text)
+    return seconds
+
+
+def _duration(text: str) -> str:
+    _seconds(text)
+    return text
+
+
+DurationText = Annotated[str, AfterValidator(_duration)]
+"""For a setting in which a plain number counts steps."""
+
+
+def steps_of(length: int | str, period: float | None, slack: float = 1e-6) -> int | None:
+    """A duration is rounded up to whole periods. None where it needs a period, and has none."""
+    if not isinstance(length, str):
+        return length
+    return math.ceil(_seconds(length) / period - slack) if period else None
 
 
 class ColumnSettings(Settings):
@@ -146,6 +168,10 @@ class DataSettings(FileSettings):
     """A condition over a table's columns for a true end. The episode's later rows are dropped."""
     keep: str | None = None
     """A condition for a table's rows, such as `mode == 'AUTO'`. Other rows cut the episode."""
+    known_ahead: dict[str, PositiveCount | DurationText] = {}
+    """Loads and setpoints whose coming values the policy sees: for steps, or as `{price: 6h}`."""
+    clock: Literal["auto"] | bool = "auto"
+    """Whether the policy sees the time of day and the weekend. `auto` goes by a plant's log."""
     missing_values: Annotated[list[Number | str], BeforeValidator(_as_cells)] = []
     """Numbers and texts that stand for a lost reading. Their rows cut the episode."""
     sentinels: Literal["drop", "keep"] = "drop"

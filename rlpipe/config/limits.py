@@ -1,23 +1,12 @@
 """The entries of the `limits` section."""
 
-import math
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, Field, TypeAdapter, model_validator
+from pydantic import Field, model_validator
 
 from rlpipe.config.base import Count, Number, Positive, Settings
-from rlpipe.config.data import Duration
+from rlpipe.config.data import DurationText, steps_of
 from rlpipe.errors import InputError
-
-
-def _seconds(text: str) -> float:
-    seconds: float = TypeAdapter(Duration).validate_python(text)
-    return seconds
-
-
-def _duration(text: str) -> str:
-    _seconds(text)
-    return text
 
 
 class LimitSettings(Settings):
@@ -34,7 +23,7 @@ class LimitSettings(Settings):
     """The only values that an action may take. Found from the log unless given."""
     step: Positive | None = None
     """An action is a multiple of this."""
-    min_hold: Count | Annotated[str, AfterValidator(_duration)] | None = None
+    min_hold: Count | DurationText | None = None
     """How long an action stays after a change: steps, or a duration such as `30min`."""
 
     @model_validator(mode="after")
@@ -56,4 +45,4 @@ class LimitSettings(Settings):
                 f"`min_hold: {self.min_hold}` needs the time between steps, which no log gives. "
                 "Give a number of steps"
             )
-        return math.ceil(_seconds(self.min_hold) / period - 1e-6)
+        return steps_of(self.min_hold, period)

@@ -61,6 +61,8 @@ class OpcUaSettings(Settings):
     own: dict[str, str] = Field(default={})
     """The node with the plant's own controller's output for each action. A probe needs it only
     where that controller does not go on from where the actuator stands, as a schedule does not."""
+    ahead: dict[str, str] = Field(default={})
+    """For each column in `data.known_ahead`, the array with its values from the next step on."""
     unit: Annotated[str, Field(min_length=1, max_length=100)] | None = None
     """This unit's name, where several connectors serve one pipeline. By default the pipeline's."""
     enable: str | None = None

@@ -13,6 +13,7 @@ from rlpipe.config.hooks import ValidationRewardSettings
 from rlpipe.config.stage import OfflineSettings
 
 _NOT_FOR_TEAMS = {"action_kind", "action_bounds", "normalized_actions", "grid", "hold"}
+_NOT_FOR_TEAMS |= {"known_ahead", "clock"}
 
 
 class TeamEnv(EnvSettings):

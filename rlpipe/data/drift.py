@@ -105,7 +105,7 @@ def _judge(
 
 
 def _names(dataset: Dataset) -> list[tuple[str, Literal["observation", "action", "reward"]]]:
-    observation, action = dataset.spaces.observation, dataset.spaces.action
+    observation, action = dataset.spaces.observation.logged, dataset.spaces.action
     actions = action.names or [f"action[{entry}]" for entry in range(action.columns)]
     return [
         *((name, "observation") for name in observation.names or entry_labels(observation)),
@@ -123,10 +123,8 @@ def _sample(dataset: Dataset, chosen: Flags, random: np.random.Generator) -> tup
     picks = np.sort(random.choice(ends[-1], min(ends[-1], SAMPLE_ROWS), replace=False))
     which = np.searchsorted(ends, picks, "right")
     rows = dataset.table[episodes["start"][which] + picks - (ends - episodes["length"])[which]]
-    layout = dataset.layout
-    values = np.column_stack(
-        [rows[:, layout.observation], rows[:, layout.action.start : layout.reward + 1]]
-    )
+    layout, logged = dataset.layout, dataset.spaces.observation.logged.size
+    values = np.column_stack([rows[:, :logged], rows[:, layout.action.start : layout.reward + 1]])
     return values.astype(float), np.unique(which, return_inverse=True)[1]
 
 

@@ -109,7 +109,11 @@ def new_transitions(new: Dataset, earlier: Dataset | None) -> int:
 
 
 def _row_hashes(dataset: Dataset) -> Array:
-    """Where an episode is cut does not count."""
-    table, width = dataset.table, dataset.layout.last
-    pieces = [hash_rows(table[block, :width]) for block in blocks(len(table), 16 * width)]
+    """Where an episode is cut does not count, nor coming values, which change as a log grows."""
+    table, width, spec = dataset.table, dataset.layout.last, dataset.spaces.observation
+    derived = [side + entry for side in (0, spec.columns) for entry in spec.derived_entries]
+    pieces = [
+        hash_rows(np.delete(table[block, :width], derived, 1) if derived else table[block, :width])
+        for block in blocks(len(table), 16 * width)
+    ]
     return np.concatenate([np.zeros(0, np.uint64), *pieces])

@@ -20,6 +20,7 @@ from rlpipe.ingest.checks.profile import Profile, complete_bounds, report_consta
 from rlpipe.ingest.checks.selection import Selection, select
 from rlpipe.ingest.checks.task import Task, agree_on_task
 from rlpipe.ingest.decode import read_logs
+from rlpipe.ingest.derived import ClockChoice, derive
 from rlpipe.ingest.findings import (
     Finding,
     Findings,
@@ -72,6 +73,7 @@ def read(
     progress: Progress = silent,
     image_size: int | None = None,
     limits: Limits | None = None,
+    clock: ClockChoice = False,
 ) -> LogSummary:
     """Check the logs. With `out`, refuse them on errors, or else write the dataset there."""
     findings, limits = Findings(), limits or {}
@@ -83,7 +85,7 @@ def read(
                 log.windowed = False
                 logs.append(log)
         task = agree_on_task(logs, data, env, findings, limits, image_size)
-        summary = _convert(logs, data, task, findings, limits, out, progress)
+        summary = _convert(logs, data, task, findings, limits, clock, out, progress)
     unit, *others = {seconds_per_unit(log) for log in logs}
     movable = not others and not any(role in log for log in logs for role in FIXED_ROWS)
     if not (out and unit and movable and given.period and (period := given.period(Dataset(out)))):
@@ -93,7 +95,7 @@ def read(
         f"model and the policy take a step every {period:g} s. data.grid chooses another period."
     )
     data, given = data.model_copy(update={"grid": period / unit}), replace(given, period=None)
-    summary = read(given, data, env, out, progress, image_size, limits)
+    summary = read(given, data, env, out, progress, image_size, limits, clock)
     summary.findings.insert(0, Finding(level="warning", kind="period", message=text))
     log_warnings(summary.findings[:1])
     return summary
@@ -105,6 +107,7 @@ def _convert(
     task: Task,
     findings: Findings,
     limits: Limits,
+    clock: ClockChoice,
     out: Path | None,
     progress: Progress,
 ) -> LogSummary:
@@ -151,6 +154,9 @@ def _convert(
     if out and writer:
         writer.finish(spaces)
         keep_test_steps(chosen, action, out)
+    if transitions:
+        spaces = derive(spaces, chosen, data, clock, out, findings)
+    if out:
         log_warnings(findings.as_list())
     summary = _summarize(chosen, spaces, transitions, findings)
     summary.action_parts = dict(zip(action.labels, map(str, parts), strict=True))

@@ -119,7 +119,7 @@ def _in_order(log: Log, data: DataSettings, scratch: Path, findings: Findings) -
 
         log, data = Pivot(log, data, scratch.with_suffix(".pivoted"), findings).run()
     if log.header.table and log.header.checked:  # Its reader applied `keep`, and no step is lost.
-        data = data.model_copy(update={"keep": None, "grid": None, "max_gap": None})
+        data = data.model_copy(update={"keep": None, "grid": None, "max_gap": None, "clock": False})
     if log.header.table:
         arrange(log, data, scratch, findings)
     elif not log.header.checked and (unused := sorted(FOR_TABLES & data.for_identity().keys())):

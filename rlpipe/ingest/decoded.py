@@ -90,6 +90,8 @@ class FileInfo(BaseModel):
     """`row` holds line numbers."""
     dated: bool = False
     """`time` holds seconds since 1970."""
+    zoned: bool = False
+    """Its times are true instants: they state their zone, or `data.timezone` does."""
     yearless: bool = False
     first_time: str = ""
     """As it is written, for messages."""

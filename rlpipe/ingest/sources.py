@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from rlpipe.config.base import is_url
 from rlpipe.config.data import FileSettings
@@ -88,6 +89,8 @@ class Logs:
     """The digests of the files whose decoded form is worth remembering."""
     period: Callable[[Dataset], float | None] | None = None
     """Given the dataset as it was logged, a slower period to put it on, if any."""
+    clock: bool | Literal["auto"] = "auto"
+    """What `data.clock: auto` must come to, for the sake of a policy that is there already."""
 
 
 def find_sources(data: FileSettings, store: Path | None = None) -> list[Source]:

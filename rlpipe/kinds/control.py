@@ -24,6 +24,7 @@ from rlpipe.ingest.limits import Limits, limited, on_parts
 from rlpipe.ingest.sources import Logs
 from rlpipe.kinds.base import Kind
 from rlpipe.kinds.contract import check_simulator, most_steps
+from rlpipe.plant.roles import find_roles
 from rlpipe.plugins import source_digest
 from rlpipe.policy.header import Header, read_header
 from rlpipe.progress import Progress
@@ -89,7 +90,8 @@ class Control(Kind[EpisodicPipeline]):
             assert env is not None
             assert out is not None
             return write_no_log(env, out, size, self._part_limits)
-        return read(logs, data, env, out, progress, size, self._part_limits)
+        clock = logs.clock if self.settings.chooses_clock else data.clock is True
+        return read(logs, data, env, out, progress, size, self._part_limits, clock)
 
     @property
     def _part_limits(self) -> Limits:
@@ -172,6 +174,8 @@ class Control(Kind[EpisodicPipeline]):
         log = Dataset(dataset)
         if log.spaces.observation.images:
             check_images_apply(self.settings)
+        if log.spaces.observation.derived.ahead:
+            find_roles(self.settings.data, log)
         limits_for(self.settings, log)
         if rehearsal := getattr(self.settings, "rehearse", None):
             check_actions(rehearsal, log.spaces)

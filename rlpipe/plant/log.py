@@ -104,6 +104,7 @@ class PlantLog:
     def seen(self) -> list[int]:
         """The columns of a frame that a model sees."""
         hidden = {*self.roles.setpoints, *self.roles.unrelated}
+        hidden |= {*self.spaces.observation.derived_entries}
         return [n for n in range(self.width) if n not in hidden]
 
     @cached_property

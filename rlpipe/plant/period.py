@@ -39,7 +39,7 @@ def slower_period(dataset: Dataset, roles: Roles) -> float | None:
     """A model and a policy see at most 64 steps, which must reach beyond the plant's dead time."""
     layout, period = dataset.layout, dataset.spaces.action.period
     hidden = {*roles.setpoints, *roles.unrelated}
-    seen = [n for n in range(dataset.spaces.observation.size) if n not in hidden]
+    seen = [n for n in range(dataset.spaces.observation.logged.size) if n not in hidden]
     moved = [place for place, n in enumerate(seen) if n not in roles.loads]
     if not (period and moved) or len(seen) > _MOST_COLUMNS:
         return None

@@ -27,7 +27,10 @@ MOST_ROWS = 100_000
 @dataclass(frozen=True)
 class Plan:
     table: pd.DataFrame
-    """The observations and then the actions, with NaN where a cell is empty."""
+    """The observations and then the actions, with NaN where a cell is empty.
+
+    Derived observations are 0, since no model sees them.
+    """
     times: dict[str, Any]
     """The time column, if there is one."""
     stretches: list[tuple[int, int, int]]
@@ -38,7 +41,7 @@ def read_plan(file: Path, data: DataSettings, logged: PlantLog, period: float | 
     """It is read as the log is, and must say all that the model needs."""
     if not file.is_file():
         raise InputError(f"There is no plan at {file}.")
-    names, action = [*reading_names(logged.spaces.observation)], logged.spaces.action
+    names, action = [*reading_names(logged.spaces.observation.logged)], logged.spaces.action
     predicted = {names[n] for n in logged.predicted}
     held = {names[n] for pattern in data.hold for n in entries_named(pattern, names)}
     held |= {action.labels[n] for each in data.hold for n in entries_named(each, action.labels)}
@@ -52,7 +55,11 @@ def read_plan(file: Path, data: DataSettings, logged: PlantLog, period: float | 
         log_warnings(findings.as_list())
         if others or not log.header.table or len(log) > MOST_ROWS:
             raise InputError(f"{file.name}: a plan is one table of at most {MOST_ROWS:,} rows.")
-        parts = (_values(log, "observation", names), _values(log, "action", list(action.labels)))
+        parts = (
+            _values(log, "observation", names),
+            pd.DataFrame(0.0, range(len(log)), [*logged.spaces.observation.derived.names]),
+            _values(log, "action", list(action.labels)),
+        )
         table = pd.concat(parts, axis=1).replace([np.inf, -np.inf], np.nan)
         _check_period(log, period)
         return Plan(table, _times(log, data), _stretches(log, table, logged))

@@ -49,7 +49,7 @@ def filled_in(plan: Plan, fitted: Fitted) -> pd.DataFrame:
         columns[name] = values[0, :, n]
         if n in logged.predicted:
             columns |= {f"{name}.low": values[1, :, n], f"{name}.high": values[2, :, n]}
-    return pd.DataFrame(columns)
+    return pd.DataFrame(columns).drop(columns=[*logged.spaces.observation.derived.names])
 
 
 def _as_log(rows: pd.DataFrame, logged: PlantLog) -> PlantLog:

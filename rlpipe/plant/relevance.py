@@ -16,11 +16,11 @@ _EVIDENCE = 15.0
 
 def unrelated_readings(dataset: Dataset, needed: set[int]) -> tuple[int, ...]:
     """Those that neither foretell nor follow the actions, the reward or a reading that does."""
-    layout, count = dataset.layout, dataset.spaces.observation.size
+    layout, count = dataset.layout, dataset.spaces.observation.logged.size
     if count <= _FEW_READINGS or len(dataset.table) < _LEAST_ROWS:
         return ()
     table = np.asarray(dataset.table[-max(4 * _LEAST_ROWS, _MOST_VALUES // count) :], float)
-    readings, done = table[:, layout.observation], table[:, layout.action]
+    readings, done = table[:, :count], table[:, layout.action]
     done = np.column_stack([done, table[:, layout.reward]])
     # An action may act at once, and may follow a reading at once.
     tests = [_Foresight(np.hstack([readings, np.roll(done, late, 0)])) for late in (0, 1)]

@@ -46,21 +46,30 @@ class Roles(BaseModel, frozen=True):
             roles[pair.reading] = f"reading, held at {target}"
         for entry in (*self.setpoints, *self.unrelated):
             roles[entry] = "setpoint" if entry in self.setpoints else "unrelated"
+        for entry in observation.derived_entries:
+            roles[entry] = "worked out, for the policy alone"
         return dict(zip(names, roles, strict=True))
 
 
 def find_roles(data: DataSettings | None, dataset: Dataset) -> Roles:
     """From `data.columns`. Or else from the reward formula, the names and the values."""
     data = data or DataSettings(path="")
-    roles, names = _loops(data, dataset), reading_names(dataset.spaces.observation)
+    roles, names = _loops(data, dataset), reading_names(dataset.spaces.observation.logged)
+    known = {names.index(each.column) for each in dataset.spaces.observation.derived.ahead}
+    if moved := sorted(known - {*roles.loads, *roles.setpoints}):
+        raise InputError(
+            f"data.known_ahead: {names[moved[0]]} is a reading, which the actions may move, so its "
+            "coming values cannot be known. If no action moves it, list it in "
+            "data.columns.exogenous."
+        )
     read = [variable.column for variable in Expression(data.reward or "0", "data.reward").variables]
     needed = {entry for column in read for entry in entries_named(column, names)}
-    needed |= {*roles.setpoints, *(pair.reading for pair in roles.pairs)}
+    needed |= {*known, *roles.setpoints, *(pair.reading for pair in roles.pairs)}
     return roles.model_copy(update={"unrelated": unrelated_readings(dataset, needed)})
 
 
 def _loops(data: DataSettings, dataset: Dataset) -> Roles:
-    names, layout = reading_names(dataset.spaces.observation), dataset.layout
+    names, layout = reading_names(dataset.spaces.observation.logged), dataset.layout
     exogenous = {
         entry
         for name in data.columns.exogenous or ()
@@ -72,8 +81,8 @@ def _loops(data: DataSettings, dataset: Dataset) -> Roles:
         return Roles(loads=sorted(exogenous - setpoints), setpoints=sorted(setpoints), pairs=pairs)
 
     rows = dataset.table[:: len(dataset.table) // _MOST_ROWS + 1]
-    now = rows[:, layout.observation]
-    unchanged = (now == rows[:, layout.next_observation]).sum(0) / max(len(rows), 1)
+    now, after = (rows[:, side][:, : len(names)] for side in (layout.stored, layout.next_stored))
+    unchanged = (now == after).sum(0) / max(len(rows), 1)
     called = [bool(_SETPOINT.search(plain(name))) for name in names]
     evidence = [(n in exogenous, called[n], unchanged[n] > _STILL) for n in range(len(names))]
     pairs = [*_by_formula(data.reward or "0", names, evidence), *_by_names(names)]
@@ -119,10 +128,12 @@ def _is_followed(observations: Floats, reading: int, setpoint: int) -> bool:
 def _acts_on(readings: list[int], column: int, dataset: Dataset) -> bool:
     """Whether a column's steps foretell the readings beyond what the actions do, as a load's do."""
     table, layout = np.asarray(dataset.table[-_MOST_ROWS:]), dataset.layout
-    lags = max(1, min(_LAGS, _MOST_INPUTS // (layout.stored.stop + dataset.spaces.action.columns)))
+    spec, action = dataset.spaces.observation, dataset.spaces.action
+    lags = max(1, min(_LAGS, _MOST_INPUTS // (spec.logged.columns + action.columns)))
     if not readings or len(table) < 4 * _MOST_INPUTS:
         return False
     window = windows_of(table, layout, np.arange(len(table)), lags)
+    window = np.delete(window, spec.derived_entries, 2)
     others = [np.delete(window, column, 2).reshape(len(table), -1), table[:, layout.action]]
     following = table[:, layout.next_observation][:, readings].astype(float)
 

@@ -3,12 +3,15 @@
 import contextlib
 import math
 from collections.abc import Mapping, Sequence
+from datetime import datetime
+from time import time as wall_clock
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from rlpipe.control import Readings, Status
 from rlpipe.errors import InputError
+from rlpipe.policy.foresight import derived_values
 from rlpipe.policy.network_controller import Graph, NetworkController
 from rlpipe.policy.signature import Signature, image_inputs
 from rlpipe.spaces.action import Action
@@ -37,20 +40,31 @@ class LiveController:
     def reset(self) -> None:
         """Forget the history, and where the actuator stands. It may have only just got there."""
         self._state = self.network.start(np.zeros((1, 0, 0)), held=0)
+        self._asked = -math.inf
 
     def swap(self, graph: Graph, action: Action | None = None) -> None:
         """Go on with another policy, from the same position and as much history as fits it."""
         network = NetworkController(graph, action)
         self.network, self._state = network, network.taken_over(self._state, self.network)
 
-    def step(self, readings: Any, mask: Any = None, demand: Status = Status.OK) -> Answer:
+    def step(
+        self,
+        readings: Any,
+        mask: Any = None,
+        demand: Status = Status.OK,
+        *,
+        ahead: Mapping[str, Any] | None = None,
+        time: datetime | float | None = None,
+    ) -> Answer:
         """`readings` maps names to numbers, or is an observation as the environment gives it.
 
         An action's name among them says where the actuator stands. Other names are ignored.
+        `ahead` has the coming values of each column in `data.known_ahead`, from the next step on.
+        `time` is for a policy that sees the clock. By default it is now.
         """
         signature, action = self.network.signature, self.network.action
         given = _by_name(readings, signature)
-        values = {name: _number(given, name) for name in signature.observation_names}
+        values = {name: _number(given, name) for name in signature.readings}
         told = {name: _number(given, name) for name in action.labels if name in given}
         position = np.array([[told.get(name, math.nan) for name in action.labels]])
         self._check(position[0], needed=isinstance(readings, Mapping))
@@ -62,19 +76,33 @@ class LiveController:
             images[name] = np.zeros((1, *part.shape), np.uint8) if image is None else image
         if signature.discrete and mask is None:
             mask = given.get("action_mask")
-        observation = np.array([[*values.values()]], np.float32)
-        mask, demand = _mask(mask, signature), Status.HELD if lost else demand
+        derived, unknown = derived_values(signature.derived, ahead, self._when(time))
+        observation = np.array([[*values.values(), *derived]], np.float32)
+        fault = f"No finite reading of {', '.join(lost)}" if lost else unknown
+        mask, demand = _mask(mask, signature), Status.HELD if fault else demand
         seen = Readings(observation, position - signature.space.start, mask, images)
         _, self._state, (status,) = self.network.step(self._state, seen, demand)
         parts = zip(action.labels, action.parts, self._last(), strict=True)
         applied = {name: int(value) if part.whole else value for name, part, value in parts}
-        reason = _reason(signature, status, lost, observation[0])
+        reason = _reason(signature, status, fault, observation[0])
         return Answer(applied, "fallback" if reason else "ok", reason)
 
     def for_env(self, action: Mapping[str, float]) -> Any:
         """An answer's action in the structure of the environment's own space."""
         space = self.network.signature.space
         return space.for_env(np.array([action[name] for name in space.labels]) - space.start)
+
+    def _when(self, time: datetime | float | None) -> datetime | float | None:
+        if time is not None or not self.network.signature.derived.clock:
+            return time
+        now, period = wall_clock(), self.network.action.period or 0
+        if abs(now - self._asked) < period / 10:
+            raise InputError(
+                f"This policy sees the clock, and is stepped far more often than once in "
+                f"{period:g} s. A simulation must give its `time`."
+            )
+        self._asked = now
+        return now
 
     def _last(self) -> list[float]:
         return list(self.network.last_action(self._state)[0].tolist())
@@ -95,7 +123,7 @@ class LiveController:
 
 
 def _by_name(readings: Any, signature: Signature) -> Mapping[str, Any]:
-    names, parts = signature.observation_names, signature.observation_parts
+    names, parts = signature.readings, signature.observation.logged.parts
     if not isinstance(readings, Mapping):
         return dict(zip(names, _one(parts, readings), strict=True)) if names else {}
     found, start = dict(readings), 0
@@ -162,10 +190,11 @@ def _mask(mask: Any, signature: Signature) -> Floats | None:
     return flags[None]
 
 
-def _reason(signature: Signature, status: int, lost: list[str], observation: Floats) -> str | None:
+def _reason(
+    signature: Signature, status: int, fault: str | None, observation: Floats
+) -> str | None:
     if status == Status.HELD:
-        cause = f"No finite reading of {', '.join(lost)}" if lost else "The policy gives no action"
-        return f"{cause}, so the action is held."
+        return f"{fault or 'The policy gives no action'}, so the action is held."
     if status == Status.OK:
         return None
     low, high = np.array([signature.known_low, signature.known_high], np.float32)

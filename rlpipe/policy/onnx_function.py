@@ -31,7 +31,7 @@ class _AnyFile:
 
     def __init__(self, session: Any, label: str, spaces: Spaces) -> None:
         self._session, self._spaces, self._inputs = session, spaces, session.get_inputs()
-        seen = spaces.observation
+        seen = spaces.observation.logged
         self._parts = {".".join(map(str, part.path)): part for part in seen.parts}
         wanted = {name: part.size for name, part in self._parts.items()}
         if len(self._inputs) == 1:
@@ -50,7 +50,7 @@ class _AnyFile:
         feed = {}
         for each in self._inputs:
             part, kind = self._parts.get(each.name), each.type.removeprefix("tensor(")[:-1]
-            flatten = self._spaces.observation.flatten
+            flatten = self._spaces.observation.logged.flatten
             values = taken_from(observation, part.path) if part else flatten(observation)
             feed[each.name] = np.array(values, _DTYPES.get(kind, kind)).reshape(
                 _one_row(each.shape)
@@ -72,9 +72,9 @@ class _OurExport:
         self._controller, self._spaces = NetworkController(policy), spaces
         ours, theirs = reading_names(spaces.observation), policy.signature.observation_names
         by_name = set(theirs) <= set(ours)
-        if not by_name and len(theirs) != len(ours):
+        if not by_name and len(theirs) != (size := spaces.observation.logged.size):
             raise InputError(f"{label} reads {list(theirs)}, and the readings are {list(ours)}.")
-        self._columns = [ours.index(name) for name in theirs] if by_name else [*range(len(ours))]
+        self._columns = [ours.index(name) for name in theirs] if by_name else [*range(size)]
         self._state = self._controller.start(np.zeros((1, 0, 0)))
 
     def __deepcopy__(self, memo: object) -> Self:
@@ -82,7 +82,9 @@ class _OurExport:
 
     def __call__(self, observation: Any) -> Any:
         action, tags = self._spaces.action, getattr(observation, "tags", {})
-        seen = self._spaces.observation.flatten(observation)[None, self._columns]
+        spec = self._spaces.observation
+        derived = np.array([tags[name] for name in spec.derived.names], np.float32)
+        seen = np.append(spec.logged.flatten(observation), derived)[None, self._columns]
         position = np.array([[tags.get(name, math.nan) for name in action.labels]]) - action.start
         decision = self._controller.step(self._state, Readings(np.asarray(seen), position))
         self._state = decision.state

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from rlpipe.spaces.action import Action, Part
+from rlpipe.spaces.derived import Derived
 from rlpipe.spaces.images import ImagePart
 from rlpipe.spaces.specs import ObservationPart, ObservationSpec, Spaces, reading_names
 
@@ -24,6 +25,8 @@ class Signature(BaseModel):
     format: int = 1
     observation_names: tuple[str, ...]
     observation_parts: tuple[ObservationPart, ...]
+    derived: Derived = Field(default=Derived(), exclude_if=lambda derived: not derived)
+    """How the observation's last entries follow from the coming values and the time."""
     images: tuple[ImagePart, ...] = ()
     action: Action
     """Under the limits that it was trained with."""
@@ -68,6 +71,7 @@ class Signature(BaseModel):
             format=FORMAT,
             observation_names=reading_names(spaces.observation),
             observation_parts=spaces.observation.parts,
+            derived=spaces.observation.derived,
             images=spaces.observation.images,
             action=action,
             action_kind=space.kind,
@@ -82,7 +86,13 @@ class Signature(BaseModel):
 
     @cached_property
     def observation(self) -> ObservationSpec:
-        return ObservationSpec(parts=self.observation_parts, images=self.images)
+        parts, derived = self.observation_parts, self.derived
+        return ObservationSpec(parts=parts, images=self.images, derived=derived)
+
+    @cached_property
+    def readings(self) -> tuple[str, ...]:
+        """The names of the observations that the plant gives."""
+        return self.observation_names[: self.observation.logged.size]
 
     @property
     def discrete(self) -> bool:

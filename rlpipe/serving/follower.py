@@ -236,7 +236,7 @@ class Follower:
         with suppress(StoreError):
             dataset = Dataset(found.path) if log and (found := self._store.get(log)) else None
             baseline = baseline_of(logs, settings, self._store)
-        if dataset is None or dataset.spaces.observation.size != len(tags.readings):
+        if dataset is None or dataset.spaces.observation.logged.size != len(tags.readings):
             dataset = None
             logger.warning("The policy's log is not in the store, so its sensors are not judged.")
         action = limited(limited(signature.action, settings.limits, period), limits, period)

@@ -72,7 +72,7 @@ def mask_names(model: ExportedPolicy) -> list[str]:
 
 def tags_of(signature: Signature, masks: list[str], settings: ControlPipeline) -> Tags:
     """Besides the policy's own, the OPC UA server's nodes and the columns that ingest reads."""
-    readings, actions = signature.observation_names, signature.actions
+    readings, actions = signature.readings, signature.actions
     data, opcua = settings.data, settings.service.opcua
     further = [*masks, *(opcua.nodes if opcua else ())]
     further += [*columns_read(data), *(data.columns.reward or [])] if data else []

@@ -2,7 +2,7 @@
 
 import math
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -81,7 +81,12 @@ class Unit:
         return self._watch.unfit(served.guards, readings)[1]
 
     def decide(
-        self, served: Watched, readings: Mapping[str, Any], fault: str | None = None
+        self,
+        served: Watched,
+        readings: Mapping[str, Any],
+        fault: str | None = None,
+        ahead: Mapping[str, Sequence[Any]] | None = None,
+        when: float | None = None,
     ) -> Answer:
         """With a `fault` of the caller's, as with one that the guards find, the action is held."""
         self._unfit, unfit = self._watch.before_step(served.guards, readings)
@@ -92,7 +97,8 @@ class Unit:
             demand = Status.HELD if fault else Status.CLONE if hand_back else Status.OK
             mask = [readings.get(name) for name in served.masks]
             known = mask if mask and None not in mask else None
-            answer = self._controller_of(served).step(believed, known, demand)
+            coming, controller = _believed(served, ahead or {}), self._controller_of(served)
+            answer = controller.step(believed, known, demand, ahead=coming, time=when)
         else:
             self.forget()
             answer = _held(served.tags, believed)
@@ -186,6 +192,18 @@ class Unit:
 
     def _new_episode(self) -> None:
         self._episode, self._steps = f"e{uuid.uuid4().hex[:15]}", 0
+
+
+def _believed(served: Served, ahead: Mapping[str, Sequence[Any]]) -> dict[str, list[Any]]:
+    """The coming values that the policy needs, with None for each code for a lost reading."""
+    code = served.guards.screen.code
+    return {
+        each.column: [
+            None if code(each.column, value) else value
+            for value in ahead.get(each.column, ())[: each.steps]
+        ]
+        for each in served.signature.derived.ahead
+    }
 
 
 def _held(tags: Tags, readings: Mapping[str, Any]) -> Answer:

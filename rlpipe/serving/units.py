@@ -16,6 +16,7 @@ from rlpipe.config.control import ControlPipeline
 from rlpipe.data.service_log import CONTROL, HANDED_BACK, PROBE, SHADOW, Tags
 from rlpipe.errors import InputError
 from rlpipe.formulas.columns import plain
+from rlpipe.policy.foresight import LATEST
 from rlpipe.serving.experiments.probe import Probe
 from rlpipe.serving.experiments.trial import Trial
 from rlpipe.serving.pace import Pace, Turn, silence
@@ -30,7 +31,6 @@ logger = logging.getLogger(__name__)
 MOST_READINGS = 10_000
 _SILENCES_KEPT = 100
 """While there is room, a silent unit is kept so much longer, to notice a caller that is slow."""
-_LATEST = 4e9  # The year 2096.
 Readings = dict[str, Any]
 _YOUR_TURN = "Your own controller is to act at this step."
 
@@ -45,6 +45,7 @@ class StepRequest(BaseModel):
         None
     )
     """It may be the answer, in which a whole number stays one."""
+    ahead: dict[str, list[float | bool | None]] | None = None
     reset: bool = False
     time: AwareDatetime | None = None
     last_reward: FiniteFloat | None = None
@@ -84,7 +85,7 @@ class Units:
             if action is not None:
                 _check_action(name, action, served)
         when = request.time.timestamp() if request.time else None
-        if not 0 <= (when or 0) < _LATEST:
+        if not 0 <= (when or 0) < LATEST:
             raise wrong("time", "should lie between 1970 and 2096.")
 
         self._make_room(request.unit, served)
@@ -138,7 +139,7 @@ class Units:
             fault = f"Steps come more seldom than the policy's period of {served.period:g} s"
         readings = known.applied | readings
         try:
-            answer = known.unit.decide(served, readings, fault)
+            answer = known.unit.decide(served, readings, fault, request.ahead, when)
         except InputError as error:
             raise wrong("readings", str(error)) from None
         step = Step(

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from rlpipe.errors import InputError
 from rlpipe.spaces.action import Action
+from rlpipe.spaces.derived import Derived
 from rlpipe.spaces.images import KEY_COLUMNS, ImagePart
 from rlpipe.spaces.nesting import nested, taken_from
 
@@ -43,6 +44,8 @@ class ObservationSpec(BaseModel):
     names: tuple[str, ...] | None = None
     """A name for each entry of the vector, where the log had them."""
     images: tuple[ImagePart, ...] = ()
+    derived: Derived = Field(default=Derived(), exclude_if=lambda derived: not derived)
+    """The last entries, which no plant logs or sends."""
 
     @classmethod
     def vector(cls, size: int, names: tuple[str, ...] | None = None) -> "ObservationSpec":
@@ -52,6 +55,21 @@ class ObservationSpec(BaseModel):
     def size(self) -> int:
         """How many readings there are. Pixels are not among them."""
         return sum(part.size for part in self.parts)
+
+    def with_derived(self, derived: Derived) -> "ObservationSpec":
+        names = (*reading_names(self), *derived.names)
+        parts = (ObservationPart(shape=(len(names),)),)
+        return ObservationSpec(parts=parts, names=names, derived=derived)
+
+    @property
+    def derived_entries(self) -> range:
+        return range(self.size - len(self.derived.names), self.size)
+
+    @property
+    def logged(self) -> "ObservationSpec":
+        """Without the derived entries."""
+        size = self.derived_entries.start
+        return self.vector(size, self.names and self.names[:size]) if self.derived else self
 
     @cached_property
     def pixels(self) -> int:
@@ -156,6 +174,9 @@ class Spaces(BaseModel):
         layouts = [{(part.path, part.size) for part in spec.parts} for spec in (ours, its)]
         unlike = ours.nested and its.nested and layouts[0] != layouts[1]
         cameras = [[(i.path, i.shape) for i in spec.images] for spec in (ours, its)]
+        if ours.derived != its.derived:
+            seen = [f"{ours.derived} in {mine}", f"{its.derived} in {theirs}"]
+            return f"data.known_ahead and data.clock add {', but '.join(seen)}"
         if ours.size != its.size or unlike or cameras[0] != cameras[1]:
             return f"observations are {ours} in {mine}, but {its} in {theirs}"
         if ours.names and its.names and ours.names != its.names:

@@ -6,22 +6,26 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+from rlpipe.config.base import is_url
 from rlpipe.config.control import ControlPipeline
 from rlpipe.config.data import DataSettings
 from rlpipe.data.dataset import Dataset
 from rlpipe.data.rolling import carry_over
 from rlpipe.data.service_log import EXPERIMENT_FILES
-from rlpipe.errors import IncompleteLogError, NoLogsError
+from rlpipe.errors import IncompleteLogError, InputError, NoLogsError
 from rlpipe.ingest.cache import content_of, forget_unused
 from rlpipe.ingest.findings import LogSummary, log_warnings
 from rlpipe.ingest.names import names_of_file, tag_among
 from rlpipe.ingest.sources import Logs, Source, find_sources, still_being_written, within_days
+from rlpipe.policy.header import Header, checkpoint_file, read_header
 from rlpipe.serving.step_log import log_folder
 from rlpipe.stages.base import ArtifactResult, Run
 from rlpipe.store.artifact import MANIFEST, Artifact, Manifest, Recipe
 from rlpipe.store.documents import DamagedError, NewerFormatError, digest_of
+from rlpipe.store.registry import Registry
+from rlpipe.store.remote import mirror
 from rlpipe.store.secrets import redact
 from rlpipe.store.store import ARTIFACTS, Workspace
 from rlpipe.text import some
@@ -62,7 +66,8 @@ class _Inputs:
             "ingest",
             {"data": data and data.for_identity(), "env": self.run.kind.env_identity()}
             | self.run.kind.reading_identity()
-            | ({"period": "auto"} if self._chooses_period else {}),
+            | ({"period": "auto"} if self._chooses_period else {})
+            | ({"clock": "auto"} if self._chooses_clock else {}),
             {
                 role: digest_of([self.contents[source.path] for source in sources])
                 for role, sources in roles.items()
@@ -75,7 +80,7 @@ class _Inputs:
         # One named file can only change as a whole, so a decoded copy would never be used again.
         may_grow = len(self.logs) > 1 or not all(each.named for each in self.logs)
         remembered = {each.path: self.contents[each.path] for each in self.logs if may_grow}
-        logs = Logs(self.logs, self.experience, remembered, self._period)
+        logs = Logs(self.logs, self.experience, remembered, self._period, self._clock())
         summary = self.run.kind.read(logs, workspace.out, self.run.progress)
         self._keep_earlier_episodes(workspace.out, summary)
         forget_unused()
@@ -106,13 +111,32 @@ class _Inputs:
             return period if period > 2 * own else None
         return slower_period(dataset, find_roles(data, dataset))
 
+    @property
+    def _chooses_clock(self) -> bool:
+        return isinstance(settings := self.run.settings, ControlPipeline) and settings.chooses_clock
+
+    def _clock(self) -> bool | Literal["auto"]:
+        """As for a policy that the next is compared with or starts from: they must see the same."""
+        if not self._chooses_clock:
+            return "auto"
+        settings, registry = self.run.settings, Registry(self.run.store, self.run.settings.name)
+        policies = [registry.version().policy] if registry.read().champion else []
+        for name in (settings.finetune and settings.finetune.start, settings.gate.baseline):
+            with suppress(InputError):  # Most names are no checkpoint's.
+                location = settings.resolve(name or "log")
+                policies.append(checkpoint_file(mirror(location) if is_url(location) else location))
+        for policy in policies:
+            with suppress(InputError):  # The stage that uses it says what is wrong.
+                return read_header(policy, Header).spaces.observation.derived.clock is not None
+        return "auto"
+
     def _keep_earlier_episodes(self, out: Path, summary: LogSummary) -> None:
         """Episodes that are cut from a running record would all shift when its start is deleted."""
         data = self.run.settings.data
         running = any("time" in s.roles and "episode" not in s.roles for s in summary.sources)
         if not isinstance(data, DataSettings) or not (running or data.episode_length):
             return
-        newest = self._newest_with(*self.recipe().settings)
+        newest = self._newest_with(*self.recipe().settings.keys() - {"clock"})
         if newest and (earlier := self.run.store.get(newest.reference)):
             carry_over(out, Dataset(earlier.path), data.episode_length)
 

@@ -134,8 +134,9 @@ class OwnController:
     def _structured(self, flat: Floats, position: Any) -> Any:
         """The observation as the environment gives it."""
         spec, values = self.spaces.observation, np.array(flat, np.float32)
-        if not spec.nested:
-            readings = values.reshape(spec.parts[0].shape).view(_Tagged)
+        if not spec.nested:  # It was written for the log's columns, and has the others by name.
+            own = spec.logged.parts[0]
+            readings = values[: own.size].reshape(own.shape).view(_Tagged)
             actuators = dict(zip(self.spaces.action.labels, position, strict=True))
             readings.tags = actuators | dict(zip(reading_names(spec), values, strict=True))
             return readings

@@ -46,7 +46,8 @@ def read(path: Path, writer: DecodedFileWriter) -> None:
     dataset = opened(path)
     header, layout, action = writer.header, dataset.layout, dataset.spaces.action
     header.format = "rlpipe dataset"
-    header.observation, header.action = dataset.spaces.observation, action
+    header.observation, header.action = dataset.spaces.observation.logged, action
+    columns = header.observation.columns  # Derived ones are worked out anew.
     header.checked = True
     writer.reserve(dataset.table.nbytes)
     for block in blocks(len(dataset.table), 4 * layout.width + 2 * header.observation.pixels):
@@ -56,8 +57,8 @@ def read(path: Path, writer: DecodedFileWriter) -> None:
             images.load(dataset.images.dump(images.lacks(layout.image_keys(rows))))
         masks = {"mask": layout.mask, "next_mask": layout.next_mask}
         writer.add(
-            observation=rows[:, layout.stored],
-            next_observation=rows[:, layout.next_stored],
+            observation=rows[:, layout.stored][:, :columns],
+            next_observation=rows[:, layout.next_stored][:, :columns],
             action=rows[:, layout.action] + action.start,
             reward=rows[:, layout.reward],
             terminated=rows[:, layout.terminated],

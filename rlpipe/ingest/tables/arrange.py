@@ -75,7 +75,7 @@ def _choose_key(log: Log, data: DataSettings, findings: Findings) -> str | None:
     """The column to order the rows by."""
     only_time_named = data.columns.time and not data.columns.step
     counted = "step" in log and "episode" in log and not only_time_named
-    needed = not counted or data.grid or data.max_gap or data.window.days
+    needed = not counted or data.grid or data.max_gap or data.window.days or data.clock is True
     if needed and "time" in log and "time" not in log.computed:
         settle_times(log, data, findings)
     if not len(log):

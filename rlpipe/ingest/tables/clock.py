@@ -30,6 +30,8 @@ def settle_times(log: Log, data: DataSettings, findings: Findings) -> None:
     if log.header.yearless:
         times = _with_years(times)
     log.computed["time"] = times
+    stated = log.marked(Mark.ZONED)[np.isfinite(times)].all()
+    log.header.zoned = bool(data.timezone or stated or not local)
     if log.header.dated and local and not log.header.yearless and data.timezone:
         in_utc(log, ~log.marked(Mark.ZONED), data.timezone, findings)
     if log.header.dated and len(log):

@@ -183,6 +183,7 @@ class Pivot:
         how = " with one reading on each row" if long.header.roles["tag"] else ", joined by time"
         header.format = long.header.format + how
         header.table, header.dated, header.held = True, long.header.dated, {}
+        header.zoned, header.yearless = long.header.zoned, long.header.yearless
         header.roles |= long.header.roles
         header.unused = [path[0] for path in self.tags if path not in self.steps.used]
         header.unused += long.header.unused

@@ -67,8 +67,8 @@ class Planner:
         self._settings, self._dataset, self._reference = settings, dataset, reference
         self._period, self._beliefs = period, beliefs
         self._rows, roles = dataset.table[-_MOST_ROWS:], find_roles(settings.data, dataset)
-        self._names = names = reading_names(dataset.spaces.observation)
-        columns = self._rows[:, dataset.layout.observation].T.astype(float)
+        self._names = names = reading_names(dataset.spaces.observation.logged)
+        columns = self._rows[:, : len(names)].T.astype(float)
         self._errors = [
             columns[pair.reading]
             - (pair.level if pair.setpoint is None else columns[pair.setpoint])

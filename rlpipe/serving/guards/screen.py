@@ -38,7 +38,8 @@ class Screen:
         self.behaviours: dict[str, Behaviour] = {}
         if dataset and len(dataset.table) >= _FEWEST_ROWS:
             rows, layout = dataset.table[-_MOST_ROWS:], dataset.layout
-            sides = rows[:, layout.observation].T, rows[:, layout.next_observation].T
+            both = layout.observation, layout.next_observation
+            sides = (rows[:, side].T[: len(tags.readings)] for side in both)
             for name, now, after in zip(tags.readings, *sides, strict=True):
                 if (known := ~(self._coded(now) | self._coded(after))).any():
                     self.behaviours[name] = Behaviour.of(

@@ -96,6 +96,9 @@ class Connector:
         tags = served.tags
         if lacking := [t for t in (*tags.readings, *tags.actions) if t not in self._opcua.nodes]:
             raise InputError(f"service.opcua.nodes has no node for {lacking}, which {served} needs")
+        needed = served.signature.derived.ahead if isinstance(served, Served) else ()
+        if lacking := [each.column for each in needed if each.column not in self._opcua.ahead]:
+            raise InputError(f"service.opcua.ahead has no node for {lacking}, which {served} needs")
         if spare := sorted(set(self._opcua.write) - set(tags.actions)):
             raise InputError(
                 f"service.opcua.write names {spare}, and the actions are {tags.actions}"
@@ -130,7 +133,7 @@ class Connector:
             if self._is_due(now, period, readings):
                 when = now if self._opcua.clock else time.time()
                 step = Step(when, readings, SHADOW, served, "fallback", fault, {}, readings)
-                await self._step(session, step, self._may_write(scan, now, period))
+                await self._step(session, step, scan, now, self._may_write(scan, now, period))
             elif self._in_control:
                 self._readings = readings
                 if (fault := fault or self._unit.unfit(self._served, readings)) or not scan.enabled:
@@ -168,7 +171,9 @@ class Connector:
         since = self._heartbeat.quiet_since
         return scan.enabled and since is not None and abs(now - since) >= quiet
 
-    async def _step(self, session: Session, step: Step, may_write: bool) -> None:
+    async def _step(
+        self, session: Session, step: Step, scan: Scan, now: float, may_write: bool
+    ) -> None:
         """`step` comes as a fallback, with the fault if there is one."""
         assert self._served is not None
         wanted = may_write = may_write and step.served is not None
@@ -180,9 +185,14 @@ class Connector:
         # where the actuator stood before that.
         readings = {**step.readings, **({} if wanted else self._plants_action)}
         fault, self._plants_action = step.reason, {}
+        ahead: dict[str, list[Any]] = {}
+        if isinstance(step.served, Served) and not fault:
+            ahead, fault = self._health.coming(step.served, scan, now)
+            step.reason = fault
         if step.served and not fault:
             try:
-                step.proposed, step.status, step.reason = self._unit.decide(step.served, readings)
+                answer = self._unit.decide(step.served, readings, None, ahead, step.when)
+                step.proposed, step.status, step.reason = answer
             except InputError as error:
                 fault = step.reason = str(error).rstrip(".")
         known = own if all(map(is_number, own.values())) else None

@@ -7,12 +7,15 @@ from rlpipe.serving.opcua.session import Scan, Value
 from rlpipe.serving.served import Watched
 
 STALE_PERIODS = 5
+_UNMOVED_PERIODS = 1.5
+"""Coming values move up at each step. One step may come just before the server moves them."""
 
 
 class Health:
     def __init__(self, stale_after: float | None) -> None:
         self._stale_after = stale_after
         self._seen: dict[str, tuple[Value, float]] = {}
+        self._arrays: dict[str, tuple[str, float]] = {}
 
     def check(self, served: Watched, scan: Scan, now: float) -> tuple[dict[str, Any], str | None]:
         """The readings, with None for each that is unfit, and the first fault among them."""
@@ -26,6 +29,30 @@ class Health:
                 faults[name] = f"{name} is stale (over {oldest:g} s old)"
         readings = {name: each.value for name, each in scan.tags.items()}
         return readings | dict.fromkeys(faults), next(iter(faults.values()), None)
+
+    def coming(
+        self, served: Watched, scan: Scan, now: float
+    ) -> tuple[dict[str, list[Any]], str | None]:
+        """The arrays that a policy needs, or else a fault. It judges their numbers itself."""
+        assert served.period is not None
+        arrays = {}
+        for wanted in served.signature.derived.ahead:
+            if (found := scan.ahead.get(name := wanted.column)) is None:
+                return {}, f"service.opcua.ahead has no node for {name}"
+            what = f"service.opcua.ahead.{name}"
+            if not found.quality.startswith("Good"):
+                return {}, f"{what} has the quality {found.quality}"
+            if not isinstance(found.value, list) or not all(
+                isinstance(each, int | float) for each in found.value
+            ):
+                return {}, f"{what} is not an array of numbers"
+            arrays[name] = values = found.value[: wanted.steps]
+            if self._arrays.get(name, ("",))[0] != (text := repr(values)):
+                self._arrays[name] = text, now
+            unmoved = now - self._arrays[name][1] > _UNMOVED_PERIODS * served.period
+            if unmoved and len(set(values)) > 1:
+                return {}, f"{what} is stale, as its values do not move up at each step"
+        return arrays, None
 
     def _oldest(self, served: Watched, name: str, found: Value) -> float:
         """Many servers stamp a value only when it changes, so the log says how long that takes."""

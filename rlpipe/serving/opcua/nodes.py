@@ -33,6 +33,7 @@ class Nodes:
         named = {f"nodes.{tag}": node for tag, node in settings.nodes.items()}
         named |= {f"write.{tag}": node for tag, node in settings.write.items()}
         named |= {f"own.{tag}": node for tag, node in settings.own.items()}
+        named |= {f"ahead.{tag}": node for tag, node in settings.ahead.items()}
         others = {"clock": clock, "enable": settings.enable, "heartbeat": settings.heartbeat}
         self._named = named | {setting: node for setting, node in others.items() if node}
         self._file = folder / f".namespaces-{digest_of(settings.url)[:12]}.json"

@@ -56,6 +56,7 @@ class Scan(NamedTuple):
     heartbeat: float | None
     time: float | None
     """By the plant's clock if one is named, and else by the server's."""
+    ahead: dict[str, Value] = {}
 
 
 class Session:
@@ -81,8 +82,10 @@ class Session:
             values.pop(name).number if name in values else None
             for name in ("enable", "heartbeat", "clock")
         )
+        arrays = [setting for setting in values if setting.startswith("ahead.")]
+        ahead = {setting.removeprefix("ahead."): values.pop(setting) for setting in arrays}
         tags = {setting.removeprefix("nodes."): value for setting, value in values.items()}
-        return Scan(tags, enable == 1, heartbeat, clock)
+        return Scan(tags, enable == 1, heartbeat, clock, ahead)
 
     async def write_action(self, action: Mapping[str, float]) -> dict[str, float]:
         """What was written, which a node for whole numbers takes rounded."""
