@@ -16,7 +16,7 @@ from rlpipe.config.stage import Section
 from rlpipe.data.drift import Drift
 from rlpipe.errors import InputError, install_hint
 from rlpipe.ingest.findings import LogSummary
-from rlpipe.ingest.sources import Logs, find_sources, within_days
+from rlpipe.ingest.sources import Logs, Source, find_sources, within_days
 from rlpipe.plugins import source_digest
 from rlpipe.progress import Progress
 from rlpipe.store.artifact import Artifact
@@ -57,11 +57,14 @@ class Kind(ABC, Generic[Pipeline]):
         """What decides the dataset, besides `data` and the environment."""
         return {}
 
+    def sources(self, store: Path) -> list[Source]:
+        """Every log that the pipeline learns from. The store's folder is not searched."""
+        return find_sources(self.settings.log, store)
+
     def inspect(self, out: Path | None, progress: Progress) -> LogSummary:
         """`read`, outside any store."""
-        data, store = self.settings.log, Path(self.settings.resolve(self.settings.store))
-        files = within_days(find_sources(data, store), data.window.days)
-        return self.read(Logs(files), out, progress)
+        files = self.sources(Path(self.settings.resolve(self.settings.store)))
+        return self.read(Logs(within_days(files, self.settings.log.window.days)), out, progress)
 
     @abstractmethod
     def new_transitions(self, dataset: Path, earlier: Path | None) -> int:

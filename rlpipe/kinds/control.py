@@ -1,5 +1,6 @@
 """Control: one policy, a Gymnasium environment, and a table of transitions."""
 
+import glob
 import re
 from collections.abc import Sequence
 from functools import partial
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from rlpipe.config.control import EpisodicPipeline
+from rlpipe.config.control import ControlPipeline, EpisodicPipeline
 from rlpipe.config.hooks import ValidationRewardSettings
 from rlpipe.config.stage import FinetuneStage, OfflineSettings, OnlineSettings, Section
 from rlpipe.data.dataset import Dataset
@@ -16,18 +17,20 @@ from rlpipe.data.drift import Drift, measure_drift
 from rlpipe.data.image_store import ImageStore
 from rlpipe.data.recording import Chooser, choose_alone, record
 from rlpipe.data.rolling import new_transitions
+from rlpipe.data.service_log import EXPERIMENT_FILES
 from rlpipe.data.writers import WRITERS, Writers, check_destination, write_log
 from rlpipe.envs.make import describe_env, env_identity
 from rlpipe.errors import InputError
 from rlpipe.ingest.findings import LogSummary
 from rlpipe.ingest.limits import Limits, limited, on_parts
-from rlpipe.ingest.sources import Logs
+from rlpipe.ingest.sources import Logs, Source, find_sources
 from rlpipe.kinds.base import Kind
 from rlpipe.kinds.contract import check_simulator, most_steps
 from rlpipe.plant.roles import find_roles
 from rlpipe.plugins import source_digest
 from rlpipe.policy.header import Header, read_header
 from rlpipe.progress import Progress
+from rlpipe.serving.step_log import log_folder
 from rlpipe.store.checkpoints import Saved
 from rlpipe.store.disk import write_whole
 from rlpipe.training.compute.machine import check_memory
@@ -81,6 +84,15 @@ class Control(Kind[EpisodicPipeline]):
 
     def env_identity(self) -> dict[str, Any] | None:
         return env_identity(self.settings.env) if self.settings.env else None
+
+    def sources(self, store: Path) -> list[Source]:
+        """What a probe or a trial logged is learned from, whether or not `data.path` names it."""
+        data = self.settings.log
+        if isinstance(self.settings, ControlPipeline) and (folder := log_folder(self.settings)):
+            patterns = [f"{glob.escape(str(folder))}/{each}" for each in EXPERIMENT_FILES]
+            logged = [pattern for pattern in patterns if glob.glob(pattern)]  # noqa: PTH207
+            data = data.model_copy(update={"path": [*data.locations, *logged]})
+        return find_sources(data, store)
 
     def read(self, logs: Logs, out: Path | None, progress: Progress) -> LogSummary:
         from rlpipe.ingest.convert import read, write_no_log

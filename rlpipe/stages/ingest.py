@@ -1,6 +1,5 @@
 """Ingest: logs in, one checked dataset out."""
 
-import glob
 import logging
 import time
 from collections.abc import Sequence
@@ -13,14 +12,12 @@ from rlpipe.config.control import ControlPipeline
 from rlpipe.config.data import DataSettings
 from rlpipe.data.dataset import Dataset
 from rlpipe.data.rolling import carry_over
-from rlpipe.data.service_log import EXPERIMENT_FILES
 from rlpipe.errors import IncompleteLogError, InputError, NoLogsError
 from rlpipe.ingest.cache import content_of, forget_unused
 from rlpipe.ingest.findings import LogSummary, log_warnings
 from rlpipe.ingest.names import names_of_file, tag_among
-from rlpipe.ingest.sources import Logs, Source, find_sources, still_being_written, within_days
+from rlpipe.ingest.sources import Logs, Source, still_being_written, within_days
 from rlpipe.policy.header import Header, checkpoint_file, read_header
-from rlpipe.serving.step_log import log_folder
 from rlpipe.stages.base import ArtifactResult, Run
 from rlpipe.store.artifact import MANIFEST, Artifact, Manifest, Recipe
 from rlpipe.store.documents import DamagedError, NewerFormatError, digest_of
@@ -152,13 +149,7 @@ class _Inputs:
 
 
 def _sources(run: Run) -> list[Source]:
-    """What a probe or a trial logged is learned from, whether or not `data.path` names it."""
-    data = run.settings.log
-    if isinstance(run.settings, ControlPipeline) and (folder := log_folder(run.settings)):
-        patterns = [f"{glob.escape(str(folder))}/{each}" for each in EXPERIMENT_FILES]
-        logged = [pattern for pattern in patterns if glob.glob(pattern)]  # noqa: PTH207
-        data = data.model_copy(update={"path": [*data.locations, *logged]})
-    return find_sources(data, Path(run.store.location))
+    return run.kind.sources(Path(run.store.location))
 
 
 def recipe(run: Run, *, experience: Sequence[Path] = ()) -> Recipe:

@@ -185,6 +185,15 @@ def test_the_export_gives_way_to_a_probes_marks(site, hosted):
     assert LATER + 190 < len(dataset.table) < LATER + 200
 
 
+def test_inspect_reads_a_probes_log_as_ingest_does(site, hosted):
+    start_probe(site)
+    with hosted() as client:
+        Loop().run(client, 100)
+    inspected, ingested = command(site, "inspect"), command(site, "ingest")
+    assert inspected["transitions"] == ingested["transitions"] > ROWS + 90
+    assert inspected["sources"] == ingested["sources"]
+
+
 def test_a_won_trial_is_the_gates_evidence(site, hosted):
     assert "was refused: `--candidate" in rlpipe("trial", site.file, "--start").err
     site.change(service={"money": {"currency": "<b>EUR", "per_reward": 0.5}})
