@@ -139,6 +139,8 @@ class Log:
         names = self.header.roles.get(role) or [role]
         if role in ("episode", "time", "tag"):
             return " + ".join(names)
+        if role == "value" and len(names) > 1:
+            return " or ".join(names)
         shape = () if role in self.computed else self.decoded.dtype[role].shape
         if len(names) == (shape[0] if shape else 1):
             return names[entry]

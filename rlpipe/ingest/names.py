@@ -45,7 +45,8 @@ READING_NAMES = {
     "tag": (
         "tag tag_name tagname tag_id tagid tag_path tagpath point point_name point_id signal "
         "signal_name sensor sensor_name sensor_id variable variable_name var_name channel metric "
-        "parameter item item_id node_id entity_id field measurement series name target key"
+        "parameter item item_id node_id entity_id field measurement series name target key "
+        "metric_name"
     ),
     "value": "value val reading tag_value var_value point_value measurement wert valeur state",
 }

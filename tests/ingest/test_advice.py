@@ -1,15 +1,18 @@
 """Each refusal's advice is followed as it is printed, and the log then reads."""
 
+import json
 import re
 import shutil
 import zipfile
 
+import h5py
 import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
 import yaml
-from support.logs import PLANT, look, quarter_hours, read, steps, write_csv
+from support.cli import rlpipe
+from support.logs import PLANT, look, quarter_hours, read, steps, write_csv, write_hdf5
 
 from rlpipe import save_log
 from rlpipe.errors import InputError
@@ -18,6 +21,9 @@ HEADER, LINES = "timestamp,temp,valve", quarter_hours(range(8))
 STEPS = "episode,obs,action,reward"
 SPARSE = [f"{n // 5},{n},.5,{int(n % 5 == 4)},{int(n % 5 == 4)}" for n in range(15)]
 READINGS = [f"{tag},{line[:19]},{n}.5" for n, line in enumerate(LINES) for tag in ("temp", "valve")]
+JSON_LINES = [json.dumps({"obs": n, "action": 0.5, "reward": 1}) for n in range(5)]
+CAR = PLANT | {"env": "MountainCarContinuous-v0"}
+FLOWS = [f"{HEADER},flow", *(f"{line},{n / 8}" for n, line in enumerate(LINES))]
 
 
 def changed(row, line):
@@ -164,6 +170,43 @@ def named(**columns):
             "mode == 'AUTO'",
             {"keep": "mode == 'AUTO'"},
         ),
+        (
+            [f"{HEADER},mode", *(f"{line},AUTO" for line in LINES)],
+            PLANT | named(observation=["temp", "mode"]),
+            "choose other columns in data.columns",
+            named(),
+        ),
+        (
+            FLOWS,
+            CAR | named(observation=["temp", "valve"], action=["valve", "flow"]),
+            "data.columns.action chooses",
+            named(observation=["temp", "valve"], action="flow"),
+        ),
+        (
+            FLOWS,
+            CAR | named(action="flow"),
+            "data.columns.observation chooses",
+            named(observation=["temp", "valve"], action="flow"),
+        ),
+        ([HEADER, *LINES], PLANT | {"grid": 1e6}, "It is in seconds", {"grid": 900}),
+        (
+            [HEADER, *LINES],
+            PLANT | {"action_bounds": (100, 0)},
+            "each low below its high",
+            {"action_bounds": (0, 100)},
+        ),
+        (
+            [f"{HEADER},line", *(f"{LINES[n % 8][:19]},{n},.5,{n // 8}" for n in range(40))],
+            PLANT,
+            "data.columns.episode should name",
+            named(episode="line"),
+        ),
+        (
+            ["tag,time,value,unit", *(f"{r}{u},{u}" for r in READINGS * 3 for u in (1, 9))],
+            PLANT,
+            "choose one with data.keep",
+            {"keep": "unit == 9"},
+        ),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )
@@ -171,6 +214,75 @@ def test_advice_in_words(tmp_path, lines, settings, advice, followed):
     path = write_csv(tmp_path / "log.csv", *lines)
     assert advice in refusal(path, settings)
     assert read(path, **settings | followed).pairs
+
+
+def with_temps(*cells, header="obs,action,reward"):
+    return "\n".join([header, *(f"{cell},0,1" for cell in cells), ""])
+
+
+@pytest.mark.parametrize(
+    ("text", "advice", "mended"),
+    [
+        (with_temps("1 °C", "2 °C", "3 °F"), "in one unit", with_temps("1 °C", "2 °C", "3 °C")),
+        (with_temps("1 °C", "2 °C", "3 °F"), "or without any", with_temps(1, 2, 3)),
+        (with_temps(*["[1 ... 3]"] * 3), ".tolist()", with_temps(*['"[1, 2, 3]"'] * 3)),
+        (
+            with_temps("1,5,2", "2,5,2", "3,5,2"),
+            "semicolons between the cells",
+            "obs;action;reward\n1,5;0;1\n2,5;0;1\n3,5;0;1\n",
+        ),
+        (
+            with_temps("1,5,2", "2,5,2", "3,5,2"),
+            "give each column a name",
+            with_temps("1,5,2", "2,5,2", "3,5,2", header="obs_0,obs_1,obs_2,action,reward"),
+        ),
+        ("obs\n1\n2\n3\n", "commas, semicolons or tabs", with_temps(1, 2, 3)),
+        ("\n".join(JSON_LINES[:3])[:-3], "Mend it", "\n".join(JSON_LINES[:3])),
+        (f"[{JSON_LINES[0]}, 2, 3]", "a list of objects", f"[{','.join(JSON_LINES[:3])}]"),
+    ],
+    ids=lambda each: each[:12],
+)
+def test_advice_to_write_the_text_otherwise(tmp_path, text, advice, mended):
+    (path := tmp_path / "log.txt").write_text(text, encoding="utf-8")
+    assert advice in refusal(path, {})
+    path.write_text(mended, encoding="utf-8")
+    assert len(read(path).pairs) == 2
+
+
+def test_advice_about_json(tmp_path, monkeypatch):
+    (path := tmp_path / "log.json").write_text("\n".join(JSON_LINES)[:-3])
+    assert "data.bad_rows to drop_rows" in refusal(path, {})
+    assert len(read(path, bad_rows="drop_rows").pairs) == 3
+
+    monkeypatch.setattr("rlpipe.ingest.readers.json_lines.LONGEST_LINE", 100)
+    path.write_text(json.dumps(list(map(json.loads, JSON_LINES)), indent=1))
+    assert "one step on each line" in refusal(path, {})
+    assert len(read(write_csv(path, *JSON_LINES)).pairs) == 4
+
+
+def test_advice_about_arrays(tmp_path):
+    arrays, path = steps(), tmp_path / "log.npz"
+    np.savez(path, **arrays | {"actions": arrays["actions"].astype(object)})
+    assert "Save it as an array of numbers" in refusal(path, {})
+    np.savez(path, **arrays, camera=np.zeros((6, 32, 32, 3), np.uint8))
+    seeing = {"columns": {"observation": ["observations", "camera"]}}
+    assert "Name other arrays in data.columns.observation" in refusal(path, seeing)
+    assert len(read(path, columns={"observation": "observations"}).pairs) == 4
+
+    other = write_hdf5(tmp_path / "other.h5", actions=arrays["actions"])
+    link = h5py.ExternalLink(str(other), "actions")
+    path = write_hdf5(tmp_path / "log.h5", **arrays | {"actions": link})
+    assert "Copy its contents into the file itself" in refusal(path, {})
+    assert len(read(write_hdf5(path, **arrays)).pairs) == 4
+
+
+def test_a_formula_that_does_not_fit_a_log_fits_its_converted_table(tmp_path):
+    write_hdf5(path := tmp_path / "log.h5", **steps())
+    assert rlpipe("convert", path, "--out", tmp_path / "minari-v0").status == 0
+    formula = {"reward": "-obs_0"}
+    assert "the table that `rlpipe convert` writes" in refusal(tmp_path / "minari-v0", formula)
+    assert rlpipe("convert", tmp_path / "minari-v0", "--out", tmp_path / "log.csv").status == 0
+    assert read(tmp_path / "log.csv", **formula)["reward"].tolist() == [0, -1, -100, -101]
 
 
 def test_advice_about_the_file_itself(tmp_path):
@@ -191,10 +303,15 @@ def test_advice_about_the_file_itself(tmp_path):
     assert len(read(tmp_path / "logs", **PLANT).pairs) == 7
 
     book = openpyxl.Workbook()
-    for name, header in (("Data", HEADER), ("Other", "timestamp,temp,flow")):
+    for name, header in (
+        ("Data", HEADER),
+        ("Other", "timestamp,temp,flow"),
+        ("Bad", "temp,temp,valve"),
+    ):
         for line in (header, *LINES):
             (book[name] if name in book else book.create_sheet(name)).append(line.split(","))
     book.save(path := tmp_path / "log.xlsx")
+    assert "data.sheet chooses the sheets" in refusal(path, PLANT)
     assert len(read(path, **PLANT, sheet="Data").pairs) == 7
 
     (path := tmp_path / "log.csv").write_bytes(

@@ -13,6 +13,7 @@ from support.logs import look, read, said, steps, successive, write_csv, write_h
 from tensordict import TensorDict
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 
+from rlpipe import save_log
 from rlpipe.errors import InputError
 
 LENGTHS = (5, 6, 7)
@@ -257,3 +258,13 @@ def test_a_full_buffer_starts_at_its_oldest_row(tmp_path):
 def test_a_buffer_of_batched_environments(tmp_path, ndim):
     found = read(dumped(tmp_path, 40, torch.stack([rollout(0, 8), rollout(20, 8)]), ndim=ndim))
     assert (found.pairs, said(found.summary, "jumps")) == (episodes(0, 1, 5, 6), "")
+
+
+def test_a_buffer_of_other_keys_is_read_once_its_steps_are_saved_as_advised(tmp_path):
+    arrays = {name: torch.tensor(values) for name, values in steps().items()}
+    path = dumped(tmp_path, 6, TensorDict(arrays, [6]))
+    with pytest.raises(InputError, match=r"Load it, and write its steps with rlpipe\.save_log"):
+        look(path)
+    (buffer := TensorDictReplayBuffer(storage=LazyTensorStorage(6))).loads(path)
+    save_log(tmp_path / "log.parquet", buffer[:].exclude("index").numpy())
+    assert read(tmp_path / "log.parquet").pairs == successive(range(3), range(100, 103))

@@ -226,9 +226,10 @@ def pairs(tag):
         ({"data": {tag: {"unit": "x", "readings": readings(tag)} for tag in TAGS}}, {}),
         ([readings(tag, "last_changed", "state", entity_id=tag) for tag in TAGS], {}),
         ([{"target": tag, "datapoints": [p[::-1] for p in pairs(tag)]} for tag in TAGS], {}),
+        ({"result": [{"metric": {"__name__": tag}, "values": pairs(tag)} for tag in TAGS]}, {}),
         (
-            {"result": [{"metric": {"__name__": tag}, "values": pairs(tag)} for tag in TAGS]},
-            {"tag": "metric.__name__"},
+            {tag: [{"ts": 1000 * t, "value": str(v)} for t, v in pairs(tag)[::-1]] for tag in TAGS},
+            {},
         ),
     ],
 )
@@ -271,6 +272,18 @@ def test_units_in_cells_lose_their_prefixes(tmp_path, cells, values):
     lines = lines_of(TIMES[: len(cells)], cells, TAGS["valve"][: len(cells)])
     found = read(write_csv(tmp_path / "log.csv", "Time,temp,valve", *lines), **settings())
     assert [*found["observation"], found["next_observation"][-1]] == pytest.approx(values)
+
+
+@pytest.mark.parametrize(
+    ("name", "sign", "scale"),
+    [("Value (%)", " %", 1), ("Value (%)", "%", 100), ("Value", " %", 100)],
+)
+def test_percent_may_be_the_unit_that_a_column_names(tmp_path, name, sign, scale):
+    cells = [f"{value}{sign}" for value in TAGS["valve"]]
+    write_csv(tmp_path / "valve.csv", f"Timestamp,{name}", *lines_of(TIMES, cells))
+    write_csv(tmp_path / "temp.csv", "Timestamp,Value (°C)", *lines_of(TIMES, TAGS["temp"]))
+    found = read(tmp_path / "*.csv", **settings())
+    assert found["action"] * scale == pytest.approx(TAGS["valve"][:39])
 
 
 def test_a_change_of_unit_is_refused_and_a_lone_word_is_damage(tmp_path):
@@ -357,6 +370,18 @@ def test_a_first_reading_that_is_no_number_is_no_header(tmp_path):
         times = [f"{time:%d-%b-%y %H:%M}" for time in TIMES]
         write_csv(tmp_path / f"{tag}.csv", "time,value", *lines_of(times, ["n.a.", *values[1:]]))
     assert "temp.csv, line 2" in said(look(tmp_path / "*.csv", **settings()), "bad-rows")
+
+
+@pytest.mark.parametrize("lost", ["NULL", "", "#DIV/0!", "I/O Timeout"])
+@pytest.mark.parametrize("origin", [0, 1_747_209_600])
+def test_nor_is_it_where_times_are_numbers(tmp_path, lost, origin):
+    rows = [[tag, "NULL", TAGS[tag][n], origin + 60 * n] for n in MINUTES for tag in TAGS]
+    rows[0][2] = lost
+    lines = [",".join(map(str, row)) for row in rows]
+    path = write_csv(tmp_path / "log.csv", "tagpath,intvalue,floatvalue,t_stamp", *lines)
+    found = read(path, **settings(), bad_rows="drop_rows")
+    assert_whole(found, lost=0)
+    assert lost == "#DIV/0!" or "line 2, column 'intvalue or floatvalue'" in found.said("bad-rows")
 
 
 def test_files_that_cannot_be_joined_say_why(tmp_path):

@@ -198,6 +198,8 @@ class Cells:
 
     def _with_units(self, texts: list[str], rows: Indices, plain: int, counts: Indices) -> Array:
         """`plain` cells are bare numbers. Among mostly those, a word after a number is damage."""
+        if "%" in self.name:  # `30 %` under `Value (%)` repeats the column's unit, and is no share.
+            texts = [re.sub(r"(?<=\d)\s+%\s*$", "", text) for text in texts]
         splits = [split_unit(text) for text in texts]
         if plain or (self.width and "K" not in self._units):  # There, K is a dashboard's thousand.
             splits = [(s[0], "", 1e3) if s and s[1] == "K" else s for s in splits]

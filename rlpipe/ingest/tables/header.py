@@ -173,7 +173,9 @@ def _row_of_names(rows: list[Row], given: set[str]) -> TableHeader | None:
         numbered = {"0", "1"} <= set(cells) and len(known) > 1
         numbered &= not any(rank[0] for rank in ranked)
         if size >= 2 and (values < size / 2 or numbered):
-            unlike_a_row = numbered or (values < usual_values and not any(map(is_date, cells)))
+            # A row whose reading is lost still has its time, which may be a plain number.
+            timed = any(map(is_date, cells)) or 0 < values == usual_values - 1
+            unlike_a_row = numbered or (values < usual_values and not timed)
             # Units such as s and A are usual names too.
             own = set() if _is_title(cells) else words & given
             telling = (len(own), sum(len(stem) > 1 for stem in known))

@@ -84,7 +84,9 @@ def _further(path: Path, tag: list[Path], time: list[Path], data: DataSettings) 
 def _usual(role: str, paths: list[Path], sample: FirstCells) -> list[Path]:
     if role == "time":
         found = usual_columns("time", paths, sample, []) or usual_columns("step", paths, sample, [])
-        return found or next((g for g in _time_columns(sample) if set(g) <= set(paths)), [])
+        found = found or next((g for g in _time_columns(sample) if set(g) <= set(paths)), [])
+        # Readings may come newest first, or tag by tag, so their times need not rise.
+        return found or [path for path in paths if label(path).casefold() == "ts"]
     stems = {stem_of(label(path)): path for path in reversed(paths)}
     typed = [path for path in paths if role == "value" and TYPED_VALUE.fullmatch(plain(path[-1]))]
     return [stems[name] for name in READING_NAMES[role].split() if name in stems][:1] or typed
