@@ -41,7 +41,8 @@ def _numbers(column: str, given: Any) -> Values:
         isinstance(cell, Real | np.bool_ | None) for cell in cells
     ):
         raise InputError(f"`ahead` should have a list of numbers for {column}, not {given!r:.60}.")
-    return np.array([c if c is not None and abs(float(c)) <= _LARGEST else np.nan for c in cells])
+    known = [cell if cell is not None and abs(cell) <= _LARGEST else np.nan for cell in cells]
+    return np.array(known, float)
 
 
 def _fault(wanted: Coming, coming: Values) -> str | None:

@@ -134,7 +134,8 @@ def _infer(name: str, served: Served, body: bytes, json_length: int) -> Response
             inputs[image] = part.checked_bytes(inputs[image])
         except InputError as error:
             raise wrong(f"inputs.{image}", str(error), _BAD_REQUEST) from None
-    for key, columns in (("observation", served.tags.readings), ("position", served.tags.actions)):
+    seen = served.signature.observation_names
+    for key, columns in (("observation", seen), ("position", served.tags.actions)):
         if key in inputs:
             inputs[key] = served.guards.screen.blanked(inputs[key], columns)
     # A controller with a history holds its action, but a plain policy has none to hold.

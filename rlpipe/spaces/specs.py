@@ -174,7 +174,7 @@ class Spaces(BaseModel):
         layouts = [{(part.path, part.size) for part in spec.parts} for spec in (ours, its)]
         unlike = ours.nested and its.nested and layouts[0] != layouts[1]
         cameras = [[(i.path, i.shape) for i in spec.images] for spec in (ours, its)]
-        if ours.derived != its.derived:
+        if ours.names and its.names and ours.derived != its.derived:  # An environment has none.
             seen = [f"{ours.derived} in {mine}", f"{its.derived} in {theirs}"]
             return f"data.known_ahead and data.clock add {', but '.join(seen)}"
         if ours.size != its.size or unlike or cameras[0] != cameras[1]:

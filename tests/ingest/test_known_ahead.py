@@ -13,6 +13,7 @@ from rlpipe.data.dataset import Dataset
 from rlpipe.data.rolling import new_transitions
 from rlpipe.plant.log import PlantLog, latest_rows
 from rlpipe.plant.roles import Roles, find_roles
+from rlpipe.spaces.specs import ObservationSpec, Spaces
 from rlpipe.validation.own_controller import OwnController
 
 CLOCK = ["clock.sin", "clock.cos", "clock.weekend"]
@@ -91,6 +92,16 @@ def test_a_users_function_gets_the_logs_columns_and_the_others_by_name(tmp_path)
 
     OwnController("act", act, dataset.spaces).try_on(np.float32([1, 2, 3, 4]))
     assert given == [(1, 2, 3, 4)]
+
+
+def test_a_policy_fits_its_learned_environment_and_no_other_horizon(tmp_path):
+    short, long = (
+        ingested(pipeline(tmp_path, office(4), known_ahead={"price": steps})).spaces
+        for steps in (12, 13)
+    )
+    bare = Spaces(observation=ObservationSpec.vector(short.observation.size), action=short.action)
+    assert short.mismatch(bare, "one", "the other") is None
+    assert "12 coming steps of price in one" in short.mismatch(long, "one", "the other")
 
 
 def test_a_longer_log_has_only_its_new_rows_as_new(tmp_path):

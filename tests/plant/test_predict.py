@@ -16,7 +16,8 @@ KNOWN = 20
 @pytest.fixture(scope="module")
 def pipeline(tmp_path_factory):
     folder = tmp_path_factory.mktemp("predict")
-    return loop_pipeline(folder, operate(pi_controller(), 2000), data={"reward": None})
+    data = {"reward": None, "known_ahead": {"level_sp": "5min"}}  # which no plan has to hold
+    return loop_pipeline(folder, operate(pi_controller(), 2000), data=data)
 
 
 @pytest.fixture(scope="module")

@@ -112,6 +112,32 @@ def test_the_host_takes_them_and_its_log_is_read_beside_the_export(site):
     assert len(after.table) >= len(before.table) + 10
 
 
+def test_the_bare_model_is_served_with_every_column(site, hosted):
+    site.promote("first")
+    signature = load_controller(site.policies["first"]).network.signature
+    observation = [54, 60, 20, *[60] * 5, 0, -1, 0]
+    arrays = {
+        "observation": observation,
+        "position": [50],
+        "state": np.zeros(signature.state_shape),
+    }
+    inputs = [
+        {"name": name, "shape": [1, *np.shape(a)], "datatype": "FP32", "data": np.ravel(a).tolist()}
+        for name, a in arrays.items()
+    ]
+    with hosted() as client:
+        outputs = client.post("/v2/models/heater/infer", json={"inputs": inputs}).json()["outputs"]
+    assert outputs[-1]["data"] == [0]
+
+
+def test_a_probe_with_no_champion_needs_no_coming_values(site, hosted):
+    assert rlpipe("probe", site.file, "--start").status == 0
+    body = {"readings": READINGS, "own": {"power": 50}, "time": NOON.isoformat()}
+    with hosted() as client:
+        answer = client.post("/step", json=body).json()
+    assert (answer["status"], answer["mode"]) == ("ok", "probe")
+
+
 def test_the_choice_of_the_clock_follows_the_champion(site):
     """The log is too short for `auto` to choose it."""
     auto = ["--set=data.clock=auto", "--set=simulator={}"]
