@@ -15,7 +15,7 @@ def encoding_of(data: bytes) -> str:
     import chardet
 
     found = chardet.detect(
-        data, max_bytes=len(data), include_encodings=ENCODINGS, compat_names=False
+        data, max_bytes=len(data) or 1, include_encodings=ENCODINGS, compat_names=False
     )
     return (found["encoding"] or "utf-8").replace("ascii", "utf-8")
 

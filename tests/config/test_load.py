@@ -265,3 +265,9 @@ def test_any_value_at_any_key_is_taken_or_explained(tmp_path_factory, value):
             load_pipeline(file, [f"{dotted(path)}={json.dumps(value)}"])
         except InputError as error:
             assert path[0] in str(error).split("\n", 1)[1]  # noqa: PT017
+
+
+def test_an_empty_file_is_named(tmp_path):
+    (tmp_path / "pipeline.yaml").touch()
+    with pytest.raises(InputError, match="is not a pipeline file"):
+        load_pipeline(tmp_path / "pipeline.yaml")
