@@ -154,6 +154,8 @@ def claims(pipeline: Path) -> tuple[Row, str]:
         "passed": result.promote.outcome != "refused",
         "doubts": evidence.doubts,
         "diagnostics": validation.diagnostics[evidence.candidate],
+        "margins": validation.margins and validation.margins.model_dump(),
+        "pid policy": str(pid.path) if (pid := validation.candidates.get("pid")) else None,
         "seconds": seconds,
     }
     return row, str(validation.candidates[evidence.candidate].path)
@@ -167,6 +169,8 @@ def run_plant(plant: Plant, case: Case, log: pd.DataFrame, seed: int) -> Row:
             "tuned": pi_controller(plant, plant.tuned),
             "learned": learned_controller(plant, checkpoint, case.pace, log),
         }
+        if pid := row.pop("pid policy"):
+            controllers["pid"] = learned_controller(plant, pid, case.pace, log)
     return row | {name: cost(plant, case, each, COPIES) for name, each in controllers.items()}
 
 

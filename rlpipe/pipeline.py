@@ -25,6 +25,7 @@ from rlpipe.store.artifact import Artifact, Recipe, is_relative_key
 from rlpipe.store.registry import Registry
 from rlpipe.store.remote import mirror
 from rlpipe.store.store import open_store
+from rlpipe.validation.evidence import PID
 
 CHAMPION = "champion"
 POLICIES = ("pretrained", "rehearsed", "finetuned")
@@ -91,7 +92,8 @@ class Chain:
     @property
     def candidates(self) -> dict[str, PolicyRef]:
         given = {"pretrained": self.given} if self.given and not self.given_is_champion else {}
-        return given | {name: result.checkpoint for name, result in self.trained.items()}
+        found = given | {name: result.checkpoint for name, result in self.trained.items()}
+        return found | ({PID: self.fit.pid} if found and self.fit and self.fit.pid else {})
 
 
 @dataclass(frozen=True)

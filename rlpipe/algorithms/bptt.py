@@ -8,6 +8,7 @@ effect, so with a `min_hold` it takes the score function instead, against a twin
 """
 
 import logging
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -16,36 +17,26 @@ from torch import Tensor
 from rlpipe.config.simulator import FinetuneBPTT
 from rlpipe.plant.controllers.clone import feedback_of
 from rlpipe.plant.controllers.simple import AgentController
-from rlpipe.plant.simulator import Simulator
+from rlpipe.plant.objective import Objective
 from rlpipe.plant.stored import Fitted
+from rlpipe.policy.agent import Agent, frozen_copy
 from rlpipe.training.experience.driver import BatchSource
 from rlpipe.training.experience.sources import make_ticks
 from rlpipe.training.job import Job
 from rlpipe.training.loss import Loss, Terms
 from rlpipe.training.metrics import Metrics
+from rlpipe.training.trainer import Hook
 
 logger = logging.getLogger(__name__)
 
-_VARIANTS = 8
+_COMPARED_ROLLOUTS = 256
 _FORGETS = 4
 """A choice is blamed for the costs of about one in so many steps of a rollout."""
-_ROOM, _STRAYING = 0.05, 5.0
-"""Beyond this share of its logged range, a value costs so many typical costs for each range."""
 
 
 class Starts(NamedTuple):
     rows: Tensor
     """Of the log, at which rollouts begin."""
-
-
-def with_margins(simulator: Simulator, margin: float) -> Simulator:
-    """Members whose actions are up to `margin` stronger or weaker, and in half of them later."""
-    members = -(-_VARIANTS // simulator.dynamics.members) * list(range(simulator.dynamics.members))
-    random, action = torch.Generator().manual_seed(0), simulator.log.spaces.action
-    order = torch.rand(len(members), action.columns + 1, generator=random).argsort(0)
-    levels = torch.linspace(-1, 1, len(members))[order]
-    delays = (4 * margin * levels[:, -1]).clamp(0, 1)
-    return simulator.varied(members, 1 + margin * levels[:, list(action.entries)], delays)
 
 
 class BPTTLoss(Loss):
@@ -56,14 +47,11 @@ class BPTTLoss(Loss):
         assert job.simulator is not None
         assert job.dataset is not None
         fitted, settings = Fitted.load(job.simulator, job.dataset), job.settings
-        described, rewards = fitted.description, fitted.for_training.log.rewards
-        self._simulator = with_margins(fitted.for_training, settings.margin)
-        self._members = self._simulator.dynamics.members
+        described = fitted.description
+        self._objective = Objective(fitted.for_training, settings.margin, described.margins)
         self._horizon = described.horizon if settings.horizon == "auto" else settings.horizon
-        costs = self._simulator.best_reward - rewards
-        self._typical_cost = float(costs.square().mean().sqrt()) or 1
-        excited = map(described.training.is_excited, range(self.agent.header.spaces.action.size))
-        self._known = torch.tensor([each and not described.confounded for each in excited])
+        entries = range(self.agent.header.spaces.action.size)
+        self._known = torch.tensor([described.knows(entry) for entry in entries])
         if not self._known.all():
             which = "some actions" if self._known.any() else "the actions"
             logger.warning("The log cannot show what %s do, so training leaves them alone.", which)
@@ -83,18 +71,15 @@ class BPTTLoss(Loss):
             parameter.register_hook(lambda slope: slope.nan_to_num(0, 0, 0))
 
     def source(self, metrics: Metrics) -> BatchSource:
-        rows = self._simulator.starting_rows()
-        count = -(-self.job.settings.batch_size // self._members) * self._members
-
         def sample(update: int, frames: int) -> Starts:
-            random = torch.Generator().manual_seed(self.job.seed_for(f"plays {update}"))
-            return Starts(rows[torch.randint(len(rows), (count,), generator=random)])
+            seed = self.job.seed_for(f"plays {update}")
+            return Starts(self._objective.starts(self.job.settings.batch_size, seed).flatten())
 
         return BatchSource(make_ticks(self.job), sample)
 
     def forward(self, batch: Starts, with_actor: bool) -> Terms:
-        simulator, actor, choices = self._simulator, self.agent.actor, self.agent.scaler.choices
-        starts, seen = batch.rows.view(self._members, -1), []
+        actor, choices = self.agent.actor, self.agent.scaler.choices
+        starts, seen = batch.rows.view(self._objective.simulator.dynamics.members, -1), []
         if self._holds:
             starts = starts[:, ::2].repeat(1, 2)
         draw = actor.tried if self._holds else actor.relaxed if choices else actor.act
@@ -104,20 +89,27 @@ class BPTTLoss(Loss):
             action: Tensor = draw(features)
             return action.where(self._known.to(action.device), action.detach())
 
-        horizon, left = self._horizon if self._known.any() else 1, simulator.steps_left(starts)
-        frames = simulator.run(AgentController(self.agent, act), starts, horizon, encoded=True)
-        run, steps = simulator.scored(frames, left), left.clamp_max(horizon).sum()
-        penalties = _STRAYING * (simulator.outside(run.frames) - _ROOM).relu().sum(-1)
-        penalties = penalties + self.agent.scaler.penalty(run.frames[..., : simulator.log.readings])
-        penalties = run.weights.detach() * penalties
-        costs = (simulator.best_reward - run.rewards).float() / self._typical_cost + penalties
-        cost, blame = costs.sum() / steps, torch.zeros(())
+        controller = AgentController(self.agent, act)
+        horizon = self._horizon if self._known.any() else 1
+        costs = self._objective(controller, self.agent.scaler, starts, horizon)
+        cost, blame = costs.each.sum(), torch.zeros(())
         if self._holds:
-            blame = self._blame(torch.stack(seen, 1), run.frames[..., -choices:], costs) / steps
+            blame = self._blame(torch.stack(seen, 1), costs.run.frames[..., -choices:], costs.each)
         terms = {"loss_actor": cost, "loss_choices": blame}
         terms = terms if "choices" in self.groups else {"loss_actor": cost + blame}
-        reward = (run.rewards.sum() / steps).float()
-        return terms | {"simulated_reward": reward, "penalty": penalties.sum() / steps}
+        return terms | {"simulated_reward": costs.reward, "penalty": costs.penalty}
+
+    @torch.no_grad()
+    def cost_of(self, agent: Agent) -> float:
+        """Of its deterministic actions, on rollouts that are always the same."""
+        starts = self._objective.starts(_COMPARED_ROLLOUTS, self.job.seed_for("comparison"))
+        controller = AgentController(agent, agent.actor.act)
+        return float(
+            self._objective(controller, agent.scaler, starts, 2 * self._horizon).each.sum()
+        )
+
+    def hooks(self) -> dict[str, Hook]:
+        return {"no worse": _NoWorse(self)}
 
     def _blame(self, features: Tensor, chosen: Tensor, costs: Tensor) -> Tensor:
         """Each draw's log-probability, times the cost that followed beyond its twin rollout's."""
@@ -128,6 +120,23 @@ class BPTTLoss(Loss):
         log_probs = self.agent.actor.log_probs(features.flatten(0, 1)).cpu().view_as(chosen)
         taught = chosen.detach() * self._known[-chosen.shape[-1] :]
         return torch.sum((log_probs * taught).sum(-1) * followed)
+
+
+class _NoWorse(Hook):
+    """Hands on the start, if the result is worse than that in the simulator that trained it."""
+
+    def __init__(self, loss: BPTTLoss) -> None:
+        self._loss, self._start = loss, frozen_copy(loss.agent)
+
+    def save_policy(self, path: Path) -> bool:
+        loss = self._loss
+        if not self.trainer.finished or loss.cost_of(loss.agent) <= loss.cost_of(self._start):
+            return False
+        loss.save(path, self._start.state_dict(), 0)
+        self.trainer.warnings.append(
+            "Training did not improve on its start in the simulator, so the policy is that start."
+        )
+        return True
 
 
 def make_loss(job: Job[FinetuneBPTT]) -> BPTTLoss:

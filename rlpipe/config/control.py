@@ -173,3 +173,12 @@ class ControlPipeline(EpisodicPipeline):
     @property
     def learns_simulator(self) -> bool:
         return self.simulator is not None
+
+    @property
+    def tunes_pid(self) -> bool:
+        """Only where the learned simulator judges."""
+        return (
+            self.learns_simulator
+            and not self.env
+            and self.validation.estimator in (None, "simulator")
+        )

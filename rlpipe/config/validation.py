@@ -81,6 +81,15 @@ class MeanLimits(Settings):
         return self
 
 
+class Margins(Settings):
+    """What a candidate must bear in a learned simulator, as factors. 1 asks for nothing."""
+
+    gain: Annotated[Number, Field(ge=1, le=4)] = 2.0
+    """On the effect of every action."""
+    delay: Annotated[Number, Field(ge=1, le=3)] = 1.5
+    """On the dead time."""
+
+
 class GateSettings(Settings):
     """When a candidate becomes the champion."""
 
@@ -101,6 +110,7 @@ class GateSettings(Settings):
     """The confidence of each of the two one-sided tests of an improvement."""
     return_bounds: Span | None = None
     """`[lowest, highest]` return of an episode. With it, the tests allow for unseen failures."""
+    margins: Margins = defaults()
     promote_on_estimate: bool = False
     """Promote on an estimate without `promote --approve`. Never on `fqe` or `dynamics`."""
 

@@ -36,6 +36,7 @@ from rlpipe.store.artifact import Artifact
 from rlpipe.store.documents import digest_of
 from rlpipe.store.registry_records import Ledger, Verdict
 from rlpipe.training.handoff import Inputs
+from rlpipe.validation.evidence import PID
 from rlpipe.validation.gate.notices import warn_of_idle_settings
 from rlpipe.validation.own_controller import OwnPolicy
 
@@ -252,6 +253,8 @@ def _candidate_at(run: Run, source: str) -> dict[str, PolicyRef]:
     if theirs := OwnPolicy.named(source, "--from", run.settings):
         return {"pretrained": PolicyRef(Path(source), digest_of(theirs.identity), own=theirs)}
     policy = named_policy(run, source)
+    if read_header(policy.path, Label).algorithm == PID:
+        return {PID: policy}
     if policy.origin:
         offline = policy.origin.startswith("pretrain/")
     else:

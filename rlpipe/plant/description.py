@@ -5,12 +5,15 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from rlpipe.config.env import EnvSettings
+from rlpipe.config.validation import Margins
 from rlpipe.plant.roles import Roles
-from rlpipe.store.documents import Document
+from rlpipe.policy.history import Loop
+from rlpipe.store.documents import Document, decode
 
 DESCRIPTION_FILE = "simulator.json"
 MODELS_FILE = "models.safetensors"
 BASELINE_FILE = "baseline.safetensors"
+PID_FILE = "pid.safetensors"
 LEAST_INDEPENDENT = 0.05
 MOST_CONFOUNDING = 2.0
 EPISODE_STEPS = 250
@@ -46,6 +49,14 @@ class HeldOutError(BaseModel):
     """Of a linear model that was fitted to the same rows."""
 
 
+class Tuning(BaseModel):
+    loops: tuple[Loop, ...]
+    usual_moves: list[float]
+    """Each action's, under them."""
+    suits: bool
+    """Whether they do almost as well as the clone, or better. If not, the task is no tracking."""
+
+
 class Description(Document):
     period: float | None
     """The seconds between two steps, where the log has times."""
@@ -60,10 +71,22 @@ class Description(Document):
     """How much moves by hand foretell beyond their effect as actions: about 1 if nothing."""
     clone_is_faithful: bool = False
     """Whether the baseline takes the logged action in most rows."""
+    margins: Margins = Margins()
+    """That policies are trained for."""
+    tuning: Tuning | None = None
+
+    @classmethod
+    def load(cls, folder: Path) -> "Description":
+        file = folder / DESCRIPTION_FILE
+        return decode(cls, file.read_bytes(), str(file))
 
     @property
     def confounded(self) -> bool:
         return self.confounding > MOST_CONFOUNDING
+
+    def knows(self, entry: int) -> bool:
+        """Whether the log shows what this entry of an action does."""
+        return self.training.is_excited(entry) and not self.confounded
 
 
 def env_settings(simulator: Path, dataset: Path) -> EnvSettings:

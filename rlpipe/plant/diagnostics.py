@@ -138,6 +138,25 @@ def lag_and_dead_time(change: Tensor) -> tuple[float, float] | None:
     return lag, late - lag
 
 
+def steepest(change: Tensor) -> tuple[float, float]:
+    """A step response's greatest slope towards its end, and the step at which that tangent is 0."""
+    rise = torch.cat([torch.zeros(1), change]) * (sign := change[-1].sign())
+    span = max(1, int((rise >= 0.63 * rise.max()).int().argmax()) // 4)
+    slope, at = ((rise[span:] - rise[:-span]) / span).max(0)
+    return float(sign * slope), max(0.0, float(at - rise[at] / slope.clamp_min(1e-30)))
+
+
+@torch.no_grad()
+def dead_times(simulator: Simulator) -> Tensor:
+    """Of each entry of an action, to the reading that it moves most. Sampling adds a step."""
+    action = simulator.log.spaces.action
+    found = dict.fromkeys(action.labels, 1.0)
+    for response in step_responses(simulator, _SHORTEST_ROLLOUT):
+        changes = in_spreads(simulator, response).mean(0)[: steps_known(simulator, response)]
+        found[response.name] = 1 + steepest(changes[:, changes[-1].abs().argmax()])[1]
+    return torch.tensor([found[action.labels[column]] for column in action.entries])
+
+
 def in_spreads(simulator: Simulator, response: Response) -> Tensor:
     """The changes in units that let different readings be added up."""
     return response.changes / spread_of(simulator.log.frames[:, : simulator.log.readings])

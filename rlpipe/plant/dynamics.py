@@ -1,6 +1,8 @@
 """What a model of a plant is, and the actuator that stands before it."""
 
+import math
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -43,6 +45,26 @@ def predict(dynamics: Dynamics, history: Tensor, action: Tensor) -> Tensor:
         action.expand(dynamics.members, -1, -1),
     )
     return dynamics.step(dynamics.start(history), action, history[..., -1, : -action.shape[-1]])[0]
+
+
+@dataclass(frozen=True)
+class Change:
+    """A plant that is no longer as the log knew it, in another way for each member."""
+
+    gains: Tensor
+    weights: Tensor
+    """`(members, 1, steps, actions)`: of the last actions, the oldest first."""
+
+    @classmethod
+    def of(cls, factors: Sequence[tuple[float, float]], dead_times: Tensor) -> "Change":
+        """From each member's factors on the gain, and on each action's dead time in steps."""
+        gains, delays = torch.tensor(factors).T
+        later = (delays[:, None, None, None] - 1) * dead_times
+        ages = torch.arange(math.ceil(later.max()), -1, -1)[:, None]
+        return cls(gains[:, None, None], (1 - (ages - later).abs()).relu())
+
+    def effect(self, recent: Tensor, centre: Tensor) -> Tensor:
+        return torch.addcmul(centre, self.gains, (recent * self.weights).sum(2) - centre)
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ class LearnedEnv(gym.Env[Floats, Any]):
         self._member = member = self._members[self.np_random.integers(len(self._members))]
         start = self._starts[int(self.np_random.integers(len(self._starts)))][None]
         steps = min(int(member.steps_left(start)), EPISODE_STEPS)
-        self._run = Simulation(member, start, steps, noisy=True, encoded=False)
+        self._run = Simulation(member, start, member.replayed(start, steps))
         frame = self._run.frames[-1][0, 0]
         position = self._action.for_env(self._log.decoded(frame).numpy())
         return frame[: self._log.readings].numpy().copy(), {"actuator_position": position}

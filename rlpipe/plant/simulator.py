@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rlpipe.control import Controller, Decision, Readings, run_loop
-from rlpipe.plant.dynamics import Actuator, Dynamics, predict
+from rlpipe.plant.dynamics import Actuator, Change, Dynamics, predict
 from rlpipe.plant.log import PlantLog
 from rlpipe.plant.model.actuator import fit_actuator
 from rlpipe.plant.model.fitting import fit_ensemble, resamples
@@ -17,6 +17,8 @@ from rlpipe.plant.model.regression import Regression
 from rlpipe.plant.model.reward import PAST, Reward, fit_reward
 
 _BLOCK = 4096
+_OPERATING_STEPS = 16
+"""A changed gain leaves the mean action of so many steps before a rollout as it is."""
 _ROOM = 0.25
 """Where a log has true ends, nothing is known beyond this share of a reading's logged range."""
 
@@ -48,6 +50,7 @@ class Simulator:
     """The rows that rollouts start from, and take their setpoints, loads and noise from."""
     whole: PlantLog | None = None
     """The log of which they are a part."""
+    change: Change | None = None
 
     @property
     def known(self) -> PlantLog:
@@ -77,9 +80,29 @@ class Simulator:
 
         Each member may have its own `starts`. Actions are `encoded` if they are as in a frame.
         """
-        simulation = Simulation(self, starts, steps, noisy, encoded)
-        run_loop(controller, simulation)
-        return torch.stack(simulation.frames, 2)
+        return Simulation(self, starts, self.replayed(starts, steps, noisy), encoded).run(
+            controller
+        )
+
+    def replayed(self, starts: Tensor, steps: int, noisy: bool = True) -> Tensor:
+        """The log's setpoints and loads, and if `noisy` each member's residuals, as they came."""
+        log, members = self.log, self.dynamics.members
+        rows = log.following(starts.expand(members, -1), steps)
+        if noisy:
+            return self.residuals[torch.arange(members)[:, None, None], rows]
+        return log.next_frames[rows][..., : log.readings] * (1 - self.predicted)
+
+    def at_rest(
+        self, controller: Controller, starts: Tensor, load: Tensor, shift: Tensor | float = 0.0
+    ) -> Tensor:
+        """Each step's frame with no noise, and with the setpoints and loads as they stood.
+
+        `load` is added to the actions' effect, and `shift` to the readings. Each starts
+        `(rollouts, steps)`.
+        """
+        standing = self.log.frames[starts, None, : self.log.readings] * (1 - self.predicted)
+        added = (standing + shift).expand(self.dynamics.members, -1, load.shape[1], -1)
+        return Simulation(self, starts, added, load=load).run(controller)[:, :, PAST:]
 
     def logged(self, starts: Tensor, steps: int) -> Tensor:
         """The same for the logged actions, which give the log back in every member."""
@@ -184,12 +207,17 @@ def fit_simulator(
 class Simulation:
     """The `Plant` of one run.
 
-    A member's residuals are added as they came, so the logged actions would give the log back.
-    Without `noisy`, only the setpoints and loads come from the log.
+    `added` has what each step adds to the predicted readings, and the others' values. With a
+    member's residuals in it, the logged actions would give the log back.
     """
 
     def __init__(
-        self, simulator: Simulator, starts: Tensor, steps: int, noisy: bool, encoded: bool
+        self,
+        simulator: Simulator,
+        starts: Tensor,
+        added: Tensor,
+        encoded: bool = False,
+        load: Tensor | None = None,
     ) -> None:
         log, members = simulator.log, simulator.dynamics.members
         self._simulator, self._starts, self._encoded = (
@@ -197,17 +225,20 @@ class Simulation:
             starts.expand(members, -1),
             encoded,
         )
-        rows = log.following(self._starts, steps)
-        if noisy:
-            added = simulator.residuals[torch.arange(members)[:, None, None], rows]
-        else:
-            added = log.next_frames[rows][..., : log.readings] * (1 - simulator.predicted)
-        self._added = list(added.unbind(2))[::-1]
+        self._added, self._load = list(added.unbind(2))[::-1], load
         history, self._position = simulator.history(self._starts)
         self._state: Any = simulator.dynamics.start(history)
+        if change := simulator.change:
+            past = log.windows(self._starts, max(change.weights.shape[2], _OPERATING_STEPS))
+            self._centre = past[..., log.readings :].mean(2)
+            self._recent = past[:, :, -change.weights.shape[2] :, log.readings :]
         self.frames = list(log.windows(self._starts, PAST).unbind(2))
         self._readings = self.frames[-1][..., : log.readings]
         self._action = log.decoded(self.frames[-1]).flatten(0, 1)
+
+    def run(self, controller: Controller) -> Tensor:
+        run_loop(controller, self)
+        return torch.stack(self.frames, 2)
 
     def history(self, frames: int) -> Tensor:
         return self._simulator.log.windows(self._starts.flatten(), max(frames, 1))
@@ -222,6 +253,11 @@ class Simulation:
         command = command.reshape(before.shape)
         self._position = simulator.actuator.move(before, command)
         effect = simulator.actuator.effect(before, self._position)
+        if simulator.change:
+            self._recent = torch.cat([self._recent[:, :, 1:], effect[:, :, None]], 2)
+            effect = simulator.change.effect(self._recent, self._centre)
+        if self._load is not None:
+            effect = effect + self._load[:, -len(self._added)]
         predicted, self._state = simulator.dynamics.step(self._state, effect, self._readings)
         readings = torch.addcmul(self._added.pop(), predicted, simulator.predicted)
         self._readings = readings.clamp(*simulator.walls)

@@ -9,7 +9,6 @@ from torch import Tensor, random
 from rlpipe.data.dataset import Dataset
 from rlpipe.plant.description import (
     BASELINE_FILE,
-    DESCRIPTION_FILE,
     MODELS_FILE,
     Description,
     Models,
@@ -19,7 +18,6 @@ from rlpipe.plant.log import PlantLog, judged_rows, latest_rows, learning_rows
 from rlpipe.plant.model.ensemble import Ensemble
 from rlpipe.plant.model.reward import Reward
 from rlpipe.plant.simulator import Simulator
-from rlpipe.store.documents import decode
 
 Tensors = dict[str, Tensor]
 
@@ -64,8 +62,7 @@ class Fitted:
 
     @classmethod
     def load(cls, folder: Path, dataset: Dataset) -> "Fitted":
-        file, tensors = folder / DESCRIPTION_FILE, load_file(folder / MODELS_FILE)
-        described = decode(Description, file.read_bytes(), str(file))
+        described, tensors = Description.load(folder), load_file(folder / MODELS_FILE)
         whole, learning, judged = (
             PlantLog(dataset, rows(dataset), described.roles)
             for rows in (latest_rows, learning_rows, judged_rows)

@@ -13,7 +13,7 @@ from torch import nn
 from rlpipe.errors import InputError
 from rlpipe.policy.bodies import FEATURES, Factory, ImageBody
 from rlpipe.policy.discrete import ChoiceActor, DiscreteCritics, MixedCritics
-from rlpipe.policy.feedback import FeedbackActor
+from rlpipe.policy.feedback import FeedbackActor, TunedActor
 from rlpipe.policy.header import Header, Label, checkpoint_file, read_header
 from rlpipe.policy.networks import Actor, Critics, Value
 from rlpipe.policy.scaler import Scaler
@@ -60,8 +60,8 @@ class Agent(nn.Module):
         mask = self.scaler.choices
         amounts: Actor | None = None
         if history and history.feedback:
-            sizes = {"levels": history.levels, "errors": len(history.pairs)}
-            amounts = FeedbackActor(inputs, count, network, factory, **sizes)
+            kind = TunedActor if history.loops else FeedbackActor
+            amounts = kind(inputs, count, network, factory, history)
         elif count:
             amounts = Actor(inputs, count, network, factory)
         self.actor = (

@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from rlpipe.config.control import NetworkSettings
 from rlpipe.policy.bodies import Factory, make_body
+from rlpipe.policy.history import FAR, History
 from rlpipe.policy.networks import LOG_STD_RANGE, Actor
 
 _OFFSET = 0.1
@@ -30,12 +31,11 @@ class FeedbackActor(Actor):
         inputs: int,
         actions: int,
         network: NetworkSettings,
-        factory: Factory | None = None,
-        *,
-        levels: int,
-        errors: int,
+        factory: Factory | None,
+        history: History,
     ) -> None:
         nn.Module.__init__(self)
+        levels, errors = history.levels, len(history.pairs)
         self.actions, self.levels, self.count = actions, levels, 4 + 4 * actions
         outputs = actions * (self.count + 2)
         self.body = make_body("actor", levels + self.count, outputs, network, factory)
@@ -77,12 +77,61 @@ class FeedbackActor(Actor):
 
     def _outputs(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """The move, and the body's share of the log standard deviation."""
+        scheduled, offset, spread = self._correction(features)
+        cloned = torch.addmm(self.cloned_bias, features, self.cloned)
+        return torch.addcmul(cloned, scheduled + offset, self.unit), spread
+
+    def _correction(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Its part that is zero at rest, its constant term, and the spread."""
         levels, changes = torch.split(features, [self.levels, features.shape[1] - self.levels], 1)
         filtered = (changes if self.skipped else features) @ self.filters
         signals, linear = torch.split(filtered, [self.count, self.actions], 1)
         outputs = self.body(torch.cat([levels, signals], 1)).view(-1, self.count + 2, self.actions)
         gains, offset, spread = outputs.split([self.count, 1, 1], 1)
         scheduled = (gains.tanh() * signals[..., None]).sum(1)
-        correction = (linear + scheduled).add(offset.squeeze(1), alpha=_OFFSET)
+        return linear + scheduled, _OFFSET * offset.squeeze(1), spread.squeeze(1)
+
+
+class TunedActor(FeedbackActor):
+    """The same on top of tuned PID loops. An action with no loop keeps its clone.
+
+    A loop's correction has no constant term, so it settles at its setpoint under any steady load.
+    It fades as the readings leave the logged range, and leaves the PID to act alone there.
+    """
+
+    tuned: Tensor
+    has_loop: Tensor
+    middle: Tensor
+    reach: Tensor
+    """Each reading's feature in the middle of its logged range, and one over that range."""
+
+    def __init__(
+        self,
+        inputs: int,
+        actions: int,
+        network: NetworkSettings,
+        factory: Factory | None,
+        history: History,
+    ) -> None:
+        super().__init__(inputs, actions, network, factory, history)
+        tuned, has_loop = torch.zeros(inputs, actions), torch.zeros(actions)
+        for loop in history.loops:
+            tuned[:, loop.action] = torch.tensor(history.weights_of(loop))
+            has_loop[loop.action] = 1
+        ranges = torch.tensor([history.logged_low, history.logged_high])
+        mean, spread = (torch.tensor(x[: history.readings]) for x in (history.mean, history.spread))
+        low, high = (ranges - mean) / spread
+        derived = {"tuned": tuned, "has_loop": has_loop, "middle": (low + high) / 2}
+        for name, values in (derived | {"reach": 1 / (high - low).clamp_min(1)}).items():
+            self.register_buffer(name, values, persistent=False)  # The header has them.
+
+    def linear(self, features: Tensor, tuned: Tensor) -> Tensor:
         cloned = torch.addmm(self.cloned_bias, features, self.cloned)
-        return torch.addcmul(cloned, correction, self.unit), spread.squeeze(1)
+        return torch.addmm(cloned * (1 - self.has_loop), features, tuned)
+
+    def _outputs(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        scheduled, offset, spread = self._correction(features)
+        away = (features[:, : len(self.middle)].detach() - self.middle).abs() * self.reach
+        fade = (1 - (away.amax(1, keepdim=True) - 0.5) / FAR).clamp(0, 1)
+        correction = fade * torch.addcmul(scheduled, offset, 1 - self.has_loop)
+        return torch.addcmul(self.linear(features, self.tuned), correction, self.unit), spread

@@ -112,7 +112,8 @@ class Stateful(_Graph):
         if self.known_range:
             low, high = (observation.new_tensor(each) for each in self.known_range)
             far = ((observation < low) | (observation > high)).any(1, keepdim=True)
-            far = far | (state[:, -1, -1:] > 1)  # A flag of 2 asks for the clone.
+            asked = state[:, -1, -1:] > 1  # A flag of 2 asks for the clone.
+            far = asked if self._history.loops else far | asked  # A tuned PID holds out there.
             scaled = actor.clone(features).where(far, scaled)
             status = status.masked_fill(far, int(Status.CLONE))
         acts = torch.cat([sound, finite(scaled)], 1).all(1, keepdim=True)

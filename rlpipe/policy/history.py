@@ -15,6 +15,7 @@ from rlpipe.spaces.action import LONGEST_HOLD, Action
 
 FAR = 0.25
 """A reading is far outside the logged range when it is this share of the range beyond it."""
+LOOP_LAGS = 3
 Positive = Annotated[float, Field(gt=0)]
 
 
@@ -28,6 +29,21 @@ class Pair(_Stored):
     reading: int
     setpoint: int | None = None
     level: float = 0.0
+
+
+class Loop(_Stored):
+    """A PID with feed-forward, in the plant's units and with a step as the unit of time.
+
+    With `e` the setpoint less the reading `y`, each step moves the action by
+    `kp * Δe + ki * e - kd * ΔΔy`, and by each load's change times its gain.
+    """
+
+    action: int
+    pair: int
+    kp: float = 0.0
+    ki: float = 0.0
+    kd: float = 0.0
+    feed_forward: dict[int, float] = {}
 
 
 class History(_Stored):
@@ -57,6 +73,8 @@ class History(_Stored):
     """With it, the network's action in [-1, 1] is a share of this move. It is 1 for a choice."""
     feedback: bool = False
     """Whether the actor is a correction to a linear clone of the logging controller."""
+    loops: tuple[Loop, ...] = ()
+    """With them, it is a correction to these, and the clone serves only for a hand-back."""
     logged_low: tuple[float, ...] | None = None
     logged_high: tuple[float, ...] | None = None
     """The range of each reading in the log, and in frames from the pipeline's own environment."""
@@ -69,11 +87,33 @@ class History(_Stored):
             len(self.spread) != 2 * self.levels + len(self.pairs)
             or not all(0 <= entry < self.readings for entry in (*named, *self.ignored))
             or self.lags > self.steps
+            or not all(map(self._has_room_for, self.loops))
             or len(self.move_scale or self.rest) != len(self.rest)
             or {len(each or ()) for each in ranges} not in ({0}, {self.readings})
         ):
             raise ValueError("the sizes of its history disagree")
         return self
+
+    def _has_room_for(self, loop: Loop) -> bool:
+        return (
+            self.feedback
+            and self.lags >= LOOP_LAGS
+            and loop.action in range(len(self.move_scale or ()))
+            and loop.pair in range(len(self.pairs))
+            and all(load in range(self.readings) for load in loop.feed_forward)
+        )
+
+    def weights_of(self, loop: Loop) -> NDArray[np.float64]:
+        """From the features to the loop's move, as a share of `move_scale`."""
+        assert self.move_scale is not None
+        pair, weights = self.pairs[loop.pair], np.zeros(self.size)
+        changes = self.levels + len(self.pairs)
+        weights[self.levels + loop.pair] = loop.ki * self.spread[self.levels + loop.pair]
+        terms = [(0, pair.reading, -loop.kp - loop.kd), (1, pair.reading, loop.kd)]
+        terms += [] if pair.setpoint is None else [(0, pair.setpoint, loop.kp)]
+        for lag, entry, gain in [*terms, *((0, *each) for each in loop.feed_forward.items())]:
+            weights[changes + lag * self.levels + entry] += gain * self.spread[changes + entry]
+        return weights / self.move_scale[loop.action]
 
     @property
     def levels(self) -> int:

@@ -4,8 +4,8 @@ from typing import Any
 
 from rlpipe.config.control import ControlPipeline
 from rlpipe.errors import InputError
-from rlpipe.plant.description import HeldOutError
-from rlpipe.stages.base import ArtifactResult, Run
+from rlpipe.plant.description import PID_FILE, HeldOutError
+from rlpipe.stages.base import ArtifactResult, PolicyRef, Run
 from rlpipe.store.artifact import Artifact, Recipe
 from rlpipe.store.store import Workspace
 
@@ -21,6 +21,12 @@ class FitResult(ArtifactResult):
     """Whether a network gives the reward or a part of it, and not the formula alone."""
     resumed_from: int | None
     """How many of the stage's parts an earlier attempt had finished."""
+
+    @property
+    def pid(self) -> PolicyRef | None:
+        """A PID that was tuned in the model, where the log shows loops."""
+        artifact, content = self.artifact, self.artifact.manifest.files.get(PID_FILE)
+        return PolicyRef(artifact.path / PID_FILE, content, artifact.reference) if content else None
 
     def table(self) -> list[list[str]]:
         """The held-out errors as text, with a header row."""
@@ -63,6 +69,9 @@ def recipe(run: Run, dataset: Artifact) -> Recipe:
             "history": settings.history,
             "reward": settings.data.reward,
             **settings.data.columns.model_dump(include={"action", "exogenous", "setpoints"}),
+            "margins": settings.gate.margins.as_json(),
+            "pid": settings.tunes_pid
+            and {n: each.as_json() for n, each in settings.limits.items()},
             "period": dataset.manifest.summary.get("period"),
         },
         inputs={"dataset": dataset.content},

@@ -1,6 +1,7 @@
 """The work of the fit stage, in parts that each outlive a failed attempt. Imports torch."""
 
 import json
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,14 +14,15 @@ from rlpipe.data.dataset import Dataset
 from rlpipe.errors import InputError
 from rlpipe.plant import description as files
 from rlpipe.plant.controllers.clone import fit_clone, is_faithful, latest_tuning
+from rlpipe.plant.controllers.pid import on_loops, tune
 from rlpipe.plant.controllers.simple import memory_of
-from rlpipe.plant.description import Description, Models
+from rlpipe.plant.description import Description, Models, Tuning
 from rlpipe.plant.diagnostics import held_out_errors, response_horizon
 from rlpipe.plant.dynamics import Actuator
 from rlpipe.plant.log import PlantLog, judged_rows, latest_rows, learning_rows
 from rlpipe.plant.model.actuator import ROWS, fit_actuator
 from rlpipe.plant.model.fitting import fit_ensemble, folds, resamples
-from rlpipe.plant.model.lags import lags_of_model
+from rlpipe.plant.model.lags import lags_needed, lags_of_model
 from rlpipe.plant.model.regression import Regression
 from rlpipe.plant.model.reward import fit_reward
 from rlpipe.plant.roles import find_roles
@@ -30,6 +32,7 @@ from rlpipe.plant.stored import Tensors, packed, under, unpacked, with_prefix
 from rlpipe.plant.trust.operators import confounding
 from rlpipe.policy.agent import Agent, save_agent
 from rlpipe.policy.header import Header
+from rlpipe.policy.history import LOOP_LAGS
 from rlpipe.progress import Progress
 from rlpipe.seeds import derive_seed
 from rlpipe.store.artifact import Artifact
@@ -40,6 +43,7 @@ from rlpipe.training.handoff import fresh_header
 
 LEAST_ROWS = 150
 _PARTS = 2
+_NETWORK = NetworkSettings(hidden=(64, 64), critics=1)
 _LEAST_JUDGED = 2_000
 
 
@@ -149,7 +153,11 @@ def fit_models(
         tuned_from=int(tuned[0]),
         confounding=confounding(baseline, whole, training.lags),
         clone_is_faithful=is_faithful(baseline, judged, tuned),
+        margins=settings.gate.margins,
     )
+    if settings.tunes_pid and (pid := _pid(settings, dataset, described, trained.on(learning))):
+        described.tuning = pid[0]
+        save_agent(workspace.out / files.PID_FILE, pid[1].header, pid[1].state_dict())
     (workspace.out / files.DESCRIPTION_FILE).write_bytes(encode(described))
     save_file(parts.tensors, workspace.out / files.MODELS_FILE)
     save_agent(workspace.out / files.BASELINE_FILE, baseline.header, baseline.state_dict())
@@ -164,6 +172,27 @@ def fit_models(
     }
 
 
+def _pid(
+    settings: ControlPipeline, dataset: Dataset, described: Description, simulator: Simulator
+) -> tuple[Tuning, Agent] | None:
+    """For the loops that the log shows, if it shows what their actions do."""
+    action, log = dataset.spaces.action, simulator.log
+    known = [described.knows(entry) for entry in range(action.size)]
+    if action.choices or log.spaces.observation.images or not (log.roles.pairs and any(known)):
+        return None
+    if log.rewards.std() == 0 or not all(map(math.isfinite, (*action.low, *action.high))):
+        return None
+    assert settings.simulator is not None
+    lags = max(LOOP_LAGS, lags_needed(dataset, log.roles))
+    torch.manual_seed(derive_seed(settings.seed, "fit", "pid"))
+    own = settings.model_copy(update={"history": lags, "network": _NETWORK})
+    clone = Agent(fresh_header(own, "pid", dataset, Header))
+    fit_clone(clone, log, latest_tuning(clone, log), settings.simulator.steps)
+    steps = max(1, settings.simulator.steps // 25)
+    tuning = tune(clone, simulator, known, described.horizon, steps, described.margins)
+    return tuning and (tuning, on_loops(clone, tuning.loops, tuning.usual_moves))
+
+
 def _baseline(
     settings: ControlPipeline, dataset: Dataset, log: PlantLog, steps: int
 ) -> tuple[Agent, Tensor]:
@@ -171,7 +200,7 @@ def _baseline(
 
     That controller knew nothing of this pipeline's history, limits or networks.
     """
-    own = {"history": "auto", "limits": {}, "network": NetworkSettings(hidden=(64, 64), critics=1)}
+    own = {"history": "auto", "limits": {}, "network": _NETWORK}
     torch.manual_seed(derive_seed(settings.seed, "fit", "baseline"))
     agent = Agent(fresh_header(settings.model_copy(update=own), "clone", dataset, Header))
     rows = latest_tuning(agent, log)

@@ -19,7 +19,7 @@ from rlpipe.store.registry import Registry
 from rlpipe.store.registry_records import Ledger, Version
 from rlpipe.store.store import Workspace
 from rlpipe.validation.estimators import methods
-from rlpipe.validation.evidence import BASELINE, Evidence
+from rlpipe.validation.evidence import BASELINE, PID, Evidence
 from rlpipe.validation.gate import health, notices
 from rlpipe.validation.gate.baseline import Baseline
 from rlpipe.validation.gate.logged import set_beside
@@ -31,7 +31,7 @@ from rlpipe.validation.summary import Summary, summary_of
 logger = logging.getLogger(__name__)
 
 _EVIDENCE = "evidence.json"
-_PRECEDENCE = ("pretrained", "rehearsed", "finetuned")
+_PRECEDENCE = ("pretrained", PID, "rehearsed", "finetuned")
 
 
 class ValidationResult(ArtifactResult, Summary):

@@ -8,6 +8,7 @@ from rlpipe.config.hooks import CustomHookSettings
 from rlpipe.config.stage import OfflineSettings, OnlineSettings, ReplaySettings, Section
 from rlpipe.data.dataset import Dataset
 from rlpipe.plant.controllers.clone import start_as_clone
+from rlpipe.plant.controllers.pid import on_tuned_loops
 from rlpipe.plant.description import env_settings
 from rlpipe.policy.agent import Agent, load_agent
 from rlpipe.seeds import derive_seed
@@ -55,6 +56,12 @@ def build_trainer(
             agent.load_state_dict(earlier.state_dict())
         elif len(dataset.table):
             start_as_clone(agent, dataset, pipeline.holdout)
+        if (
+            simulator
+            and section.needs_simulator
+            and (not earlier or earlier.header.algorithm == "clone")
+        ):
+            agent = on_tuned_loops(agent, simulator, factory)
         job = Job(
             pipeline=pipeline,
             settings=section,

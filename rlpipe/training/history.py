@@ -89,7 +89,7 @@ def history_for(settings: EpisodicPipeline, dataset: Dataset) -> History | None:
     if steps == "auto":
         from rlpipe.plant.model.lags import lags_needed
 
-        steps = lags_needed(dataset, roles.unrelated)
+        steps = lags_needed(dataset, roles)
     if steps == 1 and not own.remembers:
         return None
     # What the log shows no use for may still matter in an environment, or to a limit.

@@ -13,6 +13,7 @@ from rlpipe.validation.plant import PlantView
 
 CHAMPION = "champion"
 BASELINE = "baseline"
+PID = "pid"
 FEW = 10
 """Fewer logged episodes may agree by chance."""
 Method = str
@@ -25,6 +26,16 @@ class Overrides(BaseModel):
 
     count: int
     steps: int
+
+
+class ChangedPlant(BaseModel):
+    """How a policy fared with the plant's gain or its dead time larger by a factor."""
+
+    gain: float
+    delay: float
+    oscillates: bool
+    cost: float | None
+    """Where it is set beside the baseline's."""
 
 
 class Sample(BaseModel):
@@ -45,6 +56,7 @@ class Sample(BaseModel):
     """What would remove the doubts, such as what to log, each as a sentence."""
     excursions: dict[str, Excursions] = {}
     """For each reading that has limits."""
+    changed: list[ChangedPlant] = []
     at_bounds: float | None = None
     """The share of continuous actions that lay on a bound."""
     overrides: Overrides | None = None

@@ -35,6 +35,10 @@ class Evaluator(ABC):
     ) -> Sample:
         """A value for each case. The cases depend on the purpose, and never on the policy."""
 
+    def choose(self, selection: Round) -> str:
+        """A tie takes the first."""
+        return max(selection, key=lambda name: fmean(selection[name].values))
+
     def logged(self) -> list[float]:
         """What the log itself earned in the test's cases, if that can be told."""
         return []
@@ -53,7 +57,7 @@ def run_rounds(
     confirm: bool = False,
     test: bool = True,
 ) -> Evidence:
-    """Choose a candidate on one set of cases, then measure it on others. A tie takes the first.
+    """Choose a candidate on one set of cases, then measure it on others.
 
     A second test is held against a champion, and with `confirm` even where there is none.
     Without `test`, the selection round's scores take its place, and its cases stay unseen.
@@ -79,7 +83,9 @@ def run_rounds(
 
     choosing = candidates if len(set(candidates.values())) > 1 else {}
     selection = scored(choosing if test else {**candidates, **rivals}, "selection")
-    chosen = max(candidates, key=lambda name: fmean(selection[name].values) if selection else 0)
+    chosen = next(iter(candidates))
+    if choosing:
+        chosen = evaluator.choose({name: selection[name] for name in choosing})
     if not test:
         return Evidence(method=evaluator.method, candidate=chosen, test=selection)
     finalists = {chosen: candidates[chosen], **rivals}

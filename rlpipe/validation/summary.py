@@ -3,6 +3,7 @@
 from pydantic import BaseModel, computed_field
 
 from rlpipe.validation.evidence import BASELINE, Evidence, Method, Overrides, Round, Sample
+from rlpipe.validation.gate.margins import Measured, measured
 from rlpipe.validation.gate.statistics import Interval, Score, mean_interval, summarise
 
 
@@ -29,6 +30,8 @@ class Summary(BaseModel):
     """Where the log's episodes are shorter: the first steps over which it is compared."""
     compared: Interval | None = None
     """The candidate's return over those steps."""
+    margins: Measured | None = None
+    """The candidate's, as factors on the plant's gain and on its dead time."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -69,6 +72,7 @@ def summary_of(evidence: Evidence) -> Summary:
         advice=evidence.advice,
         overrides={name: each.overrides for name, each in test.items() if each.overrides},
         incomparable=log.incomparable if log else None,
+        margins=measured(test[candidate], test.get(BASELINE)),
         compared_steps=log.steps if log else None,
         compared=mean_interval(test[candidate].shortened) if log and log.steps else None,
     )

@@ -16,11 +16,11 @@ _FOR_A_LOOP = 8
 _INTEGRATING, _RUNS_AWAY = 1.005, 10.0
 
 
-def lags_needed(dataset: Dataset, unrelated: tuple[int, ...] = ()) -> int:
+def lags_needed(dataset: Dataset, roles: Roles) -> int:
     """For `history: auto`. A controller that moves bit by bit has a memory of its own."""
     if len(dataset.table) < 100:
         return 1
-    log = PlantLog(dataset, learning_rows(dataset), Roles(unrelated=unrelated))
+    log = PlantLog(dataset, learning_rows(dataset), roles)
     if _is_markov(log):
         return 1
     least = min(_FOR_A_LOOP if log.smooth else 1, max(2, int(log.left.median())))

@@ -1,6 +1,6 @@
 """The stretches of a log on which policies are compared."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -40,6 +40,9 @@ class Stretches:
         wanted = min(-(-_CASES // len(starts)), steps // _SHORTEST_CASE)
         pieces = max(1 if simulator.reward.ends else wanted, 1 + (len(starts) == 1))
         return cls(starts, steps - steps % pieces, pieces)
+
+    def fewer(self, most: int) -> "Stretches":
+        return replace(self, starts=thinned(self.starts, most))
 
     def cases(self, values: Tensor) -> Tensor:
         """From `(..., rollouts, steps)` to the sum over each case."""

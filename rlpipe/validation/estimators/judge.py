@@ -4,20 +4,25 @@ import math
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
+from statistics import fmean
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rlpipe.config.control import ControlPipeline
 from rlpipe.data.dataset import Dataset
+from rlpipe.plant.margins import changed, oscillates
 from rlpipe.plant.simulator import Simulator, Trajectories
 from rlpipe.plant.stored import Fitted
 from rlpipe.plant.trust.checks import Trust
 from rlpipe.plant.trust.stretches import Stretches
-from rlpipe.progress import Progress
+from rlpipe.progress import Progress, silent
 from rlpipe.training.compute.plan import threads
 from rlpipe.validation.estimators.view import plant_view, reached
-from rlpipe.validation.evidence import Method, Sample
+from rlpipe.validation.evidence import PID, ChangedPlant, Method, Round, Sample
+from rlpipe.validation.gate import margins
+from rlpipe.validation.gate.statistics import t_lower_bound
 from rlpipe.validation.limits import excursions
 from rlpipe.validation.own_controller import OwnController, controller_of
 from rlpipe.validation.plant import PlantView
@@ -25,6 +30,8 @@ from rlpipe.validation.rounds import LOG, Contender, Evaluator, Purpose
 
 FAULTS = ((1.2, 0.0), (0.8, 0.0), (1.0, 0.5))
 """Errors that all judges could share: a factor on the actions' effect, and a delay in steps."""
+GAINS, DELAYS = (1, 1.25, 1.5, 1.75, 2, 2.25, 2.5, 3, 4), (1.25, 1.5, 1.75, 2, 2.5, 3)
+_CHANGED_ROLLOUTS = 10
 LEAST_ERROR = 0.02
 """As a share of the clone's cost, for what no model of the log can show."""
 
@@ -46,6 +53,7 @@ class Judge(Evaluator):
         chosen = [*range(members), *[0] * len(FAULTS)]
         self._with_faults = fitted.for_judging.varied(chosen, gains[:, None], delays)
         """The judges, and then the first of them once with each fault."""
+        self._plants: dict[Purpose, Simulator] = {}
         self._runs: dict[tuple[object, ...], Trajectories] = {}
 
     def _stretches(self, purpose: Purpose) -> Stretches:
@@ -123,7 +131,8 @@ class Judge(Evaluator):
         progress("validate", 0, 1)
         if purpose == "selection":
             rewards = self._run(policy, purpose, self._fitted.for_training).rewards
-            return Sample(values=stretches.cases(rewards).mean(0).tolist())
+            values = stretches.cases(rewards).mean(0).tolist()
+            return Sample(values=values, changed=self._changed(policy, purpose))
         # The controller that wrote the log knew nothing of the pipeline's limits.
         own, clone = self._judged(policy, purpose), self._judged(LOG, purpose, limited=False)
         cost = float(
@@ -149,12 +158,54 @@ class Judge(Evaluator):
                 "confounding": self._fitted.description.confounding,
                 "outside": float(trust.outside(own).max()),
             },
+            changed=self._changed(policy, purpose) if purpose == "test" else [],
             doubts=list(dict.fromkeys(check.clause for check in failed)),
             advice=[check.advice for check in failed],
             excursions=excursions(
                 judge.log.spaces, self._settings.limits, reached(own, own.frames)
             ),
         )
+
+    def _changed(self, policy: Contender, purpose: Purpose) -> list[ChangedPlant]:
+        """A cost is taken only with loops: an action such as a setpoint has no gain to double."""
+        fitted, wanted = self._fitted, self._settings.gate.margins
+        factors = [(gain, 1.0) for gain in sorted({*GAINS, wanted.gain})]
+        factors += [(1.0, delay) for delay in sorted({*DELAYS, wanted.delay} - {1})]
+        if purpose not in self._plants:
+            model = fitted.for_training if purpose == "selection" else fitted.for_judging
+            self._plants[purpose] = changed(model, factors)
+        plants, known = self._plants[purpose], fitted.baseline if policy == LOG else policy
+        controller = controller_of(known, self._settings, plants.log.spaces)
+        costs: list[float | None] = [None] * len(factors)
+        with threads(1):
+            swings = oscillates(controller, plants, fitted.description.horizon).tolist()
+            if plants.log.roles.pairs:
+                run = self._stretches(purpose).fewer(_CHANGED_ROLLOUTS).run(controller, plants)
+                costs = (run.rewards - plants.best_reward * run.weights).abs().mean((1, 2)).tolist()
+        return [
+            ChangedPlant(gain=gain, delay=delay, oscillates=swing, cost=cost)
+            for (gain, delay), swing, cost in zip(factors, swings, costs, strict=True)
+        ]
+
+    def choose(self, selection: Round) -> str:
+        """Of those with the margins, the best. A PID stays unless that is shown to be better."""
+        logged, gate = self.score(LOG, "selection", None, silent), self._settings.gate
+        robust = {
+            name: sample
+            for name, sample in selection.items()
+            if all(check.passed for check in margins.checks(sample, logged, gate.margins))
+            and fmean(sample.values) > fmean(logged.values) + LEAST_ERROR * self._cost(logged)
+        }
+        best = super().choose(robust or selection)
+        if PID not in robust:
+            return best
+        gains = np.subtract(selection[best].values, robust[PID].values).tolist()
+        lead = Sample(values=gains, error=LEAST_ERROR * self._cost(robust[PID]))
+        return best if t_lower_bound(lead, gate.confidence) > 0 else PID
+
+    def _cost(self, selected: Sample) -> float:
+        stretches, best = self._stretches("selection"), self._fitted.for_training.best_reward
+        return abs(best * stretches.steps / stretches.pieces - fmean(selected.values))
 
     def view(self, finalists: Mapping[str, Contender]) -> PlantView:
         runs = {name: self._judged(each, "test") for name, each in finalists.items()}

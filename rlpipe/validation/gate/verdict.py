@@ -8,7 +8,7 @@ from rlpipe.config.validation import GateSettings
 from rlpipe.store.registry_records import Check, Experiment
 from rlpipe.text import number, percent
 from rlpipe.validation.evidence import BASELINE, CHAMPION, Evidence, Round, Sample
-from rlpipe.validation.gate import comparisons, health, statistics
+from rlpipe.validation.gate import comparisons, health, margins, statistics
 
 UNRELIABLE = {
     "fqe": "fitted Q evaluation can rank policies little better than chance",
@@ -48,6 +48,7 @@ def judge(
         *(each for each in _reading_limits(evidence, evidence.confirmation) if not each.passed),
         *comparisons.against_baseline(evidence, gate),
         *comparisons.against_champion(evidence, gate),
+        *margins.of_candidate(evidence, gate.margins),
         *_scenarios(evidence, gate, floors or {}),
     ]
     failed = [check.finding for check in checks if not check.passed][:1]

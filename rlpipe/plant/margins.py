@@ -1,0 +1,52 @@
+"""How a controller fares in a plant with more gain or more dead time than the model has."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from rlpipe.control import Controller
+from rlpipe.plant.diagnostics import dead_times
+from rlpipe.plant.dynamics import Change
+from rlpipe.plant.log import thinned
+from rlpipe.plant.simulator import Simulator
+
+Factors = tuple[float, float]
+"""On the gain and on the dead time."""
+_STARTS, _OSCILLATING_STARTS = 8, 2
+_KICK, _LEAST_SWING = 0.03, 0.01
+"""As shares of an amount's logged range."""
+_DYING = 0.4
+"""A swing dies away if it falls to this share from one quarter of the test to the next."""
+
+
+def changed(simulator: Simulator, factors: list[Factors]) -> Simulator:
+    """Its first member, once for each. A sticking valve is left out, as it makes any loop hunt."""
+    return replace(
+        simulator,
+        actuator=replace(simulator.actuator, stiction=None),
+        dynamics=simulator.dynamics.select([0] * len(factors)),
+        change=Change.of(factors, dead_times(simulator)),
+    )
+
+
+@torch.no_grad()
+def oscillates(controller: Controller, plants: Simulator, horizon: int) -> Tensor:
+    """For each member, whether a load step leaves a lasting swing, with all else held still.
+
+    Choices cycle by design, and amounts beside them follow.
+    """
+    log, action = plants.log, plants.log.spaces.action
+    if action.choices:
+        return torch.zeros(plants.dynamics.members, dtype=torch.bool)
+    starts, span = thinned(plants.starting_rows(), _STARTS), (log.high - log.low)[log.readings :]
+    load = (_KICK * span).expand(len(starts), 4 * max(horizon, 100), -1)
+    moves = plants.at_rest(controller, starts, load)[..., log.readings :].diff(dim=2)
+    *_, before, last = (
+        (each.abs().sum(2) - each.sum(2).abs()) / 2 for each in moves.tensor_split(4, 2)
+    )
+    steps = torch.tensor([part.step or 0.0 for part in action.parts])
+    swing = moves[:, :, -moves.shape[2] // 4 :].cumsum(2).aminmax(dim=2)
+    large = (swing.max - swing.min > 2.5 * steps) & (last > _LEAST_SWING * span)
+    lasting = (large & (last > _DYING * before)).any(-1)
+    return lasting.sum(1) >= min(_OSCILLATING_STARTS, len(starts))
