@@ -19,9 +19,10 @@ from rlpipe.plant.controllers.clone import feedback_of
 from rlpipe.plant.controllers.simple import AgentController
 from rlpipe.plant.objective import Objective
 from rlpipe.plant.stored import Fitted
-from rlpipe.policy.agent import Agent, frozen_copy
+from rlpipe.policy.agent import Agent, frozen_copy, load_agent
 from rlpipe.training.experience.driver import BatchSource
 from rlpipe.training.experience.sources import make_ticks
+from rlpipe.training.hooks.usual import NothingToLearn
 from rlpipe.training.job import Job
 from rlpipe.training.loss import Loss, Terms
 from rlpipe.training.metrics import Metrics
@@ -48,10 +49,13 @@ class BPTTLoss(Loss):
         assert job.dataset is not None
         fitted, settings = Fitted.load(job.simulator, job.dataset), job.settings
         described = fitted.description
-        self._objective = Objective(fitted.for_training, settings.margin, described.margins)
-        self._horizon = described.horizon if settings.horizon == "auto" else settings.horizon
         entries = range(self.agent.header.spaces.action.size)
         self._known = torch.tensor([described.knows(entry) for entry in entries])
+        horizon = described.horizon if settings.horizon == "auto" else settings.horizon
+        simulator, baseline = fitted.for_training, load_agent(fitted.baseline)
+        self._objective = Objective(
+            simulator, baseline, horizon, settings.margin, described.margins
+        )
         if not self._known.all():
             which = "some actions" if self._known.any() else "the actions"
             logger.warning("The log cannot show what %s do, so training leaves them alone.", which)
@@ -89,10 +93,8 @@ class BPTTLoss(Loss):
             action: Tensor = draw(features)
             return action.where(self._known.to(action.device), action.detach())
 
-        controller = AgentController(self.agent, act)
-        horizon = self._horizon if self._known.any() else 1
-        costs = self._objective(controller, self.agent.scaler, starts, horizon)
-        cost, blame = costs.each.sum(), torch.zeros(())
+        costs = self._objective(AgentController(self.agent, act), starts)
+        cost, blame = costs.total, torch.zeros(())
         if self._holds:
             blame = self._blame(torch.stack(seen, 1), costs.run.frames[..., -choices:], costs.each)
         terms = {"loss_actor": cost, "loss_choices": blame}
@@ -103,13 +105,10 @@ class BPTTLoss(Loss):
     def cost_of(self, agent: Agent) -> float:
         """Of its deterministic actions, on rollouts that are always the same."""
         starts = self._objective.starts(_COMPARED_ROLLOUTS, self.job.seed_for("comparison"))
-        controller = AgentController(agent, agent.actor.act)
-        return float(
-            self._objective(controller, agent.scaler, starts, 2 * self._horizon).each.sum()
-        )
+        return float(self._objective(AgentController(agent, agent.actor.act), starts).total)
 
     def hooks(self) -> dict[str, Hook]:
-        return {"no worse": _NoWorse(self)}
+        return {"no worse": _NoWorse(self)} if self._known.any() else {"unknown": NothingToLearn()}
 
     def _blame(self, features: Tensor, chosen: Tensor, costs: Tensor) -> Tensor:
         """Each draw's log-probability, times the cost that followed beyond its twin rollout's."""

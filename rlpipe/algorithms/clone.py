@@ -3,16 +3,10 @@
 from rlpipe.config.simulator import PretrainClone
 from rlpipe.plant.controllers.clone import imitation_loss, is_linear
 from rlpipe.training.experience.batch import Batch
+from rlpipe.training.hooks.usual import NothingToLearn
 from rlpipe.training.job import Job
 from rlpipe.training.loss import Loss, Terms
-from rlpipe.training.trainer import Hook, Trainer
-
-
-class _NothingToLearn(Hook):
-    """Ends the stage before it begins."""
-
-    def register(self, trainer: Trainer, name: str) -> None:
-        trainer.stopped_early = True
+from rlpipe.training.trainer import Hook
 
 
 class CloneLoss(Loss):
@@ -23,7 +17,7 @@ class CloneLoss(Loss):
         self._exact = bool(not job.pretrained and log and is_linear(self.agent, log, holdout))
 
     def hooks(self) -> dict[str, Hook]:
-        return {"exact": _NothingToLearn()} if self._exact and not self.agent.scaler.choices else {}
+        return {"exact": NothingToLearn()} if self._exact and not self.agent.scaler.choices else {}
 
     def forward(self, batch: Batch, with_actor: bool) -> Terms:
         loss = imitation_loss(self.agent, batch.observation, batch.action, self._exact)

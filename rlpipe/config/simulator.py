@@ -50,7 +50,7 @@ class FinetuneBPTT(OnlineSettings):
     needs_simulator: ClassVar[bool] = True
 
     algorithm: Literal["bptt"] = "bptt"
-    steps: PositiveCount = 80
+    steps: PositiveCount = 60
     """Updates. It collects no frames."""
     horizon: Literal["auto"] | Annotated[PositiveCount, Field(le=2048)] = "auto"
     """The steps of each rollout. `auto` goes by how slowly the plant responds."""

@@ -23,6 +23,8 @@ class Models(BaseModel):
     """One ensemble and its reward."""
 
     lags: int
+    hinged: bool = False
+    """Whether its members are sparse networks of hinges."""
     terms: list[str]
     """Those of the reward formula that are computed."""
     learned_reward: bool

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from rlpipe.plant.controllers.simple import Schedule
 from rlpipe.plant.description import HeldOutError
-from rlpipe.plant.log import spread_of, thinned
+from rlpipe.plant.dynamics import Actuator
+from rlpipe.plant.log import PlantLog, spread_of, thinned
 from rlpipe.plant.model.ensemble import Ensemble
 from rlpipe.plant.model.fitting import folds
 from rlpipe.plant.model.regression import block_of
-from rlpipe.plant.model.reward import PAST
+from rlpipe.plant.model.reward import PAST, Reward
 from rlpipe.plant.simulator import Simulator
 from rlpipe.spaces.specs import reading_names
 
@@ -71,6 +72,14 @@ def held_out_forecast(model: Simulator, wanted: int) -> Forecast:
     logged, first = log.next_frames[following], log.frames[following[:, :1]]
     readings = (each[..., : log.readings] for each in (logged, first))
     return Forecast(predicted.flatten(0, 1), linear.flatten(0, 1), *readings)
+
+
+def free_run_error(actuator: Actuator, ensemble: Ensemble, log: PlantLog) -> float:
+    """The geometric mean of the readings' root mean square errors on held-out rows."""
+    unscored = Reward(log.spaces, [], learned=False, ends=False)
+    found = held_out_forecast(Simulator(actuator, ensemble, unscored, log), 4 * HORIZONS[-1])
+    errors = (found.predicted - found.logged)[..., log.predicted].square().mean((0, 1))
+    return float(((errors + 1e-30).log().mean() / 2).exp())
 
 
 def held_out_errors(model: Simulator) -> dict[str, list[HeldOutError]]:

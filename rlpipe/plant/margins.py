@@ -8,13 +8,13 @@ from torch import Tensor
 from rlpipe.control import Controller
 from rlpipe.plant.diagnostics import dead_times
 from rlpipe.plant.dynamics import Change
-from rlpipe.plant.log import thinned
+from rlpipe.plant.log import PlantLog, thinned
 from rlpipe.plant.simulator import Simulator
 
 Factors = tuple[float, float]
 """On the gain and on the dead time."""
 _STARTS, _OSCILLATING_STARTS = 8, 2
-_KICK, _LEAST_SWING = 0.03, 0.01
+_KICK, LEAST_SWING = 0.03, 0.01
 """As shares of an amount's logged range."""
 _DYING = 0.4
 """A swing dies away if it falls to this share from one quarter of the test to the next."""
@@ -41,12 +41,17 @@ def oscillates(controller: Controller, plants: Simulator, horizon: int) -> Tenso
         return torch.zeros(plants.dynamics.members, dtype=torch.bool)
     starts, span = thinned(plants.starting_rows(), _STARTS), (log.high - log.low)[log.readings :]
     load = (_KICK * span).expand(len(starts), 4 * max(horizon, 100), -1)
-    moves = plants.at_rest(controller, starts, load)[..., log.readings :].diff(dim=2)
-    *_, before, last = (
-        (each.abs().sum(2) - each.sum(2).abs()) / 2 for each in moves.tensor_split(4, 2)
-    )
-    steps = torch.tensor([part.step or 0.0 for part in action.parts])
-    swing = moves[:, :, -moves.shape[2] // 4 :].cumsum(2).aminmax(dim=2)
-    large = (swing.max - swing.min > 2.5 * steps) & (last > _LEAST_SWING * span)
-    lasting = (large & (last > _DYING * before)).any(-1)
+    frames, window = plants.at_rest(controller, starts, load), load.shape[1] // 4
+    before, last = swings(frames, log, window)
+    least, greatest = frames[:, :, -window:, log.readings :].aminmax(dim=2)
+    large = greatest - least > 2.5 * torch.tensor([part.step or 0.0 for part in action.parts])
+    lasting = (large & (last > LEAST_SWING) & (last > _DYING * before)).any(-1)
     return lasting.sum(1) >= min(_OSCILLATING_STARTS, len(starts))
+
+
+def swings(frames: Tensor, log: PlantLog, window: int) -> tuple[Tensor, Tensor]:
+    """In each of the last two windows, how far each amount went and came back, over its range."""
+    span = (log.high - log.low)[log.readings :].clamp_min(1e-12)
+    moves = frames[:, :, -2 * window - 1 :, log.readings :].diff(dim=2) / span
+    before, last = ((x.abs().sum(2) - x.sum(2).abs()) / 2 for x in moves.tensor_split(2, 2))
+    return before, last

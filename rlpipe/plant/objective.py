@@ -5,18 +5,23 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from rlpipe.config.validation import Margins
 from rlpipe.plant.controllers.simple import AgentController
 from rlpipe.plant.diagnostics import dead_times
 from rlpipe.plant.dynamics import Change
-from rlpipe.plant.simulator import Simulator, Trajectories
-from rlpipe.policy.scaler import Scaler
+from rlpipe.plant.log import thinned
+from rlpipe.plant.margins import LEAST_SWING, swings
+from rlpipe.plant.simulator import Simulation, Simulator, Trajectories
+from rlpipe.policy.agent import Agent
 
-RESERVE = 1.15
+RESERVE = 1.1
 """Training asks for so much more than the gate, whose models are others."""
 _VARIANTS = 8
-_CHANGED_WEIGHT = 0.3
+_CHANGED_WEIGHT, _SWINGING, _DYING = 0.1, 0.03, 0.6
+_BEHIND, _KNOWN = 0.5, 48
+"""The weight of falling behind, and from how many starts the baseline's cost is known."""
 _ROOM, _STRAYING = 0.05, 5.0
 """Beyond this share of its logged range, a value costs so many typical costs for each range."""
 
@@ -25,6 +30,8 @@ class Costs(NamedTuple):
     run: Trajectories
     each: Tensor
     """Of each step, in typical costs, and weighted so that they add up to the mean."""
+    total: Tensor
+    """With what a lack of margins costs."""
     reward: Tensor
     penalty: Tensor
 
@@ -32,51 +39,86 @@ class Costs(NamedTuple):
 class Objective:
     """Its members' actions are up to `error` stronger or weaker, and in half of them later.
 
-    Where there are loops, further members have the gain and the dead time of `margins`. They count
-    for less, so that they matter only where a loop comes near to oscillating.
+    Where there are loops, further members have the gain and the dead time of `margins`. Some of
+    those count for little, until the controller does nearly as badly there as the `baseline`. The
+    rest are held still, and pay for a swing that lasts.
     """
 
-    def __init__(self, simulator: Simulator, error: float, margins: Margins) -> None:
-        count, action = simulator.dynamics.members, simulator.log.spaces.action
-        usual = -(-_VARIANTS // count) * count
+    def __init__(
+        self, simulator: Simulator, baseline: Agent, steps: int, error: float, margins: Margins
+    ) -> None:
+        count, log = simulator.dynamics.members, simulator.log
+        action, usual = log.spaces.action, -(-_VARIANTS // count) * count
+        changes = [(margins.gain * RESERVE, 1.0)] * (margins.gain > 1)
+        changes += [(1.0, margins.delay * RESERVE)] * (margins.delay > 1)
+        changes = changes if log.roles.pairs else []
+        resting = [] if action.choices else 2 * changes
         random = torch.Generator().manual_seed(0)
         order = torch.rand(usual, action.columns + 1, generator=random).argsort(0)
-        changes = [(margins.gain * RESERVE, 1.0)] * 2 * (margins.gain > 1)
-        changes += [(1.0, margins.delay * RESERVE)] * (margins.delay > 1)
-        changes = changes if simulator.log.roles.pairs else []
-        levels = torch.linspace(-1, 1, usual)[order]
-        levels = torch.nn.functional.pad(levels, (0, 0, 0, len(changes)))
+        levels = pad(torch.linspace(-1, 1, usual)[order], (0, 0, 0, len(changes + resting)))
         self.simulator = simulator.varied(
             [n % count for n in range(len(levels))],
             1 + error * levels[:, list(action.entries)],
             (4 * error * levels[:, -1]).clamp(0, 1),
         )
+        self._window = 0
         if changes:
-            change = Change.of([(1.0, 1.0)] * usual + changes, dead_times(simulator))
+            delays = dead_times(simulator)
+            change = Change.of([(1.0, 1.0)] * usual + changes + resting, delays)
             self.simulator = replace(self.simulator, change=change)
-        self._weights = torch.tensor([1.0] * usual + [_CHANGED_WEIGHT] * len(changes))
-        costs = simulator.best_reward - simulator.log.rewards
+            self._window = int((6 * delays.max()).clamp(16, 80)) * bool(resting)  # about a cycle
+        weights = [1.0] * usual + [_CHANGED_WEIGHT] * len(changes) + [0.0] * len(resting)
+        self._weights, self._rows = torch.tensor(weights), simulator.starting_rows()
+        costs = simulator.best_reward - log.rewards
         self._typical_cost = float(costs.square().mean().sqrt()) or 1
-        self._rows = simulator.starting_rows()
+        self._steps, self._changed = (
+            max(steps, 3 * self._window),
+            slice(usual, usual + len(changes)),
+        )
+        self._known, self._baselines = (
+            thinned(self._rows, _KNOWN),
+            torch.zeros(len(changes), log.size),
+        )
+        if changes:
+            starts = self._known.expand(len(weights), -1)
+            with torch.no_grad():
+                _, theirs, _ = self._costs(AgentController(baseline, baseline.actor.act), starts)
+            self._baselines[:, self._known] = theirs[self._changed].sum(-1)
 
     def starts(self, rollouts: int, seed: int) -> Tensor:
-        """Rows of the log, as many for each member."""
+        """Rows of the log, an even number for each member."""
         shape = (len(self._weights), -(-rollouts // len(self._weights) // 2) * 2)
         random = torch.Generator().manual_seed(seed)
-        return self._rows[torch.randint(len(self._rows), shape, generator=random)]
+        drawn = torch.randint(2**31, shape, generator=random)
+        starts = self._rows[drawn % len(self._rows)]
+        starts[self._changed] = self._known[drawn[self._changed] % len(self._known)]
+        return starts
 
-    def __call__(
-        self, controller: AgentController, scaler: Scaler, starts: Tensor, steps: int
-    ) -> Costs:
-        simulator = self.simulator
-        left = simulator.steps_left(starts)
-        run = simulator.scored(simulator.run(controller, starts, steps, encoded=True), left)
-        shares = (self._weights / (left.clamp_max(steps).sum(1).float() @ self._weights))[
-            :, None, None
-        ]
-        penalties = _STRAYING * (simulator.outside(run.frames) - _ROOM).relu().sum(-1)
-        penalties = penalties + scaler.penalty(run.frames[..., : simulator.log.readings])
-        penalties = run.weights.detach() * penalties
-        costs = (simulator.best_reward - run.rewards).float() / self._typical_cost + penalties
+    def __call__(self, controller: AgentController, starts: Tensor) -> Costs:
+        run, costs, penalties = self._costs(controller, starts)
+        counted = self.simulator.steps_left(starts).clamp_max(self._steps).sum(1).float()
+        shares = (self._weights / (counted @ self._weights))[:, None, None]
+        behind = costs[self._changed].sum(-1) - self._baselines.gather(1, starts[self._changed])
+        total = (costs * shares).sum()
+        total = total + _BEHIND * (behind.sum(1) / counted[self._changed]).relu().sum()
+        if self._window:
+            before, last = swings(run.frames[self._weights == 0], self.simulator.log, self._window)
+            lasting = (last - _DYING * before.detach()).relu() / LEAST_SWING
+            total = total + _SWINGING * lasting.log1p().mean()
         reward, penalty = ((each * shares).sum().float() for each in (run.rewards, penalties))
-        return Costs(run, costs * shares, reward, penalty)
+        return Costs(run, costs * shares, total, reward, penalty)
+
+    def _costs(
+        self, controller: AgentController, starts: Tensor
+    ) -> tuple[Trajectories, Tensor, Tensor]:
+        """Each step's, and the penalties among them."""
+        simulator, resting = self.simulator, self._weights == 0
+        added = simulator.replayed(starts, self._steps)
+        added[resting] = simulator.standing(starts[resting])
+        frames = Simulation(simulator, starts, added, encoded=True).run(controller)
+        run = simulator.scored(frames, simulator.steps_left(starts))
+        penalties = _STRAYING * (simulator.outside(run.frames) - _ROOM).relu().sum(-1)
+        readings = run.frames[..., : simulator.log.readings]
+        penalties = run.weights.detach() * (penalties + controller.agent.scaler.penalty(readings))
+        costs = (simulator.best_reward - run.rewards).float() / self._typical_cost + penalties
+        return run, costs, penalties

@@ -92,16 +92,19 @@ class Simulator:
             return self.residuals[torch.arange(members)[:, None, None], rows]
         return log.next_frames[rows][..., : log.readings] * (1 - self.predicted)
 
+    def standing(self, starts: Tensor) -> Tensor:
+        """The same for a step with no noise, and with the setpoints and loads as they stood."""
+        return self.log.frames[starts][..., None, : self.log.readings] * (1 - self.predicted)
+
     def at_rest(
         self, controller: Controller, starts: Tensor, load: Tensor, shift: Tensor | float = 0.0
     ) -> Tensor:
-        """Each step's frame with no noise, and with the setpoints and loads as they stood.
+        """Each step's frame, with nothing but what is `standing`.
 
         `load` is added to the actions' effect, and `shift` to the readings. Each starts
         `(rollouts, steps)`.
         """
-        standing = self.log.frames[starts, None, : self.log.readings] * (1 - self.predicted)
-        added = (standing + shift).expand(self.dynamics.members, -1, load.shape[1], -1)
+        added = (self.standing(starts) + shift).expand(self.dynamics.members, -1, load.shape[1], -1)
         return Simulation(self, starts, added, load=load).run(controller)[:, :, PAST:]
 
     def logged(self, starts: Tensor, steps: int) -> Tensor:

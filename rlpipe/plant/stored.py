@@ -47,7 +47,9 @@ def unpacked(models: Models, tensors: Tensors, log: PlantLog) -> Simulator:
     reward.requires_grad_(False).load_state_dict(under("reward", tensors))
     stored = under("ensemble", tensors)
     weights = [stored[str(n)] for n in range(len(stored))]
-    ensemble = Ensemble(tensors["seen"], tensors["centre"], tensors["reach"], weights, models.lags)
+    ensemble = Ensemble(
+        tensors["seen"], tensors["centre"], tensors["reach"], weights, models.lags, models.hinged
+    )
     actuator = Actuator(tensors.get("slew"), tensors.get("stiction"))
     return Simulator(actuator, ensemble, reward, log, whole=log)
 

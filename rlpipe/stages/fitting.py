@@ -1,7 +1,6 @@
 """The work of the fit stage, in parts that each outlive a failed attempt. Imports torch."""
 
 import json
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,16 +12,18 @@ from rlpipe.config.control import ControlPipeline, NetworkSettings
 from rlpipe.data.dataset import Dataset
 from rlpipe.errors import InputError
 from rlpipe.plant import description as files
-from rlpipe.plant.controllers.clone import fit_clone, is_faithful, latest_tuning
+from rlpipe.plant.controllers.clone import fit_clone, is_faithful, latest_tuning, start_as_clone
 from rlpipe.plant.controllers.pid import on_loops, tune
 from rlpipe.plant.controllers.simple import memory_of
 from rlpipe.plant.description import Description, Models, Tuning
-from rlpipe.plant.diagnostics import held_out_errors, response_horizon
+from rlpipe.plant.diagnostics import free_run_error, held_out_errors, response_horizon
 from rlpipe.plant.dynamics import Actuator
 from rlpipe.plant.log import PlantLog, judged_rows, latest_rows, learning_rows
 from rlpipe.plant.model.actuator import ROWS, fit_actuator
+from rlpipe.plant.model.ensemble import Ensemble
 from rlpipe.plant.model.fitting import fit_ensemble, folds, resamples
-from rlpipe.plant.model.lags import lags_needed, lags_of_model
+from rlpipe.plant.model.hinges import fit_hinges, may_have_corners
+from rlpipe.plant.model.lags import lags_of_model
 from rlpipe.plant.model.regression import Regression
 from rlpipe.plant.model.reward import fit_reward
 from rlpipe.plant.roles import find_roles
@@ -43,6 +44,7 @@ from rlpipe.training.handoff import fresh_header
 
 LEAST_ROWS = 150
 _PARTS = 2
+_CLEARLY = 0.85
 _NETWORK = NetworkSettings(hidden=(64, 64), critics=1)
 _LEAST_JUDGED = 2_000
 
@@ -107,13 +109,13 @@ def fit_models(
         return PlantLog(dataset, latest_rows(dataset, rows), roles)
 
     def models(
-        log: PlantLog, regression: Regression, actuator: Actuator, counts: Tensor, draws: bool
+        log: PlantLog, regression: Regression, actuator: Actuator, ensemble: Ensemble
     ) -> tuple[Models, Tensors]:
-        ensemble = fit_ensemble(regression, counts, [own.hidden], own.steps, draws)
         reward = fit_reward(log, ensemble, data.reward, 2 * own.steps)
         ensemble, against = obeying(Simulator(actuator, ensemble, reward, whole), regression, signs)
         described = Models(
             lags=regression.lags,
+            hinged=ensemble.hinged,
             terms=[term.text for term in reward.terms],
             learned_reward=reward.rest is not None,
             learned_ends=reward.ends is not None,
@@ -126,17 +128,34 @@ def fit_models(
         lags = lags_of_model(whole) if own.lags == "auto" else own.lags
         actuator = fit_actuator(latest(ROWS), lags)
         regression = Regression(actuator.followed(whole), lags, whole.transitions(lags))
-        return models(whole, regression, actuator, folds(whole, own.members), draws=False)
+        counts = folds(whole, own.members)
+        ensemble = fit_ensemble(regression, counts, [own.hidden], own.steps)
+        if may_have_corners(regression):
+            other = fit_hinges(regression, counts, own.hidden, own.steps)
+            error, others = (free_run_error(actuator, each, whole) for each in (ensemble, other))
+            # Where there are loads to mistake for the action, the sparse kind wins a tie.
+            ensemble = other if others < error * (1 if roles.loads else _CLEARLY) else ensemble
+        return models(whole, regression, actuator, ensemble)
 
     def for_judging() -> tuple[Models, Tensors]:
-        """From the last third, unless that is short or shows less of an action than the rest."""
+        """From the last third, unless that is short or shows less of an action than the rest.
+
+        Corners show only in the few rows that reach them, so that kind takes every row.
+        """
         lags, actuator = training.lags, trained.actuator
         excited = torch.tensor(training.independent) >= files.LEAST_INDEPENDENT
-        for log in (latest(max(judged.size, _LEAST_JUDGED)), whole):
+        last = [] if training.hinged else [latest(max(judged.size, _LEAST_JUDGED))]
+        for log in (*last, whole):
             regression = Regression(actuator.followed(log), lags, log.transitions(lags))
             if regression.is_excited()[excited].all():
                 break
-        return models(log, regression, actuator, resamples(own.judges), draws=True)
+        counts = resamples(own.judges)
+        if training.hinged:
+            return models(
+                log, regression, actuator, fit_hinges(regression, counts, own.hidden, own.steps)
+            )
+        ensemble = fit_ensemble(regression, counts, [own.hidden], own.steps, draws=True)
+        return models(log, regression, actuator, ensemble)
 
     parts = _Parts(workspace, settings.seed, progress)
     training, tensors = parts.get("training", for_training)
@@ -155,9 +174,10 @@ def fit_models(
         clone_is_faithful=is_faithful(baseline, judged, tuned),
         margins=settings.gate.margins,
     )
-    if settings.tunes_pid and (pid := _pid(settings, dataset, described, trained.on(learning))):
-        described.tuning = pid[0]
-        save_agent(workspace.out / files.PID_FILE, pid[1].header, pid[1].state_dict())
+    if settings.tunes_pid and _has_loops(learning, described):
+        described.tuning, pid = _pid(settings, dataset, described, trained.on(learning), baseline)
+        if described.tuning:
+            save_agent(workspace.out / files.PID_FILE, pid.header, pid.state_dict())
     (workspace.out / files.DESCRIPTION_FILE).write_bytes(encode(described))
     save_file(parts.tensors, workspace.out / files.MODELS_FILE)
     save_agent(workspace.out / files.BASELINE_FILE, baseline.header, baseline.state_dict())
@@ -172,25 +192,29 @@ def fit_models(
     }
 
 
+def _has_loops(log: PlantLog, described: Description) -> bool:
+    """Whether it has setpoints and a reward, and shows what some amount does."""
+    action = log.spaces.action
+    if action.choices or log.spaces.observation.images or not log.roles.pairs:
+        return False
+    return bool(log.rewards.std() > 0) and any(map(described.knows, range(action.size)))
+
+
 def _pid(
-    settings: ControlPipeline, dataset: Dataset, described: Description, simulator: Simulator
-) -> tuple[Tuning, Agent] | None:
-    """For the loops that the log shows, if it shows what their actions do."""
-    action, log = dataset.spaces.action, simulator.log
-    known = [described.knows(entry) for entry in range(action.size)]
-    if action.choices or log.spaces.observation.images or not (log.roles.pairs and any(known)):
-        return None
-    if log.rewards.std() == 0 or not all(map(math.isfinite, (*action.low, *action.high))):
-        return None
+    settings: ControlPipeline,
+    dataset: Dataset,
+    described: Description,
+    simulator: Simulator,
+    baseline: Agent,
+) -> tuple[Tuning | None, Agent]:
+    """Under the pipeline's limits, with a clone beside it for hand-backs and other actions."""
     assert settings.simulator is not None
-    lags = max(LOOP_LAGS, lags_needed(dataset, log.roles))
+    own = {"history": max(LOOP_LAGS, memory_of(baseline)), "network": _NETWORK}
     torch.manual_seed(derive_seed(settings.seed, "fit", "pid"))
-    own = settings.model_copy(update={"history": lags, "network": _NETWORK})
-    clone = Agent(fresh_header(own, "pid", dataset, Header))
-    fit_clone(clone, log, latest_tuning(clone, log), settings.simulator.steps)
-    steps = max(1, settings.simulator.steps // 25)
-    tuning = tune(clone, simulator, known, described.horizon, steps, described.margins)
-    return tuning and (tuning, on_loops(clone, tuning.loops, tuning.usual_moves))
+    agent = Agent(fresh_header(settings.model_copy(update=own), "pid", dataset, Header))
+    start_as_clone(agent, dataset, 0)
+    tuning = tune(agent, baseline, simulator, described, -(-settings.simulator.steps // 36))
+    return tuning, on_loops(agent, tuning.loops, tuning.usual_moves) if tuning else agent
 
 
 def _baseline(

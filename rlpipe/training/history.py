@@ -20,6 +20,7 @@ from rlpipe.spaces.specs import reading_names
 MOST_FEATURES = 8192
 _HEADROOM, _LEAST_SHARE = 1.5, 0.02
 """A move may be this many times the greatest logged one, and at least this share of the range."""
+_SELDOM = 0.1
 _RAREST = 20
 """No logged change is more than this many units, however rare changes are."""
 Vector = NDArray[np.float64]
@@ -117,6 +118,7 @@ def history_for(settings: EpisodicPipeline, dataset: Dataset) -> History | None:
     # A linear clone of readings says nothing about a controller that sees images.
     smooth = steps > 1 and logged and not images and bool(amounts)
     smooth &= bool((log.moves <= log.action_std / 2).all())
+    smooth &= bool(pairs) or log.moving > _SELDOM  # A schedule is no feedback loop.
     move_scale = None
     if smooth or any(part.max_move for part in parts):
         least = np.maximum(_LEAST_SHARE * (high - low), [_HEADROOM * (p.step or 0) for p in parts])
@@ -159,6 +161,8 @@ class _Log(NamedTuple):
     changes: Vector
     """The unit for each reading's and each amount's change in a step."""
     moves: Vector
+    moving: float
+    """The share of steps in which some amount moved."""
     greatest_move: Vector
     action_mean: Vector
     action_std: Vector
@@ -172,12 +176,14 @@ def _scan(dataset: Dataset, pairs: tuple[Pair, ...]) -> _Log:
     low, high = np.full(readings, np.inf), np.full(readings, -np.inf)
     errors, (total, squared) = np.zeros(len(pairs)), np.zeros((2, actions))
     squares, greatest = np.zeros((2, readings + actions))
+    moving = 0
     for block in blocks(len(table), 8 * layout.width):
         rows = np.array(table[block], np.float64)
         now, action = rows[:, layout.observation], rows[:, columns]
         following = table[np.arange(block.start + 1, block.stop + 1) % len(table)][:, columns]
         moves = (following - action) * (1 - rows[:, [layout.last]])
         changes = np.hstack([rows[:, layout.next_observation] - now, moves])
+        moving += int(moves.any(1).sum())
         low, high = np.minimum(low, now.min(0)), np.maximum(high, now.max(0))
         squares, greatest = squares + (changes**2).sum(0), np.maximum(greatest, abs(changes).max(0))
         total, squared = total + action.sum(0), squared + (action**2).sum(0)
@@ -191,6 +197,7 @@ def _scan(dataset: Dataset, pairs: tuple[Pair, ...]) -> _Log:
         errors=np.sqrt(errors / count),
         changes=np.maximum(np.sqrt(squares / count), greatest / _RAREST),
         moves=np.sqrt(squares[readings:] / max(len(table) - len(dataset.episodes), 1)),
+        moving=moving / count,
         greatest_move=greatest[readings:],
         action_mean=total / count,
         action_std=np.sqrt((squared / count - (total / count) ** 2).clip(0)),

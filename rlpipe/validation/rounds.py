@@ -35,9 +35,9 @@ class Evaluator(ABC):
     ) -> Sample:
         """A value for each case. The cases depend on the purpose, and never on the policy."""
 
-    def choose(self, selection: Round) -> str:
+    def choose(self, candidates: Mapping[str, Contender], selection: Round) -> str:
         """A tie takes the first."""
-        return max(selection, key=lambda name: fmean(selection[name].values))
+        return max(candidates, key=lambda name: fmean(selection[name].values))
 
     def logged(self) -> list[float]:
         """What the log itself earned in the test's cases, if that can be told."""
@@ -83,9 +83,7 @@ def run_rounds(
 
     choosing = candidates if len(set(candidates.values())) > 1 else {}
     selection = scored(choosing if test else {**candidates, **rivals}, "selection")
-    chosen = next(iter(candidates))
-    if choosing:
-        chosen = evaluator.choose({name: selection[name] for name in choosing})
+    chosen = evaluator.choose(choosing, selection) if choosing else next(iter(candidates))
     if not test:
         return Evidence(method=evaluator.method, candidate=chosen, test=selection)
     finalists = {chosen: candidates[chosen], **rivals}

@@ -8,7 +8,6 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from rlpipe.config.validation import Margins
 from rlpipe.plant.controllers.clone import feedback_of
 from rlpipe.plant.controllers.simple import AgentController
 from rlpipe.plant.description import Description, Tuning
@@ -55,19 +54,20 @@ def on_tuned_loops(agent: Agent, simulator: Path, factory: Factory | None) -> Ag
 
 
 def tune(
-    clone: Agent, simulator: Simulator, known: list[bool], horizon: int, steps: int, wanted: Margins
+    agent: Agent, baseline: Agent, simulator: Simulator, described: Description, steps: int
 ) -> Tuning | None:
-    """By the gradient of the cost, from a tuning rule's gains. Only `known` actions get a loop."""
-    log = simulator.log
+    """By the gradient of the cost, from a tuning rule's gains."""
+    log, horizon, wanted = simulator.log, described.horizon, described.margins
+    known = [described.knows(entry) for entry in range(log.spaces.action.size)]
     if not (first := list(_first_guesses(simulator, known, horizon))):
         return None
-    objective, length = Objective(simulator, _ERROR, wanted), min(2 * horizon, 256)
-    agent = on_loops(clone, first, [1.0] * len(known))
+    length = min(2 * horizon, 256)
+    objective = Objective(simulator, baseline, length, _ERROR, wanted)
+    agent = on_loops(agent, first, [1.0] * len(known))
     gains = _Gains(agent, first)
 
     def cost(controller: AgentController, seed: int, rollouts: int = _ROLLOUTS) -> Tensor:
-        starts = objective.starts(rollouts, seed)
-        return objective(controller, agent.scaler, starts, length).each.sum()
+        return objective(controller, objective.starts(rollouts, seed)).total
 
     def loss(step: int) -> Tensor:  # In proportion, so that an unstable start does not swamp Adam.
         return (now := cost(gains.controller(), step)) / now.detach().abs().clamp_min(1e-6)
@@ -88,7 +88,7 @@ def tune(
             if not oscillates(gains.controller(), plants, horizon).any():
                 break
             gains.detune()
-        rivals = (gains.controller(), AgentController(clone, clone.actor.act))
+        rivals = (gains.controller(), AgentController(baseline, baseline.actor.act))
         own, logged = (cost(each, -1, 4 * _ROLLOUTS) for each in rivals)
         frames = simulator.run(rivals[0], thinned(simulator.starting_rows(), 16), length)
         moves = frames[..., log.readings :].diff(dim=2).flatten(0, 2)
@@ -97,7 +97,7 @@ def tune(
 
 
 def _first_guesses(simulator: Simulator, known: list[bool], horizon: int) -> Iterator[Loop]:
-    """Each error goes to the action that moves it most, with half of what Skogestad's rule gives.
+    """Each error goes to the `known` action that moves it most, at half of Skogestad's gain.
 
     A feed-forward gain is only the size of a step in the search.
     """

@@ -25,13 +25,13 @@ class AgentController:
 
     def __init__(self, agent: Agent, act: Callable[[Tensor], Tensor]) -> None:
         """`act` maps features to scaled actions."""
-        self._agent, self._act, self.memory = agent, act, memory_of(agent)
+        self.agent, self._act, self.memory = agent, act, memory_of(agent)
 
     def start(self, history: Tensor) -> Tensor:
-        return without_present(history, self._agent.scaler.readings)
+        return without_present(history, self.agent.scaler.readings)
 
     def step(self, state: Tensor, readings: Readings) -> Decision:
-        agent, scaler = self._agent, self._agent.scaler
+        agent, scaler = self.agent, self.agent.scaler
         past, position = state.tensor_split([-agent.header.spaces.action.size], 1)
         window = torch.cat([past, readings.observation, position], 1)
         seen = seen_by(agent, window.view(len(state), self.memory, -1)).to(scaler.mean.device)

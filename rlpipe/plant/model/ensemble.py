@@ -7,11 +7,15 @@ from torch import Tensor
 from torch.nn import functional
 
 
-def network(inputs: Tensor, weights: list[Tensor]) -> Tensor:
+def hinge(values: Tensor) -> Tensor:
+    return functional.softplus(values, beta=4)
+
+
+def network(inputs: Tensor, weights: list[Tensor], hinged: bool = False) -> Tensor:
     hidden = torch.baddbmm(weights[1], inputs, weights[0])
     for weight, bias in zip(weights[2:-1:2], weights[3::2], strict=True):
         hidden = torch.baddbmm(bias, functional.silu(hidden), weight)
-    return hidden.sigmoid().bmm(weights[-1])
+    return (hinge(hidden) if hinged else hidden.sigmoid()).bmm(weights[-1])
 
 
 def without_present(history: Tensor, readings: int) -> Tensor:
@@ -34,6 +38,7 @@ class Ensemble:
     weights: list[Tensor]
     """By member: the linear model's and its bias, the correction's linear part, and its network."""
     memory: int
+    hinged: bool = False
 
     @property
     def members(self) -> int:
@@ -54,7 +59,7 @@ class Ensemble:
         centred = inputs - self.centre
         near = centred.clamp(self.reach[0], self.reach[1])
         readings = torch.baddbmm(bias, centred, linear).baddbmm(near, direct)
-        return readings + network(near, layers), inputs[..., -state.shape[-1] :]
+        return readings + network(near, layers, self.hinged), inputs[..., -state.shape[-1] :]
 
     def linear_part(self) -> "Ensemble":
         """What ridge regression alone makes of the log."""

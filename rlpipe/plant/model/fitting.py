@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from rlpipe.plant.log import PlantLog
 from rlpipe.plant.model.descent import descend
-from rlpipe.plant.model.ensemble import Ensemble, network
+from rlpipe.plant.model.ensemble import Ensemble, hinge, network
 from rlpipe.plant.model.refinement import refined
 from rlpipe.plant.model.regression import BLOCKS, Regression
 
@@ -37,7 +37,7 @@ def resamples(members: int) -> Tensor:
 def fit_ensemble(
     regression: Regression, counts: Tensor, hidden: Sequence[int], steps: int, draws: bool = False
 ) -> Ensemble:
-    log, members, summary = regression.log, len(counts), regression.summary()
+    members, summary = len(counts), regression.summary()
     targets, summaries = regression.targets.expand(members, -1, -1), regression.inputs @ summary
     linear = regression.solve(counts, targets)
     residuals = targets - regression.features @ linear
@@ -49,12 +49,23 @@ def fit_ensemble(
     if len(hidden) == 1:
         whole, *layers = refined(regression, counts, [whole, *layers], linear, steps / _USUAL_STEPS)
 
-    (plain, bias), (full, full_bias) = map(regression.unscaled, (linear, whole))
-    stable = _stable(plain, regression)
     layers = [summary @ layers[0], *layers[1:-1], layers[-1] @ regression.to_readings]
+    return assembled(regression, linear, regression.unscaled(whole), layers)
+
+
+def assembled(
+    regression: Regression,
+    linear: Tensor,
+    direct: tuple[Tensor, Tensor],
+    layers: list[Tensor],
+    hinged: bool = False,
+) -> Ensemble:
+    """The `direct` weights and bias and the network hold near the log, and `linear` beyond it."""
+    (plain, bias), (full, full_bias), log = regression.unscaled(linear), direct, regression.log
+    stable, idle = _stable(plain, regression), (hinge if hinged else torch.sigmoid)(torch.zeros(()))
     # A unit that no input moves carries the correction's constant.
     layers[-3:-1] = (functional.pad(each, (0, 1)) for each in layers[-3:-1])
-    layers[-1] = torch.cat([layers[-1], 2 * (full_bias - bias)], 1)
+    layers[-1] = torch.cat([layers[-1], (full_bias - bias) / idle], 1)
     room = _REACH * (log.high - log.low)
     reach = [regression.as_inputs(edge) for edge in (log.low - room, log.high + room)]
     return Ensemble(
@@ -63,6 +74,7 @@ def fit_ensemble(
         reach=torch.stack(reach) - regression.centre,
         weights=[stable, bias, full - stable, *layers],
         memory=regression.lags,
+        hinged=hinged,
     )
 
 

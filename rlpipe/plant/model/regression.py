@@ -13,6 +13,7 @@ from rlpipe.plant.log import PlantLog, spread_of, thinned
 BLOCKS = 32
 _MOST_ROWS, _MOST_VALUES, _MOST_FEATURES = 60_000, 20_000_000, 400
 _SPANS = (0, 1, 2, 4, 6, 9, 14, 24, 40, 65, 258)
+_FEW_SPANS = (0, 1, 2, 4, 9, 24, 65, 258)
 _FOLDS = 4
 _EVIDENCE = 10.0
 """The F statistic from which actions are taken to follow the readings. Chance gives about 1."""
@@ -105,6 +106,11 @@ class Regression:
             for column, picks in self._series
         ]
         return self._with_unit_spread(torch.cat(parts).T)
+
+    def span_means(self) -> Tensor:
+        """The same with every column's means, over fewer spans."""
+        spans = _FEW_SPANS if self.lags > 1 else _FEW_SPANS[:2]
+        return self._with_unit_spread(torch.cat([_means(x, spans) for _, x in self._series]).T)
 
     @cached_property
     def _grams(self) -> Tensor:

@@ -1,6 +1,6 @@
 """The stretches of a log on which policies are compared."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -41,8 +41,8 @@ class Stretches:
         pieces = max(1 if simulator.reward.ends else wanted, 1 + (len(starts) == 1))
         return cls(starts, steps - steps % pieces, pieces)
 
-    def fewer(self, most: int) -> "Stretches":
-        return replace(self, starts=thinned(self.starts, most))
+    def fewer(self, rollouts: int, steps: int) -> "Stretches":
+        return Stretches(thinned(self.starts, rollouts), min(self.steps, steps), 1)
 
     def cases(self, values: Tensor) -> Tensor:
         """From `(..., rollouts, steps)` to the sum over each case."""

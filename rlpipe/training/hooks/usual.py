@@ -11,7 +11,7 @@ from rlpipe.policy.header import Header
 from rlpipe.training.experience.driver import Episode
 from rlpipe.training.loss import Loss
 from rlpipe.training.metrics import MOST_POINTS
-from rlpipe.training.trainer import Hook
+from rlpipe.training.trainer import Hook, Trainer
 
 _COLLAPSE, _POOR_QUANTILE = 0.1, 0.1
 
@@ -55,6 +55,13 @@ class Logbook(Hook):
 
     def publish(self, out: Path) -> None:
         self.trainer.metrics.write_csv(out / "metrics.csv")
+
+
+class NothingToLearn(Hook):
+    """Ends the stage before it begins."""
+
+    def register(self, trainer: Trainer, name: str) -> None:
+        trainer.stopped_early = True
 
 
 class Floor(Hook):

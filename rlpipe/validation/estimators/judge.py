@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from statistics import fmean
 
@@ -31,7 +31,7 @@ from rlpipe.validation.rounds import LOG, Contender, Evaluator, Purpose
 FAULTS = ((1.2, 0.0), (0.8, 0.0), (1.0, 0.5))
 """Errors that all judges could share: a factor on the actions' effect, and a delay in steps."""
 GAINS, DELAYS = (1, 1.25, 1.5, 1.75, 2, 2.25, 2.5, 3, 4), (1.25, 1.5, 1.75, 2, 2.5, 3)
-_CHANGED_ROLLOUTS = 10
+_CHANGED_RUNS = (12, 300)
 LEAST_ERROR = 0.02
 """As a share of the clone's cost, for what no model of the log can show."""
 
@@ -53,6 +53,7 @@ class Judge(Evaluator):
         chosen = [*range(members), *[0] * len(FAULTS)]
         self._with_faults = fitted.for_judging.varied(chosen, gains[:, None], delays)
         """The judges, and then the first of them once with each fault."""
+        self._passed_over: list[Contender] = []
         self._plants: dict[Purpose, Simulator] = {}
         self._runs: dict[tuple[object, ...], Trajectories] = {}
 
@@ -131,14 +132,14 @@ class Judge(Evaluator):
         progress("validate", 0, 1)
         if purpose == "selection":
             rewards = self._run(policy, purpose, self._fitted.for_training).rewards
-            values = stretches.cases(rewards).mean(0).tolist()
-            return Sample(values=values, changed=self._changed(policy, purpose))
+            return Sample(values=stretches.cases(rewards).mean(0).tolist())
         # The controller that wrote the log knew nothing of the pipeline's limits.
         own, clone = self._judged(policy, purpose), self._judged(LOG, purpose, limited=False)
         cost = float(
             stretches.cases(clone.rewards - judge.best_reward * clone.weights).abs().mean()
         )
         gap = trust.clone_gap(clone, stretches)
+        has_margins = purpose == "test" and policy not in self._passed_over
         errors = self._errors(policy, purpose, cost, gap)
         failed = [
             *trust.about_actions(own, clone),
@@ -158,7 +159,7 @@ class Judge(Evaluator):
                 "confounding": self._fitted.description.confounding,
                 "outside": float(trust.outside(own).max()),
             },
-            changed=self._changed(policy, purpose) if purpose == "test" else [],
+            changed=self._changed(policy, purpose) if has_margins else [],
             doubts=list(dict.fromkeys(check.clause for check in failed)),
             advice=[check.advice for check in failed],
             excursions=excursions(
@@ -180,32 +181,39 @@ class Judge(Evaluator):
         with threads(1):
             swings = oscillates(controller, plants, fitted.description.horizon).tolist()
             if plants.log.roles.pairs:
-                run = self._stretches(purpose).fewer(_CHANGED_ROLLOUTS).run(controller, plants)
+                run = self._stretches(purpose).fewer(*_CHANGED_RUNS).run(controller, plants)
                 costs = (run.rewards - plants.best_reward * run.weights).abs().mean((1, 2)).tolist()
         return [
             ChangedPlant(gain=gain, delay=delay, oscillates=swing, cost=cost)
             for (gain, delay), swing, cost in zip(factors, swings, costs, strict=True)
         ]
 
-    def choose(self, selection: Round) -> str:
-        """Of those with the margins, the best. A PID stays unless that is shown to be better."""
-        logged, gate = self.score(LOG, "selection", None, silent), self._settings.gate
-        robust = {
-            name: sample
-            for name, sample in selection.items()
-            if all(check.passed for check in margins.checks(sample, logged, gate.margins))
-            and fmean(sample.values) > fmean(logged.values) + LEAST_ERROR * self._cost(logged)
-        }
-        best = super().choose(robust or selection)
-        if PID not in robust:
-            return best
-        gains = np.subtract(selection[best].values, robust[PID].values).tolist()
-        lead = Sample(values=gains, error=LEAST_ERROR * self._cost(robust[PID]))
-        return best if t_lower_bound(lead, gate.confidence) > 0 else PID
+    def choose(self, candidates: Mapping[str, Contender], selection: Round) -> str:
+        """The best that gains and has the margins. A PID stays unless that is shown better."""
+        gate, logged = self._settings.gate, self.score(LOG, "selection", None, silent)
+        ranked = sorted(candidates, key=lambda name: -fmean(selection[name].values))
 
-    def _cost(self, selected: Sample) -> float:
+        @cache
+        def is_fit(name: str) -> bool:
+            if fmean(selection[name].values) <= fmean(logged.values) + self._least(logged):
+                return False
+            logged.changed = logged.changed or self._changed(LOG, "selection")
+            selection[name].changed = self._changed(candidates[name], "selection")
+            return all(c.passed for c in margins.checks(selection[name], logged, gate.margins))
+
+        best = next(filter(is_fit, ranked), ranked[0])
+        if PID in candidates:
+            gains = np.subtract(selection[best].values, selection[PID].values).tolist()
+            lead = Sample(values=gains, error=self._least(selection[PID]))
+            best = PID if t_lower_bound(lead, gate.confidence) <= 0 and is_fit(PID) else best
+        shown = [candidates[name] for name in (best, PID) if name in candidates]
+        self._passed_over = [each for each in candidates.values() if each not in shown]
+        return best
+
+    def _least(self, selected: Sample) -> float:
+        """What a gain over this policy must come to, in the selection round."""
         stretches, best = self._stretches("selection"), self._fitted.for_training.best_reward
-        return abs(best * stretches.steps / stretches.pieces - fmean(selected.values))
+        return LEAST_ERROR * abs(best * stretches.steps / stretches.pieces - fmean(selected.values))
 
     def view(self, finalists: Mapping[str, Contender]) -> PlantView:
         runs = {name: self._judged(each, "test") for name, each in finalists.items()}
