@@ -8,6 +8,7 @@ effect, so with a `min_hold` it takes the score function instead, against a twin
 """
 
 import logging
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from torch import Tensor
 from rlpipe.config.simulator import FinetuneBPTT
 from rlpipe.plant.controllers.clone import feedback_of
 from rlpipe.plant.controllers.simple import AgentController
+from rlpipe.plant.description import Description
 from rlpipe.plant.objective import Objective
 from rlpipe.plant.stored import Fitted
 from rlpipe.policy.agent import Agent, frozen_copy, load_agent
@@ -31,6 +33,7 @@ from rlpipe.training.trainer import Hook
 logger = logging.getLogger(__name__)
 
 _COMPARED_ROLLOUTS = 256
+_DAY, _DAYS = 86_400, range(12, 289)
 _FORGETS = 4
 """A choice is blamed for the costs of about one in so many steps of a rollout."""
 
@@ -38,6 +41,19 @@ _FORGETS = 4
 class Starts(NamedTuple):
     rows: Tensor
     """Of the log, at which rollouts begin."""
+
+
+def _horizon(settings: FinetuneBPTT, described: Description) -> tuple[int, float]:
+    """The steps of a rollout, and how many of them teach the actor.
+
+    What is stored by night pays by day. Actions near the end would see only its cost.
+    """
+    day = round(_DAY / (described.period or 1))
+    if settings.horizon != "auto":
+        return settings.horizon, math.inf
+    if described.roles.pairs or not described.roles.loads or day not in _DAYS:
+        return described.horizon, math.inf
+    return day + max(3 * day // 4, described.horizon), day
 
 
 class BPTTLoss(Loss):
@@ -51,7 +67,7 @@ class BPTTLoss(Loss):
         described = fitted.description
         entries = range(self.agent.header.spaces.action.size)
         self._known = torch.tensor([described.knows(entry) for entry in entries])
-        horizon = described.horizon if settings.horizon == "auto" else settings.horizon
+        horizon, self._taught = _horizon(settings, described)
         simulator, baseline = fitted.for_training, load_agent(fitted.baseline)
         self._objective = Objective(
             simulator, baseline, horizon, settings.margin, described.margins
@@ -69,7 +85,8 @@ class BPTTLoss(Loss):
             self.groups[name].clip_norm = 0.3
             if network is not feedback_of(self.agent):
                 # It is no mere correction, so steps that suit one would undo it.
-                self.groups[name].learning_rate = settings.learning_rate / 5
+                share = 2 / 3 if name == "actor" and job.from_a_clone else 1 / 5
+                self.groups[name].learning_rate = share * settings.learning_rate
         for parameter in actor.parameters():
             # A formula such as sqrt(x) has no slope at some points that a rollout may meet.
             parameter.register_hook(lambda slope: slope.nan_to_num(0, 0, 0))
@@ -90,7 +107,8 @@ class BPTTLoss(Loss):
 
         def act(features: Tensor) -> Tensor:
             seen.append(features.detach())
-            action: Tensor = draw(features)
+            with torch.set_grad_enabled(len(seen) <= self._taught):
+                action: Tensor = draw(features)
             return action.where(self._known.to(action.device), action.detach())
 
         costs = self._objective(AgentController(self.agent, act), starts)

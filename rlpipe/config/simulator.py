@@ -50,14 +50,14 @@ class FinetuneBPTT(OnlineSettings):
     needs_simulator: ClassVar[bool] = True
 
     algorithm: Literal["bptt"] = "bptt"
-    steps: PositiveCount = 60
-    """Updates. It collects no frames."""
+    steps: Literal["auto"] | PositiveCount = "auto"
+    """Updates: `auto` is 60 for a correction, and for a whole policy 250, or 600 with no history."""
     horizon: Literal["auto"] | Annotated[PositiveCount, Field(le=2048)] = "auto"
-    """The steps of each rollout. `auto` goes by how slowly the plant responds."""
-    batch_size: PositiveCount = 128
+    """The steps of each rollout. `auto` goes by the plant's response, and may span a day."""
+    batch_size: PositiveCount = 80
     """Rollouts in one update."""
     learning_rate: Positive = 1.2e-2
-    """For a plant's correction to its clone. Any other actor takes a fifth of it."""
+    """For a loop's correction. Another clone takes two thirds of it, and any other actor a fifth."""
     margin: Annotated[Fraction, Field(le=0.5)] = 0.15
     """Actions are made up to this share stronger or weaker, and a little later, for robustness."""
     eval_interval: Count = 0
@@ -74,4 +74,9 @@ class FinetuneBPTT(OnlineSettings):
 
     @property
     def ticks(self) -> int:
-        return self.steps
+        return 60 if self.steps == "auto" else self.steps
+
+    def settled(self, whole_policy: bool, has_history: bool) -> Self:
+        if self.steps != "auto" or not whole_policy:
+            return self
+        return self.model_copy(update={"steps": 250 if has_history else 600})

@@ -55,8 +55,6 @@ class Tuning(BaseModel):
     loops: tuple[Loop, ...]
     usual_moves: list[float]
     """Each action's, under them."""
-    suits: bool
-    """Whether they do almost as well as the clone, or better. If not, the task is no tracking."""
 
 
 class Description(Document):

@@ -5,11 +5,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from rlpipe.config.validation import Margins
 from rlpipe.control import Controller
+from rlpipe.plant.controllers.simple import AgentController
 from rlpipe.plant.diagnostics import dead_times
 from rlpipe.plant.dynamics import Change
 from rlpipe.plant.log import PlantLog, thinned
 from rlpipe.plant.simulator import Simulator
+from rlpipe.policy.agent import Agent
 
 Factors = tuple[float, float]
 """On the gain and on the dead time."""
@@ -47,6 +50,13 @@ def oscillates(controller: Controller, plants: Simulator, horizon: int) -> Tenso
     large = greatest - least > 2.5 * torch.tensor([part.step or 0.0 for part in action.parts])
     lasting = (large & (last > LEAST_SWING) & (last > _DYING * before)).any(-1)
     return lasting.sum(1) >= min(_OSCILLATING_STARTS, len(starts))
+
+
+def borne(agent: Agent, simulator: Simulator, horizon: int, wanted: Margins) -> Margins:
+    """Those of the `wanted` factors at which it does not oscillate."""
+    plants = changed(simulator, [(wanted.gain, 1.0), (1.0, wanted.delay)])
+    gain, delay = oscillates(AgentController(agent, agent.actor.act), plants, horizon)
+    return Margins(gain=1 if gain else wanted.gain, delay=1 if delay else wanted.delay)
 
 
 def swings(frames: Tensor, log: PlantLog, window: int) -> tuple[Tensor, Tensor]:

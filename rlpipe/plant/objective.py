@@ -22,7 +22,9 @@ _VARIANTS = 8
 _CHANGED_WEIGHT, _SWINGING, _DYING = 0.1, 0.03, 0.6
 _BEHIND, _KNOWN = 0.5, 48
 """The weight of falling behind, and from how many starts the baseline's cost is known."""
-_ROOM, _STRAYING = 0.05, 5.0
+_OFFSET = 0.15
+"""For each unit of `error`, the share of its logged range by which an amount may be off."""
+_ROOM, _STRAYING = 0.08, 5.0
 """Beyond this share of its logged range, a value costs so many typical costs for each range."""
 
 
@@ -37,11 +39,11 @@ class Costs(NamedTuple):
 
 
 class Objective:
-    """Its members' actions are up to `error` stronger or weaker, and in half of them later.
+    """Its members' actions are up to `error` stronger or weaker, a little off, and in half of them later.
 
-    Where there are loops, further members have the gain and the dead time of `margins`. Some of
-    those count for little, until the controller does nearly as badly there as the `baseline`. The
-    rest are held still, and pay for a swing that lasts.
+    Further members have the gain and the dead time of `margins`. Some are held still, and pay for a
+    swing that lasts. Where there are loops others run as usual, and count for little until the
+    controller falls behind the `baseline` there.
     """
 
     def __init__(
@@ -51,22 +53,23 @@ class Objective:
         action, usual = log.spaces.action, -(-_VARIANTS // count) * count
         changes = [(margins.gain * RESERVE, 1.0)] * (margins.gain > 1)
         changes += [(1.0, margins.delay * RESERVE)] * (margins.delay > 1)
-        changes = changes if log.roles.pairs else []
         resting = [] if action.choices else 2 * changes
+        changes = changes if log.roles.pairs else []
         random = torch.Generator().manual_seed(0)
-        order = torch.rand(usual, action.columns + 1, generator=random).argsort(0)
+        order = torch.rand(usual, 2 * action.columns + 1, generator=random).argsort(0)
         levels = pad(torch.linspace(-1, 1, usual)[order], (0, 0, 0, len(changes + resting)))
+        gain, delay = simulator.plausible(error, 4 * error)
         self.simulator = simulator.varied(
             [n % count for n in range(len(levels))],
-            1 + error * levels[:, list(action.entries)],
-            (4 * error * levels[:, -1]).clamp(0, 1),
+            1 + gain * levels[:, list(action.entries)],
+            (delay * levels[:, -1]).clamp(0, 1),
         )
         self._window = 0
-        if changes:
+        if changes or resting:
             delays = dead_times(simulator)
             change = Change.of([(1.0, 1.0)] * usual + changes + resting, delays)
             self.simulator = replace(self.simulator, change=change)
-            self._window = int((6 * delays.max()).clamp(16, 80)) * bool(resting)  # about a cycle
+            self._window = int((6 * delays.max()).clamp(21, 80)) * bool(resting)  # about a cycle
         weights = [1.0] * usual + [_CHANGED_WEIGHT] * len(changes) + [0.0] * len(resting)
         self._weights, self._rows = torch.tensor(weights), simulator.starting_rows()
         costs = simulator.best_reward - log.rewards
@@ -75,6 +78,9 @@ class Objective:
             max(steps, 3 * self._window),
             slice(usual, usual + len(changes)),
         )
+        offsets = levels[:, action.columns :][:, list(action.amounts)] * _OFFSET * error
+        offsets = pad(offsets, (0, sum(action.choices))) * (log.high - log.low)[log.readings :]
+        self._load = offsets[:, None, None].expand(-1, -1, self._steps, -1)
         self._known, self._baselines = (
             thinned(self._rows, _KNOWN),
             torch.zeros(len(changes), log.size),
@@ -102,7 +108,11 @@ class Objective:
         total = (costs * shares).sum()
         total = total + _BEHIND * (behind.sum(1) / counted[self._changed]).relu().sum()
         if self._window:
-            before, last = swings(run.frames[self._weights == 0], self.simulator.log, self._window)
+            before, last = swings(
+                run.frames[self._weights == 0, :, : 3 * self._window],
+                self.simulator.log,
+                self._window,
+            )
             lasting = (last - _DYING * before.detach()).relu() / LEAST_SWING
             total = total + _SWINGING * lasting.log1p().mean()
         reward, penalty = ((each * shares).sum().float() for each in (run.rewards, penalties))
@@ -115,7 +125,7 @@ class Objective:
         simulator, resting = self.simulator, self._weights == 0
         added = simulator.replayed(starts, self._steps)
         added[resting] = simulator.standing(starts[resting])
-        frames = Simulation(simulator, starts, added, encoded=True).run(controller)
+        frames = Simulation(simulator, starts, added, True, self._load).run(controller)
         run = simulator.scored(frames, simulator.steps_left(starts))
         penalties = _STRAYING * (simulator.outside(run.frames) - _ROOM).relu().sum(-1)
         readings = run.frames[..., : simulator.log.readings]

@@ -17,6 +17,8 @@ from rlpipe.plant.model.regression import Regression
 from rlpipe.plant.model.reward import PAST, Reward, fit_reward
 
 _BLOCK = 4096
+_UNSEEN, _LEAST_SHARE = (0.05, 1.0), 0.25
+"""What an error in gain, and one in timing, may add to the residuals' variance and yet hide."""
 _OPERATING_STEPS = 16
 """A changed gain leaves the mean action of so many steps before a rollout as it is."""
 _ROOM = 0.25
@@ -66,6 +68,14 @@ class Simulator:
         fault = (gains[:, None], delays[:, None, None], self.log.actions.mean(0))
         actuator = replace(self.actuator, fault=fault)
         return replace(self, actuator=actuator, dynamics=self.dynamics.select(members))
+
+    def plausible(self, gain: float, delay: float) -> tuple[float, float]:
+        """These errors, or a part of each where large moves in the log rule out the whole."""
+        gains, delays = torch.tensor([[1.0], [1 + gain], [1.0]]), torch.tensor([0, 0, delay])
+        errors = self.varied([0, 0, 0], gains, delays).residuals[..., self.log.predicted]
+        added = ((errors[1:] - errors[0]).var(1) / (errors[0].var(0) + 1e-30)).amax(1)
+        shares = (torch.tensor(_UNSEEN) / added).sqrt().clamp(_LEAST_SHARE, 1).tolist()
+        return gain * shares[0], delay * shares[1]
 
     def run(
         self,
@@ -260,7 +270,7 @@ class Simulation:
             self._recent = torch.cat([self._recent[:, :, 1:], effect[:, :, None]], 2)
             effect = simulator.change.effect(self._recent, self._centre)
         if self._load is not None:
-            effect = effect + self._load[:, -len(self._added)]
+            effect = effect + self._load[..., -len(self._added), :]
         predicted, self._state = simulator.dynamics.step(self._state, effect, self._readings)
         readings = torch.addcmul(self._added.pop(), predicted, simulator.predicted)
         self._readings = readings.clamp(*simulator.walls)

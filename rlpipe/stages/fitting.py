@@ -19,6 +19,7 @@ from rlpipe.plant.description import Description, Models, Tuning
 from rlpipe.plant.diagnostics import free_run_error, held_out_errors, response_horizon
 from rlpipe.plant.dynamics import Actuator
 from rlpipe.plant.log import PlantLog, judged_rows, latest_rows, learning_rows
+from rlpipe.plant.margins import borne
 from rlpipe.plant.model.actuator import ROWS, fit_actuator
 from rlpipe.plant.model.ensemble import Ensemble
 from rlpipe.plant.model.fitting import fit_ensemble, folds, resamples
@@ -178,6 +179,8 @@ def fit_models(
         described.tuning, pid = _pid(settings, dataset, described, trained.on(learning), baseline)
         if described.tuning:
             save_agent(workspace.out / files.PID_FILE, pid.header, pid.state_dict())
+    if not described.tuning:  # Nothing then shows that the task allows more than the log had.
+        described.margins = borne(baseline, trained, described.horizon, described.margins)
     (workspace.out / files.DESCRIPTION_FILE).write_bytes(encode(described))
     save_file(parts.tensors, workspace.out / files.MODELS_FILE)
     save_agent(workspace.out / files.BASELINE_FILE, baseline.header, baseline.state_dict())

@@ -5,9 +5,10 @@ from typing import Any
 
 from rlpipe.config.control import EpisodicPipeline
 from rlpipe.config.hooks import CustomHookSettings
+from rlpipe.config.simulator import FinetuneBPTT
 from rlpipe.config.stage import OfflineSettings, OnlineSettings, ReplaySettings, Section
 from rlpipe.data.dataset import Dataset
-from rlpipe.plant.controllers.clone import start_as_clone
+from rlpipe.plant.controllers.clone import feedback_of, start_as_clone
 from rlpipe.plant.controllers.pid import on_tuned_loops
 from rlpipe.plant.description import env_settings
 from rlpipe.policy.agent import Agent, load_agent
@@ -56,18 +57,17 @@ def build_trainer(
             agent.load_state_dict(earlier.state_dict())
         elif len(dataset.table):
             start_as_clone(agent, dataset, pipeline.holdout)
-        if (
-            simulator
-            and section.needs_simulator
-            and (not earlier or earlier.header.algorithm == "clone")
-        ):
-            agent = on_tuned_loops(agent, simulator, factory)
+        from_a_clone = not earlier or earlier.header.algorithm == "clone"
+        if simulator and isinstance(section, FinetuneBPTT):
+            agent = on_tuned_loops(agent, simulator, factory) if from_a_clone else agent
+            section = section.settled(from_a_clone and not feedback_of(agent), bool(header.history))
         job = Job(
             pipeline=pipeline,
             settings=section,
             agent=agent.to(runtime.device),
             handed_over=header,
             pretrained=start is not None,
+            from_a_clone=from_a_clone,
             dataset=dataset if len(dataset.table) else None,
             env=pipeline.env or (env_settings(simulator, dataset.folder) if simulator else None),
             simulator=simulator,

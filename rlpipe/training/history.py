@@ -20,7 +20,7 @@ from rlpipe.spaces.specs import reading_names
 MOST_FEATURES = 8192
 _HEADROOM, _LEAST_SHARE = 1.5, 0.02
 """A move may be this many times the greatest logged one, and at least this share of the range."""
-_SELDOM = 0.1
+_SELDOM, _FEW_FEATURES = 0.1, 64
 _RAREST = 20
 """No logged change is more than this many units, however rare changes are."""
 Vector = NDArray[np.float64]
@@ -97,14 +97,17 @@ def history_for(settings: EpisodicPipeline, dataset: Dataset) -> History | None:
     limited = {each.entry for each in limits.readings} if limits else set()
     ignored = set(roles.unrelated) - limited if settings.env is None else set()
     pairs = roles.pairs
+    readings, seen, log = dataset.spaces.observation.size, dataset.statistics, _scan(dataset, pairs)
+    # A schedule is no feedback loop, and what takes its place goes more by the loads than the past.
+    scheduled = not pairs and bool(action.amounts) and log.moving < _SELDOM
+    if scheduled and roles.loads and settings.history == "auto":
+        steps = min(steps, max(2, _FEW_FEATURES // (readings + action.size)))
     steps = max(steps, own.min_hold) if images else steps
-    readings, seen = dataset.spaces.observation.size, dataset.statistics
     if steps * (readings + action.size) > MOST_FEATURES:
         raise InputError(
             f"history: {steps} steps of {readings + action.size} values are more than the "
             f"{MOST_FEATURES:,} inputs that a policy may have. Lower it, or use fewer columns."
         )
-    log = _scan(dataset, pairs)
     amounts, logged = list(action.amounts), len(dataset.table) > len(dataset.episodes)
     parts, ones = [own.parts[column] for column in amounts], np.ones(sum(action.choices))
     low, high = np.array([own.low, own.high])[:, amounts]
@@ -116,9 +119,8 @@ def history_for(settings: EpisodicPipeline, dataset: Dataset) -> History | None:
     rest = (firsts.mean(0) if logged and settings.env else centre).clip(low, high)
     rest = np.array([_apart(value, part) for value, part in zip(rest, parts, strict=True)])
     # A linear clone of readings says nothing about a controller that sees images.
-    smooth = steps > 1 and logged and not images and bool(amounts)
+    smooth = steps > 1 and logged and not (images or scheduled) and bool(amounts)
     smooth &= bool((log.moves <= log.action_std / 2).all())
-    smooth &= bool(pairs) or log.moving > _SELDOM  # A schedule is no feedback loop.
     move_scale = None
     if smooth or any(part.max_move for part in parts):
         least = np.maximum(_LEAST_SHARE * (high - low), [_HEADROOM * (p.step or 0) for p in parts])

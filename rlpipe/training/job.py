@@ -28,6 +28,8 @@ class Job(Generic[Section]):
     """The agent's header before this algorithm took it over."""
     pretrained: bool
     """Whether the agent has learned anything yet."""
+    from_a_clone: bool
+    """Whether that is at most to copy the logging controller."""
     dataset: Dataset | None
     env: EnvSettings | None
     """What the stage plays in: the pipeline's own environment, or the learned one."""

@@ -1,5 +1,6 @@
 """Evidence boiled down to the figures that people read."""
 
+import numpy as np
 from pydantic import BaseModel, computed_field
 
 from rlpipe.validation.evidence import BASELINE, Evidence, Method, Overrides, Round, Sample
@@ -30,6 +31,8 @@ class Summary(BaseModel):
     """Where the log's episodes are shorter: the first steps over which it is compared."""
     compared: Interval | None = None
     """The candidate's return over those steps."""
+    paired_gain: Interval | None = None
+    """The gain over the baseline, less the spread that the stretches' sizes give to both."""
     margins: Measured | None = None
     """The candidate's, as factors on the plant's gain and on its dead time."""
 
@@ -44,7 +47,7 @@ class Summary(BaseModel):
         """The candidate's gain over the baseline, as a share of the baseline's absolute return."""
         if BASELINE not in self.scores or not (size := abs(self.scores[BASELINE].mean)):
             return None
-        gain = self.differences[BASELINE]
+        gain = self.paired_gain or self.differences[BASELINE]
         return Interval(mean=gain.mean / size, low=gain.low / size, high=gain.high / size)
 
     def normalise(self, random: float, expert: float) -> None:
@@ -60,6 +63,7 @@ def summary_of(evidence: Evidence) -> Summary:
     test, candidate, log = evidence.test, evidence.candidate, evidence.log
     samples = test | ({BASELINE: Sample(values=log.returns)} if log and log.returns else {})
     gains = {name: evidence.gains(test, candidate, name) for name in samples if name != candidate}
+    on_stretches = evidence.method == "simulator" and BASELINE in test
     return Summary(
         method=evidence.method,
         candidate=candidate,
@@ -72,10 +76,18 @@ def summary_of(evidence: Evidence) -> Summary:
         advice=evidence.advice,
         overrides={name: each.overrides for name, each in test.items() if each.overrides},
         incomparable=log.incomparable if log else None,
+        paired_gain=_paired_gain(evidence, gains[BASELINE]) if on_stretches else None,
         margins=measured(test[candidate], test.get(BASELINE)),
         compared_steps=log.steps if log else None,
         compared=mean_interval(test[candidate].shortened) if log and log.steps else None,
     )
+
+
+def _paired_gain(evidence: Evidence, gains: Sample) -> Interval:
+    """The delta method's for a ratio, since a stretch that costs more also gains more."""
+    theirs, own = np.array(evidence.test[BASELINE].values), np.array(gains.values)
+    sizes = theirs / theirs.mean() if theirs.all() and np.ptp(np.sign(theirs)) == 0 else 1
+    return mean_interval((own - own.mean() * (sizes - 1)).tolist(), gains.error)
 
 
 def _scores(samples: Round) -> dict[str, Score]:

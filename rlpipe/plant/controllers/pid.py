@@ -27,6 +27,7 @@ _LEAST_GAIN = 0.02
 """The share of the cost that a derivative or a feed-forward term must save, to be kept."""
 _DETUNING, _MOST_DETUNINGS = 0.88, 10
 _ALMOST = 1.25
+"""A PID that costs so many times what the clone does, or more, does not suit the task."""
 
 
 def on_loops(
@@ -36,19 +37,26 @@ def on_loops(
     header, old = agent.header, agent.header.history
     assert old is not None
     scale = [part.max_move or part.high - part.low for part in header.action.parts]
-    changes = {"loops": tuple(loops), "feedback": True, "move_scale": tuple(scale)}
+    spread = (*old.spread[: -len(moves)], *moves)
+    changes = {
+        "spread": spread,
+        "loops": tuple(loops),
+        "feedback": True,
+        "move_scale": tuple(scale),
+    }
     tuned = Agent(header.model_copy(update={"history": old.model_copy(update=changes)}), factory)
     if (earlier := feedback_of(agent)) and earlier.has_clone:
         ratio = torch.tensor(old.move_scale) / torch.tensor(scale)
-        tuned.actor.start_as(earlier.cloned * ratio, earlier.cloned_bias * ratio, earlier.unit)
+        cloned = earlier.cloned * (tuned.scaler.std / agent.scaler.std).nan_to_num(1)[:, None]
+        tuned.actor.start_as(cloned * ratio, earlier.cloned_bias * ratio, earlier.unit)
     tuned.actor.unit.copy_(torch.tensor(moves) / torch.tensor(scale))
     return tuned
 
 
 def on_tuned_loops(agent: Agent, simulator: Path, factory: Factory | None) -> Agent:
-    """Where `fit` has tuned a PID that suits the task, that is a better start than a clone."""
+    """Where `fit` has tuned a PID, that is a better start than a clone."""
     history, tuning = agent.header.history, Description.load(simulator).tuning
-    if not (tuning and tuning.suits and history and history.lags >= LOOP_LAGS):
+    if not (tuning and history and history.lags >= LOOP_LAGS):
         return agent
     return on_loops(agent, tuning.loops, tuning.usual_moves, factory)
 
@@ -92,8 +100,8 @@ def tune(
         own, logged = (cost(each, -1, 4 * _ROLLOUTS) for each in rivals)
         frames = simulator.run(rivals[0], thinned(simulator.starting_rows(), 16), length)
         moves = frames[..., log.readings :].diff(dim=2).flatten(0, 2)
-    usual, suits = spread_of(moves).tolist(), bool(own <= _ALMOST * logged)
-    return Tuning(loops=gains.loops(), usual_moves=usual, suits=suits)
+    tuning = Tuning(loops=gains.loops(), usual_moves=spread_of(moves).tolist())
+    return tuning if own <= _ALMOST * logged else None
 
 
 def _first_guesses(simulator: Simulator, known: list[bool], horizon: int) -> Iterator[Loop]:

@@ -10,6 +10,8 @@ from rlpipe.control import Decision, Readings, Status
 from rlpipe.plant.model.ensemble import without_present
 from rlpipe.policy.agent import Agent
 
+_OUTLYING = 5.0
+
 
 def memory_of(agent: Agent) -> int:
     return agent.header.history.steps if agent.header.history else 1
@@ -18,6 +20,12 @@ def memory_of(agent: Agent) -> int:
 def seen_by(agent: Agent, window: Tensor) -> Tensor:
     """A policy with no history takes the readings alone."""
     return window if agent.header.history else window[:, -1, : agent.scaler.readings]
+
+
+def _without_outliers(slopes: Tensor) -> Tensor:
+    """Through a rollout that oscillates they grow without bound, and would drown all the others."""
+    most = _OUTLYING * slopes.abs().kthvalue(-(-3 * len(slopes) // 4), 0).values
+    return slopes.clamp(-most, most).where(most > 0, slopes)
 
 
 class AgentController:
@@ -37,6 +45,8 @@ class AgentController:
         seen = seen_by(agent, window.view(len(state), self.memory, -1)).to(scaler.mean.device)
         scaled = self._act(scaler.observation(seen))
         action = scaler.applied(scaled, seen).cpu()
+        if action.requires_grad:
+            action.register_hook(_without_outliers)
         state = torch.cat([window, action], 1)[:, -state.shape[1] :]
         return Decision(action, state, torch.full((len(state),), Status.OK))
 

@@ -28,12 +28,12 @@ from rlpipe.validation.own_controller import OwnController, controller_of
 from rlpipe.validation.plant import PlantView
 from rlpipe.validation.rounds import LOG, Contender, Evaluator, Purpose
 
-FAULTS = ((1.2, 0.0), (0.8, 0.0), (1.0, 0.5))
-"""Errors that all judges could share: a factor on the actions' effect, and a delay in steps."""
+GAIN_ERROR, DELAY_ERROR = 0.2, 0.5
+"""That all judges could share: a share of the actions' effect, and a part of a step."""
 GAINS, DELAYS = (1, 1.25, 1.5, 1.75, 2, 2.25, 2.5, 3, 4), (1.25, 1.5, 1.75, 2, 2.5, 3)
 _CHANGED_RUNS = (12, 300)
-LEAST_ERROR = 0.02
-"""As a share of the clone's cost, for what no model of the log can show."""
+LEAST_ERROR, _OF_THE_GAIN = 0.02, 0.05
+"""As shares of the clone's cost and of the gain, for what no model of the log can show."""
 
 
 def stored_judge(settings: ControlPipeline, log: Dataset, simulator: Path, source: str) -> "Judge":
@@ -49,8 +49,10 @@ class Judge(Evaluator):
         self._settings, self._fitted, self._trust = settings, fitted, Trust(fitted)
         self._unlimited = settings.model_copy(update={"limits": {}})
         self._members = members = fitted.for_judging.dynamics.members
-        gains, delays = torch.tensor([(1.0, 0.0)] * members + [*FAULTS]).T
-        chosen = [*range(members), *[0] * len(FAULTS)]
+        gain, delay = fitted.for_judging.plausible(GAIN_ERROR, DELAY_ERROR)
+        faults = [(1 + gain, 0.0), (1 - gain, 0.0), (1.0, delay)]
+        gains, delays = torch.tensor([(1.0, 0.0)] * members + faults).T
+        chosen = [*range(members), *[0] * len(faults)]
         self._with_faults = fitted.for_judging.varied(chosen, gains[:, None], delays)
         """The judges, and then the first of them once with each fault."""
         self._passed_over: list[Contender] = []
@@ -122,7 +124,7 @@ class Judge(Evaluator):
             "faults": float((faulty - sound[0]).square().mean().sqrt()),
             "change": float((earlier - later).abs()) * 2 / 3,
             "clone": cost * max(-gap, 0),
-            "least": cost * LEAST_ERROR,
+            "least": math.hypot(cost * LEAST_ERROR, float(later) * _OF_THE_GAIN),
         }
 
     def score(
