@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlpipe.config.simulator import FinetuneBPTT
 from rlpipe.plant.controllers.clone import feedback_of
@@ -22,6 +22,7 @@ from rlpipe.plant.description import Description
 from rlpipe.plant.objective import Objective
 from rlpipe.plant.stored import Fitted
 from rlpipe.policy.agent import Agent, frozen_copy, load_agent
+from rlpipe.policy.feedback import TunedActor
 from rlpipe.training.experience.driver import BatchSource
 from rlpipe.training.experience.sources import make_ticks
 from rlpipe.training.hooks.usual import NothingToLearn
@@ -83,13 +84,16 @@ class BPTTLoss(Loss):
         for name, network in networks.items():
             self.learns(name, network, "cosine")
             self.groups[name].clip_norm = 0.3
-            if network is not feedback_of(self.agent):
-                # It is no mere correction, so steps that suit one would undo it.
-                share = 2 / 3 if name == "actor" and job.from_a_clone else 1 / 5
-                self.groups[name].learning_rate = share * settings.learning_rate
+            self.groups[name].learning_rate = settings.learning_rate * self._share(name, network)
         for parameter in actor.parameters():
             # A formula such as sqrt(x) has no slope at some points that a rollout may meet.
             parameter.register_hook(lambda slope: slope.nan_to_num(0, 0, 0))
+
+    def _share(self, name: str, network: nn.Module) -> float:
+        """Of the learning rate. Steps that suit a sluggish clone's correction would undo others."""
+        if network is feedback_of(self.agent):
+            return 0.4 if isinstance(network, TunedActor) else 1
+        return 2 / 3 if name == "actor" and self.job.from_a_clone else 0.2
 
     def source(self, metrics: Metrics) -> BatchSource:
         def sample(update: int, frames: int) -> Starts:

@@ -57,7 +57,7 @@ class FinetuneBPTT(OnlineSettings):
     batch_size: PositiveCount = 80
     """Rollouts in one update."""
     learning_rate: Positive = 1.2e-2
-    """For a loop's correction. Another clone takes two thirds of it, and any other actor a fifth."""
+    """For the correction to a linear clone. Any other actor takes from a fifth to two thirds."""
     margin: Annotated[Fraction, Field(le=0.5)] = 0.15
     """Actions are made up to this share stronger or weaker, and a little later, for robustness."""
     eval_interval: Count = 0
