@@ -34,17 +34,25 @@ def operate(
     side: float = 0,
     more: float = 0,
     manual: bool = False,
+    noise: float = 1,
 ) -> pd.DataFrame:
     """`gain` scales the pump's effect. From `UPSET_AT`, `side` and `more` add to the streams."""
     random, rows = np.random.default_rng(seed), []
     level = pump = flow = setpoint = by_hand = 50.0
     pipe, swing, upset, manual_until = deque([pump] * DEAD_TIME), 0.0, 0.0, 0
     for step in range(steps):
-        if random.random() < 1 / 500:
+        if random.random() < noise / 500:
             setpoint = float(round(random.uniform(40, 60)))
-        swing, upset = 0.997 * swing + random.normal(0, 0.35), 0.99 * upset + random.normal(0, 0.2)
+        swing, upset = (
+            0.997 * swing + random.normal(0, 0.35 * noise),
+            0.99 * upset + random.normal(0, 0.2 * noise),
+        )
         inflow = 50 + swing + more * (step >= UPSET_AT)
-        readings = {"level": level + random.normal(0, 0.05), "level_sp": setpoint, "inflow": inflow}
+        readings = {
+            "level": level + random.normal(0, 0.05 * noise),
+            "level_sp": setpoint,
+            "inflow": inflow,
+        }
         wanted = controller(readings | {"pump": pump})["pump"]
         if manual and random.random() < 1 / 1000:
             manual_until, by_hand = step + 15, pump + random.normal(0, 5)

@@ -155,7 +155,7 @@ def claims(pipeline: Path) -> tuple[Row, str]:
         "doubts": evidence.doubts,
         "diagnostics": validation.diagnostics[evidence.candidate],
         "margins": validation.margins and validation.margins.model_dump(),
-        "pid policy": str(pid.path) if (pid := validation.candidates.get("pid")) else None,
+        "pid policy": validation.pid and validation.pid.policy,
         "seconds": seconds,
     }
     return row, str(validation.candidates[evidence.candidate].path)

@@ -79,7 +79,18 @@ def of_validation(
         return parts
     trust = "" if result.trusted else ", which is not trusted"
     interval = f"{change(gain.low)} to {change(gain.high)}"
-    return [*parts, f"Against the baseline: {change(gain.mean)} ({interval}){trust}"]
+    parts.append(f"Against the baseline: {change(gain.mean)} ({interval}){trust}")
+    if borne := result.margins:
+        parts.append(
+            f"It bears {borne.gain:g} times the gain and {borne.delay:g} times the dead time."
+        )
+    return parts + [
+        f"PID for {loop.action}: gain {number(loop.ideal.gain)}, integral time "
+        f"{number(loop.ideal.integral_time)} and derivative time "
+        f"{number(loop.ideal.derivative_time)} {loop.time_unit}"
+        + "".join(f", {number(gain)} times {load}" for load, gain in loop.feed_forward.items())
+        for loop in (result.pid.loops if result.pid else ())
+    ]
 
 
 def of_promotion(result: PromotionResult) -> list[RenderableType]:

@@ -51,10 +51,10 @@ class FinetuneBPTT(OnlineSettings):
 
     algorithm: Literal["bptt"] = "bptt"
     steps: Literal["auto"] | PositiveCount = "auto"
-    """Updates: `auto` is 60 for a correction, and for a whole policy 250, or 600 with no history."""
+    """Updates. `auto` is 60, but from a clone that is no loop 250, or 600 with no history."""
     horizon: Literal["auto"] | Annotated[PositiveCount, Field(le=2048)] = "auto"
     """The steps of each rollout. `auto` goes by the plant's response, and may span a day."""
-    batch_size: PositiveCount = 80
+    batch_size: PositiveCount = 72
     """Rollouts in one update."""
     learning_rate: Positive = 1.2e-2
     """For the correction to a linear clone. Any other actor takes from a fifth to two thirds."""

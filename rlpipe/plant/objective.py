@@ -15,6 +15,7 @@ from rlpipe.plant.log import thinned
 from rlpipe.plant.margins import LEAST_SWING, swings
 from rlpipe.plant.simulator import Simulation, Simulator, Trajectories
 from rlpipe.policy.agent import Agent
+from rlpipe.policy.history import SELDOM
 
 RESERVE = 1.1
 """Training asks for so much more than the gate, whose models are others."""
@@ -22,6 +23,8 @@ _VARIANTS = 8
 _CHANGED_WEIGHT, _SWINGING, _DYING = 0.1, 0.03, 0.6
 _BEHIND, _KNOWN = 0.5, 48
 """The weight of falling behind, and from how many starts the baseline's cost is known."""
+_DEPARTING, _NEAR = 0.025, 0.1
+"""A schedule tried little, so a policy leaves it only where the model shows a clear gain."""
 _OFFSET = 0.15
 """For each unit of `error`, the share of its logged range by which an amount may be off."""
 _ROOM, _STRAYING = 0.08, 5.0
@@ -39,7 +42,7 @@ class Costs(NamedTuple):
 
 
 class Objective:
-    """Its members' actions are up to `error` stronger or weaker, a little off, and in half of them later.
+    """Its members' actions are up to `error` stronger or weaker, a little off, or later.
 
     Further members have the gain and the dead time of `margins`. Some are held still, and pay for a
     swing that lasts. Where there are loops others run as usual, and count for little until the
@@ -64,6 +67,7 @@ class Objective:
             1 + gain * levels[:, list(action.entries)],
             (delay * levels[:, -1]).clamp(0, 1),
         )
+        self._scheduled = not log.roles.pairs and float(log.moves.any(1).float().mean()) < SELDOM
         self._window = 0
         if changes or resting:
             delays = dead_times(simulator)
@@ -128,6 +132,13 @@ class Objective:
         frames = Simulation(simulator, starts, added, True, self._load).run(controller)
         run = simulator.scored(frames, simulator.steps_left(starts))
         penalties = _STRAYING * (simulator.outside(run.frames) - _ROOM).relu().sum(-1)
+        if self._scheduled:
+            log = simulator.log
+            moved = (
+                run.frames[..., log.readings :] - log.actions[log.following(starts, self._steps)]
+            )
+            moved = moved.abs() / (log.high - log.low)[log.readings :].clamp_min(1e-12)
+            penalties = penalties + _DEPARTING * (moved / _NEAR).log1p().sum(-1)
         readings = run.frames[..., : simulator.log.readings]
         penalties = run.weights.detach() * (penalties + controller.agent.scaler.penalty(readings))
         costs = (simulator.best_reward - run.rewards).float() / self._typical_cost + penalties

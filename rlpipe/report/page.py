@@ -13,7 +13,7 @@ from rlpipe.text import change, number, percent
 if TYPE_CHECKING:
     from jinja2 import Environment
 
-FORMAT = 3
+FORMAT = 4
 _SEAL = b"\n<!-- sha256 "
 
 

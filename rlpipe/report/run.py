@@ -13,7 +13,8 @@ from rlpipe.report.page import render
 from rlpipe.report.plant import PlantCharts
 from rlpipe.serving.record import ServiceRecord
 from rlpipe.store.registry_records import Entry
-from rlpipe.validation.evidence import BASELINE, CHAMPION, Evidence
+from rlpipe.validation.evidence import BASELINE, CHAMPION, PID, Evidence
+from rlpipe.validation.gate.margins import Measured, measured
 from rlpipe.validation.summary import Summary
 
 HEADLINES = {
@@ -68,6 +69,7 @@ class RunReport:
             reason=self._reason(),
             roles=self._roles(),
             charts=self.evidence.plant and PlantCharts(self.evidence.plant),
+            margins=self._margins(),
             logged=self._logged,
             panes=self._panes(),
             pairs=self._pairs(),
@@ -87,7 +89,13 @@ class RunReport:
 
     def _roles(self) -> dict[str, str]:
         baseline = "logged controller" if self.evidence.baseline == "log" else BASELINE
-        return {self.summary.candidate: "candidate", BASELINE: baseline, CHAMPION: CHAMPION}
+        others = {PID: "retuned PID", BASELINE: baseline, CHAMPION: CHAMPION}
+        return others | {self.summary.candidate: "candidate"}
+
+    def _margins(self) -> dict[str, Measured]:
+        test, roles = self.evidence.test, self._roles()
+        found = {name: measured(test[name], test.get(BASELINE)) for name in test if name in roles}
+        return {name: each for name, each in found.items() if each}
 
     @property
     def _logged(self) -> float | None:

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from rlpipe.data.dataset import Dataset
 from rlpipe.errors import InputError
-from rlpipe.policy.header import acting_digest
+from rlpipe.policy.header import Header, acting_digest, read_header
 from rlpipe.stages import fit
 from rlpipe.stages.base import ArtifactResult, PolicyRef, Run
 from rlpipe.stages.contest import Contest, Purpose
@@ -25,6 +25,7 @@ from rlpipe.validation.gate.baseline import Baseline
 from rlpipe.validation.gate.logged import set_beside
 from rlpipe.validation.limits import limits_of
 from rlpipe.validation.own_controller import OwnController
+from rlpipe.validation.pid import loops_of
 from rlpipe.validation.rounds import Contender, run_rounds, samples_in
 from rlpipe.validation.summary import Summary, summary_of
 
@@ -97,6 +98,8 @@ def validate_against(contest: Contest, rival: Version | None) -> ValidationResul
             set_beside(evidence, Dataset(contest.dataset.path), ingested, limits_of(run.settings))
         if evidence.plant and evidence.plant.period is None:
             evidence.plant.period = ingested.get("period")
+        if PID in evidence.test:
+            evidence.loops = loops_of(read_header(contest.candidates[PID].path, Header))
         if str(ingested.get("action")).startswith("continuous"):
             origin = contest.candidates[evidence.candidate].origin
             evidence.stalled = health.stalled_in(run.store, origin)
@@ -187,6 +190,8 @@ def _result(
         candidates=dict(contest.candidates),
         measured=evidence,
     )
+    if result.pid:
+        result.pid.policy = str(contest.candidates[PID].path)
     logged = contest.dataset.manifest.summary.get("reference_scores")
     if reference := contest.run.kind.reference_returns(logged):
         result.normalise(*reference)

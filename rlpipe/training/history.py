@@ -13,14 +13,14 @@ from rlpipe.formulas.columns import entries_named, unknown_column
 from rlpipe.ingest.limits import columns_named, limited
 from rlpipe.plant.roles import find_roles
 from rlpipe.policy.header import Scaling
-from rlpipe.policy.history import History, Limits, Pair, ReadingLimit
+from rlpipe.policy.history import SELDOM, History, Limits, Pair, ReadingLimit
 from rlpipe.spaces.action import Part
 from rlpipe.spaces.specs import reading_names
 
 MOST_FEATURES = 8192
 _HEADROOM, _LEAST_SHARE = 1.5, 0.02
 """A move may be this many times the greatest logged one, and at least this share of the range."""
-_SELDOM, _FEW_FEATURES = 0.1, 64
+_FEW_FEATURES = 64
 _RAREST = 20
 """No logged change is more than this many units, however rare changes are."""
 Vector = NDArray[np.float64]
@@ -99,7 +99,7 @@ def history_for(settings: EpisodicPipeline, dataset: Dataset) -> History | None:
     pairs = roles.pairs
     readings, seen, log = dataset.spaces.observation.size, dataset.statistics, _scan(dataset, pairs)
     # A schedule is no feedback loop, and what takes its place goes more by the loads than the past.
-    scheduled = not pairs and bool(action.amounts) and log.moving < _SELDOM
+    scheduled = not pairs and bool(action.amounts) and log.moving < SELDOM
     if scheduled and roles.loads and settings.history == "auto":
         steps = min(steps, max(2, _FEW_FEATURES // (readings + action.size)))
     steps = max(steps, own.min_hold) if images else steps

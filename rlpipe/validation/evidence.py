@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 
 from rlpipe.store.documents import Document
 from rlpipe.validation.limits import Excursions
+from rlpipe.validation.pid import PidLoop
 from rlpipe.validation.plant import PlantView
 
 CHAMPION = "champion"
@@ -103,6 +104,8 @@ class Evidence(Document):
     logged: list[float] = []
     """What the log itself earned in the test's cases, where the method can tell."""
     plant: PlantView | None = None
+    loops: list[PidLoop] = []
+    """Of the candidate called `pid`."""
     stalled: bool = False
     """Whether the candidate's training ended with no gradient."""
     baseline: BaselineKind | None = None

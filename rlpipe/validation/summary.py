@@ -3,9 +3,17 @@
 import numpy as np
 from pydantic import BaseModel, computed_field
 
-from rlpipe.validation.evidence import BASELINE, Evidence, Method, Overrides, Round, Sample
+from rlpipe.validation.evidence import BASELINE, PID, Evidence, Method, Overrides, Round, Sample
 from rlpipe.validation.gate.margins import Measured, measured
 from rlpipe.validation.gate.statistics import Interval, Score, mean_interval, summarise
+from rlpipe.validation.pid import PidLoop
+
+
+class Pid(BaseModel):
+    policy: str | None = None
+    """Its checkpoint."""
+    loops: list[PidLoop]
+    improvement: Interval | None
 
 
 class Summary(BaseModel):
@@ -31,8 +39,9 @@ class Summary(BaseModel):
     """Where the log's episodes are shorter: the first steps over which it is compared."""
     compared: Interval | None = None
     """The candidate's return over those steps."""
-    paired_gain: Interval | None = None
-    """The gain over the baseline, less the spread that the stretches' sizes give to both."""
+    improvement: Interval | None = None
+    """The candidate's gain over the baseline, as a share of the baseline's absolute return."""
+    pid: Pid | None = None
     margins: Measured | None = None
     """The candidate's, as factors on the plant's gain and on its dead time."""
 
@@ -40,15 +49,6 @@ class Summary(BaseModel):
     @property
     def trusted(self) -> bool:
         return not self.doubts
-
-    @computed_field  # type: ignore[prop-decorator]
-    @property
-    def improvement(self) -> Interval | None:
-        """The candidate's gain over the baseline, as a share of the baseline's absolute return."""
-        if BASELINE not in self.scores or not (size := abs(self.scores[BASELINE].mean)):
-            return None
-        gain = self.paired_gain or self.differences[BASELINE]
-        return Interval(mean=gain.mean / size, low=gain.low / size, high=gain.high / size)
 
     def normalise(self, random: float, expert: float) -> None:
         """Put each score on a scale from a random policy (0) to an expert (100)."""
@@ -63,7 +63,6 @@ def summary_of(evidence: Evidence) -> Summary:
     test, candidate, log = evidence.test, evidence.candidate, evidence.log
     samples = test | ({BASELINE: Sample(values=log.returns)} if log and log.returns else {})
     gains = {name: evidence.gains(test, candidate, name) for name in samples if name != candidate}
-    on_stretches = evidence.method == "simulator" and BASELINE in test
     return Summary(
         method=evidence.method,
         candidate=candidate,
@@ -76,18 +75,26 @@ def summary_of(evidence: Evidence) -> Summary:
         advice=evidence.advice,
         overrides={name: each.overrides for name, each in test.items() if each.overrides},
         incomparable=log.incomparable if log else None,
-        paired_gain=_paired_gain(evidence, gains[BASELINE]) if on_stretches else None,
+        improvement=_improvement(evidence, candidate),
+        pid=Pid(loops=evidence.loops, improvement=_improvement(evidence, PID))
+        if evidence.loops
+        else None,
         margins=measured(test[candidate], test.get(BASELINE)),
         compared_steps=log.steps if log else None,
         compared=mean_interval(test[candidate].shortened) if log and log.steps else None,
     )
 
 
-def _paired_gain(evidence: Evidence, gains: Sample) -> Interval:
-    """The delta method's for a ratio, since a stretch that costs more also gains more."""
-    theirs, own = np.array(evidence.test[BASELINE].values), np.array(gains.values)
-    sizes = theirs / theirs.mean() if theirs.all() and np.ptp(np.sign(theirs)) == 0 else 1
-    return mean_interval((own - own.mean() * (sizes - 1)).tolist(), gains.error)
+def _improvement(evidence: Evidence, policy: str) -> Interval | None:
+    if not (baseline := evidence.baseline_mean):
+        return None
+    gains = evidence.gains(evidence.test, policy, BASELINE)
+    values = np.array(gains.values)
+    if evidence.method == "simulator":
+        # The delta method for a ratio, since a stretch that costs more also gains more.
+        sizes = np.array(evidence.test[BASELINE].values) / baseline
+        values -= values.mean() * (sizes - 1) * (sizes > 0).all()
+    return mean_interval((values / abs(baseline)).tolist(), gains.error / abs(baseline))
 
 
 def _scores(samples: Round) -> dict[str, Score]:

@@ -1,6 +1,6 @@
 """From the steps that policies took on the same stretches to a table and trends."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -38,6 +38,8 @@ class Comparison:
     limits: Mapping[str, LimitSettings]
     setpoints: Mapping[int, int | float] = field(default_factory=dict)
     """For a reading's column, its setpoint: a column if an int, and a constant if a float."""
+    moved: Sequence[int] = ()
+    """The readings that actions move, where that is known."""
 
     def figures(self) -> list[Figure]:
         return [*self._rewards(), *self._errors(), *self._travel(), *self._excursions()]
@@ -52,7 +54,7 @@ class Comparison:
             Stretch(
                 which=which,
                 returns={name: values[stretch] for name, values in returns.items()},
-                trends=self._trends(stretch),
+                trends=self.trends(stretch),
             )
             for stretch, which in chosen.items()
         ]
@@ -110,10 +112,11 @@ class Comparison:
             return np.full(each.rewards.shape, setpoint)
         return each.readings[..., setpoint]
 
-    def _trends(self, stretch: int) -> list[Trend]:
-        """The readings with a setpoint or limits, or else the first few, and then the actions."""
+    def trends(self, stretch: int) -> list[Trend]:
+        """The readings with a setpoint or limits, or else others, and then the actions."""
         first, readings = next(iter(self.traces.values())), reading_names(self.spaces.observation)
         watched = [*self.setpoints, *limited_readings(self.spaces, self.limits).values()]
+        watched += [] if self.setpoints else self.moved
         trends = []
         for column in list(dict.fromkeys(watched) or range(len(readings)))[:_MOST_TAGS]:
             trend = self._trend(readings[column], "readings", stretch, column)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rlpipe.config.control import ControlPipeline
+from rlpipe.control import Controller
 from rlpipe.data.dataset import Dataset
 from rlpipe.plant.margins import changed, oscillates
 from rlpipe.plant.simulator import Simulator, Trajectories
@@ -56,6 +57,7 @@ class Judge(Evaluator):
         self._with_faults = fitted.for_judging.varied(chosen, gains[:, None], delays)
         """The judges, and then the first of them once with each fault."""
         self._passed_over: list[Contender] = []
+        self._pid: dict[str, Contender] = {}
         self._plants: dict[Purpose, Simulator] = {}
         self._runs: dict[tuple[object, ...], Trajectories] = {}
 
@@ -169,6 +171,10 @@ class Judge(Evaluator):
             ),
         )
 
+    def _controller(self, policy: Contender) -> Controller:
+        known = self._fitted.baseline if policy == LOG else policy
+        return controller_of(known, self._settings, self._fitted.for_judging.log.spaces)
+
     def _changed(self, policy: Contender, purpose: Purpose) -> list[ChangedPlant]:
         """A cost is taken only with loops: an action such as a setpoint has no gain to double."""
         fitted, wanted = self._fitted, self._settings.gate.margins
@@ -177,8 +183,7 @@ class Judge(Evaluator):
         if purpose not in self._plants:
             model = fitted.for_training if purpose == "selection" else fitted.for_judging
             self._plants[purpose] = changed(model, factors)
-        plants, known = self._plants[purpose], fitted.baseline if policy == LOG else policy
-        controller = controller_of(known, self._settings, plants.log.spaces)
+        plants, controller = self._plants[purpose], self._controller(policy)
         costs: list[float | None] = [None] * len(factors)
         with threads(1):
             swings = oscillates(controller, plants, fitted.description.horizon).tolist()
@@ -208,7 +213,8 @@ class Judge(Evaluator):
             gains = np.subtract(selection[best].values, selection[PID].values).tolist()
             lead = Sample(values=gains, error=self._least(selection[PID]))
             best = PID if t_lower_bound(lead, gate.confidence) <= 0 and is_fit(PID) else best
-        shown = [candidates[name] for name in (best, PID) if name in candidates]
+            self._pid = {PID: candidates[PID]}
+        shown = [candidates[best], *self._pid.values()]
         self._passed_over = [each for each in candidates.values() if each not in shown]
         return best
 
@@ -219,4 +225,6 @@ class Judge(Evaluator):
 
     def view(self, finalists: Mapping[str, Contender]) -> PlantView:
         runs = {name: self._judged(each, "test") for name, each in finalists.items()}
-        return plant_view(self._fitted, self._trust, runs, self._settings.limits)
+        controllers = {name: self._controller(x) for name, x in {**finalists, **self._pid}.items()}
+        with threads(1):
+            return plant_view(self._fitted, self._trust, runs, controllers, self._settings.limits)
