@@ -51,7 +51,7 @@ class FinetuneBPTT(OnlineSettings):
 
     algorithm: Literal["bptt"] = "bptt"
     steps: Literal["auto"] | PositiveCount = "auto"
-    """Updates. `auto` is 60, but from a clone that is no loop 250, or 600 with no history."""
+    """Updates. `auto` is 60, but from a clone that is no loop 200, or 600 with no history."""
     horizon: Literal["auto"] | Annotated[PositiveCount, Field(le=2048)] = "auto"
     """The steps of each rollout. `auto` goes by the plant's response, and may span a day."""
     batch_size: PositiveCount = 72
@@ -79,4 +79,4 @@ class FinetuneBPTT(OnlineSettings):
     def settled(self, whole_policy: bool, has_history: bool) -> Self:
         if self.steps != "auto" or not whole_policy:
             return self
-        return self.model_copy(update={"steps": 250 if has_history else 600})
+        return self.model_copy(update={"steps": 200 if has_history else 600})

@@ -25,8 +25,8 @@ _BEHIND, _KNOWN = 0.5, 48
 """The weight of falling behind, and from how many starts the baseline's cost is known."""
 _DEPARTING, _NEAR = 0.025, 0.1
 """A schedule tried little, so a policy leaves it only where the model shows a clear gain."""
-_OFFSET = 0.15
-"""For each unit of `error`, the share of its logged range by which an amount may be off."""
+_BIAS = 6.0
+"""There members are also biased, by up to so many residuals for each unit of `error`."""
 _ROOM, _STRAYING = 0.08, 5.0
 """Beyond this share of its logged range, a value costs so many typical costs for each range."""
 
@@ -42,7 +42,7 @@ class Costs(NamedTuple):
 
 
 class Objective:
-    """Its members' actions are up to `error` stronger or weaker, a little off, or later.
+    """Its members' actions are up to `error` stronger or weaker, or later.
 
     Further members have the gain and the dead time of `margins`. Some are held still, and pay for a
     swing that lasts. Where there are loops others run as usual, and count for little until the
@@ -59,7 +59,7 @@ class Objective:
         resting = [] if action.choices else 2 * changes
         changes = changes if log.roles.pairs else []
         random = torch.Generator().manual_seed(0)
-        order = torch.rand(usual, 2 * action.columns + 1, generator=random).argsort(0)
+        order = torch.rand(usual, action.columns + log.readings + 1, generator=random).argsort(0)
         levels = pad(torch.linspace(-1, 1, usual)[order], (0, 0, 0, len(changes + resting)))
         gain, delay = simulator.plausible(error, 4 * error)
         self.simulator = simulator.varied(
@@ -82,9 +82,9 @@ class Objective:
             max(steps, 3 * self._window),
             slice(usual, usual + len(changes)),
         )
-        offsets = levels[:, action.columns :][:, list(action.amounts)] * _OFFSET * error
-        offsets = pad(offsets, (0, sum(action.choices))) * (log.high - log.low)[log.readings :]
-        self._load = offsets[:, None, None].expand(-1, -1, self._steps, -1)
+        noise = self.simulator.residuals[:1].std(1, keepdim=True) * simulator.predicted
+        bias = levels[:, None, action.columns : -1] * noise * _BIAS * error * self._scheduled
+        self._bias = bias[:, None]
         self._known, self._baselines = (
             thinned(self._rows, _KNOWN),
             torch.zeros(len(changes), log.size),
@@ -127,9 +127,9 @@ class Objective:
     ) -> tuple[Trajectories, Tensor, Tensor]:
         """Each step's, and the penalties among them."""
         simulator, resting = self.simulator, self._weights == 0
-        added = simulator.replayed(starts, self._steps)
+        added = simulator.replayed(starts, self._steps) + self._bias
         added[resting] = simulator.standing(starts[resting])
-        frames = Simulation(simulator, starts, added, True, self._load).run(controller)
+        frames = Simulation(simulator, starts, added, encoded=True).run(controller)
         run = simulator.scored(frames, simulator.steps_left(starts))
         penalties = _STRAYING * (simulator.outside(run.frames) - _ROOM).relu().sum(-1)
         if self._scheduled:

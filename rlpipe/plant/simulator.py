@@ -270,7 +270,7 @@ class Simulation:
             self._recent = torch.cat([self._recent[:, :, 1:], effect[:, :, None]], 2)
             effect = simulator.change.effect(self._recent, self._centre)
         if self._load is not None:
-            effect = effect + self._load[..., -len(self._added), :]
+            effect = effect + self._load[:, -len(self._added)]
         predicted, self._state = simulator.dynamics.step(self._state, effect, self._readings)
         readings = torch.addcmul(self._added.pop(), predicted, simulator.predicted)
         self._readings = readings.clamp(*simulator.walls)

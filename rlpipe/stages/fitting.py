@@ -132,9 +132,7 @@ def fit_models(
         counts = folds(whole, own.members)
         ensemble = fit_ensemble(regression, counts, [own.hidden], own.steps)
         if may_have_corners(regression):
-            other = fit_hinges(
-                regression, counts * (0.1 + resamples(own.members)), own.hidden, own.steps
-            )
+            other = fit_hinges(regression, counts, own.hidden, own.steps)
             error, others = (free_run_error(actuator, each, whole) for each in (ensemble, other))
             # Where there are loads to mistake for the action, the sparse kind wins a tie.
             ensemble = other if others < error * (1 if roles.loads else _CLEARLY) else ensemble
