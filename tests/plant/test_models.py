@@ -133,7 +133,7 @@ def test_moves_that_only_feedback_made_are_told_from_others(tmp_path, simulator)
 
 
 def test_auto_history_reaches_beyond_the_dead_time(dataset):
-    assert DELAY < lags_needed(dataset) <= 16
+    assert DELAY < lags_needed(dataset, ROLES) <= 16
 
 
 def cloned(dataset):
