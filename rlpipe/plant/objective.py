@@ -25,8 +25,6 @@ _BEHIND, _KNOWN = 0.5, 48
 """The weight of falling behind, and from how many starts the baseline's cost is known."""
 _DEPARTING, _NEAR = 0.025, 0.1
 """A schedule tried little, so a policy leaves it only where the model shows a clear gain."""
-_BIAS = 6.0
-"""There members are also biased, by up to so many residuals for each unit of `error`."""
 _ROOM, _STRAYING = 0.08, 5.0
 """Beyond this share of its logged range, a value costs so many typical costs for each range."""
 
@@ -59,7 +57,7 @@ class Objective:
         resting = [] if action.choices else 2 * changes
         changes = changes if log.roles.pairs else []
         random = torch.Generator().manual_seed(0)
-        order = torch.rand(usual, action.columns + log.readings + 1, generator=random).argsort(0)
+        order = torch.rand(usual, action.columns + 1, generator=random).argsort(0)
         levels = pad(torch.linspace(-1, 1, usual)[order], (0, 0, 0, len(changes + resting)))
         gain, delay = simulator.plausible(error, 4 * error)
         self.simulator = simulator.varied(
@@ -82,9 +80,6 @@ class Objective:
             max(steps, 3 * self._window),
             slice(usual, usual + len(changes)),
         )
-        noise = self.simulator.residuals[:1].std(1, keepdim=True) * simulator.predicted
-        bias = levels[:, None, action.columns : -1] * noise * _BIAS * error * self._scheduled
-        self._bias = bias[:, None]
         self._known, self._baselines = (
             thinned(self._rows, _KNOWN),
             torch.zeros(len(changes), log.size),
@@ -127,7 +122,7 @@ class Objective:
     ) -> tuple[Trajectories, Tensor, Tensor]:
         """Each step's, and the penalties among them."""
         simulator, resting = self.simulator, self._weights == 0
-        added = simulator.replayed(starts, self._steps) + self._bias
+        added = simulator.replayed(starts, self._steps)
         added[resting] = simulator.standing(starts[resting])
         frames = Simulation(simulator, starts, added, encoded=True).run(controller)
         run = simulator.scored(frames, simulator.steps_left(starts))

@@ -15,8 +15,26 @@ from rlpipe.plant.model.free_runs import FreeRuns, Runs
 from rlpipe.plant.model.regression import Regression
 
 _BATCH, _RUNS, _RUN_STEPS = 256, 32, 16
-_SPARSITY = 1e-2
+_SPARSITY, _PINNED = 2e-2, 0.15
 _MOST_INPUTS, _LEAST_ROWS = 300, 1_000
+
+
+def _features(regression: Regression) -> Tensor:
+    """Each column's means, and the gap between an amount and any reading that it often pins.
+
+    Such an action is a setpoint. Without that gap, a model lets the reading drift from it.
+    """
+    log, means = regression.log, regression.span_means()
+    actions, readings = (
+        log.actions[:, : len(log.spaces.action.amounts)],
+        log.next_frames[:, log.predicted],
+    )
+    apart = (actions[:, :, None] - readings[:, None]).abs().kthvalue(log.size // 5, 0).values
+    pinned = (apart < _PINNED * readings.std(0)).nonzero()
+    gaps, columns = torch.zeros(len(means), len(pinned)), torch.arange(len(pinned))
+    gaps[pinned[:, 0] - log.actions.shape[1], columns] = 1
+    gaps[regression.places[-1][pinned[:, 1]], columns] = -1
+    return torch.cat([means, gaps / (2 * regression.scale[pinned[:, 1]])], 1)
 
 
 def may_have_corners(regression: Regression) -> bool:
@@ -27,7 +45,7 @@ def may_have_corners(regression: Regression) -> bool:
 
 def fit_hinges(regression: Regression, counts: Tensor, hidden: int, steps: int) -> Ensemble:
     """By gradient descent on single steps, and then on short free runs."""
-    members, summary, targets = len(counts), regression.span_means(), regression.targets
+    members, summary, targets = len(counts), _features(regression), regression.targets
     size, outputs, scale = summary.shape[1], targets.shape[1], regression.scale
     inputs, own = regression.inputs @ summary, regression.places[-1]
     first = torch.randn(members, size, outputs + hidden) / size**0.5
