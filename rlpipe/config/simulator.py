@@ -51,7 +51,7 @@ class FinetuneBPTT(OnlineSettings):
 
     algorithm: Literal["bptt"] = "bptt"
     steps: Literal["auto"] | PositiveCount = "auto"
-    """Updates. `auto` is 60, but from a clone that is no loop 200, or 600 with no history."""
+    """Updates. `auto` is 50, but from a clone that is no loop 200, or 600 with no history."""
     horizon: Literal["auto"] | Annotated[PositiveCount, Field(le=2048)] = "auto"
     """The steps of each rollout. `auto` goes by the plant's response, and may span a day."""
     batch_size: PositiveCount = 72
@@ -74,7 +74,7 @@ class FinetuneBPTT(OnlineSettings):
 
     @property
     def ticks(self) -> int:
-        return 60 if self.steps == "auto" else self.steps
+        return 50 if self.steps == "auto" else self.steps
 
     def settled(self, whole_policy: bool, has_history: bool) -> Self:
         if self.steps != "auto" or not whole_policy:

@@ -54,6 +54,8 @@ class Change:
     gains: Tensor
     weights: Tensor
     """`(members, 1, steps, actions)`: of the last actions, the oldest first."""
+    mended: Tensor | None = None
+    """Whether each member's valve, if it sticks, does so no longer."""
 
     @classmethod
     def of(cls, factors: Sequence[tuple[float, float]], dead_times: Tensor) -> "Change":
@@ -83,12 +85,14 @@ class Actuator:
     fault: tuple[Tensor, Tensor, Tensor] | None = None
     """Each member's gain, its delay as a part of a step, and the action that no gain moves."""
 
-    def move(self, position: Tensor, command: Tensor) -> Tensor:
+    def move(self, position: Tensor, command: Tensor, mended: Tensor | None = None) -> Tensor:
         if self.slew is None and self.stiction is None:
             return command
         pull = command - position
         if self.stiction is not None:
-            band, short = self.stiction
+            band, short = (
+                self.stiction if mended is None else self.stiction[:, None, None, None] * ~mended
+            )
             # The gradient is that of a free valve, since a stuck one has none.
             pull = pull + ((pull - pull.sign() * short) * (pull.abs() > band) - pull).detach()
         return position + (pull if self.slew is None else pull.clamp(-self.slew, self.slew))

@@ -16,7 +16,7 @@ from rlpipe.policy.agent import Agent
 
 Factors = tuple[float, float]
 """On the gain and on the dead time."""
-_STARTS, _OSCILLATING_STARTS = 8, 2
+_STARTS, _OSCILLATING_STARTS = 12, 3
 _KICK, LEAST_SWING = 0.03, 0.01
 """As shares of an amount's logged range."""
 _DYING = 0.4
@@ -24,10 +24,9 @@ _DYING = 0.4
 
 
 def changed(simulator: Simulator, factors: list[Factors]) -> Simulator:
-    """Its first member, once for each. A sticking valve is left out, as it makes any loop hunt."""
+    """Its first member, once for each."""
     return replace(
         simulator,
-        actuator=replace(simulator.actuator, stiction=None),
         dynamics=simulator.dynamics.select([0] * len(factors)),
         change=Change.of(factors, dead_times(simulator)),
     )
@@ -37,13 +36,15 @@ def changed(simulator: Simulator, factors: list[Factors]) -> Simulator:
 def oscillates(controller: Controller, plants: Simulator, horizon: int) -> Tensor:
     """For each member, whether a load step leaves a lasting swing, with all else held still.
 
-    Choices cycle by design, and amounts beside them follow.
+    Choices cycle by design, and amounts beside them follow. A sticking valve is left out, as it
+    makes any loop hunt.
     """
+    plants = replace(plants, actuator=replace(plants.actuator, stiction=None))
     log, action = plants.log, plants.log.spaces.action
     if action.choices:
         return torch.zeros(plants.dynamics.members, dtype=torch.bool)
     starts, span = thinned(plants.starting_rows(), _STARTS), (log.high - log.low)[log.readings :]
-    load = (_KICK * span).expand(len(starts), 4 * max(horizon, 100), -1)
+    load = (_KICK * span).expand(len(starts), 4 * max(horizon, 80), -1)
     frames, window = plants.at_rest(controller, starts, load), load.shape[1] // 4
     before, last = swings(frames, log, window)
     least, greatest = frames[:, :, -window:, log.readings :].aminmax(dim=2)

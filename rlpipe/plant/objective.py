@@ -70,7 +70,8 @@ class Objective:
         if changes or resting:
             delays = dead_times(simulator)
             change = Change.of([(1.0, 1.0)] * usual + changes + resting, delays)
-            self.simulator = replace(self.simulator, change=change)
+            mended = torch.arange(len(levels))[:, None, None] >= usual + len(changes)
+            self.simulator = replace(self.simulator, change=replace(change, mended=mended))
             self._window = int((6 * delays.max()).clamp(21, 80)) * bool(resting)  # about a cycle
         weights = [1.0] * usual + [_CHANGED_WEIGHT] * len(changes) + [0.0] * len(resting)
         self._weights, self._rows = torch.tensor(weights), simulator.starting_rows()

@@ -264,7 +264,8 @@ class Simulation:
         self._action = torch.as_tensor(decision.action, dtype=torch.float32)
         command = self._action if self._encoded else simulator.log.encoded(self._action)
         command = command.reshape(before.shape)
-        self._position = simulator.actuator.move(before, command)
+        mended = simulator.change.mended if simulator.change else None
+        self._position = simulator.actuator.move(before, command, mended)
         effect = simulator.actuator.effect(before, self._position)
         if simulator.change:
             self._recent = torch.cat([self._recent[:, :, 1:], effect[:, :, None]], 2)

@@ -91,7 +91,7 @@ def tune(
                 cost(gains.controller(), -1, 4 * _ROLLOUTS) > least + _LEAST_GAIN * least.abs()
             )
         factors = [(wanted.gain * RESERVE, 1.0), (1.0, wanted.delay * RESERVE), (1.0, 1.0)]
-        plants = changed(simulator, factors)
+        plants = changed(simulator.on(simulator.known), factors)
         for _ in range(_MOST_DETUNINGS):
             if not oscillates(gains.controller(), plants, horizon).any():
                 break

@@ -41,9 +41,6 @@ class Stretches:
         pieces = max(1 if simulator.reward.ends else wanted, 1 + (len(starts) == 1))
         return cls(starts, steps - steps % pieces, pieces)
 
-    def fewer(self, rollouts: int, steps: int) -> "Stretches":
-        return Stretches(thinned(self.starts, rollouts), min(self.steps, steps), 1)
-
     def cases(self, values: Tensor) -> Tensor:
         """From `(..., rollouts, steps)` to the sum over each case."""
         return torch.unflatten(values, -1, (self.pieces, -1)).sum(-1).flatten(-2)

@@ -32,7 +32,7 @@ from rlpipe.validation.rounds import LOG, Contender, Evaluator, Purpose
 GAIN_ERROR, DELAY_ERROR = 0.2, 0.5
 """That all judges could share: a share of the actions' effect, and a part of a step."""
 GAINS, DELAYS = (1, 1.25, 1.5, 1.75, 2, 2.25, 2.5, 3, 4), (1.25, 1.5, 1.75, 2, 2.5, 3)
-_CHANGED_RUNS = (12, 300)
+_CHANGED_STEPS = 240
 LEAST_ERROR, _OF_THE_GAIN = 0.02, 0.05
 """As shares of the clone's cost and of the gain, for what no model of the log can show."""
 
@@ -176,19 +176,22 @@ class Judge(Evaluator):
         return controller_of(known, self._settings, self._fitted.for_judging.log.spaces)
 
     def _changed(self, policy: Contender, purpose: Purpose) -> list[ChangedPlant]:
-        """A cost is taken only with loops: an action such as a setpoint has no gain to double."""
+        """Over the whole log, since a margin depends on where the plant is run.
+
+        A cost is taken only with loops: an action such as a setpoint has no gain to double.
+        """
         fitted, wanted = self._fitted, self._settings.gate.margins
         factors = [(gain, 1.0) for gain in sorted({*GAINS, wanted.gain})]
         factors += [(1.0, delay) for delay in sorted({*DELAYS, wanted.delay} - {1})]
         if purpose not in self._plants:
             model = fitted.for_training if purpose == "selection" else fitted.for_judging
-            self._plants[purpose] = changed(model, factors)
+            self._plants[purpose] = changed(model.on(model.known), factors)
         plants, controller = self._plants[purpose], self._controller(policy)
         costs: list[float | None] = [None] * len(factors)
         with threads(1):
             swings = oscillates(controller, plants, fitted.description.horizon).tolist()
             if plants.log.roles.pairs:
-                run = self._stretches(purpose).fewer(*_CHANGED_RUNS).run(controller, plants)
+                run = Stretches.of(plants, _CHANGED_STEPS).run(controller, plants)
                 costs = (run.rewards - plants.best_reward * run.weights).abs().mean((1, 2)).tolist()
         return [
             ChangedPlant(gain=gain, delay=delay, oscillates=swing, cost=cost)
