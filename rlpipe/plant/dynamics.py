@@ -91,7 +91,7 @@ class Actuator:
         pull = command - position
         if self.stiction is not None:
             band, short = (
-                self.stiction if mended is None else self.stiction[:, None, None, None] * ~mended
+                self.stiction if mended is None else self.stiction[:, None, None] * ~mended
             )
             # The gradient is that of a free valve, since a stuck one has none.
             pull = pull + ((pull - pull.sign() * short) * (pull.abs() > band) - pull).detach()

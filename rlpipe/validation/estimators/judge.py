@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 
@@ -58,7 +58,8 @@ class Judge(Evaluator):
         """The judges, and then the first of them once with each fault."""
         self._passed_over: list[Contender] = []
         self._pid: dict[str, Contender] = {}
-        self._plants: dict[Purpose, Simulator] = {}
+        self._plants: Simulator | None = None
+        self._margins: dict[object, list[ChangedPlant]] = {}
         self._runs: dict[tuple[object, ...], Trajectories] = {}
 
     def _stretches(self, purpose: Purpose) -> Stretches:
@@ -163,7 +164,7 @@ class Judge(Evaluator):
                 "confounding": self._fitted.description.confounding,
                 "outside": float(trust.outside(own).max()),
             },
-            changed=self._changed(policy, purpose) if has_margins else [],
+            changed=self._changed(policy) if has_margins else [],
             doubts=list(dict.fromkeys(check.clause for check in failed)),
             advice=[check.advice for check in failed],
             excursions=excursions(
@@ -175,40 +176,40 @@ class Judge(Evaluator):
         known = self._fitted.baseline if policy == LOG else policy
         return controller_of(known, self._settings, self._fitted.for_judging.log.spaces)
 
-    def _changed(self, policy: Contender, purpose: Purpose) -> list[ChangedPlant]:
-        """Over the whole log, since a margin depends on where the plant is run.
+    def _changed(self, policy: Contender) -> list[ChangedPlant]:
+        """In the model that knows the whole log, since a margin depends on where the plant is run.
 
         A cost is taken only with loops: an action such as a setpoint has no gain to double.
         """
+        if (key := policy.name if isinstance(policy, OwnController) else policy) in self._margins:
+            return self._margins[key]
         fitted, wanted = self._fitted, self._settings.gate.margins
         factors = [(gain, 1.0) for gain in sorted({*GAINS, wanted.gain})]
         factors += [(1.0, delay) for delay in sorted({*DELAYS, wanted.delay} - {1})]
-        if purpose not in self._plants:
-            model = fitted.for_training if purpose == "selection" else fitted.for_judging
-            self._plants[purpose] = changed(model.on(model.known), factors)
-        plants, controller = self._plants[purpose], self._controller(policy)
+        plants = self._plants = self._plants or changed(fitted.model, factors)
+        controller = self._controller(policy)
         costs: list[float | None] = [None] * len(factors)
         with threads(1):
             swings = oscillates(controller, plants, fitted.description.horizon).tolist()
             if plants.log.roles.pairs:
                 run = Stretches.of(plants, _CHANGED_STEPS).run(controller, plants)
                 costs = (run.rewards - plants.best_reward * run.weights).abs().mean((1, 2)).tolist()
-        return [
+        self._margins[key] = [
             ChangedPlant(gain=gain, delay=delay, oscillates=swing, cost=cost)
             for (gain, delay), swing, cost in zip(factors, swings, costs, strict=True)
         ]
+        return self._margins[key]
 
     def choose(self, candidates: Mapping[str, Contender], selection: Round) -> str:
         """The best that gains and has the margins. A PID stays unless that is shown better."""
         gate, logged = self._settings.gate, self.score(LOG, "selection", None, silent)
         ranked = sorted(candidates, key=lambda name: -fmean(selection[name].values))
 
-        @cache
         def is_fit(name: str) -> bool:
             if fmean(selection[name].values) <= fmean(logged.values) + self._least(logged):
                 return False
-            logged.changed = logged.changed or self._changed(LOG, "selection")
-            selection[name].changed = self._changed(candidates[name], "selection")
+            logged.changed = self._changed(LOG)
+            selection[name].changed = self._changed(candidates[name])
             return all(c.passed for c in margins.checks(selection[name], logged, gate.margins))
 
         best = next(filter(is_fit, ranked), ranked[0])
