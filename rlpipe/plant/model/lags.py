@@ -13,7 +13,7 @@ from rlpipe.plant.roles import Roles
 LAGS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64)
 MOST_INPUTS = 2_000
 _FOR_A_LOOP = 8
-_INTEGRATING, _RUNS_AWAY = 1.005, 10.0
+_INTEGRATING, _RUNS_AWAY, _GOOD = 1.005, 10.0, 0.01
 
 
 def lags_needed(dataset: Dataset, roles: Roles) -> int:
@@ -38,6 +38,9 @@ def lags_of_model(log: PlantLog) -> int:
     # That may be the plant, but spare lags can also learn the inverse of its controller.
     errors = {n: _free_run_error(_regression(log, n)) for n in {*_choices(log)[1:], lags}}
     sound = [n for n, error in errors.items() if error <= _RUNS_AWAY * min(errors.values())]
+    # The logged actions may cancel such a pole for a while, so a good stable model comes first.
+    good = [n for n, error in errors.items() if n in sound or error < _GOOD]
+    sound = [n for n in good if not _is_unstable(_regression(log, n))] or sound
     return min(sound, key=lambda n: abs(math.log(n / lags)), default=lags)
 
 
