@@ -75,10 +75,10 @@ def held_out_forecast(model: Simulator, wanted: int) -> Forecast:
 
 
 def free_run_error(actuator: Actuator, ensemble: Ensemble, log: PlantLog) -> float:
-    """The geometric mean of the readings' root mean square errors on held-out rows."""
+    """On held-out rows, the geometric mean over runs and readings, which no one member sways."""
     unscored = Reward(log.spaces, [], learned=False, ends=False)
     found = held_out_forecast(Simulator(actuator, ensemble, unscored, log), 4 * HORIZONS[-1])
-    errors = (found.predicted - found.logged)[..., log.predicted].square().mean((0, 1))
+    errors = (found.predicted - found.logged)[..., log.predicted].square().mean(1)
     return float(((errors + 1e-30).log().mean() / 2).exp())
 
 

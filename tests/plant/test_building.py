@@ -22,7 +22,8 @@ def result(tmp_path_factory):
     small = {
         "simulator": {"lags": 24, "members": 2, "judges": 2, "steps": 290},
         "pretrain": {"steps": 300},
-        "finetune": {"steps": 30, "batch_size": 12},
+        "gate": {"margins": {"gain": 1, "delay": 1}},
+        "finetune": {"steps": 45, "batch_size": 12, "learning_rate": 0.025},
     }
     return rlpipe.run(settings | small | {"store": str(folder)})
 

@@ -19,7 +19,7 @@ from rlpipe.plant.objective import RESERVE, Objective
 from rlpipe.plant.simulator import Simulator
 from rlpipe.policy.agent import Agent
 from rlpipe.policy.bodies import Factory
-from rlpipe.policy.history import LOOP_LAGS, Loop
+from rlpipe.policy.history import LOOP_LAGS, History, Loop, Pair, ReadingLimit
 
 _ROLLOUTS, _ERROR, _RATE = 64, 0.1, 0.15
 _MOST_LOADS = 6
@@ -58,7 +58,23 @@ def on_tuned_loops(agent: Agent, simulator: Path, factory: Factory | None) -> Ag
     history, tuning = agent.header.history, Description.load(simulator).tuning
     if not (tuning and history and history.lags >= LOOP_LAGS):
         return agent
+    for limit in agent.header.limits.readings if agent.header.limits else ():
+        if any(_stands_before(limit, history, pair) for pair in history.pairs):
+            return agent  # A PID would go on to its setpoint.
     return on_loops(agent, tuning.loops, tuning.usual_moves, factory)
+
+
+def _stands_before(limit: ReadingLimit, history: History, pair: Pair) -> bool:
+    """Whether the limit keeps a reading from some setpoint that the log has."""
+    assert history.logged_low
+    assert history.logged_high
+    low = high = pair.level
+    if pair.setpoint is not None:
+        low, high = history.logged_low[pair.setpoint], history.logged_high[pair.setpoint]
+    beyond = (limit.low is not None and low < limit.low) or (
+        limit.high is not None and high > limit.high
+    )
+    return beyond and pair.reading == limit.entry
 
 
 def tune(
