@@ -8,6 +8,13 @@ from rlpipe.config.base import Count, Fraction, Positive, PositiveCount, Setting
 from rlpipe.config.stage import OfflineSettings, OnlineSettings
 
 Members = Annotated[PositiveCount, Field(ge=2, le=64)]
+Start = Literal["pid", "plain clone", "plain clone with no history", "other"]
+STEPS: dict[Start, int] = {
+    "pid": 50,
+    "plain clone": 200,
+    "plain clone with no history": 600,
+    "other": 80,
+}
 
 
 class SimulatorSettings(Settings):
@@ -51,7 +58,7 @@ class FinetuneBPTT(OnlineSettings):
 
     algorithm: Literal["bptt"] = "bptt"
     steps: Literal["auto"] | PositiveCount = "auto"
-    """Updates. `auto` is 50, but from a clone that is no loop 200, or 600 with no history."""
+    """Updates. `auto` goes by what it starts from, and is 50 to 600."""
     horizon: Literal["auto"] | Annotated[PositiveCount, Field(le=2048)] = "auto"
     """The steps of each rollout. `auto` goes by the plant's response, and may span a day."""
     batch_size: PositiveCount = 72
@@ -74,9 +81,7 @@ class FinetuneBPTT(OnlineSettings):
 
     @property
     def ticks(self) -> int:
-        return 50 if self.steps == "auto" else self.steps
+        return STEPS["other"] if self.steps == "auto" else self.steps
 
-    def settled(self, whole_policy: bool, has_history: bool) -> Self:
-        if self.steps != "auto" or not whole_policy:
-            return self
-        return self.model_copy(update={"steps": 200 if has_history else 600})
+    def settled(self, start: Start) -> Self:
+        return self.model_copy(update={"steps": STEPS[start]}) if self.steps == "auto" else self

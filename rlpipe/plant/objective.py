@@ -25,7 +25,7 @@ _BEHIND, _KNOWN = 0.5, 48
 """The weight of falling behind, and from how many starts the baseline's cost is known."""
 _DEPARTING, _NEAR = 0.025, 0.1
 """A schedule tried little, so a policy leaves it only where the model shows a clear gain."""
-_ROOM, _STRAYING = 0.08, 5.0
+_ROOM, _STRAYING = 0.05, 5.0
 """Beyond this share of its logged range, a value costs so many typical costs for each range."""
 
 
@@ -127,7 +127,8 @@ class Objective:
         added[resting] = simulator.standing(starts[resting])
         frames = Simulation(simulator, starts, added, encoded=True).run(controller)
         run = simulator.scored(frames, simulator.steps_left(starts))
-        penalties = _STRAYING * (simulator.outside(run.frames) - _ROOM).relu().sum(-1)
+        room = _ROOM * (1.6 if self._scheduled else 1)  # Its whole gain may lie at the edge.
+        penalties = _STRAYING * (simulator.outside(run.frames) - room).relu().sum(-1)
         if self._scheduled:
             log = simulator.log
             moved = (

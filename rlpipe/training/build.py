@@ -5,10 +5,10 @@ from typing import Any
 
 from rlpipe.config.control import EpisodicPipeline
 from rlpipe.config.hooks import CustomHookSettings
-from rlpipe.config.simulator import FinetuneBPTT
+from rlpipe.config.simulator import FinetuneBPTT, Start
 from rlpipe.config.stage import OfflineSettings, OnlineSettings, ReplaySettings, Section
 from rlpipe.data.dataset import Dataset
-from rlpipe.plant.controllers.clone import feedback_of, start_as_clone
+from rlpipe.plant.controllers.clone import start_as_clone
 from rlpipe.plant.controllers.pid import on_tuned_loops
 from rlpipe.plant.description import env_settings
 from rlpipe.policy.agent import Agent, load_agent
@@ -60,7 +60,7 @@ def build_trainer(
         from_a_clone = not earlier or earlier.header.algorithm == "clone"
         if simulator and isinstance(section, FinetuneBPTT):
             agent = on_tuned_loops(agent, simulator, factory) if from_a_clone else agent
-            section = section.settled(from_a_clone and not feedback_of(agent), bool(header.history))
+            section = section.settled(_start_of(agent) if from_a_clone else "other")
         job = Job(
             pipeline=pipeline,
             settings=section,
@@ -79,6 +79,13 @@ def build_trainer(
         trainer = assemble(loss, gradients_for(loss, runtime), section, context, hooks)
     trainer.warnings += handoff.not_handed_over(earlier.header, section) if earlier else []
     return trainer
+
+
+def _start_of(clone: Agent) -> Start:
+    history = clone.header.history
+    if history and history.feedback:
+        return "pid" if history.loops else "other"
+    return "plain clone" if history else "plain clone with no history"
 
 
 def make_loss(job: Any) -> Any:

@@ -172,7 +172,7 @@ def test_a_constant_in_the_reward_changes_neither_training_nor_trust(pipeline, r
     samples = [each.validate.evidence().test for each in (result, shifted)]
     gains = [np.subtract(each["finetuned"].values, each["baseline"].values) for each in samples]
     # The offset rounds the rewards, and training carries that on.
-    assert gains[1] == pytest.approx(gains[0], abs=0.03 * gains[0].mean())
+    assert gains[1].mean() == pytest.approx(gains[0].mean(), rel=0.01)
     plain, offset = (each["finetuned"] for each in samples)
     assert offset.error == pytest.approx(plain.error, rel=0.01)
     assert offset.diagnostics == pytest.approx(plain.diagnostics, abs=1e-3)

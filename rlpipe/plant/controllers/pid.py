@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -96,8 +97,9 @@ def tune(
     def loss(step: int) -> Tensor:  # In proportion, so that an unstable start does not swamp Adam.
         return (now := cost(gains.controller(), step)) / now.detach().abs().clamp_min(1e-6)
 
-    gains.free.requires_grad_().register_hook(lambda slope: slope.nan_to_num(0, 0, 0).clamp(-1, 1))
-    for _ in descend([gains.free], loss, steps, _RATE):
+    free: Any = gains.free.requires_grad_()
+    free.register_hook(lambda slope: slope.nan_to_num(0, 0, 0).clamp(-1, 1))
+    for _ in descend([free], loss, steps, _RATE):
         pass
     with torch.no_grad():
         least = cost(gains.controller(), -1, 4 * _ROLLOUTS)

@@ -46,7 +46,7 @@ class AgentController:
         scaled = self._act(scaler.observation(seen))
         action = scaler.applied(scaled, seen).cpu()
         if action.requires_grad:
-            action.register_hook(_without_outliers)
+            action.register_hook(_without_outliers)  # type: ignore[no-untyped-call]
         state = torch.cat([window, action], 1)[:, -state.shape[1] :]
         return Decision(action, state, torch.full((len(state),), Status.OK))
 

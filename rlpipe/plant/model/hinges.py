@@ -63,7 +63,7 @@ def fit_hinges(regression: Regression, counts: Tensor, hidden: int, steps: int) 
 
     def loss(errors: Tensor) -> Tensor:
         penalty = (first.square().sum(2) + 1e-8).sqrt().sum() + last.square().sum() / 2
-        return (errors + 1e-4).log().sum() / 2 + _SPARSITY * penalty
+        return torch.add((errors + 1e-4).log().sum() / 2, penalty, alpha=_SPARSITY)
 
     def single(step: int) -> Tensor:
         rows = batches[step]
