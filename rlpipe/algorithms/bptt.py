@@ -69,10 +69,10 @@ class BPTTLoss(Loss):
         entries = range(self.agent.header.spaces.action.size)
         self._known = torch.tensor([described.knows(entry) for entry in entries])
         horizon, self._taught = _horizon(settings, described)
+        on_pid = isinstance(self.agent.actor, TunedActor)
+        margins = described.margins if on_pid else described.clone_bears
         simulator, baseline = fitted.for_training, load_agent(fitted.baseline)
-        self._objective = Objective(
-            simulator, baseline, horizon, settings.margin, described.margins
-        )
+        self._objective = Objective(simulator, baseline, horizon, settings.margin, margins)
         if not self._known.all():
             which = "some actions" if self._known.any() else "the actions"
             logger.warning("The log cannot show what %s do, so training leaves them alone.", which)

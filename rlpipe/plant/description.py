@@ -72,7 +72,9 @@ class Description(Document):
     clone_is_faithful: bool = False
     """Whether the baseline takes the logged action in most rows."""
     margins: Margins = Margins()
-    """That policies are trained for."""
+    """That a PID, and a network on top of it, are trained for."""
+    clone_bears: Margins = Margins()
+    """Those of them that the baseline has. Any other policy is trained for no more."""
     tuning: Tuning | None = None
 
     @classmethod

@@ -179,8 +179,7 @@ def fit_models(
         described.tuning, pid = _pid(settings, dataset, described, trained.on(learning), baseline)
         if described.tuning:
             save_agent(workspace.out / files.PID_FILE, pid.header, pid.state_dict())
-    if not described.tuning:  # Nothing then shows that the task allows more than the log had.
-        described.margins = borne(baseline, trained, described.horizon, described.margins)
+    described.clone_bears = borne(baseline, trained, described.horizon, described.margins)
     (workspace.out / files.DESCRIPTION_FILE).write_bytes(encode(described))
     save_file(parts.tensors, workspace.out / files.MODELS_FILE)
     save_agent(workspace.out / files.BASELINE_FILE, baseline.header, baseline.state_dict())

@@ -340,7 +340,7 @@ def test_the_air_handlers_log_supports_no_verdict(tmp_path, public_logs):
         f"data.path={public_logs / 'hvac' / 'AHU7.csv'}",
         f"store={tmp_path}",
         "history=4",
-        "simulator={members: 2, judges: 3, steps: 30}",
+        "simulator={lags: 8, members: 2, judges: 3, steps: 30}",
         "pretrain={algorithm: clone, steps: 30}",
         "finetune={steps: 2, horizon: 10}",
     ]
