@@ -127,8 +127,7 @@ class Objective:
         added[resting] = simulator.standing(starts[resting])
         frames = Simulation(simulator, starts, added, encoded=True).run(controller)
         run = simulator.scored(frames, simulator.steps_left(starts))
-        room = _ROOM * (1.6 if self._scheduled else 1)  # Its whole gain may lie at the edge.
-        penalties = _STRAYING * (simulator.outside(run.frames) - room).relu().sum(-1)
+        penalties = _STRAYING * (simulator.outside(run.frames) - _ROOM).relu().sum(-1)
         if self._scheduled:
             log = simulator.log
             moved = (

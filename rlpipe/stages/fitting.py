@@ -45,7 +45,7 @@ from rlpipe.training.handoff import fresh_header
 
 LEAST_ROWS = 150
 _PARTS = 2
-_CLEARLY = 0.85
+_CLEARLY, _EVERY_BLOCK = 0.85, 0.5
 _NETWORK = NetworkSettings(hidden=(64, 64), critics=1)
 _LEAST_JUDGED = 2_000
 
@@ -141,7 +141,7 @@ def fit_models(
     def for_judging() -> tuple[Models, Tensors]:
         """From the last third, unless that is short or shows less of an action than the rest.
 
-        Corners show only in the few rows that reach them, so that kind takes every row.
+        Corners show only in the few rows that reach them, so each of that kind takes every row.
         """
         lags, actuator = training.lags, trained.actuator
         excited = torch.tensor(training.independent) >= files.LEAST_INDEPENDENT
@@ -152,10 +152,9 @@ def fit_models(
                 break
         counts = resamples(own.judges)
         if training.hinged:
-            return models(
-                log, regression, actuator, fit_hinges(regression, counts, own.hidden, own.steps)
-            )
-        ensemble = fit_ensemble(regression, counts, [own.hidden], own.steps, draws=True)
+            ensemble = fit_hinges(regression, counts + _EVERY_BLOCK, own.hidden, own.steps)
+        else:
+            ensemble = fit_ensemble(regression, counts, [own.hidden], own.steps, draws=True)
         return models(log, regression, actuator, ensemble)
 
     parts = _Parts(workspace, settings.seed, progress)

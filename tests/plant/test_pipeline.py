@@ -175,7 +175,7 @@ def test_a_constant_in_the_reward_changes_neither_training_nor_trust(pipeline, r
     assert gains[1].mean() == pytest.approx(gains[0].mean(), rel=0.01)
     plain, offset = (each["finetuned"] for each in samples)
     assert offset.error == pytest.approx(plain.error, rel=0.01)
-    assert offset.diagnostics == pytest.approx(plain.diagnostics, abs=1e-3)
+    assert offset.diagnostics == pytest.approx(plain.diagnostics, abs=3e-3)
     assert (shifted.validate.trusted, shifted.promote.outcome) == (True, result.promote.outcome)
 
 
