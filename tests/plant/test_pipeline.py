@@ -261,7 +261,7 @@ def test_a_baseline_that_leaves_the_logged_region_is_doubted(pipeline, result):
 
 
 def test_a_readings_limit_holds_the_policy_below_its_setpoint(pipeline, result):
-    limited = rlpipe.run(pipeline, ["limits.level.max=44", "finetune.steps=40"])
+    limited = rlpipe.run(pipeline, ["limits.level.max=44", "finetune={steps: 40, batch_size: 32}"])
     excess = [
         (operate(served(each.finetune.policy), 600, seed=5).level - 44).clip(0).mean()
         for each in (limited, result)
