@@ -1,6 +1,6 @@
 """Objectives beyond a self-regulating loop: what the gate's choice gains in truth, and its claim.
 
-python benchmarks/objectives.py [--tasks building shifted level] [--seeds 61 62 63]
+python benchmarks/objectives.py [--tasks building shifted level] [--seeds 71 72 73]
 python benchmarks/objectives.py --tasks masses --masses DMSD-high-100000-train.npz
 
 `building` is datasets/building.yaml, and `shifted` has columns that look ahead in place of
@@ -131,7 +131,7 @@ def masses(folder: Path, seed: int, log: Path) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", default=["building", "shifted", "level"])
-    parser.add_argument("--seeds", nargs="+", type=int, default=[61, 62, 63])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[71, 72, 73])
     parser.add_argument("--masses", type=Path)
     parser.add_argument("--picture", action="store_true")
     arguments = parser.parse_args()

@@ -13,6 +13,7 @@ from rlpipe.plant.diagnostics import dead_times
 from rlpipe.plant.dynamics import Change
 from rlpipe.plant.log import thinned
 from rlpipe.plant.margins import LEAST_SWING, swings
+from rlpipe.plant.model.reward import PAST
 from rlpipe.plant.simulator import Simulation, Simulator, Trajectories
 from rlpipe.policy.agent import Agent
 from rlpipe.policy.history import SELDOM
@@ -23,8 +24,8 @@ _VARIANTS = 8
 _CHANGED_WEIGHT, _SWINGING, _DYING = 0.1, 0.03, 0.6
 _BEHIND, _KNOWN = 0.5, 48
 """The weight of falling behind, and from how many starts the baseline's cost is known."""
-_DEPARTING, _NEAR = 0.025, 0.1
-"""A schedule tried little, so a policy leaves it only where the model shows a clear gain."""
+_DEPARTING, _NEAR, _MOVING = 0.02, 0.1, 0.6
+"""A schedule tried little, and says nothing of quick moves. So each needs a clear gain."""
 _ROOM, _STRAYING = 0.05, 5.0
 """Beyond this share of its logged range, a value costs so many typical costs for each range."""
 
@@ -129,13 +130,16 @@ class Objective:
         run = simulator.scored(frames, simulator.steps_left(starts))
         penalties = _STRAYING * (simulator.outside(run.frames) - _ROOM).relu().sum(-1)
         if self._scheduled:
-            log = simulator.log
-            moved = (
-                run.frames[..., log.readings :] - log.actions[log.following(starts, self._steps)]
-            )
-            moved = moved.abs() / (log.high - log.low)[log.readings :].clamp_min(1e-12)
-            penalties = penalties + _DEPARTING * (moved / _NEAR).log1p().sum(-1)
+            penalties = penalties + self._departures(frames[..., PAST - 1 :, :], starts)
         readings = run.frames[..., : simulator.log.readings]
         penalties = run.weights.detach() * (penalties + controller.agent.scaler.penalty(readings))
         costs = (simulator.best_reward - run.rewards).float() / self._typical_cost + penalties
         return run, costs, penalties
+
+    def _departures(self, frames: Tensor, starts: Tensor) -> Tensor:
+        """What it costs to leave the logged actions, and to move."""
+        log = self.simulator.log
+        span = (log.high - log.low)[log.readings :].clamp_min(1e-12)
+        own, logged = frames[..., log.readings :], log.actions[log.following(starts, self._steps)]
+        apart = ((own[:, :, 1:] - logged).abs() / span / _NEAR).log1p()
+        return (_DEPARTING * apart + _MOVING * own.diff(dim=2).abs() / span).sum(-1)
