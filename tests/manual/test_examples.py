@@ -30,6 +30,7 @@ SMALL = {
     },
     "heater": {
         "history": 12,
+        "gate": {"margins": {"gain": 1, "delay": 1}},
         "simulator": {"lags": 12, "members": 2, "judges": 3, "steps": 50},
         "finetune": {"steps": 25, "horizon": 48, "batch_size": 32},
     },

@@ -22,7 +22,7 @@ SIMULATOR = {"lags": 8, "members": 2, "judges": 3, "steps": 290}
 @pytest.fixture(scope="module")
 def pipeline(tmp_path_factory):
     table = operate(pi_controller(), 4500, manual=0.01)
-    return loop_pipeline(tmp_path_factory.mktemp("loop"), table, simulator=SIMULATOR)
+    return loop_pipeline(tmp_path_factory.mktemp("loop"), table, simulator=SIMULATOR, gate={})
 
 
 @pytest.fixture(scope="module")

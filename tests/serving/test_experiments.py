@@ -1,6 +1,7 @@
 """`rlpipe probe` and `rlpipe trial`, as `host` and `connect` carry them out."""
 
 import itertools
+import time
 from datetime import UTC
 from pathlib import Path
 
@@ -60,8 +61,8 @@ def start_probe(site, *options):
 
 
 def ask(client, step, readings, own, unit="a"):
-    time = (heater.START + (LATER + step) * heater.PERIOD).replace(tzinfo=UTC).isoformat()
-    body = {"unit": unit, "readings": readings, "time": time} | ({"own": own} if own else {})
+    now = (heater.START + (LATER + step) * heater.PERIOD).replace(tzinfo=UTC).isoformat()
+    body = {"unit": unit, "readings": readings, "time": now} | ({"own": own} if own else {})
     answer = client.post("/step", json=body)
     assert answer.status_code == 200, answer.text
     return answer.json()
@@ -331,6 +332,7 @@ def test_over_opc_ua_both_wait_for_the_enable_tag(site):
             command(site, "probe", "--stop")
             start_trial(site)
             follower.refresh()
+            time.sleep(0.5)  # A scan that is under way does not know of the trial.
             tried = [step.remote for step in plc.run(2 * BLOCK)]
             plc.set("enable", False)
             assert not any(step.remote for step in plc.run(2 * BLOCK))

@@ -14,6 +14,7 @@ DELAY, GAIN, RATE = 3, 0.8, 0.15
 REWARD = "-abs(next(level) - level_sp) - 0.05 * abs(valve - prev(valve))"
 SMALL = {
     "history": 8,
+    "gate": {"margins": {"gain": 1, "delay": 1}},  # Its few updates cannot reach them.
     "simulator": {"lags": 8, "members": 2, "judges": 3, "steps": 20},
     "finetune": {"steps": 20, "horizon": 30, "batch_size": 32, "learning_rate": 0.03},
 }
