@@ -52,7 +52,10 @@ def refined(
         checked = free.drawn((own == 0).float(), _CHECKED_RUNS, _CHECKED_STEPS)
         if worthwhile:
             tried += _Descent(regression, free, own, start).updates(effort)
-        errors = torch.stack([_log_error(free, each, checked) for each in tried]).mean(1)
+        by_reading = torch.stack([_log_error(free, each, checked) for each in tried])
+        errors = by_reading.mean(1)
+        if handicap:  # Nor may one reading's gain pay for a bias in another.
+            errors[2:] = errors[0] + (by_reading[2:] - by_reading[0]).amax(1)
         gains.append(float(errors[:2].min() - errors.min()))
         held_out += unseen
         worthwhile &= held_out < _TRIAL_ROWS or fmean(gains) >= _LEAST_GAIN
