@@ -12,7 +12,8 @@ from rlpipe.plant.roles import Roles
 
 LAGS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64)
 MOST_INPUTS = 2_000
-_FOR_A_LOOP = 8
+_FOR_A_LOOP, _AFTER_A_PROBE = 8, 24
+"""Beside a probe's few rows, the many quiet ones would make a short memory seem enough."""
 _INTEGRATING, _RUNS_AWAY, _GOOD = 1.005, 10.0, 0.01
 
 
@@ -32,7 +33,8 @@ def lags_of_model(log: PlantLog) -> int:
     if not log.smooth and _is_markov(log):
         return 1
     # A linear model may need fewer than one whose response is curved.
-    lags = max(most_lags(log, _FOR_A_LOOP), _fewest(log, 0.002))
+    least = _AFTER_A_PROBE if log.probed.any() else _FOR_A_LOOP
+    lags = max(most_lags(log, least), _fewest(log, 0.002))
     if not _is_unstable(_regression(log, lags)):
         return lags
     # That may be the plant, but spare lags can also learn the inverse of its controller.
