@@ -192,7 +192,9 @@ class Simulator:
             bound = (at_edge > 0.002) & ((low + high).abs() < 0.01 * (high - low))
             return edge.where(bound & (self.dynamics.memory == 1), otherwise)
 
-        return wall(low, log.walls[0]), wall(high, log.walls[1])
+        given = self.predicted == 0  # A test may step a setpoint that never moved.
+        lowest, highest = wall(low, log.walls[0]), wall(high, log.walls[1])
+        return lowest.masked_fill(given, -torch.inf), highest.masked_fill(given, torch.inf)
 
     def starting_rows(self) -> Tensor:
         return self.log.with_history(self.dynamics.memory)

@@ -1,5 +1,7 @@
 """Fitting for long rollouts, against plants whose equations are known."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -7,12 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.loop import GAIN, loop_dataset, operate, pi_controller
 
+import rlpipe
 from rlpipe.data.dataset import Dataset, write_dataset
 from rlpipe.plant.diagnostics import held_out_forecast, step_responses
 from rlpipe.plant.dynamics import Actuator
 from rlpipe.plant.log import PlantLog
 from rlpipe.plant.model.fitting import fit_ensemble, folds
 from rlpipe.plant.model.free_runs import FreeRuns
+from rlpipe.plant.model.lags import lags_of_model
 from rlpipe.plant.model.regression import BLOCKS, Regression
 from rlpipe.plant.model.reward import Reward
 from rlpipe.plant.roles import Roles
@@ -164,3 +168,12 @@ def test_a_log_that_leaves_the_sign_open_takes_the_engineers(tmp_path, sign):
     assert not against
     errors = [held_out_forecast(each, 1).error(0, 1).model for each in (told, model)]
     assert errors[0] == pytest.approx(errors[1], rel=0.01)
+
+
+def test_a_pole_that_the_logged_actions_cancel_is_not_taken_for_the_plants(tmp_path, public_logs):
+    """A positioning stage in closed loop, whose longer linear models are all unstable."""
+    columns = {"observation": ["y0"], "action": ["u0"]}
+    data = {"path": str(public_logs / "plants/emps/train.csv"), "columns": columns, "reward": "0"}
+    ingested = rlpipe.run({"name": "stage", "store": str(tmp_path), "data": data}, until="ingest")
+    dataset = Dataset(Path(ingested.ingest.path))
+    assert lags_of_model(PlantLog(dataset, np.arange(len(dataset.table)))) == 2

@@ -84,8 +84,11 @@ def test_it_gains_what_is_said_of_it(result):
     assert 0.2 < pid.improvement.low < gain < pid.improvement.high
     page = Path(result.report).read_text()
     assert all(f'id="{section}"' in page for section in ("pid", "margins"))
-    titles = [each.title for each in result.validate.evidence().plant.closed_loop]
-    assert [title.rpartition(" ")[2] for title in titles] == ["level_sp", "valve"]
+    stepped, loaded = (each.trends[0] for each in result.validate.evidence().plant.closed_loop)
+    assert stepped.setpoint[-1] > stepped.setpoint[0]
+    assert np.ptp(loaded.lines["pid"]) > 1
+    for level in (stepped, loaded):
+        assert level.lines["pid"][-1] == pytest.approx(level.setpoint[-1], abs=0.05)
 
 
 @pytest.mark.parametrize("name", ["pid", "finetuned"])
