@@ -27,8 +27,8 @@ from rlpipe.store.gc import Pins
 from rlpipe.store.registry_records import Experiment, ExperimentKind, Ledger, Verdict
 from rlpipe.text import count, duration
 from rlpipe.validation.evidence import BASELINE, CHAMPION
-from rlpipe.validation.gate.statistics import Interval
 from rlpipe.validation.gate.verdict import settled_by_trial
+from rlpipe.validation.statistics import Interval
 
 
 def plan_probe(run: Run, step: Runner) -> ProbePlan:

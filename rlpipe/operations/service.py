@@ -15,7 +15,7 @@ from rlpipe.stages.base import Run
 from rlpipe.stages.promote import registry_of
 from rlpipe.store.documents import DamagedError, Document
 from rlpipe.text import count
-from rlpipe.validation.gate.statistics import Interval
+from rlpipe.validation.statistics import Interval
 
 logger = logging.getLogger(__name__)
 

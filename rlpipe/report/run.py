@@ -14,7 +14,7 @@ from rlpipe.report.plant import PlantCharts
 from rlpipe.serving.record import ServiceRecord
 from rlpipe.store.registry_records import Entry
 from rlpipe.validation.evidence import BASELINE, CHAMPION, PID, Evidence
-from rlpipe.validation.gate.margins import Measured, measured
+from rlpipe.validation.margins import Measured, measured
 from rlpipe.validation.summary import Summary
 
 HEADLINES = {

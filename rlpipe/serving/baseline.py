@@ -16,7 +16,7 @@ from rlpipe.formulas.expression import Expression, Variable, quoted
 from rlpipe.spaces.specs import reading_names
 from rlpipe.store.documents import DamagedError
 from rlpipe.store.store import Store
-from rlpipe.validation.gate.statistics import Interval
+from rlpipe.validation.statistics import Interval
 
 CONFIDENCE = 0.99
 """Of each bound. It is above the gate's, since a record is looked at again and again."""

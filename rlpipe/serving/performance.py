@@ -16,7 +16,7 @@ from rlpipe.serving.record import Performance
 from rlpipe.store.registry_records import Ledger, Version
 from rlpipe.store.store import Store
 from rlpipe.text import percent
-from rlpipe.validation.gate.statistics import Interval
+from rlpipe.validation.statistics import Interval
 
 
 def performance_of(

@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from rlpipe.serving.experiments.measurement import TrialResult
 from rlpipe.text import number
-from rlpipe.validation.gate.statistics import Interval
+from rlpipe.validation.statistics import Interval
 
 Verdict = Literal["worse", "short", "better", "level", "unknown"]
 """`worse` than the baseline, or `short` of the promise. `level`: no difference is shown."""

@@ -13,7 +13,6 @@ from rlpipe.data.dataset import Dataset
 from rlpipe.errors import InputError
 from rlpipe.plant import description as files
 from rlpipe.plant.controllers.clone import fit_clone, is_faithful, latest_tuning, start_as_clone
-from rlpipe.plant.controllers.pid import on_loops, tune
 from rlpipe.plant.controllers.simple import memory_of
 from rlpipe.plant.description import Description, Models, Tuning
 from rlpipe.plant.diagnostics import free_run_error, held_out_errors, response_horizon
@@ -27,6 +26,7 @@ from rlpipe.plant.model.hinges import fit_hinges, may_have_corners
 from rlpipe.plant.model.lags import lags_of_model
 from rlpipe.plant.model.regression import Regression
 from rlpipe.plant.model.reward import fit_reward
+from rlpipe.plant.pid import on_loops, tune
 from rlpipe.plant.roles import find_roles
 from rlpipe.plant.signs import known_signs, obeying
 from rlpipe.plant.simulator import Simulator

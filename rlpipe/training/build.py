@@ -9,8 +9,8 @@ from rlpipe.config.simulator import FinetuneBPTT, Start
 from rlpipe.config.stage import OfflineSettings, OnlineSettings, ReplaySettings, Section
 from rlpipe.data.dataset import Dataset
 from rlpipe.plant.controllers.clone import start_as_clone
-from rlpipe.plant.controllers.pid import on_tuned_loops
 from rlpipe.plant.description import env_settings
+from rlpipe.plant.pid import on_tuned_loops
 from rlpipe.policy.agent import Agent, load_agent
 from rlpipe.seeds import derive_seed
 from rlpipe.training import handoff

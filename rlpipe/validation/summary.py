@@ -4,9 +4,9 @@ import numpy as np
 from pydantic import BaseModel, computed_field
 
 from rlpipe.validation.evidence import BASELINE, PID, Evidence, Method, Overrides, Round, Sample
-from rlpipe.validation.gate.margins import Measured, measured
-from rlpipe.validation.gate.statistics import Interval, Score, mean_interval, summarise
+from rlpipe.validation.margins import Measured, measured
 from rlpipe.validation.pid import PidLoop
+from rlpipe.validation.statistics import Interval, Score, mean_interval, summarise
 
 
 class Pid(BaseModel):

@@ -13,8 +13,8 @@ import rlpipe
 from rlpipe.config.validation import Margins
 from rlpipe.policy.agent import load_agent, save_agent
 from rlpipe.policy.header import acting_digest
+from rlpipe.validation import margins
 from rlpipe.validation.evidence import ChangedPlant, Sample
-from rlpipe.validation.gate import margins
 
 SIMULATOR = {"lags": 8, "members": 2, "judges": 3, "steps": 290}
 

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlpipe.text import number
+from rlpipe.validation import statistics
 from rlpipe.validation.evidence import Sample
-from rlpipe.validation.gate import statistics
 
 scores = st.lists(st.floats(-1e6, 1e6), min_size=1, max_size=40)
 

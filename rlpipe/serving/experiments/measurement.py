@@ -16,7 +16,7 @@ from rlpipe.serving.experiments.running import Edges, Plan, Progress
 from rlpipe.store.registry_records import Experiment, TrialVerdict
 from rlpipe.text import change, count
 from rlpipe.validation.gate.sequential import FEWEST_PAIRS, PairedEffect
-from rlpipe.validation.gate.statistics import Interval
+from rlpipe.validation.statistics import Interval
 
 DAY = 86400
 _COVERED = 0.8

@@ -20,14 +20,14 @@ from rlpipe.plant.trust.checks import Trust
 from rlpipe.plant.trust.stretches import Stretches
 from rlpipe.progress import Progress, silent
 from rlpipe.training.compute.plan import threads
+from rlpipe.validation import margins
 from rlpipe.validation.estimators.view import plant_view, reached
 from rlpipe.validation.evidence import PID, ChangedPlant, Method, Round, Sample
-from rlpipe.validation.gate import margins
-from rlpipe.validation.gate.statistics import t_lower_bound
 from rlpipe.validation.limits import excursions
 from rlpipe.validation.own_controller import OwnController, controller_of
 from rlpipe.validation.plant import PlantView
 from rlpipe.validation.rounds import LOG, Contender, Evaluator, Purpose
+from rlpipe.validation.statistics import t_lower_bound
 
 GAIN_ERROR, DELAY_ERROR = 0.2, 0.5
 """That all judges could share: a share of the actions' effect, and a part of a step."""

@@ -6,8 +6,8 @@ from statistics import fmean
 from rlpipe.config.validation import GateSettings
 from rlpipe.store.registry_records import Check
 from rlpipe.text import count, number, percent
+from rlpipe.validation import statistics
 from rlpipe.validation.evidence import BASELINE, CHAMPION, FEW, Evidence, Round, Sample
-from rlpipe.validation.gate import statistics
 
 
 def against_champion(evidence: Evidence, gate: GateSettings) -> list[Check]:

@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from rlpipe.validation.gate.statistics import Interval, Values
+from rlpipe.validation.statistics import Interval, Values
 
 ERROR_RATE = 0.05
 """The chance that an interval ever misses, on either side."""

@@ -7,8 +7,9 @@ from statistics import fmean
 from rlpipe.config.validation import GateSettings
 from rlpipe.store.registry_records import Check, Experiment
 from rlpipe.text import number, percent
+from rlpipe.validation import margins, statistics
 from rlpipe.validation.evidence import BASELINE, CHAMPION, Evidence, Round, Sample
-from rlpipe.validation.gate import comparisons, health, margins, statistics
+from rlpipe.validation.gate import comparisons, health
 
 UNRELIABLE = {
     "fqe": "fitted Q evaluation can rank policies little better than chance",
