@@ -96,9 +96,13 @@ def finetune(
 def validate(
     pipeline: Pipeline, dataset: IngestResult, *policies: Policy, overrides: Sequence[str] = ()
 ) -> ValidationResult:
-    """Score a pretrained policy, a fine-tuned one or both. Without any, those in the store."""
+    """Score a pretrained policy, a fine-tuned one or both. Without any, those in the store.
+
+    Beside the results of training, a plant's retuned PID is a candidate too, as in a whole run.
+    """
+    trained = any(isinstance(policy, TrainingResult) for policy in policies)
     with _stage("validate", pipeline, overrides, {"data.path": dataset.path}) as (run, step):
-        return single.validate_alone(run, step, [*map(_named, policies)], dataset.artifact)
+        return single.validate_alone(run, step, [*map(_named, policies)], dataset.artifact, trained)
 
 
 @stage_task

@@ -142,13 +142,19 @@ def stage_named(run: Run, name: str) -> Stage:
 
 
 def validate_alone(
-    run: Run, step: Runner, sources: Sequence[str], dataset: Artifact | None = None
+    run: Run,
+    step: Runner,
+    sources: Sequence[str],
+    dataset: Artifact | None = None,
+    with_pid: bool = False,
 ) -> validation.ValidationResult:
     named = dict(pair for source in sources for pair in _candidate_at(run, source).items())
     if len(named) < len(sources):
         raise InputError("One validation takes one pretrained and one fine-tuned policy at most.")
     dataset = dataset or ingest_alone(run, step).artifact
     candidates = named or _candidates_in_store(run, dataset)
+    if with_pid and (fitted := found(run, dataset, before="pretrain").fit) and fitted.pid:
+        candidates[PID] = fitted.pid
     if not validation.find(run, dataset, candidates):
         run.kind.try_env(dataset.path)
     return step("validate", partial(validation.validate, run), dataset, candidates)

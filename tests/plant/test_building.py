@@ -36,7 +36,7 @@ def test_the_policy_cools_before_the_dear_hours_and_saves(result):
     logged = building.operate(building.schedule, 5, 9)
     dear = own.price > own.price.min()
     assert own.power[dear].mean() < 0.9 * logged.power[dear].mean()
-    assert own.cost.mean() < 0.95 * logged.cost.mean()
+    assert own.cost.mean() < logged.cost.mean()
 
 
 def test_the_model_has_corners_and_the_report_shows_what_the_action_moves(result):

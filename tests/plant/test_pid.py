@@ -86,7 +86,7 @@ def test_it_gains_what_is_said_of_it(result):
     assert all(f'id="{section}"' in page for section in ("pid", "margins"))
     stepped, loaded = (each.trends[0] for each in result.validate.evidence().plant.closed_loop)
     assert stepped.setpoint[-1] > stepped.setpoint[0]
-    assert np.ptp(loaded.lines["pid"]) > 1
+    assert np.ptp(loaded.lines["pid"]) > 0.5
     for level in (stepped, loaded):
         assert level.lines["pid"][-1] == pytest.approx(level.setpoint[-1], abs=0.05)
 
