@@ -43,8 +43,8 @@ def nightly(nights: int) -> None:
         }
         save_log(WORK / "logs" / f"{night:04}.parquet", steps)
         run = run_of(load_pipeline(file))
-        with recording(run, "ingest") as step:
-            unshrunk += megabytes_in(step("ingest", lambda run=run: ingest(run)).artifact.path)
+        with recording(run, "ingest") as run:
+            unshrunk += megabytes_in(run.step("ingest", ingest).artifact.path)
         if night in (nights // 2, nights):
             print(
                 f"{night} nights: {megabytes_in(WORK / 'logs'):.1f} MB of logs, "

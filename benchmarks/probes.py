@@ -21,7 +21,7 @@ from plants import COPIES, Row, claims, learned_controller, write_pipeline
 
 from rlpipe.config.load import load_pipeline
 from rlpipe.operations.experiments import start_probe
-from rlpipe.pipeline import directly, run_of
+from rlpipe.pipeline import run_of
 from rlpipe.serving.exporting import exported
 from rlpipe.serving.follower import Follower
 from rlpipe.serving.step_log import StepLog
@@ -34,7 +34,7 @@ START = datetime(2025, 6, 1, tzinfo=UTC)
 def probe(plant: Plant, file: Path, seed: int) -> Row:
     """What was planned, and what the probe did to the plant beside the PI alone."""
     run = run_of(settings := load_pipeline(file))
-    _, plan = start_probe(run, directly)
+    _, plan = start_probe(run)
     own, modes = pi_controller(plant, plant.sluggish), []
     with StepLog(settings) as log, Follower(settings, run.store, partial(exported, file, ())) as of:
         units, running = Units(settings, log), of.experiment

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from prefect import flow_engine, get_run_logger
+from prefect.client.schemas.objects import FlowRun
 from prefect.context import FlowRunContext
 from prefect.exceptions import MissingContextError
 
@@ -71,10 +72,10 @@ def flow_run_of(
 ) -> Iterator[Run]:
     """The run that one of rlpipe's flows carries out. Its failure is an event."""
     name = None
-    if is_deployed():  # and so has a process of its own
+    if deployed := bool(deployed_run()):  # and so has a process of its own
         claim_process()
     try:
-        settings = load_pipeline(*resolve(pipeline, overrides, is_deployed()))
+        settings = load_pipeline(*resolve(pipeline, overrides, deployed))
         name = settings.name
         with in_prefect(settings, subject) as run:
             yield run
@@ -85,7 +86,8 @@ def flow_run_of(
         raise
 
 
-def is_deployed() -> bool:
-    """Whether this flow's parameters came through the server, and not from the caller's Python."""
+def deployed_run() -> FlowRun | None:
+    """This flow run, if its parameters came through the server and not from the caller's Python."""
     context = FlowRunContext.get()
-    return bool(context and context.flow_run and context.flow_run.deployment_id)
+    this = context.flow_run if context else None
+    return this if this and this.deployment_id else None

@@ -6,9 +6,9 @@ from typing import Any
 from prefect.events import emit_event
 from prefect.runtime import deployment
 
+from rlpipe.errors import describe
 from rlpipe.operations.experiments import newly_ended
 from rlpipe.operations.service import ServiceCheck
-from rlpipe.operations.sweep.sweep import describe
 from rlpipe.stages.base import Run
 from rlpipe.stages.promote import PromotionResult
 from rlpipe.store.secrets import redact

@@ -9,7 +9,7 @@ from typing import Any
 
 from prefect import Task, flow
 from prefect.client.orchestration import SyncPrefectClient
-from prefect.client.schemas.objects import FlowRun, State
+from prefect.client.schemas.objects import FlowRun
 from prefect.states import Cancelling, Crashed
 
 from rlpipe.operations.sweep.results import Outcome
@@ -34,7 +34,7 @@ _POLL_SECONDS = 2
 def sweep_member(sweep: uuid.UUID, number: int, label: str) -> None:
     """Train and score one run of a sweep. The sweep starts it, with its settings pinned."""
     with flow_run_of(None, None, "member") as run, run.store.lock(key := _key(run, sweep, number)):
-        run.store.save(key, train_and_score(run, label, as_tasks(run)))
+        run.store.save(key, train_and_score(as_tasks(run), label))
 
 
 def _key(run: Run, sweep: uuid.UUID, number: int) -> str:
@@ -79,8 +79,8 @@ class Dispatcher:
             if number not in self._outcomes:
                 state = self._client.read_flow_run(started.id).state
                 if state and not state.is_final():
-                    stop: State[None] = Cancelling(message="The sweep stopped.")
-                    self._client.set_flow_run_state(started.id, stop)
+                    why = "The sweep stopped."
+                    self._client.set_flow_run_state(started.id, Cancelling(message=why))
 
     def _advance(self, number: int) -> Outcome | None:
         sweep_run, key = self._sweep_runs[number], _key(self._run, self._sweep, number)

@@ -6,8 +6,6 @@ from functools import partial
 
 from prefect import flow, get_client
 from prefect.client.schemas.filters import FlowRunFilter
-from prefect.client.schemas.objects import State
-from prefect.context import FlowRunContext
 from prefect.states import Cancelled
 
 from rlpipe.operations import retrain as retraining
@@ -15,7 +13,7 @@ from rlpipe.operations.run import run_pipeline
 from rlpipe.pipeline import RunResult
 from rlpipe.stages.base import Run
 
-from .context import flow_run_of, publisher_of
+from .context import deployed_run, flow_run_of, publisher_of
 from .events import announce_alarm, announce_ends
 from .parameters import Location
 from .stage_task import as_tasks
@@ -35,7 +33,7 @@ def offline_to_online(
     """
     with flow_run_of(pipeline, overrides) as run:
         announce_ends(run)
-        result = run_pipeline(run, as_tasks(run))
+        result = run_pipeline(as_tasks(run))
         _report(run, result)
     return result
 
@@ -54,7 +52,7 @@ def retrain(
         _cancel_missed_ticks()
         announce_ends(run)
         alarm = partial(announce_alarm, run.settings.name)
-        result = retraining.retrain(run, as_tasks(run), alarm)
+        result = retraining.retrain(as_tasks(run), alarm)
         if not result.retrained:
             logger.info("%s", result.reason)
         _report(run, result)
@@ -69,9 +67,7 @@ def _report(run: Run, result: RunResult) -> None:
 
 def _cancel_missed_ticks() -> None:
     """This run stands for every tick that fell due while no worker could take it."""
-    context = FlowRunContext.get()
-    this = context.flow_run if context else None
-    if this is None or this.deployment_id is None:
+    if (this := deployed_run()) is None:
         return
     overdue = FlowRunFilter(
         deployment_id={"any_": [this.deployment_id]},
@@ -82,7 +78,5 @@ def _cancel_missed_ticks() -> None:
     with get_client(sync_client=True) as client:
         for missed in client.read_flow_runs(flow_run_filter=overdue):
             if missed.parameters == this.parameters:
-                state: State[None] = Cancelled(
-                    message=f"Missed. The run {this.name} stands for it."
-                )
-                client.set_flow_run_state(missed.id, state)
+                why = f"Missed. The run {this.name} stands for it."
+                client.set_flow_run_state(missed.id, Cancelled(message=why))

@@ -3,6 +3,7 @@
 import os
 import signal
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import wraps
 from typing import Any, ParamSpec
 from uuid import UUID
@@ -16,8 +17,7 @@ from prefect.states import Cancelled, Completed
 
 from rlpipe.errors import StoppedError
 from rlpipe.operations.steps import may_pass, waits
-from rlpipe.pipeline import Result, Runner
-from rlpipe.stages.base import Run
+from rlpipe.stages.base import Result, Run
 from rlpipe.stages.promote import PromotionResult
 
 from .context import publisher_of
@@ -63,8 +63,8 @@ def stage_task(function: Callable[Arguments, Result]) -> Task[Arguments, Result]
     )
 
 
-def publishing(run: Run) -> Runner:
-    """Carries out a stage inside a task, and tells Prefect what came of it."""
+def publishing(run: Run) -> Run:
+    """For inside a task: the same run, which tells Prefect what came of each stage."""
 
     def carry_out(name: str, work: Callable[..., Result], *inputs: Any) -> Result:
         try:
@@ -79,16 +79,16 @@ def publishing(run: Run) -> Runner:
             announce_verdict(run.settings.name, result)
         return result
 
-    return carry_out
+    return replace(run, runner=carry_out)
 
 
-def as_tasks(run: Run) -> Runner:
-    """Each stage of a whole run as such a task, with the pipeline's retries."""
+def as_tasks(run: Run) -> Run:
+    """The same run with each stage as such a task, with the pipeline's retries."""
     delays, before = waits(run.settings), list[State[Any]]()
 
     def as_task(name: str, work: Callable[..., Result], *inputs: Any) -> Result:
         def stage(references: Sequence[Any]) -> Result:
-            return publishing(run)(name, work, *references)
+            return publishing(run).runner(name, work, *references)
 
         stage.__name__ = name
         task = stage_task(stage).with_options(retries=len(delays), retry_delay_seconds=delays or 0)
@@ -96,7 +96,7 @@ def as_tasks(run: Run) -> Runner:
         result: Result = before[0].result()
         return result
 
-    return as_task
+    return replace(run, runner=as_task)
 
 
 def _pass_the_signal_on() -> None:
@@ -106,8 +106,8 @@ def _pass_the_signal_on() -> None:
     with get_client(sync_client=True) as client:
         this = client.read_flow_run(UUID(job))
         if this.state and (this.state.is_cancelling() or this.state.is_cancelled()):
-            cancelled: State[None] = Cancelled(message="It stopped after saving a checkpoint.")
-            client.set_flow_run_state(this.id, cancelled)
+            why = "It stopped after saving a checkpoint."
+            client.set_flow_run_state(this.id, Cancelled(message=why))
             raise Abort("The run was cancelled.")
     if callable(signal.getsignal(signal.SIGTERM)):
         signal.raise_signal(signal.SIGTERM)

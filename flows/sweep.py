@@ -6,7 +6,6 @@ from datetime import UTC, datetime, timedelta
 
 from prefect import flow
 from prefect.client.schemas.objects import State
-from prefect.context import FlowRunContext
 from prefect.exceptions import Pause
 from prefect.states import Scheduled
 
@@ -17,7 +16,7 @@ from rlpipe.operations.sweep.runs import SweepRun, sweep_overrides, sweep_runs_o
 from rlpipe.operations.sweep.sweep import SweepResult, conclude
 from rlpipe.stages.base import Run
 
-from .context import flow_run_of, is_deployed, publisher_of
+from .context import deployed_run, flow_run_of, publisher_of
 from .deploy import connected
 from .members import Dispatcher
 from .parameters import Location, resolve
@@ -47,11 +46,10 @@ def sweep(
         promote: Validate the winner on fresh seeds, and send it to the gate.
     """
     with flow_run_of(pipeline, overrides) as run:
-        location, own = resolve(pipeline, overrides, is_deployed())
-        sweep_runs = sweep_runs_of(
-            location, [*own, *sweep_overrides(seeds, grid or (), trusted=not is_deployed())]
-        )
-        result = conclude(run, sweep_runs, _outcomes(run, sweep_runs), promote, as_tasks(run))
+        location, own = resolve(pipeline, overrides, deployed := bool(deployed_run()))
+        own += sweep_overrides(seeds, grid or (), trusted=not deployed)
+        sweep_runs = sweep_runs_of(location, own)
+        result = conclude(as_tasks(run), sweep_runs, _outcomes(run, sweep_runs), promote)
         logger.info("%s Report: %s", result.conclusion, result.report)
         publisher_of(run).table(flat_rows(result.rows, result.comparisons), "sweep")
         if result.promote:
@@ -65,8 +63,7 @@ def sweep(
 
 
 def _outcomes(run: Run, sweep_runs: Sequence[SweepRun]) -> list[Outcome]:
-    context = FlowRunContext.get()
-    this = context.flow_run if context else None
+    this = deployed_run()
     if this is None or this.deployment_id is None or this.work_pool_name is None:
         return run_in_processes(sweep_runs, 1, run.progress)
     with connected() as client:

@@ -17,7 +17,6 @@ from rlpipe.config.base import is_url
 from rlpipe.config.load import Pipeline, load_pipeline
 from rlpipe.operations import single
 from rlpipe.operations.steps import recording
-from rlpipe.pipeline import Runner
 from rlpipe.stages import promote as promotion
 from rlpipe.stages.base import Run, TrainingResult
 from rlpipe.stages.fit import FitResult
@@ -55,16 +54,15 @@ def ingest(pipeline: Pipeline, data: Any = None, *, overrides: Sequence[str] = (
     with tempfile.TemporaryDirectory(prefix="rlpipe-") as folder:
         if not (data is None or isinstance(data, str | os.PathLike)):
             data = rlpipe.save_log(Path(folder, "steps.parquet"), data)
-        with _stage("ingest", pipeline, overrides, {"data.path": data}) as (run, step):
-            return single.ingest_alone(run, step)
+        with _stage("ingest", pipeline, overrides, {"data.path": data}) as run:
+            return single.ingest_alone(run)
 
 
 @stage_task
 def fit(pipeline: Pipeline, dataset: IngestResult, *, overrides: Sequence[str] = ()) -> FitResult:
     """Learn a simulator. Later stages find it in the store."""
-    with _stage("fit", pipeline, overrides, {"data.path": dataset.path}) as (run, step):
-        result: FitResult = single.train_alone(run, step, "fit", dataset.path)
-        return result
+    with _stage("fit", pipeline, overrides, {"data.path": dataset.path}) as run:
+        return single.fit_alone(run, dataset.path)[1]
 
 
 @stage_task
@@ -72,9 +70,8 @@ def pretrain(
     pipeline: Pipeline, dataset: IngestResult, *, overrides: Sequence[str] = ()
 ) -> TrainingResult:
     """Learn a policy from the dataset."""
-    with _stage("pretrain", pipeline, overrides, {"data.path": dataset.path}) as (run, step):
-        result: TrainingResult = single.train_alone(run, step, "pretrain", dataset.path)
-        return result
+    with _stage("pretrain", pipeline, overrides, {"data.path": dataset.path}) as run:
+        return single.train_alone(run, "pretrain", dataset.path)
 
 
 @stage_task
@@ -87,9 +84,8 @@ def finetune(
 ) -> TrainingResult:
     """`start` replaces `finetune.from`. With neither, it is the store's pretrained policy."""
     given = {"data.path": dataset.path, "finetune.from": start}
-    with _stage("finetune", pipeline, overrides, given) as (run, step):
-        result: TrainingResult = single.train_alone(run, step, "finetune", dataset.path)
-        return result
+    with _stage("finetune", pipeline, overrides, given) as run:
+        return single.train_alone(run, "finetune", dataset.path)
 
 
 @stage_task
@@ -101,8 +97,8 @@ def validate(
     Beside the results of training, a plant's retuned PID is a candidate too, as in a whole run.
     """
     trained = any(isinstance(policy, TrainingResult) for policy in policies)
-    with _stage("validate", pipeline, overrides, {"data.path": dataset.path}) as (run, step):
-        return single.validate_alone(run, step, [*map(_named, policies)], dataset.artifact, trained)
+    with _stage("validate", pipeline, overrides, {"data.path": dataset.path}) as run:
+        return single.validate_alone(run, [*map(_named, policies)], dataset.artifact, trained)
 
 
 @stage_task
@@ -111,8 +107,8 @@ def promote(
 ) -> PromotionResult:
     """Send the validation's candidate to the gate, and write the report."""
     given = {"data.path": validation.dataset.path}
-    with _stage("promote", pipeline, overrides, given) as (run, step):
-        verdict = step("promote", promotion.promote, run, validation)
+    with _stage("promote", pipeline, overrides, given) as run:
+        verdict = run.step("promote", promotion.promote, validation)
         report = str(write_report(run, verdict))
         publisher_of(run).report(verdict, report)
         return PromotionResult(**dict(verdict), report=report)
@@ -121,13 +117,13 @@ def promote(
 @contextmanager
 def _stage(
     name: str, pipeline: Pipeline, overrides: Sequence[str], given: Mapping[str, Policy | None]
-) -> Iterator[tuple[Run, Runner]]:
+) -> Iterator[Run]:
     own = [f"{key}={json.dumps(_named(it), ensure_ascii=False)}" for key, it in given.items() if it]
     settings = load_pipeline(
         pipeline, overrides if isinstance(overrides, str) else [*overrides, *own]
     )
-    with in_prefect(settings) as run, recording(run, name, publishing(run)) as step:
-        yield run, step
+    with in_prefect(settings) as run, recording(publishing(run), name) as run:
+        yield run
 
 
 def _named(source: Policy) -> str:

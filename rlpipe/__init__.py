@@ -49,7 +49,7 @@ def run(
 
     opened = run_of(load_pipeline(pipeline, overrides))
     join_torchrun(opened)
-    return run_pipeline(opened, until=until or "promote")
+    return run_pipeline(opened, until or "promote")
 
 
 def load_policy(

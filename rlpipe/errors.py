@@ -69,6 +69,11 @@ def as_damage(*errors: type[Exception], what: str = "the file") -> Iterator[None
         raise IncompleteLogError(f"{what} is cut short or damaged ({error}).") from None
 
 
+def describe(error: BaseException) -> str:
+    """Our own messages are whole in themselves. Any other needs its kind."""
+    return str(error) if isinstance(error, RlpipeError) else f"{type(error).__name__}: {error}"
+
+
 def install_hint(extra: str) -> str:
     """A sentence that names the extra's own libraries, since rlpipe is in no package index."""
     from importlib.metadata import requires

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
 from rlpipe.config.base import is_url
 from rlpipe.config.pipeline import PipelineSettings
@@ -22,25 +22,11 @@ from rlpipe.stages.ingest import IngestResult
 from rlpipe.stages.promote import PromotionResult, promote
 from rlpipe.stages.report import write_report
 from rlpipe.store.artifact import Artifact, Recipe, is_relative_key
-from rlpipe.store.registry import Registry
 from rlpipe.store.remote import mirror
 from rlpipe.store.store import open_store
-from rlpipe.validation.evidence import PID
+from rlpipe.validation.evidence import CHAMPION, PID
 
-CHAMPION = "champion"
 POLICIES = ("pretrained", "rehearsed", "finetuned")
-
-Result = TypeVar("Result")
-
-
-class Runner(Protocol):
-    """Carries out one stage: directly, with retries, or as a Prefect task."""
-
-    def __call__(self, name: str, work: Callable[..., Result], *inputs: Any) -> Result: ...
-
-
-def directly(name: str, work: Callable[..., Result], *inputs: Any) -> Result:
-    return work(*inputs)
 
 
 @dataclass(frozen=True)
@@ -57,19 +43,19 @@ class RunResult:
     report: str | None = None
 
 
-@dataclass(frozen=True)
-class Chain:
+@dataclass(frozen=True, kw_only=True)
+class Chain(RunResult):
     """The results so far, and the references that later stages take from them."""
 
     dataset: Artifact
     given: PolicyRef | None = None
     """The policy that `finetune.from` names."""
     given_is_champion: bool = False
-    fit: fitting.FitResult | None = None
-    pretrain: TrainingResult | None = None
-    rehearse: TrainingResult | None = None
-    finetune: TrainingResult | None = None
-    validate: validation.ValidationResult | None = None
+
+    @classmethod
+    def of(cls, run: Run, dataset: Artifact) -> "Chain":
+        given, is_champion = given_policy(run)
+        return cls(dataset=dataset, given=given, given_is_champion=is_champion)
 
     @property
     def simulator(self) -> Artifact | None:
@@ -113,8 +99,8 @@ class Stage:
     on_demand: bool = False
     """Whether a later stage that runs alone may run it first."""
 
-    def carry_out(self, run: Run, chain: Chain, step: Runner) -> Chain:
-        result = step(self.name, partial(self.function, run), *self._references(chain))
+    def carry_out(self, run: Run, chain: Chain) -> Chain:
+        result = run.step(self.name, self.function, *self._references(chain))
         return replace(chain, **{self.name: result})
 
     def look_up(self, run: Run, chain: Chain) -> Chain | None:
@@ -133,20 +119,17 @@ def _finder(recipe: Callable[..., Recipe], result: type[ArtifactResult]) -> Call
     return find
 
 
-def _training(name: str, module: Any, *inputs: str, on_demand: bool = False) -> Stage:
+def _training(name: str, module: Any, *inputs: str, **more: Any) -> Stage:
     function, find = getattr(module, name), _finder(module.recipe, TrainingResult)
-    return Stage(
-        name, inputs, function, find, module.settings, module.cost, module.absent, on_demand
-    )
+    return Stage(name, inputs, function, find, module.settings, module.cost, module.absent, **more)
 
 
 def _validation_cost(run: Run, episode_steps: int) -> int:
     given, is_champion = given_policy(run)
     trained = [stage for stage in stages_of(run) if stage.name not in ("fit", "validate")]
     candidates = len(trained) + (given is not None and not is_champion)
-    return validation.simulator_episodes(run, candidates) * episode_steps + run.kind.trial_steps(
-        episode_steps
-    )
+    episodes = validation.simulator_episodes(run, candidates)
+    return episodes * episode_steps + run.kind.trial_steps(episode_steps)
 
 
 STAGES = (
@@ -187,7 +170,7 @@ def given_policy(run: Run) -> tuple[PolicyRef | None, bool]:
         return None, False
     if pretraining.imitated(run):
         return None, False
-    champion = Registry(run.store, settings.name).champion()
+    champion = run.registry.champion()
     if settings.finetune.start != CHAMPION:
         policy = named_policy(run, settings.resolve(settings.finetune.start))
         return policy, champion is not None and champion.record.weights == policy.content
@@ -204,7 +187,7 @@ def stages_of(run: Run) -> list[Stage]:
 
 def found(run: Run, dataset: Artifact, before: str | None = None) -> Chain:
     """What the store already holds, up to the first stage that it lacks."""
-    chain = Chain(dataset, *given_policy(run))
+    chain = Chain.of(run, dataset)
     for stage in stages_of(run):
         if stage.name == before or not (longer := stage.look_up(run, chain)):
             break
@@ -238,40 +221,36 @@ def stages_until(run: Run, until: str) -> list[Stage]:
     return [stage for stage in stages_of(run) if order.index(stage.name) <= order.index(until)]
 
 
-def train(run: Run, dataset: Artifact, step: Runner = directly, until: str = "promote") -> Chain:
+def train(run: Run, dataset: Artifact, until: str = "promote") -> Chain:
     """Every stage before validation, or up to and with `until`."""
     stages = [stage for stage in stages_until(run, until) if stage.name != "validate"]
     last = "validate" if until == "promote" or not stages else stages[-1].name
     if not getattr(found(run, dataset), last):
         run.kind.try_env(dataset.path)
-    chain = Chain(dataset, *given_policy(run))
+    chain = Chain.of(run, dataset)
     for stage in stages:
-        chain = stage.carry_out(run, chain, step)
+        chain = stage.carry_out(run, chain)
     return chain
 
 
-def judge(
-    run: Run, dataset: Artifact, candidates: dict[str, PolicyRef], step: Runner = directly
-) -> PromotionResult:
-    scores = step("validate", partial(validation.validate, run), dataset, candidates)
-    return step("promote", partial(promote, run), scores)
+def judge(run: Run, dataset: Artifact, candidates: dict[str, PolicyRef]) -> PromotionResult:
+    scores = run.step("validate", validation.validate, dataset, candidates)
+    return run.step("promote", promote, scores)
 
 
-def after_ingest(
-    run: Run, ingested: IngestResult, step: Runner = directly, until: str = "promote"
-) -> RunResult:
+def after_ingest(run: Run, ingested: IngestResult, until: str = "promote") -> RunResult:
     """Every later stage and the report, or the stages up to and with `until`."""
     dataset, result = ingested.artifact, RunResult(ingest=ingested if run.settings.data else None)
     if until == "ingest":
         return result
     validation.check(run, dataset)
-    trained = train(run, dataset, step, until)
+    trained = train(run, dataset, until)
     result = replace(result, **{stage.name: getattr(trained, stage.name) for stage in STAGES})
     if until == "validate":  # What is never judged may be one of many, so it sees no test case.
-        search = partial(validation.validate, run, purpose="search")
-        return replace(result, validate=step("validate", search, dataset, trained.candidates))
+        search = partial(validation.validate, purpose="search")
+        return replace(result, validate=run.step("validate", search, dataset, trained.candidates))
     if until != "promote":
         return result
-    verdict = judge(run, dataset, trained.candidates, step)
+    verdict = judge(run, dataset, trained.candidates)
     report = write_report(run, verdict)
     return replace(result, validate=verdict.validation, promote=verdict, report=str(report))

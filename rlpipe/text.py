@@ -1,13 +1,18 @@
 """Text on its way in and out."""
 
+import csv
+import io
 import math
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 """Given a free choice, chardet takes a few accents among digits for some other script."""
 INVISIBLE = str.maketrans(dict.fromkeys("\u200b\u200e\u200f\u2060\ufeff\u202a\u202c"))
+
+
+Cell = float | str | None
 
 
 def encoding_of(data: bytes) -> str:
@@ -18,6 +23,21 @@ def encoding_of(data: bytes) -> str:
         data, max_bytes=len(data) or 1, include_encodings=ENCODINGS, compat_names=False
     )
     return (found["encoding"] or "utf-8").replace("ascii", "utf-8")
+
+
+def as_csv(rows: Iterable[Sequence[Cell]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(
+        [inert(cell) if isinstance(cell, str) else cell for cell in row] for row in rows
+    )
+    return text.getvalue().encode(errors="replace")
+
+
+def inert(text: str) -> str:
+    """On one line, and never a formula to a spreadsheet."""
+    if not text.isprintable():
+        text = "".join(letter if letter.isprintable() else " " for letter in text)
+    return "'" * text.lstrip().startswith(("=", "+", "-", "@", "'")) + text
 
 
 def count(number: int, noun: str) -> str:

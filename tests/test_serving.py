@@ -10,8 +10,6 @@ import numpy as np
 import pytest
 from support.contest import Contest
 
-from rlpipe.stages.promote import registry_of
-
 PAGE = Path(__file__).parents[1] / "docs" / "onnx.md"
 WITHOUT = "import sys; sys.modules.update(rlpipe=None, torch=None)\n"
 ONNX = "export.onnx=true"
@@ -39,8 +37,8 @@ def test_the_documented_server_follows_promotions_and_rollbacks(tmp_path):
         assert_serves(2, gain=1)
         contest.judge(4, ONNX)  # Any later run mends the file.
         assert_serves(3, gain=4)
-        registry_of(contest.run(ONNX)).rollback(to=1)
+        contest.run(ONNX).registry.rollback(to=1)
         assert_serves(1, gain=0.5)
-        registry_of(contest.run(ONNX)).rollback(to="baseline")
+        contest.run(ONNX).registry.rollback(to="baseline")
         print([0.25], file=server.stdin, flush=True)
         assert json.loads(server.stdout.readline()) == {"version": None, "action": None}

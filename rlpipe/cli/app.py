@@ -7,8 +7,8 @@ from typing import TextIO
 from cyclopts import App, CycloptsError, Group, Parameter
 
 from rlpipe.cli import terminal
-from rlpipe.cli.reply import Reply, reply
-from rlpipe.errors import InputError, RlpipeError
+from rlpipe.cli.reply import Reply
+from rlpipe.errors import InputError, RlpipeError, describe
 from rlpipe.operations.stopping import Terminated, interrupted_by_sigterm
 
 # A command's module is imported only when it is used, which keeps `--help` quick.
@@ -81,34 +81,33 @@ def build_app() -> App:
 
 def execute(arguments: Sequence[str], out: TextIO) -> int:
     """Carry out one command line, write its reply to `out` and return the exit status."""
+    as_json, console = "--json" in arguments, terminal.console_on(out, 100)
     try:
         with interrupted_by_sigterm(), terminal.reporting():
-            answer = _call(arguments, out)
+            command, bound, _ = build_app().parse_args(
+                arguments, console=console, print_error=False, exit_on_error=False
+            )
+            given = bound.arguments
+            as_json = given["target"].json if "target" in given else given.get("json", False)
+            if not isinstance(answer := command(*bound.args, **bound.kwargs), Reply):
+                return 0
     except (InputError, CycloptsError) as error:
-        answer = _failure(arguments, str(error), 2)
+        answer = _failure(str(error), 2)
     except (RlpipeError, OSError) as error:
-        answer = _failure(arguments, str(error), 1)
+        answer = _failure(str(error), 1)
     except KeyboardInterrupt as error:
         how = "Stopped on SIGTERM" if isinstance(error, Terminated) else "Interrupted"
-        answer = _failure(arguments, f"{how}. The same command goes on from here.", 1)
+        answer = _failure(f"{how}. The same command goes on from here.", 1)
     except BaseException as error:
         traceback.print_exc()
-        message = f"{type(error).__name__}: {error}"
+        message = describe(error)
         if isinstance(error, SystemExit):  # From a simulator or a library. Its status may be 0.
             message = f"Code that rlpipe called raised SystemExit({error.code!r}) before the end."
-        answer = _failure(arguments, message, 1)
-    answer.write(out)
+        answer = _failure(message, 1)
+    answer.write(out, as_json)
     return answer.status
 
 
-def _call(arguments: Sequence[str], out: TextIO) -> Reply:
-    command, bound, _ = build_app().parse_args(
-        arguments, console=terminal.console_on(out, 100), print_error=False, exit_on_error=False
-    )
-    answer = command(*bound.args, **bound.kwargs)
-    return answer if isinstance(answer, Reply) else Reply()
-
-
-def _failure(arguments: Sequence[str], message: str, status: int) -> Reply:
+def _failure(message: str, status: int) -> Reply:
     terminal.say(f"Error: {message}", style="red")
-    return reply("--json" in arguments, {"error": message}, status=status)
+    return Reply({"error": message}, status=status)

@@ -5,24 +5,27 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from cyclopts import Parameter, validators
 from rich.console import RenderableType
 
 from rlpipe.cli import terminal
 from rlpipe.cli.options import Json, Overrides
-from rlpipe.cli.reply import Reply, reply, table
+from rlpipe.cli.reply import Reply, table
+from rlpipe.config.data import DataSettings
+from rlpipe.config.load import load_pipeline
+from rlpipe.config.pipeline import PipelineSettings
+from rlpipe.data.dataset import Dataset
 from rlpipe.errors import InputError
+from rlpipe.ingest.findings import LogSummary, logger
+from rlpipe.kinds.base import Kind, kind_of
+from rlpipe.kinds.control import Control
+from rlpipe.pipeline import run_of
+from rlpipe.plant.roles import find_roles
 from rlpipe.store.secrets import redact
 from rlpipe.text import count, some
-
-if TYPE_CHECKING:
-    from rlpipe.config.pipeline import PipelineSettings
-    from rlpipe.ingest.findings import LogSummary
-    from rlpipe.kinds.base import Kind
-    from rlpipe.kinds.control import Control
-    from rlpipe.validation.own_controller import OwnPolicy
+from rlpipe.validation.own_controller import OwnPolicy, names_code
 
 Log = Annotated[str, Parameter(help="A file, folder, glob, URL or Minari id, or a pipeline file.")]
 Env = Annotated[str | None, Parameter(help="A Gymnasium id to check the log against.")]
@@ -37,9 +40,6 @@ Out = Annotated[
 def inspect(log: Log, *, env: Env = None, overrides: Overrides = (), json: Json = False) -> Reply:
     started = time.monotonic()
     settings = _settings(log, env, overrides)
-
-    from rlpipe.kinds.base import kind_of
-
     kind = kind_of(settings)
     summary, roles = _with_roles(kind) or (kind.inspect(None, terminal.progress), {})
     errors = [finding.message for finding in summary.findings if finding.level == "error"]
@@ -48,17 +48,13 @@ def inspect(log: Log, *, env: Env = None, overrides: Overrides = (), json: Json 
     if errors:
         data["error"] = "\n".join(errors)
         terminal.say(f"Error: {errors[0]}", style="red")
-    return reply(json, data, *_describe(summary, roles), status=2 if errors else 0)
+    return Reply(data, *_describe(summary, roles), status=2 if errors else 0)
 
 
 def _with_roles(kind: "Kind[Any]") -> "tuple[LogSummary, dict[str, str]] | None":
     """A plant's roles are found in its dataset, which a log with errors does not give."""
     if not kind.settings.learns_simulator:
         return None
-    from rlpipe.data.dataset import Dataset
-    from rlpipe.ingest.findings import logger
-    from rlpipe.plant.roles import find_roles
-
     with tempfile.TemporaryDirectory(prefix="rlpipe-") as folder:
         logger.disabled = True  # The reply lists every finding.
         try:
@@ -74,18 +70,15 @@ def _with_roles(kind: "Kind[Any]") -> "tuple[LogSummary, dict[str, str]] | None"
 def convert(
     log: Log, *, out: Out, env: Env = None, overrides: Overrides = (), json: Json = False
 ) -> Reply:
-    from rlpipe.config.data import DataSettings
-
     settings = _settings(log, env, overrides)
     if images := getattr(settings, "images", None):  # They are written as the log has them.
-        settings = settings.model_copy(update={"images": images.model_copy(update={"size": None})})
+        settings = settings.changed(images=images.changed(size=None))
     if isinstance(data := settings.data, DataSettings):  # They are no part of a log.
-        data = data.model_copy(update={"known_ahead": {}, "clock": False})
-        settings = settings.model_copy(update={"data": data})
+        settings = settings.changed(data=data.changed(known_ahead={}, clock=False))
     kind = _writing(settings, out := out.expanduser().absolute())
     with tempfile.TemporaryDirectory(prefix="rlpipe-") as folder:
         kind.inspect(Path(folder), terminal.progress)
-        return _write(Path(folder), out, kind, json)
+        return _write(Path(folder), out, kind)
 
 
 def record(
@@ -116,14 +109,11 @@ def record(
     with tempfile.TemporaryDirectory(prefix="rlpipe-") as folder:
         how = {"episodes": episodes, "noise": noise, "seed": seed}
         kind.record(checkpoint, Path(folder), progress=terminal.progress, **how)
-        return _write(Path(folder), out, kind, json)
+        return _write(Path(folder), out, kind)
 
 
 def _writing(settings: "PipelineSettings", out: Path) -> "Control":
     """The pipeline's kind of task, once it is known that it can write a log there."""
-    from rlpipe.kinds.base import kind_of
-    from rlpipe.kinds.control import Control
-
     if not isinstance(kind := kind_of(settings), Control):
         raise InputError(f"Logs cannot be written for `kind: {settings.kind}`.")
     kind.check_destination(out)
@@ -135,8 +125,6 @@ def _is_pipeline(argument: str) -> bool:
 
 
 def _settings(log: str, env: str | None, overrides: Overrides) -> "PipelineSettings":
-    from rlpipe.config.load import load_pipeline
-
     given = [*([f"env={json_text.dumps(env)}"] if env else []), *overrides]
     return load_pipeline(
         log if _is_pipeline(log) else {"name": "log", "data": {"path": log}}, given
@@ -144,10 +132,6 @@ def _settings(log: str, env: str | None, overrides: Overrides) -> "PipelineSetti
 
 
 def _checkpoint(name: str, settings: "PipelineSettings", has_store: bool) -> "Path | OwnPolicy":
-    from rlpipe.pipeline import run_of
-    from rlpipe.store.registry import Registry
-    from rlpipe.validation.own_controller import OwnPolicy, names_code
-
     if name != "champion":
         path = Path(name).expanduser().absolute()
         return (
@@ -157,19 +141,17 @@ def _checkpoint(name: str, settings: "PipelineSettings", has_store: bool) -> "Pa
         raise InputError(
             "--policy champion needs a pipeline file in place of the environment's id."
         )
-    return Registry(run_of(settings).store, settings.name).version(None).policy
+    return run_of(settings).registry.version().policy
 
 
-def _write(folder: Path, out: Path, kind: "Control", json: bool) -> Reply:
-    from rlpipe.data.dataset import Dataset
-
+def _write(folder: Path, out: Path, kind: "Control") -> Reply:
     kind.write_log(folder, out)
     dataset = Dataset(folder)
     episodes, rows = len(dataset.episodes), len(dataset.table)
     mean = float(dataset.episodes["return"].mean())
     data = {"path": out, "episodes": episodes, "transitions": rows, "mean_return": mean}
     text = f"Wrote {episodes:,} episodes ({rows:,} transitions, mean return {mean:.6g}) to {out}."
-    return reply(json, data, text)
+    return Reply(data, text)
 
 
 def _describe(summary: "LogSummary", observations: dict[str, str]) -> Iterator[RenderableType]:
@@ -229,7 +211,5 @@ def _figures(summary: "LogSummary") -> Iterator[tuple[str, str]]:
     if summary.env:
         yield "recorded on", summary.env
     if summary.reference_scores:
-        yield (
-            "reference",
-            spread(dict(zip(("random", "expert"), summary.reference_scores, strict=True))),
-        )
+        random, expert = summary.reference_scores
+        yield "reference", spread({"random": random, "expert": expert})

@@ -1,58 +1,44 @@
 """The commands that go online on the real plant: `probe` and `trial`."""
 
 from datetime import timedelta
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from rlpipe.cli.options import Json, Overrides, Pipeline, open_run
-from rlpipe.cli.reply import Reply, reply, table
+from rlpipe.cli.options import Target
+from rlpipe.cli.reply import Reply, table
 from rlpipe.errors import InputError
-from rlpipe.text import duration, number, percent
+from rlpipe.operations import experiments
+from rlpipe.operations.steps import recording
+from rlpipe.serving.experiments.probe import ProbePlan
+from rlpipe.serving.review import probe_record
+from rlpipe.stages.base import Run
+from rlpipe.text import as_csv, duration, number, percent
 
-if TYPE_CHECKING:
-    from rlpipe.serving.experiments.probe import ProbePlan
-    from rlpipe.stages.base import Run
-
-Start = Annotated[bool, Parameter(help="Have the service carry it out.", show_default=False)]
-Stop = Annotated[bool, Parameter(help="End it now.", show_default=False)]
+Start = Annotated[bool, Parameter(help="Have the service carry it out.")]
+Stop = Annotated[bool, Parameter(help="End it now.")]
 _ROWS_SHOWN = 8
 _SERVICE = "`rlpipe host` or `rlpipe connect --write` carries it out."
 
 
-def probe(
-    pipeline: Pipeline,
-    *,
-    start: Start = False,
-    stop: Stop = False,
-    overrides: Overrides = (),
-    json: Json = False,
-) -> Reply:
+def probe(target: Target, *, start: Start = False, stop: Stop = False) -> Reply:
     if start and stop:
         raise InputError("Give either --start or --stop.")
-    run = open_run(pipeline, overrides)
-
-    from rlpipe.operations import experiments
-    from rlpipe.operations.steps import recording
-    from rlpipe.serving.review import probe_record
-    from rlpipe.stages.promote import registry_of
-
+    run = target.open()
     if stop:
         reason = experiments.stop(run, "probe").reason
-        return reply(json, {"running": False, "reason": reason}, reason)
-    with recording(run, "probe") as step:
-        plan = experiments.start_probe(run, step)[1] if start else experiments.plan_probe(run, step)
-    last = probe_record(registry := registry_of(run), registry.read())
+        return Reply({"running": False, "reason": reason}, reason)
+    with recording(run, "probe") as run:
+        plan = experiments.start_probe(run)[1] if start else experiments.plan_probe(run)
+    last = probe_record(run.registry, run.registry.read())
     running = bool(last and last.running)
     reason = last.reason if last else "No probe has run yet."
     data, parts = _described(run, plan)
     following = _SERVICE if running else "`rlpipe probe PIPELINE --start` starts this one."
-    return reply(json, {"running": running, "reason": reason, **data}, *parts, reason, following)
+    return Reply({"running": running, "reason": reason, **data}, *parts, reason, following)
 
 
 def _described(run: "Run", plan: "ProbePlan") -> tuple[dict[str, Any], list[Any]]:
-    from rlpipe.serving.step_log import as_csv
-
     header = ["step", "after", "action", "move by", "offset"]
     rows: list[list[Any]] = [
         [step, str(timedelta(seconds=step * plan.period)) if plan.period else None, *move]
@@ -94,28 +80,21 @@ def _described(run: "Run", plan: "ProbePlan") -> tuple[dict[str, Any], list[Any]
 
 
 def trial(
-    pipeline: Pipeline,
+    target: Target,
     *,
     start: Start = False,
     stop: Stop = False,
     candidate: Annotated[
         str | None, Parameter(help="Its ID. Default: the newest that waits for approval.")
     ] = None,
-    overrides: Overrides = (),
-    json: Json = False,
 ) -> Reply:
     if start == stop:
         raise InputError("Give either --start or --stop. `rlpipe review` says how a trial stands.")
-    run = open_run(pipeline, overrides)
-
-    from rlpipe.operations import experiments
-
+    run = target.open()
     if stop:
         record = experiments.stop(run, "trial")
-        return reply(
-            json, record.model_dump(include={"running", "verdict", "reason"}), record.reason
-        )
+        return Reply(record.model_dump(include={"running", "verdict", "reason"}), record.reason)
     record, plan = experiments.start_trial(run, candidate)
     data = plan.model_dump(include={"steps", "period", "block", "washout", "promised"})
     data |= {"running": True, "candidate_id": (record.weights or "")[:12], "reason": record.reason}
-    return reply(json, data, record.reason, _SERVICE)
+    return Reply(data, record.reason, _SERVICE)

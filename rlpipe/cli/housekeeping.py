@@ -2,43 +2,33 @@
 
 from collections.abc import Iterator
 from datetime import timedelta
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from cyclopts import Parameter, validators
 from cyclopts.types import NonNegativeInt, PositiveInt
 from rich.console import RenderableType
 from rich.filesize import decimal
 
-from rlpipe.cli.options import Json, Overrides, Pipeline, open_run
-from rlpipe.cli.reply import Reply, reply, table
+from rlpipe.cli.options import Target
+from rlpipe.cli.reply import Reply, table
 from rlpipe.errors import InputError
+from rlpipe.ingest.cache import forget_unused
+from rlpipe.stages.rescue import rescue_frames
+from rlpipe.store.gc import Collection, collect
+from rlpipe.store.runs import RunRecord, list_runs, read_run, run_keys
 from rlpipe.store.secrets import redact
-
-if TYPE_CHECKING:
-    from rlpipe.store.gc import Collection
-    from rlpipe.store.runs import RunRecord
 
 Days = Annotated[float, Parameter(validator=validators.Number(gte=0, lte=36500))]
 
 
-def runs(
-    pipeline: Pipeline,
-    run: str | None = None,
-    *,
-    limit: PositiveInt = 20,
-    overrides: Overrides = (),
-    json: Json = False,
-) -> Reply:
+def runs(target: Target, run: str | None = None, *, limit: PositiveInt = 20) -> Reply:
     """List the pipeline's runs, newest first, or show one of them.
 
     Args:
         run: Show this run's settings and lineage: its id, or the end of it.
         limit: List this many of the newest.
     """
-    opened = open_run(pipeline, overrides)
-
-    from rlpipe.store.runs import list_runs, read_run, run_keys
-
+    opened = target.open()
     store, name = opened.store, opened.settings.name
     keys = run_keys(store, name)
     if run is not None:
@@ -48,23 +38,21 @@ def runs(
                 f"{len(matches) or 'No'} runs of {name} have an id that ends in {run!r}. "
                 "`rlpipe runs` lists the ids."
             )
-        return reply(json, record, *_one_run(record))
+        return Reply(record, *_one_run(record))
     records = list_runs(store, name, limit)
     parts = [_listing(records, _flat(opened.settings.as_json()))] if records else []
     if len(keys) > limit:
         parts.append(f"{len(keys) - limit} older runs are not shown. Raise --limit to see them.")
-    return reply(json, {"runs": records}, *parts or [f"{name} has no runs in {store.location}."])
+    return Reply({"runs": records}, *parts or [f"{name} has no runs in {store.location}."])
 
 
 def gc(
-    pipeline: Pipeline,
+    target: Target,
     *,
     dry_run: bool = False,
     keep_days: Days = 7,
     keep_runs: NonNegativeInt = 5,
     frames: bool = False,
-    overrides: Overrides = (),
-    json: Json = False,
 ) -> Reply:
     """Remove what no version, recent run or live run of any pipeline in the store needs.
 
@@ -74,12 +62,7 @@ def gc(
         keep_runs: Keep what this many of each pipeline's newest runs used.
         frames: Also remove unneeded online frames, and what was set aside as damaged.
     """
-    store = open_run(pipeline, overrides).store
-
-    from rlpipe.ingest.cache import forget_unused
-    from rlpipe.stages.rescue import rescue_frames
-    from rlpipe.store.gc import collect
-
+    store = target.open().store
     if not dry_run:  # An unfinished stage's frames cannot be read without its run's record.
         going = collect(store, keep_days=keep_days, keep_runs=keep_runs, dry_run=True).removed
         rescue_frames(store, [item.key for item in going if item.kind == "run record"])
@@ -92,7 +75,7 @@ def gc(
     if cached:
         verb = "Would free" if dry_run else "Freed"
         parts.append(f"{verb} {decimal(cached)} of this machine's cache of decoded logs.")
-    return reply(json, {**collection.model_dump(), "bytes": freed, "cache_bytes": cached}, *parts)
+    return Reply({**collection.model_dump(), "bytes": freed, "cache_bytes": cached}, *parts)
 
 
 def _listing(records: list["RunRecord"], current: dict[str, Any]) -> RenderableType:

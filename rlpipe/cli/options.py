@@ -1,13 +1,15 @@
 """The arguments that commands share."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import TYPE_CHECKING, Annotated, Self
 
 from cyclopts import Parameter
 
 from rlpipe.cli import terminal
 
 if TYPE_CHECKING:
+    from rlpipe.config.pipeline import PipelineSettings
     from rlpipe.stages.base import Run
 
 Pipeline = Annotated[str, Parameter(help="The pipeline file: a path, its folder or a URL.")]
@@ -28,17 +30,31 @@ RequirePromotion = Annotated[
 NOT_PROMOTED = 3
 
 
-def open_run(pipeline: str, overrides: Sequence[str]) -> "Run":
-    """The checked settings and their store, with progress on the terminal."""
-    from rlpipe.config.load import load_pipeline
+@Parameter(name="*")
+@dataclass(frozen=True)
+class Target:
+    pipeline: Pipeline
+    _: KW_ONLY
+    overrides: Overrides = ()
+    json: Json = False
 
-    settings = load_pipeline(pipeline, overrides)  # First, so that a wrong file is refused quickly.
+    def settings(self) -> "PipelineSettings":
+        from rlpipe.config.load import load_pipeline
 
-    from rlpipe.pipeline import run_of
+        return load_pipeline(self.pipeline, self.overrides)
 
-    run = run_of(settings, terminal.progress)
-    if settings.runtime.torchrun_rank is not None:
-        from rlpipe.operations.learner import join_torchrun
+    def adding(self, overrides: Sequence[str]) -> Self:
+        return replace(self, overrides=[*self.overrides, *overrides])
 
-        join_torchrun(run)
-    return run
+    def open(self) -> "Run":
+        """The checked settings and their store, with progress on the terminal."""
+        settings = self.settings()  # First, so that a wrong file is refused quickly.
+
+        from rlpipe.pipeline import run_of
+
+        run = run_of(settings, terminal.progress)
+        if settings.runtime.torchrun_rank is not None:
+            from rlpipe.operations.learner import join_torchrun
+
+            join_torchrun(run)
+        return run

@@ -1,26 +1,25 @@
 """The commands on a pipeline's versions: `policies`, `rollback`, `hold`, `release`, `export`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from rlpipe.cli.options import Json, Overrides, Pipeline, open_run
-from rlpipe.cli.reply import Reply, reply, table
+from rlpipe.cli.options import Target
+from rlpipe.cli.reply import Reply, table
 from rlpipe.errors import InputError
+from rlpipe.operations.service import release_service
+from rlpipe.pipeline import named_policy
+from rlpipe.store.registry_records import Entry, Ledger, Version
 from rlpipe.text import number
 
-if TYPE_CHECKING:
-    from rlpipe.store.registry import Registry
-    from rlpipe.store.registry_records import Entry, Ledger, Version
-
-Reason = Annotated[str, Parameter(help="Why, for the history.", show_default=False)]
+Reason = Annotated[str, Parameter(help="Why, for the history.")]
 _HISTORY_SHOWN = 10
 _WHEN = "%Y-%m-%d %H:%M"
 
 
-def policies(pipeline: Pipeline, *, overrides: Overrides = (), json: Json = False) -> Reply:
-    registry = _open(pipeline, overrides)
+def policies(target: Target) -> Reply:
+    registry = target.open().registry
     ledger = registry.repair()
     data = {
         "champion": ledger.champion,
@@ -34,7 +33,7 @@ def policies(pipeline: Pipeline, *, overrides: Overrides = (), json: Json = Fals
         "history": ledger.history,
     }
     if not ledger.history:
-        return reply(json, data, f"No policy of {registry.name!r} has been judged yet.")
+        return Reply(data, f"No policy of {registry.name!r} has been judged yet.")
     versions = table(
         ["version", "state", "promoted (UTC)", "score", "from"],
         (
@@ -56,11 +55,11 @@ def policies(pipeline: Pipeline, *, overrides: Overrides = (), json: Json = Fals
         lines += ["", "There is no champion: the baseline is in charge."]
     if ledger.hold:
         lines += ["", "Promotions are on hold until `rlpipe release`."]
-    return reply(json, data, versions if ledger.versions else "No version yet.", "", *lines)
+    return Reply(data, versions if ledger.versions else "No version yet.", "", *lines)
 
 
 def rollback(
-    pipeline: Pipeline,
+    target: Target,
     *,
     to: Annotated[
         int | Literal["baseline"] | None,
@@ -71,37 +70,27 @@ def rollback(
         ),
     ] = None,
     reason: Reason = "",
-    overrides: Overrides = (),
-    json: Json = False,
 ) -> Reply:
-    registry = _open(pipeline, overrides)
+    registry = target.open().registry
     entry = registry.rollback(to, reason)
     policy = None if entry.champion is None else registry.version(entry.champion).policy
     data = {"version": entry.champion, "policy": policy, "reason": entry.reason}
-    return reply(json, data, entry.reason)
+    return Reply(data, entry.reason)
 
 
-def hold(
-    pipeline: Pipeline, *, reason: Reason = "", overrides: Overrides = (), json: Json = False
-) -> Reply:
-    return _switched(_open(pipeline, overrides).set_hold(True, reason), json)
+def hold(target: Target, *, reason: Reason = "") -> Reply:
+    return _switched(target.open().registry.set_hold(True, reason))
 
 
-def release(
-    pipeline: Pipeline, *, reason: Reason = "", overrides: Overrides = (), json: Json = False
-) -> Reply:
-    run = open_run(pipeline, overrides)
-
-    from rlpipe.operations.service import release_service
-    from rlpipe.stages.promote import registry_of
-
-    entry = registry_of(run).set_hold(False, reason)
+def release(target: Target, *, reason: Reason = "") -> Reply:
+    run = target.open()
+    entry = run.registry.set_hold(False, reason)
     entry.reason += release_service(run)
-    return _switched(entry, json)
+    return _switched(entry)
 
 
 def export(
-    pipeline: Pipeline,
+    target: Target,
     *,
     out: Annotated[
         Path | None,
@@ -112,16 +101,10 @@ def export(
         str | None,
         Parameter(name="--from", help="A candidate's checkpoint, which is not promoted by this."),
     ] = None,
-    overrides: Overrides = (),
-    json: Json = False,
 ) -> Reply:
-    run = open_run(pipeline, overrides)
-
-    from rlpipe.pipeline import named_policy
-    from rlpipe.stages.promote import registry_of
-
+    run = target.open()
     if source is None:
-        chosen = registry_of(run).version(version)
+        chosen = run.registry.version(version)
         policy, version, what = chosen.policy, chosen.number, f"Version {chosen.number}"
     elif version is None:
         policy, what = named_policy(run, source).path, source
@@ -134,15 +117,7 @@ def export(
         run.kind.export(policy, out)
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
-    return reply(json, {"path": out, "version": version}, f"{what} is exported to {out}.")
-
-
-def _open(pipeline: str, overrides: Overrides) -> "Registry":
-    run = open_run(pipeline, overrides)
-
-    from rlpipe.stages.promote import registry_of
-
-    return registry_of(run)
+    return Reply({"path": out, "version": version}, f"{what} is exported to {out}.")
 
 
 def _state(version: "Version", ledger: "Ledger") -> str:
@@ -151,5 +126,5 @@ def _state(version: "Version", ledger: "Ledger") -> str:
     return "rolled back" if version.rolled_back else "replaced"
 
 
-def _switched(entry: "Entry", json: bool) -> Reply:
-    return reply(json, {"on_hold": entry.event == "hold", "reason": entry.reason}, entry.reason)
+def _switched(entry: "Entry") -> Reply:
+    return Reply({"on_hold": entry.event == "hold", "reason": entry.reason}, entry.reason)

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any, TextIO
 
 from rich.console import RenderableType
@@ -11,31 +10,25 @@ from rich.table import Table
 from rlpipe.cli.terminal import console_on, printable
 
 
-@dataclass(frozen=True)
 class Reply:
-    json: str | None = None
-    parts: Sequence[RenderableType] = ()
-    status: int = 0
+    """`data`, a mapping or a pydantic model, under `--json`; else the `parts`, a line each."""
 
-    def write(self, out: TextIO) -> None:
-        if self.json is not None:
-            print(self.json, file=out)
+    def __init__(self, data: Any, *parts: RenderableType, status: int = 0) -> None:
+        self.data, self.parts, self.status = data, parts, status
+
+    def write(self, out: TextIO, as_json: bool) -> None:
+        if as_json:
+            from pydantic_core import to_json
+
+            text = to_json(self.data, inf_nan_mode="null")
+            print(json.dumps(json.loads(text, parse_constant=lambda _: None), indent=2), file=out)
+            return
         console = console_on(out)
         for part in self.parts:
             if isinstance(part, str):
                 console.print(printable(part), soft_wrap=True)
             else:
                 console.print(part)
-
-
-def reply(as_json: bool, data: Any, *parts: RenderableType, status: int = 0) -> Reply:
-    """`data`, a mapping or a pydantic model, under `--json`; else the `parts`, a line each."""
-    if not as_json:
-        return Reply(parts=parts, status=status)
-    from pydantic_core import to_json
-
-    plain = json.loads(to_json(data, inf_nan_mode="null"), parse_constant=lambda _: None)
-    return Reply(json.dumps(plain, indent=2), status=status)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:

@@ -5,11 +5,16 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
-from rlpipe.cli.options import NOT_PROMOTED, Json, Overrides, Pipeline, RequirePromotion, open_run
-from rlpipe.cli.reply import Reply, reply
+from rlpipe.cli import summary
+from rlpipe.cli.options import NOT_PROMOTED, Overrides, Pipeline, RequirePromotion, Target
+from rlpipe.cli.reply import Reply
 from rlpipe.config.load import locate
 from rlpipe.errors import InputError
+from rlpipe.operations import retrain as retraining
+from rlpipe.operations.steps import retrying
+from rlpipe.operations.sweep.parallel import run_in_processes
 from rlpipe.operations.sweep.runs import sweep_overrides, sweep_runs_of
+from rlpipe.operations.sweep.sweep import check_logs, conclude
 
 Count = Annotated[int | None, Parameter(validator=validators.Number(gt=0))]
 Repeated = Annotated[Sequence[str], Parameter(json_list=False)]
@@ -18,26 +23,15 @@ Timezone = Annotated[str, Parameter(help="The time zone of --cron, as in Europe/
 Every = Annotated[float | None, Parameter(help="Seconds between ticks, in place of --cron.")]
 
 
-def retrain(
-    pipeline: Pipeline,
-    *,
-    overrides: Overrides = (),
-    require_promotion: RequirePromotion = False,
-    json: Json = False,
-) -> Reply:
-    run = open_run(pipeline, overrides)
-
-    from rlpipe.cli import summary
-    from rlpipe.operations import retrain as retraining
-    from rlpipe.operations.steps import retrying
-
-    result = retraining.retrain(run, retrying(run.settings))
+def retrain(target: Target, *, require_promotion: RequirePromotion = False) -> Reply:
+    run = target.open()
+    result = retraining.retrain(retrying(run))
     promoted = result.retrained and result.promote and result.promote.promoted
     status = NOT_PROMOTED if require_promotion and not promoted else 0
     parts = summary.of_run(result) if result.retrained else [result.reason]
     if service := result.service:
         parts = [*parts, service.reason, f"Service report: {service.report}"]
-    return reply(json, result, *parts, status=status)
+    return Reply(result, *parts, status=status)
 
 
 def serve(
@@ -48,38 +42,35 @@ def serve(
     every: Every = None,
     port: Annotated[int, Parameter(help="For a server that it starts. 0 takes a free one.")] = 0,
     overrides: Overrides = (),
-) -> Reply:
-    name = open_run(pipeline, overrides).settings.name
+) -> None:
+    name = Target(pipeline, overrides=overrides).open().settings.name
 
     from rlpipe.flows import local
     from rlpipe.flows.deploy import schedule_of
 
     local.serve(name, locate(pipeline), overrides, schedule_of(cron, every, timezone), port)
-    return Reply()
 
 
 def deploy(
-    pipeline: Pipeline,
+    target: Target,
     *,
     pool: Annotated[str, Parameter(help="The work pool whose workers run it.")],
     cron: Cron = None,
     timezone: Timezone = "UTC",
     every: Every = None,
-    overrides: Overrides = (),
-    json: Json = False,
 ) -> Reply:
-    name = open_run(pipeline, overrides).settings.name
+    name = target.open().settings.name
 
     from rlpipe.flows.deploy import deploy_retraining, schedule_of
 
     schedule = schedule_of(cron, every, timezone)
-    deployed = deploy_retraining(name, locate(pipeline), overrides, pool, schedule)
+    deployed = deploy_retraining(name, locate(target.pipeline), target.overrides, pool, schedule)
     paused = ["Its schedule was paused, and stays so."] if deployed.paused else []
-    return reply(json, deployed, f"Deployed {deployed.deployment} on the pool {pool}.", *paused)
+    return Reply(deployed, f"Deployed {deployed.deployment} on the pool {pool}.", *paused)
 
 
 def sweep(
-    pipeline: Pipeline,
+    target: Target,
     *,
     seeds: Annotated[Count, Parameter(help="How many seeds. Default: sweep.seeds.")] = None,
     grid: Annotated[Repeated, Parameter(help="Values to try: dotted.key=a,b. Repeatable.")] = (),
@@ -91,18 +82,11 @@ def sweep(
     promote: Annotated[
         bool, Parameter(help="Validate the winner afresh and send it to the gate.")
     ] = False,
-    overrides: Overrides = (),
-    json: Json = False,
 ) -> Reply:
     if pool and jobs:
         raise InputError("--jobs is for this machine. With --pool, the workers set the limit.")
-    overrides = [*overrides, *sweep_overrides(seeds, grid, variant)]
-    sweep_runs, run = sweep_runs_of(pipeline, overrides), open_run(pipeline, overrides)
-
-    from rlpipe.cli import summary
-    from rlpipe.operations.sweep.parallel import run_in_processes
-    from rlpipe.operations.sweep.sweep import check_logs, conclude
-
+    target = target.adding(sweep_overrides(seeds, grid, variant))
+    sweep_runs, run = sweep_runs_of(target.pipeline, target.overrides), target.open()
     check_logs(sweep_runs[0], run.progress)
     if pool:
         from rlpipe.flows.members import run_on_pool
@@ -111,4 +95,4 @@ def sweep(
     else:
         outcomes = run_in_processes(sweep_runs, jobs, run.progress)
     result = conclude(run, sweep_runs, outcomes, promote)
-    return reply(json, result, *summary.of_sweep(result), status=1 if result.failures else 0)
+    return Reply(result, *summary.of_sweep(result), status=1 if result.failures else 0)

@@ -2,17 +2,18 @@
 
 import importlib.util
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
-from rlpipe.cli.options import Json, Overrides, Pipeline, open_run
-from rlpipe.cli.reply import Reply, reply
+from rlpipe.cli.options import Target
+from rlpipe.cli.reply import Reply
 from rlpipe.cli.terminal import printable
 from rlpipe.errors import InputError, install_hint
+from rlpipe.operations.stopping import until_stopped
 from rlpipe.progress import routed_to
 from rlpipe.text import count
 
@@ -23,34 +24,31 @@ if TYPE_CHECKING:
 
 
 def host(
-    pipeline: Pipeline,
+    target: Target,
     *,
     port: Annotated[int, Parameter(help="0 takes a free one.")] = 8000,
     address: Annotated[
         str,
         Parameter(name=["--host", "--address"], help="Any but loopback needs RLPIPE_TOKEN."),
     ] = "127.0.0.1",
-    overrides: Overrides = (),
-    json: Json = False,
 ) -> Reply:
-    settings = _settings(pipeline, overrides)
+    settings = _settings(target)
 
     from rlpipe.serving.host import build_app, listen, serve
     from rlpipe.serving.requests import token_for
 
     token = token_for(address)
-    follower, log = _parts(settings, pipeline, overrides, "never")
+    follower, log = _parts(settings, target, "never")
     with listen(address, port) as listener, _in_service(), log, follower:
         serve(build_app(settings, follower, log, token), listener)
-    return _stopped(log, json)
+    return _stopped(log)
 
 
 def connect(
-    pipeline: Pipeline,
+    target: Target,
     *,
     write: Annotated[
-        bool,
-        Parameter(help="Take control while the plant's enable tag is on.", show_default=False),
+        bool, Parameter(help="Take control while the plant's enable tag is on.")
     ] = False,
     candidate: Annotated[
         bool,
@@ -59,10 +57,8 @@ def connect(
             show_default=False,
         ),
     ] = False,
-    overrides: Overrides = (),
-    json: Json = False,
 ) -> Reply:
-    settings = _settings(pipeline, overrides)
+    settings = _settings(target)
     if (opcua := settings.service.opcua) is None:
         raise InputError(
             "The pipeline file names no server. Add, for example: service: {opcua: {url: "
@@ -84,14 +80,14 @@ def connect(
 
     logging.getLogger("asyncua").setLevel(logging.CRITICAL)  # The connector says what matters.
     shadowed: Candidates = "first" if candidate else "without a champion"
-    follower, log = _parts(settings, pipeline, overrides, "never" if write else shadowed)
+    follower, log = _parts(settings, target, "never" if write else shadowed)
     with _in_service(), log, follower:
         asyncio.run(Connector(settings, follower, log, write).run())
-    return _stopped(log, json)
+    return _stopped(log)
 
 
-def review(pipeline: Pipeline, *, overrides: Overrides = (), json: Json = False) -> Reply:
-    run = open_run(pipeline, overrides)
+def review(target: Target) -> Reply:
+    run = target.open()
 
     from rlpipe.operations.service import check_service
 
@@ -100,21 +96,20 @@ def review(pipeline: Pipeline, *, overrides: Overrides = (), json: Json = False)
             "The folder of `service.log` holds no step of a policy. `rlpipe host` and `rlpipe "
             "connect` write them."
         )
-    return reply(json, found, found.reason, f"Report: {found.report}")
+    return Reply(found, found.reason, f"Report: {found.report}")
 
 
-def _settings(pipeline: str, overrides: Sequence[str]) -> "ControlPipeline":
+def _settings(target: Target) -> "ControlPipeline":
     from rlpipe.config.control import ControlPipeline
-    from rlpipe.config.load import load_pipeline
 
-    settings = load_pipeline(pipeline, overrides)
+    settings = target.settings()
     if not isinstance(settings, ControlPipeline):
         raise InputError(f"`kind: {settings.kind}` cannot be served here. See `rlpipe export`.")
     return settings
 
 
 def _parts(
-    settings: "ControlPipeline", pipeline: str, overrides: Sequence[str], candidates: "Candidates"
+    settings: "ControlPipeline", target: Target, candidates: "Candidates"
 ) -> "tuple[Follower, StepLog]":
     from rlpipe.serving.exporting import exported
     from rlpipe.serving.follower import Follower
@@ -122,7 +117,7 @@ def _parts(
     from rlpipe.store.store import open_store
 
     store = open_store(settings.resolve(settings.store))
-    export = partial(exported, pipeline, overrides)
+    export = partial(exported, target.pipeline, target.overrides)
     return Follower(settings, store, export, candidates), StepLog(settings)
 
 
@@ -135,16 +130,14 @@ class _Dated(logging.Formatter):
 @contextmanager
 def _in_service() -> Iterator[None]:
     """Messages have a time, and one that cannot be written, as on a full disk, stops nothing."""
-    from rlpipe.operations.stopping import until_stopped
-
     handler = logging.StreamHandler()
     handler.setFormatter(_Dated())
     with routed_to(handler), until_stopped():
         yield
 
 
-def _stopped(log: "StepLog", json: bool) -> Reply:
+def _stopped(log: "StepLog") -> Reply:
     data = {"log": log.folder, "logged": log.written, "lost": log.lost}
     logged = f" {count(log.written, 'step')} logged in {log.folder}." if log.written else ""
     lost = f" {count(log.lost, 'step')} could not be logged." if log.lost else ""
-    return reply(json, data, f"Stopped.{logged}{lost}", status=1 if log.lost else 0)
+    return Reply(data, f"Stopped.{logged}{lost}", status=1 if log.lost else 0)

@@ -9,16 +9,8 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from rlpipe.cli.options import (
-    NOT_PROMOTED,
-    Force,
-    Json,
-    Overrides,
-    Pipeline,
-    RequirePromotion,
-    open_run,
-)
-from rlpipe.cli.reply import Reply, reply
+from rlpipe.cli.options import NOT_PROMOTED, Force, Json, Overrides, RequirePromotion, Target
+from rlpipe.cli.reply import Reply
 from rlpipe.text import count
 
 Source = Annotated[str | None, Parameter(name="--from")]
@@ -35,11 +27,11 @@ def init(
 
     file = write_starter(directory, data, env)
     following = f"Next: rlpipe run {shlex.quote(str(file))}"
-    return reply(json, {"pipeline": str(file.absolute())}, f"Wrote {file}", following)
+    return Reply({"pipeline": str(file.absolute())}, f"Wrote {file}", following)
 
 
 def run(
-    pipeline: Pipeline,
+    target: Target,
     *,
     overrides: Overrides = (),
     until: Annotated[str, Parameter(help="The stage to stop after.")] = "promote",
@@ -50,7 +42,7 @@ def run(
     require_promotion: RequirePromotion = False,
     json: Json = False,
 ) -> Reply:
-    opened = open_run(pipeline, overrides)
+    opened = target.open()
 
     from rlpipe.cli import summary
     from rlpipe.operations.run import forced, plan, run_pipeline
@@ -59,31 +51,29 @@ def run(
         stages = plan(opened, force, until)
         counts = [stage.simulator_steps for stage in stages.values() if stage]
         total = None if None in counts else sum(filter(None, counts))
-        return reply(json, {**stages, "simulator_steps": total}, *summary.of_plan(stages, total))
+        return Reply({**stages, "simulator_steps": total}, *summary.of_plan(stages, total))
     result = run_pipeline(forced(opened) if force else opened, until=until)
     refused = require_promotion and not (result.promote and result.promote.promoted)
-    return reply(json, result, *summary.of_run(result), status=NOT_PROMOTED if refused else 0)
+    return Reply(result, *summary.of_run(result), status=NOT_PROMOTED if refused else 0)
 
 
 def _command(name: str, summary_of: str, source_is: str) -> Callable[..., Reply]:
     def command(
-        pipeline: Pipeline,
+        target: Target,
         *,
         source: Annotated[Source, Parameter(help=source_is)] = None,
-        overrides: Overrides = (),
         force: Force = False,
-        json: Json = False,
     ) -> Reply:
-        run = open_run(pipeline, [*overrides, *_as_overrides(name, source)])
+        run = target.adding(_as_overrides(name, source)).open()
 
         from rlpipe.cli import summary
         from rlpipe.operations.run import forced
         from rlpipe.operations.single import alone
         from rlpipe.operations.steps import recording
 
-        with recording(run, name) as step:
-            result = alone(forced(run, name) if force else run, step, name, _from_here(source))
-        return reply(json, result, *getattr(summary, summary_of)(result))
+        with recording(run, name) as run:
+            result = alone(forced(run, name) if force else run, name, _from_here(source))
+        return Reply(result, *getattr(summary, summary_of)(result))
 
     return command
 
@@ -97,43 +87,39 @@ validate = _command("validate", "of_validation", f"{_POLICY}.")
 
 
 def predict(
-    pipeline: Pipeline,
+    target: Target,
     plan: Annotated[Path, Parameter(help="A table like the log, with its later readings empty.")],
     *,
     out: Annotated[Path, Parameter(help="A new .csv, .parquet or .jsonl file.")],
-    overrides: Overrides = (),
-    json: Json = False,
 ) -> Reply:
-    run = open_run(pipeline, overrides)
+    run = target.open()
 
     from rlpipe.operations import predict as operation
     from rlpipe.operations.steps import recording
 
-    with recording(run, "predict") as step:
-        result = operation.predict(run, step, plan, out)
-    return reply(json, result, f"Predicted {count(result.rows, 'row')}: {result.path}")
+    with recording(run, "predict") as run:
+        result = operation.predict(run, plan, out)
+    return Reply(result, f"Predicted {count(result.rows, 'row')}: {result.path}")
 
 
 def promote(
-    pipeline: Pipeline,
+    target: Target,
     *,
     source: Annotated[Source, Parameter(help="A validation, or a policy to validate.")] = None,
     approve: Annotated[bool, Parameter(help="Accept a candidate that waits for approval.")] = False,
     candidate: Annotated[str | None, Parameter(help="Its ID, as the report gives it.")] = None,
-    overrides: Overrides = (),
     require_promotion: RequirePromotion = False,
-    json: Json = False,
 ) -> Reply:
-    run = open_run(pipeline, overrides)
+    run = target.open()
 
     from rlpipe.cli import summary
     from rlpipe.operations.single import promote_alone
     from rlpipe.operations.steps import recording
 
-    with recording(run, "promote") as step:
-        result = promote_alone(run, step, _from_here(source), approve, candidate)
+    with recording(run, "promote") as run:
+        result = promote_alone(run, _from_here(source), approve, candidate)
     status = NOT_PROMOTED if require_promotion and not result.promoted else 0
-    return reply(json, result, *summary.of_promotion(result), status=status)
+    return Reply(result, *summary.of_promotion(result), status=status)
 
 
 def _from_here(source: str | None) -> str | None:

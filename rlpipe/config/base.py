@@ -2,7 +2,7 @@
 
 import posixpath
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr
 
@@ -58,6 +58,10 @@ class Settings(BaseModel):
             scheme, folder = self._folder.split("://", 1)
             return f"{scheme}://{posixpath.normpath(posixpath.join(folder, location))}"
         return str((Path(self._folder) / path).absolute())
+
+    def changed(self, **fields: Any) -> Self:
+        """A copy. The new values are not checked."""
+        return self.model_copy(update=fields)
 
     def as_json(self, *without: str) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude=set(without))

@@ -12,10 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from rlpipe.config.env import EnvSettings
 from rlpipe.data.arrays import Array
 from rlpipe.data.dataset import Dataset, blocks
+from rlpipe.envs.make import registered
+from rlpipe.envs.spaces import joined, space_of
 from rlpipe.errors import InputError
 from rlpipe.spaces.nesting import leaves_of
 from rlpipe.store import disk
@@ -172,8 +175,6 @@ def _write_minari(dataset: Dataset, path: Path, env: EnvSettings | None) -> None
 
 def _env_spec(env: EnvSettings | None) -> Any:
     """What lets Minari make the environment again, where Gymnasium's entry says all of it."""
-    from rlpipe.envs.make import registered
-
     if env is None or env.id is None or env.frame_skip > 1:
         return None
     spec = registered(env)
@@ -185,10 +186,6 @@ def _env_spec(env: EnvSettings | None) -> Any:
 
 
 def _gym_spaces(dataset: Dataset) -> tuple[Any, Any]:
-    from gymnasium import spaces
-
-    from rlpipe.envs.spaces import joined, space_of
-
     observation, action = dataset.spaces.observation, dataset.spaces.action
     boxes: list[Any] = [spaces.Box(-np.inf, np.inf, part.shape) for part in observation.parts]
     empty = np.empty((0, 0))

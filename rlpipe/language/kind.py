@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from rlpipe.config.language import FinetuneGRPO, LanguagePipeline, PretrainSFT
 from rlpipe.config.stage import Section
+from rlpipe.data.writers import whole_or_absent
 from rlpipe.errors import InputError
 from rlpipe.ingest.cache import content_of
 from rlpipe.ingest.findings import LogSummary
@@ -106,7 +107,6 @@ class Language(Kind[LanguagePipeline]):
     def export(self, checkpoint: Path, out: Path) -> None:
         if out.exists() and not (out.is_dir() and not any(out.iterdir())):
             raise InputError(f"{out} exists already, and is not overwritten. Choose another --out.")
-        from rlpipe.data.writers import whole_or_absent
         from rlpipe.language.model import load_model, write_folder
 
         with whole_or_absent(out) as aside:

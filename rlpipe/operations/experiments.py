@@ -1,6 +1,5 @@
 """Planning, starting and stopping a probe or a trial, which the service then carries out."""
 
-from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 
@@ -8,10 +7,9 @@ from rlpipe.config.control import ControlPipeline
 from rlpipe.data.dataset import Dataset
 from rlpipe.errors import InputError
 from rlpipe.operations.single import as_judged, ingest_alone
-from rlpipe.pipeline import Runner
 from rlpipe.plant.description import DESCRIPTION_FILE, Description
 from rlpipe.seeds import derive_seed
-from rlpipe.serving.experiments.measurement import TrialPlan, TrialProgress, measured
+from rlpipe.serving.experiments.measurement import TrialPlan, TrialProgress, measured, times
 from rlpipe.serving.experiments.planning import Beliefs, Planner
 from rlpipe.serving.experiments.probe import ProbePlan, ProbeProgress, said_of
 from rlpipe.serving.experiments.running import Files, Plan
@@ -19,7 +17,6 @@ from rlpipe.serving.guards.hand_backs import HandBacks
 from rlpipe.serving.step_log import log_folder
 from rlpipe.stages.base import Run
 from rlpipe.stages.fit import fit
-from rlpipe.stages.promote import registry_of
 from rlpipe.stages.validate import ValidationResult
 from rlpipe.store.artifact import Artifact
 from rlpipe.store.documents import DamagedError, Document, decode
@@ -28,18 +25,16 @@ from rlpipe.store.registry_records import Experiment, ExperimentKind, Ledger, Ve
 from rlpipe.text import count, duration
 from rlpipe.validation.evidence import BASELINE, CHAMPION
 from rlpipe.validation.gate.verdict import settled_by_trial
-from rlpipe.validation.statistics import Interval
 
 
-def plan_probe(run: Run, step: Runner) -> ProbePlan:
+def plan_probe(run: Run) -> ProbePlan:
     """That of the running probe, or else the one that `start_probe` would start."""
-    registry = registry_of(run)
-    if (running := (ledger := registry.read()).running) and running.kind == "probe":
-        return Files(registry, running.number).plan(ProbePlan)
+    if (running := (ledger := run.registry.read()).running) and running.kind == "probe":
+        return Files(run.registry, running.number).plan(ProbePlan)
     _settings(run)
-    dataset, beliefs = ingest_alone(run, step).artifact, Beliefs()
+    dataset, beliefs = ingest_alone(run).artifact, Beliefs()
     if run.settings.learns_simulator:
-        beliefs = _beliefs(step("fit", lambda: fit(run, dataset)).artifact.path, dataset)
+        beliefs = _beliefs(run.step("fit", fit, dataset).artifact.path, dataset)
     seed = derive_seed(run.settings.seed, "probe", len(ledger.experiments))
     return _planner(run, dataset, beliefs).probe(seed)
 
@@ -61,11 +56,11 @@ def _beliefs(simulator: Path, dataset: Artifact) -> Beliefs:
     return beliefs
 
 
-def start_probe(run: Run, step: Runner) -> tuple[Experiment, ProbePlan]:
+def start_probe(run: Run) -> tuple[Experiment, ProbePlan]:
     ledger = _ready(run)
     if log_folder(_settings(run)) is None:
         raise InputError("A probe is of use only by its log, so `service.log` must be a folder.")
-    plan, number = plan_probe(run, step), len(ledger.experiments) + 1
+    plan, number = plan_probe(run), len(ledger.experiments) + 1
     reason = (
         f"Probe {number} has started: test steps on {', '.join(plan.actions)} for "
         f"{duration(plan.steps, plan.period)}."
@@ -76,7 +71,7 @@ def start_probe(run: Run, step: Runner) -> tuple[Experiment, ProbePlan]:
 
 def start_trial(run: Run, candidate: str | None) -> tuple[Experiment, TrialPlan]:
     """Of the candidate that waits, or of the one that is named."""
-    ledger, registry = _ready(run), registry_of(run)
+    ledger, registry = _ready(run), run.registry
     validation = as_judged(run, verdict := _entrant(ledger, candidate))
     policy = validation.candidates[validation.candidate]
     if policy.content != verdict.weights:
@@ -137,9 +132,7 @@ def _add_promise(run: Run, plan: TrialPlan, validation: ValidationResult, rival:
     if rival in validation.scores and (size := abs(validation.scores[rival].mean)):
         plan.least = run.settings.gate.min_improvement / size
         if validation.trusted:
-            plan.promised = Interval(
-                **{n: bound / size for n, bound in validation.differences[rival]}
-            )
+            plan.promised = times(validation.differences[rival], 1 / size)
 
 
 def _resumed(earlier: Experiment, files: Files, fresh: TrialPlan) -> TrialPlan:
@@ -157,7 +150,7 @@ def _resumed(earlier: Experiment, files: Files, fresh: TrialPlan) -> TrialPlan:
 
 
 def stop(run: Run, kind: ExperimentKind) -> Experiment:
-    registry = registry_of(run)
+    registry = run.registry
     if (record := registry.read().running) is None or record.kind != kind:
         raise InputError(f"No {kind} of {run.settings.name!r} is running.")
     files, why = Files(registry, record.number), "A person stopped it."
@@ -179,11 +172,9 @@ class _Announced(Document):
 def newly_ended(run: Run) -> list[Experiment]:
     """Each end is given once."""
     key = f"{run.settings.name}/announced.json"
-    ended = {(e.number, e.starts): e for e in registry_of(run).read().experiments if not e.running}
-    known = _Announced()
-    with suppress(DamagedError):
-        known = run.store.load(key, _Announced) or known
-    if new := [each for which, each in ended.items() if which not in known.ends]:
+    ended = {(e.number, e.starts): e for e in run.registry.read().experiments if not e.running}
+    known = run.store.recall(key, _Announced).ends
+    if new := [each for which, each in ended.items() if which not in known]:
         run.store.save(key, _Announced(ends=[*ended]))
     return new
 
@@ -202,7 +193,7 @@ def _planner(run: Run, dataset: Artifact, beliefs: Beliefs) -> Planner:
 
 def _ready(run: Run) -> Ledger:
     (hand_backs := HandBacks(_settings(run), run.store)).refresh()
-    if running := (ledger := registry_of(run).read()).running:
+    if running := (ledger := run.registry.read()).running:
         raise InputError(f"{running} is running. `rlpipe {running.kind} --stop` ends it.")
     if standing := hand_backs.standing:
         raise InputError(f"The service has {count(len(standing), 'hand-back')}. {standing[0]}")
@@ -210,7 +201,7 @@ def _ready(run: Run) -> Ledger:
 
 
 def _start(run: Run, record: Experiment, plan: Plan, needed: str) -> Experiment:
-    registry = registry_of(run)
+    registry = run.registry
     won = [winner.validation] if (winner := registry.read().winner) else []
     run.store.save(f"{registry.name}/pins/experiment.json", Pins(artifacts=[needed, *won]))
     run.store.save(Files(registry, record.number).plan_key, plan)

@@ -97,11 +97,9 @@ def _trainer(run: Run, order: dict[str, Any], gpu: int) -> Any:
         checkpoint = (
             given.path if given and given.content == start else folder("start") / POLICY_FILE
         )
-    runtime = run.settings.runtime.model_copy(
-        update={"device": f"cuda:{gpu}" if order["on_gpu"] else "cpu"}
-    )
-    run = replace(run, settings=run.settings.model_copy(update={"runtime": runtime}))
-    section = section_of(run, stage).model_copy(update={"hooks": ()})
+    runtime = run.settings.runtime.changed(device=f"cuda:{gpu}" if order["on_gpu"] else "cpu")
+    run = replace(run, settings=run.settings.changed(runtime=runtime))
+    section = section_of(run, stage).changed(hooks=())
     simulator = folder("simulator") if "simulator" in parents else None
     return run.kind.trainer(section, Inputs(folder("dataset"), checkpoint, simulator))
 

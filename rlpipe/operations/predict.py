@@ -7,9 +7,9 @@ from pydantic import BaseModel
 from rlpipe.data.dataset import Dataset
 from rlpipe.data.writers import check_destination, whole_or_absent, write_tables
 from rlpipe.operations.single import fit_alone
-from rlpipe.pipeline import Runner
 from rlpipe.stages.base import Run
 from rlpipe.stages.fit import settings_of
+from rlpipe.text import inert
 
 
 class Prediction(BaseModel):
@@ -19,12 +19,12 @@ class Prediction(BaseModel):
     readings: list[str]
 
 
-def predict(run: Run, step: Runner, plan: Path, out: Path) -> Prediction:
+def predict(run: Run, plan: Path, out: Path) -> Prediction:
     """The model is fitted first, unless the store has it."""
     check_destination(out, (".csv", ".parquet", ".jsonl"))
     data = settings_of(run).data
     assert data is not None
-    dataset, simulator = fit_alone(run, step)
+    dataset, simulator = fit_alone(run)
 
     import pyarrow as pa
 
@@ -37,8 +37,8 @@ def predict(run: Run, step: Runner, plan: Path, out: Path) -> Prediction:
         fitted = Fitted.load(simulator.artifact.path, Dataset(dataset.path))
         read = read_plan(plan, data, fitted.model.log, fitted.description.period)
         table = filled_in(read, fitted)
-    if out.suffix.lower() == ".csv":  # A spreadsheet would take such a name for a formula.
-        table = table.rename(columns=lambda name: f"'{name}" if name[:1] in "=+-@" else name)
+    if out.suffix.lower() == ".csv":
+        table = table.rename(columns=inert)
     with whole_or_absent(out) as aside:
         write_tables(iter([pa.Table.from_pandas(table, preserve_index=False)]), aside)
     rows = sum(end - start - 1 for _, start, end in read.stretches)

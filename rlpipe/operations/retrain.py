@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from rlpipe.errors import NoLogsError, StoppedError
@@ -20,10 +21,9 @@ from rlpipe.operations.run import lock_of
 from rlpipe.operations.service import ServiceCheck, check_service
 from rlpipe.operations.single import promote_winner
 from rlpipe.operations.steps import may_pass, recording
-from rlpipe.pipeline import STAGES, Runner, RunResult, after_ingest
+from rlpipe.pipeline import STAGES, RunResult, after_ingest
 from rlpipe.stages.base import Run
 from rlpipe.stages.ingest import IngestResult, ingest
-from rlpipe.stages.promote import registry_of
 
 logger = logging.getLogger(__name__)
 
@@ -38,37 +38,35 @@ class RetrainResult(RunResult):
     service: ServiceCheck | None = None
 
 
-def retrain(
-    run: Run, step: Runner, on_alarm: Callable[[ServiceCheck], None] | None = None
-) -> RetrainResult:
+def retrain(run: Run, on_alarm: Callable[[ServiceCheck], None] | None = None) -> RetrainResult:
     """`on_alarm` hears of a champion that does badly in service before training can fail."""
     with run.store.try_lock(lock_of(run)) as ours:
         if not ours:
             return RetrainResult(
                 reason=f"Skipped: another run of {run.settings.name} is under way."
             )
-        with recording(run, "retrain", step) as step:
-            registry_of(run).repair()
-            promote_winner(run, step)
+        with recording(run, "retrain") as run:
+            run.registry.repair()
+            promote_winner(run)
             service = check_service(run)
             if service and service.alarm and on_alarm:
                 on_alarm(service)
-            return replace(_tick(run, step), service=service)
+            return replace(_tick(run), service=service)
 
 
-def _tick(run: Run, step: Runner) -> RetrainResult:
+def _tick(run: Run) -> RetrainResult:
     state, terms = recall(run), terms_of(run)
     if state.begun and (dataset := _interrupted(run, state, terms)):
         inputs, reason = state.begun, "An interrupted run goes on from its checkpoint."
     else:
         state.attempts = 0
-        logs = step("ingest", lambda: _settled_logs(run))
+        logs = run.step("ingest", _settled_logs)
         if logs is None:
             return RetrainResult(reason="Nothing new: no finished log is there yet.")
         due, reason = _is_due(run, state, terms, logs)
         if not due:
             return RetrainResult(ingest=logs, reason=reason)
-        dataset = _with_experience(run, state, logs, step)
+        dataset = _with_experience(run, state, logs)
         inputs = RetrainInputs(
             logs=logs.artifact.reference, dataset=dataset.artifact.reference, terms=terms
         )
@@ -76,7 +74,7 @@ def _tick(run: Run, step: Runner) -> RetrainResult:
     state.begun, state.attempts = inputs, state.attempts + 1
     keep(run, state)
     try:
-        result = after_ingest(run, dataset, step)
+        result = after_ingest(run, dataset)
     except Exception as error:
         if not (isinstance(error, StoppedError) or may_pass(error, run.settings)):
             state.begun = None
@@ -121,9 +119,7 @@ def _is_due(run: Run, state: RetrainState, terms: str, logs: IngestResult) -> tu
     return True, f"{new:,} transitions are new." if new > 1 else "1 transition is new."
 
 
-def _with_experience(
-    run: Run, state: RetrainState, logs: IngestResult, step: Runner
-) -> IngestResult:
+def _with_experience(run: Run, state: RetrainState, logs: IngestResult) -> IngestResult:
     wanted = run.settings.retrain.keep_experience
     folders: list[Path] = []
     for reference in state.experience[-wanted:] if wanted else []:
@@ -133,4 +129,4 @@ def _with_experience(
             logger.warning("The experience in %s is gone from the store.", reference)
     if not folders:
         return logs
-    return step("ingest", lambda: ingest(run, settled_only=True, experience=folders))
+    return run.step("ingest", partial(ingest, settled_only=True, experience=folders))

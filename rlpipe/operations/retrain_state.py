@@ -5,12 +5,13 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from rlpipe.pipeline import CHAMPION, STAGES, RunResult, given_policy
+from rlpipe.pipeline import STAGES, RunResult, given_policy
 from rlpipe.stages.base import Run
 from rlpipe.stages.terms import only_upgraded, terms_from
 from rlpipe.store.artifact import Artifact
 from rlpipe.store.documents import DamagedError, Document
 from rlpipe.store.gc import Pins
+from rlpipe.validation.evidence import CHAMPION
 
 logger = logging.getLogger(__name__)
 

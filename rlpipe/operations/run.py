@@ -3,15 +3,14 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from pydantic import BaseModel
 
 from rlpipe.operations.retrain_state import RetrainInputs, remember, terms_of
-from rlpipe.operations.single import promote_winner
+from rlpipe.operations.single import ingest_alone, promote_winner
 from rlpipe.operations.steps import recording
-from rlpipe.pipeline import STAGES, Runner, RunResult, after_ingest, directly, found, stages_until
+from rlpipe.pipeline import STAGES, RunResult, after_ingest, found, stages_until
 from rlpipe.stages import ingest
 from rlpipe.stages.base import Run
 from rlpipe.store.artifact import Artifact, Recipe
@@ -29,17 +28,15 @@ def turn(run: Run) -> AbstractContextManager[object]:
     return run.store.lock(lock_of(run), waiting)
 
 
-def run_pipeline(run: Run, step: Runner = directly, until: str = "promote") -> RunResult:
+def run_pipeline(run: Run, until: str = "promote") -> RunResult:
     if until != "promote":  # It leaves the registry alone, so a tuner may run several at once.
         stages_until(run, until)
-        with recording(run, "run", step) as step:
-            logs = step("ingest", partial(ingest.ingest_and_remind, run))
-            return after_ingest(run, logs, step, until)
-    with turn(run), recording(run, "run", step) as step:
-        promote_winner(run, step)
-        terms = terms_of(run)
-        logs = step("ingest", partial(ingest.ingest_and_remind, run))
-        result = after_ingest(run, logs, step)
+        with recording(run, "run") as run:
+            return after_ingest(run, ingest_alone(run), until)
+    with turn(run), recording(run, "run") as run:
+        promote_winner(run)
+        terms, logs = terms_of(run), ingest_alone(run)
+        result = after_ingest(run, logs)
         reference = logs.artifact.reference
         remember(run, RetrainInputs(logs=reference, dataset=reference, terms=terms), result)
     return result

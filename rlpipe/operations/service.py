@@ -1,7 +1,6 @@
 """Acting on the service's record: a champion that is shown to be worse puts promotions on hold."""
 
 import logging
-from contextlib import suppress
 
 from pydantic import BaseModel
 
@@ -12,8 +11,7 @@ from rlpipe.serving.guards.hand_backs import HandBacks
 from rlpipe.serving.record import Performance, ProbeRecord, Verdict
 from rlpipe.serving.review import service_record
 from rlpipe.stages.base import Run
-from rlpipe.stages.promote import registry_of
-from rlpipe.store.documents import DamagedError, Document
+from rlpipe.store.documents import Document
 from rlpipe.text import count
 from rlpipe.validation.statistics import Interval
 
@@ -70,9 +68,8 @@ def release_service(run: Run) -> str:
 
 def _raise_alarm(run: Run, found: Performance, check: ServiceCheck) -> None:
     assert isinstance(run.settings, ControlPipeline)
-    registry, key, alarms = registry_of(run), f"{run.settings.name}/alarms.json", _Alarms()
-    with suppress(DamagedError):
-        alarms = run.store.load(key, _Alarms) or alarms
+    registry, key = run.registry, f"{run.settings.name}/alarms.json"
+    alarms = run.store.recall(key, _Alarms)
     known = {verdict for version, verdict in alarms.raised if version == found.version}
     if registry.read().champion != found.version or known & {found.verdict, "worse"}:
         return

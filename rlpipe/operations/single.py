@@ -2,20 +2,17 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 from uuid import uuid4
 
 from rlpipe.config import schema
 from rlpipe.errors import InputError, NoRewardError
+from rlpipe.ingest.findings import log_warnings
 from rlpipe.pipeline import (
-    CHAMPION,
     STAGES,
     Chain,
-    Runner,
     Stage,
     found,
     given_policy,
@@ -25,18 +22,18 @@ from rlpipe.pipeline import (
 )
 from rlpipe.policy.header import Label, read_header
 from rlpipe.stages import validate as validation
-from rlpipe.stages.base import PolicyRef, Run
+from rlpipe.stages.base import PolicyRef, Run, TrainingResult
 from rlpipe.stages.finetune import uses_simulator
 from rlpipe.stages.fit import FitResult, fit, settings_of
-from rlpipe.stages.ingest import IngestResult, ingest, ingest_and_remind
+from rlpipe.stages.ingest import IngestResult, ingest
 from rlpipe.stages.pretrain import imitated, pretrain
-from rlpipe.stages.promote import PromotionResult, promote, registry_of
+from rlpipe.stages.promote import PromotionResult, promote
 from rlpipe.stages.training import section_of
 from rlpipe.store.artifact import Artifact
 from rlpipe.store.documents import digest_of
 from rlpipe.store.registry_records import Ledger, Verdict
 from rlpipe.training.handoff import Inputs
-from rlpipe.validation.evidence import PID
+from rlpipe.validation.evidence import CHAMPION, PID
 from rlpipe.validation.gate.notices import warn_of_idle_settings
 from rlpipe.validation.own_controller import OwnPolicy
 
@@ -46,56 +43,58 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-def alone(run: Run, step: Runner, name: str, source: str | None) -> Any:
+def alone(run: Run, name: str, source: str | None) -> Any:
     """Any stage but promotion, from the input that `source` names or else from the store's."""
     if name == "ingest":
-        return ingest_alone(run, step)
+        return ingest_alone(run)
     if name == "fit":
-        return fit_alone(run, step, source)[1]
+        return fit_alone(run, source)[1]
     if name == "validate":
-        return validate_alone(run, step, [source] if source else [])
-    return train_alone(run, step, name, None if name == "finetune" else source)
+        return validate_alone(run, [source] if source else [])
+    return train_alone(run, name, None if name == "finetune" else source)
 
 
-def ingest_alone(run: Run, step: Runner) -> IngestResult:
-    return step("ingest", partial(ingest_and_remind, run))
+def ingest_alone(run: Run) -> IngestResult:
+    return run.step("ingest", _ingest_and_remind)
 
 
-def fit_alone(run: Run, step: Runner, source: str | None = None) -> tuple[Artifact, FitResult]:
+def _ingest_and_remind(run: Run) -> IngestResult:
+    """A reused dataset's warnings are given again, since they bear on what is learned from it."""
+    result = ingest(run)
+    if result.reused:
+        log_warnings(result.findings)
+    return result
+
+
+def fit_alone(run: Run, source: str | None = None) -> tuple[Artifact, FitResult]:
     """The dataset and its model, for which a log with no reward will do."""
     data = settings_of(run).data
     assert data is not None
 
-    def ingested() -> IngestResult:
-        nonlocal run
-        with suppress(NoRewardError):
-            return ingest_and_remind(run)
-        changes = {"data": data.model_copy(update={"reward": "0"})}
-        run = replace(run, settings=run.settings.model_copy(update=changes))
-        return ingest_and_remind(run)
-
-    dataset = _artifact_at(run, source, "ingest") or step("ingest", ingested).artifact
+    try:
+        dataset = _artifact_at(run, source, "ingest") or ingest_alone(run).artifact
+    except NoRewardError:
+        run = replace(run, settings=run.settings.changed(data=data.changed(reward="0")))
+        dataset = ingest_alone(run).artifact
     run.kind.check(dataset.path)
-    return dataset, step("fit", partial(fit, run), dataset)
+    return dataset, run.step("fit", fit, dataset)
 
 
-def train_alone(run: Run, step: Runner, name: str, source: str | None = None) -> Any:
+def train_alone(run: Run, name: str, source: str | None = None) -> TrainingResult:
     """A `source` that is no dataset of this store is read as a log: it is also `data.path`."""
     stage = stage_named(run, name)
-    if (
-        name == "finetune"
-        and section_of(run, name).as_json()["from"] == CHAMPION
-        and not given_policy(run)[0]
-    ):
+    start = run.settings.finetune and run.settings.finetune.start
+    if name == "finetune" and start == CHAMPION and not given_policy(run)[0]:
         raise InputError(
             f"{run.settings.name} has no champion to start from yet. `rlpipe run` pretrains one."
         )
-    dataset = _artifact_at(run, source, "ingest") or ingest_alone(run, step).artifact
+    dataset = _artifact_at(run, source, "ingest") or ingest_alone(run).artifact
     warn_of_idle_settings(run.settings)
     run.kind.check(dataset.path)
     if not getattr(found(run, dataset), name):
         run.kind.try_env(dataset.path)
-    return getattr(stage.carry_out(run, chain_before(run, dataset, stage, step), step), name)
+    chain = stage.carry_out(run, chain_before(run, dataset, stage))
+    return cast(TrainingResult, getattr(chain, name))
 
 
 def make_trainer(run: Run, name: str, start: str | Path | None) -> "Trainer":
@@ -120,13 +119,13 @@ def make_trainer(run: Run, name: str, start: str | Path | None) -> "Trainer":
     return trainer
 
 
-def chain_before(run: Run, dataset: Artifact, stage: Stage, step: Runner) -> Chain:
-    chain = Chain(dataset, *given_policy(run))
+def chain_before(run: Run, dataset: Artifact, stage: Stage) -> Chain:
+    chain = Chain.of(run, dataset)
     for earlier in stages_of(run):
         if STAGES.index(earlier) >= STAGES.index(stage):
             break
         if earlier.on_demand or imitated(run):
-            chain = earlier.carry_out(run, chain, step)
+            chain = earlier.carry_out(run, chain)
         elif (longer := earlier.look_up(run, chain)) is None:
             raise _missing("pretrained policy", earlier.name)
         else:
@@ -143,7 +142,6 @@ def stage_named(run: Run, name: str) -> Stage:
 
 def validate_alone(
     run: Run,
-    step: Runner,
     sources: Sequence[str],
     dataset: Artifact | None = None,
     with_pid: bool = False,
@@ -151,42 +149,42 @@ def validate_alone(
     named = dict(pair for source in sources for pair in _candidate_at(run, source).items())
     if len(named) < len(sources):
         raise InputError("One validation takes one pretrained and one fine-tuned policy at most.")
-    dataset = dataset or ingest_alone(run, step).artifact
+    dataset = dataset or ingest_alone(run).artifact
     candidates = named or _candidates_in_store(run, dataset)
     if with_pid and (fitted := found(run, dataset, before="pretrain").fit) and fitted.pid:
         candidates[PID] = fitted.pid
     if not validation.find(run, dataset, candidates):
         run.kind.try_env(dataset.path)
-    return step("validate", partial(validation.validate, run), dataset, candidates)
+    return run.step("validate", validation.validate, dataset, candidates)
 
 
 def promote_alone(
-    run: Run, step: Runner, source: str | None, approve: bool, candidate: str | None = None
+    run: Run, source: str | None, approve: bool, candidate: str | None = None
 ) -> PromotionResult:
     """`candidate` is the start of the SHA-256 of the weights that are meant."""
-    ledger = registry_of(run).read()
+    ledger = run.registry.read()
     if earlier := _artifact_at(run, source, "validate"):
         scores = _validated_again(run, earlier)
     elif source:
-        scores = validate_alone(run, step, [source])
+        scores = validate_alone(run, [source])
     elif candidate:
         scores = as_judged(run, ledger.verdict_on(candidate))
     elif ledger.winner:
         scores = as_judged(run, ledger.winner)
     else:
-        scores = _latest_validation(run, step, ledger)
+        scores = _latest_validation(run, ledger)
     weights = scores.candidates[scores.candidate].content
     if candidate and not weights.startswith(candidate):
         raise InputError(f"This validation's candidate is {weights[:12]}, and not {candidate}.")
     if approve and not (source or candidate or ledger.winner):
         _check_unambiguous(ledger, weights)
-    return step("promote", partial(promote, run), scores, approve)
+    return run.step("promote", promote, scores, approve)
 
 
-def promote_winner(run: Run, step: Runner) -> None:
+def promote_winner(run: Run) -> None:
     """A candidate that has won its trial goes before the gate, ahead of any newer one."""
-    if (ledger := registry_of(run).read()).winner and not ledger.hold:
-        verdict = step("promote", partial(promote, run), as_judged(run, ledger.winner))
+    if (ledger := run.registry.read()).winner and not ledger.hold:
+        verdict = run.step("promote", promote, as_judged(run, ledger.winner))
         logger.info("%s", verdict.reason)
 
 
@@ -215,13 +213,13 @@ def _candidates_in_store(run: Run, dataset: Artifact) -> dict[str, PolicyRef]:
     return chain.candidates
 
 
-def _latest_validation(run: Run, step: Runner, ledger: Ledger) -> validation.ValidationResult:
-    dataset = ingest_alone(run, step).artifact
+def _latest_validation(run: Run, ledger: Ledger) -> validation.ValidationResult:
+    dataset = ingest_alone(run).artifact
     candidates = found(run, dataset, before="validate").candidates
     if candidates and (scores := validation.find(run, dataset, candidates)):
         return scores
     if candidates and validation.find(run, dataset, candidates, "search"):  # `--until validate`
-        return step("validate", partial(validation.validate, run), dataset, candidates)
+        return run.step("validate", validation.validate, dataset, candidates)
     # Logs keep arriving, and rlpipe may be upgraded, while a candidate waits.
     if waiting := ledger.waiting():
         logger.info("Nothing newer was validated, so the candidate that waits is judged.")
@@ -250,8 +248,9 @@ def _validated_again(run: Run, earlier: Artifact) -> validation.ValidationResult
     for name, content in earlier.manifest.inputs.items():
         if name != CHAMPION:
             holder = parent(name)
-            file = next(file for file, held in holder.manifest.files.items() if held == content)
-            candidates[name] = PolicyRef(holder.path / file, content, holder.reference)
+            file = holder.file_with(content)
+            assert file is not None
+            candidates[name] = PolicyRef(file, content, holder.reference)
     return validation.validate(run, parent("dataset"), candidates)
 
 

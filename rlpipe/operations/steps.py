@@ -4,12 +4,12 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from rlpipe.config.pipeline import PipelineSettings
 from rlpipe.errors import EnvError, LogChangedError, StoreError
-from rlpipe.pipeline import Result, Runner, directly
-from rlpipe.stages.base import Run, StageResult
+from rlpipe.stages.base import Result, Run, StageResult
 from rlpipe.store.documents import DamagedError, NewerFormatError
 from rlpipe.store.runs import record_run
 
@@ -19,17 +19,17 @@ _LONGEST_WAIT = 3600
 
 
 @contextmanager
-def recording(run: Run, command: str, step: Runner = directly) -> Iterator[Runner]:
-    """The same step, with the block entered in the store's history as one run."""
+def recording(run: Run, command: str) -> Iterator[Run]:
+    """The same run, whose steps in the block are entered in the store's history."""
     with record_run(run.store, run.settings, command) as record:
 
         def recorded(name: str, work: Callable[..., Result], *inputs: Any) -> Result:
-            result = step(name, work, *inputs)
+            result = run.runner(name, work, *inputs)
             if isinstance(result, StageResult):
                 record.stage(name, result)
             return result
 
-        yield recorded
+        yield replace(run, runner=recorded)
 
 
 def may_pass(error: BaseException, settings: PipelineSettings) -> bool:
@@ -47,16 +47,16 @@ def waits(settings: PipelineSettings) -> list[float]:
     return [min(first * 2**retry, _LONGEST_WAIT) for retry in range(retries)]
 
 
-def retrying(settings: PipelineSettings) -> Runner:
+def retrying(run: Run) -> Run:
     def step(name: str, work: Callable[..., Result], *inputs: Any) -> Result:
-        for wait in waits(settings):
+        for wait in waits(run.settings):
             try:
                 return work(*inputs)
             except Exception as error:
-                if not may_pass(error, settings):
+                if not may_pass(error, run.settings):
                     raise
                 logger.warning("%s failed, and is tried again in %g s. %s", name, wait, error)
             time.sleep(wait)
         return work(*inputs)
 
-    return step
+    return replace(run, runner=step)

@@ -3,9 +3,10 @@
 import signal
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from types import FrameType
+from typing import Any
 
 
 class Terminated(KeyboardInterrupt):
@@ -13,16 +14,17 @@ class Terminated(KeyboardInterrupt):
 
 
 @contextmanager
-def interrupted_by_sigterm() -> Iterator[None]:
+def _handling(numbers: Sequence[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
+    is_main = threading.current_thread() is threading.main_thread()
+    with ExitStack() as restoring:
+        for number in numbers if is_main else ():
+            restoring.callback(signal.signal, number, signal.signal(number, handler))
+        yield
+
+
+def interrupted_by_sigterm() -> AbstractContextManager[None]:
     """Training sets a handler of its own inside this one, to save a checkpoint first."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = signal.signal(signal.SIGTERM, _interrupt)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
+    return _handling([signal.SIGTERM], _interrupt)
 
 
 @contextmanager
@@ -37,13 +39,8 @@ def until_stopped() -> Iterator[None]:
             signal.signal(each, signal.SIG_IGN)
         raise KeyboardInterrupt
 
-    before = {number: signal.signal(number, stop) for number in numbers}
-    try:
-        with suppress(KeyboardInterrupt):
-            yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+    with _handling(numbers, stop), suppress(KeyboardInterrupt):
+        yield
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:

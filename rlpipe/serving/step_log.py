@@ -1,10 +1,8 @@
 """Writing every step to CSV files, from a thread, so that no disk can delay an action."""
 
-import csv
 import fcntl
 import glob
 import gzip
-import io
 import logging
 import math
 import os
@@ -12,7 +10,7 @@ import shutil
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -24,6 +22,7 @@ from rlpipe.data.service_log import SUFFIX, Tags, being_written
 from rlpipe.errors import InputError
 from rlpipe.store import disk
 from rlpipe.store.objects import unique_name
+from rlpipe.text import Cell, as_csv
 
 logger = logging.getLogger(__name__)
 
@@ -37,8 +36,6 @@ _PLAIN_FILES = 24
 """A file is compressed once it is so many times `service.new_file_after` old."""
 _TIDY_SECONDS = 60
 _WARNED_DAYS = 7
-
-Cell = float | str | None
 
 
 def log_folder(settings: ControlPipeline) -> Path | None:
@@ -127,7 +124,7 @@ class StepLog:
             if own != tags:
                 break
             stamp = datetime.fromtimestamp(when, UTC).isoformat(timespec="milliseconds")
-            rows.append([stamp, *cells])
+            rows.append([stamp, *(c[:_LONGEST_TEXT] if isinstance(c, str) else c for c in cells)])
         if self._file and (self._file.tags != tags or not self._file.usable()):
             self._finish_file()
         self._file = self._file or _File(self.folder, tags)
@@ -205,18 +202,3 @@ class _File:
             if not self._size:
                 self._path.unlink()
             os.fsync(self._file)
-
-
-def as_csv(rows: Iterable[Sequence[Cell]]) -> bytes:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(
-        [_inert(cell) if isinstance(cell, str) else cell for cell in row] for row in rows
-    )
-    return text.getvalue().encode(errors="replace")
-
-
-def _inert(text: str) -> str:
-    """On one line, and never a formula to a spreadsheet."""
-    if not text.isprintable():
-        text = "".join(letter if letter.isprintable() else " " for letter in text)
-    return "'" * text.lstrip().startswith(("=", "+", "-", "@", "'")) + text[:_LONGEST_TEXT]

@@ -17,8 +17,9 @@ from rlpipe.serving.experiments.trial import Trial
 from rlpipe.serving.guards.sensors import is_number
 from rlpipe.serving.guards.watch import Watch
 from rlpipe.serving.served import Served, Watched
-from rlpipe.serving.step_log import Cell, StepLog
+from rlpipe.serving.step_log import StepLog
 from rlpipe.spaces.action import Action
+from rlpipe.text import Cell
 
 
 @dataclass

@@ -3,9 +3,9 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 from pydantic import BaseModel, Field, computed_field
 
@@ -15,10 +15,22 @@ from rlpipe.policy.header import POLICY_FILE, Label, checkpoint_file, read_heade
 from rlpipe.progress import Progress, silent
 from rlpipe.store.artifact import BEST_POLICY_FILE, Artifact, Recipe
 from rlpipe.store.documents import checksum
+from rlpipe.store.registry import Registry
 from rlpipe.store.store import Store, Workspace
 from rlpipe.validation.own_controller import OwnPolicy
 
-Result = TypeVar("Result", bound="ArtifactResult")
+Result = TypeVar("Result")
+Built = TypeVar("Built", bound="ArtifactResult")
+
+
+class Runner(Protocol):
+    """Carries out one stage: directly, with retries, or as a Prefect task."""
+
+    def __call__(self, name: str, work: Callable[..., Result], *inputs: Any) -> Result: ...
+
+
+def directly(name: str, work: Callable[..., Result], *inputs: Any) -> Result:
+    return work(*inputs)
 
 
 @dataclass(frozen=True)
@@ -26,14 +38,25 @@ class Run:
     settings: PipelineSettings
     store: Store
     progress: Progress = silent
+    runner: Runner = directly
 
     @cached_property
     def kind(self) -> Kind[Any]:
         return kind_of(self.settings)
 
+    @cached_property
+    def registry(self) -> Registry:
+        """It exports each champion, if the pipeline asks."""
+        export = self.kind.onnx if self.settings.export.onnx else None
+        return Registry(self.store, self.settings.name, export)
+
+    def step(self, name: str, stage: Callable[..., Result], *inputs: Any) -> Result:
+        """Have the runner call `stage` with this run and the inputs."""
+        return self.runner(name, partial(stage, self), *inputs)
+
     def build(
-        self, recipe: Recipe, make: Callable[[Workspace], dict[str, Any]], result: type[Result]
-    ) -> Result:
+        self, recipe: Recipe, make: Callable[[Workspace], dict[str, Any]], result: type[Built]
+    ) -> Built:
         began = time.perf_counter()
         artifact, reused = self.store.build(recipe, make)
         return result.of(artifact, reused=reused, seconds=time.perf_counter() - began)

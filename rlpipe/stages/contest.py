@@ -16,7 +16,7 @@ from rlpipe.stages.fit import fit
 from rlpipe.stages.terms import only_upgraded, terms_from
 from rlpipe.store.artifact import Artifact, Recipe
 from rlpipe.store.documents import digest_of
-from rlpipe.store.registry import Promoted, Registry
+from rlpipe.store.registry import Promoted
 from rlpipe.store.registry_records import Ledger, Verdict, Version
 from rlpipe.validation.estimators import methods
 from rlpipe.validation.evidence import BASELINE, CHAMPION
@@ -188,7 +188,7 @@ class Contest:
 
     def checkpoint_of(self, champion: Version) -> Path:
         """Its ONNX file instead, if the user's factory made its networks and may have changed."""
-        registry = Registry(self.run.store, self.run.settings.name)
+        registry = self.run.registry
         policy = registry.policy(champion)
         if problem := self._other_task(champion) or self.misfit(policy, "the champion"):
             raise InputError(

@@ -14,17 +14,17 @@ from rlpipe.data.dataset import Dataset
 from rlpipe.data.rolling import carry_over
 from rlpipe.errors import IncompleteLogError, InputError, NoLogsError
 from rlpipe.ingest.cache import content_of, forget_unused
-from rlpipe.ingest.findings import LogSummary, log_warnings
+from rlpipe.ingest.findings import LogSummary
 from rlpipe.ingest.names import names_of_file, tag_among
 from rlpipe.ingest.sources import Logs, Source, still_being_written, within_days
+from rlpipe.plant.roles import find_roles
 from rlpipe.policy.header import Header, checkpoint_file, read_header
 from rlpipe.stages.base import ArtifactResult, Run
-from rlpipe.store.artifact import MANIFEST, Artifact, Manifest, Recipe
-from rlpipe.store.documents import DamagedError, NewerFormatError, digest_of
-from rlpipe.store.registry import Registry
+from rlpipe.store.artifact import Manifest, Recipe
+from rlpipe.store.documents import digest_of
 from rlpipe.store.remote import mirror
 from rlpipe.store.secrets import redact
-from rlpipe.store.store import ARTIFACTS, Workspace
+from rlpipe.store.store import Workspace
 from rlpipe.text import some
 
 logger = logging.getLogger(__name__)
@@ -98,7 +98,6 @@ class _Inputs:
     def _period(self, dataset: Dataset) -> float | None:
         """An earlier dataset's stays, since the champion acts at that."""
         from rlpipe.plant.period import slower_period
-        from rlpipe.plant.roles import find_roles
 
         data, own = self.run.settings.data, dataset.spaces.action.period
         if not (self._chooses_period and own and isinstance(data, DataSettings)):
@@ -116,7 +115,7 @@ class _Inputs:
         """As for a policy that the next is compared with or starts from: they must see the same."""
         if not self._chooses_clock:
             return "auto"
-        settings, registry = self.run.settings, Registry(self.run.store, self.run.settings.name)
+        settings, registry = self.run.settings, self.run.registry
         policies = [registry.version().policy] if registry.read().champion else []
         for name in (settings.finetune and settings.finetune.start, settings.gate.baseline):
             with suppress(InputError):  # Most names are no checkpoint's.
@@ -139,67 +138,42 @@ class _Inputs:
 
     def _newest_with(self, *same: str) -> Manifest | None:
         """Of the store's datasets that were made with these of its settings."""
-        store, wanted, manifests = self.run.store, redact(self.recipe().settings), []
-        for key in store.keys(f"{ARTIFACTS}/ingest"):
-            with suppress(DamagedError, NewerFormatError):
-                folder, _, name = key.removeprefix(f"{ARTIFACTS}/").rpartition("/")
-                manifests += [store.manifest(folder)] if name == MANIFEST else []
-        alike = [m for m in manifests if m and all(m.settings.get(k) == wanted[k] for k in same)]
+        wanted, manifests = redact(self.recipe().settings), self.run.store.manifests("ingest")
+        alike = [m for m in manifests if all(m.settings.get(k) == wanted[k] for k in same)]
         return max(alike, key=lambda each: each.created, default=None)
 
 
 def _sources(run: Run) -> list[Source]:
-    return run.kind.sources(Path(run.store.location))
+    return run.kind.sources(Path(run.store.location)) if run.settings.data else []
 
 
-def recipe(run: Run, *, experience: Sequence[Path] = ()) -> Recipe:
-    if run.settings.data is None:
-        return _Inputs(run, [], ()).recipe()
-    return _Inputs(run, _sources(run), experience).recipe()
+def recipe(run: Run) -> Recipe:
+    return _Inputs(run, _sources(run), ()).recipe()
 
 
 def ingest(
     run: Run, *, settled_only: bool = False, experience: Sequence[Path] = ()
 ) -> IngestResult:
-    """`experience` names dataset folders that join the log whatever the window is."""
-    began = time.monotonic()
-    left: list[Source] = []
-    if run.settings.data is None:
-        nothing = _Inputs(run, [], ())
-        artifact, reused = run.store.build(nothing.recipe(), nothing.make)
-    else:
-        sources = _sources(run)
-        if settled_only:
-            left = still_being_written(sources, run.settings.data.settle_seconds)
-        artifact, reused = _build(run, sources, experience, left if settled_only else None)
-    labels = [source.label for source in left]
-    if labels:
-        logger.info("Left for later, as they are still being written: %s.", some(labels))
-    return IngestResult.of(
-        artifact, reused=reused, seconds=time.monotonic() - began, left_out=labels
-    )
+    """`experience` names dataset folders that join the log whatever the window is.
 
-
-def ingest_and_remind(run: Run) -> IngestResult:
-    """A reused dataset's warnings are given again, since they bear on what is learned from it."""
-    result = ingest(run)
-    if result.reused:
-        log_warnings(result.findings)
-    return result
-
-
-def _build(
-    run: Run, sources: list[Source], experience: Sequence[Path], left: list[Source] | None
-) -> tuple[Artifact, bool]:
-    """Given `left`, new files that turn out to be incomplete are added to it and done without."""
-    while ready := [source for source in sources if source not in (left or ())]:
-        inputs = _Inputs(run, ready, experience)
+    With `settled_only`, new files that still change or turn out to be incomplete are done without.
+    """
+    began, sources, data = time.monotonic(), _sources(run), run.settings.data
+    left = still_being_written(sources, data.settle_seconds) if settled_only and data else []
+    while (ready := [source for source in sources if source not in left]) or not data:
+        inputs = _Inputs(run, ready, experience if data else ())
         try:
-            return run.store.build(inputs.recipe(), inputs.make)
+            artifact, reused = run.store.build(inputs.recipe(), inputs.make)
+            break
         except IncompleteLogError as error:
             source = next((source for source in ready if source.path == error.path), None)
-            if left is None or not source or time.time() - source.modified > PATIENCE_SECONDS:
+            if not (settled_only and source) or time.time() - source.modified > PATIENCE_SECONDS:
                 raise
             logger.warning("%s", error)
             left.append(source)
-    raise NoLogsError(f"Every log is still being written: {some([s.label for s in sources])}.")
+    else:
+        raise NoLogsError(f"Every log is still being written: {some([s.label for s in sources])}.")
+    if labels := [source.label for source in left]:
+        logger.info("Left for later, as they are still being written: %s.", some(labels))
+    seconds = time.monotonic() - began
+    return IngestResult.of(artifact, reused=reused, seconds=seconds, left_out=labels)

@@ -44,7 +44,7 @@ def promote(run: Run, validation: ValidationResult, approve: bool = False) -> Pr
             f"Only a checkpoint can be stored and served as champion. With `finetune.from: "
             f"{own.name}`, `rlpipe run` copies that policy into one, and improves on it."
         )
-    started, registry = time.monotonic(), registry_of(run)
+    started, registry = time.monotonic(), run.registry
     contest = Contest(run, validation.dataset, validation.candidates)
     entry: Entry | None = None
     reused = False
@@ -94,12 +94,6 @@ def promote(run: Run, validation: ValidationResult, approve: bool = False) -> Pr
         entry=entry,
         validation=validation,
     )
-
-
-def registry_of(run: Run) -> Registry:
-    """The pipeline's registry, which exports each champion if the pipeline asks."""
-    export = run.kind.onnx if run.settings.export.onnx else None
-    return Registry(run.store, run.settings.name, export)
 
 
 def _keep_networks(run: Run, champion: Version) -> None:

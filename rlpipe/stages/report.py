@@ -14,7 +14,7 @@ from rlpipe.report.run import HEADLINES, POLICY_OF, RunReport, Training
 from rlpipe.serving.review import service_record
 from rlpipe.stages.base import Run, TrainingResult
 from rlpipe.stages.ingest import IngestResult
-from rlpipe.stages.promote import PromotionResult, registry_of
+from rlpipe.stages.promote import PromotionResult
 from rlpipe.stages.validate import ValidationResult
 from rlpipe.store.documents import digest_of
 from rlpipe.store.secrets import redact
@@ -116,7 +116,7 @@ def _drift(run: Run, validation: ValidationResult) -> Drift | None:
     """From the data of the champion that was compared, if that is other data and still stored."""
     if validation.champion_version is None:
         return None
-    reference = registry_of(run).read().version(validation.champion_version).dataset
+    reference = run.registry.read().version(validation.champion_version).dataset
     if reference == validation.dataset.reference or not (earlier := run.store.get(reference)):
         return None
     return run.kind.drift(validation.dataset.path, earlier.path)

@@ -15,7 +15,6 @@ from rlpipe.stages.base import ArtifactResult, PolicyRef, Run
 from rlpipe.stages.contest import Contest, Purpose
 from rlpipe.store.artifact import Artifact
 from rlpipe.store.documents import decode, encode
-from rlpipe.store.registry import Registry
 from rlpipe.store.registry_records import Ledger, Version
 from rlpipe.store.store import Workspace
 from rlpipe.validation.estimators import methods
@@ -51,7 +50,7 @@ def validate(
     run: Run, dataset: Artifact, candidates: dict[str, PolicyRef], *, purpose: Purpose = "gate"
 ) -> ValidationResult:
     contest = Contest(run, dataset, candidates, purpose)
-    return validate_against(contest, contest.rival(_ledger(run)))
+    return validate_against(contest, contest.rival(run.registry.read()))
 
 
 def find(
@@ -60,7 +59,7 @@ def find(
     if methods.needs_simulator(run.settings) and not run.store.find(fit.recipe(run, dataset)):
         return None
     started, contest = time.monotonic(), Contest(run, dataset, candidates, purpose)
-    rival = contest.rival(_ledger(run))
+    rival = contest.rival(run.registry.read())
     artifact = run.store.find(contest.recipe(rival))
     return None if artifact is None else _result(contest, rival, artifact, True, started)
 
@@ -121,7 +120,7 @@ def _join_twins(*groups: dict[str, Any]) -> None:
 
 def check(run: Run, dataset: Artifact) -> None:
     """Raise now what validation would raise after hours of training, and say what cannot apply."""
-    settings, ledger, contest = run.settings, _ledger(run), Contest(run, dataset, {})
+    settings, ledger, contest = run.settings, run.registry.read(), Contest(run, dataset, {})
     if champion := ledger.reigning:
         contest.checkpoint_of(champion)
     run.kind.check(dataset.path)
@@ -164,15 +163,11 @@ def simulator_episodes(run: Run, candidates: int) -> int:
     settings = run.settings
     if settings.env is None:
         return 0
-    baseline, champion = Baseline.of(settings), _ledger(run).champion is not None
+    baseline, champion = Baseline.of(settings), run.registry.read().champion is not None
     rivals = champion + (baseline is not None and baseline.kind != "log")
     confirm = champion or (baseline is not None and settings.gate.must_beat_baseline is not False)
     validation = settings.validation
     return validation.episodes * samples_in(candidates, rivals, len(validation.scenarios), confirm)
-
-
-def _ledger(run: Run) -> Ledger:
-    return Registry(run.store, run.settings.name).read()
 
 
 def _result(

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cache
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,6 @@ _LIBRARIES = ("rlpipe", "torch", "torchrl", "tensordict", "gymnasium", "numpy", 
 
 @cache
 def library_versions() -> dict[str, str]:
-    from importlib.metadata import PackageNotFoundError, version
-
     versions = {"python": platform.python_version()}
     for name in _LIBRARIES:
         with suppress(PackageNotFoundError):
@@ -116,6 +115,10 @@ class Artifact:
     @property
     def content(self) -> str:
         return self.manifest.content
+
+    def file_with(self, sha256: str) -> Path | None:
+        files = self.manifest.files
+        return next((self.path / name for name in files if files[name] == sha256), None)
 
 
 def check_file(path: Path, sha256: str | None, where: str) -> None:

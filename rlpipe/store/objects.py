@@ -97,6 +97,12 @@ class Objects:
         content = self.read(key)
         return None if content is None else decode(model, content, self.describe(key))
 
+    def recall(self, key: str, model: type[AnyDocument]) -> AnyDocument:
+        """For what can be done without: an empty one, where it is absent or damaged."""
+        with suppress(DamagedError):
+            return self.load(key, model) or model()
+        return model()
+
     def save(self, key: str, document: Document) -> None:
         self.write(key, encode(document))
 

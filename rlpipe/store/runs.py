@@ -12,7 +12,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from rlpipe.config.pipeline import PipelineSettings
-from rlpipe.errors import RlpipeError, StoppedError, StoreError
+from rlpipe.errors import StoppedError, StoreError, describe
 from rlpipe.store.artifact import Artifact
 from rlpipe.store.backend import lock_key
 from rlpipe.store.documents import DamagedError, Document, encode
@@ -119,8 +119,7 @@ class Recorder:
             # Ctrl-C, SIGTERM and Prefect's cancellation are no `Exception`.
             record.state = "stopped"
         else:
-            kind = "" if isinstance(error, RlpipeError) else f"{type(error).__name__}: "
-            record.state, record.error = "failed", redact(f"{kind}{error}")
+            record.state, record.error = "failed", redact(describe(error))
         try:
             self._save()
         except StoreError as failure:

@@ -5,7 +5,7 @@ import logging
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,7 @@ from rlpipe.store import deltas, disk
 from rlpipe.store.artifact import MANIFEST, Artifact, Manifest, Recipe
 from rlpipe.store.backend import Backend, Hold
 from rlpipe.store.checkpoints import Checkpoints
-from rlpipe.store.documents import DamagedError, decode, encode
+from rlpipe.store.documents import DamagedError, NewerFormatError, decode, encode
 from rlpipe.store.local import LocalBackend
 from rlpipe.store.objects import Objects
 from rlpipe.store.secrets import redact
@@ -70,6 +70,14 @@ class Store(Objects):
         if manifest and manifest.reference != reference:
             raise DamagedError(f"{self.describe(key)} belongs to {manifest.reference}.")
         return manifest
+
+    def manifests(self, stage: str) -> Iterator[Manifest]:
+        """Those of the stage's artifacts that can be read."""
+        for key in self.keys(f"{ARTIFACTS}/{stage}"):
+            reference, _, name = key.removeprefix(f"{ARTIFACTS}/").rpartition("/")
+            with suppress(DamagedError, NewerFormatError):
+                if name == MANIFEST and (manifest := self.manifest(reference)):
+                    yield manifest
 
     def delta(self, reference: str) -> deltas.Delta | None:
         """How the artifact follows from a later one, if it is kept that way."""

@@ -185,5 +185,5 @@ def test_only_faults_that_may_pass_are_retried(first_tick, error, real, attempts
         raise error("it broke")
 
     with pytest.raises(error):
-        retrying(settings)("stage", work)
+        retrying(run_of(settings)).runner("stage", work)
     assert len(calls) == attempts

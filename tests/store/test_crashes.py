@@ -8,6 +8,7 @@ import random
 import shutil
 import sys
 from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 from support.crashes import PowerCuts, artifacts, before_each_change, outcome
@@ -68,7 +69,7 @@ def run(pipeline, store, last="promote", before=lambda stage: None):
         return results[stage]
 
     with suppress(Enough):
-        run_pipeline(run_of(load_pipeline(pipeline, [f"store={store}"])), runner)
+        run_pipeline(replace(run_of(load_pipeline(pipeline, [f"store={store}"])), runner=runner))
     return results
 
 
@@ -141,7 +142,8 @@ def at_once(pipeline, store, *overrides):
             barrier.wait(120)
             return stage(*inputs)
 
-        result = after_ingest(one, together("ingest", lambda: ingest(one)), together)
+        one = replace(one, runner=together)
+        result = after_ingest(one, one.step("ingest", ingest))
         stages = {name: getattr(result, name) for name in ("ingest", "pretrain", "finetune")}
         answers.put(([name for name in stages if not stages[name].reused], result.promote.reason))
 

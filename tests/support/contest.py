@@ -20,7 +20,7 @@ from rlpipe.policy.header import Header, Scaling
 from rlpipe.spaces.action import Action
 from rlpipe.spaces.specs import ObservationSpec, Spaces
 from rlpipe.stages.base import PolicyRef, Run
-from rlpipe.stages.promote import promote, registry_of
+from rlpipe.stages.promote import promote
 from rlpipe.stages.validate import validate
 from rlpipe.store.artifact import Recipe
 from rlpipe.store.documents import checksum
@@ -113,7 +113,7 @@ class Contest:
 
     @property
     def registry(self):
-        return registry_of(self.run())
+        return self.run().registry
 
     def dataset(self, spaces=SPACES, table=None):
         table = random_log() if table is None else table

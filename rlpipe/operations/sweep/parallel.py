@@ -8,11 +8,11 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 
 from rlpipe.allocator import claim_process
-from rlpipe.errors import StoppedError
+from rlpipe.errors import StoppedError, describe
 from rlpipe.operations.stopping import Terminated, interrupted_by_sigterm
 from rlpipe.operations.sweep.results import Outcome
 from rlpipe.operations.sweep.runs import SweepRun
-from rlpipe.operations.sweep.sweep import describe, opened, train_and_score
+from rlpipe.operations.sweep.sweep import opened, train_and_score
 from rlpipe.processes import Child
 from rlpipe.progress import Progress
 from rlpipe.training.compute.machine import available_cores

@@ -1,12 +1,12 @@
 """A sweep's runs as rows of scores, and the test between its settings."""
 
-import csv
-import io
 import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from scipy.special import stdtr, stdtrit
 
 from rlpipe.operations.sweep.runs import SweepRun
 from rlpipe.pipeline import POLICIES
@@ -135,18 +135,6 @@ def flat_rows(rows: Sequence[Row], comparisons: Sequence[PairedTest]) -> list[di
     return records
 
 
-def as_csv(records: Sequence[dict[str, Any]]) -> bytes:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, list(records[0]))
-    writer.writeheader()
-    for record in records:
-        label = record["settings"]
-        # A spreadsheet would run such a label as a formula.
-        is_formula = label.startswith(("=", "+", "-", "@"))
-        writer.writerow(record | {"settings": f"'{label}" if is_formula else label})
-    return text.getvalue().encode()
-
-
 def _row(label: str, outcomes: Sequence[Outcome]) -> Row:
     def over_seeds(name: str) -> OverSeeds | None:
         scores = {each.seed: each.scores[name] for each in outcomes if name in each.scores}
@@ -165,8 +153,6 @@ def _t_test(values: Sequence[float], cut: int) -> tuple[float, float, float, flo
 
     This is Tukey and McLaughlin's test. A bootstrap of so few values is far too narrow.
     """
-    from scipy.special import stdtr, stdtrit
-
     kept = sorted(values)[cut : len(values) - cut]
     mean, freedom = statistics.fmean(kept), len(kept) - 1
     squares = statistics.pvariance([kept[0]] * cut + kept + [kept[-1]] * cut) * len(values)

@@ -2,18 +2,18 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 
 from pydantic import BaseModel
 
 from rlpipe.config.load import load_pipeline
-from rlpipe.errors import RlpipeError
 from rlpipe.operations.run import turn
 from rlpipe.operations.steps import recording
 from rlpipe.operations.sweep import results
 from rlpipe.operations.sweep.results import Outcome, PairedTest, Row
 from rlpipe.operations.sweep.runs import SweepRun
-from rlpipe.pipeline import Runner, directly, judge, run_of, train
+from rlpipe.pipeline import judge, run_of, train
 from rlpipe.progress import Progress, silent
 from rlpipe.report.sweep import write_sweep_report
 from rlpipe.stages.base import Run
@@ -21,6 +21,7 @@ from rlpipe.stages.ingest import ingest
 from rlpipe.stages.promote import PromotionResult
 from rlpipe.stages.validate import validate
 from rlpipe.store.documents import digest_of
+from rlpipe.text import as_csv
 
 logger = logging.getLogger(__name__)
 
@@ -50,17 +51,16 @@ def opened(sweep_run: SweepRun, progress: Progress = silent) -> Run:
 
 def check_logs(sweep_run: SweepRun, progress: Progress) -> None:
     """Ingest before any run starts, so that a wrong log is one error and not one for each."""
-    run = opened(sweep_run, progress)
-    with recording(run, "sweep") as step:
-        step("ingest", lambda: ingest(run))
+    with recording(opened(sweep_run, progress), "sweep") as run:
+        run.step("ingest", ingest)
 
 
-def train_and_score(run: Run, label: str, step: Runner = directly) -> Outcome:
+def train_and_score(run: Run, label: str) -> Outcome:
     """One run of a sweep. The champion takes no part and no verdict is recorded."""
-    with recording(run, "sweep", step) as step:
-        dataset = step("ingest", lambda: ingest(run)).artifact
-        chain = train(run, dataset, step)
-        scores = step("validate", lambda: validate(run, dataset, chain.candidates, purpose="sweep"))
+    with recording(run, "sweep") as run:
+        dataset = run.step("ingest", ingest).artifact
+        chain = train(run, dataset)
+        scores = run.step("validate", partial(validate, purpose="sweep"), dataset, chain.candidates)
     return Outcome(
         label=label,
         seed=run.settings.seed,
@@ -71,16 +71,8 @@ def train_and_score(run: Run, label: str, step: Runner = directly) -> Outcome:
     )
 
 
-def describe(error: BaseException) -> str:
-    return str(error) if isinstance(error, RlpipeError) else f"{type(error).__name__}: {error}"
-
-
 def conclude(
-    run: Run,
-    sweep_runs: Sequence[SweepRun],
-    outcomes: Sequence[Outcome],
-    promote: bool,
-    step: Runner = directly,
+    run: Run, sweep_runs: Sequence[SweepRun], outcomes: Sequence[Outcome], promote: bool
 ) -> SweepResult:
     name, store = run.settings.name, run.store
     rows = results.rows_of(outcomes)
@@ -89,7 +81,7 @@ def conclude(
     conclusion = results.conclusion_of(winner, comparisons)
     records = results.flat_rows(rows, comparisons)
     key = f"{name}/sweeps/{digest_of(records)[:12]}.csv"
-    store.write(key, results.as_csv(records))
+    store.write(key, as_csv([[*records[0]], *([*each.values()] for each in records)]))
     report = write_sweep_report(
         store,
         name,
@@ -104,7 +96,7 @@ def conclude(
         scores = winner.scores[winner.best].by_seed
         wanted = winner.label, max(scores, key=scores.__getitem__)
         (best,) = (each for each in sweep_runs if (each.label, each.seed) == wanted)
-        verdict = _to_the_gate(run, best, winner.best, step)
+        verdict = _to_the_gate(run, best, winner.best)
     return SweepResult(
         rows=rows,
         members=list(outcomes),
@@ -118,11 +110,11 @@ def conclude(
     )
 
 
-def _to_the_gate(run: Run, sweep_run: SweepRun, policy: str, step: Runner) -> PromotionResult:
+def _to_the_gate(run: Run, sweep_run: SweepRun, policy: str) -> PromotionResult:
     """The winner is judged afresh by the pipeline as it stands, whatever its variant set."""
     logger.info("The %s policy of %s goes before the gate.", policy, sweep_run.title)
-    own = opened(sweep_run, run.progress)
-    with turn(run), recording(run, "sweep", step) as step:
-        candidate = train(own, ingest(own).artifact, step).candidates[policy]
-        dataset = step("ingest", lambda: ingest(run)).artifact
-        return judge(run, dataset, {policy: candidate}, step)
+    with turn(run), recording(run, "sweep") as run:
+        own = replace(opened(sweep_run, run.progress), runner=run.runner)
+        candidate = train(own, ingest(own).artifact).candidates[policy]
+        dataset = run.step("ingest", ingest).artifact
+        return judge(run, dataset, {policy: candidate})

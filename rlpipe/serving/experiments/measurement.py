@@ -139,10 +139,8 @@ def measured(
             found.shown = "level"
     if reward := found.reward:
         worth = (money.per_reward if money else 1) * (DAY / plan.period if plan.period else 1)
-        found.saving = _times(reward.difference, worth)
-        found.promised_saving = plan.promised and _times(
-            plan.promised, worth * abs(reward.baseline)
-        )
+        found.saving = times(reward.difference, worth)
+        found.promised_saving = plan.promised and times(plan.promised, worth * abs(reward.baseline))
         found.saving_in = (
             f"{money.currency if money else 'reward'} a {'day' if plan.period else 'step'}"
         )
@@ -153,7 +151,7 @@ def measured(
     return found
 
 
-def _times(interval: Interval, factor: float) -> Interval:
+def times(interval: Interval, factor: float) -> Interval:
     return Interval(**{name: factor * bound for name, bound in interval})
 
 
