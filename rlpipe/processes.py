@@ -74,13 +74,11 @@ class Child(subprocess.Popen[bytes]):
         self.close()
 
 
-def run_module(
-    *command: str, environment: Mapping[str, str] = {}, seconds: float = 600
-) -> str | None:
+def run_module(*command: str, environment: Mapping[str, str] = {}) -> str | None:
     """Run `python -m` to its end. What it printed if it failed, and otherwise None."""
     with tempfile.TemporaryFile() as output:
         with Child(MODULE, *command, environment=environment, output=output) as child:
-            status = child.wait(seconds)
+            status = child.wait(600)
         output.seek(0)
         return output.read().decode(errors="replace") if status else None
 

@@ -24,6 +24,13 @@ def check_lengths(lengths: Mapping[str, int], expected: int, where: str = "") ->
             )
 
 
+def apart(one: Array, other: Array) -> Flags:
+    """The rows that differ by more than rounding. An empty cell agrees with anything."""
+    with np.errstate(invalid="ignore"):
+        differs = np.abs(one - other) > 1e-5 + 1e-4 * np.abs(other)
+    return np.asarray(differs.any(tuple(range(1, differs.ndim))))
+
+
 def hash_rows(values: Array) -> Array:
     """A quick 64-bit hash of each row's values, to find copies. It is not stored."""
     words = np.ascontiguousarray(values, np.float32).view(np.uint32).astype(np.uint64)

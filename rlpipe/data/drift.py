@@ -16,10 +16,13 @@ SAMPLE_EPISODES = 400
 REGROUPINGS = 199
 MODERATE, LARGE = 0.1, 0.25
 
+Level = Literal["none", "moderate", "large"]
+Role = Literal["observation", "action", "reward"]
+
 
 class ColumnDrift(BaseModel):
     name: str
-    role: Literal["observation", "action", "reward"]
+    role: Role
     distance: float
     """Kolmogorov and Smirnov's: 0 for equal distributions, 1 for ones that do not overlap."""
     shift: float | None
@@ -29,14 +32,14 @@ class ColumnDrift(BaseModel):
 
 
 class Drift(BaseModel):
-    level: Literal["none", "moderate", "large"]
+    level: Level
     summary: str
-    new_episodes: int
+    new_episodes: int = 0
     return_reference: float
-    return_new: float | None
-    chance: float | None
+    return_new: float | None = None
+    chance: float | None = None
     """The distance that the furthest column stays within in 19 of 20 cases without any drift."""
-    columns: list[ColumnDrift]
+    columns: list[ColumnDrift] = []
     """The furthest first."""
 
 
@@ -47,15 +50,7 @@ def measure_drift(new: Dataset, reference: Dataset) -> Drift | None:
     fresh = new_episodes(new, reference)
     before = float(reference.episodes["return"].mean())
     if not fresh.any():
-        return Drift(
-            level="none",
-            summary="No episode is new.",
-            new_episodes=0,
-            return_reference=before,
-            return_new=None,
-            chance=None,
-            columns=[],
-        )
+        return Drift(level="none", summary="No episode is new.", return_reference=before)
     random = np.random.default_rng(0)
     old_rows, old_episodes = _sample(reference, np.ones(len(reference.episodes), bool), random)
     new_rows, later = _sample(new, fresh, random)
@@ -91,9 +86,7 @@ def measure_drift(new: Dataset, reference: Dataset) -> Drift | None:
     )
 
 
-def _judge(
-    worst: ColumnDrift, chance: float, episodes: int
-) -> tuple[Literal["none", "moderate", "large"], str]:
+def _judge(worst: ColumnDrift, chance: float, episodes: int) -> tuple[Level, str]:
     among = f"in {count(episodes, 'new episode')}"
     furthest = f"{worst.name} is furthest, at a distance of {worst.distance:.2f}"
     if worst.distance < MODERATE:
@@ -104,7 +97,7 @@ def _judge(
     return level, f"{level.title()} drift {among}: {furthest}."
 
 
-def _names(dataset: Dataset) -> list[tuple[str, Literal["observation", "action", "reward"]]]:
+def _names(dataset: Dataset) -> list[tuple[str, Role]]:
     observation, action = dataset.spaces.observation.logged, dataset.spaces.action
     actions = action.names or [f"action[{entry}]" for entry in range(action.columns)]
     return [

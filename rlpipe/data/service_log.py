@@ -1,9 +1,11 @@
 """The layout of the service's log, which the service writes and ingest reads."""
 
-import fcntl
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+
+from rlpipe.store.disk import is_locked
 
 SUFFIX = ".service.csv"
 TIME, UNIT, EPISODE, STEP = "service.time", "service.unit", "service.episode", "service.step"
@@ -68,11 +70,6 @@ class Tags:
 
 def being_written(path: Path) -> bool:
     """Whether it is the log of a running service, which holds a lock on it."""
-    if not path.name.endswith(SUFFIX):
-        return False
-    try:
-        with path.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
+    with suppress(OSError):
+        return path.name.endswith(SUFFIX) and is_locked(path)
     return False

@@ -15,7 +15,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlpipe.config.env import EnvSettings
-from rlpipe.data.arrays import Array
+from rlpipe.data.arrays import Array, apart
 from rlpipe.data.dataset import Dataset, blocks
 from rlpipe.envs.make import registered
 from rlpipe.envs.spaces import joined, space_of
@@ -88,9 +88,8 @@ def _by_route(steps: dict[str, Any]) -> Iterator[tuple[str, Array]]:
 
 
 def _blocks(dataset: Dataset) -> Iterator[slice]:
-    return blocks(
-        len(dataset.table), 4 * dataset.layout.width + 8 * dataset.spaces.observation.pixels
-    )
+    row_bytes = 4 * dataset.layout.width + 8 * dataset.spaces.observation.pixels
+    return blocks(len(dataset.table), row_bytes)
 
 
 def _write_hdf5(dataset: Dataset, path: Path, env: EnvSettings | None) -> None:
@@ -159,8 +158,8 @@ def write_tables(tables: Iterator[Any], path: Path) -> None:
 
 
 def _write_minari(dataset: Dataset, path: Path, env: EnvSettings | None) -> None:
-    import minari  # type: ignore[import-untyped]
-    from minari.dataset.minari_storage import MinariStorage  # type: ignore[import-untyped]
+    import minari
+    from minari.dataset.minari_storage import MinariStorage
 
     path.mkdir()
     observation_space, action_space = _gym_spaces(dataset)
@@ -195,14 +194,14 @@ def _gym_spaces(dataset: Dataset) -> tuple[Any, Any]:
 
 
 def _minari_episodes(dataset: Dataset) -> Iterator[Any]:
-    from minari.data_collector import EpisodeBuffer  # type: ignore[import-untyped]
+    from minari.data_collector import EpisodeBuffer
 
     layout = dataset.layout
     for start, length in dataset.episodes[["start", "length"]].tolist():
         table = np.asarray(dataset.table[start : start + length])
         seen, after = table[:, layout.stored], table[:, layout.next_stored]
         # Minari stores each observation once, so an episode that jumps is written in pieces.
-        jumps = np.flatnonzero(~np.isclose(after[:-1], seen[1:], 1e-4, 1e-5).all(1)) + 1
+        jumps = np.flatnonzero(apart(after[:-1], seen[1:])) + 1
         for first, stop in zip([0, *jumps], [*jumps, length], strict=True):
             steps = _steps(dataset, slice(start + first, start + stop))
             truncations = np.append(steps["timeouts"][:-1], not steps["terminals"][-1])

@@ -6,7 +6,8 @@ import keyword
 import math
 import operator
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -84,7 +85,6 @@ Term = Callable[[Lookup, Functions], Any]
 class Expression:
     def __init__(self, text: str, setting: str, compares_text: bool = False) -> None:
         self.text, self.setting, self._compares_text = text, setting, compares_text
-        self.variables: list[Variable] = []
         self.reads: list[tuple[Variable, int]] = []
         """Each variable and shift that it looks up."""
         self._quoted: dict[str, str] = {}
@@ -98,6 +98,7 @@ class Expression:
             raise self._refusal(f"it cannot be read ({getattr(error, 'msg', error)})") from None
         except (RecursionError, MemoryError):
             raise self._refusal("it is nested too deeply") from None
+        self.variables = list(dict.fromkeys(variable for variable, _ in self.reads))
 
     def value(self, lookup: Lookup, functions: Functions = NUMPY) -> Any:
         """An array of floats, which has no dimensions if the expression names no column."""
@@ -128,8 +129,8 @@ class Expression:
         )
 
     def _compile(self, node: ast.expr, shift: int) -> Term:
-        def apply(function: str, *nodes: ast.expr) -> Term:
-            return _applied(function, [self._compile(each, shift) for each in nodes])
+        def compiled(*nodes: ast.expr) -> list[Term]:
+            return [self._compile(each, shift) for each in nodes]
 
         match node:
             case ast.Constant(value=int() | float() as value):
@@ -141,43 +142,36 @@ class Expression:
             case ast.Subscript(value=column, slice=ast.Constant(value=int() as entry)):
                 return self._variable(Variable(self._name(column), entry), shift)
             case ast.UnaryOp(op=op, operand=operand) if type(op) in OPERATORS:
-                return apply(OPERATORS[type(op)], operand)
+                return _applied(OPERATORS[type(op)], compiled(operand))
             case ast.BinOp(op=op, left=left, right=right) if type(op) in OPERATORS:
-                return apply(OPERATORS[type(op)], left, right)
+                return _applied(OPERATORS[type(op)], compiled(left, right))
             case ast.BoolOp(op=op, values=values):
-                return _folded(OPERATORS[type(op)], [self._compile(v, shift) for v in values])
+                return _folded(OPERATORS[type(op)], compiled(*values))
             case ast.Compare(
                 ops=[ast.In() | ast.NotIn() as op],
                 comparators=[ast.Tuple(elts=among) | ast.List(elts=among) | ast.Set(elts=among)],
             ) if among:
-                tests = [
-                    self._compile(ast.Compare(node.left, [ast.Eq()], [e]), shift) for e in among
-                ]
-                found = _folded("logical_or", tests)
+                equal = [ast.Compare(node.left, [ast.Eq()], [each]) for each in among]
+                found = _folded("logical_or", compiled(*equal))
                 return found if isinstance(op, ast.In) else _applied("logical_not", [found])
             case ast.Compare(
                 ops=[ast.Eq() | ast.NotEq() as op], left=left, comparators=[right]
-            ) if self._compares_text and (found_text := self._text_test(left, right, shift)):
-                return (
-                    found_text if isinstance(op, ast.Eq) else _applied("logical_not", [found_text])
-                )
+            ) if self._compares_text and (test := self._text_test(left, right, shift)):
+                return test if isinstance(op, ast.Eq) else _applied("logical_not", [test])
             case ast.Compare(ops=ops) if all(type(op) in OPERATORS for op in ops):
-                sides = [self._compile(side, shift) for side in (node.left, *node.comparators)]
-                tests = [
-                    _applied(OPERATORS[type(op)], sides[n : n + 2]) for n, op in enumerate(ops)
-                ]
-                return _folded("logical_and", tests)
+                pairs = zip(ops, pairwise(compiled(node.left, *node.comparators)), strict=True)
+                return _folded("logical_and", [_applied(OPERATORS[type(o)], p) for o, p in pairs])
             case ast.IfExp():
-                return apply("where", node.test, node.body, node.orelse)
+                return _applied("where", compiled(node.test, node.body, node.orelse))
             case ast.Call(func=ast.Name(id=name), args=[inner], keywords=[]) if name in SHIFTS:
                 return self._compile(inner, shift + SHIFTS[name])
             case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]) if name in FUNCTIONS:
                 function, arity = FUNCTIONS[name]
                 if name in ("min", "max") and len(arguments) > 2:
-                    return _folded(function, [self._compile(each, shift) for each in arguments])
+                    return _folded(function, compiled(*arguments))
                 if len(arguments) != arity:
                     raise self._refusal(f"{name} takes {arity} arguments, not {len(arguments)}")
-                return apply(function, *arguments)
+                return _applied(function, compiled(*arguments))
         raise self._refusal(f"{self._written(node)!r} is not allowed")
 
     def _text_test(self, left: ast.expr, right: ast.expr, shift: int) -> Term | None:
@@ -203,8 +197,6 @@ class Expression:
         raise self._refusal(f"{ast.unparse(node)!r} is not a column")
 
     def _variable(self, variable: Variable, shift: int) -> Term:
-        if variable not in self.variables:
-            self.variables.append(variable)
         if (variable, shift) not in self.reads:
             self.reads.append((variable, shift))
         return lambda lookup, _: lookup(variable, shift)
@@ -239,7 +231,7 @@ def _constant(number: float) -> Term:
     return lambda _, functions: functions["as_float"](number)
 
 
-def _applied(name: str, terms: list[Term]) -> Term:
+def _applied(name: str, terms: Sequence[Term]) -> Term:
     return lambda lookup, functions: functions["as_float"](
         functions[name](*(term(lookup, functions) for term in terms))
     )
@@ -291,6 +283,11 @@ def expressions_of(data: DataSettings) -> dict[str, Expression]:
 @functools.lru_cache(maxsize=16)  # Each file of a folder asks again.
 def _parsed(name: str, text: str) -> Expression:
     return Expression(text, f"data.{name}", compares_text=name == "keep")
+
+
+def conditions_of(data: DataSettings | None) -> list[Expression]:
+    """The parts of `data.keep`."""
+    return _parsed("keep", data.keep).conditions() if data and data.keep else []
 
 
 def columns_read(data: DataSettings) -> list[str]:

@@ -9,7 +9,7 @@ import numpy as np
 from rlpipe.config.data import DataSettings
 from rlpipe.data.arrays import Array, Flags
 from rlpipe.formulas.columns import named
-from rlpipe.formulas.expression import Variable, expressions_of
+from rlpipe.formulas.expression import Variable, conditions_of
 from rlpipe.text import folded
 
 NINES = [10**digits - step for digits in range(3, 10) for step in (1, 0.1, 0.01)]
@@ -58,8 +58,7 @@ class LostReadings:
             else:
                 self.texts.append(str(cell).strip().lower())
         self._sentinels = data is None or data.sentinels == "drop"
-        keep = data and expressions_of(data).get("keep")
-        self._conditions = keep.conditions() if keep else []
+        self._conditions = conditions_of(data)
 
     def listed(self, values: Array) -> Flags:
         return _among(values, self.numbers)

@@ -21,14 +21,7 @@ from rlpipe.ingest.checks.selection import Selection, select
 from rlpipe.ingest.checks.task import Task, agree_on_task
 from rlpipe.ingest.decode import read_logs
 from rlpipe.ingest.derived import ClockChoice, derive
-from rlpipe.ingest.findings import (
-    Finding,
-    Findings,
-    LogSummary,
-    SourceSummary,
-    log_warnings,
-    spread,
-)
+from rlpipe.ingest.findings import Finding, Findings, LogSummary, SourceSummary, log_warnings
 from rlpipe.ingest.limits import Limits, limited, with_given_values
 from rlpipe.ingest.log import Log
 from rlpipe.ingest.names import TIME_UNITS
@@ -84,8 +77,8 @@ def read(
             for log in read_logs(given.experience, data, scratch, findings):
                 log.windowed = False
                 logs.append(log)
-        task = agree_on_task(logs, data, env, findings, limits, image_size)
-        summary = _convert(logs, data, task, findings, limits, clock, out, progress)
+        task = agree_on_task(logs, env, limits, image_size)
+        summary = _convert(logs, task, limits, clock, out, progress)
     unit, *others = {seconds_per_unit(log) for log in logs}
     movable = not others and not any(role in log for log in logs for role in FIXED_ROWS)
     if not (out and unit and movable and given.period and (period := given.period(Dataset(out)))):
@@ -94,7 +87,7 @@ def read(
         f"The log has a row every {summary.period:g} s, which is far faster than the plant. So the "
         f"model and the policy take a step every {period:g} s. data.grid chooses another period."
     )
-    data, given = data.model_copy(update={"grid": period / unit}), replace(given, period=None)
+    data, given = data.changed(grid=period / unit), replace(given, period=None)
     summary = read(given, data, env, out, progress, image_size, limits, clock)
     summary.findings.insert(0, Finding(level="warning", kind="period", message=text))
     log_warnings(summary.findings[:1])
@@ -103,15 +96,13 @@ def read(
 
 def _convert(
     logs: list[Log],
-    data: DataSettings,
     task: Task,
-    findings: Findings,
     limits: Limits,
     clock: ClockChoice,
     out: Path | None,
     progress: Progress,
 ) -> LogSummary:
-    chosen = choose_rows(logs, data, task, findings)
+    chosen, findings = choose_rows(logs, logs[0].data, task), logs[0].findings
     transitions = sum(int(selection.used.sum()) for selection in chosen)
     require_some(transitions, findings)
     if out:
@@ -125,14 +116,14 @@ def _convert(
     for selection, profile in zip(chosen, profiles, strict=True):
         log = selection.log
         source = images and log.decoded.images()
-        for rows in pack(selection, layout, data, task, profile):
+        for rows in pack(selection, layout, task, profile):
             if writer:
                 writer.append(rows)
             if images and source:
                 keys = layout.image_keys(rows)
                 copy_images(keys, source, log.header.observation, images, task.observation)
             progress("ingest", done := done + len(rows), transitions)
-        profile.report(data, findings)
+        profile.report()
     report_constants(profiles, findings)
     if transitions:
         report_untried(task.action, profiles, findings)
@@ -148,14 +139,14 @@ def _convert(
     if not (task.env or task.masked) and all(
         log.header.table and log.width("action") == action.columns for log in logs
     ):
-        action = with_found_holds(action, chosen, limits, findings)
+        action = with_found_holds(action, chosen, limits)
     parts = limited(action, limits).parts if transitions else action.parts
     spaces = Spaces(observation=task.observation, action=action)
     if out and writer:
         writer.finish(spaces)
         keep_test_steps(chosen, action, out)
     if transitions:
-        spaces = derive(spaces, chosen, data, clock, out, findings)
+        spaces = derive(spaces, chosen, clock, out)
     if out:
         log_warnings(findings.as_list())
     summary = _summarize(chosen, spaces, transitions, findings)
@@ -163,18 +154,16 @@ def _convert(
     return summary
 
 
-def choose_rows(
-    logs: list[Log], data: DataSettings, task: Task, findings: Findings
-) -> list[Selection]:
+def choose_rows(logs: list[Log], data: DataSettings, task: Task) -> list[Selection]:
     for log in logs:
         if "reward" not in log:
             text = (
                 "there is no reward. Name its column in data.columns.reward, or compute it with "
                 "data.reward."
             )
-            findings.add("error", "no-reward", text, log.place())
-        set_resets_aside(log, findings)
-    return select(logs, data, task, findings)
+            log.note("error", "no-reward", text)
+        set_resets_aside(log)
+    return select(logs, data, task)
 
 
 def require_some(transitions: int, findings: Findings) -> None:
@@ -191,24 +180,18 @@ def _summarize(
     headers = [log.header for log in logs]
     action = spaces.action
     bounded = bool(action.amounts) and transitions > 0
-    return LogSummary(
-        episodes=len(returns),
+    return findings.summary(
+        returns if rewarded else None,
+        np.concatenate([selection.lengths for selection in chosen]),
+        list(map(source_of, logs)),
         transitions=transitions,
-        mean_return=returns.mean() if rewarded else None,
         kept_return=np.concatenate([s.kept_returns for s in chosen]).mean() if rewarded else None,
         observation_size=spaces.observation.size,
         images={image.label: image.shape for image in spaces.observation.images},
         action=str(action),
-        findings=findings.as_list(),
-        rows=sum(log.rows_read for log in logs) + findings.rows_of_emptied_logs,
-        dropped=dict(findings.dropped),
-        passed_over=dict(findings.passed_over),
         terminals=sum(int((each.used & each.terminal).sum()) for each in chosen),
-        returns=spread(returns) if rewarded else {},
-        lengths=spread(np.concatenate([selection.lengths for selection in chosen])),
         period=action.period,
         action_bounds=(list(action.low), list(action.high)) if bounded else None,
-        sources=list(map(source_of, logs)),
         env=next((header.env for header in headers if header.env), None),
         reference_scores=next(filter(None, (each.reference_scores for each in headers)), None),
     )

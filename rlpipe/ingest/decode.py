@@ -56,11 +56,8 @@ def read_logs(
                 pass_over(error, source.named)
                 continue
             # Images would double the room that a log takes.
-            if (
-                content
-                and files[0].label == source.label
-                and not files[0].header.observation.images
-            ):
+            whole = files[0].label == source.label
+            if content and whole and not files[0].header.observation.images:
                 cache.keep(content, source, files[0])
         for decoded in files:
             row_bytes = decoded.dtype.itemsize + decoded.header.observation.pixels
@@ -73,9 +70,9 @@ def read_logs(
     logs = []
     named = {source.label for source in sources if source.named}
     for number, members in enumerate(groups.values()):
-        log = merge(members, scratch / f"{number}.merged")
+        log = Log(*merge(members, scratch / f"{number}.merged"), data, findings)
         try:
-            logs.append(_in_order(log, data, scratch / f"{number}.arranged", findings))
+            logs.append(_in_order(log, scratch / f"{number}.arranged"))
         except NotALogError as error:
             pass_over(error, members[0].label in named)
         except InputError as error:
@@ -92,7 +89,7 @@ def read_logs(
         )
     if not any(map(len, logs)):
         raise InputError(f"{logs[0].place()}: {findings.why_nothing_is_left()}")
-    drop_covered([log for log in logs if len(log)], findings)
+    drop_covered([log for log in logs if len(log)])
     findings.rows_of_emptied_logs += sum(log.rows_read for log in logs if not len(log))
     return [log for log in logs if len(log)]
 
@@ -113,18 +110,18 @@ def _report(decoded: DecodedFile, findings: Findings) -> None:
     findings.passed_over.update(decoded.header.passed_over)
 
 
-def _in_order(log: Log, data: DataSettings, scratch: Path, findings: Findings) -> Log:
+def _in_order(log: Log, scratch: Path) -> Log:
     if "tag" in log:
         from rlpipe.ingest.tables.pivot import Pivot
 
-        log, data = Pivot(log, data, scratch.with_suffix(".pivoted"), findings).run()
+        log = Pivot(log, scratch.with_suffix(".pivoted")).run()
     if log.header.table and log.header.checked:  # Its reader applied `keep`, and no step is lost.
-        data = data.model_copy(update={"keep": None, "grid": None, "max_gap": None, "clock": False})
+        log.data = log.data.changed(keep=None, grid=None, max_gap=None, clock=False)
     if log.header.table:
-        arrange(log, data, scratch, findings)
-    elif not log.header.checked and (unused := sorted(FOR_TABLES & data.for_identity().keys())):
+        arrange(log, scratch)
+    elif not log.header.checked and (unused := sorted(FOR_TABLES & log.data.for_identity().keys())):
         text = f"it is not a table, so data.{' and data.'.join(unused)} does not apply to it."
-        findings.add("warning", "not-a-table", text, log.place())
+        log.note("warning", "not-a-table", text)
     return log
 
 

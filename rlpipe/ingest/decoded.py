@@ -36,7 +36,7 @@ from rlpipe.data.arrays import Array, check_lengths
 from rlpipe.data.dataset import blocks
 from rlpipe.data.image_store import ImageStore
 from rlpipe.errors import InputError
-from rlpipe.ingest.findings import BAD_ROW_ADVICE, Level
+from rlpipe.ingest.findings import Level, on_bad_rows
 from rlpipe.spaces.action import Action
 from rlpipe.spaces.specs import ObservationSpec
 
@@ -194,9 +194,9 @@ class DecodedFileWriter:
         self.drop(reason)
 
     def bad_line(self, line: int, why: str) -> None:
-        refused = self.settings.bad_rows == "error"
-        text = f"{'line' if self.header.lines else 'row'} {line} {why}.{BAD_ROW_ADVICE * refused}"
-        self.note("error" if refused else "warning", "bad-rows", text)
+        level, advice = on_bad_rows(self.settings)
+        text = f"{'line' if self.header.lines else 'row'} {line} {why}.{advice}"
+        self.note(level, "bad-rows", text)
         self.lose_line(line, "a damaged line")
 
     def mark_losses(self) -> None:

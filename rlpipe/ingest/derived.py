@@ -24,21 +24,15 @@ _MOST_HELD = 0.25
 """The share of rows that may lie within a horizon of a gap, and pass without a warning."""
 
 
-def derive(
-    spaces: Spaces,
-    chosen: list[Selection],
-    data: DataSettings,
-    clock: ClockChoice,
-    out: Path | None,
-    findings: Findings,
-) -> Spaces:
+def derive(spaces: Spaces, chosen: list[Selection], clock: ClockChoice, out: Path | None) -> Spaces:
     """The spaces with those columns. The dataset in `out` is written anew, if it gains any."""
+    data, findings = chosen[0].log.data, chosen[0].log.findings
     if not (data.known_ahead or clock):
         return spaces
     dataset, times = Dataset(out) if out else None, _times(chosen)
     plain = not (spaces.observation.nested or spaces.observation.images)
     if clock == "auto":
-        clock = plain and _clock_matters(dataset, times, chosen, data, findings)
+        clock = plain and _clock_matters(dataset, times, [each.log for each in chosen])
     elif clock:
         _check_times(chosen)
     derived = Derived(
@@ -112,26 +106,21 @@ def _check_times(chosen: list[Selection]) -> None:
             )
 
 
-def _clock_matters(
-    dataset: Dataset | None,
-    times: Array | None,
-    chosen: list[Selection],
-    data: DataSettings,
-    findings: Findings,
-) -> bool:
-    if dataset is None or times is None or any(each.log.header.yearless for each in chosen):
+def _clock_matters(dataset: Dataset | None, times: Array | None, logs: list[Log]) -> bool:
+    if dataset is None or times is None or any(log.header.yearless for log in logs):
         return False
+    data, findings = logs[0].data, logs[0].findings
     zone = data.timezone or "UTC"
     if not (found := follows_the_clock(dataset, Clock(zone=zone).local(times), data)):
         return False
     text = f"The time of day or of the week foretells {some(found)}"
     # The service's clock could be hours off the log's.
-    if unzoned := [each.log for each in chosen if not _is_zoned(each.log)]:
+    if unzoned := [log for log in logs if not _is_zoned(log)]:
         text += (
             ", but the policy does not see it, since the log's times state no zone. Give "
             "data.timezone, or set `data.clock: false`."
         )
-        findings.add("warning", "clock", text, unzoned[0].place())
+        unzoned[0].note("warning", "clock", text)
         return False
     text += f", so the policy sees it, in {zone}."
     findings.add("info", "clock", text + " data.timezone names another." * (not data.timezone))

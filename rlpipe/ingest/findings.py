@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from rlpipe.config.data import DataSettings
+from rlpipe.data.arrays import Array
 from rlpipe.errors import InputError, NoRewardError
 from rlpipe.text import count
 
@@ -18,10 +18,6 @@ logger = logging.getLogger(__name__)
 Level = Literal["error", "warning", "info"]
 LEVELS = ("error", "warning", "info")
 SHOWN_OF_A_KIND = 5
-BAD_ROW_ADVICE = (
-    " Mend the log, or set data.bad_rows to drop_rows (which cuts the episode there) or "
-    "drop_episodes."
-)
 
 
 class Place(BaseModel):
@@ -67,22 +63,10 @@ class Findings:
         if self._seen[level, kind] > SHOWN_OF_A_KIND:
             return
         place = place or Place()
-        self._kept.append(
-            Finding(
-                level=level,
-                kind=kind,
-                message=f"{place}: {text}" if str(place) else text,
-                file=place.file,
-                row=place.row if place.line is None else place.line,
-                column=place.column,
-            )
-        )
-
-    def bad_rows(self, text: str, data: DataSettings, place: Place) -> None:
-        refused = data.bad_rows == "error"
-        self.add(
-            "error" if refused else "warning", "bad-rows", text + BAD_ROW_ADVICE * refused, place
-        )
+        message = f"{place}: {text}" if str(place) else text
+        where = place.model_dump(include={"file", "column"})
+        row = place.row if place.line is None else place.line
+        self._kept.append(Finding(level=level, kind=kind, message=message, row=row, **where))
 
     def drop(self, rows: int, reason: str) -> None:
         if rows:
@@ -105,11 +89,38 @@ class Findings:
         ]
         return sorted(self._kept + more + dropped, key=lambda found: LEVELS.index(found.level))
 
+    def summary(
+        self, returns: Array | None, lengths: Array, sources: "list[SourceSummary]", **more: Any
+    ) -> "LogSummary":
+        """From each episode's return, if it has one, and its length."""
+        return LogSummary(
+            episodes=len(lengths),
+            mean_return=returns.mean() if returns is not None and len(returns) else None,
+            findings=self.as_list(),
+            rows=sum(source.rows for source in sources) + self.rows_of_emptied_logs,
+            dropped=dict(self.dropped),
+            passed_over=dict(self.passed_over),
+            returns={} if returns is None else _spread(returns),
+            lengths=_spread(lengths),
+            sources=sources,
+            **more,
+        )
+
     def refuse_errors(self) -> None:
         errors = [found for found in self.as_list() if found.level == "error"]
         if errors:
             kind = NoRewardError if any(each.kind == "no-reward" for each in errors) else InputError
             raise kind("\n".join(each.message for each in errors))
+
+
+def on_bad_rows(data: DataSettings) -> tuple[Level, str]:
+    """How grave they are, and the advice that follows the finding."""
+    if data.bad_rows != "error":
+        return "warning", ""
+    return "error", (
+        " Mend the log, or set data.bad_rows to drop_rows (which cuts the episode there) or "
+        "drop_episodes."
+    )
 
 
 def log_warnings(findings: Sequence[Finding]) -> None:
@@ -123,13 +134,13 @@ class SourceSummary(BaseModel):
     """One file, or several that were read as one table."""
 
     file: str
-    files: int
+    files: int = 1
     format: str
     table: bool = False
     rows: int
-    roles: dict[str, list[str]]
+    roles: dict[str, list[str]] = {}
     """The columns or arrays that each role was read from."""
-    unused: list[str]
+    unused: list[str] = []
 
 
 class LogSummary(BaseModel):
@@ -168,7 +179,7 @@ class LogSummary(BaseModel):
     """The returns that the log's metadata gives for a random and an expert policy."""
 
 
-def spread(values: NDArray[Any]) -> dict[str, float]:
+def _spread(values: Array) -> dict[str, float]:
     if not len(values):
         return {}
     quartiles = np.quantile(values, [0, 0.25, 0.5, 0.75, 1]).tolist()

@@ -82,8 +82,8 @@ def _unless_readings(found: Survey, source: Source, data: DataSettings) -> Surve
     names = [n for n, v in others.items() if n not in numeric and 1 < len(set(v)) <= len(v) / 2]
     if data.columns.tag or found.roles or not (time and names and len(numeric) == 1):
         return found
-    columns = data.columns.model_copy(update={"tag": names[:1], "value": numeric, "time": time})
-    readings = survey([source], data.model_copy(update={"columns": columns}))
+    columns = data.columns.changed(tag=names[:1], value=numeric, time=time)
+    readings = survey([source], data.changed(columns=columns))
     return readings if "tag" in readings.roles else found
 
 
@@ -140,9 +140,8 @@ def _actions(numbers: dict[str, list[float]]) -> list[str]:
     free = [name for name in numbers if not _words(name) & (SETPOINT | MEASUREMENT)]
     for words in (COMMAND, ACTUATOR):
         if found := [name for name in free if _words(name) & words]:
-            return [
-                n for n in found if "%" in n or set(numbers[n]) - {0, 1}
-            ] or found  # No switches.
+            amounts = [name for name in found if "%" in name or set(numbers[name]) - {0, 1}]
+            return amounts or found
     return (free or list(numbers))[-1:]
 
 

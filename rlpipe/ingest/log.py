@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlpipe.config.data import DataSettings
 from rlpipe.data.arrays import Array, Flags, Indices
 from rlpipe.data.dataset import blocks
 from rlpipe.ingest.decoded import DecodedFile, FileInfo, Mark
-from rlpipe.ingest.findings import Findings, Place
+from rlpipe.ingest.findings import Findings, Level, Place, on_bad_rows
 from rlpipe.text import count
 
 
@@ -25,6 +26,9 @@ class LogFile(NamedTuple):
 class Log:
     decoded: DecodedFile
     files: list[LogFile]
+    data: DataSettings
+    """The settings that are still to be applied to it."""
+    findings: Findings
     order: Indices | None = None
     """The records to use, where that is not all of them as they lie."""
     computed: dict[str, Array] = field(default_factory=dict)
@@ -40,10 +44,6 @@ class Log:
 
     def __post_init__(self) -> None:
         self.rows_read = self.header.rows + sum(self.header.dropped.values())
-
-    @classmethod
-    def of(cls, decoded: DecodedFile) -> "Log":
-        return cls(decoded, [LogFile(decoded.label, 0, decoded.header.lines)])
 
     @property
     def header(self) -> FileInfo:
@@ -87,6 +87,33 @@ class Log:
         """Narrow or reorder the log, by a mask or by row numbers."""
         self.order = (np.arange(len(self)) if self.order is None else self.order)[rows]
         self.computed = {name: values[rows] for name, values in self.computed.items()}
+
+    def drop(self, rows: Flags, reason: str) -> None:
+        if rows.any():
+            self.findings.drop(rows.sum(), reason)
+            self.keep(~rows)
+
+    def cut_out(self, rows: Flags, reason: str) -> None:
+        """Drop them from a log in order, whose episodes then end before them."""
+        if rows.any():
+            self.computed["end"] = self.flag("end") | np.append(rows[1:], False)
+        self.drop(rows, reason)
+
+    def lose(self, rows: Flags, reason: str) -> None:
+        """Drop them from a log in its files' order. Their neighbours there are marked."""
+        if rows.any():
+            self.computed["marks"] = marks = self.column("marks").copy()
+            marks[:-1][rows[1:]] |= Mark.BEFORE_LOSS.value
+            marks[1:][rows[:-1]] |= Mark.AFTER_LOSS.value
+        self.drop(rows, reason)
+
+    def note(self, level: Level, kind: str, text: str, *where: Any) -> None:
+        """A finding about it. `where` is as for `place`."""
+        self.findings.add(level, kind, text, self.place(*where))
+
+    def note_bad_rows(self, text: str, *where: Any) -> None:
+        level, advice = on_bad_rows(self.data)
+        self.note(level, "bad-rows", text + advice, *where)
 
     def blocks(self) -> Iterator[tuple[slice, dict[str, Array], dict[str, Array]]]:
         """Each block's place, its fields, and those of the rows one later (or of the last row)."""
@@ -145,25 +172,6 @@ class Log:
         if len(names) == (shape[0] if shape else 1):
             return names[entry]
         return f"{names[0] if len(names) == 1 else role}[{entry}]"
-
-
-def drop_rows(log: Log, rows: Flags, reason: str, findings: Findings) -> None:
-    """Of a log in order. Its episodes end before them."""
-    if rows.any():
-        findings.drop(rows.sum(), reason)
-        log.computed["end"] = log.flag("end") | np.append(rows[1:], False)
-        log.keep(~rows)
-
-
-def drop_unplaced(log: Log, rows: Flags, reason: str, findings: Findings) -> None:
-    """Of a log in its files' order. Their neighbours there are marked."""
-    if rows.any():
-        findings.drop(rows.sum(), reason)
-        marks = log.column("marks").copy()
-        marks[:-1][rows[1:]] |= Mark.BEFORE_LOSS.value
-        marks[1:][rows[:-1]] |= Mark.AFTER_LOSS.value
-        log.computed["marks"] = marks
-        log.keep(~rows)
 
 
 def unplaced(log: Log, role: str, rows: Flags) -> str:

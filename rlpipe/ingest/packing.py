@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 
-from rlpipe.config.data import DataSettings
 from rlpipe.data.arrays import Array
 from rlpipe.data.dataset import TEST_STEPS, Layout, blocks
 from rlpipe.data.image_store import ImageStore
@@ -17,10 +16,8 @@ from rlpipe.spaces.action import Action
 from rlpipe.spaces.specs import Floats, ObservationSpec
 
 
-def pack(
-    chosen: Selection, layout: Layout, data: DataSettings, task: Task, profile: Profile
-) -> Iterator[Floats]:
-    normalized = bool(data.normalized_actions) and not chosen.log.header.checked
+def pack(chosen: Selection, layout: Layout, task: Task, profile: Profile) -> Iterator[Floats]:
+    normalized = bool(chosen.log.data.normalized_actions) and not chosen.log.header.checked
     for block, rows, following in chosen.log.blocks():
         used, terminal = chosen.used[block], chosen.terminal[block]
         if not used.any():
@@ -41,9 +38,8 @@ def pack(
         table[:, layout.terminated] = terminal
         table[:, layout.last] = chosen.last[block]
         if layout.mask and layout.next_mask:
-            table[:, layout.mask], table[:, layout.next_mask] = _masks(
-                rows, following, terminal, task
-            )
+            masks = _masks(rows, following, terminal, task)
+            table[:, layout.mask], table[:, layout.next_mask] = masks
         if not used.all():
             table = table[used]
         numbers = np.flatnonzero(used) + block.start

@@ -3,6 +3,7 @@
 import math
 import tempfile
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +14,9 @@ from rlpipe.config.language import LanguagePipeline, TextData
 from rlpipe.errors import EnvError, InputError
 from rlpipe.formulas.columns import plain
 from rlpipe.ingest.decoded import DecodedFileWriter
-from rlpipe.ingest.findings import (
-    Findings,
-    Level,
-    LogSummary,
-    Place,
-    SourceSummary,
-    log_warnings,
-    spread,
-)
+from rlpipe.ingest.findings import Findings, Level, LogSummary, Place, SourceSummary, log_warnings
 from rlpipe.ingest.readers import json_lines
-from rlpipe.ingest.readers.probe import Probe
+from rlpipe.ingest.readers.probe import format_of
 from rlpipe.ingest.sources import Logs, Source
 from rlpipe.language.corpus import Line, write_corpus
 from rlpipe.language.reward import Reward
@@ -31,6 +24,7 @@ from rlpipe.progress import Progress
 from rlpipe.text import count, some
 
 _FIELDS = "passed to env.reward"
+_JSON = ("json_lines", "rllib")
 _USUAL = {
     "prompt": ("prompt", "question", "instruction", "query", "input"),
     "response": ("response", "completion", "output"),
@@ -55,19 +49,14 @@ def read(
     if out:
         write_corpus(out, lines)
         log_warnings(findings.as_list())
-    return LogSummary(
-        episodes=len(rewards),
+    return findings.summary(
+        rewards,
+        np.ones(len(rewards)),
+        [file.summary for file in files],
         transitions=len(lines),
-        mean_return=rewards.mean() if len(rewards) else None,
         observation_size=None,
         action="text",
-        findings=findings.as_list(),
-        rows=sum(file.summary.rows for file in files),
-        dropped=dict(findings.dropped),
         terminals=len(rewards),
-        returns=spread(rewards),
-        lengths=spread(np.ones(len(rewards))),
-        sources=[file.summary for file in files],
     )
 
 
@@ -100,9 +89,7 @@ class _File:
         self._data, self._findings = data, findings
         self._roles: defaultdict[str, dict[str, None]] = defaultdict(dict)
         self.lines: list[Line] = []
-        self.summary = SourceSummary(
-            file=source.label, files=1, format="JSON lines", rows=0, roles={}, unused=[]
-        )
+        self.summary = SourceSummary(file=source.label, format="JSON lines", rows=0)
         with source.being_read():
             self._read(source)
         self.summary.roles = {role: list(keys) for role, keys in self._roles.items() if keys}
@@ -119,17 +106,10 @@ class _File:
                 findings.add("warning", "column-guess", text, Place(file=source.label))
 
     def _read(self, source: Source) -> None:
-        if source.path.is_dir() or not json_lines.recognises(
-            Probe(source.path, self._data.encoding)
-        ):
-            raise InputError('it should be JSON lines, each like {"prompt": ..., "response": ...}.')
         data = self._data
-        limits = DataSettings(
-            path=data.path,
-            bad_rows=data.bad_rows,
-            max_gigabytes=data.max_gigabytes,
-            encoding=data.encoding,
-        )
+        if source.path.is_dir() or format_of(source.path, data.encoding) not in _JSON:
+            raise InputError('it should be JSON lines, each like {"prompt": ..., "response": ...}.')
+        limits = DataSettings(**data.model_dump(exclude={"columns"}))
         with tempfile.TemporaryDirectory(prefix="rlpipe-") as scratch:
             writer = DecodedFileWriter(Path(scratch, "records"), limits)
             for number, row in json_lines.objects_in(source.path, writer):
@@ -179,9 +159,7 @@ class _File:
 def _number(value: Any) -> float | None:
     if value is None or value == "":
         return None
-    try:
+    with suppress(TypeError, ValueError, OverflowError):
         if math.isfinite(number := float(value)):
             return number
-    except (TypeError, ValueError, OverflowError):
-        pass
     raise ValueError(f"the reward {value!r:.40} is not a finite number.")

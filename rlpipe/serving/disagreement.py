@@ -16,9 +16,8 @@ def shadow_of(steps: pd.DataFrame, tags: Tags) -> Shadow | None:
     """For the policy that was a shadow last."""
     both = [*tags.actions, *(log.PROPOSED + name for name in tags.actions)]
     watched = steps[steps[log.MODE] == log.SHADOW].dropna(subset=[*both, *tags.readings])
-    watched = watched[
-        ~watched.reindex(columns=[log.BLOCK])[log.BLOCK].notna()
-    ]  # A trial says more.
+    if log.BLOCK in watched:  # A trial says more.
+        watched = watched[watched[log.BLOCK].isna()]
     if watched.empty:
         return None
     last = watched.iloc[-1]

@@ -13,21 +13,21 @@ from pydantic import BaseModel, ValidationError
 
 from rlpipe.config.control import ControlPipeline
 from rlpipe.data.dataset import Dataset
-from rlpipe.errors import RlpipeError, StoreError
+from rlpipe.errors import StoreError, describe
 from rlpipe.ingest.limits import Limits, limited
 from rlpipe.policy.exported import ExportedPolicy
 from rlpipe.policy.signature import Signature
 from rlpipe.serving.baseline import Baseline, baseline_of
 from rlpipe.serving.experiments.measurement import TrialPlan
 from rlpipe.serving.experiments.probe import Probe, ProbePlan
-from rlpipe.serving.experiments.running import Files, edges_of
+from rlpipe.serving.experiments.running import Files
 from rlpipe.serving.experiments.trial import Trial
 from rlpipe.serving.guards.hand_backs import HandBacks
 from rlpipe.serving.guards.watch import Guards
 from rlpipe.serving.served import Served, Watched, mask_names, tags_of
 from rlpipe.store.documents import DamagedError, refuse_newer
 from rlpipe.store.registry import CHAMPION_FORMAT, Registry
-from rlpipe.store.registry_records import Experiment, Ledger, Verdict, Version
+from rlpipe.store.registry_records import Experiment, Ledger, Verdict
 from rlpipe.store.store import Store
 
 logger = logging.getLogger(__name__)
@@ -93,7 +93,7 @@ class Follower:
                 self._refresh_experiment()
             trouble = None
         except Exception as error:
-            trouble = str(error) if isinstance(error, RlpipeError) else repr(error)
+            trouble = describe(error)
             if trouble not in (self._trouble, self.problem):
                 logger.warning("%s No probe or trial runs meanwhile.", trouble)
         self._trouble = trouble
@@ -110,7 +110,7 @@ class Follower:
                 self._change_to(wanted)
             self.problem = None
         except Exception as error:  # Whatever is wrong with the store, the old champion goes on.
-            problem = str(error) if isinstance(error, RlpipeError) else repr(error)
+            problem = describe(error)
             if problem != self.problem:
                 outcome = f"Keeping {self.current}" if self.current else "Nothing is served yet"
                 logger.warning("%s %s.", problem, outcome)
@@ -141,16 +141,14 @@ class Follower:
             plan = files.plan(TrialPlan)
             onnx = self._store.local(files.policy_key, plan.onnx).read_bytes()
             candidate = self._served(onnx, record.weights, None, [plan.dataset], plan.limits)
-            edges = edges_of(candidate.tags.readings, own_limits, plan.limits)
-            return Trial(record, plan, candidate, self._registry, edges)
+            return Trial(record, plan, candidate, self._registry, own_limits)
         steps = files.plan(ProbePlan)
         if (found := self._store.get(steps.dataset)) is None:
             raise DamagedError("The log that the probe was planned from is not in the store.")
         spaces = Dataset(found.path).spaces
         signature = Signature.of(spaces, spaces.action)
         watched = self._watched(signature, [], [steps.dataset], steps.limits)
-        edges = edges_of(watched.tags.readings, own_limits, steps.limits)
-        return Probe(record, steps, watched, self._registry, edges)
+        return Probe(record, steps, watched, self._registry, own_limits)
 
     def _work(self) -> None:
         while not self._stop.wait(self._settings.service.poll):
@@ -197,33 +195,27 @@ class Follower:
         key = f"{self._settings.name}/{pointer.files[kind]}"
         file = self._store.local(key, pointer.checksums[kind])
         content = file.read_bytes() if kind == "onnx" else self._export(file, weights)
-        versions: list[Version] = []
+        logs = []
         with suppress(StoreError):
-            versions = self._registry.read().versions[: pointer.version]
-        return self._served(content, weights, pointer.version, [each.dataset for each in versions])
+            logs = [each.dataset for each in self._registry.read().versions[: pointer.version]]
+        return self._served(content, weights, pointer.version, logs, {})
 
     def _candidate(self, verdict: Verdict) -> Served:
         validation = self._store.manifest(verdict.validation)
         parents = list(validation.parents.values()) if validation else []
         dataset = next((each for each in parents if each.startswith("ingest/")), None)
         for artifact in filter(None, (self._store.get(p) for p in parents if p != dataset)):
-            for name, content in artifact.manifest.files.items():
-                if content == verdict.weights:
-                    onnx = self._export(artifact.path / name, content)
-                    return self._served(onnx, content, None, [dataset] if dataset else [])
+            if file := artifact.file_with(verdict.weights):
+                onnx = self._export(file, verdict.weights)
+                return self._served(onnx, verdict.weights, None, [dataset] if dataset else [], {})
         raise DamagedError("The candidate that waits for approval is not in the store.")
 
     def _served(
-        self,
-        onnx: bytes,
-        weights: str,
-        version: int | None,
-        logs: list[str],
-        limits: Limits | None = None,
+        self, onnx: bytes, weights: str, version: int | None, logs: list[str], limits: Limits
     ) -> Served:
         if (model := ExportedPolicy(onnx)).metadata["checkpoint_sha256"] != weights:
             raise DamagedError(f"The ONNX file was not made from policy {weights[:12]}.")
-        watched = self._watched(model.signature, mask_names(model), logs, limits or {})
+        watched = self._watched(model.signature, mask_names(model), logs, limits)
         return Served(**vars(watched), model=model, version=version, weights=weights)
 
     def _watched(

@@ -61,9 +61,8 @@ def is_our_user(client: tuple[str, int] | None, server: tuple[str, int | None] |
 
 
 def _listed(address: str, port: int | None, mapped: bool) -> str:
-    packed = ipaddress.ip_address(
-        f"::ffff:{address}" if mapped and "." in address else address
-    ).packed
+    address = f"::ffff:{address}" if mapped and "." in address else address
+    packed = ipaddress.ip_address(address).packed
     return "".join(f"{word:08X}" for (word,) in struct.iter_unpack("=I", packed)) + f":{port:04X}"
 
 
@@ -120,6 +119,5 @@ def parsed(model: type[Body], body: bytes, status: int = 422) -> Body:
         return model.model_validate_json(body)
     except ValidationError as failure:
         error = failure.errors(include_url=False, include_input=False)[0]
-        raise wrong(
-            ".".join(map(str, error["loc"])) or "body", f"{error['msg']}.", status
-        ) from None
+        field = ".".join(map(str, error["loc"])) or "body"
+        raise wrong(field, f"{error['msg']}.", status) from None

@@ -4,10 +4,11 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from rlpipe.config.control import ControlPipeline
 from rlpipe.config.pipeline import PipelineSettings
-from rlpipe.data.service_log import SUFFIX, TIME
+from rlpipe.data.service_log import SUFFIX, TIME, Tags
 from rlpipe.errors import InputError
 from rlpipe.serving.experiments.measurement import TrialPlan, TrialProgress, measured
 from rlpipe.serving.experiments.probe import ProbePlan, ProbeProgress, said_of
@@ -39,19 +40,23 @@ def service_record(settings: PipelineSettings, store: Store) -> ServiceRecord | 
             record.trial = measured(trial, own.plan(TrialPlan), units, settings.service.money)
     if record.trial and ledger.winner:
         record.trial.reason += " `rlpipe promote` makes it the champion."
-    folder = log_folder(settings)
-    if files := sorted(folder.glob(f"*{SUFFIX}*"), reverse=True)[:MOST_FILES] if folder else []:
-        _add_steps(record, files, settings, store, ledger)
+    if logged := _latest_steps(log_folder(settings)):
+        from rlpipe.serving.disagreement import shadow_of
+        from rlpipe.serving.performance import performance_of
+
+        (hand_backs := HandBacks(settings, store)).refresh()
+        record.performance = performance_of(*logged, settings, store, ledger)
+        record.shadow = shadow_of(*logged)
+        record.hold = ledger.hold.reason if ledger.hold else None
+        record.hand_backs = list(map(str, hand_backs.standing))
     return record if record.summary else None
 
 
 def probe_record(registry: Registry, ledger: Ledger) -> ProbeRecord | None:
     if (probe := _latest(ledger, "probe")) is None:
         return None
-    record, own = (
-        ProbeRecord(running=probe.running, reason=probe.reason),
-        Files(registry, probe.number),
-    )
+    record = ProbeRecord(running=probe.running, reason=probe.reason)
+    own = Files(registry, probe.number)
     with _passed_over():
         if probe.running and (units := own.units(ProbeProgress)):
             record.reason = f"{probe} is running: {said_of(own.plan(ProbePlan), units)}"
@@ -72,18 +77,14 @@ def _passed_over() -> Iterator[None]:
         logger.warning("%s", error)
 
 
-def _add_steps(
-    record: ServiceRecord,
-    files: list[Path],
-    settings: ControlPipeline,
-    store: Store,
-    ledger: Ledger,
-) -> None:
+def _latest_steps(folder: Path | None) -> tuple[Any, Tags] | None:
+    files = sorted(folder.glob(f"*{SUFFIX}*"), reverse=True)[:MOST_FILES] if folder else []
+    if not files:
+        return None
+
     import pandas as pd
 
     from rlpipe.ingest.tables.steps import read_steps
-    from rlpipe.serving.disagreement import shadow_of
-    from rlpipe.serving.performance import performance_of
 
     tables: list[pd.DataFrame] = []
     tags = None
@@ -94,10 +95,5 @@ def _add_steps(
         except (InputError, OSError) as error:
             logger.warning("Passed over %s: %s", file, error)
     if tags is None:
-        return
-    steps = pd.concat(tables).sort_values(TIME, kind="stable", ignore_index=True)
-    (hand_backs := HandBacks(settings, store)).refresh()
-    record.performance = performance_of(steps, tags, settings, store, ledger)
-    record.shadow = shadow_of(steps, tags)
-    record.hold = ledger.hold.reason if ledger.hold else None
-    record.hand_backs = list(map(str, hand_backs.standing))
+        return None
+    return pd.concat(tables).sort_values(TIME, kind="stable", ignore_index=True), tags

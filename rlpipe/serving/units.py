@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, FiniteFloat
+from pydantic import AwareDatetime, BaseModel, Field, FiniteFloat
 
 from rlpipe.config.control import ControlPipeline
 from rlpipe.data.service_log import CONTROL, HANDED_BACK, PROBE, SHADOW, Tags
@@ -32,18 +32,15 @@ MOST_READINGS = 10_000
 _SILENCES_KEPT = 100
 """While there is room, a silent unit is kept so much longer, to notice a caller that is slow."""
 Readings = dict[str, Any]
+Whole = Annotated[int, Field(gt=-(10**15), lt=10**15)]
 _YOUR_TURN = "Your own controller is to act at this step."
 
 
-class StepRequest(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
-
+class StepRequest(BaseModel, extra="forbid", strict=True):
     unit: Annotated[str, Field(min_length=1, max_length=100)] = "default"
     readings: Any
     applied: dict[str, FiniteFloat | bool] | None = None
-    own: dict[str, Annotated[int, Field(gt=-(10**15), lt=(10**15))] | FiniteFloat | bool] | None = (
-        None
-    )
+    own: dict[str, Whole | FiniteFloat | bool] | None = None
     """It may be the answer, in which a whole number stays one."""
     ahead: dict[str, list[float | bool | None]] | None = None
     reset: bool = False
@@ -276,9 +273,7 @@ def _readings(given: Any, served: Watched) -> Readings:
             raise wrong(f"readings.{name}", "is too large.")
     if missing := [name for name in tags.readings if name not in readings]:
         known, further = {*tags.names}, set(map(plain, tags.others))
-        if unknown := [
-            name for name in readings if name not in known and plain(name) not in further
-        ]:
+        if unknown := [n for n in readings if n not in known and plain(n) not in further]:
             raise wrong(f"readings.{unknown[0]}", f"is not known, and {missing[0]} is missing.")
     if absent := [name for name in tags.others if name not in readings]:
         spelt = {plain(name): value for name, value in readings.items()}

@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, Field, model_validator
 
 from rlpipe.errors import InputError
 from rlpipe.spaces.nesting import Path, nested, taken_from
@@ -27,10 +27,8 @@ _SLACK = 1e-6
 """Relative. More than float32 rounds a value by."""
 
 
-class Part(BaseModel):
+class Part(BaseModel, frozen=True, ser_json_inf_nan="constants"):
     """An amount from `low` to `high`, a stepped amount, or a choice among `values`."""
-
-    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
 
     name: str | None = None
     low: float = -math.inf
@@ -69,10 +67,8 @@ class Part(BaseModel):
         return text + (f", held for {self.min_hold} steps" if self.min_hold > 1 else "")
 
 
-class Leaf(BaseModel):
+class Leaf(BaseModel, frozen=True):
     """One array of the environment's action. `path` leads to it through dicts and tuples."""
-
-    model_config = ConfigDict(frozen=True)
 
     path: Path = ()
     shape: tuple[int, ...]
@@ -91,9 +87,7 @@ class Leaf(BaseModel):
         return tuple(f"{label}[{entry}]" for entry in range(self.size))
 
 
-class Action(BaseModel):
-    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
-
+class Action(BaseModel, frozen=True, ser_json_inf_nan="constants"):
     parts: tuple[Part, ...]
     leaves: tuple[Leaf, ...]
     """The parts fill them in order."""

@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 Values = NDArray[np.float64]
 DAY = 86400
@@ -18,10 +18,8 @@ _QUARTER_HOUR = 900
 """Every zone changes its offset on one."""
 
 
-class Coming(BaseModel):
+class Coming(BaseModel, frozen=True):
     """A column's means over consecutive spans of the coming steps."""
-
-    model_config = ConfigDict(frozen=True)
 
     column: str
     ends: tuple[int, ...]
@@ -61,10 +59,8 @@ def _later(steps: int, period: float | None) -> str:
     return f"{seconds:g}s"
 
 
-class Clock(BaseModel):
+class Clock(BaseModel, frozen=True):
     """The time of day as a point on a circle, and whether it is Saturday or Sunday."""
-
-    model_config = ConfigDict(frozen=True)
 
     zone: str = "UTC"
     names: tuple[str, ...] = ("clock.sin", "clock.cos", "clock.weekend")
@@ -87,10 +83,8 @@ def is_weekend(days: Values) -> NDArray[np.bool_]:
     return (days + 3) % 7 >= 5
 
 
-class Derived(BaseModel):
+class Derived(BaseModel, frozen=True):
     """They are an observation's last entries, in this order."""
-
-    model_config = ConfigDict(frozen=True)
 
     ahead: tuple[Coming, ...] = ()
     clock: Clock | None = None

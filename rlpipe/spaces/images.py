@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, PositiveInt
+from pydantic import BaseModel, PositiveInt
 
 from rlpipe.errors import InputError
 
@@ -24,10 +24,8 @@ def looks_like_image(shape: tuple[int, ...], dtype: str) -> bool:
     return grid or (len(shape) >= 3 and sorted(shape)[-2] >= _LEAST_SIDE)
 
 
-class ImagePart(BaseModel):
+class ImagePart(BaseModel, frozen=True):
     """One image of an observation. Its channels come first if that end of `shape` is smaller."""
-
-    model_config = ConfigDict(frozen=True)
 
     path: tuple[str | int, ...] = ()
     shape: tuple[PositiveInt, ...]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from rlpipe.errors import InputError
 from rlpipe.spaces.action import Action
@@ -18,10 +18,8 @@ from rlpipe.spaces.nesting import nested, taken_from
 Floats = NDArray[np.float32]
 
 
-class ObservationPart(BaseModel):
+class ObservationPart(BaseModel, frozen=True):
     """One array of an observation. `path` leads to it through dict keys and tuple positions."""
-
-    model_config = ConfigDict(frozen=True)
 
     path: tuple[str | int, ...] = ()
     shape: tuple[int, ...]
@@ -35,10 +33,8 @@ class ObservationPart(BaseModel):
         return ".".join(map(str, self.path)) or "observation"
 
 
-class ObservationSpec(BaseModel):
+class ObservationSpec(BaseModel, frozen=True):
     """The one order in which an observation's parts become a vector, with any pixels last."""
-
-    model_config = ConfigDict(frozen=True)
 
     parts: tuple[ObservationPart, ...]
     names: tuple[str, ...] | None = None
@@ -145,9 +141,7 @@ def mask_entries(observation: ObservationSpec, action: Action) -> slice | None:
     return None
 
 
-class Spaces(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class Spaces(BaseModel, frozen=True):
     observation: ObservationSpec
     action: Action
 

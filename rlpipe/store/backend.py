@@ -21,6 +21,8 @@ class Stored:
     content: bytes
     tag: str
     """Changes whenever the content does."""
+    age: float = 0
+    """The seconds since it was written, where a server's clock tells."""
 
 
 class Hold(Protocol):

@@ -105,5 +105,15 @@ def write_whole(path: Path, content: bytes) -> None:
         part.write_bytes(content)
 
 
+def is_locked(path: Path) -> bool:
+    """Not through filelock, which must open the file for writing."""
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except (FileNotFoundError, BlockingIOError) as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
 def files_below(folder: Path) -> list[Path]:
     return sorted(Path(parent, name) for parent, _, names in os.walk(folder) for name in names)

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ValidationError
 
 from rlpipe.errors import StoreError
 
@@ -18,10 +18,8 @@ class NewerFormatError(StoreError):
     """A later version of rlpipe wrote it. It must be neither used nor replaced."""
 
 
-class Document(BaseModel):
+class Document(BaseModel, ser_json_inf_nan="constants"):
     """A subclass's default for `format` is the version that it writes, and the newest it reads."""
-
-    model_config = ConfigDict(ser_json_inf_nan="constants")
 
     format: int = 1
 

@@ -1,7 +1,7 @@
 """Clearing out what no promoted version, recent run or live run of any pipeline needs."""
 
 import logging
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -89,9 +89,7 @@ def _find_garbage(store: Store, since: datetime, keep_runs: int) -> list[_Garbag
     used |= _promoted_and_pinned(store)
     used |= {folder.lock for folder in folders if _touched_since(folder, since)}
     needed = _with_ancestors(store, used, [f.lock for f in folders if f.kind == "artifact"])
-    aside = [
-        _Garbage(key, "set aside", held, key) for key, held in _grouped(store, ASIDE, 2).items()
-    ]
+    aside = [_Garbage(key, "set aside", held, key) for key, held in store.grouped(ASIDE, 2).items()]
     return [
         *(folder for folder in folders if folder.lock not in needed),
         *(folder for folder in aside if not _touched_since(folder, since)),
@@ -155,19 +153,11 @@ def _with_ancestors(store: Store, references: set[str], stored: Iterable[str]) -
 
 def _folders(store: Store, top: str, kind: Kind) -> Iterator[_Garbage]:
     """Each `top/stage/identity`, with those that are left only in this machine's cache."""
-    grouped = _grouped(store, top, depth=3)
+    grouped = store.grouped(top, depth=3)
     for path in (store.backend.folder / top).glob("*/*/"):
         grouped.setdefault(path.relative_to(store.backend.folder).as_posix(), [])
     for key, entries in grouped.items():
         yield _Garbage(key, kind, entries, key.removeprefix(f"{top}/"))
-
-
-def _grouped(store: Store, top: str, depth: int) -> dict[str, list[Entry]]:
-    grouped = defaultdict(list)
-    for entry in store.backend.entries(top):
-        if len(parts := entry.key.split("/")) > depth:
-            grouped["/".join(parts[:depth])].append(entry)
-    return grouped
 
 
 def _unfinished_writes(store: Store) -> Iterator[_Garbage]:

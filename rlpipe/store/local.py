@@ -1,10 +1,10 @@
 """A store in a folder: renames make things appear, and the system's file locks keep one writer."""
 
 import errno
-import fcntl
 import hashlib
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -44,6 +44,15 @@ class FileHold:
         self._lock.release()
 
 
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    hold = FileHold(path, wait=True)
+    try:
+        yield
+    finally:
+        hold.release()
+
+
 class LocalBackend:
     def __init__(self, folder: Path) -> None:
         if folder.exists() and not folder.is_dir():
@@ -58,28 +67,21 @@ class LocalBackend:
             disk.make_folder(self.folder / "_locks")
 
     def read(self, key: str) -> Stored | None:
-        with disk.explained(self.folder):
-            try:
-                content = (self.folder / key).read_bytes()
-            except (FileNotFoundError, NotADirectoryError):
-                return None
-        return Stored(content, hashlib.sha256(content).hexdigest())
+        with disk.explained(self.folder), suppress(FileNotFoundError, NotADirectoryError):
+            content = (self.folder / key).read_bytes()
+            return Stored(content, hashlib.sha256(content).hexdigest())
+        return None
 
     def write(self, key: str, content: bytes) -> None:
         with disk.explained(self.folder):
             disk.write_whole(self.folder / key, content)
 
     def swap(self, key: str, content: bytes, tag: str | None) -> bool:
-        with disk.explained(self.folder):
-            hold = FileHold(self.folder / lock_key(f"swap {key}"), wait=True)
-        try:
+        with disk.explained(self.folder), locked(self.folder / lock_key(f"swap {key}")):
             stored = self.read(key)
-            if (stored.tag if stored else None) != tag:
-                return False
-            self.write(key, content)
-            return True
-        finally:
-            hold.release()
+            if unchanged := (stored.tag if stored else None) == tag:
+                self.write(key, content)
+            return unchanged
 
     def delete(self, key: str) -> None:
         with disk.explained(self.folder):
@@ -125,20 +127,10 @@ class LocalBackend:
         return self.folder / key
 
     def try_lock(self, name: str) -> Hold | None:
-        with disk.explained(self.folder):
-            try:
-                return FileHold(self.folder / lock_key(name), wait=False)
-            except Timeout:
-                return None
+        with disk.explained(self.folder), suppress(Timeout):
+            return FileHold(self.folder / lock_key(name), wait=False)
+        return None
 
     def is_locked(self, name: str) -> bool:
-        # Not through filelock, which must open the file for writing: the store may be read-only.
         with disk.explained(self.folder):
-            try:
-                with (self.folder / lock_key(name)).open("rb") as file:
-                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except FileNotFoundError:
-                return False
-            except BlockingIOError:
-                return True
-        return False
+            return disk.is_locked(self.folder / lock_key(name))

@@ -4,6 +4,7 @@ import logging
 import random
 import time
 import uuid
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -11,7 +12,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from rlpipe.store.artifact import is_relative_key
-from rlpipe.store.backend import Backend, Hold
+from rlpipe.store.backend import Backend, Entry, Hold
 from rlpipe.store.documents import AnyDocument, DamagedError, Document, decode, encode
 
 logger = logging.getLogger(__name__)
@@ -76,6 +77,14 @@ class Objects:
         """Every key below the folder `prefix`, sorted."""
         entries = self.backend.entries(_checked(prefix.rstrip("/")))
         return [entry.key for entry in entries if not _is_litter(entry.key)]
+
+    def grouped(self, prefix: str, depth: int) -> dict[str, list[Entry]]:
+        """What lies below `prefix`, by the folder that the first `depth` parts of its key name."""
+        groups = defaultdict(list)
+        for entry in self.backend.entries(prefix):
+            if len(parts := entry.key.split("/")) > depth:
+                groups["/".join(parts[:depth])].append(entry)
+        return groups
 
     def pipelines(self) -> list[str]:
         """The names that have objects of their own."""

@@ -34,12 +34,11 @@ class Promoted:
         return self.record.number
 
 
-class Registry:
+class Registry(VersionFiles):
     def __init__(
         self, store: Store, name: str, export: Callable[[Path], bytes] | None = None
     ) -> None:
-        """With `export`, no version becomes the champion before its ONNX file is stored."""
-        self.store, self.name, self._files = store, name, VersionFiles(store, name, export)
+        super().__init__(store, name, export)
         self._key = f"{name}/registry.json"
         self._champion_key = f"{name}/champion.json"
         # Outside the pipeline's folder, so that it also tells when the whole folder is lost.
@@ -76,16 +75,6 @@ class Registry:
         record = self._existing(self.read(), number)
         return Promoted(record, self.policy(record))
 
-    def location_of(self, version: Version) -> str:
-        return self.store.describe(self._files.key_of(version, "policy"))
-
-    def policy(self, version: Version) -> Path:
-        return self._files.policy(version)
-
-    def onnx(self, version: Version) -> Path:
-        assert version.onnx is not None
-        return self.store.local(self._files.key_of(version, "onnx"), version.onnx)
-
     def repair(self) -> Ledger:
         """Put right the champion's files and `champion.json`, or raise if that cannot be done."""
         ledger, mended = self.read(), []
@@ -94,7 +83,7 @@ class Registry:
         if not self._in_step(ledger):
             ledger = self.change(lambda _: None)
             mended.append(self._champion_key)
-        mended += self._files.mend(ledger.reigning) if ledger.reigning else []
+        mended += self.mend(ledger.reigning) if ledger.reigning else []
         for key in mended:
             logger.warning(
                 "%s did not agree with the registry, and is written again.",
@@ -114,7 +103,7 @@ class Registry:
         def commit(before: Ledger | None) -> Ledger | None:
             before = before or self.read()
             after = _edited(before, edit)
-            self._files.store_for(before, after, checkpoint)
+            self.store_for(before, after, checkpoint)
             return None if after == before else after
 
         with self.store.lock(f"{self.name}/registry"):
@@ -235,16 +224,12 @@ class Registry:
         return ledger.version(number)
 
     def _left_traces(self) -> bool:
-        copies = (self.store.read(key) for key in (self._copy_key, self._champion_key))
-        return any(copy is not None for copy in copies) or bool(
-            self.store.keys(f"{self.name}/versions")
-        )
+        copied = any(self.store.read(k) is not None for k in (self._copy_key, self._champion_key))
+        return copied or bool(self.store.keys(f"{self.name}/versions"))
 
     def _in_step(self, ledger: Ledger) -> bool:
         champion = ledger.reigning
-        return self._published(ledger) and (
-            champion is None or self._files.export_is_ready(champion)
-        )
+        return self._published(ledger) and (champion is None or self.export_is_ready(champion))
 
     def _published(self, ledger: Ledger) -> bool:
         return all(self.store.read(key) == body for key, body in self._derived(ledger).items())

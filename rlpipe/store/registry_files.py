@@ -15,7 +15,14 @@ logger = logging.getLogger(__name__)
 
 class VersionFiles:
     def __init__(self, store: Store, name: str, export: Callable[[Path], bytes] | None) -> None:
+        """With `export`, no version becomes the champion before its ONNX file is stored."""
         self.store, self.name, self._export = store, name, export
+
+    def location_of(self, version: Version) -> str:
+        return self.store.describe(self.key_of(version, "policy"))
+
+    def onnx(self, version: Version) -> Path:
+        return self.store.local(self.key_of(version, "onnx"), version.onnx)
 
     def policy(self, version: Version) -> Path:
         """A version's checkpoint. A damaged one is replaced from its artifact, if that is whole."""
@@ -27,13 +34,10 @@ class VersionFiles:
         if self.store.read(key) is not None:
             problem += f" It is set aside in {self.store.set_aside(key)}."
         origin = self.store.get(version.origin) if version.origin else None
-        for name, content in origin.manifest.files.items() if origin else ():
-            if origin and content == version.weights:
-                self.store.write(key, (origin.path / name).read_bytes())
-                logger.warning(
-                    "%s Version %d is restored from its origin.", problem, version.number
-                )
-                return self.store.local(key, version.weights)
+        if file := origin and origin.file_with(version.weights):
+            self.store.write(key, file.read_bytes())
+            logger.warning("%s Version %d is restored from its origin.", problem, version.number)
+            return self.store.local(key, version.weights)
         raise DamagedError(
             f"{problem} Version {version.number} of {self.name!r} cannot be rebuilt. Restore the "
             "file from a backup, or choose another version with `rlpipe rollback`."
@@ -75,5 +79,5 @@ class VersionFiles:
         if version.onnx is None:
             return self._export is None
         with suppress(DamagedError):
-            return bool(self.store.local(self.key_of(version, "onnx"), version.onnx))
+            return bool(self.onnx(version))
         return False

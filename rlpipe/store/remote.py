@@ -17,7 +17,7 @@ from rlpipe.errors import InputError, RlpipeError, StoreError, install_hint
 from rlpipe.store import disk
 from rlpipe.store.artifact import is_relative_key
 from rlpipe.store.documents import DamagedError, Document, decode, digest_of, encode
-from rlpipe.store.local import FileHold
+from rlpipe.store.local import locked
 from rlpipe.store.secrets import redact
 
 _S3 = ("s3://", "s3a://")
@@ -107,29 +107,24 @@ def mirror(url: str) -> str:
     pattern = _place(url, path)
     home = disk.cache_folder() / "logs" / digest_of(url)[:16]
     index, tree = home / "copies.json", home / "files"
-    with disk.explained(disk.cache_folder()):
-        disk.make_folder(home)
-        hold = FileHold(home / "lock", wait=True)
+    with disk.explained(disk.cache_folder()), locked(home / "lock"):
+        with reaching(url):
+            originals = _matching(fs, url, path)
+        copies = _Copies(versions={})
+        with suppress(FileNotFoundError, DamagedError):
+            copies = decode(_Copies, index.read_bytes(), str(index))
+        wanted = {_place(url, name): (name, info) for name, info in originals.items()}
+        for copy in disk.files_below(tree):
+            if copy.relative_to(tree).as_posix() not in wanted:
+                copy.unlink()
         try:
-            with reaching(url):
-                originals = _matching(fs, url, path)
-            copies = _Copies(versions={})
-            with suppress(FileNotFoundError, DamagedError):
-                copies = decode(_Copies, index.read_bytes(), str(index))
-            wanted = {_place(url, name): (name, info) for name, info in originals.items()}
-            for copy in disk.files_below(tree):
-                if copy.relative_to(tree).as_posix() not in wanted:
-                    copy.unlink()
-            try:
-                for place, (name, info) in wanted.items():
-                    version = _version(info, tree / place)
-                    if version is None or copies.versions.get(place) != version:
-                        _copy(fs, url, name, info, tree / place)
-                        copies.versions[place] = _version(info, tree / place) or ""
-            finally:
-                disk.write_whole(index, encode(copies))
+            for place, (name, info) in wanted.items():
+                version = _version(info, tree / place)
+                if version is None or copies.versions.get(place) != version:
+                    _copy(fs, url, name, info, tree / place)
+                    copies.versions[place] = _version(info, tree / place) or ""
         finally:
-            hold.release()
+            disk.write_whole(index, encode(copies))
     if not originals:
         raise InputError(f"There is no file at {redact(url)}")
     return f"{glob.escape(str(tree))}/{pattern}" if glob.has_magic(pattern) else str(tree / pattern)

@@ -12,6 +12,8 @@ from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Any
 
+from fsspec.asyn import sync
+
 from rlpipe.errors import InputError, StoreError
 from rlpipe.store import disk
 from rlpipe.store.artifact import MANIFEST, Manifest, check_file, is_relative_key
@@ -66,13 +68,6 @@ class S3Backend:
             )
 
     def read(self, key: str) -> Stored | None:
-        found = self.read_with_age(key)
-        return found[0] if found else None
-
-    def read_with_age(self, key: str) -> tuple[Stored, float] | None:
-        """The object, and the seconds since it was written by the server's clock."""
-        from fsspec.asyn import sync
-
         # One request, so that the content, the tag and the time belong together.
         def get() -> tuple[Any, bytes]:
             answer = self._call("get_object", key)
@@ -86,7 +81,7 @@ class S3Backend:
                     raise
                 return None
         now = parsedate_to_datetime(answer["ResponseMetadata"]["HTTPHeaders"]["date"])
-        return Stored(content, answer["ETag"]), (now - answer["LastModified"]).total_seconds()
+        return Stored(content, answer["ETag"], (now - answer["LastModified"]).total_seconds())
 
     def write(self, key: str, content: bytes) -> None:
         with self._reaching():
@@ -176,19 +171,18 @@ class S3Backend:
         return folder
 
     def try_lock(self, name: str) -> Hold | None:
-        found = self.read_with_age(key := lock_key(name))
-        if found and self._in_force(key, *found):
+        found = self.read(key := lock_key(name))
+        if self._in_force(key, found):
             return None
         terms = _Terms(holder=uuid.uuid4().hex, seconds=lease_seconds())
-        tag = self.put_if(key, encode(terms), found[0].tag if found else None)
+        tag = self.put_if(key, encode(terms), found.tag if found else None)
         return None if tag is None else Lease(self, key, terms, tag)
 
     def is_locked(self, name: str) -> bool:
-        found = self.read_with_age(key := lock_key(name))
-        return found is not None and self._in_force(key, *found)
+        return self._in_force(key := lock_key(name), self.read(key))
 
-    def _in_force(self, key: str, stored: Stored, age: float) -> bool:
-        return age < _terms(stored, self.describe(key)).seconds + _CLOCK_TICK
+    def _in_force(self, key: str, lease: Stored | None) -> bool:
+        return bool(lease and lease.age < _terms(lease, self.describe(key)).seconds + _CLOCK_TICK)
 
     def _download(self, key: str, path: Path, sha256: str | None) -> Path:
         with disk.explained(self.folder):
@@ -298,12 +292,9 @@ class Lease:
                 self._tag = tag
                 return True
             # An earlier renewal may have gone through although its answer never came.
-            found = self._bucket.read_with_age(self._key)
-            if (
-                found
-                and _terms(found[0], self._bucket.describe(self._key)).holder == self._terms.holder
-            ):
-                self._tag = found[0].tag
+            found, where = self._bucket.read(self._key), self._bucket.describe(self._key)
+            if found and _terms(found, where).holder == self._terms.holder:
+                self._tag = found.tag
             else:
                 self._lost = True
         return False

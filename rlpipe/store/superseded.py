@@ -3,13 +3,11 @@
 Earlier datasets are therefore kept as their difference from a later one.
 """
 
-from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
 
 from rlpipe.store import deltas, disk
 from rlpipe.store.artifact import MANIFEST, Artifact
-from rlpipe.store.backend import Entry
 from rlpipe.store.documents import DamagedError, NewerFormatError
 from rlpipe.store.store import ARTIFACTS, Store
 
@@ -20,11 +18,9 @@ _ALWAYS_KEPT = (MANIFEST, deltas.INDEX, deltas.FRAMES)
 
 def shrink_superseded(store: Store, newest: Artifact, in_use: Collection[str]) -> None:
     """Shrink the datasets that had the same settings as `newest`, except the one before it."""
-    listed: dict[str, list[Entry]] = defaultdict(list)
-    for entry in store.backend.entries(f"{ARTIFACTS}/{newest.manifest.stage}"):
-        listed["/".join(entry.key.split("/")[1:3])].append(entry)
     earlier = []
-    for reference, entries in listed.items():
+    for key, entries in store.grouped(f"{ARTIFACTS}/{newest.manifest.stage}", 3).items():
+        reference = key.removeprefix(f"{ARTIFACTS}/")
         files = [entry for entry in entries if entry.key.split("/")[3] not in _ALWAYS_KEPT]
         if not files and reference not in in_use:
             _drop_local_copy(store, reference)

@@ -10,7 +10,9 @@ from rlpipe.ingest.sources import Logs
 from rlpipe.kinds.control import Control
 from rlpipe.policy.header import Header
 from rlpipe.progress import Progress
+from rlpipe.team.reading import read
 from rlpipe.team.roster import TeamHeader
+from rlpipe.team.writing import WRITERS, chooser
 
 if TYPE_CHECKING:
     from rlpipe.policy.agent import Agent
@@ -29,18 +31,12 @@ class Team(Control):
         data, env = self.settings.data, self.settings.env
         if data is None or env is None:
             return super().read(logs, out, progress)
-        from rlpipe.team.reading import read
-
         return read(logs, data, env, out, progress)
 
     def _chooser(self) -> Chooser:
-        from rlpipe.team.writing import chooser
-
         return chooser
 
     def _writers(self) -> Writers:
-        from rlpipe.team.writing import WRITERS
-
         return WRITERS
 
     @classmethod

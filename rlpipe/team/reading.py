@@ -12,7 +12,7 @@ import pyarrow as pa
 from rlpipe.config.data import DataSettings
 from rlpipe.config.env import EnvSettings
 from rlpipe.data.arrays import Array, Indices
-from rlpipe.data.dataset import Dataset, Layout, write_dataset
+from rlpipe.data.dataset import Layout, write_dataset
 from rlpipe.envs.make import EnvFacts, describe_env
 from rlpipe.errors import InputError
 from rlpipe.ingest.checks.alignment import align_observations
@@ -21,7 +21,7 @@ from rlpipe.ingest.checks.selection import Selection
 from rlpipe.ingest.checks.task import Task
 from rlpipe.ingest.convert import choose_rows, require_some, source_of
 from rlpipe.ingest.decode import read_logs
-from rlpipe.ingest.findings import Findings, LogSummary, SourceSummary, log_warnings, spread
+from rlpipe.ingest.findings import Findings, LogSummary, SourceSummary, log_warnings
 from rlpipe.ingest.log import Log
 from rlpipe.ingest.packing import pack
 from rlpipe.ingest.readers.rlpipe_dataset import opened
@@ -45,13 +45,11 @@ def read(
         tables: list[Log] = []
         if files:
             tables = read_logs(files, data, Path(scratch), findings, logs.contents, progress)
-        pieces = _join_tables(tables, data, facts, env.label, findings) if tables else []
+        pieces = _join_tables(tables, facts, env.label) if tables else []
         sources = list(map(source_of, tables))
     stored = [_stored(source, facts.spaces) for source in folders + logs.experience]
     sources += [
-        SourceSummary(
-            file=s.label, files=1, format="rlpipe dataset", rows=len(p.table), roles={}, unused=[]
-        )
+        SourceSummary(file=s.label, format="rlpipe dataset", rows=len(p.table))
         for s, p in zip(folders + logs.experience, stored, strict=True)
     ]
     logged = Joined.of(pieces + stored[: len(folders)])
@@ -61,20 +59,14 @@ def read(
         findings.refuse_errors()
         write_dataset(out, facts.spaces, whole.table)
         log_warnings(findings.as_list())
-    return LogSummary(
-        episodes=len(whole.returns),
+    return findings.summary(
+        whole.returns,
+        whole.lengths,
+        sources,
         transitions=len(whole.table),
-        mean_return=whole.returns.mean(),
         observation_size=facts.spaces.observation.size,
         action=str(facts.spaces.action),
-        findings=findings.as_list(),
-        rows=sum(source.rows for source in sources) + findings.rows_of_emptied_logs,
-        dropped=dict(findings.dropped),
-        passed_over=dict(findings.passed_over),
         terminals=int(whole.table[:, Layout.of(facts.spaces).terminated].sum()),
-        returns=spread(whole.returns),
-        lengths=spread(whole.lengths),
-        sources=sources,
     )
 
 
@@ -82,19 +74,15 @@ def _stored(source: Source, spaces: Spaces) -> Joined:
     """A fine-tuning's frames, or an earlier dataset."""
     if not any(file.name == "dataset.json" for file in source.stamps):
         raise InputError(f"{source.label}: a team's log should be a table with an agent column.")
-    dataset: Dataset = opened(source.path)
-    sides = (source.label, "the environment")
-    if why := dataset.spaces.mismatch(spaces, *sides) or dataset.spaces.bounds_mismatch(
-        spaces, *sides
-    ):
+    dataset, sides = opened(source.path), (source.label, "the environment")
+    own = dataset.spaces
+    if why := own.mismatch(spaces, *sides) or own.bounds_mismatch(spaces, *sides):
         raise InputError(f"The log does not fit the team: {why}.")
     return Joined(np.array(dataset.table), dataset.episodes["return"], dataset.episodes["length"])
 
 
-def _join_tables(
-    tables: list[Log], data: DataSettings, facts: EnvFacts, label: str, findings: Findings
-) -> list[Joined]:
-    roster = Roster.of(facts.spaces)
+def _join_tables(tables: list[Log], facts: EnvFacts, label: str) -> list[Joined]:
+    roster, data, findings = Roster.of(facts.spaces), tables[0].data, tables[0].findings
     for log in tables:
         _require_columns(log, roster)
     places = [_places(log, roster, label) for log in tables]
@@ -105,22 +93,20 @@ def _join_tables(
         action=Action.choice(roster.choices),
     )
     seen = EnvFacts(member, facts.max_episode_steps)
-    observation = align_observations(tables, seen, f"the widest agent of {label}", findings)
+    observation = align_observations(tables, seen, f"the widest agent of {label}")
     unbounded = np.full((2, roster.width), np.inf) * [[-1], [1]]
     task = Task(observation, member.action, seen, label, True, True, unbounded)
     # The window counts the team's episodes, which are known only after the join.
-    every_episode = data.model_copy(
-        update={"window": data.window.model_copy(update={"episodes": None})}
-    )
+    every_episode = data.changed(window=data.window.changed(episodes=None))
     profiles, pieces = [Profile(log, task) for log in tables], []
-    chosen = choose_rows(tables, every_episode, task, findings)
+    chosen = choose_rows(tables, every_episode, task)
     for selection, profile, agents in zip(chosen, profiles, places, strict=True):
         layout = Layout.of(member, masked=True)
         packed = [np.empty((0, layout.width), np.float32)]
-        packed += pack(selection, layout, data, task, profile)
-        profile.report(data, findings)
+        packed += pack(selection, layout, task, profile)
+        profile.report()
         rows = _rows(selection, agents, np.concatenate(packed), layout)
-        _check_choices(selection, rows, roster, findings)
+        _check_choices(selection, rows, roster)
         pieces.append(join(rows, roster, Layout.of(facts.spaces), findings))
     report_constants(profiles, findings)
     return pieces
@@ -184,12 +170,11 @@ def _repeat(*columns: Array) -> bool:
     return bool(np.all([np.diff(column[order]) == 0 for column in columns], axis=0).any())
 
 
-def _check_choices(selection: Selection, rows: Rows, roster: Roster, findings: Findings) -> None:
+def _check_choices(selection: Selection, rows: Rows, roster: Roster) -> None:
     agents = rows.agent[rows.used]
-    if (
-        beyond := rows.packed[:, rows.layout.action.start] >= np.array(roster.counts)[agents]
-    ).any():
+    beyond = rows.packed[:, rows.layout.action.start] >= np.array(roster.counts)[agents]
+    if beyond.any():
         agent = agents[beyond.argmax()]
         text = f"{roster.agents[agent]} has only the choices 0 to {roster.counts[agent] - 1}."
         row = int(np.flatnonzero(rows.used)[beyond.argmax()])
-        findings.add("error", "bad-rows", text, selection.log.place(row, "action"))
+        selection.log.note("error", "bad-rows", text, row, "action")

@@ -7,7 +7,6 @@ from rlpipe.data.arrays import Array
 from rlpipe.envs.make import EnvFacts
 from rlpipe.errors import InputError
 from rlpipe.ingest.checks.alignment import align_actions
-from rlpipe.ingest.findings import Findings
 from rlpipe.ingest.limits import Limits, columns_named, with_given_values
 from rlpipe.ingest.log import Log
 from rlpipe.spaces.action import Action, Part
@@ -20,16 +19,9 @@ _LEAST_ROWS_A_VALUE = 5
 _REMEDY = "For an amount, give it a `step` under `limits`, or set `data.action_kind: continuous`."
 
 
-def agree_on_action(
-    logs: list[Log],
-    data: DataSettings,
-    limits: Limits,
-    facts: EnvFacts | None,
-    label: str,
-    findings: Findings,
-) -> Action:
+def agree_on_action(logs: list[Log], limits: Limits, facts: EnvFacts | None, label: str) -> Action:
     """A bound that nothing declares is infinite here, until the logged range is known."""
-    first, width = logs[0], logs[0].width("action")
+    first, width, data = logs[0], logs[0].width("action"), logs[0].data
     declared = next((log.header.action for log in logs if log.header.action), None)
     found = False
     if facts:
@@ -43,27 +35,25 @@ def agree_on_action(
     else:
         space, owner = Action.box([-np.inf] * width, [np.inf] * width), str(first.place())
         found = data.action_kind != "continuous"
-    align_actions(logs, space, findings)
+    align_actions(logs, space)
     names = first.header.roles.get("action", [])
     if len(names) == space.columns == width and (first.header.table or width > 1):
         space = space if space.leaves[0].path else space.named(names)
     action = space
     if space.amounts and width == space.columns:
-        action = _with_bounds(space, logs, data, facts is not None, findings)
+        action = _with_bounds(space, logs, facts is not None)
     action = with_given_values(action, limits)
     if found:
-        action = _with_found_choices(action, logs, data, limits, findings)
+        action = _with_found_choices(action, logs, limits)
     for log in logs:
-        _check_fit(log, space, action, data, owner, findings)
+        _check_fit(log, space, action, owner)
     return action
 
 
-def _check_fit(
-    log: Log, space: Action, action: Action, data: DataSettings, owner: str, findings: Findings
-) -> None:
+def _check_fit(log: Log, space: Action, action: Action, owner: str) -> None:
     own, width = log.header.action, log.width("action")
     one_hot = action.kind == "discrete" and width == action.size > 1
-    other = own and str(own) not in (str(space), str(action)) and not data.action_kind
+    other = own and str(own) not in (str(space), str(action)) and not log.data.action_kind
     if (width != action.columns and not one_hot) or other:
         raise InputError(
             f"{log.place()}: actions are {own or f'{width} values'}, but {action} in {owner}. "
@@ -75,18 +65,16 @@ def _check_fit(
         )
     if one_hot:
         text = f"actions have {width} values, which are read as one-hot choices."
-        findings.add("info", "one-hot", text, log.place())
+        log.note("info", "one-hot", text)
     amounts = action.kind == "continuous" and not action.parts[0].step
     if log.header.action_kind == "discrete" and amounts:
         text = f"actions are stored as choices or integers, but they are {action} in {owner}."
-        findings.add("warning", "action-kind", text, log.place())
+        log.note("warning", "action-kind", text)
 
 
-def _with_found_choices(
-    action: Action, logs: list[Log], data: DataSettings, limits: Limits, findings: Findings
-) -> Action:
+def _with_found_choices(action: Action, logs: list[Log], limits: Limits) -> Action:
     told = {c for name, own in limits.items() if own.step for c in columns_named(name, action)}
-    parts, first = list(action.parts), logs[0]
+    parts, first, data = list(action.parts), logs[0], logs[0].data
     masks = [log.width("mask") for log in logs if "mask" in log]
     masks += [part.size for part in first.header.observation.parts if part.path == ("action_mask",)]
     stored = None if data.action_bounds else first.header.action_kind
@@ -100,21 +88,21 @@ def _with_found_choices(
         if len(values) and (stated or (lone and whole and _is_an_index(logged, values))):
             action = Action.choice(*_counted(values, masks, first), parts[0].name)
             text = f"{label} is read as {action.parts[0]}. {_REMEDY}"
-            findings.add("info" if stated else "warning", "action-kind", text, first.place())
+            first.note("info" if stated else "warning", "action-kind", text)
             return action
         if _is_a_choice(parts[column], values, len(logged)):
             exact = [float(str(value)) for value in values]
             parts[column] = Part.choice(exact, name=parts[column].name)
             text = f"{label} is read as {parts[column]}. {_REMEDY}"
             stages = whole and values[-1] < _MOST_STAGES
-            findings.add("info" if stages else "warning", "action-kind", text, first.place())
+            first.note("info" if stages else "warning", "action-kind", text)
         elif (lone and whole) or _mostly_stages(logged):
             text = (
                 f"{label} is {'always' if whole else 'nearly always'} a whole number, and is read "
                 f"as an amount. If it is a choice, set `limits: {{{label}: {{values: [...]}}}}`"
                 f"{' or `data.action_kind: discrete`' if lone else ''}."
             )
-            findings.add("warning", "action-kind", text, first.place())
+            first.note("warning", "action-kind", text)
     return action.changed(parts=parts)
 
 
@@ -170,16 +158,14 @@ def _mostly_stages(logged: Array) -> bool:
     return 0.9 * len(logged) < len(whole) < len(logged) and whole.min() < whole.max()
 
 
-def _with_bounds(
-    action: Action, logs: list[Log], data: DataSettings, from_env: bool, findings: Findings
-) -> Action:
-    bounds = np.array([action.low, action.high], float)
+def _with_bounds(action: Action, logs: list[Log], from_env: bool) -> Action:
+    bounds, data = np.array([action.low, action.high], float), logs[0].data
     if data.action_bounds:
         given = _given_bounds(data, action.columns)
         fixed = np.isfinite(bounds) & from_env
         if not np.allclose(bounds[fixed], given[fixed]):
             text = "data.action_bounds differs from the environment's bounds, which are used."
-            findings.add("warning", "action-bounds", text)
+            logs[0].findings.add("warning", "action-bounds", text)
         bounds = np.where(fixed, bounds, given)
     for log in logs:
         if (own := log.header.action) and own.amounts and own.columns == action.columns:
@@ -190,7 +176,7 @@ def _with_bounds(
                     f"its actions run from {list(own.low)} to {list(own.high)}, and the "
                     f"environment's from {bounds[0].tolist()} to {bounds[1].tolist()}."
                 )
-                findings.add("warning", "action-bounds", text, log.place())
+                log.note("warning", "action-bounds", text)
     if data.normalized_actions and not np.isfinite(bounds).all():
         raise InputError("data.normalized_actions needs an environment or data.action_bounds.")
     return action.between(*bounds)

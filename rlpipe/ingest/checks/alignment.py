@@ -8,7 +8,6 @@ from rlpipe.data.arrays import Indices
 from rlpipe.envs.make import EnvFacts
 from rlpipe.errors import InputError
 from rlpipe.formulas.columns import plain
-from rlpipe.ingest.findings import Findings
 from rlpipe.ingest.log import Log
 from rlpipe.spaces.action import Action
 from rlpipe.spaces.specs import ObservationSpec, entry_labels
@@ -16,11 +15,7 @@ from rlpipe.text import some
 
 
 def align_observations(
-    logs: list[Log],
-    facts: EnvFacts | None,
-    env_label: str,
-    findings: Findings,
-    image_size: int | None = None,
+    logs: list[Log], facts: EnvFacts | None, env_label: str, image_size: int | None = None
 ) -> ObservationSpec:
     """The environment's order if there is one, and else the first log's."""
     first = logs[0].header.observation
@@ -50,7 +45,7 @@ def align_observations(
             order = _by_ending(own.names or entry_labels(own), spec.names or entry_labels(spec))
             if order is None:
                 text = f"observations are {own}, and {spec} in {owner}: they are matched in order."
-                findings.add("warning", "observation-order", text, log.place())
+                log.note("warning", "observation-order", text)
         if order is not None and (order != np.arange(len(order))).any():
             log.permutations["observation"] = np.append(order, np.arange(own.size, own.columns))
         if "next_observation" in log and log.width("next_observation") != own.columns:
@@ -70,7 +65,7 @@ def _can_be_shrunk(own: ObservationSpec, spec: ObservationSpec) -> bool:
     )
 
 
-def align_actions(logs: list[Log], space: Action, findings: Findings) -> None:
+def align_actions(logs: list[Log], space: Action) -> None:
     """Tables that have a column for each part are put in the order of the keys, or of the first."""
     tables = [
         (log, log.header.roles["action"])
@@ -86,7 +81,7 @@ def align_actions(logs: list[Log], space: Action, findings: Findings) -> None:
             log.permutations["action"] = order
         else:
             text = f"its actions {some(names)} are taken for {some(wanted)} of {owner}."
-            findings.add("warning", "action-order", text, log.place())
+            log.note("warning", "action-order", text)
 
 
 def _has_keys(spec: ObservationSpec) -> bool:

@@ -6,7 +6,6 @@ Its observation is the episode's final one, its action is ignored, and its rewar
 import numpy as np
 
 from rlpipe.data.arrays import Array, Flags, Indices, hash_rows
-from rlpipe.ingest.findings import Findings
 from rlpipe.ingest.log import Log
 from rlpipe.text import count
 
@@ -15,7 +14,7 @@ JUMP = 3
 SAMPLE_ROWS = 2000
 
 
-def set_resets_aside(log: Log, findings: Findings) -> None:
+def set_resets_aside(log: Log) -> None:
     if log.header.checked or "reward" not in log or "reward" in log.computed:
         return
     flagged = log.flagged()
@@ -33,14 +32,14 @@ def set_resets_aside(log: Log, findings: Findings) -> None:
         f"{count(len(rows), 'row')} only reset the environment, as a vector environment's do after "
         "each episode. They give no transition."
     )
-    findings.add("warning", "autoreset", text, log.place(int(rows[0])))
+    log.note("warning", "autoreset", text, int(rows[0]))
     resets = np.isin(np.arange(len(log)), rows)
     last, log.open_ended = log.flag("end"), log.open_ended or "end" not in log
     # Where none is stored, the row supplies the final observation of the episode before it.
     closing = resets & ~np.roll(last, 1) & (not stored)
     log.computed["idle"] = log.flag("idle") | closing
     log.computed["end"] = last | closing | np.append((resets & last & ~closing)[1:], False)
-    findings.drop((resets & ~closing).sum(), "a vector environment's reset")
+    log.findings.drop((resets & ~closing).sum(), "a vector environment's reset")
     log.keep(~resets | closing)
 
 

@@ -4,11 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rlpipe.config.data import DataSettings
 from rlpipe.data.arrays import Flags, Indices
 from rlpipe.errors import InputError
 from rlpipe.ingest.checks.task import Task
-from rlpipe.ingest.findings import Findings, Level
 from rlpipe.ingest.log import Log
 from rlpipe.text import count
 
@@ -37,19 +35,16 @@ def every(length: int, last: Flags, counted: Flags) -> Flags:
 
 
 class EndFinder:
-    def __init__(self, log: Log, data: DataSettings, task: Task, findings: Findings) -> None:
-        self.log, self.data, self.task, self.findings = log, data, task, findings
+    def __init__(self, log: Log, task: Task) -> None:
+        self.log, self.data, self.task = log, log.data, task
         self.env_limit = task.env.max_episode_steps if task.env else None
-        self.limit = data.time_limit or log.header.time_limit or self.env_limit
+        self.limit = log.data.time_limit or log.header.time_limit or self.env_limit
         self.terminated, self.truncated, self.done = map(
             log.flag, ("terminated", "truncated", "done")
         )
         self.acting = ~log.flag("idle")
         self.delimited = "end" in log and not log.open_ended
         """The layout or an episode column gives the ends, so that flags only say their kind."""
-
-    def say(self, level: Level, kind: str, text: str, row: int | None = None) -> None:
-        self.findings.add(level, kind, text, self.log.place(row))
 
     def find(self, jumps: Flags) -> Ends:
         last = self.boundaries(jumps)
@@ -68,13 +63,13 @@ class EndFinder:
                 "steps), so the log's returns cannot be compared with the environment's. "
                 "env.max_episode_steps sets another limit."
             )
-            self.say("warning", "outlasts-limit", text)
+            self.log.note("warning", "outlasts-limit", text)
         elif not self.task.env and self.limit and lengths.max() > self.limit:
             text = (
                 f"episodes last up to {lengths.max():,} steps, although the step limit is given as "
                 f"{self.limit:,}, so the log's returns cannot be compared with the environment's."
             )
-            self.say("warning", "outlasts-limit", text)
+            self.log.note("warning", "outlasts-limit", text)
         terminal = np.zeros(len(last), bool)
         terminal[steps[ended]] = True
         return Ends(last, terminal)
@@ -92,11 +87,11 @@ class EndFinder:
                     f"the end flag is doubled in {count(doubled.sum(), 'episode')}: it is set on "
                     "the last two rows. Only the last counts."
                 )
-                self.say("warning", "doubled-terminals", text, int(doubled.argmax()))
+                self.log.note("warning", "doubled-terminals", text, int(doubled.argmax()))
             flagged &= ~doubled
             if (inside := flagged & ~last & ~closes).any():
                 text = f"{count(inside.sum(), 'end flag')} lie inside an episode, and split it."
-                self.say("warning", "flag-inside-episode", text, int(inside.argmax()))
+                self.log.note("warning", "flag-inside-episode", text, int(inside.argmax()))
         else:
             again = self.terminated[1:] & self.terminated[:-1]
             if 0 < again.sum() <= 0.6 * self.terminated.sum():
@@ -104,7 +99,7 @@ class EndFinder:
                     f"{count(again.sum(), 'terminal flag')} directly follow another, which gives "
                     "episodes of one step. If the flag is doubled, clear the first of each pair."
                 )
-                self.say("warning", "doubled-terminals", text, int(again.argmax()))
+                self.log.note("warning", "doubled-terminals", text, int(again.argmax()))
         last |= flagged & ~(np.append(~self.acting[1:], False) & before_last)
         marks_cutoffs = self.delimited or self.truncated.any()
         if (unmarked := jumps & ~last).any():
@@ -113,7 +108,7 @@ class EndFinder:
                 "row's observation, and no end is marked. "
             )
             outcome = "The stored one is used." if self.delimited else "Episodes end there."
-            self.say("warning", "jumps", text + outcome, int(unmarked.argmax()))
+            self.log.note("warning", "jumps", text + outcome, int(unmarked.argmax()))
             if not self.delimited:
                 last |= unmarked
         if self.limit and not marks_cutoffs and "next_observation" not in self.log:
@@ -123,14 +118,14 @@ class EndFinder:
                     f"no time-outs are marked, so episodes are cut every {self.limit:,} steps. "
                     "data.time_limit sets another length."
                 )
-                self.say("warning", "unmarked-timeouts", text)
+                self.log.note("warning", "unmarked-timeouts", text)
                 last |= cuts
         if last.sum() == 1 and not (self.delimited or flagged.any() or self.data.episode_length):
             text = (
                 "nothing marks an episode's end, so it is read as one episode. data.time_limit "
                 "cuts it where the system was reset, and data.episode_length where it ran on."
             )
-            self.say("warning", "no-ends", text)
+            self.log.note("warning", "no-ends", text)
         return last
 
     def true_ends(
@@ -187,13 +182,13 @@ class EndFinder:
                 "episode is longer. They are kept as true ends; if they are time limits, set "
                 f"`data.time_limit: {lengths.max()}`."
             )
-            self.say("warning", "timeouts-as-terminals", text, int(finals[longest][0]))
+            self.log.note("warning", "timeouts-as-terminals", text, int(finals[longest][0]))
         elif not explicit and flagged.any():
             text = (
                 "one flag marks ends of both kinds, and all are read as true ends. "
                 "data.time_limit or `data.ends: never` says otherwise."
             )
-            self.say("info" if self.limit else "warning", "merged-flag", text)
+            self.log.note("info" if self.limit else "warning", "merged-flag", text)
         return none
 
     def overrule(self, episodes: Flags, finals: Indices, reason: str) -> None:
@@ -202,7 +197,7 @@ class EndFinder:
                 f"the terminal flag of {count(episodes.sum(), 'episode')} is read as a time limit, "
                 f"since {reason}. `data.ends: logged` keeps the flags."
             )
-            self.say("warning", "timeouts-as-terminals", text, int(finals[episodes][0]))
+            self.log.note("warning", "timeouts-as-terminals", text, int(finals[episodes][0]))
 
     def explain_missing_flags(self, lengths: Indices, truncated: Flags) -> None:
         short = int(((lengths < (self.limit or lengths.max())) & ~truncated).sum())
@@ -213,4 +208,4 @@ class EndFinder:
                 f" {short:,} of {count(len(lengths), 'episode')} stop early: if those are true "
                 "ends, set `data.ends: short`."
             )
-        self.say("warning" if doubt else "info", "no-terminal-flag", text)
+        self.log.note("warning" if doubt else "info", "no-terminal-flag", text)

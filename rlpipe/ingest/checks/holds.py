@@ -4,7 +4,6 @@ import numpy as np
 
 from rlpipe.data.arrays import Array, Indices
 from rlpipe.ingest.checks.selection import Selection
-from rlpipe.ingest.findings import Findings
 from rlpipe.ingest.limits import Limits, columns_named
 from rlpipe.spaces.action import Action
 
@@ -13,9 +12,7 @@ _LONGEST_STEPS, _LONGEST_SECONDS = 1024, 7200
 """Anything that stays for longer follows a schedule."""
 
 
-def with_found_holds(
-    action: Action, chosen: list[Selection], limits: Limits, findings: Findings
-) -> Action:
+def with_found_holds(action: Action, chosen: list[Selection], limits: Limits) -> Action:
     """A choice that has one, and never skipped a value, is kept from skipping too."""
     told = {
         column: limit.min_hold
@@ -44,7 +41,7 @@ def with_found_holds(
                 f"In {len(moves):,} changes, {label} {' and '.join(rules)}. The policy will keep "
                 f"to that, unless you set `limits: {{{label}: {{min_hold: 0}}}}`."
             )
-            findings.add("info", "min-hold", text)
+            chosen[0].log.findings.add("info", "min-hold", text)
     return action.changed(parts=parts)
 
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from rlpipe.config.data import DataSettings
 from rlpipe.data.arrays import Array, Indices
 from rlpipe.ingest.checks.task import Task
 from rlpipe.ingest.findings import Findings
@@ -80,7 +79,7 @@ class Profile:
         self._previous = observations[-1]
         self.rows += len(observations)
 
-    def report(self, data: DataSettings, findings: Findings) -> None:
+    def report(self) -> None:
         lively = self._changes > 0.5 * (self.rows - self._longest)
         stuck = (self._longest >= STUCK_ROWS) & lively & (self._changes > 10)
         for entry in map(int, np.flatnonzero(stuck)):
@@ -88,8 +87,8 @@ class Profile:
                 f"the value is stuck for the {self._longest[entry]:,} rows up to here, and "
                 "changes in most others."
             )
-            place = self.log.place(int(self._longest_ends[entry]), "observation", entry)
-            findings.add("warning", "stuck-column", text, place)
+            row = int(self._longest_ends[entry])
+            self.log.note("warning", "stuck-column", text, row, "observation", entry)
         if self.observations.outside:
             row, entry, value = self.observations.first
             text = (
@@ -98,12 +97,11 @@ class Profile:
                 "units and the order of the columns, and whether episodes run on past their end "
                 "(data.terminal ends them)."
             )
-            place = self.log.place(row, "observation", entry)
-            findings.add("warning", "observations-outside", text, place)
+            self.log.note("warning", "observations-outside", text, row, "observation", entry)
         if self.task.action.amounts and self.rows:
-            self._report_actions(data, findings)
+            self._report_actions()
 
-    def _report_actions(self, data: DataSettings, findings: Findings) -> None:
+    def _report_actions(self) -> None:
         low, high = np.array([self.task.action.low, self.task.action.high])
         if self.actions.outside:
             row, entry, value = self.actions.first
@@ -112,12 +110,12 @@ class Profile:
                 f"as do those of {self.actions.outside:,} rows "
                 f"({self.actions.outside / self.rows:.1%}). They are clipped."
             )
-            findings.add("warning", "actions-outside", text, self.log.place(row, "action", entry))
+            self.log.note("warning", "actions-outside", text, row, "action", entry)
         reach = max(-self.actions.low.min(), self.actions.high.max())
         other_bounds = np.isfinite([low, high]).all() and (abs(low + 1) + abs(high - 1) > 0.5).any()
         inside_unit = low.min() >= -1 and high.max() <= 1 and not self.actions.outside
         fills_unit = 0.5 < reach <= 1 + ROUNDING and self.rows >= 20
-        in_doubt = data.normalized_actions is None and not self.log.header.checked
+        in_doubt = self.log.data.normalized_actions is None and not self.log.header.checked
         if in_doubt and other_bounds and fills_unit and not inside_unit:
             text = (
                 f"every action lies in [-1, 1], although the bounds are {low.tolist()} to "
@@ -125,7 +123,7 @@ class Profile:
                 "data.normalized_actions to true to scale them up, or to false if they are "
                 "right."
             )
-            findings.add("warning", "normalized-actions", text, self.log.place())
+            self.log.note("warning", "normalized-actions", text)
 
 
 def report_constants(profiles: list[Profile], findings: Findings) -> None:

@@ -1,102 +1,85 @@
 """The first pass over a log: which rows are bad, and which lead to the next."""
 
-from dataclasses import dataclass, field
+from collections import defaultdict
 
 import numpy as np
 
-from rlpipe.data.arrays import LOST, Array, Flags, hash_rows
+from rlpipe.data.arrays import LOST, Array, Flags, apart, hash_rows
 from rlpipe.ingest.checks.task import Task
 from rlpipe.ingest.log import Log
 from rlpipe.spaces.specs import mask_entries
 
 NOT_FINITE = "a value is missing or not finite"
 READING_LOST = "a reading is lost"
+_FLAGS = ("terminated", "truncated", "done")
 
 
-@dataclass
-class Fault:
-    role: str
-    text: str
-    blocks: list[tuple[Array, Array]] = field(default_factory=list)
-    """Rows that have it, and the first entry of each that does."""
-
-
-@dataclass
 class Scan:
-    blind: Flags
-    """The row's observation cannot be used, not even as the row before's next one."""
-    bad: Flags
-    lost_next: Flags
-    """The stored next observation cannot be used."""
-    jumps: Flags
-    """The stored next observation is not the following row's observation."""
-    lost: Flags
-    """It has a reading that is known to be lost, which is no error."""
-    hashes: Array
-    is_table: bool
-    faults: dict[tuple[str, str], Fault] = field(default_factory=dict)
+    def __init__(self, log: Log, task: Task) -> None:
+        self._is_table, self._task = log.header.table, task
+        self.bad = np.zeros(len(log), bool)
+        self.blind = np.zeros_like(self.bad)
+        """The row's observation cannot be used, not even as the row before's next one."""
+        self.lost_next = np.zeros_like(self.bad)
+        """The stored next observation cannot be used."""
+        self.jumps = np.zeros_like(self.bad)
+        """The stored next observation is not the following row's observation."""
+        self.lost = np.zeros_like(self.bad)
+        """It has a reading that is known to be lost, which is no error."""
+        self.hashes = np.zeros(len(log), np.uint64)
+        self.faults: dict[tuple[str, str], list[tuple[Array, Array]]] = defaultdict(list)
+        """By role and text: the rows that have it, and the first entry of each that does."""
+        for block, rows, following in log.blocks():
+            self._add(block, rows, following)
+        self.bad |= self.blind
 
-    def record(self, block: slice, role: str, text: str, wrong: Flags) -> Flags:
+    def _record(self, block: slice, role: str, text: str, wrong: Flags) -> Flags:
         wrong = wrong.reshape(len(wrong), -1)
         if not wrong.any():
             return np.zeros(len(wrong), bool)
         rows = np.asarray(wrong.any(1))
-        fault = self.faults.setdefault((role, text), Fault(role, text))
-        fault.blocks.append((np.flatnonzero(rows) + block.start, wrong[rows].argmax(1)))
+        self.faults[role, text].append((np.flatnonzero(rows) + block.start, wrong[rows].argmax(1)))
         return rows
 
-    def record_missing(self, block: slice, role: str, values: Array, wrong: Flags) -> Flags:
-        if not (self.is_table and wrong.any()):
-            return self.record(block, role, NOT_FINITE, wrong)
-        lost = self.record(block, role, READING_LOST, wrong & (values == LOST))
+    def _missing(self, block: slice, role: str, values: Array, wrong: Flags) -> Flags:
+        if not (self._is_table and wrong.any()):
+            return self._record(block, role, NOT_FINITE, wrong)
+        lost = self._record(block, role, READING_LOST, wrong & (values == LOST))
         self.lost[block] |= lost
-        return lost | self.record(block, role, NOT_FINITE, wrong & (values != LOST))
+        return lost | self._record(block, role, NOT_FINITE, wrong & (values != LOST))
 
-
-def scan(log: Log, task: Task) -> Scan:
-    blind, bad, lost_next, jumps, lost = np.zeros((5, len(log)), bool)
-    found = Scan(
-        blind, bad, lost_next, jumps, lost, np.zeros(len(log), np.uint64), log.header.table
-    )
-    for block, rows, following in log.blocks():
+    def _add(self, block: slice, rows: dict[str, Array], following: dict[str, Array]) -> None:
+        task, bad = self._task, self.bad[block]
         acting = ~rows["idle"] if "idle" in rows else np.ones(len(rows["action"]), bool)
-        for role in ("observation", "mask"):
-            if role in rows:
-                blind[block] |= found.record_missing(
-                    block, role, rows[role], ~np.isfinite(rows[role])
-                )
-        for role in ("action", "reward", "terminated", "truncated", "done"):
-            if role in rows:
-                values = rows[role].reshape(len(acting), -1)
-                wrong = ~(np.abs(values) <= np.finfo(np.float32).max) & acting[:, None]
-                bad[block] |= found.record_missing(block, role, values, wrong)
-                if role not in ("action", "reward"):
-                    wrong = (values != 0) & (values != 1) & np.isfinite(values)
-                    bad[block] |= found.record(block, role, "a flag is neither 0 nor 1", wrong)
+        for role in filter(rows.__contains__, ("observation", "mask")):
+            self.blind[block] |= self._missing(block, role, rows[role], ~np.isfinite(rows[role]))
+        for role in filter(rows.__contains__, ("action", "reward", *_FLAGS)):
+            values = rows[role].reshape(len(acting), -1)
+            wrong = ~(np.abs(values) <= np.finfo(np.float32).max) & acting[:, None]
+            bad |= self._missing(block, role, values, wrong)
+            if role in _FLAGS:
+                wrong = (values != 0) & (values != 1) & np.isfinite(values)
+                bad |= self._record(block, role, "a flag is neither 0 nor 1", wrong)
         if task.action.kind == "discrete":
             for text, wrong in _wrong_choices(rows, task):
-                bad[block] |= found.record(block, "action", text, wrong & acting & ~bad[block])
+                bad |= self._record(block, "action", text, wrong & acting & ~bad)
         for column, part in enumerate((task.permitted or task.action).parts):
             if part.values and (task.action.kind != "discrete" or part != task.action.parts[0]):
                 values = rows["action"]
                 if values.shape[1] > task.action.columns:
                     values = choices_of(values, task)[:, None] + task.action.start
                 wrong = np.zeros(values.shape, bool)
-                wrong[:, column] = ~part.has(values[:, column]) & acting & ~bad[block]
+                wrong[:, column] = ~part.has(values[:, column]) & acting & ~bad
                 text = f"the value does not fit {task.action.labels[column]}, which is {part}"
-                bad[block] |= found.record(block, "action", text, wrong)
+                bad |= self._record(block, "action", text, wrong)
         if "next_observation" in rows:
             stored, seen = rows["next_observation"], following["observation"]
             wrong = ~np.isfinite(stored) & acting[:, None]
-            lost_next[block] = found.record_missing(block, "next_observation", stored, wrong)
+            self.lost_next[block] = self._missing(block, "next_observation", stored, wrong)
             differs = np.flatnonzero((stored != seen).any(1))
-            with np.errstate(invalid="ignore"):
-                apart = np.abs(stored[differs] - seen[differs]) > 1e-5 + 1e-4 * abs(seen[differs])
-            jumps[block][differs] = apart.any(1)
-        found.hashes[block] = hash_rows(rows["observation"]) * np.uint64(31)
-        found.hashes[block] += hash_rows(rows["action"])
-    bad |= blind
-    return found
+            self.jumps[block][differs] = apart(stored[differs], seen[differs])
+        self.hashes[block] = hash_rows(rows["observation"]) * np.uint64(31)
+        self.hashes[block] += hash_rows(rows["action"])
 
 
 def choices_of(actions: Array, task: Task) -> Array:

@@ -7,9 +7,9 @@ import numpy as np
 from rlpipe.config.data import DataSettings
 from rlpipe.data.arrays import Array, Flags, Indices
 from rlpipe.ingest.checks.ends import EndFinder, every, starts_of
-from rlpipe.ingest.checks.scan import READING_LOST, Scan, scan
+from rlpipe.ingest.checks.scan import READING_LOST, Scan
 from rlpipe.ingest.checks.task import Task
-from rlpipe.ingest.findings import Findings, Level
+from rlpipe.ingest.findings import Level
 from rlpipe.ingest.log import Log
 from rlpipe.text import count, some
 
@@ -33,14 +33,14 @@ class Selection:
 class _Episodes:
     """A log's episodes, before any is dropped."""
 
-    def __init__(self, log: Log, data: DataSettings, task: Task, findings: Findings) -> None:
+    def __init__(self, log: Log, task: Task) -> None:
         self.log = log
-        self.scan: Scan = scan(log, task)
-        self.ends = EndFinder(log, data, task, findings).find(self.scan.jumps)
+        self.scan = Scan(log, task)
+        self.ends = EndFinder(log, task).find(self.scan.jumps)
         self.acting = ~log.flag("idle")
         self.last = self.ends.last
-        if data.episode_length:
-            self.last = self.last | every(data.episode_length, self.last, self.acting)
+        if length := log.data.episode_length:
+            self.last = self.last | every(length, self.last, self.acting)
         self.starts = starts_of(self.last)
         self.sizes = np.diff(self.starts, append=len(log))
         self.lengths = np.add.reduceat(self.acting, self.starts, dtype=np.int64)
@@ -48,19 +48,19 @@ class _Episodes:
         self.scan.hashes = self.hashes[:0]
         self.kept = np.ones(len(self.starts), bool)
 
-    def drop(self, episodes: Flags, reason: str, findings: Findings) -> None:
-        findings.drop(self.sizes[episodes & self.kept].sum(), reason)
+    def drop(self, episodes: Flags, reason: str) -> None:
+        self.log.findings.drop(self.sizes[episodes & self.kept].sum(), reason)
         self.kept &= ~episodes
 
 
-def select(logs: list[Log], data: DataSettings, task: Task, findings: Findings) -> list[Selection]:
-    cut = [_Episodes(log, data, task, findings) for log in logs]
-    _find_copies(cut, data, findings)
-    _apply_window([episodes for episodes in cut if episodes.log.windowed], data, findings)
-    return [_usable_rows(episodes, data, findings) for episodes in cut]
+def select(logs: list[Log], data: DataSettings, task: Task) -> list[Selection]:
+    cut = [_Episodes(log, task) for log in logs]
+    _find_copies(cut, data)
+    _apply_window([episodes for episodes in cut if episodes.log.windowed], data)
+    return [_usable_rows(episodes) for episodes in cut]
 
 
-def _find_copies(cut: list[_Episodes], data: DataSettings, findings: Findings) -> None:
+def _find_copies(cut: list[_Episodes], data: DataSettings) -> None:
     files = [episodes.log.file_numbers()[episodes.starts] for episodes in cut]
     offsets = np.cumsum([0] + [len(episodes.log.files) for episodes in cut])
     file = np.concatenate([own + offset for own, offset in zip(files, offsets, strict=False)])
@@ -78,55 +78,53 @@ def _find_copies(cut: list[_Episodes], data: DataSettings, findings: Findings) -
         source = labels[file[original[own][copies][0]]]
         text = f"{count(copies.sum(), 'episode')} duplicate those of another file ({source})."
         if data.duplicates == "drop":
-            episodes.drop(copies, "a copy of an episode in another file", findings)
+            episodes.drop(copies, "a copy of an episode in another file")
             text += " They count once, unless you set `data.duplicates: keep`."
-        place = episodes.log.place(int(episodes.starts[copies][0]))
-        findings.add("warning", "duplicate-episodes", text, place)
+        episodes.log.note("warning", "duplicate-episodes", text, int(episodes.starts[copies][0]))
 
 
-def _apply_window(cut: list[_Episodes], data: DataSettings, findings: Findings) -> None:
+def _apply_window(cut: list[_Episodes], data: DataSettings) -> None:
     reason = "before data.window"
     dated = [episodes for episodes in cut if episodes.log.header.dated]
     if data.window.days and dated:
         ended = [episodes.log.column("time")[episodes.last] for episodes in dated]
         oldest = np.fmax.reduce(np.concatenate(ended)) - data.window.days * 86400
         for episodes, times in zip(dated, ended, strict=True):
-            episodes.drop(times <= oldest, reason, findings)
+            episodes.drop(times <= oldest, reason)
     if (room := data.window.episodes) is not None:
         for episodes in reversed(cut):
-            episodes.drop(np.cumsum(episodes.kept[::-1])[::-1] > room, reason, findings)
+            episodes.drop(np.cumsum(episodes.kept[::-1])[::-1] > room, reason)
             room -= int(episodes.kept.sum())
 
 
-def _usable_rows(episodes: _Episodes, data: DataSettings, findings: Findings) -> Selection:
+def _usable_rows(episodes: _Episodes) -> Selection:
     log, found, ends = episodes.log, episodes.scan, episodes.ends
     wanted = np.repeat(episodes.kept, episodes.sizes)
-    _report_faults(episodes, wanted, data, findings)
+    _report_faults(episodes, wanted)
     bad = found.bad | (found.lost_next & ~ends.terminal)
-    if data.bad_rows == "drop_episodes":
+    if log.data.bad_rows == "drop_episodes":
         spoilt = np.logical_or.reduceat(bad | log.flag("spoilt"), episodes.starts) & episodes.kept
         if spoilt.any():
             text = f"dropped {count(spoilt.sum(), 'episode')} with bad rows."
-            findings.add("warning", "dropped-episodes", text, log.place())
-        episodes.drop(spoilt, "in an episode with a bad row", findings)
+            log.note("warning", "dropped-episodes", text)
+        episodes.drop(spoilt, "in an episode with a bad row")
         wanted = np.repeat(episodes.kept, episodes.sizes)
     steps = wanted & episodes.acting & ~bad
     follows = ~ends.last & ~np.append(found.blind[1:], True)
     stored = "next_observation" in log and ("mask" not in log or "next_mask" in log)
     used = steps & (follows | ends.terminal | stored)
-    findings.drop(
-        (wanted & bad & found.lost).sum(),
-        LOST_IN_ROW if "tag" in log.header.roles else LOST_READING,
-    )
-    findings.drop((wanted & bad & ~found.lost).sum(), "a bad value")
-    findings.drop(
-        (wanted & ~episodes.acting & ~bad).sum(), "only an observation, with no action or reward"
-    )
-    findings.drop((steps & ~used).sum(), "no next observation")
+    dropped = {
+        LOST_IN_ROW if "tag" in log.header.roles else LOST_READING: wanted & bad & found.lost,
+        "a bad value": wanted & bad & ~found.lost,
+        "only an observation, with no action or reward": wanted & ~episodes.acting & ~bad,
+        "no next observation": steps & ~used,
+    }
+    for reason, rows in dropped.items():
+        log.findings.drop(rows.sum(), reason)
 
     rewards = log.column("reward") if "reward" in log else np.zeros(len(log))
     rewards = np.where(episodes.acting & ~bad, rewards, 0.0)
-    _report_lost_rewards(log, np.abs(rewards), steps, steps & ~used & ends.last, data, findings)
+    _report_lost_rewards(log, np.abs(rewards), steps, steps & ~used & ends.last)
     kept = episodes.kept & (episodes.lengths > 0)
     return Selection(
         log=log,
@@ -139,38 +137,34 @@ def _usable_rows(episodes: _Episodes, data: DataSettings, findings: Findings) ->
     )
 
 
-def _report_lost_rewards(
-    log: Log, sizes: Array, steps: Flags, lost: Flags, data: DataSettings, findings: Findings
-) -> None:
+def _report_lost_rewards(log: Log, sizes: Array, steps: Flags, lost: Flags) -> None:
     """A last step that is no true end gives no transition, and may hold all that was earned."""
     share = sizes[lost].sum() / (sizes[steps].sum() or 1)
     if share <= max(0.5, 3 * lost.sum() / max(steps.sum(), 1)) or "reward" in log.computed:
         return
     text = f"{share:.0%} of the reward is on last steps that are no true ends and have no next "
     text += "observation, so it would be lost."
-    undecided = data.ends == "auto" and not log.flagged().any()
+    undecided = log.data.ends == "auto" and not log.flagged().any()
     if undecided and log.header.unused:
         text += f" If one of {some(log.header.unused)} marks true ends, name it in "
         text += "data.columns.terminated."
     text += " `data.ends: all` makes every end a true one, and `data.ends: never` accepts the loss."
     level: Level = "error" if undecided else "warning"
-    findings.add(level, "lost-rewards", text, log.place(int(np.argmax(sizes * lost))))
+    log.note(level, "lost-rewards", text, int(np.argmax(sizes * lost)))
 
 
-def _report_faults(
-    episodes: _Episodes, wanted: Flags, data: DataSettings, findings: Findings
-) -> None:
-    for fault in episodes.scan.faults.values():
-        rows, entries = (np.concatenate(values) for values in zip(*fault.blocks, strict=True))
+def _report_faults(episodes: _Episodes, wanted: Flags) -> None:
+    for (role, fault), blocks in episodes.scan.faults.items():
+        rows, entries = map(np.concatenate, zip(*blocks, strict=True))
         matters = wanted[rows]
-        if fault.role == "next_observation":
+        if role == "next_observation":
             matters &= ~episodes.ends.terminal[rows]
         if not matters.any():
             continue
         others = int(matters.sum()) - 1
-        text = fault.text + (f", as in {count(others, 'more row')}." if others else ".")
-        place = episodes.log.place(int(rows[matters][0]), fault.role, int(entries[matters][0]))
-        if fault.text == READING_LOST:
-            findings.add("info", "lost-readings", text, place)
+        text = fault + (f", as in {count(others, 'more row')}." if others else ".")
+        where = int(rows[matters][0]), role, int(entries[matters][0])
+        if fault == READING_LOST:
+            episodes.log.note("info", "lost-readings", text, *where)
         else:
-            findings.bad_rows(text, data, place)
+            episodes.log.note_bad_rows(text, *where)

@@ -1,24 +1,20 @@
 """The spaces that the logs are read into, and whether each log and the environment agree."""
 
-import functools
-import operator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box
 
-from rlpipe.config.data import DataSettings
 from rlpipe.config.env import EnvSettings
 from rlpipe.data.arrays import Array
 from rlpipe.envs.make import EnvFacts, describe_env, make_env
 from rlpipe.errors import InputError
 from rlpipe.ingest.checks.actions import agree_on_action
 from rlpipe.ingest.checks.alignment import align_observations
-from rlpipe.ingest.findings import Findings
 from rlpipe.ingest.limits import Limits, narrowed_values
 from rlpipe.ingest.log import Log
 from rlpipe.spaces.action import Action
+from rlpipe.spaces.nesting import taken_from
 from rlpipe.spaces.specs import ObservationSpec, mask_entries
 
 # Gymnasium's tasks whose `step` never reports a termination.
@@ -41,21 +37,16 @@ class Task:
 
 
 def agree_on_task(
-    logs: list[Log],
-    data: DataSettings,
-    env: EnvSettings | None,
-    findings: Findings,
-    limits: Limits,
-    image_size: int | None = None,
+    logs: list[Log], env: EnvSettings | None, limits: Limits, image_size: int | None
 ) -> Task:
     facts = describe_env(env) if env else None
     label = env.label if env else ""
-    observation = align_observations(logs, facts, label, findings, image_size)
-    action = agree_on_action(logs, data, limits, facts, label, findings)
+    observation = align_observations(logs, facts, label, image_size)
+    action = agree_on_action(logs, limits, facts, label)
     for log in logs:
         if env and env.id and log.header.env and log.header.env != env.id:
             text = f"it was recorded on {log.header.env}, and the environment is {env.id}."
-            findings.add("warning", "other-env", text, log.place())
+            log.note("warning", "other-env", text)
         for name in ("mask", "next_mask"):
             if name in log and (action.kind != "discrete" or log.width(name) != action.size):
                 raise InputError(
@@ -76,17 +67,13 @@ def agree_on_task(
 
 def _declared_range(env: EnvSettings | None, spec: ObservationSpec) -> Array:
     unbounded: Array = np.full((2, spec.size), np.inf) * [[-1], [1]]
-    if (
-        env is None or env.real or not spec.parts
-    ):  # A real system is not connected to again for a mere hint.
+    # A real system is not connected to again for a mere hint.
+    if env is None or env.real or not spec.parts:
         return unbounded
     with make_env(env) as made:
-        whole: Any = made.observation_space
-    ranges = []
-    for part in spec.parts:
-        space = functools.reduce(operator.getitem, part.path, whole)
-        bounded = isinstance(space, Box)
-        ranges.append(
-            [space.low.ravel(), space.high.ravel()] if bounded else unbounded[:, : part.size]
-        )
+        spaces = [taken_from(made.observation_space, part.path) for part in spec.parts]
+    ranges = [
+        [space.low.ravel(), space.high.ravel()] if isinstance(space, Box) else unbounded[:, :size]
+        for space, size in zip(spaces, (part.size for part in spec.parts), strict=True)
+    ]
     return np.asarray(np.concatenate(ranges, axis=1), float)

@@ -1,39 +1,31 @@
-"""A reader for each log format. A new format is a new module, and an entry in a list here.
+"""A module for each log format, with `read(path, writer)`.
 
-Each has `read(path, writer)`. One for files also has `recognises(probe)`, and one for folders has
+`probe.format_of` names the one for a file. One for folders is listed here, and also has
 `members(folder)`: the files that make up the dataset, or none if the folder is not one.
 """
 
-from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
-from rlpipe.errors import NotALogError
 from rlpipe.ingest.decoded import DecodedFileWriter
-from rlpipe.ingest.readers.probe import Probe
+from rlpipe.ingest.readers.probe import format_of
 
-# The first that recognises a file reads it, so the general ones come last.
-FILE_READERS = (
-    "matlab minari d3rlpy hdf5_arrays npz arrow workbook service labview rllib json_lines delimited"
-)
-FOLDER_READERS = "minari rlpipe_dataset lerobot torchrl_buffer"
+FOLDER_READERS = ("minari", "rlpipe_dataset", "lerobot", "torchrl_buffer")
 
 
-def _readers(names: str) -> Iterator[ModuleType]:
-    """Each is imported only when it is reached, since some of their libraries are slow to load."""
-    return (import_module(f"{__name__}.{name}") for name in names.split())
+def _reader(name: str) -> ModuleType:
+    """Each is imported only when it is needed, since some of their libraries are slow to load."""
+    return import_module(f"{__name__}.{name}")
 
 
 def files_of_dataset(folder: Path) -> list[Path]:
-    return next(filter(None, (each.members(folder) for each in _readers(FOLDER_READERS))), [])
+    return next(filter(None, (_reader(name).members(folder) for name in FOLDER_READERS)), [])
 
 
 def read(path: Path, writer: DecodedFileWriter) -> None:
     if path.is_dir():
-        next(each for each in _readers(FOLDER_READERS) if each.members(path)).read(path, writer)
-        return
-    probe = Probe(path, writer.settings.encoding)
-    if not (reader := next((r for r in _readers(FILE_READERS) if r.recognises(probe)), None)):
-        raise NotALogError(probe.what_else())
-    reader.read(path, writer)
+        name = next(name for name in FOLDER_READERS if _reader(name).members(path))
+    else:
+        name = format_of(path, writer.settings.encoding)
+    _reader(name).read(path, writer)

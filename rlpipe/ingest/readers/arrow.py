@@ -10,7 +10,6 @@ import pyarrow.parquet as pq
 
 from rlpipe.errors import InputError, as_damage
 from rlpipe.ingest.decoded import DecodedFileWriter
-from rlpipe.ingest.readers.probe import Probe
 from rlpipe.ingest.tables.columns import SAMPLE_ROWS, Columns, flatten_arrow
 from rlpipe.ingest.tables.loader import TableLoader
 
@@ -70,10 +69,6 @@ def _count_values(metadata: Any, names: set[str]) -> int:
 
 def _columns(batch: Any) -> Columns:
     return flatten_arrow(zip(batch.schema.names, batch.columns, strict=True))
-
-
-def recognises(probe: Probe) -> bool:
-    return probe.head.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"))
 
 
 def read(path: Path, writer: DecodedFileWriter) -> None:

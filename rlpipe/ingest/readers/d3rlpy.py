@@ -12,14 +12,8 @@ from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.readers.arrays import read_arrays, read_episodes, require
 from rlpipe.ingest.readers.hdf5 import Group, open_hdf5
 from rlpipe.ingest.readers.observations import check_numbers
-from rlpipe.ingest.readers.probe import Probe
 
 ARRAYS = ("observations", "actions", "rewards", "terminals")
-
-
-def recognises(probe: Probe) -> bool:
-    names = set(probe.hdf5)
-    return bool(names & {"discrete_action", "episode_terminals"}) or "num_episodes" in names
 
 
 def read(path: Path, writer: DecodedFileWriter) -> None:

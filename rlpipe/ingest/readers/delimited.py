@@ -8,7 +8,6 @@ from pathlib import Path
 
 from rlpipe.errors import NotALogError
 from rlpipe.ingest.decoded import DecodedFileWriter
-from rlpipe.ingest.readers.probe import Probe
 from rlpipe.ingest.readers.splitting import Splitter, count_lines, split_regular
 from rlpipe.ingest.tables.body import Body
 from rlpipe.ingest.tables.header import FEW_ROWS, SAMPLE_ROWS, TableHeader, find_header, fit_to_rows
@@ -20,10 +19,6 @@ DELIMITERS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": 
 LINE_END = re.compile(r"\r\n?|\n")
 TEXT_AT_ONCE = 1 << 21
 TEXT_PER_COLUMN = 1000
-
-
-def recognises(probe: Probe) -> bool:
-    return bool(probe.text.strip())  # Any text may be a table.
 
 
 def read(path: Path, writer: DecodedFileWriter, clean: Callable[[str], str] = str) -> None:

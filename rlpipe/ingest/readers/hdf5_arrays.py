@@ -13,13 +13,8 @@ from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.readers.arrays import find_roles, has_steps, read_arrays, read_episodes
 from rlpipe.ingest.readers.hdf5 import Group, open_hdf5
 from rlpipe.ingest.readers.observations import check_numbers
-from rlpipe.ingest.readers.probe import Probe
 
 NUMBER = re.compile(r"[0-9]{1,15}$")
-
-
-def recognises(probe: Probe) -> bool:
-    return bool(probe.hdf5)
 
 
 def read(path: Path, writer: DecodedFileWriter) -> None:

@@ -18,30 +18,18 @@ from rlpipe.formulas.columns import named, plain
 from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.names import READING_NAMES, tags_named, usual
 from rlpipe.ingest.readers.arrays import has_steps
-from rlpipe.ingest.readers.probe import Probe
+from rlpipe.ingest.readers.probe import ASIDE, start_of_json
 from rlpipe.ingest.tables.columns import flatten_values
 from rlpipe.ingest.tables.loader import TableLoader
 from rlpipe.ingest.text_files import LONGEST_LINE, lines_of, open_text, sample_of
 
 BATCH_ROWS = 20_000
-ASIDE = re.compile(r"[\s\x1a\ufeff]*($|//|#|```)")
-"""A line that is blank, a comment, or the fence that came along with a copy."""
 JsonRow = tuple[int, dict[str, Any]]
 CONTAINERS = {"items", "values", "readings", "data", "results", "result", "points", "samples"}
 CONTAINERS |= {"datapoints", "records", "rows", "history", "series", "steps", "tags", "content"}
 TIMES = {*usual("time"), "t", "ts", "x", "last_changed"}
 SINGULAR = {"times": "time", "timestamps": "timestamp", "values": "value"}
 Object = dict[str, Any]
-
-
-def recognises(probe: Probe) -> bool:
-    return "{" in probe.text and bool(re.match(r'(\[\s*){0,2}\{\s*"', start_of_json(probe.text)))
-
-
-def start_of_json(text: str) -> str:
-    """The text below any comments."""
-    lines = text.splitlines(keepends=True)
-    return "".join(itertools.dropwhile(ASIDE.match, lines)).lstrip()
 
 
 def read(path: Path, writer: DecodedFileWriter) -> None:

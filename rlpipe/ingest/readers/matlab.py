@@ -17,20 +17,11 @@ from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.names import tags_named
 from rlpipe.ingest.readers.arrays import has_steps, read_arrays, read_episodes
 from rlpipe.ingest.readers.hdf5 import Group, is_hdf5, open_hdf5
-from rlpipe.ingest.readers.probe import Probe
 from rlpipe.text import some
 
 DEEPEST = 8
 NUMBERS = ("double", "single", "logical", "int", "uint")
 Tree = dict[str, Any]
-
-
-def recognises(probe: Probe) -> bool:
-    """Version 4 has no signature, but starts with a small type code and two sizes."""
-    version_4 = probe.path.suffix.lower() == ".mat" and b"\0" in probe.head[:4]
-    return version_4 or (
-        probe.head.startswith(b"MATLAB ") and probe.head[126:128] in (b"IM", b"MI")
-    )
 
 
 def read(path: Path, writer: DecodedFileWriter) -> None:

@@ -1,14 +1,10 @@
-"""Minari 0.4 and 0.5, read without Minari, which would import the code that the metadata names."""
+"""Minari 0.4 and 0.5, read without its loader, which would import code that the metadata names."""
 
 import json
-import re
 from collections.abc import Iterator, Mapping
 from math import prod
 from pathlib import Path
 from typing import Any
-
-import numpy as np
-from gymnasium import spaces
 
 from rlpipe.envs.spaces import action_of
 from rlpipe.errors import IncompleteLogError, InputError
@@ -16,7 +12,7 @@ from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.readers.arrays import add_steps, require
 from rlpipe.ingest.readers.hdf5 import Group, open_hdf5
 from rlpipe.ingest.readers.observations import check_numbers
-from rlpipe.ingest.readers.probe import Probe
+from rlpipe.ingest.readers.probe import MINARI_EPISODE, MINARI_KEYS
 from rlpipe.spaces.images import looks_like_image
 
 FIELDS = {
@@ -26,16 +22,6 @@ FIELDS = {
     "terminated": "terminations",
     "truncated": "truncations",
 }
-EPISODE = re.compile(r"episode_([0-9]+)")
-METADATA = ("observation_space", "action_space", "env_spec", "ref_min_score", "ref_max_score")
-
-
-def recognises(probe: Probe) -> bool:
-    """A file without Minari's metadata is read as any other with a group for each episode."""
-    if not any(EPISODE.fullmatch(name) for name in probe.hdf5):
-        return False
-    with open_hdf5(probe.path) as root:
-        return any(name in root.attributes for name in METADATA)
 
 
 def members(folder: Path) -> list[Path]:
@@ -68,10 +54,10 @@ def read(path: Path, writer: DecodedFileWriter) -> None:
     else:
         writer.header.format = f"Minari {'0.5' if metadata else '0.4'} HDF5"
         with open_hdf5(data / "main_data.hdf5" if data else path, data) as root:
-            stored = [name for name in (*METADATA, "total_episodes") if name in root.attributes]
+            stored = [name for name in (*MINARI_KEYS, "total_episodes") if name in root.attributes]
             metadata = {name: root.attributes[name] for name in stored} | metadata
             _declare(metadata, writer)
-            for number in sorted(int(m[1]) for name in root if (m := EPISODE.fullmatch(name))):
+            for number in sorted(int(m[1]) for m in map(MINARI_EPISODE.fullmatch, root) if m):
                 group = root.get(f"episode_{number}")
                 if not isinstance(group, Group):
                     raise InputError(f"episode_{number} should be a group of arrays.")
@@ -109,53 +95,25 @@ def _nested(metadata: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def _declare(metadata: dict[str, Any], writer: DecodedFileWriter) -> None:
+    from minari.serialization import deserialize_space
+
     header = writer.header
     try:
         if space := _nested(metadata, "action_space"):
-            header.action = action_of(_action_space(space))
+            header.action = action_of(deserialize_space(space))
         spec = _nested(metadata, "env_spec")
         header.env = str(spec["id"]) if spec.get("id") else None
         header.time_limit = int(spec.get("max_episode_steps") or 0) or None
         scores = metadata.get("ref_min_score"), metadata.get("ref_max_score")
         if scores[0] is not None and scores[1] is not None:
             header.reference_scores = float(scores[0]), float(scores[1])
-    except (
-        ValueError,
-        TypeError,
-        KeyError,
-        AttributeError,
-        AssertionError,
-        OverflowError,
-    ) as error:
-        raise InputError(f"its metadata cannot be understood: {error!r}.") from None
+    except (ValueError, TypeError, KeyError, AttributeError, AssertionError, OverflowError) as why:
+        raise InputError(f"its metadata cannot be understood: {why!r}.") from None
 
 
 def _subspaces(space: dict[str, Any]) -> dict[str, Any]:
     inner = space.get("subspaces") or {}
     return inner if isinstance(inner, dict) else {str(n): each for n, each in enumerate(inner)}
-
-
-def _action_space(space: dict[str, Any]) -> Any:
-    match space["type"]:
-        case "Dict":
-            return spaces.Dict(
-                {key: _action_space(each) for key, each in _subspaces(space).items()}
-            )
-        case "Tuple":
-            return spaces.Tuple(map(_action_space, _subspaces(space).values()))
-        case "Discrete":
-            return spaces.Discrete(space["n"], start=space.get("start", 0))
-        case "MultiDiscrete":
-            return spaces.MultiDiscrete(space["nvec"], start=space.get("start"))
-        case "MultiBinary":
-            return spaces.MultiBinary(space["n"])
-        case "Box":
-            dtype = np.dtype(space["dtype"])
-            low, high = (
-                np.array(space[end], dtype).reshape(space["shape"]) for end in ("low", "high")
-            )
-            return spaces.Box(low, high, dtype=dtype.type)
-    raise InputError(f"its actions hold a {space['type']} space, which is not supported.")
 
 
 def _arrow_episodes(
@@ -173,17 +131,11 @@ def _arrow_episodes(
         if not batches:
             continue
         table = pa.Table.from_batches(batches)
-        space, actions = (_nested(metadata, f"{role}_space") for role in ("observation", "action"))
         # Every column has the observations' length: the last row of the others is padding.
-        arrays = {
-            name: _from_arrow(table[name].combine_chunks(), space)
-            if name == "observations"
-            else _from_arrow(
-                table[name].combine_chunks()[:-1], actions if name == "actions" else {}
-            )
-            for name in table.column_names
-            if name != "infos"
-        }
+        arrays: dict[str, Any] = {}
+        for name in [name for name in table.column_names if name != "infos"]:
+            rows = table[name].combine_chunks()[: None if name == "observations" else -1]
+            arrays[name] = _from_arrow(rows, _nested(metadata, f"{name[:-1]}_space"))
         if "infos.action_mask" in (flat := table.flatten()).column_names:
             masks = _from_arrow(flat["infos.action_mask"].combine_chunks(), {})
             arrays["infos"] = {"action_mask": masks}
@@ -203,10 +155,9 @@ def _from_arrow(array: Any, space: dict[str, Any]) -> Any:
     if pa.types.is_fixed_size_list(array.type):
         values = array.flatten().to_numpy(zero_copy_only=False)
         shape = tuple(space.get("shape", ()))
-        is_image = (
-            looks_like_image(shape, str(values.dtype)) and prod(shape) == array.type.list_size
-        )
-        return values.reshape(-1, *(shape if is_image else [array.type.list_size]))
+        size = array.type.list_size
+        is_image = looks_like_image(shape, str(values.dtype)) and prod(shape) == size
+        return values.reshape(-1, *(shape if is_image else [size]))
     if pa.types.is_list(array.type) and len(set(array.value_lengths().to_pylist())) == 1:
         return array.flatten().to_numpy(zero_copy_only=False).reshape(len(array), -1)
     return array.to_numpy(zero_copy_only=False)

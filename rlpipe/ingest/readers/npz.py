@@ -18,13 +18,8 @@ from rlpipe.errors import InputError, as_damage
 from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.readers.arrays import read_arrays, read_episodes, require
 from rlpipe.ingest.readers.observations import check_numbers
-from rlpipe.ingest.readers.probe import Probe
 
 IMITATION = ("obs", "acts", "rews", "terminal", "indices")
-
-
-def recognises(probe: Probe) -> bool:
-    return bool(probe.npz)
 
 
 def read(path: Path, writer: DecodedFileWriter) -> None:

@@ -1,6 +1,5 @@
 """RLlib's JSON, with a batch of steps on each line. Its files of single steps are plain tables."""
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,17 +7,10 @@ from typing import Any
 from rlpipe.data.arrays import check_lengths
 from rlpipe.errors import InputError
 from rlpipe.ingest.decoded import DecodedFileWriter
-from rlpipe.ingest.readers import json_lines
 from rlpipe.ingest.readers.json_lines import JsonRow, load_steps, objects_in
-from rlpipe.ingest.readers.probe import Probe
 from rlpipe.text import some
 
 ALIGNED = ("obs", "new_obs", "actions", "rewards", "eps_id", "dones", "terminateds", "truncateds")
-
-
-def recognises(probe: Probe) -> bool:
-    batch = r'"type"\s*:\s*"(Sample|MultiAgent)Batch"|"eps_id"\s*:\s*\['
-    return json_lines.recognises(probe) and bool(re.search(batch, probe.text))
 
 
 def read(path: Path, writer: DecodedFileWriter) -> None:

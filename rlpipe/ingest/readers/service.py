@@ -3,38 +3,21 @@
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from rlpipe.config.data import ColumnSettings, DataSettings
-from rlpipe.data.service_log import (
-    ABOUT,
-    EPISODE,
-    REWARD,
-    STEP,
-    TERMINATED,
-    TEST_STEP,
-    TIME,
-    UNIT,
-    Tags,
-)
+from rlpipe.data.service_log import EPISODE, REWARD, STEP, TERMINATED, TEST_STEP, TIME, UNIT, Tags
 from rlpipe.errors import InputError, NotALogError
 from rlpipe.ingest.decoded import DecodedFileWriter
-from rlpipe.ingest.readers.probe import Probe
+from rlpipe.ingest.tables.cells import identifiers
+from rlpipe.ingest.tables.keeping import NOT_KEPT
+from rlpipe.ingest.tables.loader import TableLoader
+from rlpipe.ingest.tables.steps import kept, read_steps
 
 FORMAT = "service log"
 
 
-def recognises(probe: Probe) -> bool:
-    return probe.text.startswith(",".join(ABOUT[:2]))
-
-
 def read(path: Path, writer: DecodedFileWriter) -> None:
-    import pyarrow as pa
-
-    from rlpipe.ingest.tables.cells import identifiers
-    from rlpipe.ingest.tables.keeping import NOT_KEPT
-    from rlpipe.ingest.tables.loader import TableLoader
-    from rlpipe.ingest.tables.steps import kept, read_steps
-
     writer.header.format, writer.header.lines, writer.header.checked = FORMAT, True, True
     steps, tags = read_steps(path, writer.reserve_text)
     own_rewards = writer.settings.reward is None and bool(steps[REWARD].notna().any())

@@ -14,19 +14,12 @@ from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, Shee
 
 from rlpipe.errors import InputError, NotALogError, as_damage
 from rlpipe.ingest.decoded import DecodedFileWriter
-from rlpipe.ingest.readers.probe import Probe
 from rlpipe.ingest.tables.body import Body
 from rlpipe.ingest.tables.header import FEW_ROWS, SAMPLE_ROWS, Row, find_header
 from rlpipe.ingest.tables.loader import TableLoader
 from rlpipe.text import some
 
-INSIDE = {"xl/workbook.xml", "xl/workbook.bin", "content.xml"}
-OLD_EXCEL = b"\xd0\xcf\x11\xe0"
 LARGEST_UNPACKED = 2 * 10**9
-
-
-def recognises(probe: Probe) -> bool:
-    return probe.head.startswith(OLD_EXCEL) or not INSIDE.isdisjoint(probe.zipped)
 
 
 def read(path: Path, writer: DecodedFileWriter) -> None:

@@ -1,14 +1,14 @@
 """What only the whole time column shows: day or month first, its unit, its years and its zone."""
 
 import re
+from functools import partial
 
 import numpy as np
 
-from rlpipe.config.data import DataSettings
 from rlpipe.data.arrays import Array
 from rlpipe.errors import InputError
 from rlpipe.ingest.decoded import Mark
-from rlpipe.ingest.findings import Findings
+from rlpipe.ingest.findings import Level
 from rlpipe.ingest.log import Log
 from rlpipe.ingest.tables.clock_changes import in_utc, undo_setbacks
 
@@ -22,20 +22,20 @@ DIGITS_ONLY = {8: "%Y%m%d", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 LEAP_DAY = 951_782_400  # 29 February of the year that dates without one are put in.
 
 
-def settle_times(log: Log, data: DataSettings, findings: Findings) -> None:
+def settle_times(log: Log) -> None:
     """Give the log its `time`: seconds since 1970 if it is dated, and NaN where it is unknown."""
     times, local = _day_or_month_first(log), True
     if not log.header.dated and np.isfinite(times).any():
-        times, local = _dates_in_numbers(log, times, findings)
+        times, local = _dates_in_numbers(log, times)
     if log.header.yearless:
         times = _with_years(times)
     log.computed["time"] = times
     stated = log.marked(Mark.ZONED)[np.isfinite(times)].all()
-    log.header.zoned = bool(data.timezone or stated or not local)
-    if log.header.dated and local and not log.header.yearless and data.timezone:
-        in_utc(log, ~log.marked(Mark.ZONED), data.timezone, findings)
+    log.header.zoned = bool(log.data.timezone or stated or not local)
+    if log.header.dated and local and not log.header.yearless and log.data.timezone:
+        in_utc(log, ~log.marked(Mark.ZONED), log.data.timezone)
     if log.header.dated and len(log):
-        undo_setbacks(log, findings)
+        undo_setbacks(log)
 
 
 def _day_or_month_first(log: Log) -> Array:
@@ -60,36 +60,33 @@ def _day_or_month_first(log: Log) -> Array:
     )
 
 
-def _dates_in_numbers(log: Log, times: Array, findings: Findings) -> tuple[Array, bool]:
+def _dates_in_numbers(log: Log, times: Array) -> tuple[Array, bool]:
     """The times, and whether they are those of a local clock."""
-    low, high = np.nanmin(times), np.nanmax(times)
+    low, high, days = np.nanmin(times), np.nanmax(times), partial(_are_days, times[:1000])
+
+    def dated(how: str, seconds: Array, level: Level = "info") -> Array:
+        log.header.dated = True
+        log.note(level, "time", f"times are read as {how}.")
+        return seconds
+
     for name, unit in UNIX_UNITS.items():
         if UNIX_TIMES[0] < low / unit <= high / unit < UNIX_TIMES[1]:
-            log.header.dated = True
-            findings.add("info", "time", f"times are read as {name} since 1970.", log.place())
-            return times / unit, False
+            return dated(f"{name} since 1970", times / unit), False
     called_date = re.search("date|stamp", log.column_name("time"), re.IGNORECASE)
-    if SERIAL_DAYS[0] < low <= high < SERIAL_DAYS[1] and (called_date or _are_days(times[:1000])):
-        log.header.dated = True
-        text = "times are read as a spreadsheet's serial dates, which count days from 1900."
-        findings.add("warning", "time", text, log.place())
-        return np.round((times - SERIAL_1970) * DAY, 3), True
-    if SERIAL_DAYS[0] < low - MATLAB_1900 <= high - MATLAB_1900 < SERIAL_DAYS[1] and _are_days(
-        times[:1000]
-    ):
-        log.header.dated = True
-        findings.add("info", "time", "times are read as MATLAB's serial dates.", log.place())
-        return np.round((times - MATLAB_1900 - SERIAL_1970) * DAY, 3), True
+    if SERIAL_DAYS[0] < low <= high < SERIAL_DAYS[1] and (called_date or days()):
+        how = "a spreadsheet's serial dates, which count days from 1900"
+        return dated(how, np.round((times - SERIAL_1970) * DAY, 3), "warning"), True
+    if SERIAL_DAYS[0] < low - MATLAB_1900 <= high - MATLAB_1900 < SERIAL_DAYS[1] and days():
+        seconds = np.round((times - MATLAB_1900 - SERIAL_1970) * DAY, 3)
+        return dated("MATLAB's serial dates", seconds), True
     for digits, pattern in DIGITS_ONLY.items():
         scale = 10.0 ** (digits - 4)
         if 1970 < low / scale <= high / scale < 2100 and (called_date or digits > 8):
             from rlpipe.ingest.tables.times import seconds_of  # Only here is pandas needed.
 
-            dates = seconds_of(np.nan_to_num(times).astype(np.int64).astype(str), pattern)
-            if np.isfinite(dates).sum() > 0.99 * np.isfinite(times).sum():
-                log.header.dated = True
-                findings.add("info", "time", f"times are read as {pattern}.", log.place())
-                return dates, True
+            seconds = seconds_of(np.nan_to_num(times).astype(np.int64).astype(str), pattern)
+            if np.isfinite(seconds).sum() > 0.99 * np.isfinite(times).sum():
+                return dated(pattern, seconds), True
     return times, False
 
 

@@ -7,13 +7,12 @@ import numpy as np
 
 from rlpipe.data.arrays import Array, Flags, Indices
 from rlpipe.data.dataset import blocks
-from rlpipe.ingest.findings import Findings
-from rlpipe.ingest.log import Log, drop_unplaced
+from rlpipe.ingest.log import Log
 from rlpipe.ingest.tables.ordering import HOUR, differ
 from rlpipe.text import count
 
 
-def in_utc(log: Log, local: Flags, zone: str, findings: Findings) -> None:
+def in_utc(log: Log, local: Flags, zone: str) -> None:
     """Convert the `local` rows. In the hour that comes twice, the order of the rows decides."""
     times = log.computed["time"]
     repeat = np.zeros(len(times), np.float32)
@@ -28,7 +27,7 @@ def in_utc(log: Log, local: Flags, zone: str, findings: Findings) -> None:
             f"{count(skipped.sum(), 'time')} fall in the hour that {zone} skips in spring. If the "
             "logger's clock does not change with the seasons, leave out data.timezone."
         )
-        findings.add("warning", "clock-change", text, log.place(int(skipped.argmax()), "time"))
+        log.note("warning", "clock-change", text, int(skipped.argmax()), "time")
     twice = np.flatnonzero(repeat > 0)
     if not len(twice):
         return
@@ -45,8 +44,8 @@ def in_utc(log: Log, local: Flags, zone: str, findings: Findings) -> None:
             f"{count(unknown.sum(), 'row')} lie in the hour that comes twice when clocks go back, "
             "and their order does not show in which of the two. They are dropped."
         )
-        findings.add("warning", "clock-change", text, log.place(int(unknown.argmax())))
-        drop_unplaced(log, unknown, "in the hour that comes twice", findings)
+        log.note("warning", "clock-change", text, int(unknown.argmax()))
+        log.lose(unknown, "in the hour that comes twice")
 
 
 def _offsets(times: Array, zone: str, first: bool) -> Array:
@@ -68,14 +67,8 @@ def _series(log: Log) -> Indices:
 def _second_hour(times: Array, rows: Indices, series: Indices, sparse: bool) -> Flags | None:
     """Which of these neighbouring rows came after the clock went back, if that can be told."""
     first, last = max(rows[0] - 1, 0), min(rows[-1] + 1, len(times) - 1)
-    # A file may have the newest row first.
-    way = (
-        -1
-        if times[last] <= times[rows[-1]]
-        and times[first] >= times[rows[0]]
-        and times[last] < times[first]
-        else 1
-    )
+    edges = times[last] <= times[rows[-1]] and times[first] >= times[rows[0]]
+    way = -1 if edges and times[last] < times[first] else 1  # A file may have the newest row first.
     own, series = times[rows][::way], series[::way]
     falls = np.diff(own, prepend=own[0]) < 0
     if not np.ptp(own):  # An hourly log: each series has the one time twice.
@@ -91,7 +84,7 @@ def _second_hour(times: Array, rows: Indices, series: Indices, sparse: bool) -> 
     return None
 
 
-def undo_setbacks(log: Log, findings: Findings) -> None:
+def undo_setbacks(log: Log) -> None:
     """Where the clock was set back, later times are moved on, so that sorting mixes no rows."""
     times = log.computed["time"]
     found = sorted(_setbacks(log), key=lambda each: -times[each[1]])
@@ -116,7 +109,7 @@ def undo_setbacks(log: Log, findings: Findings) -> None:
             if seasonal
             else f"the clock goes back by {shift:g} s, and the episode is cut there."
         )
-        findings.add("warning", "clock-change", text, log.place(after))
+        log.note("warning", "clock-change", text, after)
 
 
 def _setbacks(log: Log) -> Iterator[tuple[Indices, int, float]]:

@@ -4,8 +4,7 @@ import numpy as np
 
 from rlpipe.data.arrays import Array, Flags
 from rlpipe.ingest.checks.ends import starts_of
-from rlpipe.ingest.findings import Findings
-from rlpipe.ingest.log import Log, drop_rows
+from rlpipe.ingest.log import Log
 from rlpipe.text import count
 
 
@@ -17,7 +16,7 @@ def within(times: Array, starts: Array, stops: Array) -> Flags:
     return inside
 
 
-def drop_covered(logs: list[Log], findings: Findings) -> None:
+def drop_covered(logs: list[Log]) -> None:
     """Of two records of one time, the export is kept, or else the one that began first.
 
     But only the service's log says which moves were a probe's, so there the export gives way.
@@ -26,15 +25,14 @@ def drop_covered(logs: list[Log], findings: Findings) -> None:
     for probed in map(_probed_spans, [log for log in logs if "unit" in log]):
         for log in exports:
             covered = within(log.column("time"), *probed)
-            drop_rows(log, covered, "at a time that a probe's log covers", findings)
+            log.cut_out(covered, "at a time that a probe's log covers")
     spans = np.concatenate([np.zeros((2, 0)), *map(_spans, filter(len, exports))], axis=1)
     for log in [log for log in logs if "unit" in log]:
         covered = within(log.column("time"), *spans) | _logged_twice(log)
-        if not covered.any():
-            continue
-        text = f"{count(covered.sum(), 'step')} are left out, as another log covers their times."
-        findings.add("info", "overlap", text, log.place(int(covered.argmax())))
-        drop_rows(log, covered, "at a time that another log covers", findings)
+        if rows := covered.sum():
+            text = f"{count(rows, 'step')} are left out, as another log covers their times."
+            log.note("info", "overlap", text, int(covered.argmax()))
+            log.cut_out(covered, "at a time that another log covers")
 
 
 def _spans(log: Log) -> Array:

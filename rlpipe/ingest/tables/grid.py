@@ -10,7 +10,6 @@ from rlpipe.data.arrays import Array, Flags, Indices
 from rlpipe.errors import InputError
 from rlpipe.ingest.checks.ends import starts_of
 from rlpipe.ingest.decoded import DecodedFile, FileInfo, check_size
-from rlpipe.ingest.findings import Findings
 from rlpipe.ingest.log import Log
 from rlpipe.text import count
 
@@ -62,8 +61,8 @@ def hold(log: Log, path: Path) -> None:
     _replace(log, records, np.arange(len(records)), path)
 
 
-def put_on_grid(log: Log, data: DataSettings, path: Path, findings: Findings) -> None:
-    assert data.grid
+def put_on_grid(log: Log, path: Path) -> None:
+    assert log.data.grid
     if "time" not in log:
         raise InputError(f"{log.place()}: data.grid needs a time column, in data.columns.time.")
     for role in FIXED_ROWS:
@@ -73,16 +72,16 @@ def put_on_grid(log: Log, data: DataSettings, path: Path, findings: Findings) ->
                 f"Leave out the grid, or set `data.columns.{role}: []`."
             )
     records, last = _in_memory(log), log.flag("end")
-    origin = phase(log.column("time"), data.grid)
-    ticks = (log.column("time") - origin) / data.grid
+    origin = phase(log.column("time"), log.data.grid)
+    ticks = (log.column("time") - origin) / log.data.grid
     pieces, size = [], 0
     for start, stop in zip(starts_of(last), np.flatnonzero(last) + 1, strict=True):
         own = slice(start, stop)
-        sampled, origins, points = _sample(records[own], ticks[own], log.header, data, size)
+        sampled, origins, points = _sample(records[own], ticks[own], log.header, log.data, size)
         pieces.append((sampled, start + origins, points))
         size += sampled.nbytes
     gridded, origins, points = (np.concatenate(arrays) for arrays in zip(*pieces, strict=True))
-    require_rows(log, len(gridded), data.grid)
+    require_rows(log, len(gridded), log.data.grid)
     episode = (np.cumsum(last) - last)[origins]
     unused = np.ones(len(records), bool)
     unused[origins] = False
@@ -90,10 +89,10 @@ def put_on_grid(log: Log, data: DataSettings, path: Path, findings: Findings) ->
         text = (
             f"{count(filled, 'grid point')} have no row of their own, and repeat the last values."
         )
-        findings.add("info", "grid", text, log.place())
-    findings.drop(unused.sum(), "between the grid's points, or a copy of another row")
+        log.note("info", "grid", text)
+    log.findings.drop(unused.sum(), "between the grid's points, or a copy of another row")
     _replace(log, gridded, origins, path)
-    log.computed["time"] = origin + points * data.grid
+    log.computed["time"] = origin + points * log.data.grid
     log.computed["end"] = np.append(np.diff(episode) != 0, True)
     log.computed["repeated"] = np.zeros(len(gridded), bool)
 

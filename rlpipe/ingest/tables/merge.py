@@ -8,7 +8,7 @@ import numpy as np
 from rlpipe.data.dataset import blocks
 from rlpipe.errors import InputError
 from rlpipe.ingest.decoded import DecodedFile, FileInfo
-from rlpipe.ingest.log import Log, LogFile
+from rlpipe.ingest.log import LogFile
 
 REORDERED = ("observation", "next_observation", "action", "mask", "next_mask")
 
@@ -30,10 +30,10 @@ def signature(header: FileInfo) -> object:
     return repr((header.fields, header.dated, header.yearless, columns))
 
 
-def merge(members: list[DecodedFile], path: Path) -> Log:
+def merge(members: list[DecodedFile], path: Path) -> tuple[DecodedFile, list[LogFile]]:
     first = members[0]
     if len(members) == 1:
-        return Log.of(first)
+        return first, [LogFile(first.label, 0, first.header.lines)]
     fields = [field for field in REORDERED if field in (first.dtype.names or ())]
     with path.open("wb") as file:
         for decoded in members:
@@ -63,4 +63,4 @@ def merge(members: list[DecodedFile], path: Path) -> Log:
         LogFile(decoded.label, start, decoded.header.lines)
         for decoded, start in zip(members, starts, strict=False)
     ]
-    return Log(DecodedFile(first.label, header, path), files)
+    return DecodedFile(first.label, header, path), files

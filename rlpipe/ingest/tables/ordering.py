@@ -4,11 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rlpipe.data.arrays import Array, Flags, Indices
+from rlpipe.data.arrays import Array, Flags, Indices, apart
 from rlpipe.data.dataset import blocks
 from rlpipe.errors import InputError
 from rlpipe.ingest.checks.ends import starts_of
-from rlpipe.ingest.findings import Findings, Level
 from rlpipe.ingest.log import Log
 from rlpipe.text import count
 
@@ -28,10 +27,10 @@ class _Sorted:
     """Those of them whose values differ."""
 
 
-def put_in_order(log: Log, key: str | None, findings: Findings) -> None:
+def put_in_order(log: Log, key: str | None) -> None:
     """Sort the log, and give it `end`, and `repeated` where it has a key."""
     ids = log.column("episode") if "episode" in log else np.zeros(len(log), np.int64)
-    found = _by_key(log, ids, key, findings) if key else _by_appearance(log, ids, findings)
+    found = _by_key(log, ids, key) if key else _by_appearance(log, ids)
     order, last, repeated = found.order, found.last, found.repeated
     if ((np.diff(order) > 0) | last[:-1]).all():
         # Each episode's rows were in order, so the episodes keep the order of their first rows.
@@ -42,7 +41,7 @@ def put_in_order(log: Log, key: str | None, findings: Findings) -> None:
             order, last, repeated = order[moves], last[moves], repeated[moves]
     elif key and not repeated.any():
         text = f"rows are not in order, and are sorted by {log.column_name(key)!r}."
-        findings.add("info", "sorted", text, log.place())
+        log.note("info", "sorted", text)
     if (np.diff(order) != 1).any():
         log.keep(order)
     log.computed |= {"end": last, "repeated": repeated}
@@ -71,10 +70,7 @@ def differ(log: Log, rows: Indices, others: Indices, pairs: dict[str, str] | Non
     found = np.zeros(len(rows), bool)
     for block in blocks(len(rows), log.decoded.dtype.itemsize):
         for mine, theirs in pairs.items():
-            one, other = log.values(mine, rows[block]), log.values(theirs, others[block])
-            with np.errstate(invalid="ignore"):
-                apart = np.abs(one - other) > 1e-5 + 1e-4 * np.abs(other)
-            found[block] |= apart.reshape(len(apart), -1).any(1)
+            found[block] |= apart(log.values(mine, rows[block]), log.values(theirs, others[block]))
     return found
 
 
@@ -91,31 +87,34 @@ def _sort(log: Log, groups: list[Array], keys: Array) -> _Sorted:
     return _Sorted(order, last, repeated, rows[differ(log, order[rows], order[rows + 1])])
 
 
-def _by_key(log: Log, ids: Array, key: str, findings: Findings) -> _Sorted:
+def _by_key(log: Log, ids: Array, key: str) -> _Sorted:
     keys, name = log.column(key), log.column_name(key)
     together = _sort(log, [ids], keys)
     if key == "time" and log.header.dated:
-        return _by_date(log, ids, keys, together, findings)
+        return _by_date(log, ids, keys, together)
     agree = not len(together.conflicts)
     overlapping = agree and together.repeated.sum() > 1
     if ("episode" in log and key == "step" and agree) or (key == "time" and overlapping):
         return together
     if "episode" in log:
-        apart = _sort(log, [log.file_numbers(), ids], keys) if len(log.files) > 1 else together
-        if not len(apart.conflicts):
+        by_file = _sort(log, [log.file_numbers(), ids], keys) if len(log.files) > 1 else together
+        if not len(by_file.conflicts):
             if not agree:
                 text = "episode ids repeat between the files, so each file's episodes are its own."
-                findings.add("info", "episode-ids", text, log.place())
-            return apart
+                log.note("info", "episode-ids", text)
+            return by_file
     order = np.argsort(ids, kind="stable")
     last = _changes(ids[order])
     restarts = np.append(keys[order][1:] <= keys[order][:-1], False) & ~last
     if restarts.sum() <= ORDERLY * len(keys):
         if restarts.any():
             text = f"{name!r} goes back {count(restarts.sum(), 'time')}, and a new episode starts."
-            level: Level = "warning" if "episode" in log else "info"
-            place = log.place(order[restarts.argmax() + 1])
-            findings.add(level, "restarts", text, place)
+            log.note(
+                "warning" if "episode" in log else "info",
+                "restarts",
+                text,
+                order[restarts.argmax() + 1],
+            )
         return _Sorted(order, last | restarts, np.zeros_like(last), together.conflicts[:0])
     if agree:
         return together
@@ -132,7 +131,7 @@ def _clash(log: Log, found: _Sorted, key: str) -> str:
     )
 
 
-def _by_date(log: Log, ids: Array, times: Array, together: _Sorted, findings: Findings) -> _Sorted:
+def _by_date(log: Log, ids: Array, times: Array, together: _Sorted) -> _Sorted:
     found, files = together, log.file_numbers()
     rows = together.conflicts
     between_files = files[together.order[rows]] != files[together.order[rows + 1]]
@@ -141,7 +140,7 @@ def _by_date(log: Log, ids: Array, times: Array, together: _Sorted, findings: Fi
             "the files cover the same times with other values, so they are read as separate "
             "systems and are not merged."
         )
-        findings.add("warning", "overlap", text, log.place())
+        log.note("warning", "overlap", text)
         found = _sort(log, [files, ids], times)
     if len(found.conflicts) > max(12, len(times) / 5):
         raise InputError(_clash(log, found, "time"))
@@ -150,7 +149,7 @@ def _by_date(log: Log, ids: Array, times: Array, together: _Sorted, findings: Fi
             f"{count(len(found.conflicts), 'row')} have the time of an earlier row but other "
             "values, as when clocks go back. The later row is used."
         )
-        findings.add("warning", "overlap", text, log.place(found.order[found.conflicts[0] + 1]))
+        log.note("warning", "overlap", text, found.order[found.conflicts[0] + 1])
         log.cuts += cuts_at_repeated_hours(times[found.order], found.conflicts)
     return found
 
@@ -164,7 +163,7 @@ def cuts_at_repeated_hours(times: Array, conflicts: Indices) -> list[float]:
     return [float(run[0]) for run in runs if abs(np.ptp(run) + usual - HOUR) <= usual / 2]
 
 
-def _by_appearance(log: Log, ids: Array, findings: Findings) -> _Sorted:
+def _by_appearance(log: Log, ids: Array) -> _Sorted:
     """Without a step or time column, runs of rows are joined only where they surely go on."""
     files = log.file_numbers()
     runs = _changes(ids, files)
@@ -179,7 +178,7 @@ def _by_appearance(log: Log, ids: Array, findings: Findings) -> _Sorted:
     elif interleaved:
         joined = files[before] == files[after]
         text = "episodes are interleaved with no step or time column, so the file's order is used."
-        findings.add("warning", "episode-ids", text, log.place())
+        log.note("warning", "episode-ids", text)
     else:
         # An id that fills its file says nothing, since every file may call its episode 0.
         several_ids = np.bincount(files[runs], minlength=len(log.files)) > 1
@@ -193,6 +192,5 @@ def _by_appearance(log: Log, ids: Array, findings: Findings) -> _Sorted:
             f"{'a later run of its id' if same_file else 'another file'}, so a new one starts. A "
             "step or time column would settle it."
         )
-        place = log.place(after[doubtful][0])
-        findings.add("warning" if same_file else "info", "episode-ids", text, place)
+        log.note("warning" if same_file else "info", "episode-ids", text, after[doubtful][0])
     return _Sorted(order, last, np.zeros_like(last), seams[:0])

@@ -10,9 +10,9 @@ from rlpipe.data.arrays import LOST, Array, Indices
 from rlpipe.data.dataset import blocks
 from rlpipe.errors import InputError
 from rlpipe.formulas.columns import Path
-from rlpipe.formulas.expression import expressions_of
+from rlpipe.formulas.expression import conditions_of, expressions_of
 from rlpipe.ingest.decoded import DecodedFile, DecodedFileWriter, check_size
-from rlpipe.ingest.findings import Findings, Place
+from rlpipe.ingest.findings import Place
 from rlpipe.ingest.log import Log
 from rlpipe.ingest.tables.columns import FirstCells
 from rlpipe.ingest.tables.grid import GAP, phase, points_of, require_rows
@@ -27,21 +27,17 @@ SILENCE = 20
 
 
 def _for_tags(data: DataSettings, applied: list[str]) -> DataSettings:
-    keep = expressions_of(data).get("keep")
-    left = [f"({c.text})" for c in (keep.conditions() if keep else []) if c.text not in applied]
-    off: dict[str, list[str]] = {
-        role: [] for role in ("time", "step", "episode", "next_observation")
-    }
-    off |= {role: [] for role in FLAG_ROLES if getattr(data.columns, role) is None}
-    return data.model_copy(
-        update={"columns": data.columns.model_copy(update=off), "keep": " and ".join(left) or None}
-    )
+    left = [f"({each.text})" for each in conditions_of(data) if each.text not in applied]
+    off = ["time", "step", "episode", "next_observation"]
+    off += [role for role in FLAG_ROLES if getattr(data.columns, role) is None]
+    columns = data.columns.changed(**{role: [] for role in off})
+    return data.changed(columns=columns, keep=" and ".join(left) or None)
 
 
 class Pivot:
-    def __init__(self, log: Log, data: DataSettings, path: FilePath, findings: Findings) -> None:
-        self.log, self.data, self.findings = log, data, findings
-        self.writer = DecodedFileWriter(path, _for_tags(data, log.header.applied))
+    def __init__(self, log: Log, path: FilePath) -> None:
+        self.log, self.data = log, log.data
+        self.writer = DecodedFileWriter(path, _for_tags(log.data, log.header.applied))
         names = {tag: name for name, tag in reversed(log.header.tags.items())}
         self.tags: dict[Path, int] = {(name,): tag for tag, name in reversed(names.items())}
         # By name, since which tag comes first in the file differs from export to export.
@@ -54,18 +50,17 @@ class Pivot:
                 f"{log.place()}: it {how}, so its tags are the columns, and {error}"
             ) from None
         self.steps.describe(lambda _: 1)
-        self.compared = compared_texts(expressions_of(data))
+        self.compared = compared_texts(expressions_of(log.data))
         self.absent: dict[Path, int] = {}
         self.origins: list[Indices] = []
 
-    def run(self) -> tuple[Log, DataSettings]:
-        """The new log, and the settings that are left to apply to it."""
+    def run(self) -> Log:
         log, data = self.log, self.data
         numeric = {path for paths in self.steps.roles.values() for path in paths}
         numeric |= {path for path, variable in self.steps.extra if variable.text is None}
         wanted = {path: tag for path, tag in self.tags.items() if path in self.steps.used}
         measured = {path: path not in self.steps.roles["action"] for path in numeric}
-        episodes = gather(log, wanted, measured, data, self.findings)
+        episodes = gather(log, wanted, measured)
         every = [series for tags in episodes.values() for series in tags.values()]
         self.spacing = data.grid or self._guess_spacing(every)
         self._choose_held(list(episodes.values()))
@@ -78,14 +73,12 @@ class Pivot:
                 for points in self._points(list(tags.values())):
                     self._add(episode, tags, self.origin + points * self.spacing)
         self._report(every)
-        return self._log(), self.writer.settings.model_copy(
-            update={"grid": None, "hold": [], "max_gap": GAP * self.spacing}
-        )
+        return self._log()
 
     def _guess_spacing(self, series: list[Series]) -> float:
         spacing = usual_spacing(series)
         text = f"its readings are put on a grid of {spacing:g}, their usual interval. "
-        self.findings.add("warning", "grid", text + "data.grid sets another.", self.log.place())
+        self.log.note("warning", "grid", text + "data.grid sets another.")
         return spacing
 
     def _choose_held(self, episodes: list[dict[Path, Series]]) -> None:
@@ -99,7 +92,7 @@ class Pivot:
                     f"{some(sorted(path[0] for path in held))} have fewer readings than the grid "
                     "has points, so each keeps its last value. data.hold names the tags that do."
                 )
-                self.findings.add("warning", "held-tags", text, self.log.place())
+                self.log.note("warning", "held-tags", text)
         for tags in episodes:
             for path, series in tags.items():
                 series.held = path in held
@@ -150,10 +143,8 @@ class Pivot:
         for path, variable in self.steps.extra:
             column = values[path]
             if variable.text is not None:
-                same = self.texts[tags[path].rows[found[path]]] == self.compared.index(
-                    variable.text
-                )
-                column = np.where(column == LOST, LOST, same)
+                texts = self.texts[tags[path].rows[found[path]]]
+                column = np.where(column == LOST, LOST, texts == self.compared.index(variable.text))
             extra.append(column)
         fields |= {"extra": np.stack(extra, axis=1)} if extra else {}
         fields |= {"episode": np.full(len(times), episode)} if "episode" in self.log else {}
@@ -163,10 +154,10 @@ class Pivot:
     def _report(self, series: list[Series]) -> None:
         used = sum(int((each.used & (each.values != LOST)).sum()) for each in series)
         readable = sum(int((each.values != LOST).sum()) for each in series)
-        self.findings.drop(readable - used, "a reading between the grid's points")
+        self.log.findings.drop(readable - used, "a reading between the grid's points")
         require_rows(self.log, rows := self.writer.header.rows, self.spacing)
         text = f"{count(used, 'reading')} of {count(len(self.absent), 'tag')} make {rows:,} rows."
-        self.findings.add("info", "grid", text, self.log.place())
+        self.log.note("info", "grid", text)
         for path, absent in self.absent.items():
             if absent:
                 text = (
@@ -174,9 +165,9 @@ class Pivot:
                     "cut. data.hold keeps a tag's last value, and data.max_gap does so for a while."
                 )
                 place = Place(file=self.log.place().file, column=path[0])
-                self.findings.add("warning", "missing-readings", text, place)
+                self.log.findings.add("warning", "missing-readings", text, place)
         for level, kind, text in self.writer.header.notes:
-            self.findings.add(level, kind, text, self.log.place())
+            self.log.note(level, kind, text)
 
     def _log(self) -> Log:
         long, header = self.log, self.writer.header
@@ -187,7 +178,9 @@ class Pivot:
         header.roles |= long.header.roles
         header.unused = [path[0] for path in self.tags if path not in self.steps.used]
         header.unused += long.header.unused
-        log = Log(DecodedFile(long.decoded.label, header, self.writer.path), long.files)
+        left = self.writer.settings.changed(grid=None, hold=[], max_gap=GAP * self.spacing)
+        decoded = DecodedFile(long.decoded.label, header, self.writer.path)
+        log = Log(decoded, long.files, left, long.findings)
         records = long.record_numbers(np.concatenate(self.origins))
         log.computed = {
             "time": log.column("time"),

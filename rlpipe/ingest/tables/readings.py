@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from rlpipe.data.arrays import LOST, Array
 from rlpipe.errors import InputError
 from rlpipe.formulas.columns import Path, label, named, unknown_column
-from rlpipe.formulas.expression import Expression, expressions_of, variables_of
+from rlpipe.formulas.expression import Expression, conditions_of, expressions_of, variables_of
 from rlpipe.ingest.decoded import NO_ID, DecodedFileWriter, Mark
 from rlpipe.ingest.names import tag_among
 from rlpipe.ingest.tables.batch import TableBatch
@@ -49,7 +49,7 @@ class ReadingsTable:
         own = [path for path in paths if first.tag or is_quality(label(path))]
         self._conditions = [
             condition
-            for condition in (expressions["keep"].conditions() if "keep" in expressions else [])
+            for condition in conditions_of(data)
             if all(named(variable.column, own) for variable in condition.variables)
         ]
         self._variables = {

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from rlpipe.config.data import DataSettings
 from rlpipe.data.arrays import LOST, Array, Flags, Indices
 from rlpipe.formulas.lost import is_sentinel
 from rlpipe.ingest.findings import Findings
@@ -65,19 +64,17 @@ def sentinels_among(
     return lost
 
 
-def lose_sentinels(
-    log: Log, wanted: Flags, data: DataSettings, scratch: Path, findings: Findings
-) -> None:
+def lose_sentinels(log: Log, wanted: Flags, scratch: Path) -> None:
     """Among the wanted rows of a table's observations, actions and expressions' columns."""
     seen, roles = set(), log.header.roles
     for role in ("observation", "next_observation", "action", "extra"):
-        for entry in _with_outliers(log, role) if role in log and data.sentinels == "drop" else ():
+        for entry in _with_outliers(log, role) if role in log else ():
             if (name := log.column_name(role, entry)) in roles.get("reward", []):
                 continue
             rows = np.flatnonzero(wanted)
             records = log.record_numbers(rows)
             values = log.decoded.records()[role][records, entry]
-            once = Findings() if name in seen else findings
+            once = Findings() if name in seen else log.findings
             lost = sentinels_among(log, name, rows, values, name not in roles["action"], once)
             seen.add(name)
             if lost.any():

@@ -4,13 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rlpipe.config.data import DataSettings
 from rlpipe.data.arrays import LOST, Array, Flags, Indices
 from rlpipe.errors import InputError
 from rlpipe.formulas.columns import Path
 from rlpipe.ingest.checks.selection import LOST_READING
 from rlpipe.ingest.decoded import NO_ID, Mark
-from rlpipe.ingest.findings import Findings
 from rlpipe.ingest.log import Log, how_to_read_times, unplaced
 from rlpipe.ingest.tables.clock import settle_times
 from rlpipe.ingest.tables.grid import nearest
@@ -50,15 +48,11 @@ class Series:
 
 
 def gather(
-    log: Log,
-    tags: dict[Path, int],
-    numeric: dict[Path, bool],
-    data: DataSettings,
-    findings: Findings,
+    log: Log, tags: dict[Path, int], numeric: dict[Path, bool]
 ) -> dict[int, dict[Path, Series]]:
     """Each episode's series. `numeric` says of each tag that needs numbers if it is measured."""
-    settle_times(log, data, findings)
-    rows_of = _rows_of_tags(log, tags, data, findings)
+    settle_times(log)
+    rows_of = _rows_of_tags(log, tags)
     times, values = log.computed.pop("time"), log.column("value")
     rejected = log.marked(Mark.NOT_KEPT)
     ids = log.column("episode") if "episode" in log else None
@@ -66,19 +60,19 @@ def gather(
     for path, tag in tags.items():
         rows = rows_of.pop(path)
         own, refused = values[rows], rejected[rows]
-        findings.drop(refused.sum(), NOT_KEPT)
-        findings.drop(((own == LOST) & ~refused).sum(), LOST_READING)
+        log.findings.drop(refused.sum(), NOT_KEPT)
+        log.findings.drop(((own == LOST) & ~refused).sum(), LOST_READING)
         own[refused] = LOST
         if path in numeric:
-            _lose_bad_values(log, path, tag, rows, own, data, findings)
-            if data.sentinels == "drop":
-                lost = sentinels_among(log, path[0], rows, own, numeric[path], findings)
-                findings.drop(lost.sum(), LOST_READING)
+            _lose_bad_values(log, path, tag, rows, own)
+            if log.data.sentinels == "drop":
+                lost = sentinels_among(log, path[0], rows, own, numeric[path], log.findings)
+                log.findings.drop(lost.sum(), LOST_READING)
                 own[lost] = LOST
         else:
             own[own != LOST] = 0
         for episode, places in _groups(ids[rows]) if ids is not None else [(0, slice(None))]:
-            series = _in_order(log, rows[places], times[rows[places]], own[places], findings)
+            series = _in_order(log, rows[places], times[rows[places]], own[places])
             episodes.setdefault(episode, {})[path] = series
     return episodes
 
@@ -89,21 +83,19 @@ def _groups(ids: Indices) -> list[tuple[int, Indices]]:
     return [(int(ids[group[0]]), group) for group in groups]
 
 
-def _rows_of_tags(
-    log: Log, tags: dict[Path, int], data: DataSettings, findings: Findings
-) -> dict[Path, Indices]:
+def _rows_of_tags(log: Log, tags: dict[Path, int]) -> dict[Path, Indices]:
     ids, known = log.column("tag"), np.sort(list(tags.values()))
     codes = np.searchsorted(known, ids).clip(max=len(known) - 1).astype(np.int32)
     unnamed, wanted = ids == NO_ID, known[codes] == ids
     del ids
-    findings.drop((~wanted & ~unnamed).sum(), "a reading of a tag that is not used")
+    log.findings.drop((~wanted & ~unnamed).sum(), "a reading of a tag that is not used")
     missing = {"tag": unnamed, "time": wanted & np.isnan(log.computed["time"])}
     if "episode" in log:
         missing["episode"] = wanted & ~missing["time"] & (log.column("episode") == NO_ID)
     for role, rows in missing.items():
         if rows.any():
-            findings.bad_rows(unplaced(log, role, rows), data, log.place(int(rows.argmax()), role))
-            findings.drop(rows.sum(), "no tag, episode or time")
+            log.note_bad_rows(unplaced(log, role, rows), int(rows.argmax()), role)
+            log.findings.drop(rows.sum(), "no tag, episode or time")
             wanted &= ~rows
     codes[~wanted] = len(known)
     groups = np.split(np.argsort(codes, kind="stable"), np.bincount(codes).cumsum()[: len(known)])
@@ -119,15 +111,7 @@ def _rows_of_tags(
     return found
 
 
-def _lose_bad_values(
-    log: Log,
-    path: Path,
-    tag: int,
-    rows: Indices,
-    values: Array,
-    data: DataSettings,
-    findings: Findings,
-) -> None:
+def _lose_bad_values(log: Log, path: Path, tag: int, rows: Indices, values: Array) -> None:
     bad = ~(values <= np.finfo(np.float32).max)
     if not bad.any():
         return
@@ -135,15 +119,14 @@ def _lose_bad_values(
     text = f"the reading of {path[0]!r} is missing or no number"
     text += f", as in {count(others, 'more row')}." if others else "."
     if word := log.header.words.get(tag):
-        text += (
-            f" If {word!r} stands for a lost reading, set `{missing_values_with(data, [word])}`."
-        )
-    findings.bad_rows(text, data, log.place(int(rows[bad.argmax()]), "value"))
-    findings.drop(bad.sum(), "a bad value")
+        setting = missing_values_with(log.data, [word])
+        text += f" If {word!r} stands for a lost reading, set `{setting}`."
+    log.note_bad_rows(text, int(rows[bad.argmax()]), "value")
+    log.findings.drop(bad.sum(), "a bad value")
     values[bad] = LOST
 
 
-def _in_order(log: Log, rows: Indices, times: Array, values: Array, findings: Findings) -> Series:
+def _in_order(log: Log, rows: Indices, times: Array, values: Array) -> Series:
     """Of readings with one time, the last that is not lost is used."""
     if not (times[1:] > times[:-1]).all():
         order = np.lexsort([values != LOST, times])
@@ -151,7 +134,7 @@ def _in_order(log: Log, rows: Indices, times: Array, values: Array, findings: Fi
         again = np.append(times[1:] == times[:-1], False)
         counted = again & (values != LOST)
         clash = np.flatnonzero(counted & ~np.isclose(values, np.roll(values, -1), 1e-4, 1e-5))
-        findings.drop(counted.sum(), "a duplicate of another row")
+        log.findings.drop(counted.sum(), "a duplicate of another row")
         if len(clash):
             place = log.place(int(rows[clash[0] + 1]))
             text = f"{count(len(clash), 'reading')} have the tag and time of another, but not its"
@@ -160,7 +143,7 @@ def _in_order(log: Log, rows: Indices, times: Array, values: Array, findings: Fi
                     f"{place}: {text} value. If they are of several systems, name the column that "
                     "tells them apart in data.columns.episode, or choose one with data.keep."
                 )
-            findings.add("warning", "overlap", f"{text} value. The later is used.", place)
+            log.findings.add("warning", "overlap", f"{text} value. The later is used.", place)
             log.cuts += cuts_at_repeated_hours(times, clash) if log.header.dated else []
         rows, times, values = rows[~again], times[~again], values[~again]
     return Series(rows, times, values, np.zeros(len(rows), bool))

@@ -13,7 +13,7 @@ from rlpipe.data.arrays import Array
 from rlpipe.data.service_log import Tags
 from rlpipe.errors import NotALogError
 from rlpipe.formulas.columns import named
-from rlpipe.formulas.expression import Expression, Variable, expressions_of
+from rlpipe.formulas.expression import Expression, Variable, conditions_of
 from rlpipe.ingest.text_files import open_text
 from rlpipe.text import folded
 
@@ -88,8 +88,8 @@ def values_of(formula: Expression, steps: pd.DataFrame, tags: Tags) -> "pd.Serie
 
 def kept(steps: pd.DataFrame, tags: Tags, data: DataSettings) -> "pd.Series[bool]":
     """By `data.keep`. A condition on what was never logged, such as a quality, drops nothing."""
-    holds, keep = pd.Series(True, steps.index), expressions_of(data).get("keep")
-    for condition in keep.conditions() if keep else ():
+    holds = pd.Series(True, steps.index)
+    for condition in conditions_of(data):
         if (values := values_of(condition, steps, tags)).notna().any():
             holds &= values.fillna(0) != 0
     return holds

@@ -8,10 +8,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from rlpipe.data.service_log import TEST_STEP, Tags
-from rlpipe.serving.experiments.running import Edges, Plan, Progress, Running
+from rlpipe.serving.experiments.running import Ending, Plan, Progress, Running
 from rlpipe.serving.served import Watched
-from rlpipe.store.registry import Registry
-from rlpipe.store.registry_records import Experiment, TrialVerdict
 
 Values = Mapping[str, float]
 
@@ -133,17 +131,6 @@ def said_of(plan: ProbePlan, units: list[ProbeProgress]) -> str:
 class Probe(Running[ProbePlan, ProbeProgress]):
     progress_type = ProbeProgress
 
-    def __init__(
-        self,
-        record: Experiment,
-        plan: ProbePlan,
-        watched: Watched,
-        registry: Registry,
-        edges: Edges,
-    ) -> None:
-        super().__init__(record, plan, watched, registry)
-        self._near = {n: plan.readings[n].inside(*edges[n]) for n in edges if n in plan.readings}
-
     def served_for(self, unit: str, champion: Watched | None) -> Watched:
         return champion or self.watched
 
@@ -191,11 +178,11 @@ class Probe(Running[ProbePlan, ProbeProgress]):
         for name, usual in self.plan.readings.items():
             value, (low, high) = readings.get(name, usual.median), usual.band
             near |= not low <= value <= high
-            if name in self._near:
+            if name in self._edges:
                 before = own.averages.get(name, value)
                 own.averages[name] = average = before + (value - before) / (1 + horizon / 8)
                 ahead = value + 3 * (value - average)  # nearly half of the response from now
-                low, high = self._near[name]
+                low, high = usual.inside(*self._edges[name])
                 near |= min(value, ahead) < low or max(value, ahead) > high
         if near and own.step >= own.resumes:
             own.back_offs, own.scale = own.back_offs + 1, max(_SHRINK * own.scale, _SMALLEST)
@@ -211,9 +198,7 @@ class Probe(Running[ProbePlan, ProbeProgress]):
             for offset in own.offsets.values():
                 offset.total, offset.added = offset.total + offset.added, 0.0
 
-    def _outcome(
-        self, ending: tuple[str, TrialVerdict | None] | None
-    ) -> tuple[str, TrialVerdict | None] | None:
+    def _outcome(self, ending: Ending | None) -> Ending | None:
         if ending is None:
             return None
         done = said_of(self.plan, self._files.units(ProbeProgress))

@@ -13,6 +13,7 @@ from rlpipe.config.limits import LimitSettings
 from rlpipe.data.service_log import Tags
 from rlpipe.errors import StoreError
 from rlpipe.formulas.columns import matching
+from rlpipe.ingest.limits import Limits
 from rlpipe.serving.served import Watched
 from rlpipe.store.documents import AnyDocument, DamagedError, Document, digest_of
 from rlpipe.store.registry import Registry
@@ -23,6 +24,7 @@ logger = logging.getLogger(__name__)
 MOST_UNITS = 100
 """That take part through one service. Later ones go on as usual."""
 Edges = dict[str, tuple[float, float]]
+Ending = tuple[str, TrialVerdict | None]
 
 
 class Plan(Document):
@@ -68,7 +70,7 @@ class Files:
         self._store.save(f"{self._folder}/units/{digest_of(progress.unit)[:20]}.json", progress)
 
 
-def edges_of(readings: tuple[str, ...], *sections: Mapping[str, LimitSettings]) -> Edges:
+def edges_of(readings: tuple[str, ...], *sections: Limits) -> Edges:
     """The tightest limits of each reading that has any."""
     edges: Edges = {}
     for pattern, limit in (item for section in sections for item in section.items()):
@@ -87,15 +89,17 @@ class Running(ABC, Generic[AnyPlan, AnyProgress]):
     progress_type: type[AnyProgress]
 
     def __init__(
-        self, record: Experiment, plan: AnyPlan, watched: Watched, registry: Registry
+        self, record: Experiment, plan: AnyPlan, watched: Watched, registry: Registry, own: Limits
     ) -> None:
+        """`own` are the service's limits, which hold beside the plan's."""
         self.record, self.plan, self.watched = record, plan, watched
+        self._edges = edges_of(watched.tags.readings, own, plan.limits)
         self.paused = self.over = False
         """It is paused while the store is out of reach, since nobody could stop it then."""
         self._registry, self._files = registry, Files(registry, record.number)
         self._units = {each.unit: each for each in self._files.units(self.progress_type)}
         self._saved = {unit: each.step for unit, each in self._units.items()}
-        self._ending: tuple[str, TrialVerdict | None] | None = None
+        self._ending: Ending | None = None
         self._syncing, self._writer = threading.Lock(), ThreadPoolExecutor(1, "experiment")
 
     @property
@@ -162,7 +166,5 @@ class Running(ABC, Generic[AnyPlan, AnyProgress]):
     def _advanced(self, own: AnyProgress, steps: int) -> None: ...
 
     @abstractmethod
-    def _outcome(
-        self, ending: tuple[str, TrialVerdict | None] | None
-    ) -> tuple[str, TrialVerdict | None] | None:
+    def _outcome(self, ending: Ending | None) -> Ending | None:
         """What the registry is to say, if it has ended."""

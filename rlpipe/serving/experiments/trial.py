@@ -10,13 +10,14 @@ import numpy as np
 from rlpipe.data.service_log import BLOCK, Tags
 from rlpipe.formulas.expression import Expression, Variable
 from rlpipe.formulas.lost import Row
+from rlpipe.ingest.limits import Limits
 from rlpipe.serving.baseline import tag_of
 from rlpipe.serving.experiments.measurement import Block, TrialPlan, TrialProgress, measured
-from rlpipe.serving.experiments.running import Edges, Running
+from rlpipe.serving.experiments.running import Ending, Running
 from rlpipe.serving.guards.sensors import is_number
 from rlpipe.serving.served import Served, Watched
 from rlpipe.store.registry import Registry
-from rlpipe.store.registry_records import Experiment, TrialVerdict
+from rlpipe.store.registry_records import Experiment
 from rlpipe.text import number
 
 
@@ -24,24 +25,19 @@ class Trial(Running[TrialPlan, TrialProgress]):
     progress_type = TrialProgress
 
     def __init__(
-        self,
-        record: Experiment,
-        plan: TrialPlan,
-        candidate: Served,
-        registry: Registry,
-        edges: Edges,
+        self, record: Experiment, plan: TrialPlan, served: Served, registry: Registry, own: Limits
     ) -> None:
-        super().__init__(record, plan, candidate.without_policy(), registry)
-        self._candidate, candidate.guards.alarm = candidate, self._alarm
+        super().__init__(record, plan, served.without_policy(), registry, own)
+        self._candidate, served.guards.alarm = served, self._alarm
         # Upsets may carry any controller past a limit, so the log sets what is allowed.
         self._edges = {
             name: (min(low, plan.reached[name][0]), max(high, plan.reached[name][1]))
-            for name, (low, high) in edges.items()
+            for name, (low, high) in self._edges.items()
             if name in plan.reached
         }
         self._terms = [Expression(text, "data.reward") for text in plan.terms]
         reads = {read for term in self._terms for read in term.reads}
-        self._tags = {each: tag_of(each, candidate.tags.names) for each, _ in reads}
+        self._tags = {each: tag_of(each, served.tags.names) for each, _ in reads}
         shifts = [shift for _, shift in reads]
         # A reward is worked out a step late, when the action is known whoever chose it.
         self._lag = max([1, *shifts])
@@ -142,9 +138,7 @@ class Trial(Running[TrialPlan, TrialProgress]):
                 self._due = True
                 self._sync_soon()
 
-    def _outcome(
-        self, ending: tuple[str, TrialVerdict | None] | None
-    ) -> tuple[str, TrialVerdict | None] | None:
+    def _outcome(self, ending: Ending | None) -> Ending | None:
         if not (self._due or ending):
             return None
         self._due = False

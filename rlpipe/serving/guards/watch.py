@@ -121,12 +121,9 @@ class Watch:
 
     def _hand_in(self) -> None:
         guards, block, self._block = self._guards, self._block, array("d")
-        if (
-            guards
-            and block
-            and not guards.hand_backs.of(None)
-            and (cause := guards.record.add(block))
-        ):
+        if not (guards and block) or guards.hand_backs.of(None):
+            return
+        if cause := guards.record.add(block):
             guards.alarm(None, cause)
 
     def _note_swings(self, guards: Guards, row: Row) -> None:

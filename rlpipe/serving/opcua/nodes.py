@@ -1,6 +1,5 @@
 """From the pipeline file's names of nodes to a server's."""
 
-import logging
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,8 +9,6 @@ from rlpipe.config.service import OpcUaSettings
 from rlpipe.errors import InputError
 from rlpipe.store import disk
 from rlpipe.store.documents import Document, decode, digest_of, encode
-
-logger = logging.getLogger(__name__)
 
 _FIXED_INDICES = 2  # The standard's own namespace, and the server's.
 

@@ -126,9 +126,8 @@ class Session:
         if setting not in self._types:
             node = self._nodes[setting]
             kind = await node.read_data_type_as_variant_type()
-            if (
-                kind == _Type.Variant
-            ):  # An abstract type, such as Integer. Its value has a real one.
+            # An abstract type, such as Integer. Its value has a real one.
+            if kind == _Type.Variant:
                 held = (await node.read_data_value(raise_on_bad_status=False)).Value
                 kind = _FOR_ABSTRACT.get((await node.read_data_type()).Identifier, _Type.Double)
                 kind = kind if held is None or held.Value is None else held.VariantType
