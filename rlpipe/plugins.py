@@ -95,12 +95,12 @@ class _Beside:
         if "://" in location:
             return
         folder = Path(location).resolve()
-        importlib.invalidate_caches()
         packages = [each.parent for each in folder.glob("*/__init__.py")]
         files = [*folder.glob("*.py"), *(file for p in packages for file in p.rglob("*.py"))]
         sources = {file: file.read_bytes() for file in files if file.is_file()}
         if folder == self._folder and sources == self._sources:
             return
+        importlib.invalidate_caches()
         self._not_installed |= {folder, Path.cwd(), Path(sys.path[0]).resolve()}
         edited = [file for file, old in self._sources.items() if sources.get(file, old) != old]
         for file in edited:  # Python's cache goes by whole seconds.
