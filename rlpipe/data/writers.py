@@ -158,8 +158,8 @@ def write_tables(tables: Iterator[Any], path: Path) -> None:
 
 
 def _write_minari(dataset: Dataset, path: Path, env: EnvSettings | None) -> None:
-    import minari
-    from minari.dataset.minari_storage import MinariStorage
+    import minari  # type: ignore[import-untyped]
+    from minari.dataset.minari_storage import MinariStorage  # type: ignore[import-untyped]
 
     path.mkdir()
     observation_space, action_space = _gym_spaces(dataset)
@@ -194,7 +194,7 @@ def _gym_spaces(dataset: Dataset) -> tuple[Any, Any]:
 
 
 def _minari_episodes(dataset: Dataset) -> Iterator[Any]:
-    from minari.data_collector import EpisodeBuffer
+    from minari.data_collector import EpisodeBuffer  # type: ignore[import-untyped]
 
     layout = dataset.layout
     for start, length in dataset.episodes[["start", "length"]].tolist():

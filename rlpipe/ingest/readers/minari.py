@@ -95,7 +95,7 @@ def _nested(metadata: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def _declare(metadata: dict[str, Any], writer: DecodedFileWriter) -> None:
-    from minari.serialization import deserialize_space
+    from minari.serialization import deserialize_space  # type: ignore[import-untyped]
 
     header = writer.header
     try:
