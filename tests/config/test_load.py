@@ -2,6 +2,7 @@ import json
 from typing import Annotated, Literal
 
 import fsspec
+import hypothesis
 import pytest
 import yaml
 from hypothesis import given
@@ -256,15 +257,26 @@ def test_what_yaml_and_json_libraries_write_reads_back(value):
     assert parse(yaml.safe_dump(value), "file").value == value
 
 
-@given(value=VALUES)
-def test_any_value_at_any_key_is_taken_or_explained(tmp_path_factory, value):
-    file = tmp_path_factory.mktemp("any") / "pipeline.yaml"
-    file.write_text(BASE)
-    for path in {path for path in schema.all_paths(ControlPipeline) if len(path) <= 2}:
-        try:
-            load_pipeline(file, [f"{dotted(path)}={json.dumps(value)}"])
-        except InputError as error:
-            assert path[0] in str(error).split("\n", 1)[1]  # noqa: PT017
+KEYS = sorted({path for path in schema.all_paths(ControlPipeline) if len(path) <= 2})
+
+
+def assert_taken_or_explained(path, value):
+    try:
+        load_pipeline(yaml.safe_load(BASE), [f"{dotted(path)}={json.dumps(value)}"])
+    except InputError as error:
+        assert path[0] in str(error).split("\n", 1)[1]  # noqa: PT017
+
+
+@pytest.mark.parametrize("value", [None, True, -1, 0.5, "a", [], [{}], {"a": [1]}], ids=repr)
+def test_each_kind_of_value_at_every_key_is_taken_or_explained(value):
+    for path in KEYS:
+        assert_taken_or_explained(path, value)
+
+
+@hypothesis.settings(max_examples=150)
+@given(st.sampled_from(KEYS), VALUES)
+def test_any_value_at_any_key_is_taken_or_explained(path, value):
+    assert_taken_or_explained(path, value)
 
 
 def test_an_empty_file_is_named(tmp_path):

@@ -17,6 +17,7 @@ from support.cli import rlpipe
 from support.contest import write_policy
 from support.s3 import bucket, s3_server  # noqa: F401
 from support.service import MAX_MOVE, heater, stopped, until
+from support.warm import warm  # noqa: F401
 
 from rlpipe import load_controller, load_policy
 from rlpipe.serving.requests import MOST_BYTES
@@ -185,6 +186,7 @@ def test_a_damaged_champion_is_never_loaded(site, hosted, damage):
         assert metrics(client)["rlpipe_champion_behind",] == 0
 
 
+@pytest.mark.usefixtures("warm")
 def test_a_champion_on_s3_is_followed(site, hosted, bucket):  # noqa: F811
     site.change(store=bucket)
     site.promote("first", onnx=False)

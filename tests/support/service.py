@@ -14,6 +14,7 @@ from pathlib import Path
 import pandas as pd
 import yaml
 from support.cli import rlpipe
+from support.warm import PYTHON
 
 from rlpipe.config.load import load_pipeline
 from rlpipe.data.service_log import CONTROL, Tags
@@ -96,7 +97,7 @@ class Site:
 
     @property
     def settings(self):
-        return load_pipeline(self.file)
+        return _loaded(self.file, self.file.read_text())
 
     @property
     def store(self):
@@ -141,7 +142,15 @@ class Site:
     def process(self, *arguments, python=(), **options):
         """A command in the background. `.said()` gives its messages so far."""
         said = self.folder / f"{arguments[0]}.txt"
-        command = [sys.executable, *python, "-m", "rlpipe", *arguments, self.file, "--json"]
+        command = [
+            PYTHON if python else sys.executable,
+            *python,
+            "-m",
+            "rlpipe",
+            *arguments,
+            self.file,
+            "--json",
+        ]
         with (
             said.open("w") as errors,
             subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, **options) as process,
@@ -178,9 +187,19 @@ def serve(site, gains, steps=1500, mode=CONTROL, propose=None, day=5):
             plant.step(action)
 
 
-@functools.cache
+_EXPORTS = {}
+
+
 def exported(checkpoint):
-    return to_onnx(checkpoint)
+    """Once for each policy, of which every test's store has a copy."""
+    if (weights := checksum(checkpoint)) not in _EXPORTS:
+        _EXPORTS[weights] = to_onnx(checkpoint)
+    return _EXPORTS[weights]
+
+
+@functools.lru_cache(16)
+def _loaded(file, text):
+    return load_pipeline(file)
 
 
 def stopped(process):
