@@ -1,27 +1,26 @@
 """The commands that put the champion into service: `host`, `connect` and `review`."""
 
-import asyncio
 import importlib.util
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
 from rlpipe.cli.options import Target
 from rlpipe.cli.reply import Reply
 from rlpipe.cli.terminal import printable
-from rlpipe.config.control import ControlPipeline
 from rlpipe.errors import InputError, install_hint
 from rlpipe.operations.stopping import until_stopped
 from rlpipe.progress import routed_to
-from rlpipe.serving.exporting import exported
-from rlpipe.serving.follower import Candidates, Follower
-from rlpipe.serving.step_log import StepLog
-from rlpipe.store.store import open_store
 from rlpipe.text import count
+
+if TYPE_CHECKING:
+    from rlpipe.config.control import ControlPipeline
+    from rlpipe.serving.follower import Candidates, Follower
+    from rlpipe.serving.step_log import StepLog
 
 
 def host(
@@ -74,6 +73,9 @@ def connect(
         )
     if importlib.util.find_spec("asyncua") is None:
         raise InputError(f"`rlpipe connect` needs asyncua. {install_hint('opcua')}")
+
+    import asyncio
+
     from rlpipe.serving.opcua.connector import Connector
 
     logging.getLogger("asyncua").setLevel(logging.CRITICAL)  # The connector says what matters.
@@ -98,6 +100,8 @@ def review(target: Target) -> Reply:
 
 
 def _settings(target: Target) -> "ControlPipeline":
+    from rlpipe.config.control import ControlPipeline
+
     settings = target.settings()
     if not isinstance(settings, ControlPipeline):
         raise InputError(f"`kind: {settings.kind}` cannot be served here. See `rlpipe export`.")
@@ -107,6 +111,11 @@ def _settings(target: Target) -> "ControlPipeline":
 def _parts(
     settings: "ControlPipeline", target: Target, candidates: "Candidates"
 ) -> "tuple[Follower, StepLog]":
+    from rlpipe.serving.exporting import exported
+    from rlpipe.serving.follower import Follower
+    from rlpipe.serving.step_log import StepLog
+    from rlpipe.store.store import open_store
+
     store = open_store(settings.resolve(settings.store))
     export = partial(exported, target.pipeline, target.overrides)
     return Follower(settings, store, export, candidates), StepLog(settings)
