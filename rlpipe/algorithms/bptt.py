@@ -9,6 +9,7 @@ effect, so with a `min_hold` it takes the score function instead, against a twin
 
 import logging
 import math
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ from rlpipe.plant.objective import Objective
 from rlpipe.plant.stored import Fitted
 from rlpipe.policy.agent import Agent, frozen_copy, load_agent
 from rlpipe.policy.feedback import TunedActor
+from rlpipe.policy.networks import Actor
 from rlpipe.training.experience.driver import BatchSource
 from rlpipe.training.experience.sources import make_ticks
 from rlpipe.training.hooks.usual import NothingToLearn
@@ -33,7 +35,7 @@ from rlpipe.training.trainer import Hook
 
 logger = logging.getLogger(__name__)
 
-_COMPARED_ROLLOUTS = 256
+_COMPARED_ROLLOUTS, _LEAST_SLOPE = 256, 0.2
 _DAY, _DAYS = 86_400, range(12, 289)
 _FORGETS = 4
 """A choice is blamed for the costs of about one in so many steps of a rollout."""
@@ -57,6 +59,12 @@ def _horizon(settings: FinetuneBPTT, described: Description) -> tuple[int, float
     return day + max(3 * day // 4, described.horizon), day
 
 
+def _unsaturated(actor: Actor, features: Tensor) -> Tensor:
+    """A schedule's clone rests on its bounds, where its tanh has no slope to leave them by."""
+    mean: Tensor = actor(features)[0]
+    return mean.tanh() + _LEAST_SLOPE * (mean - mean.detach())
+
+
 class BPTTLoss(Loss):
     batch_type = Starts
 
@@ -68,6 +76,7 @@ class BPTTLoss(Loss):
         described = fitted.description
         entries = range(self.agent.header.spaces.action.size)
         self._known = torch.tensor([described.knows(entry) for entry in entries])
+        self._inner_loops = described.training.hinged
         horizon, self._taught = _horizon(settings, described)
         on_pid = isinstance(self.agent.actor, TunedActor)
         margins = described.margins if on_pid else described.clone_bears
@@ -108,6 +117,7 @@ class BPTTLoss(Loss):
         if self._holds:
             starts = starts[:, ::2].repeat(1, 2)
         draw = actor.tried if self._holds else actor.relaxed if choices else actor.act
+        draw = partial(_unsaturated, actor) if self._inner_loops and type(actor) is Actor else draw
 
         def act(features: Tensor) -> Tensor:
             seen.append(features.detach())

@@ -11,7 +11,7 @@ Members = Annotated[PositiveCount, Field(ge=2, le=64)]
 Start = Literal["pid", "plain clone", "plain clone with no history", "other"]
 STEPS: dict[Start, int] = {
     "pid": 50,
-    "plain clone": 200,
+    "plain clone": 100,
     "plain clone with no history": 600,
     "other": 80,
 }

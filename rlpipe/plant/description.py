@@ -24,7 +24,7 @@ class Models(BaseModel):
 
     lags: int
     hinged: bool = False
-    """Whether its members are sparse networks of hinges."""
+    """Whether its members are of the kind for inner loops."""
     terms: list[str]
     """Those of the reward formula that are computed."""
     learned_reward: bool

@@ -83,10 +83,8 @@ def free_run_error(actuator: Actuator, ensemble: Ensemble, log: PlantLog) -> flo
 
 
 def held_out_errors(model: Simulator) -> dict[str, list[HeldOutError]]:
-    found, names = (
-        held_out_forecast(model, HORIZONS[-1]),
-        reading_names(model.log.spaces.observation),
-    )
+    found = held_out_forecast(model, HORIZONS[-1])
+    names = reading_names(model.log.spaces.observation)
     horizons = sorted({min(steps, found.steps) for steps in HORIZONS})
     return {names[n]: [found.error(n, steps) for steps in horizons] for n in model.log.predicted}
 
@@ -106,11 +104,8 @@ class Response:
 
 def step_responses(simulator: Simulator, steps: int) -> list[Response]:
     """The mean over many logged states."""
-    log, starts, action = (
-        simulator.log,
-        thinned(simulator.starting_rows(), 16),
-        simulator.log.spaces.action,
-    )
+    log, action = simulator.log, simulator.log.spaces.action
+    starts = thinned(simulator.starting_rows(), 16)
     standing = log.decoded(log.frames[starts]) + action.start
     logged = log.decoded(log.frames).aminmax(dim=0)
 
@@ -161,22 +156,20 @@ def dead_times(simulator: Simulator) -> Tensor:
     action = simulator.log.spaces.action
     found = dict.fromkeys(action.labels, 1.0)
     for response in step_responses(simulator, _SHORTEST_ROLLOUT):
-        changes = in_spreads(simulator, response).mean(0)[: steps_known(simulator, response)]
+        changes = in_spreads(simulator, response).mean(0)
         found[response.name] = 1 + steepest(changes[:, changes[-1].abs().argmax()])[1]
     return torch.tensor([found[action.labels[column]] for column in action.entries])
 
 
 def in_spreads(simulator: Simulator, response: Response) -> Tensor:
-    """The changes in units that let different readings be added up."""
-    return response.changes / spread_of(simulator.log.frames[:, : simulator.log.readings])
+    """The changes in units that let different readings be added up.
 
-
-def steps_known(simulator: Simulator, response: Response) -> int:
-    """A choice has no small steps, so it counts only until it crosses a reading's whole range."""
-    log = simulator.log
+    A choice has no small steps, so it counts only until it crosses a reading's whole range.
+    """
+    log, changes = simulator.log, response.changes
     span = (log.high - log.low)[: log.readings]
-    inside = (response.changes.mean(0).abs() <= span).all(1) | (response.value is None)
-    return min(int(inside.cumprod(0).sum()) + 1, len(inside))
+    inside = (changes.mean(0).abs() <= span).all(1) | (response.value is None)
+    return changes[:, : int(inside.cumprod(0).sum()) + 1] / spread_of(log.frames[:, : log.readings])
 
 
 def response_horizon(simulator: Simulator) -> int:
@@ -185,8 +178,6 @@ def response_horizon(simulator: Simulator) -> int:
         return _SHORTEST_ROLLOUT
     rises = [0]
     for response in step_responses(simulator, _LONGEST_ROLLOUT):
-        size = (
-            in_spreads(simulator, response).mean(0).norm(dim=1)[: steps_known(simulator, response)]
-        )
+        size = in_spreads(simulator, response).mean(0).norm(dim=1)
         rises.append(int((size >= 0.63 * size.max()).int().argmax()))
     return max(_SHORTEST_ROLLOUT, min(2 * max(rises), _LONGEST_ROLLOUT))

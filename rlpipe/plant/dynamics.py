@@ -40,10 +40,8 @@ class Dynamics(Protocol):
 
 def predict(dynamics: Dynamics, history: Tensor, action: Tensor) -> Tensor:
     """One step on from these windows, in every member."""
-    history, action = (
-        history.expand(dynamics.members, -1, -1, -1),
-        action.expand(dynamics.members, -1, -1),
-    )
+    history = history.expand(dynamics.members, -1, -1, -1)
+    action = action.expand(dynamics.members, -1, -1)
     return dynamics.step(dynamics.start(history), action, history[..., -1, : -action.shape[-1]])[0]
 
 

@@ -32,10 +32,6 @@ def learning_rows(dataset: Dataset, holdout: float = 0.0) -> NDArray[Any]:
     return rows[kept] if kept.any() else rows
 
 
-def judged_rows(dataset: Dataset) -> NDArray[Any]:
-    return np.arange(first_judged_row(dataset), len(dataset.table))
-
-
 def latest_rows(dataset: Dataset, count: float = np.inf) -> NDArray[Any]:
     return np.arange(int(max(0, len(dataset.table) - count)), len(dataset.table))
 
@@ -82,6 +78,13 @@ class PlantLog:
     def with_actions(self, actions: Tensor) -> "PlantLog":
         changed = copy.copy(self)
         changed._set_actions(actions)
+        return changed
+
+    def without(self, readings: set[int]) -> "PlantLog":
+        """As a model sees it that leaves these out."""
+        changed = copy.copy(self)
+        changed.seen = [n for n in self.seen if n not in readings]
+        changed.predicted = [n for n in self.predicted if n not in readings]
         return changed
 
     def _set_actions(self, actions: Tensor) -> None:
@@ -160,13 +163,18 @@ class PlantLog:
         return (rows[..., None] + torch.arange(steps)) % self.size
 
 
+def split(dataset: Dataset, roles: Roles) -> list[PlantLog]:
+    """All rows, those that policies learn from, and the judge's."""
+    rows, first = latest_rows(dataset), first_judged_row(dataset)
+    return [PlantLog(dataset, each, roles) for each in (rows, rows[:first], rows[first:])]
+
+
 def thinned(rows: Tensor, most: int) -> Tensor:
     """Drawn at random but always alike. Every n-th row could fall in step with a period."""
     if len(rows) <= most:
         return rows
-    return rows[
-        torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[:most].sort()[0]
-    ]
+    order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))
+    return rows[order[:most].sort()[0]]
 
 
 def spread_of(values: Tensor) -> Tensor:

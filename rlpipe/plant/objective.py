@@ -16,7 +16,6 @@ from rlpipe.plant.margins import LEAST_SWING, swings
 from rlpipe.plant.model.reward import PAST
 from rlpipe.plant.simulator import Simulation, Simulator, Trajectories
 from rlpipe.policy.agent import Agent
-from rlpipe.policy.history import SELDOM
 
 RESERVE = 1.1
 """Training asks for so much more than the gate, whose models are others."""
@@ -66,7 +65,6 @@ class Objective:
             1 + gain * levels[:, list(action.entries)],
             (delay * levels[:, -1]).clamp(0, 1),
         )
-        self._scheduled = not log.roles.pairs and float(log.moves.any(1).float().mean()) < SELDOM
         self._window = 0
         if changes or resting:
             delays = dead_times(simulator)
@@ -78,14 +76,10 @@ class Objective:
         self._weights, self._rows = torch.tensor(weights), simulator.starting_rows()
         costs = simulator.best_reward - log.rewards
         self._typical_cost = float(costs.square().mean().sqrt()) or 1
-        self._steps, self._changed = (
-            max(steps, 3 * self._window),
-            slice(usual, usual + len(changes)),
-        )
-        self._known, self._baselines = (
-            thinned(self._rows, _KNOWN),
-            torch.zeros(len(changes), log.size),
-        )
+        self._steps = max(steps, 3 * self._window)
+        self._changed = slice(usual, usual + len(changes))
+        self._known = thinned(self._rows, _KNOWN)
+        self._baselines = torch.zeros(len(changes), log.size)
         if changes:
             starts = self._known.expand(len(weights), -1)
             with torch.no_grad():
@@ -109,11 +103,8 @@ class Objective:
         total = (costs * shares).sum()
         total = total + _BEHIND * (behind.sum(1) / counted[self._changed]).relu().sum()
         if self._window:
-            before, last = swings(
-                run.frames[self._weights == 0, :, : 3 * self._window],
-                self.simulator.log,
-                self._window,
-            )
+            resting = run.frames[self._weights == 0, :, : 3 * self._window]
+            before, last = swings(resting, self.simulator.log, self._window)
             lasting = (last - _DYING * before.detach()).relu() / LEAST_SWING
             total = total + _SWINGING * lasting.log1p().mean()
         reward, penalty = ((each * shares).sum().float() for each in (run.rewards, penalties))
@@ -129,7 +120,7 @@ class Objective:
         frames = Simulation(simulator, starts, added, encoded=True).run(controller)
         run = simulator.scored(frames, simulator.steps_left(starts))
         penalties = _STRAYING * (simulator.outside(run.frames) - _ROOM).relu().sum(-1)
-        if self._scheduled:
+        if simulator.log.roles.scheduled:
             penalties = penalties + self._departures(frames[..., PAST - 1 :, :], starts)
         readings = run.frames[..., : simulator.log.readings]
         penalties = run.weights.detach() * (penalties + controller.agent.scaler.penalty(readings))
@@ -142,4 +133,6 @@ class Objective:
         span = (log.high - log.low)[log.readings :].clamp_min(1e-12)
         own, logged = frames[..., log.readings :], log.actions[log.following(starts, self._steps)]
         apart = ((own[:, :, 1:] - logged).abs() / span / _NEAR).log1p()
+        if getattr(self.simulator.dynamics, "hinged", False):  # It holds off the schedule too.
+            apart = 0 * apart
         return (_DEPARTING * apart + _MOVING * own.diff(dim=2).abs() / span).sum(-1)

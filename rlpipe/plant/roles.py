@@ -20,8 +20,8 @@ from rlpipe.spaces.specs import Floats, ObservationSpec, reading_names
 
 _SETPOINT = re.compile(r"(^|_)(sp|sv|set_?point|target|reference|ref|goal|desired|soll)(?=_|$)")
 _MEASURED = re.compile(r"(^|_)(pv|measured|actual|achieved|ist)(?=_|$)")
-_STILL = 0.8
-"""A setpoint stays as it is on at least this share of steps."""
+_STILL, _SELDOM = 0.8, 0.1
+"""The least share of steps on which a setpoint stays, and the most on which a schedule moves."""
 _MOST_ROWS, _LAGS, _MOST_INPUTS = 20_000, 24, 400
 _EVIDENCE = 10.0
 """The F statistic from which a column is taken to act on the plant. Chance gives about 1."""
@@ -37,6 +37,8 @@ class Roles(BaseModel, frozen=True):
     """Each error that a policy is shown: a reading, and what it should equal."""
     unrelated: tuple[int, ...] = ()
     """They have nothing to do with the actions or the reward, so no model or policy sees them."""
+    scheduled: bool = False
+    """Whether a schedule wrote the log: there is no setpoint, and the action seldom changes."""
 
     def by_name(self, observation: ObservationSpec) -> dict[str, str]:
         names = reading_names(observation)
@@ -65,7 +67,15 @@ def find_roles(data: DataSettings | None, dataset: Dataset) -> Roles:
     read = [variable.column for variable in Expression(data.reward or "0", "data.reward").variables]
     needed = {entry for column in read for entry in entries_named(column, names)}
     needed |= {*known, *roles.setpoints, *(pair.reading for pair in roles.pairs)}
-    return roles.model_copy(update={"unrelated": unrelated_readings(dataset, needed)})
+    scheduled = not roles.pairs and _moving(dataset) < _SELDOM
+    unrelated = unrelated_readings(dataset, needed)
+    return roles.model_copy(update={"unrelated": unrelated, "scheduled": scheduled})
+
+
+def _moving(dataset: Dataset) -> float:
+    """The share of the latest steps in which the action changed."""
+    actions = dataset.table[-_MOST_ROWS:, dataset.layout.action]
+    return float((actions[1:] != actions[:-1]).any(1).mean()) if len(actions) > 1 else 1.0
 
 
 def _loops(data: DataSettings, dataset: Dataset) -> Roles:

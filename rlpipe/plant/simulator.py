@@ -16,7 +16,8 @@ from rlpipe.plant.model.fitting import fit_ensemble, resamples
 from rlpipe.plant.model.regression import Regression
 from rlpipe.plant.model.reward import PAST, Reward, fit_reward
 
-_BLOCK = 4096
+_BLOCK = 500_000
+"""Values in the windows of one block of rows, so that they stay in the cache."""
 _UNSEEN, _LEAST_SHARE = (0.05, 1.0), 0.25
 """What an error in gain, and one in timing, may add to the residuals' variance and yet hide."""
 _OPERATING_STEPS = 16
@@ -90,9 +91,8 @@ class Simulator:
 
         Each member may have its own `starts`. Actions are `encoded` if they are as in a frame.
         """
-        return Simulation(self, starts, self.replayed(starts, steps, noisy), encoded).run(
-            controller
-        )
+        added = self.replayed(starts, steps, noisy)
+        return Simulation(self, starts, added, encoded).run(controller)
 
     def replayed(self, starts: Tensor, steps: int, noisy: bool = True) -> Tensor:
         """The log's setpoints and loads, and if `noisy` each member's residuals, as they came."""
@@ -154,7 +154,8 @@ class Simulator:
     def residuals(self) -> Tensor:
         """What each member failed to foresee in each row: noise, upsets and its own error."""
         log, parts = self.log, []
-        for rows in torch.split(log.rows, _BLOCK):
+        size = self.dynamics.members * (self.dynamics.memory + 1) * log.width
+        for rows in torch.split(log.rows, max(32, _BLOCK // size)):
             history, position = self.history(rows[None])
             action = self.actuator.effect(position, self._followed.actions[rows])
             predicted = predict(self.dynamics, history, action) * self.predicted
@@ -235,11 +236,8 @@ class Simulation:
         load: Tensor | None = None,
     ) -> None:
         log, members = simulator.log, simulator.dynamics.members
-        self._simulator, self._starts, self._encoded = (
-            simulator,
-            starts.expand(members, -1),
-            encoded,
-        )
+        self._simulator, self._encoded = simulator, encoded
+        self._starts = starts.expand(members, -1)
         self._added, self._load = list(added.unbind(2))[::-1], load
         history, self._position = simulator.history(self._starts)
         self._state: Any = simulator.dynamics.start(history)

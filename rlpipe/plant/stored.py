@@ -7,14 +7,9 @@ from safetensors.torch import load_file
 from torch import Tensor, random
 
 from rlpipe.data.dataset import Dataset
-from rlpipe.plant.description import (
-    BASELINE_FILE,
-    MODELS_FILE,
-    Description,
-    Models,
-)
+from rlpipe.plant.description import BASELINE_FILE, MODELS_FILE, Description, Models
 from rlpipe.plant.dynamics import Actuator
-from rlpipe.plant.log import PlantLog, judged_rows, latest_rows, learning_rows
+from rlpipe.plant.log import PlantLog, split
 from rlpipe.plant.model.ensemble import Ensemble
 from rlpipe.plant.model.reward import Reward
 from rlpipe.plant.simulator import Simulator
@@ -47,9 +42,8 @@ def unpacked(models: Models, tensors: Tensors, log: PlantLog) -> Simulator:
     reward.requires_grad_(False).load_state_dict(under("reward", tensors))
     stored = under("ensemble", tensors)
     weights = [stored[str(n)] for n in range(len(stored))]
-    ensemble = Ensemble(
-        tensors["seen"], tensors["centre"], tensors["reach"], weights, models.lags, models.hinged
-    )
+    inputs = tensors["seen"], tensors["centre"], tensors["reach"]
+    ensemble = Ensemble(*inputs, weights, models.lags, models.hinged)
     actuator = Actuator(tensors.get("slew"), tensors.get("stiction"))
     return Simulator(actuator, ensemble, reward, log, whole=log)
 
@@ -65,10 +59,7 @@ class Fitted:
     @classmethod
     def load(cls, folder: Path, dataset: Dataset) -> "Fitted":
         described, tensors = Description.load(folder), load_file(folder / MODELS_FILE)
-        whole, learning, judged = (
-            PlantLog(dataset, rows(dataset), described.roles)
-            for rows in (latest_rows, learning_rows, judged_rows)
-        )
+        whole, learning, judged = split(dataset, described.roles)
         return cls(
             described,
             unpacked(described.training, under("training", tensors), whole).on(learning),

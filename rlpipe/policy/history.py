@@ -15,8 +15,6 @@ from rlpipe.spaces.action import LONGEST_HOLD, Action
 
 FAR = 0.25
 """A reading is far outside the logged range when it is this share of the range beyond it."""
-SELDOM = 0.1
-"""A controller with no setpoint that moves in fewer of its steps is taken for a schedule."""
 LOOP_LAGS = 3
 Positive = Annotated[float, Field(gt=0)]
 

@@ -1,5 +1,6 @@
 """The fit stage: a dataset in, a simulator and its judge out. A reused one needs no torch."""
 
+from dataclasses import replace
 from typing import Any
 
 from rlpipe.config.control import ControlPipeline
@@ -8,6 +9,8 @@ from rlpipe.plant.description import PID_FILE, HeldOutError
 from rlpipe.stages.base import ArtifactResult, PolicyRef, Run
 from rlpipe.store.artifact import Artifact, Recipe
 from rlpipe.store.store import Workspace
+
+_AFTER_THE_MODELS = {"history", "margins", "pid"}
 
 
 class FitResult(ArtifactResult):
@@ -20,7 +23,7 @@ class FitResult(ArtifactResult):
     learned_reward: bool
     """Whether a network gives the reward or a part of it, and not the formula alone."""
     resumed_from: int | None
-    """How many of the stage's parts an earlier attempt had finished."""
+    """How many of the stage's parts were there already, from an earlier attempt or fit."""
 
     @property
     def pid(self) -> PolicyRef | None:
@@ -76,7 +79,7 @@ def recipe(run: Run, dataset: Artifact) -> Recipe:
         },
         inputs={"dataset": dataset.content},
         parents={"dataset": dataset.reference},
-        revision=3,
+        revision=4,
     )
 
 
@@ -84,6 +87,9 @@ def fit(run: Run, dataset: Artifact) -> FitResult:
     def make(workspace: Workspace) -> dict[str, Any]:
         from rlpipe.stages.fitting import fit_models
 
-        return fit_models(settings_of(run), dataset, workspace, run.progress)
+        own = {key: each for key, each in wanted.settings.items() if key not in _AFTER_THE_MODELS}
+        models = replace(wanted, stage="model", settings=own)
+        return fit_models(run, settings_of(run), dataset, models, workspace)
 
-    return run.build(recipe(run, dataset), make, FitResult)
+    wanted = recipe(run, dataset)
+    return run.build(wanted, make, FitResult)

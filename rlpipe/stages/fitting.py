@@ -1,11 +1,11 @@
-"""The work of the fit stage, in parts that each outlive a failed attempt. Imports torch."""
+"""The work of the fit stage. Imports torch."""
 
-import json
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
-from safetensors.torch import load, save, save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from rlpipe.config.control import ControlPipeline, NetworkSettings
@@ -17,12 +17,12 @@ from rlpipe.plant.controllers.simple import memory_of
 from rlpipe.plant.description import Description, Models, Tuning
 from rlpipe.plant.diagnostics import free_run_error, held_out_errors, response_horizon
 from rlpipe.plant.dynamics import Actuator
-from rlpipe.plant.log import PlantLog, judged_rows, latest_rows, learning_rows
+from rlpipe.plant.log import PlantLog, latest_rows, split
 from rlpipe.plant.margins import borne
 from rlpipe.plant.model.actuator import ROWS, fit_actuator
 from rlpipe.plant.model.ensemble import Ensemble
 from rlpipe.plant.model.fitting import fit_ensemble, folds, resamples
-from rlpipe.plant.model.hinges import fit_hinges, may_have_corners
+from rlpipe.plant.model.inner_loops import fit_inner_loops, inner_loops
 from rlpipe.plant.model.lags import lags_of_model
 from rlpipe.plant.model.regression import Regression
 from rlpipe.plant.model.reward import fit_reward
@@ -35,51 +35,45 @@ from rlpipe.plant.trust.operators import confounding
 from rlpipe.policy.agent import Agent, save_agent
 from rlpipe.policy.header import Header
 from rlpipe.policy.history import LOOP_LAGS
-from rlpipe.progress import Progress
 from rlpipe.seeds import derive_seed
-from rlpipe.store.artifact import Artifact
+from rlpipe.stages.base import Run
+from rlpipe.store.artifact import Artifact, Recipe
 from rlpipe.store.documents import encode
 from rlpipe.store.store import Workspace
 from rlpipe.training.compute.plan import threads
 from rlpipe.training.handoff import fresh_header
 
 LEAST_ROWS = 150
-_PARTS = 2
-_CLEARLY, _EVERY_BLOCK = 0.85, 0.5
+_PARTS = ("training", "judge", "baseline")
+_EVERY_BLOCK, _REPEATED = 0.5, 3.0
+"""A schedule's held-out days repeat the others, so learning them by heart gains up to so much."""
 _NETWORK = NetworkSettings(hidden=(64, 64), critics=1)
 _LEAST_JUDGED = 2_000
 
 
-class _Parts:
-    """Each is made once, from a random stream of its own, and saved with those before it."""
+def _part(
+    run: Run, recipe: Recipe, name: str, fit: Callable[[], tuple[Models, Tensors]]
+) -> tuple[Models, Tensors, bool]:
+    """Stored by itself, so that it outlives a failed attempt and a change of limits or margins."""
 
-    def __init__(self, workspace: Workspace, seed: int, progress: Progress) -> None:
-        self._checkpoints, self._seed, self._progress = workspace.checkpoints, seed, progress
-        saved = self._checkpoints.latest()
-        self.resumed_from = saved.step if saved else None
-        line, _, tensors = saved.state.partition(b"\n") if saved else (b"{}", b"", save({}))
-        self._described: dict[str, Any] = json.loads(line)
-        self.tensors = load(tensors)
+    def make(workspace: Workspace) -> dict[str, Any]:
+        run.progress("fit", _PARTS.index(name), len(_PARTS), name)
+        torch.manual_seed(derive_seed(run.settings.seed, "fit", name))
+        described, tensors = fit()
+        save_file(with_prefix(name, tensors), workspace.out / files.MODELS_FILE)
+        return described.model_dump()
 
-    def get(self, name: str, make: Callable[[], tuple[Models, Tensors]]) -> tuple[Models, Tensors]:
-        if name not in self._described:
-            self._progress("fit", len(self._described), _PARTS + 1, name)
-            torch.manual_seed(derive_seed(self._seed, "fit", name))
-            models, tensors = make()
-            self._described[name] = models.model_dump()
-            self.tensors |= with_prefix(name, tensors)
-            state = json.dumps(self._described).encode() + b"\n" + save(self.tensors)
-            self._checkpoints.save(len(self._described), state)
-        return Models(**self._described[name]), under(name, self.tensors)
+    part, found = run.store.build(replace(recipe, settings=recipe.settings | {"part": name}), make)
+    return Models(**part.manifest.summary), load_file(part.path / files.MODELS_FILE), found
 
 
 # The models are small, and one thread gives the same bytes on any number of cores.
 @threads(1)
 @torch.random.fork_rng(devices=[])
 def fit_models(
-    settings: ControlPipeline, ingested: Artifact, workspace: Workspace, progress: Progress
+    run: Run, settings: ControlPipeline, ingested: Artifact, recipe: Recipe, workspace: Workspace
 ) -> dict[str, Any]:
-    """Fill `workspace.out`, and return the artifact's summary."""
+    """Fill `workspace.out`, and return the artifact's summary. The `recipe` is the models'."""
     own, data, dataset = settings.simulator, settings.data, Dataset(ingested.path)
     assert own is not None
     assert data is not None
@@ -89,10 +83,7 @@ def fit_models(
             f"least {LEAST_ROWS}. Log more, or set `simulator: null`."
         )
     roles = find_roles(data, dataset)
-    whole, learning, judged = (
-        PlantLog(dataset, rows(dataset), roles)
-        for rows in (latest_rows, learning_rows, judged_rows)
-    )
+    whole, learning, judged = split(dataset, roles)
     if not learning.predicted:
         raise InputError(
             "data.columns.exogenous leaves no reading for the simulator to predict. List only "
@@ -131,17 +122,18 @@ def fit_models(
         regression = Regression(actuator.followed(whole), lags, whole.transitions(lags))
         counts = folds(whole, own.members)
         ensemble = fit_ensemble(regression, counts, [own.hidden], own.steps)
-        if may_have_corners(regression):
-            other = fit_hinges(regression, counts, own.hidden, own.steps)
-            error, others = (free_run_error(actuator, each, whole) for each in (ensemble, other))
-            # Where there are loads to mistake for the action, the sparse kind wins a tie.
-            ensemble = other if others < error * (1 if roles.loads else _CLEARLY) else ensemble
+        if len(inner_loops(regression)):
+            kinds = (fit_inner_loops(regression, counts, 2 * own.steps), ensemble)
+            inner, free, linear = (
+                free_run_error(actuator, each, whole) for each in (*kinds, ensemble.linear_part())
+            )
+            ensemble = kinds[inner > min(linear, free * (_REPEATED if roles.scheduled else 1))]
         return models(whole, regression, actuator, ensemble)
 
     def for_judging() -> tuple[Models, Tensors]:
         """From the last third, unless that is short or shows less of an action than the rest.
 
-        Corners show only in the few rows that reach them, so each of that kind takes every row.
+        An inner loop's bounds show only in a few rows, so each of that kind takes every row.
         """
         lags, actuator = training.lags, trained.actuator
         excited = torch.tensor(training.independent) >= files.LEAST_INDEPENDENT
@@ -152,16 +144,15 @@ def fit_models(
                 break
         counts = resamples(own.judges)
         if training.hinged:
-            ensemble = fit_hinges(regression, counts + _EVERY_BLOCK, own.hidden, own.steps)
+            ensemble = fit_inner_loops(regression, counts + _EVERY_BLOCK, 2 * own.steps)
         else:
             ensemble = fit_ensemble(regression, counts, [own.hidden], own.steps, draws=True)
         return models(log, regression, actuator, ensemble)
 
-    parts = _Parts(workspace, settings.seed, progress)
-    training, tensors = parts.get("training", for_training)
-    trained = unpacked(training, tensors, whole)
-    judge, _ = parts.get("judge", for_judging)
-    progress("fit", _PARTS, _PARTS + 1, "baseline")
+    training, tensors, had_model = _part(run, recipe, "training", for_training)
+    trained = unpacked(training, under("training", tensors), whole)
+    judge, judges, had_judge = _part(run, recipe, "judge", for_judging)
+    run.progress("fit", len(_PARTS) - 1, len(_PARTS), _PARTS[-1])
     baseline, tuned = _baseline(settings, dataset, judged, 2 * own.steps)
     described = Description(
         period=ingested.manifest.summary.get("period"),
@@ -180,16 +171,16 @@ def fit_models(
             save_agent(workspace.out / files.PID_FILE, pid.header, pid.state_dict())
     described.clone_bears = borne(baseline, trained, described.horizon, described.margins)
     (workspace.out / files.DESCRIPTION_FILE).write_bytes(encode(described))
-    save_file(parts.tensors, workspace.out / files.MODELS_FILE)
+    save_file(tensors | judges, workspace.out / files.MODELS_FILE)
     save_agent(workspace.out / files.BASELINE_FILE, baseline.header, baseline.state_dict())
     errors = held_out_errors(trained)
-    progress("fit", _PARTS + 1, _PARTS + 1)
+    run.progress("fit", len(_PARTS), len(_PARTS))
     return {
         "history": memory_of(baseline) if settings.history == "auto" else settings.history,
         "lags": training.lags,
         "errors": {name: [each.model_dump() for each in found] for name, found in errors.items()},
         "learned_reward": training.learned_reward,
-        "resumed_from": parts.resumed_from,
+        "resumed_from": had_model + had_judge or None,
     }
 
 

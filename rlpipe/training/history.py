@@ -13,7 +13,7 @@ from rlpipe.formulas.columns import entries_named, unknown_column
 from rlpipe.ingest.limits import columns_named, limited
 from rlpipe.plant.roles import find_roles
 from rlpipe.policy.header import Scaling
-from rlpipe.policy.history import SELDOM, History, Limits, Pair, ReadingLimit
+from rlpipe.policy.history import History, Limits, Pair, ReadingLimit
 from rlpipe.spaces.action import Part
 from rlpipe.spaces.specs import reading_names
 
@@ -99,8 +99,7 @@ def history_for(settings: EpisodicPipeline, dataset: Dataset) -> History | None:
     pairs = roles.pairs
     readings, seen, log = dataset.spaces.observation.size, dataset.statistics, _scan(dataset, pairs)
     # A schedule is no feedback loop, and what takes its place goes more by the loads than the past.
-    scheduled = not pairs and bool(action.amounts) and log.moving < SELDOM
-    if scheduled and roles.loads and settings.history == "auto":
+    if roles.scheduled and roles.loads and settings.history == "auto":
         steps = min(steps, max(2, _FEW_FEATURES // (readings + action.size)))
     steps = max(steps, own.min_hold) if images else steps
     if steps * (readings + action.size) > MOST_FEATURES:
@@ -119,7 +118,7 @@ def history_for(settings: EpisodicPipeline, dataset: Dataset) -> History | None:
     rest = (firsts.mean(0) if logged and settings.env else centre).clip(low, high)
     rest = np.array([_apart(value, part) for value, part in zip(rest, parts, strict=True)])
     # A linear clone of readings says nothing about a controller that sees images.
-    smooth = steps > 1 and logged and not (images or scheduled) and bool(amounts)
+    smooth = steps > 1 and logged and not (images or roles.scheduled) and bool(amounts)
     smooth &= bool((log.moves <= log.action_std / 2).all())
     move_scale = None
     if smooth or any(part.max_move for part in parts):
@@ -163,8 +162,6 @@ class _Log(NamedTuple):
     changes: Vector
     """The unit for each reading's and each amount's change in a step."""
     moves: Vector
-    moving: float
-    """The share of steps in which some amount moved."""
     greatest_move: Vector
     action_mean: Vector
     action_std: Vector
@@ -178,14 +175,12 @@ def _scan(dataset: Dataset, pairs: tuple[Pair, ...]) -> _Log:
     low, high = np.full(readings, np.inf), np.full(readings, -np.inf)
     errors, (total, squared) = np.zeros(len(pairs)), np.zeros((2, actions))
     squares, greatest = np.zeros((2, readings + actions))
-    moving = 0
     for block in blocks(len(table), 8 * layout.width):
         rows = np.array(table[block], np.float64)
         now, action = rows[:, layout.observation], rows[:, columns]
         following = table[np.arange(block.start + 1, block.stop + 1) % len(table)][:, columns]
         moves = (following - action) * (1 - rows[:, [layout.last]])
         changes = np.hstack([rows[:, layout.next_observation] - now, moves])
-        moving += int(moves.any(1).sum())
         low, high = np.minimum(low, now.min(0)), np.maximum(high, now.max(0))
         squares, greatest = squares + (changes**2).sum(0), np.maximum(greatest, abs(changes).max(0))
         total, squared = total + action.sum(0), squared + (action**2).sum(0)
@@ -199,7 +194,6 @@ def _scan(dataset: Dataset, pairs: tuple[Pair, ...]) -> _Log:
         errors=np.sqrt(errors / count),
         changes=np.maximum(np.sqrt(squares / count), greatest / _RAREST),
         moves=np.sqrt(squares[readings:] / max(len(table) - len(dataset.episodes), 1)),
-        moving=moving / count,
         greatest_move=greatest[readings:],
         action_mean=total / count,
         action_std=np.sqrt((squared / count - (total / count) ** 2).clip(0)),

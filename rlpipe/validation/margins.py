@@ -1,13 +1,14 @@
 """How much more gain and dead time a policy bears, and whether that is enough."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from itertools import zip_longest
 from typing import Literal
 
 from pydantic import BaseModel
 
 from rlpipe.config.validation import Margins
 from rlpipe.store.registry_records import Check
-from rlpipe.validation.evidence import BASELINE, ChangedPlant, Evidence, Sample
+from rlpipe.validation.evidence import BASELINE, Evidence, Sample
 
 Kind = Literal["gain", "delay"]
 KINDS: dict[Kind, str] = {"gain": "gain", "delay": "dead time"}
@@ -24,11 +25,8 @@ class Measured(BaseModel):
 
 def _first_failure(own: Sample, baseline: Sample | None, kind: Kind) -> tuple[float, str | None]:
     """The last factor before it, and what happens there."""
-    theirs: Sequence[ChangedPlant | None] = (baseline and baseline.changed) or [None] * len(
-        own.changed
-    )
     borne = 1.0
-    for plant, other in zip(own.changed, theirs, strict=True):
+    for plant, other in zip_longest(own.changed, baseline.changed if baseline else ()):
         if (factor := getattr(plant, kind)) < plant.gain * plant.delay:
             continue
         if plant.oscillates:
@@ -40,8 +38,9 @@ def _first_failure(own: Sample, baseline: Sample | None, kind: Kind) -> tuple[fl
 
 
 def measured(own: Sample, baseline: Sample | None) -> Measured | None:
-    factors = {kind: _first_failure(own, baseline, kind)[0] for kind in KINDS}
-    return Measured(**factors) if own.changed else None
+    if not own.changed:
+        return None
+    return Measured(**{kind: _first_failure(own, baseline, kind)[0] for kind in KINDS})
 
 
 def checks(own: Sample, baseline: Sample | None, wanted: Margins) -> Iterator[Check]:

@@ -24,17 +24,13 @@ from rlpipe.validation.limits import excursions, limits_of, share_at_bounds
 from rlpipe.validation.own_controller import OwnController, controller_of
 from rlpipe.validation.plant import PlantView
 from rlpipe.validation.rounds import PURPOSES, Contender, Evaluator, Purpose
-from rlpipe.validation.traces import Comparison, Traces
+from rlpipe.validation.traces import Comparison, Traces, setpoints_of
 
 if TYPE_CHECKING:
     from rlpipe.envs.rollout import EpisodeResult
     from rlpipe.envs.worker import Step
 
-_WIDEST_KEPT = 500
-if TYPE_CHECKING:
-    from rlpipe.envs.worker import Step
-
-_KEPT = 200
+_KEPT, _WIDEST_KEPT = 200, 500
 
 
 def reset_seeds(source: str, purpose: Purpose, episodes: int) -> list[int]:
@@ -166,7 +162,8 @@ class Rollouts(Evaluator):
             for name, contender in finalists.items()
         }
         candidate = next(iter(finalists.values()))
-        setpoints = _setpoints(candidate) if isinstance(candidate, Path) else {}
+        history = read_header(candidate, Header).history if isinstance(candidate, Path) else None
+        setpoints = setpoints_of(history.pairs if history else ())
         comparison = Comparison(self._spaces, traces, self._limits, setpoints)
         return PlantView(figures=comparison.figures(), stretches=comparison.stretches())
 
@@ -183,11 +180,3 @@ class Rollouts(Evaluator):
         if not all(map(math.isfinite, values)):
             raise EnvError(f"{label} reported a value of {key!r} that is not finite.")
         return values
-
-
-def _setpoints(checkpoint: Path) -> dict[int, int | float]:
-    history = read_header(checkpoint, Header).history
-    return {
-        pair.reading: pair.level if pair.setpoint is None else pair.setpoint
-        for pair in (history.pairs if history else ())
-    }

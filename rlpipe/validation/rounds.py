@@ -9,7 +9,7 @@ from typing import Final, Literal, get_args
 
 from rlpipe.errors import DivergenceError, InputError
 from rlpipe.progress import Progress, silent
-from rlpipe.validation.evidence import CHAMPION, Evidence, Method, Round, Sample
+from rlpipe.validation.evidence import CHAMPION, PID, ChangedPlant, Evidence, Method, Round, Sample
 from rlpipe.validation.own_controller import OwnController
 from rlpipe.validation.plant import PlantView
 
@@ -43,8 +43,12 @@ class Evaluator(ABC):
         """What the log itself earned in the test's cases, if that can be told."""
         return []
 
+    def changed(self, policy: Contender) -> list[ChangedPlant]:
+        """How it fares with more gain and more dead time, if that can be told."""
+        return []
+
     def view(self, finalists: Mapping[str, Contender]) -> PlantView | None:
-        """How the finalists ran the plant in the test, if it is one."""
+        """How they ran the plant in the test, if it is one. The candidate comes first."""
         return None
 
 
@@ -87,15 +91,19 @@ def run_rounds(
     if not test:
         return Evidence(method=evaluator.method, candidate=chosen, test=selection)
     finalists = {chosen: candidates[chosen], **rivals}
+    tested = scored({**candidates, **rivals}, "test")
+    shown = finalists | {name: each for name, each in candidates.items() if name == PID}
+    for name, contender in shown.items():
+        tested[name].changed = evaluator.changed(contender)
     return Evidence(
         method=evaluator.method,
         candidate=chosen,
         selection=selection,
-        test=scored({**candidates, **rivals}, "test"),
+        test=tested,
         confirmation=scored(finalists, "confirmation") if confirm else {},
         scenarios={name: scored(finalists, "test", name) for name in evaluator.scenarios},
         logged=evaluator.logged(),
-        plant=evaluator.view(finalists),
+        plant=evaluator.view(shown),
     )
 
 

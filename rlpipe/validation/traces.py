@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlpipe.config.limits import LimitSettings
+from rlpipe.policy.history import Pair
 from rlpipe.spaces.specs import Spaces, reading_names
 from rlpipe.validation.evidence import BASELINE
 from rlpipe.validation.limits import excursions, limited_readings, limits_by_tag
@@ -28,6 +29,10 @@ class Traces:
     rewards: Array
     terms: Mapping[str, Array] = field(default_factory=dict)
     """Each term of the reward formula with its sign, by its text."""
+
+
+def setpoints_of(pairs: Sequence[Pair]) -> dict[int, int | float]:
+    return {pair.reading: pair.level if pair.setpoint is None else pair.setpoint for pair in pairs}
 
 
 @dataclass(frozen=True)

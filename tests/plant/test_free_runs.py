@@ -170,10 +170,12 @@ def test_a_log_that_leaves_the_sign_open_takes_the_engineers(tmp_path, sign):
     assert errors[0] == pytest.approx(errors[1], rel=0.01)
 
 
-def test_a_pole_that_the_logged_actions_cancel_is_not_taken_for_the_plants(tmp_path, public_logs):
-    """A positioning stage in closed loop, whose longer linear models are all unstable."""
+@pytest.mark.parametrize(("record", "most"), [("emps", 2), ("silverbox", 16)])
+def test_spare_lags_that_would_unsettle_a_model_are_left_out(tmp_path, public_logs, record, most):
+    """The stage's longer linear models are all unstable, and the circuit's log is almost exact."""
     columns = {"observation": ["y0"], "action": ["u0"]}
-    data = {"path": str(public_logs / "plants/emps/train.csv"), "columns": columns, "reward": "0"}
+    path = public_logs / "plants" / record / "train.csv"
+    data = {"path": str(path), "columns": columns, "reward": "0"}
     ingested = rlpipe.run({"name": "stage", "store": str(tmp_path), "data": data}, until="ingest")
     dataset = Dataset(Path(ingested.ingest.path))
-    assert lags_of_model(PlantLog(dataset, np.arange(len(dataset.table)))) == 2
+    assert 2 <= lags_of_model(PlantLog(dataset, np.arange(len(dataset.table)))) <= most

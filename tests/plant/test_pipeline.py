@@ -261,12 +261,14 @@ def test_a_baseline_that_leaves_the_logged_region_is_doubted(pipeline, result):
 
 
 def test_a_readings_limit_holds_the_policy_below_its_setpoint(pipeline, result):
-    limited = rlpipe.run(pipeline, ["limits.level.max=44", "finetune={steps: 40, batch_size: 32}"])
+    overrides = ["limits.level.max=44", "finetune={steps: 40, batch_size: 32}"]
+    limited = rlpipe.run(pipeline, overrides, until="finetune")
     excess = [
         (operate(served(each.finetune.policy), 600, seed=5).level - 44).clip(0).mean()
         for each in (limited, result)
     ]
     assert excess[0] < excess[1] / 3
+    assert (limited.fit.reused, limited.fit.resumed_from) == (False, 2), "the models must be reused"
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -285,7 +287,7 @@ def test_iql_and_then_sac_train_in_it(tmp_path, table):
         "pretrain": {"algorithm": "iql", "steps": 30, "eval_interval": 0},
         "finetune": {"algorithm": "sac", "frames": 60, "eval_interval": 0},
     }
-    result = rlpipe.run(loop_pipeline(tmp_path, table[:1500], **sections))
+    result = rlpipe.run(loop_pipeline(tmp_path, table[:1500], **sections), until="finetune")
     assert result.finetune.updates > 0
     assert true_cost(served(result.finetune.policy)) < 1.2 * true_cost(logging_pi())
 

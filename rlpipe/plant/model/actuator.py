@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from rlpipe.plant.dynamics import Actuator
-from rlpipe.plant.log import PlantLog, thinned
+from rlpipe.plant.log import PlantLog, spread_of, thinned
 from rlpipe.plant.model.regression import Regression, misfit, unexplained
 
 ROWS = 10_000
 """That the search needs. It is given the latest."""
-_MOST_ACTIONS, _MOST_LAGS, _MOST_INPUTS = 4, 24, 200
+_MOST_ACTIONS, _MOST_READINGS, _MOST_LAGS, _MOST_INPUTS = 4, 8, 24, 200
 _EVIDENCE, _EVIDENCE_A_ROW = 40.0, 0.015
 """The least gain in twice the log-likelihood for which a fault is taken to be there."""
 _BANDS = torch.logspace(-2.3, -0.6, 160)
@@ -30,6 +30,7 @@ def fit_actuator(log: PlantLog, lags: int) -> Actuator:
     actuator, amounts = Actuator(), len(log.spaces.action.amounts)
     if lags == 1 or not 0 < amounts <= _MOST_ACTIONS:
         return actuator
+    log = _most_moved(log, lags)
     lags = min(lags, _MOST_LAGS, max(8, _MOST_INPUTS // len(log.seen)))
     rows = thinned(log.transitions(lags), ROWS)
     evidence = max(_EVIDENCE, _EVIDENCE_A_ROW * len(rows))
@@ -46,6 +47,14 @@ def fit_actuator(log: PlantLog, lags: int) -> Actuator:
         if (best := min(found, key=lambda each: each[0]))[0] < least - evidence:
             least, actuator = best
     return actuator
+
+
+def _most_moved(log: PlantLog, lags: int) -> PlantLog:
+    """With the few readings that follow the moves most closely. Others would only take time."""
+    moves = log.windows(log.rows, lags)[..., log.readings :].diff(dim=1).flatten(1)
+    changes = (log.next_frames - log.frames)[:, log.predicted]
+    closeness = ((moves / spread_of(moves)).T @ (changes / spread_of(changes))).square().sum(0)
+    return log.without({log.predicted[n] for n in closeness.argsort()[:-_MOST_READINGS]})
 
 
 def _slowed(

@@ -6,16 +6,30 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-
-def hinge(values: Tensor) -> Tensor:
-    return functional.softplus(values, beta=4)
+_SHARP, _WIDE, _LEAK = 4, 8, 0.5
 
 
-def network(inputs: Tensor, weights: list[Tensor], hinged: bool = False) -> Tensor:
+def hinges(inputs: Tensor, weights: list[Tensor], action: Tensor | None = None) -> Tensor:
+    """The last hidden values are gates, by which each output is stronger or weaker.
+
+    A setpoint beyond its loop's reach has no slope, and training would never bring it back. So
+    the `action`, which ends the inputs, gets a part of the slope that wide corners would give it.
+    """
+    first, bias, last = weights
+    units, gates = inputs.bmm(first).tensor_split([count := bias.shape[-1]], -1)
+    efforts = functional.softplus(units := units + bias, beta=_SHARP)
+    if action is not None and action.requires_grad:
+        slopes = _LEAK * ((units / _WIDE).sigmoid() - (_SHARP * units).sigmoid()).detach()
+        pushed = (action - action.detach()).bmm(first[:, -action.shape[-1] :, :count])
+        efforts = efforts + slopes * pushed
+    return efforts.bmm(last) * (1 + gates)
+
+
+def network(inputs: Tensor, weights: list[Tensor]) -> Tensor:
     hidden = torch.baddbmm(weights[1], inputs, weights[0])
     for weight, bias in zip(weights[2:-1:2], weights[3::2], strict=True):
         hidden = torch.baddbmm(bias, functional.silu(hidden), weight)
-    return (hinge(hidden) if hinged else hidden.sigmoid()).bmm(weights[-1])
+    return hidden.sigmoid().bmm(weights[-1])
 
 
 def without_present(history: Tensor, readings: int) -> Tensor:
@@ -36,7 +50,7 @@ class Ensemble:
     reach: Tensor
     """The least and the greatest inputs, less the centre."""
     weights: list[Tensor]
-    """By member: the linear model's and its bias, the correction's linear part, and its network."""
+    """By member: the linear model's and its bias, the same of the correction, and its network."""
     memory: int
     hinged: bool = False
 
@@ -49,17 +63,19 @@ class Ensemble:
 
     def start(self, history: Tensor) -> Tensor:
         readings = int((self.seen < self.weights[1].shape[-1]).sum())
-        return without_present(history[..., self.seen], readings)
+        seen = history.flatten(0, -2).index_select(1, self.seen)
+        return without_present(seen.view(*history.shape[:-1], len(self.seen)), readings)
 
     def step(self, state: Tensor, action: Tensor, given: Tensor) -> tuple[Tensor, Tensor]:
-        linear, bias, direct, *layers = self.weights
+        linear, bias, direct, constant, *layers = self.weights
         past, position = state.tensor_split([-action.shape[-1]], -1)
         present = given.index_select(-1, self.seen[: -action.shape[-1]])
         inputs = torch.cat([past, present, position, action], -1)
         centred = inputs - self.centre
         near = centred.clamp(self.reach[0], self.reach[1])
-        readings = torch.baddbmm(bias, centred, linear).baddbmm(near, direct)
-        return readings + network(near, layers, self.hinged), inputs[..., -state.shape[-1] :]
+        readings = torch.baddbmm(bias + constant, centred, linear).baddbmm(near, direct)
+        curved = hinges(near, layers, action) if self.hinged else network(near, layers)
+        return readings + curved, inputs[..., -state.shape[-1] :]
 
     def linear_part(self) -> "Ensemble":
         """What ridge regression alone makes of the log."""

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from rlpipe.plant.log import PlantLog
 from rlpipe.plant.model.descent import descend
-from rlpipe.plant.model.ensemble import Ensemble, hinge, network
+from rlpipe.plant.model.ensemble import Ensemble, network
 from rlpipe.plant.model.refinement import refined
 from rlpipe.plant.model.regression import BLOCKS, Regression
 
@@ -62,17 +62,13 @@ def assembled(
 ) -> Ensemble:
     """The `direct` weights and bias and the network hold near the log, and `linear` beyond it."""
     (plain, bias), (full, full_bias), log = regression.unscaled(linear), direct, regression.log
-    stable, idle = _stable(plain, regression), (hinge if hinged else torch.sigmoid)(torch.zeros(()))
-    # A unit that no input moves carries the correction's constant.
-    layers[-3:-1] = (functional.pad(each, (0, 1)) for each in layers[-3:-1])
-    layers[-1] = torch.cat([layers[-1], (full_bias - bias) / idle], 1)
-    room = _REACH * (log.high - log.low)
+    stable, room = _stable(plain, regression), _REACH * (log.high - log.low)
     reach = [regression.as_inputs(edge) for edge in (log.low - room, log.high + room)]
     return Ensemble(
         seen=torch.tensor(log.seen),
         centre=regression.centre,
         reach=torch.stack(reach) - regression.centre,
-        weights=[stable, bias, full - stable, *layers],
+        weights=[stable, bias, full - stable, full_bias - bias, *layers],
         memory=regression.lags,
         hinged=hinged,
     )

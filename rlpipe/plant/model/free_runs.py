@@ -58,12 +58,8 @@ class FreeRuns:
     def predicted(self, weights: Weights, runs: Runs) -> Tensor:
         """Like `runs.readings`, but only the first window is as it was logged."""
         (layer, bias), size = self._first_layer(weights), len(self._scale)
-        own, output, (low, high) = (
-            layer[self._places.flatten()],
-            weights[-1] * self._scale,
-            self._walls,
-        )
-        readings = runs.readings.clone()
+        own, output = layer[self._places.flatten()], weights[-1] * self._scale
+        readings, (low, high) = runs.readings.clone(), self._walls
         windows = readings.flatten(1).unfold(1, len(own), size).unbind(1)
         driven, following = (runs.inputs @ layer + bias).unbind(1), readings.unbind(1)[self._lags :]
         for drive, window, out in zip(driven, windows, following, strict=False):

@@ -25,7 +25,7 @@ def lags_needed(dataset: Dataset, roles: Roles) -> int:
     if _is_markov(log):
         return 1
     least = min(_FOR_A_LOOP if log.smooth else 1, max(2, int(log.left.median())))
-    return max(least, _fewest(log, 0.01))
+    return max(least, _fewest(log, 0.01, 1e-4))
 
 
 def lags_of_model(log: PlantLog) -> int:
@@ -34,7 +34,8 @@ def lags_of_model(log: PlantLog) -> int:
         return 1
     # A linear model may need fewer than one whose response is curved.
     least = _AFTER_A_PROBE if log.probed.any() else _FOR_A_LOOP
-    lags = max(most_lags(log, least), _fewest(log, 0.002))
+    # In an almost exact log, spare lags gain next to nothing with huge weights that cancel.
+    lags = max(most_lags(log, least), _fewest(log, 0.002, 1e-2))
     if not _is_unstable(_regression(log, lags)):
         return lags
     # That may be the plant, but spare lags can also learn the inverse of its controller.
@@ -75,12 +76,12 @@ def _regression(log: PlantLog, lags: int) -> Regression:
     return Regression(log, lags, thinned(log.transitions(lags), 20_000))
 
 
-def _fewest(log: PlantLog, slack: float) -> int:
-    """The fewest steps whose held-out error is within `slack` of the best, as a share."""
+def _fewest(log: PlantLog, slack: float, floor: float) -> int:
+    """The fewest steps whose held-out error, plus a `floor`, is within this share of the best."""
     choices = _choices(log)
     regression = _regression(log, choices[-1])
     errors = [regression.cross_validate(regression.targets, lags)[0] for lags in choices]
-    scores = [float((each + 1e-4).log().mean()) for each in errors]
+    scores = [float((each + floor).log().mean()) for each in errors]
     enough = (score <= min(scores) + slack for score in scores)
     return next(lags for lags, good in zip(choices, enough, strict=True) if good)
 

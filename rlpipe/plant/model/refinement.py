@@ -22,6 +22,8 @@ _ERRORS = 3_000
 _MOST_WEIGHTS = 800
 _MOST_BIAS = 0.01
 _CHORDS = 2
+_ASTRAY, _HANDICAP = math.log(10), math.log(2)
+"""On the logarithm of a squared error."""
 _LEAST_EFFORT = 1 / 3
 _LEAST_GAIN, _TRIAL_ROWS = 0.1, 2_000
 """Unless the held-out squared error of so many rows falls by this share, refining stops."""
@@ -32,36 +34,45 @@ _OUTPUT_WIDTH, _HIDDEN_WIDTH = 0.6, 2.0
 def refined(
     regression: Regression, counts: Tensor, weights: Weights, linear: Tensor, effort: float
 ) -> Weights:
-    """Each member's best on the rows that it holds out, be that the plain `linear` model.
+    """Each member's best on held-out rows, be that the plain `linear` model.
 
     Every tensor starts with the members, and `counts` is by block. `effort` scales the updates.
     """
     size = weights[0][0].numel() + weights[-1][0].numel()
     worthwhile = effort >= _LEAST_EFFORT and size <= _MOST_WEIGHTS
     worthwhile = worthwhile and bool(regression.is_excited().any())
-    free, kept, gains, held_out = FreeRuns(regression), [], [], 0
-    # Under feedback a wrong model may run a little better, so it takes more to give up the network.
-    handicap = math.log(2) * regression.has_feedback()
+    free, feedback = FreeRuns(regression), regression.has_feedback()
+    tried, errors, gains, held_out = [], {}, [], 0
     for member, own in enumerate(counts):
         start = [each[member] for each in weights]
-        tried = [start, [linear[member], *start[1:-1], 0 * start[-1]]]
-        unseen = int((own[regression.block] == 0).sum())
-        if not 0 < unseen < len(regression.rows):
-            kept.append(start)
+        tried.append([start, plain := [linear[member], *start[1:-1], 0 * start[-1]]])
+        if not 0 < (unseen := int((own[regression.block] == 0).sum())) < len(regression.rows):
             continue
         checked = free.drawn((own == 0).float(), _CHECKED_RUNS, _CHECKED_STEPS)
         if worthwhile:
-            tried += _Descent(regression, free, own, start).updates(effort)
-        by_reading = torch.stack([_log_error(free, each, checked) for each in tried])
-        errors = by_reading.mean(1)
-        if handicap:  # Nor may one reading's gain pay for a bias in another.
-            errors[2:] = errors[0] + (by_reading[2:] - by_reading[0]).amax(1)
-        gains.append(float(errors[:2].min() - errors.min()))
+            tried[-1] += _Descent(regression, free, own, start).updates(effort, plain)
+        by_reading = torch.stack([_log_error(free, each, checked) for each in tried[-1]])
+        errors[member] = found = by_reading.mean(1)
+        if feedback:  # One reading's gain may not pay for a bias in another.
+            found[2:] = found[0] + (by_reading[2:] - by_reading[0]).amax(1)
+        gains.append(float(found[:2].min() - found.min()))
         held_out += unseen
         worthwhile &= held_out < _TRIAL_ROWS or fmean(gains) >= _LEAST_GAIN
-        errors[1] += handicap
-        kept.append(tried[int(errors.argmin()) if worthwhile else int(errors[:2].argmin())])
+    chosen = _chosen([each if worthwhile else each[:2] for each in errors.values()], feedback)
+    best = dict(zip(errors, chosen, strict=True))
+    kept = (own[best.get(member, 0)] for member, own in enumerate(tried))
     return [torch.stack(each) for each in zip(*kept, strict=True)]
+
+
+def _chosen(errors: list[Tensor], feedback: bool) -> list[int]:
+    """From each member's errors of its start, of the linear model and of its updates."""
+    if feedback or not errors:  # A wrong model may run a little better, so the network is favoured.
+        return [int((x + _HANDICAP * (torch.arange(len(x)) == 1)).argmin()) for x in errors]
+    table = torch.stack(errors)
+    table[:, 0] += _HANDICAP * (table.shape[1] > 2)  # The start was picked on these very rows.
+    # One member's few rows would pick by chance, so all of theirs count.
+    pooled = (table - table[:, 1:2]).nan_to_num(0).clamp(-2, 2).sum(0)
+    return list(map(int, (table + pooled).argmin(1)))
 
 
 def _log_error(free: FreeRuns, weights: Weights, runs: Runs) -> Tensor:
@@ -108,18 +119,30 @@ class _Descent:
             weights[n] = part.view_as(weights[n])
         return weights
 
-    def updates(self, effort: float) -> Iterator[Weights]:
-        """The weights now and then."""
+    def updates(self, effort: float, linear: Weights) -> Iterator[Weights]:
+        """The weights now and then. If their runs go astray, they begin again as `linear`."""
         for steps, updates in _STAGES:
             self._damping, count = 1e-3, max(1, _ERRORS // (steps * self._start[0].shape[1]))
+            if steps > 1 and self._is_astray(linear):
+                self._vector = torch.cat([linear[n].flatten() for n in self._trained])
+                self._prior = self._usual
             for update in range(1, _CHECK_EVERY * math.ceil(effort * updates / _CHECK_EVERY) + 1):
                 runs = self._free.drawn(self._counts, count, steps)
                 self._update(runs, update > 2)
                 weights = self._weights(self._vector)
-                if update % _CHECK_EVERY == 0 and (steps == 1 or self._is_sound(weights, runs)):
+                if update % _CHECK_EVERY == 0 and (
+                    self._is_sound(weights, runs) if steps > 1 else self._feedback
+                ):
                     yield weights
             if not self._is_sound(weights, runs):
                 return
+
+    def _is_astray(self, linear: Weights) -> bool:
+        runs = self._free.drawn(self._counts, _CHECKED_RUNS, _CHECKED_STEPS)
+        own, plain = (
+            _log_error(self._free, x, runs) for x in (self._weights(self._vector), linear)
+        )
+        return bool((own - plain).mean() > _ASTRAY)
 
     def _is_sound(self, weights: Weights, runs: Runs) -> bool:
         """Under feedback the logged actions give away the upsets that come during a free run.

@@ -13,7 +13,6 @@ from rlpipe.plant.log import PlantLog, spread_of, thinned
 BLOCKS = 32
 _MOST_ROWS, _MOST_VALUES, _MOST_FEATURES = 60_000, 20_000_000, 400
 _SPANS = (0, 1, 2, 4, 6, 9, 14, 24, 40, 65, 258)
-_FEW_SPANS = (0, 1, 2, 4, 9, 24, 65, 258)
 _FOLDS = 4
 _EVIDENCE = 10.0
 """The F statistic from which actions are taken to follow the readings. Chance gives about 1."""
@@ -107,10 +106,13 @@ class Regression:
         ]
         return self._with_unit_spread(torch.cat(parts).T)
 
-    def span_means(self) -> Tensor:
-        """The same with every column's means, over fewer spans."""
-        spans = _FEW_SPANS if self.lags > 1 else _FEW_SPANS[:2]
-        return self._with_unit_spread(torch.cat([_means(x, spans) for _, x in self._series]).T)
+    def fading(self, time: float) -> tuple[Tensor, Tensor]:
+        """The columns, and to their present values and their means with this time constant."""
+        columns, means = torch.tensor([column for column, _ in self._series]), []
+        for _, picks in self._series:
+            mean = (-torch.arange(len(picks)) / time).softmax(0) @ picks
+            means.append(torch.stack([picks[0], mean]) / spread_of(self.inputs @ picks[0]))
+        return columns, torch.stack(means, 2)
 
     @cached_property
     def _grams(self) -> Tensor:
@@ -127,10 +129,10 @@ class Regression:
 
     def cross_validate(self, targets: Tensor, lags: int) -> tuple[Tensor, Tensor]:
         """With so many lags, each target's least held-out squared error, and its penalty."""
-        used = self.lag <= lags - (lags == 1)
+        used = (self.lag <= lags - (lags == 1)).nonzero()[:, 0]
         fold = torch.eye(_FOLDS).double()[:, torch.arange(BLOCKS) * _FOLDS // BLOCKS]
-        grams = torch.tensordot(fold, self._grams[:, used][:, :, used], 1)
-        sums = torch.tensordot(fold, self._sums(targets)[:, used], 1)
+        grams = torch.tensordot(fold, self._grams, 1)[:, used[:, None], used]
+        sums = torch.tensordot(fold, self._sums(targets), 1)[:, used]
         errors = []
         for penalty in _PENALTIES:
             others = grams.sum(0) - grams + self._prior(penalty)[used].diag()
@@ -181,12 +183,12 @@ class Regression:
         poles: Tensor = torch.linalg.eigvals(torch.cat([shift, own], 2))
         return poles.abs().amax(1)
 
-    def unscaled(self, weights: Tensor) -> tuple[Tensor, Tensor]:
+    def unscaled(self, weights: Tensor, basis: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Members' weights and bias from the inputs to every reading's next value."""
         present = torch.zeros(len(self.centre), self.log.readings)
         present[self.places[-1], self.log.predicted] = 1
-        weights = weights @ self.to_readings
-        return self.basis @ weights[:, :-1] + present, weights[:, -1:] + self.centre @ present
+        weights, basis = weights @ self.to_readings, self.basis if basis is None else basis
+        return basis @ weights[:, :-1] + present, weights[:, -1:] + self.centre @ present
 
     def precision(self) -> Tensor:
         """Of a target's weights, in units of its noise: small wherever the log leaves them open."""

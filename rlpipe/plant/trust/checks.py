@@ -1,6 +1,7 @@
 """When the judge's estimate cannot be trusted, and what to log so that it can."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from statistics import fmean
 from typing import NamedTuple
@@ -8,13 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rlpipe.plant.diagnostics import (
-    Response,
-    held_out_errors,
-    in_spreads,
-    step_responses,
-    steps_known,
-)
+from rlpipe.plant.diagnostics import Response, held_out_errors, in_spreads, step_responses
 from rlpipe.plant.simulator import Trajectories
 from rlpipe.plant.stored import Fitted
 from rlpipe.plant.trust.stretches import Stretches
@@ -62,8 +57,8 @@ class Trust:
         others = step_responses(self.earlier, self.steps)
         found = []
         for response, other in zip(self.responses, others, strict=True):
-            steps = steps_known(self._judge, response)
-            own, theirs = (in_spreads(self._judge, each)[:, :steps] for each in (response, other))
+            own = in_spreads(self._judge, response)
+            theirs = in_spreads(self._judge, replace(other, value=None))[:, : own.shape[1]]
             apart = max(own.std(0).norm(), (own.mean(0) - theirs.mean(0)).norm() / 2)
             found.append(float(apart / own.mean(0).norm().clamp_min(1e-12)))
         return found
@@ -105,16 +100,14 @@ class Trust:
 
     @cached_property
     def about_model(self) -> list[FailedCheck]:
-        return [*self._about_signs(), *self._about_operators(), *self._about_foresight()]
+        return [*self._about_fit(), *self._about_foresight()]
 
-    def _about_signs(self) -> Iterator[FailedCheck]:
+    def _about_fit(self) -> Iterator[FailedCheck]:
         for effect in self._described.training.against_signs:
             yield FailedCheck(
                 f"the log clearly shows {effect}, against `simulator.signs`",
                 "Check that sign, and which tag is which.",
             )
-
-    def _about_operators(self) -> Iterator[FailedCheck]:
         if self._described.confounded:
             yield FailedCheck(
                 "only moves by hand show what the actions do, and those come with something that "

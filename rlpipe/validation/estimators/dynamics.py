@@ -80,10 +80,8 @@ class ModelEstimator(Estimator):
     @cached_property
     def _simulator(self) -> Simulator:
         torch.manual_seed(derive_seed(self.source, "model"))
-        own, log = (
-            self.settings.validation.dynamics,
-            PlantLog(self.log, self.log.rows_of(self.fitted)),
-        )
+        own = self.settings.validation.dynamics
+        log = PlantLog(self.log, self.log.rows_of(self.fitted))
         formula = self.settings.data.reward if self.settings.data else None
         return fit_simulator(log, formula, 1, MEMBERS, own.hidden, own.steps)
 

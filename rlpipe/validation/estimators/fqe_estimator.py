@@ -124,9 +124,8 @@ class Estimates(Estimator):
         pixels = logged_states(self.log, self._scaler, rows)[:, : self._pixels]
         with self._plan.applied(derive_seed(self.source, "pixels")):
             _, sizes, directions = torch.pca_lowrank(pixels, min(_COMPONENTS, *pixels.shape))
-        return pixels.mean(0), directions * len(
-            rows
-        ) ** 0.5 / sizes.square().mean().sqrt().clamp_min(1e-6)
+        size = sizes.square().mean().sqrt().clamp_min(1e-6)
+        return pixels.mean(0), directions * len(rows) ** 0.5 / size
 
     def _reduced(self, state: Tensor) -> Tensor:
         if self._components is None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from rlpipe.config.control import ControlPipeline
 from rlpipe.control import Controller
 from rlpipe.data.dataset import Dataset
-from rlpipe.plant.margins import changed, oscillates
+from rlpipe.plant.margins import Factors, changed, oscillates
 from rlpipe.plant.simulator import Simulator, Trajectories
 from rlpipe.plant.stored import Fitted
 from rlpipe.plant.trust.checks import Trust
@@ -41,6 +41,10 @@ def stored_judge(settings: ControlPipeline, log: Dataset, simulator: Path, sourc
     return Judge(settings, Fitted.load(simulator, log))
 
 
+def _key(policy: Contender) -> object:
+    return policy.name if isinstance(policy, OwnController) else policy
+
+
 class Judge(Evaluator):
     """Candidates are chosen in the simulator that trained them, so the judge's rows stay unseen."""
 
@@ -48,7 +52,6 @@ class Judge(Evaluator):
 
     def __init__(self, settings: ControlPipeline, fitted: Fitted) -> None:
         self._settings, self._fitted, self._trust = settings, fitted, Trust(fitted)
-        self._unlimited = settings.model_copy(update={"limits": {}})
         self._members = members = fitted.for_judging.dynamics.members
         gain, delay = fitted.for_judging.plausible(GAIN_ERROR, DELAY_ERROR)
         faults = [(1 + gain, 0.0), (1 - gain, 0.0), (1.0, delay)]
@@ -56,9 +59,6 @@ class Judge(Evaluator):
         chosen = [*range(members), *[0] * len(faults)]
         self._with_faults = fitted.for_judging.varied(chosen, gains[:, None], delays)
         """The judges, and then the first of them once with each fault."""
-        self._passed_over: list[Contender] = []
-        self._pid: dict[str, Contender] = {}
-        self._plants: Simulator | None = None
         self._margins: dict[object, list[ChangedPlant]] = {}
         self._runs: dict[tuple[object, ...], Trajectories] = {}
 
@@ -68,21 +68,26 @@ class Judge(Evaluator):
             return Stretches.of(fitted.for_training, max(200, 2 * fitted.description.horizon))
         return Stretches.of(fitted.for_judging, other=purpose != "test")
 
+    def _controller(self, policy: Contender, limited: bool = True) -> Controller:
+        settings = self._settings if limited else self._settings.model_copy(update={"limits": {}})
+        known = self._fitted.baseline if policy == LOG else policy
+        return controller_of(known, settings, self._fitted.for_judging.log.spaces)
+
     def _run(
         self, policy: Contender, purpose: Purpose, simulator: Simulator, limited: bool = True
     ) -> Trajectories:
-        settings = self._settings if limited else self._unlimited
-        name = policy.name if isinstance(policy, OwnController) else policy
-        if (key := (name, purpose, id(simulator), bool(settings.limits))) not in self._runs:
-            stretches, spaces = self._stretches(purpose), simulator.log.spaces
-            with threads(1):
-                if policy == LOG and purpose != "selection" and self._replays:
-                    self._runs[key] = stretches.logged(simulator)
-                else:
-                    known = self._fitted.baseline if policy == LOG else policy
-                    self._runs[key] = stretches.run(
-                        controller_of(known, settings, spaces), simulator
-                    )
+        if policy == LOG and purpose != "selection" and self._replays:
+            return self._stretches(purpose).logged(simulator)
+        return self._rolled_out(policy, purpose, simulator, limited)
+
+    @threads(1)
+    def _rolled_out(
+        self, policy: Contender, purpose: Purpose, simulator: Simulator, limited: bool
+    ) -> Trajectories:
+        key = (_key(policy), purpose, id(simulator), limited and bool(self._settings.limits))
+        if key not in self._runs:
+            controller = self._controller(policy, limited)
+            self._runs[key] = self._stretches(purpose).run(controller, simulator)
         return self._runs[key]
 
     @cached_property
@@ -94,15 +99,10 @@ class Judge(Evaluator):
         simulator, stretches = self._with_faults, self._stretches("test")
         if simulator.reward.ends is not None:  # The log has nothing beyond an end.
             return False
-        clone = controller_of(self._fitted.baseline, self._unlimited, simulator.log.spaces)
-        run, logged = stretches.run(clone, simulator), stretches.logged(simulator)
-        own = run.first(self._members)
+        own = self._rolled_out(LOG, "test", simulator, limited=False).first(self._members)
         # The older rows count too, as they may be from before a retuning.
-        worse = own.rewards.mean() < logged.rewards.mean()
-        if worse and self._trust.clone_gap(own, stretches) < -LEAST_ERROR:
-            return True
-        self._runs[LOG, "test", id(simulator), False] = run
-        return False
+        worse = own.rewards.mean() < stretches.logged(simulator).rewards.mean()
+        return bool(worse) and self._trust.clone_gap(own, stretches) < -LEAST_ERROR
 
     def _judged(self, policy: Contender, purpose: Purpose, limited: bool = True) -> Trajectories:
         return self._run(policy, purpose, self._with_faults, limited).first(self._members)
@@ -119,12 +119,16 @@ class Judge(Evaluator):
         if policy == LOG:
             return {}
         in_each = self._improvements(policy, purpose, self._with_faults)
-        sound, faulty = in_each[: self._members], in_each[self._members :]
+        # The log shows what its controller earned, so a fault that only the clone feels is none.
+        own = self._stretches(purpose).cases(self._run(policy, purpose, self._with_faults).rewards)
+        faults = [
+            (x[self._members :] - x[0]).square().mean().sqrt() for x in (in_each, own.mean(1))
+        ]
         earlier = self._improvements(policy, "test", self._trust.earlier).mean()
         later = self._improvements(policy, "test", self._with_faults)[: self._members].mean()
         return {
-            "spread": float(sound.std()),
-            "faults": float((faulty - sound[0]).square().mean().sqrt()),
+            "spread": float(in_each[: self._members].std()),
+            "faults": float(min(faults)),
             "change": float((earlier - later).abs()) * 2 / 3,
             "clone": cost * max(-gap, 0),
             "least": math.hypot(cost * LEAST_ERROR, float(later) * _OF_THE_GAIN),
@@ -144,7 +148,6 @@ class Judge(Evaluator):
             stretches.cases(clone.rewards - judge.best_reward * clone.weights).abs().mean()
         )
         gap = trust.clone_gap(clone, stretches)
-        has_margins = purpose == "test" and policy not in self._passed_over
         errors = self._errors(policy, purpose, cost, gap)
         failed = [
             *trust.about_actions(own, clone),
@@ -164,7 +167,6 @@ class Judge(Evaluator):
                 "confounding": self._fitted.description.confounding,
                 "outside": float(trust.outside(own).max()),
             },
-            changed=self._changed(policy) if has_margins else [],
             doubts=list(dict.fromkeys(check.clause for check in failed)),
             advice=[check.advice for check in failed],
             excursions=excursions(
@@ -172,32 +174,28 @@ class Judge(Evaluator):
             ),
         )
 
-    def _controller(self, policy: Contender) -> Controller:
-        known = self._fitted.baseline if policy == LOG else policy
-        return controller_of(known, self._settings, self._fitted.for_judging.log.spaces)
-
-    def _changed(self, policy: Contender) -> list[ChangedPlant]:
-        """In the model that knows the whole log, since a margin depends on where the plant is run.
-
-        A cost is taken only with loops: an action such as a setpoint has no gain to double.
-        """
-        if (key := policy.name if isinstance(policy, OwnController) else policy) in self._margins:
-            return self._margins[key]
-        fitted, wanted = self._fitted, self._settings.gate.margins
+    @cached_property
+    def _plants(self) -> tuple[list[Factors], Simulator]:
+        """The model that knows the whole log, since a margin depends on where the plant is run."""
+        wanted = self._settings.gate.margins
         factors = [(gain, 1.0) for gain in sorted({*GAINS, wanted.gain})]
         factors += [(1.0, delay) for delay in sorted({*DELAYS, wanted.delay} - {1})]
-        plants = self._plants = self._plants or changed(fitted.model, factors)
-        controller = self._controller(policy)
-        costs: list[float | None] = [None] * len(factors)
-        with threads(1):
-            swings = oscillates(controller, plants, fitted.description.horizon).tolist()
+        return factors, changed(self._fitted.model, factors)
+
+    @threads(1)
+    def changed(self, policy: Contender) -> list[ChangedPlant]:
+        """A cost is taken only with loops: an action such as a setpoint has no gain to double."""
+        if (key := _key(policy)) not in self._margins:
+            (factors, plants), controller = self._plants, self._controller(policy)
+            swings = oscillates(controller, plants, self._fitted.description.horizon).tolist()
+            costs: list[float | None] = [None] * len(factors)
             if plants.log.roles.pairs:
                 run = Stretches.of(plants, _CHANGED_STEPS).run(controller, plants)
                 costs = (run.rewards - plants.best_reward * run.weights).abs().mean((1, 2)).tolist()
-        self._margins[key] = [
-            ChangedPlant(gain=gain, delay=delay, oscillates=swing, cost=cost)
-            for (gain, delay), swing, cost in zip(factors, swings, costs, strict=True)
-        ]
+            self._margins[key] = [
+                ChangedPlant(gain=gain, delay=delay, oscillates=swing, cost=cost)
+                for (gain, delay), swing, cost in zip(factors, swings, costs, strict=True)
+            ]
         return self._margins[key]
 
     def choose(self, candidates: Mapping[str, Contender], selection: Round) -> str:
@@ -208,8 +206,8 @@ class Judge(Evaluator):
         def is_fit(name: str) -> bool:
             if fmean(selection[name].values) <= fmean(logged.values) + self._least(logged):
                 return False
-            logged.changed = self._changed(LOG)
-            selection[name].changed = self._changed(candidates[name])
+            logged.changed = self.changed(LOG)
+            selection[name].changed = self.changed(candidates[name])
             return all(c.passed for c in margins.checks(selection[name], logged, gate.margins))
 
         best = next(filter(is_fit, ranked), ranked[0])
@@ -217,9 +215,6 @@ class Judge(Evaluator):
             gains = np.subtract(selection[best].values, selection[PID].values).tolist()
             lead = Sample(values=gains, error=self._least(selection[PID]))
             best = PID if t_lower_bound(lead, gate.confidence) <= 0 and is_fit(PID) else best
-            self._pid = {PID: candidates[PID]}
-        shown = [candidates[best], *self._pid.values()]
-        self._passed_over = [each for each in candidates.values() if each not in shown]
         return best
 
     def _least(self, selected: Sample) -> float:
@@ -227,8 +222,9 @@ class Judge(Evaluator):
         stretches, best = self._stretches("selection"), self._fitted.for_training.best_reward
         return LEAST_ERROR * abs(best * stretches.steps / stretches.pieces - fmean(selected.values))
 
+    @threads(1)
     def view(self, finalists: Mapping[str, Contender]) -> PlantView:
-        runs = {name: self._judged(each, "test") for name, each in finalists.items()}
-        controllers = {name: self._controller(x) for name, x in {**finalists, **self._pid}.items()}
-        with threads(1):
-            return plant_view(self._fitted, self._trust, runs, controllers, self._settings.limits)
+        compared = [name for place, name in enumerate(finalists) if name != PID or not place]
+        runs = {name: self._judged(finalists[name], "test") for name in compared}
+        controllers = {name: self._controller(each) for name, each in finalists.items()}
+        return plant_view(self._fitted, self._trust, runs, controllers, self._settings.limits)

@@ -14,7 +14,7 @@ from rlpipe.validation.evidence import Method
 from rlpipe.validation.rounds import Evaluator
 
 ROLLOUT, SIMULATOR, FQE = "rollout", "simulator", "fqe"
-REVISION = 3
+REVISION = 4
 """Of stored estimates. Verdicts on record outlast it."""
 ENTRY_POINTS, _KEY = "rlpipe.estimators", "validation.estimator"
 _BUILT_IN = {

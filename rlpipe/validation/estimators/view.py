@@ -16,7 +16,7 @@ from rlpipe.plant.stored import Fitted
 from rlpipe.plant.trust.checks import Trust
 from rlpipe.spaces.specs import reading_names
 from rlpipe.validation.plant import ClosedLoop, PlantView, ReadingFit, StepResponse, ValidRange
-from rlpipe.validation.traces import Comparison, Traces
+from rlpipe.validation.traces import Comparison, Traces, setpoints_of
 
 _MOST_TAGS, _MOST_STEPS = 6, 2
 _FREE_RUN, _SETTLING = 200, 3
@@ -47,8 +47,7 @@ def plant_view(
     log, pairs = fitted.for_judging.known, fitted.description.roles.pairs
     readings = reading_names(log.spaces.observation)
     traces = {name: _traces(run, log) for name, run in runs.items()}
-    setpoints = {p.reading: p.level if p.setpoint is None else p.setpoint for p in pairs}
-    comparison = Comparison(log.spaces, traces, limits, setpoints, log.predicted)
+    comparison = Comparison(log.spaces, traces, limits, setpoints_of(pairs), log.predicted)
     shown = list(dict.fromkeys([*(pair.reading for pair in pairs), *log.predicted]))
     shown = [entry for entry in shown if entry in log.predicted][:_MOST_TAGS]
     responses = step_responses(fitted.for_judging, _SETTLING * trust.steps)
@@ -56,7 +55,7 @@ def plant_view(
         period=fitted.description.period,
         figures=comparison.figures(),
         stretches=comparison.stretches(),
-        closed_loop=_closed_loop(fitted, comparison, controllers),
+        closed_loop=_closed_loop(fitted, trust.tags, comparison, controllers),
         fits=list(_fits(fitted.model, shown)),
         responses=[
             _response(each, entry, readings[entry])
@@ -72,12 +71,11 @@ def plant_view(
 
 @torch.no_grad()
 def _closed_loop(
-    fitted: Fitted, comparison: Comparison, controllers: Mapping[str, Controller]
+    fitted: Fitted, tags: list[str], comparison: Comparison, controllers: Mapping[str, Controller]
 ) -> list[ClosedLoop]:
     """From rest, a step in each of the first setpoints, and a load at each of the first amounts."""
     judge, pairs = fitted.for_judging, fitted.description.roles.pairs
     log, action, steps = judge.log, judge.log.spaces.action, 2 * fitted.description.horizon
-    tags = [*reading_names(log.spaces.observation), *(action.labels[n] for n in action.amounts)]
     stepped = [pair.setpoint for pair in pairs if pair.setpoint is not None][:_MOST_STEPS]
     stepped += range(log.readings, len(tags))[:_MOST_STEPS]
     if not (pairs and stepped):
