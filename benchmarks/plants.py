@@ -3,7 +3,7 @@
 python benchmarks/plants.py [--sets main hard ...] [--seeds 11 12 13] [--out results.jsonl]
 
 Each run is `rlpipe.run` on a log alone, with the defaults. Its result is appended to `--out` as it
-comes, and runs that are there already are not made again.
+comes, and runs that are there already are not made again. `--sets` with no name only sums up.
 """
 
 import argparse
@@ -153,6 +153,7 @@ def claims(pipeline: Path) -> tuple[Row, str]:
         "trusted": validation.trusted,
         "passed": result.promote.outcome != "refused",
         "doubts": evidence.doubts,
+        "reason": result.promote.reason,
         "diagnostics": validation.diagnostics[evidence.candidate],
         "margins": validation.margins and validation.margins.model_dump(),
         "pid policy": validation.pid and validation.pid.policy,
@@ -200,21 +201,40 @@ def run_set(name: str, seeds: list[int], done: set[tuple[str, str, int]]) -> Ite
 
 
 def summarise(rows: list[Row]) -> None:
-    table = pd.DataFrame(rows)
-    table["gain"] = 1 - table.learned / table.logged
-    table["held"] = table.trusted & (table.low <= table.gain) & (table.gain <= table.high)
-    table["worse_passed"] = table.passed & (table.gain <= 0)
-    table["miss"] = (table["mean"] - table.gain).abs().where(table.trusted)
-    shown = ["plant", "case", "seed", "logged", "tuned", "learned", "gain", "mean", "low", "high"]
+    table = pd.DataFrame(rows).reindex(columns=[*dict.fromkeys([*rows[0], "pid"])])
+    table["gain"], table["width"] = 1 - table.learned / table.logged, table.high - table.low
+    table["held"] = table.trusted & table.gain.between(table.low, table.high)
+    shown = ["plant", "case", "seed", "tuned", "pid", "learned", "gain", "mean", "low", "high"]
     for name, runs in table.groupby("set", sort=False):
         print(f"\n{name}")
         print(runs[[*shown, "trusted", "passed", "seconds"]].round(3).to_string(index=False))
+        print(tally(runs))
+    print(f"\nIn all: {tally(table)}")
+    quiet, usual = table[table.case == "quiet"], table[table.case.isin(["usual", "tuned"])]
+    if len(quiet):
+        print(f"Of {len(quiet)} quiet logs, {(quiet.trusted | quiet.passed).sum()} claim anything.")
+    if len(usual):
+        pid, chosen = usual.pid / usual.tuned, usual.learned / usual.tuned
         print(
-            f"{len(runs)} runs, {runs.trusted.sum()} trusted, of which {runs.held.sum()} hold the "
-            f"truth and the furthest is {100 * runs.miss.max():.1f} points from it. "
-            f"{runs.passed.sum()} passed the gate. {(runs.gain < -0.005).sum()} are truly worse, "
-            f"and {runs.worse_passed.sum()} of those passed."
+            f"On the usual and tuned logs the PID costs {pid.min():.2f} to {pid.max():.2f} of the "
+            f"best PI, and the chosen controller {chosen.min():.2f} to {chosen.max():.2f}."
         )
+    wide, heater = table[table.set == "wide"], table.query("plant == 'heater' and case == 'usual'")
+    if len(wide) and len(heater):
+        kept = wide.gain.mean() / heater.gain.mean()
+        print(f"Among unrelated sensors the heater keeps {kept:.0%} of its gain.")
+
+
+def tally(runs: pd.DataFrame) -> str:
+    trusted, good, worse = runs[runs.trusted], runs[runs.gain >= 0.2], runs[runs.gain <= 0]
+    return (
+        f"{len(runs)} runs, {len(trusted)} trusted, of which {trusted.held.sum()} hold the truth "
+        f"({trusted.held.mean():.0%}). The widest is {100 * trusted.width.max():.0f} points wide, "
+        f"and the furthest {100 * (trusted['mean'] - trusted.gain).abs().max():.1f} from it. "
+        f"{len(good)} truly gain 20%, and {good.passed.sum()} of those passed "
+        f"({good.passed.mean():.0%}). {len(worse)} gain nothing, and {worse.passed.sum()} passed. "
+        f"The longest took {runs.seconds.max():.0f} CPU-seconds."
+    )
 
 
 def main() -> None:
