@@ -73,7 +73,7 @@ def _choices(log: PlantLog) -> list[int]:
 
 
 def _regression(log: PlantLog, lags: int) -> Regression:
-    return Regression(log, lags, thinned(log.transitions(lags), 20_000))
+    return Regression(log, lags, thinned(log.transitions(lags), 400_000 // max(20, len(log.seen))))
 
 
 def _fewest(log: PlantLog, slack: float, floor: float) -> int:
