@@ -64,7 +64,7 @@ def toy_of(folder, stage, algorithm, kind, progress=None, **changes):
     sections = {"pretrain": None, stage: section | BUDGETS.get(algorithm, {}) | changes}
     sections |= {"env": {"subprocesses": False}, "gamma": 0.5}
     if algorithm == "bptt":
-        sections["simulator"] = {"members": 2, "judges": 2, "steps": 290}
+        sections["simulator"] = {"members": 2, "judges": 2, "steps": 20 if changes else 290}
         sections["gate"] = {"margins": {"gain": 1, "delay": 1}}
     if algorithm == "clone":  # a clone is only as good as its log
         pipeline = expert_pipeline

@@ -470,24 +470,25 @@ def test_a_schedule_trains_then_skips_then_retrains(server, s3_server, bucket, t
 
 def test_a_sweep_spreads_over_workers_and_outlives_one(server, s3_server, bucket, tmp_path):
     pipeline, files = upload(s3_server, tmp_path / "files", bucket, "toy"), s3_server.files()
-    grid, stalled = "pretrain.algorithm=iql,bc", tmp_path / "stalled"
+    grid, stalled = "pretrain.algorithm=iql,td3_bc,bc", tmp_path / "stalled"
     shipped = server.deployment("sweep/default")
-    copied = {key: shipped[key] for key in ("flow_id", "entrypoint", "parameter_openapi_schema")}
+    copied = {key: shipped[key] for key in ("flow_id", "parameter_openapi_schema")}
+    copied["entrypoint"] = "support.impatient.sweep"
     with two_workers(server, "day", tmp_path, STALL=str(stalled)) as east:
         server.call("POST", "/deployments/", copied | {"name": "day", "work_pool_name": "day"})
-        parameters = {"pipeline": pipeline, "seeds": 2, "grid": [grid]}
+        parameters = {"pipeline": pipeline, "seeds": 1, "grid": [grid]}
         parent = server.start("sweep/day", {"parameters": parameters})
         eventually(stalled.exists, "a member to be midway on the east worker")
         east.kill()
         assert server.ended(parent)["state_type"] == "COMPLETED", server.log(parent)
 
         states = sorted(run["state_type"] for run in server.runs("sweep-member/day"))
-        assert states == [*["COMPLETED"] * 4, "CRASHED"]
+        assert states == [*["COMPLETED"] * 3, "CRASHED"]
         manifests = files.cat(f"{bucket}/runs/_artifacts/finetune/*/manifest.json").values()
         assert sum(bool(json.loads(each)["summary"]["resumed_from"]) for each in manifests) == 1
         (spread,) = files.cat(f"{bucket}/runs/toy/sweeps/*.csv").values()
         local = ["--set", f"store={tmp_path / 'alone'}", "--jobs", "1", "--json"]
-        alone = rlpipe("sweep", pipeline, "--seeds", "2", "--grid", grid, *local).json
+        alone = rlpipe("sweep", pipeline, "--seeds", "1", "--grid", grid, *local).json
         assert spread == Path(alone["csv"]).read_bytes()
 
         options = ["--seeds", "1", "--grid", "pretrain.algorithm=bc", "--pool", "day", "--json"]

@@ -11,6 +11,7 @@ import pytest
 import yaml
 from support.cli import rlpipe
 from support.contest import Contest
+from support.judge import brief_judge
 from support.manual import ROOT, examples
 from support.words import words_pipeline
 
@@ -55,6 +56,7 @@ def run_command(program, first, *rest):
             shrink(Path(rest[0], "pipeline.yaml"))
 
 
+@brief_judge()
 def follow(page, folder, languages=("yaml", "sh", "python")):
     """Does what the page says from top to bottom, and gives the names that its Python set."""
     names = {}

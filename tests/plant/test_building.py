@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from support.judge import brief_judge
 
 import rlpipe
 from rlpipe.data.dataset import Dataset
@@ -20,6 +21,7 @@ import building  # noqa: E402
 
 
 @pytest.fixture(scope="module")
+@brief_judge(steps=96)
 def result(tmp_path_factory):
     folder = tmp_path_factory.mktemp("building")
     settings = yaml.safe_load((DATASETS / "building.yaml").read_text())

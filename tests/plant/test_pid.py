@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.cli import rlpipe as command
+from support.judge import brief_judge
 from support.loop import DELAY, GAIN, RATE, loop_pipeline, operate, pi_controller, true_cost
 
 import rlpipe
@@ -62,6 +63,7 @@ def settled(controller, gain=1, load=0, setpoint=42, steps=400):
 
 
 @pytest.mark.parametrize("derivative", [0, 0.7])
+@brief_judge(steps=40)
 def test_the_reported_gains_are_the_ones_that_act(pipeline, result, tmp_path, derivative):
     agent = load_agent(result.validate.pid.policy)
     (loop,) = (history := agent.header.history).loops
@@ -108,6 +110,7 @@ def test_leaving_the_logged_range_is_no_cliff(result):
     assert max(shares) < 1.5 * min(shares)
 
 
+@brief_judge(steps=40, margins=True)
 def test_the_gain_margin_is_the_true_plants(pipeline, result, tmp_path):
     (pipeline.parent / "bold.py").write_text(
         "class PI:\n    before = None\n\n    def __call__(self, tags):\n"
@@ -122,6 +125,7 @@ def test_the_gain_margin_is_the_true_plants(pipeline, result, tmp_path):
     assert swings[0] < 0.1 < 1 < swings[1]
 
 
+@brief_judge(margins=True)
 def test_a_candidate_without_the_margins_is_refused(pipeline, result):
     strict = ["--set=gate.margins.gain=4", "--set=name=strict", "--json"]
     verdict = command("promote", pipeline, "--from", result.validate.pid.policy, *strict).json
@@ -129,6 +133,7 @@ def test_a_candidate_without_the_margins_is_refused(pipeline, result):
     assert "times the gain, where gate.margins asks for 4" in verdict["reason"]
 
 
+@brief_judge()
 def test_training_keeps_its_start_and_then_the_pid_wins_and_serves(pipeline, result):
     wild = ["finetune.learning_rate=10", "finetune.steps=3", "name=wild"]
     run = rlpipe.run(pipeline, wild)

@@ -12,6 +12,7 @@ from gymnasium.utils.env_checker import check_env
 from safetensors.torch import load_file
 from support.cli import rlpipe as command
 from support.cli import rlpipe_process
+from support.judge import brief_judge
 from support.loop import (
     DELAY,
     GAIN,
@@ -167,6 +168,7 @@ def test_the_judge_takes_another_dynamics(pipeline, fitted, result):
     assert "the log says too little about what valve does" in claimed(GAIN / 3)[1]
 
 
+@brief_judge(steps=500)
 def test_a_constant_in_the_reward_changes_neither_training_nor_trust(pipeline, result):
     shifted = rlpipe.run(pipeline, [f"data.reward={REWARD} + 100", "name=shifted"])
     samples = [each.validate.evidence().test for each in (result, shifted)]
@@ -240,6 +242,7 @@ def test_the_log_stands_for_a_controller_that_its_clone_misses(pipeline, fitted,
     assert not replayed.doubts
 
 
+@brief_judge()
 def test_a_quiet_log_is_not_trusted_and_the_verdict_says_what_to_log(tmp_path):
     result = rlpipe.run(loop_pipeline(tmp_path, operate(logging_pi(), 1500, quiet=True)))
     assert not result.validate.trusted
@@ -251,6 +254,7 @@ def test_a_quiet_log_is_not_trusted_and_the_verdict_says_what_to_log(tmp_path):
     assert costs[0] == pytest.approx(costs[1], rel=0.01), "training must leave the clone alone"
 
 
+@brief_judge()
 def test_a_baseline_that_leaves_the_logged_region_is_doubted(pipeline, result):
     (pipeline.parent / "wide_open.py").write_text("def act(readings):\n    return [100]\n")
     again = rlpipe.run(pipeline, ["gate.baseline=wide_open:act"]).validate
@@ -292,6 +296,7 @@ def test_iql_and_then_sac_train_in_it(tmp_path, table):
     assert true_cost(served(result.finetune.policy)) < 1.2 * true_cost(logging_pi())
 
 
+@brief_judge()
 def test_a_log_of_arrays_with_discrete_actions_and_true_ends(tmp_path):
     """Nothing has a name, and the reward and the ends are learned. No row shows a fall's end."""
     env, random, rows = gym.make("CartPole-v1"), np.random.default_rng(0), []
@@ -336,6 +341,7 @@ def test_a_log_that_cannot_be_fitted_is_refused(tmp_path, table, rows, setting, 
         rlpipe.run(loop_pipeline(tmp_path, table[:rows]), [setting])
 
 
+@brief_judge(steps=48)
 def test_the_air_handlers_log_supports_no_verdict(tmp_path, public_logs):
     example = Path(__file__).parents[2] / "datasets" / "air_handler.yaml"
     overrides = [

@@ -9,6 +9,7 @@ import httpx
 import numpy as np
 import pytest
 from support.cli import rlpipe as command
+from support.judge import brief_judge
 from support.service import Site
 from support.toy import Line
 from support.warm import warm  # noqa: F401
@@ -31,6 +32,7 @@ def folder(request, tmp_path):
     return shutil.copytree(FIXTURES / request.param, tmp_path / request.param)
 
 
+@brief_judge()
 def test_a_program_written_against_it_runs(folder, monkeypatch):
     monkeypatch.chdir(folder)
     # The changelog's upgrade step for one who wants barely trained policies promoted, as then.

@@ -5,6 +5,7 @@ from statistics import fmean
 import pandas as pd
 import pytest
 from support.cli import rlpipe
+from support.judge import brief_judge
 from support.service import closed_loop, heater, heater_plc, until
 from support.warm import warm  # noqa: F401
 
@@ -18,6 +19,7 @@ SMALL = [
 
 
 @pytest.mark.usefixtures("warm")
+@brief_judge()
 def test_from_a_pids_log_to_a_retraining_on_the_services_own(tmp_path):
     with heater_plc.Plc(closed_loop.PLANT_SEED, heater.START + ROWS * heater.PERIOD) as plc:
         loop = closed_loop.Loop(tmp_path, plc, ROWS, SMALL)

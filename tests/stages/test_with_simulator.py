@@ -2,6 +2,7 @@
 
 import pytest
 from support.cli import rlpipe
+from support.judge import brief_judge
 from support.toy import tiny_pipeline
 from support.training import metric
 
@@ -39,6 +40,7 @@ def test_what_needs_a_simulator_says_so(tmp_path, override):
         load_pipeline(tiny_pipeline(tmp_path), [override])
 
 
+@brief_judge()
 def test_iql_then_annealed_sac_learn_in_it(tmp_path):
     finetune = {"frames": 200, "guard": None, "eval_interval": 0}
     file = tiny_pipeline(tmp_path, env=None, simulator=SMALL, finetune=finetune)

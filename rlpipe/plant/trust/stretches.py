@@ -9,7 +9,6 @@ from rlpipe.control import Controller
 from rlpipe.plant.log import thinned
 from rlpipe.plant.simulator import Simulator, Trajectories
 
-LONGEST = 500
 _MOST_ROLLOUTS, _CASES, _SHORTEST_CASE = 32, 16, 40
 
 
@@ -21,7 +20,7 @@ class Stretches:
     """Each rollout is cut into so many cases, where a short log has room for few."""
 
     @classmethod
-    def of(cls, simulator: Simulator, longest: int = LONGEST, other: bool = False) -> "Stretches":
+    def of(cls, simulator: Simulator, longest: int, other: bool = False) -> "Stretches":
         """Rollouts that do not overlap. The `other` ones start elsewhere, where there is room."""
         log, usable = simulator.log, simulator.starting_rows()
         first = int(log.age[usable].min())

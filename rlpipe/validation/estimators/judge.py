@@ -32,7 +32,7 @@ from rlpipe.validation.statistics import t_lower_bound
 GAIN_ERROR, DELAY_ERROR = 0.2, 0.5
 """That all judges could share: a share of the actions' effect, and a part of a step."""
 GAINS, DELAYS = (1, 1.25, 1.5, 1.75, 2, 2.25, 2.5, 3, 4), (1.25, 1.5, 1.75, 2, 2.5, 3)
-_CHANGED_STEPS = 240
+TEST_STEPS, SELECTION_STEPS, _CHANGED_STEPS = 500, 200, 240
 LEAST_ERROR, _OF_THE_GAIN = 0.02, 0.05
 """As shares of the clone's cost and of the gain, for what no model of the log can show."""
 
@@ -65,8 +65,9 @@ class Judge(Evaluator):
     def _stretches(self, purpose: Purpose) -> Stretches:
         fitted = self._fitted
         if purpose == "selection":
-            return Stretches.of(fitted.for_training, max(200, 2 * fitted.description.horizon))
-        return Stretches.of(fitted.for_judging, other=purpose != "test")
+            steps = max(SELECTION_STEPS, 2 * fitted.description.horizon)
+            return Stretches.of(fitted.for_training, steps)
+        return Stretches.of(fitted.for_judging, TEST_STEPS, other=purpose != "test")
 
     def _controller(self, policy: Contender, limited: bool = True) -> Controller:
         settings = self._settings if limited else self._settings.model_copy(update={"limits": {}})
