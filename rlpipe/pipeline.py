@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rlpipe.config.base import is_url
 from rlpipe.config.pipeline import PipelineSettings
 from rlpipe.errors import InputError
 from rlpipe.kinds.base import kind_named
@@ -197,7 +196,7 @@ def found(run: Run, dataset: Artifact, before: str | None = None) -> Chain:
 
 def named_policy(run: Run, location: str) -> PolicyRef:
     """The checkpoint at a path or URL, with its lineage if this store made it."""
-    policy = policy_at(mirror(location) if is_url(location) else location)
+    policy = policy_at(mirror(location))
     reference = reference_of(policy.path.parent)
     manifest = run.store.manifest(reference) if is_relative_key(reference) else None
     if manifest and policy.content in manifest.files.values():

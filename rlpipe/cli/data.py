@@ -17,6 +17,7 @@ from rlpipe.config.data import DataSettings
 from rlpipe.config.load import load_pipeline
 from rlpipe.config.pipeline import PipelineSettings
 from rlpipe.data.dataset import Dataset
+from rlpipe.data.writers import check_destination, write_log
 from rlpipe.errors import InputError
 from rlpipe.ingest.findings import LogSummary, logger
 from rlpipe.kinds.base import Kind, kind_of
@@ -116,7 +117,7 @@ def _writing(settings: "PipelineSettings", out: Path) -> "Control":
     """The pipeline's kind of task, once it is known that it can write a log there."""
     if not isinstance(kind := kind_of(settings), Control):
         raise InputError(f"Logs cannot be written for `kind: {settings.kind}`.")
-    kind.check_destination(out)
+    check_destination(out, kind.writers)
     return kind
 
 
@@ -145,8 +146,8 @@ def _checkpoint(name: str, settings: "PipelineSettings", has_store: bool) -> "Pa
 
 
 def _write(folder: Path, out: Path, kind: "Control") -> Reply:
-    kind.write_log(folder, out)
     dataset = Dataset(folder)
+    write_log(dataset, out, kind.settings.env, kind.writers)
     episodes, rows = len(dataset.episodes), len(dataset.table)
     mean = float(dataset.episodes["return"].mean())
     data = {"path": out, "episodes": episodes, "transitions": rows, "mean_return": mean}

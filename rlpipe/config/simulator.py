@@ -84,4 +84,4 @@ class FinetuneBPTT(OnlineSettings):
         return STEPS["other"] if self.steps == "auto" else self.steps
 
     def settled(self, start: Start) -> Self:
-        return self.model_copy(update={"steps": STEPS[start]}) if self.steps == "auto" else self
+        return self.changed(steps=STEPS[start]) if self.steps == "auto" else self

@@ -150,6 +150,11 @@ class Dataset:
         held: NDArray[np.bool_] = np.asarray(self.episodes["key"] / 2.0**64 < share)
         return held & ~held.all()  # Some must be left to learn from.
 
+    def terminated(self, episodes: NDArray[np.void]) -> NDArray[np.bool_]:
+        """Whether each of these came to a true end, and was not cut off."""
+        last = episodes["start"] + episodes["length"] - 1
+        return np.asarray(self.table[last, self.layout.terminated] > 0)
+
     def rows_of(self, chosen: NDArray[np.bool_]) -> NDArray[np.int64]:
         """The row numbers of the chosen episodes."""
         return np.flatnonzero(np.repeat(chosen, self.episodes["length"]))

@@ -27,12 +27,11 @@ from rlpipe.store.secrets import redact
 Writers = dict[str, Callable[[Dataset, Path, EnvSettings | None], None]]
 
 
-def check_destination(out: Path, suffixes: Collection[str] | None = None) -> None:
-    writers = suffixes or WRITERS
-    if out.suffix.lower() not in writers:
+def check_destination(out: Path, suffixes: Collection[str]) -> None:
+    if out.suffix.lower() not in suffixes:
         raise InputError(
-            f"{out.name} should end in one of {', '.join(filter(None, writers))}"
-            f"{', or have no suffix for a Minari dataset' if '' in writers else ''}."
+            f"{out.name} should end in one of {', '.join(filter(None, suffixes))}"
+            f"{', or have no suffix for a Minari dataset' if '' in suffixes else ''}."
         )
     if out.exists():
         raise InputError(f"{out} exists already, and is not overwritten. Choose another name.")
@@ -42,11 +41,12 @@ def write_log(
     dataset: Dataset, out: Path, env: EnvSettings | None = None, writers: Writers | None = None
 ) -> None:
     """In the format that the suffix names."""
+    writers = writers or WRITERS
     check_destination(out, writers)
     if dataset.spaces.observation.images and out.suffix.lower() not in ("", ".hdf5", ".h5"):
         raise InputError("Images are written as HDF5, or with no suffix as a Minari dataset.")
     with whole_or_absent(out) as aside:
-        (writers or WRITERS)[out.suffix.lower()](dataset, aside, env)
+        writers[out.suffix.lower()](dataset, aside, env)
 
 
 @contextmanager

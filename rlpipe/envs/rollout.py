@@ -44,6 +44,7 @@ def checked(decision: Decision) -> Floats:
 
 @dataclass
 class EpisodeResult:
+    rewards: list[float] = field(default_factory=list)
     total: float = 0.0
     length: int = 0
     terminated: bool = False
@@ -55,6 +56,7 @@ class EpisodeResult:
     """Each wanted key's sum over the episode."""
 
     def add(self, step: Step) -> None:
+        self.rewards.append(step.reward)
         self.total += step.reward
         self.length += 1
         self.terminated = step.terminated

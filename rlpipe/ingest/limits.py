@@ -56,7 +56,7 @@ def on_parts(limits: Limits) -> dict[str, LimitSettings]:
 
 def _fitted(limit: LimitSettings, part: Part) -> LimitSettings:
     values = [value for value in limit.values or () if _fits(value, part)]
-    return limit.model_copy(update={"values": values}) if values else limit
+    return limit.changed(values=values) if values else limit
 
 
 def _narrowed(part: Part, limits: list[LimitSettings], period: float | None) -> Part:

@@ -70,7 +70,7 @@ class _Probe:
         self._facts, self._spaces = describe_env(env), dataset.spaces
         limits = limits_for(settings, dataset)
         self._limited = limits.action if limits else dataset.spaces.action
-        strict = env.model_copy(update={"restarts": 0})
+        strict = env.changed(restarts=0)
         self._pool = EnvPool(strict, self._spaces.observation, list(settings.validation.info))
 
     def close(self) -> None:
@@ -80,7 +80,7 @@ class _Probe:
         """That steps have the right form, that episodes end, and that `info` has its keys."""
         env, log, keys = self._env, self._dataset, set(self._settings.validation.info)
         # Where an episode can reach a true end, only a good policy may get there.
-        ends = log.table[log.episodes["length"].cumsum() - 1, log.layout.terminated]
+        ends = log.terminated(log.episodes)
         endless = not self._facts.max_episode_steps and len(ends) > 0 and not ends.any()
         first = step = self._pool.reset({0: SEEDS[0]})[0]
         if first.mask is not None and self._spaces.action.kind == "mixed":

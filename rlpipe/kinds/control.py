@@ -18,7 +18,7 @@ from rlpipe.data.image_store import ImageStore
 from rlpipe.data.recording import Chooser, choose_alone, record
 from rlpipe.data.rolling import new_transitions
 from rlpipe.data.service_log import EXPERIMENT_FILES
-from rlpipe.data.writers import WRITERS, Writers, check_destination, write_log
+from rlpipe.data.writers import WRITERS, Writers
 from rlpipe.envs.make import describe_env, env_identity
 from rlpipe.errors import InputError
 from rlpipe.ingest.findings import LogSummary
@@ -38,6 +38,7 @@ from rlpipe.training.experience import frames
 from rlpipe.training.handoff import Inputs, check_actions
 from rlpipe.training.history import history_identity, limits_for
 from rlpipe.validation.gate.baseline import Baseline
+from rlpipe.validation.limits import limits_of
 from rlpipe.validation.own_controller import OwnPolicy
 from rlpipe.validation.rollouts import Rollouts
 from rlpipe.validation.rounds import Evaluator
@@ -75,6 +76,7 @@ def check_images_apply(settings: EpisodicPipeline) -> None:
 
 class Control(Kind[EpisodicPipeline]):
     header: ClassVar[type[Header]] = Header
+    writers: ClassVar[Writers] = WRITERS
 
     @classmethod
     def agent(cls) -> "type[Agent]":
@@ -91,7 +93,7 @@ class Control(Kind[EpisodicPipeline]):
         if isinstance(self.settings, ControlPipeline) and (folder := log_folder(self.settings)):
             patterns = [f"{glob.escape(str(folder))}/{each}" for each in EXPERIMENT_FILES]
             logged = [pattern for pattern in patterns if glob.glob(pattern)]  # noqa: PTH207
-            data = data.model_copy(update={"path": [*data.locations, *logged]})
+            data = data.changed(path=[*data.locations, *logged])
         return find_sources(data, store)
 
     def read(self, logs: Logs, out: Path | None, progress: Progress) -> LogSummary:
@@ -107,7 +109,7 @@ class Control(Kind[EpisodicPipeline]):
 
     @property
     def _part_limits(self) -> Limits:
-        return on_parts(getattr(self.settings, "limits", {}))
+        return on_parts(limits_of(self.settings))
 
     def reading_identity(self) -> dict[str, Any]:
         limits = {name: limit.as_json() for name, limit in self._part_limits.items()}
@@ -131,17 +133,7 @@ class Control(Kind[EpisodicPipeline]):
         record(dataset, self.settings.env, acting, chooser=self._chooser(), **how)
 
     def _chooser(self) -> Chooser:
-        limits = getattr(self.settings, "limits", {})
-        return partial(choose_alone, limit=lambda action: limited(action, limits))
-
-    def _writers(self) -> Writers:
-        return WRITERS
-
-    def check_destination(self, out: Path) -> None:
-        check_destination(out, self._writers())
-
-    def write_log(self, dataset: Path, out: Path) -> None:
-        write_log(Dataset(dataset), out, self.settings.env, self._writers())
+        return partial(choose_alone, limit=lambda action: limited(action, limits_of(self.settings)))
 
     def training_identity(self, section: Section, fresh: bool) -> dict[str, Any]:
         settings, factory = self.settings, self.settings.network.factory

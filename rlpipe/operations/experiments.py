@@ -7,7 +7,7 @@ from rlpipe.config.control import ControlPipeline
 from rlpipe.data.dataset import Dataset
 from rlpipe.errors import InputError
 from rlpipe.operations.single import as_judged, ingest_alone
-from rlpipe.plant.description import DESCRIPTION_FILE, Description
+from rlpipe.plant.description import Description
 from rlpipe.seeds import derive_seed
 from rlpipe.serving.experiments.measurement import TrialPlan, TrialProgress, measured, times
 from rlpipe.serving.experiments.planning import Beliefs, Planner
@@ -19,7 +19,7 @@ from rlpipe.stages.base import Run
 from rlpipe.stages.fit import fit
 from rlpipe.stages.validate import ValidationResult
 from rlpipe.store.artifact import Artifact
-from rlpipe.store.documents import DamagedError, Document, decode
+from rlpipe.store.documents import DamagedError, Document
 from rlpipe.store.gc import Pins
 from rlpipe.store.registry_records import Experiment, ExperimentKind, Ledger, Verdict
 from rlpipe.text import count, duration
@@ -122,10 +122,8 @@ def _entrant(ledger: Ledger, candidate: str | None) -> Verdict:
 
 def _horizon(run: Run, validation: ValidationResult) -> int | None:
     reference = validation.artifact.manifest.parents.get("simulator")
-    if not (simulator := reference and run.store.get(reference)):
-        return None
-    file = simulator.path / DESCRIPTION_FILE
-    return decode(Description, file.read_bytes(), str(file)).horizon
+    simulator = run.store.get(reference) if reference else None
+    return Description.load(simulator.path).horizon if simulator else None
 
 
 def _add_promise(run: Run, plan: TrialPlan, validation: ValidationResult, rival: str) -> None:

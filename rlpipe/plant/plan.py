@@ -45,9 +45,9 @@ def read_plan(file: Path, data: DataSettings, logged: PlantLog, period: float | 
     predicted = {names[n] for n in logged.predicted}
     held = {names[n] for pattern in data.hold for n in entries_named(pattern, names)}
     held |= {action.labels[n] for each in data.hold for n in entries_named(each, action.labels)}
-    columns = data.columns.model_copy(update={"reward": [], "next_observation": []})
-    changes = {"columns": columns, "hold": sorted(held - predicted), "bad_rows": "error"}
-    data = data.model_copy(update=changes | dict.fromkeys(("reward", "terminal", "keep")))
+    columns = data.columns.changed(reward=[], next_observation=[])
+    data = data.changed(columns=columns, hold=sorted(held - predicted), bad_rows="error")
+    data = data.changed(reward=None, terminal=None, keep=None)
     with tempfile.TemporaryDirectory(prefix="rlpipe-") as scratch:
         findings = Findings()
         log, *others = read_logs([Source(file, file.name, True)], data, Path(scratch), findings)

@@ -47,10 +47,6 @@ class Scaling(BaseModel):
         typical = math.hypot(reward_mean, reward_std)
         return cls(observation_mean=mean, observation_std=spread, reward_scale=1 / (typical or 1.0))
 
-    @classmethod
-    def identity(cls, size: int) -> "Scaling":
-        return cls(observation_mean=[0.0] * size, observation_std=[1.0] * size, reward_scale=1.0)
-
 
 class Label(BaseModel):
     """What the checkpoints of every kind of task say."""

@@ -78,19 +78,15 @@ class Policy:
 
     def run(self, inputs: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
         """The ONNX file's outputs, from its inputs."""
-        if "image" in inputs:
-            inputs = self.flat_inputs(inputs)
+        if "image" in inputs:  # Its graph takes them shrunk, at the end of the observation.
+            inputs, images = dict(inputs), image_inputs(self.spaces.observation.images)
+            parts = [inputs["observation"]] if "observation" in inputs else []
+            parts += [image.flatten(inputs.pop(name)) for name, image in images.items()]
+            inputs["observation"] = np.hstack(parts)
         with torch.inference_mode():
             outputs = self.graph(**{name: self._tensor(array) for name, array in inputs.items()})
         names = self.signature.outputs
         return {name: each.cpu().numpy() for name, each in zip(names, outputs, strict=True)}
-
-    def flat_inputs(self, inputs: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
-        """The ONNX file's inputs, with any images shrunk into the observation."""
-        flat, images = dict(inputs), image_inputs(self.spaces.observation.images)
-        parts = [flat["observation"]] if "observation" in flat else []
-        parts += [image.flatten(flat.pop(name)) for name, image in images.items()]
-        return flat | {"observation": np.hstack(parts)}
 
     def as_tensordict_module(self, env: "EnvBase | None" = None) -> "TensorDictModule":
         """For TorchRL's `env.rollout`. A history is kept under the key `policy_state`.

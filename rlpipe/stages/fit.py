@@ -55,8 +55,6 @@ def settings_of(run: Run) -> ControlPipeline:
     settings = run.settings
     if not isinstance(settings, ControlPipeline) or settings.simulator is None:
         raise InputError(absent(run))
-    if settings.data is None:
-        raise InputError("`simulator` is learned from a log, so it needs `data`.")
     return settings
 
 

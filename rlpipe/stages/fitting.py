@@ -201,9 +201,9 @@ def _pid(
 ) -> tuple[Tuning | None, Agent]:
     """Under the pipeline's limits, with a clone beside it for hand-backs and other actions."""
     assert settings.simulator is not None
-    own = {"history": max(LOOP_LAGS, memory_of(baseline)), "network": _NETWORK}
+    own = settings.changed(history=max(LOOP_LAGS, memory_of(baseline)), network=_NETWORK)
     torch.manual_seed(derive_seed(settings.seed, "fit", "pid"))
-    agent = Agent(fresh_header(settings.model_copy(update=own), "pid", dataset, Header))
+    agent = Agent(fresh_header(own, "pid", dataset, Header))
     start_as_clone(agent, dataset, 0)
     tuning = tune(agent, baseline, simulator, described, -(-settings.simulator.steps // 36))
     return tuning, on_loops(agent, tuning.loops, tuning.usual_moves) if tuning else agent
@@ -216,9 +216,9 @@ def _baseline(
 
     That controller knew nothing of this pipeline's history, limits or networks.
     """
-    own = {"history": "auto", "limits": {}, "network": _NETWORK}
+    own = settings.changed(history="auto", limits={}, network=_NETWORK)
     torch.manual_seed(derive_seed(settings.seed, "fit", "baseline"))
-    agent = Agent(fresh_header(settings.model_copy(update=own), "clone", dataset, Header))
+    agent = Agent(fresh_header(own, "clone", dataset, Header))
     rows = latest_tuning(agent, log)
     fit_clone(agent, log, rows, steps)
     return agent, rows

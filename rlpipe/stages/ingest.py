@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
-from rlpipe.config.base import is_url
 from rlpipe.config.control import ControlPipeline
 from rlpipe.config.data import DataSettings
 from rlpipe.data.dataset import Dataset
@@ -119,8 +118,7 @@ class _Inputs:
         policies = [registry.version().policy] if registry.read().champion else []
         for name in (settings.finetune and settings.finetune.start, settings.gate.baseline):
             with suppress(InputError):  # Most names are no checkpoint's.
-                location = settings.resolve(name or "log")
-                policies.append(checkpoint_file(mirror(location) if is_url(location) else location))
+                policies.append(checkpoint_file(mirror(settings.resolve(name or "log"))))
         for policy in policies:
             with suppress(InputError):  # The stage that uses it says what is wrong.
                 return read_header(policy, Header).spaces.observation.derived.clock is not None

@@ -82,7 +82,7 @@ def _imitate(run: Run, dataset: Artifact, own: OwnPolicy, workspace: Workspace) 
     assert isinstance(pipeline, ControlPipeline)
     log = Dataset(dataset.path)
     env = pipeline.env or env_settings(fit.fit(run, dataset).artifact.path, dataset.path)
-    env = env.model_copy(update={"eval_copies": 1})  # A function may keep state in its module.
+    env = env.changed(eval_copies=1)  # A function may keep state in its module.
     teacher: Any = controller_of(own.controller(log.spaces), pipeline, log.spaces)
     imitation, curve, warnings = Imitation(pipeline, teacher, env, log, run.progress), [], []
     with threads(1), torch.random.fork_rng(devices=[]):

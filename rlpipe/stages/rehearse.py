@@ -13,8 +13,8 @@ def absent(run: Run) -> str | None:
 
 
 def without_env(run: Run) -> Run:
-    changes = {"env": None, "finetune": getattr(run.settings, "rehearse", None), "rehearse": None}
-    return replace(run, settings=run.settings.model_copy(update=changes))
+    section = getattr(run.settings, "rehearse", None)
+    return replace(run, settings=run.settings.changed(env=None, finetune=section, rehearse=None))
 
 
 def settings(run: Run) -> dict[str, Any]:

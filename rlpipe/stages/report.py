@@ -1,8 +1,6 @@
 """A finished run as people see it: the HTML report, and plain data for other displays."""
 
-import csv
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +16,7 @@ from rlpipe.stages.promote import PromotionResult
 from rlpipe.stages.validate import ValidationResult
 from rlpipe.store.documents import digest_of
 from rlpipe.store.secrets import redact
+from rlpipe.training.metrics import read_points
 
 
 def write_report(run: Run, promotion: PromotionResult) -> Path:
@@ -95,11 +94,7 @@ def _inert(text: str) -> str:
 
 
 def _training(stage: str, result: TrainingResult) -> Training:
-    manifest = result.artifact.manifest
-    metrics: defaultdict[str, list[Point]] = defaultdict(list)
-    with (result.artifact.path / "metrics.csv").open(newline="") as file:
-        for row in csv.DictReader(file):
-            metrics[row["name"]].append((int(row["step"]), float(row["value"])))
+    manifest, metrics = result.artifact.manifest, read_points(result.artifact.path / "metrics.csv")
     series: list[Sequence[Point]] = [result.curve, *metrics.values()]
     return Training(
         stage=stage,

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
+from rlpipe.config.base import is_url
 from rlpipe.errors import InputError, RlpipeError, StoreError, install_hint
 from rlpipe.store import disk
 from rlpipe.store.artifact import is_relative_key
@@ -102,7 +103,10 @@ def mirror(url: str) -> str:
     """Copy a remote file, folder or glob into the cache, and return its path or glob there.
 
     Only files that changed are fetched, and each gets its original's time of modification.
+    A path on this machine stays as it is.
     """
+    if not is_url(url):
+        return url
     fs, path = file_system(url)
     pattern = _place(url, path)
     home = disk.cache_folder() / "logs" / digest_of(url)[:16]

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 class Team(Control):
     header: ClassVar[type[Header]] = TeamHeader
+    writers: ClassVar[Writers] = WRITERS
 
     @classmethod
     def agent(cls) -> "type[Agent]":
@@ -35,9 +36,6 @@ class Team(Control):
 
     def _chooser(self) -> Chooser:
         return chooser
-
-    def _writers(self) -> Writers:
-        return WRITERS
 
     @classmethod
     def load_policy(cls, checkpoint: Path, device: str, factory: Any) -> Any:

@@ -19,9 +19,8 @@ from rlpipe.config.env import EnvSettings
 from rlpipe.control import Readings
 from rlpipe.data.dataset import Dataset
 from rlpipe.data.recording import SpacedController, record
-from rlpipe.plant.controllers.clone import imitation_loss, is_linear, start_as_clone
-from rlpipe.plant.controllers.simple import memory_of, seen_by
-from rlpipe.plant.log import PlantLog, learning_rows, thinned
+from rlpipe.plant.controllers.clone import examples, imitation_loss, is_linear, start_as_clone
+from rlpipe.plant.log import PlantLog, latest_rows, learning_rows, thinned
 from rlpipe.plant.model.descent import descend
 from rlpipe.policy.agent import Agent
 from rlpipe.policy.header import Header
@@ -61,7 +60,7 @@ class Imitation:
             agent = self._new_agent(taught)
             self._exact = is_linear(agent, taught, 0)
             if agent.scaler.choices or not self._exact:  # A network would only add noise to that.
-                self._fit_in_rounds(agent, _whole(taught), Path(scratch))
+                self._fit_in_rounds(agent, PlantLog(taught, latest_rows(taught)), Path(scratch))
         agent.header.steps = self.updates
         return agent
 
@@ -90,15 +89,15 @@ class Imitation:
         agrees = torch.isclose(self._asked(taught, tried), shown[tried], atol=1e-4).all(1)
         # Then it cannot be asked about a state that its own steps did not lead to.
         self.remembers = bool(agrees.float().mean() < 0.9)
-        examples = [_examples(agent, taught, rows := thinned(taught.rows, _MOST_ROWS), shown[rows])]
+        lessons = [examples(agent, taught, thinned(taught.rows, _MOST_ROWS))]
         if len(self.log.table) > 2 and not self.remembers:
-            examples.append(self._labelled(agent, PlantLog(self.log, learning_rows(self.log))))
+            lessons.append(self._labelled(agent, PlantLog(self.log, learning_rows(self.log))))
         for number in range(ROUNDS):
             if number and not (self.remembers or self.env.real):
                 student = Policy(agent.header.spaces, agent.actor, agent.scaler)
-                own = _whole(self._recorded(scratch, student, number))
-                examples.append(self._labelled(agent, own))
-            self._fit(agent, *map(torch.cat, zip(*examples, strict=True)))
+                own = self._recorded(scratch, student, number)
+                lessons.append(self._labelled(agent, PlantLog(own, latest_rows(own))))
+            self._fit(agent, *map(torch.cat, zip(*lessons, strict=True)))
 
     def _fit(self, agent: Agent, features: Tensor, actions: Tensor) -> None:
         def loss(_: int) -> Tensor:
@@ -116,7 +115,7 @@ class Imitation:
 
     def _labelled(self, agent: Agent, log: PlantLog) -> tuple[Tensor, Tensor]:
         rows = thinned(log.rows, _MOST_ROWS)
-        return _examples(agent, log, rows, self._asked(log, rows))
+        return examples(agent, log, rows, self._asked(log, rows))
 
     def _asked(self, log: PlantLog, rows: Tensor) -> Tensor:
         """What the teacher does in these rows, as a table holds it."""
@@ -125,13 +124,3 @@ class Imitation:
             readings = Readings(frame[:, : log.readings].numpy(), log.decoded(frame).numpy())
             actions.append(self.teacher.step(state, readings).action)
         return torch.tensor(np.concatenate(actions), dtype=torch.float32)
-
-
-def _whole(dataset: Dataset) -> PlantLog:
-    return PlantLog(dataset, np.arange(len(dataset.table)))
-
-
-def _examples(agent: Agent, log: PlantLog, rows: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-    seen = seen_by(agent, log.windows(rows, memory_of(agent)))
-    features = agent.scaler.observation(seen, None if log.masks is None else log.masks[rows])
-    return features, agent.scaler.action(actions, seen)

@@ -42,3 +42,12 @@ class Metrics:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.points.update(state["points"])
         self._open = state["open"]
+
+
+def read_points(path: Path) -> dict[str, list[tuple[int, float]]]:
+    """What `write_csv` wrote."""
+    points = defaultdict(list)
+    with path.open(newline="") as file:
+        for row in csv.DictReader(file):
+            points[row["name"]].append((int(row["step"]), float(row["value"])))
+    return points

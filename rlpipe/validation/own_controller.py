@@ -16,7 +16,6 @@ from typing import Any
 
 import numpy as np
 
-from rlpipe.config.base import is_url
 from rlpipe.config.control import EpisodicPipeline
 from rlpipe.config.pipeline import PipelineSettings
 from rlpipe.control import Array, Controller, Decision, Readings, Status
@@ -202,9 +201,8 @@ class OwnPolicy:
         """With any weights that its exporter put in a file beside it."""
         import onnx
 
-        location = self.settings.resolve(self.name)
         try:
-            model = onnx.load(Path(mirror(location) if is_url(location) else location), "protobuf")
+            model = onnx.load(Path(mirror(self.settings.resolve(self.name))), "protobuf")
         except Exception as error:  # Neither onnx's nor protobuf's have a base of their own.
             raise InputError(f"{self.key}: cannot read {self.name} as ONNX: {error}") from None
         content: bytes = model.SerializeToString()

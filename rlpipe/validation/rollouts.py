@@ -45,23 +45,21 @@ def reset_seeds(source: str, purpose: Purpose, episodes: int) -> list[int]:
 
 
 def variant_of(env: EnvSettings, scenario: ScenarioSettings) -> EnvSettings:
-    return env.model_copy(update={"kwargs": env.kwargs | scenario.kwargs})
+    return env.changed(kwargs=env.kwargs | scenario.kwargs)
 
 
 class StepRecorder:
     """A hook for `run_episodes`. Each step is kept as a dataset's row up to its reward."""
 
     def __init__(self, spaces: Spaces, whole: bool) -> None:
-        self._spaces, self._layout, self._whole = spaces, Layout.of(spaces), whole
+        self._spaces, self.layout, self._whole = spaces, Layout.of(spaces), whole
         self._episodes: defaultdict[int, list[Floats]] = defaultdict(list)
-        self._rewards: defaultdict[int, list[float]] = defaultdict(list)
         self._some: list[Floats] = []
         self._seen, self._random = 0, random.Random(0)
 
     def __call__(
         self, episode: int, at: int, observation: Floats, action: Floats, step: "Step"
     ) -> None:
-        self._rewards[episode][at:] = [step.reward]  # An episode that crashed begins again.
         # Reservoir sampling: each step is as likely as any other to be among those kept.
         self._seen += 1
         place = len(self._some) if self._seen <= _KEPT else self._random.randrange(self._seen)
@@ -74,19 +72,13 @@ class StepRecorder:
         if place < _KEPT:
             self._some[place : place + 1] = [row]
         if self._whole:
-            self._episodes[episode][at:] = [row]
-
-    def rewards(self) -> list[list[float]]:
-        return [self._rewards[episode] for episode in sorted(self._rewards)]
+            self._episodes[episode][at:] = [row]  # An episode that crashed begins again.
 
     def some(self) -> Floats:
         return np.stack(self._some)
 
-    def at_bounds(self) -> float | None:
-        return share_at_bounds(self._spaces, self.some()[:, self._layout.action])
-
     def traces(self) -> Traces:
-        layout, longest = self._layout, max(map(len, self._episodes.values()))
+        layout, longest = self.layout, max(map(len, self._episodes.values()))
         rows = np.full((len(self._episodes), longest, layout.reward + 1), np.nan, np.float32)
         for episode, steps in self._episodes.items():
             rows[episode, : len(steps)] = steps
@@ -117,7 +109,7 @@ class Rollouts(Evaluator):
             env = variant_of(env, validation.scenarios[scenario])
         assert not isinstance(policy, str)
         if isinstance(policy, OwnController):  # A plain function may keep its state in its module.
-            env = env.model_copy(update={"eval_copies": 1})
+            env = env.changed(eval_copies=1)
         steps = StepRecorder(self._spaces, whole=self._is_plant)
 
         def on_step(episode: int, at: int, seen: Floats, action: Floats, step: "Step") -> None:
@@ -139,8 +131,8 @@ class Rollouts(Evaluator):
             values=[episode.total for episode in episodes],
             info={key: self._info_values(episodes, key) for key in validation.info},
             terminated=[episode.terminated for episode in episodes],
-            at_bounds=steps.at_bounds(),
-            rewards=steps.rewards(),
+            at_bounds=share_at_bounds(self._spaces, steps.some()[:, steps.layout.action]),
+            rewards=[episode.rewards for episode in episodes],
         )
         if overridden := sum(episode.overrides for episode in episodes):
             sample.overrides = Overrides(count=overridden, steps=sum(map(len, sample.rewards)))

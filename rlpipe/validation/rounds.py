@@ -27,6 +27,7 @@ class Evaluator(ABC):
     """How one kind of task scores a policy."""
 
     method: Method = "rollout"
+    """An estimator is given the name that the pipeline file calls it by."""
     scenarios: Sequence[str] = ()
 
     @abstractmethod

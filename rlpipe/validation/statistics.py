@@ -47,14 +47,10 @@ def mean_interval(values: Sequence[float], error: float = 0.0) -> Interval:
     return _bootstrap(values, lambda drawn: drawn.mean(-1), error)
 
 
-def iqm_interval(values: Sequence[float], error: float = 0.0) -> Interval:
-    return _bootstrap(values, interquartile_mean, error)
-
-
 def summarise(sample: Sample) -> Score:
     return Score(
         **mean_interval(sample.values, sample.error).model_dump(),
-        iqm=iqm_interval(sample.values, sample.error),
+        iqm=_bootstrap(sample.values, interquartile_mean, sample.error),
         worst_tenth=worst_tenth(sample.values),
         episodes=len(sample.values),
         info={key: mean_interval(values) for key, values in sample.info.items()},

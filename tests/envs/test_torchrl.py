@@ -25,7 +25,8 @@ def ours(name, **kwargs):
 def policy_for(env):
     spaces = describe_env(env).spaces
     torch.manual_seed(0)
-    scaling, network = Scaling.identity(spaces.observation.size), NetworkSettings(hidden=(8,))
+    size, network = spaces.observation.size, NetworkSettings(hidden=(8,))
+    scaling = Scaling.fit([0] * size, [1] * size, 0, 1)
     agent = Agent(
         Header(algorithm="bc", spaces=spaces, network=network, scaling=scaling, gamma=0.9)
     )

@@ -63,7 +63,7 @@ def write_policy(file, gain, spaces=SPACES):
         algorithm="iql",
         spaces=spaces,
         network=NetworkSettings(hidden=(2,)),
-        scaling=Scaling.identity(spaces.observation.size),
+        scaling=Scaling.fit([0] * spaces.observation.size, [1] * spaces.observation.size, 0, 1),
         gamma=0.9,
     )
     agent = Agent(header).requires_grad_(False)

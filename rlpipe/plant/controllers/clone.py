@@ -25,11 +25,14 @@ def feedback_of(agent: Agent) -> FeedbackActor | None:
     return actor if isinstance(actor, FeedbackActor) else None
 
 
-def examples(agent: Agent, log: PlantLog, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """What the actor would have seen in these rows, and the logged actions in its units."""
+def examples(
+    agent: Agent, log: PlantLog, rows: Tensor, actions: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """What the actor would have seen in these rows, and these or the log's actions in its units."""
+    actions = log.decoded(log.next_frames[rows]) if actions is None else actions
     seen, scaler = seen_by(agent, log.windows(rows, memory_of(agent))), agent.scaler
     features = scaler.observation(seen, None if log.masks is None else log.masks[rows])
-    return features, scaler.action(log.decoded(log.next_frames[rows]), seen)
+    return features, scaler.action(actions, seen)
 
 
 def imitation_loss(agent: Agent, features: Tensor, actions: Tensor, exact: bool = False) -> Tensor:

@@ -47,7 +47,7 @@ def _env_of(hook: listed.ValidationRewardSettings, loss: Loss) -> EnvSettings | 
     if hook.env is None:
         return None
     # In the class of the pipeline's, which may say how to adapt it.
-    env = (loss.job.pipeline.env or hook.env).model_copy(update=dict(hook.env))
+    env = (loss.job.pipeline.env or hook.env).changed(**dict(hook.env))
     ours, its = loss.agent.header.spaces, describe_env(env).spaces
     if why := ours.mismatch(its, "the policy", env.label):
         raise InputError(f"The `env` of the hook {hook.label} does not fit: {why}.")

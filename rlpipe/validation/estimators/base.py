@@ -14,7 +14,6 @@ from rlpipe.policy.header import Header, read_header
 from rlpipe.policy.history import History
 from rlpipe.seeds import derive_seed
 from rlpipe.spaces.specs import Floats
-from rlpipe.validation.evidence import Method
 from rlpipe.validation.own_controller import OwnController, controller_of
 from rlpipe.validation.rounds import Contender, Evaluator, Purpose
 
@@ -23,8 +22,6 @@ Rows = NDArray[np.int64]
 
 class Estimator(Evaluator):
     """Subclass it, write `score`, and name it in `validation.estimator`."""
-
-    method: Method = "estimate"
 
     def __init__(
         self, settings: EpisodicPipeline, log: Dataset, simulator: Path | None, source: str

@@ -89,12 +89,9 @@ class ModelEstimator(Estimator):
     def _clone(self) -> Agent:
         torch.manual_seed(derive_seed(self.source, "clone"))
         own, log = self.settings.validation.dynamics, self._simulator.log
-        plain = {
-            "limits": {},
-            "history": 1,
-            "network": NetworkSettings(hidden=own.hidden, critics=1),
-        }
-        agent = Agent(fresh_header(self.settings.model_copy(update=plain), "bc", self.log, Header))
+        network = NetworkSettings(hidden=own.hidden, critics=1)
+        plain = self.settings.changed(limits={}, history=1, network=network)
+        agent = Agent(fresh_header(plain, "bc", self.log, Header))
         fit_clone(agent, log, log.rows, own.steps, noisy=True)
         return agent
 

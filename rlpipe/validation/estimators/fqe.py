@@ -55,9 +55,7 @@ class Values:
 
     @classmethod
     def of(cls, log: Dataset, gamma: float) -> "Values":
-        rewards, episodes = log.statistics, log.episodes
-        ends = log.table[episodes["start"] + episodes["length"] - 1, log.layout.terminated]
-        ending = float(ends.sum()) / len(log.table)
+        rewards, ending = log.statistics, float(log.terminated(log.episodes).sum()) / len(log.table)
         horizon = 1 / (1 - gamma * (1 - ending))
         level = rewards.reward_mean * horizon
         by_endings = abs(level) * math.sqrt(horizon * ending * (1 - ending))

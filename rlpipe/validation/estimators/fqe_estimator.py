@@ -19,7 +19,7 @@ from rlpipe.training.handoff import fresh_header
 from rlpipe.validation.estimators import fqe
 from rlpipe.validation.estimators.base import Estimator, Rows
 from rlpipe.validation.estimators.fqe import Support
-from rlpipe.validation.evidence import Method, Sample
+from rlpipe.validation.evidence import Sample
 from rlpipe.validation.limits import share_at_bounds
 from rlpipe.validation.rounds import LOG, Contender, Purpose
 
@@ -41,8 +41,6 @@ _MOST_NUMBERS = 20_000_000  # of the states that one fit draws from
 class Estimates(Estimator):
     """Cases are the first states of held-out episodes, and each round fits critics of its own."""
 
-    method: Method = "fqe"
-
     def __init__(
         self, settings: EpisodicPipeline, log: Dataset, simulator: Path | None, source: str
     ) -> None:
@@ -50,13 +48,13 @@ class Estimates(Estimator):
         self._fqe = settings.validation.fqe
         self._network = NetworkSettings(hidden=self._fqe.hidden, critics=fqe.CRITICS)
         self._plan = make_plan(
-            settings.runtime.model_copy(update={"device": "cpu"}),
+            settings.runtime.changed(device="cpu"),
             self._network,
             rows=self._fqe.batch_size,
             updates=self._fqe.steps,
         )
         # The critics' units go by the log, whose actions kept none of the pipeline's limits.
-        header = fresh_header(settings.model_copy(update={"limits": {}}), "fqe", log, Header)
+        header = fresh_header(settings.changed(limits={}), "fqe", log, Header)
         self._scaler, self._inputs = Scaler(header), header.inputs
         self._pixels = log.spaces.observation.pixels * (
             header.history.steps if header.history else 1
@@ -151,8 +149,7 @@ class Estimates(Estimator):
     def _beyond_log(self) -> float:
         """The share of the discount's weight that falls after the log's episodes were cut off."""
         cases = self.cases("test", MOST_STATES)
-        ended = self.log.table[cases["start"] + cases["length"] - 1, self.log.layout.terminated]
-        return float(np.mean((1 - ended) * self.settings.gamma ** cases["length"]))
+        return float(np.mean(~self.log.terminated(cases) * self.settings.gamma ** cases["length"]))
 
     def _doubts(self, diagnostics: dict[str, float]) -> list[str]:
         doubts = self.split_doubts()

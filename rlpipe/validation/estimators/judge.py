@@ -22,7 +22,7 @@ from rlpipe.progress import Progress, silent
 from rlpipe.training.compute.plan import threads
 from rlpipe.validation import margins
 from rlpipe.validation.estimators.view import plant_view, reached
-from rlpipe.validation.evidence import PID, ChangedPlant, Method, Round, Sample
+from rlpipe.validation.evidence import PID, ChangedPlant, Round, Sample
 from rlpipe.validation.limits import excursions
 from rlpipe.validation.own_controller import OwnController, controller_of
 from rlpipe.validation.plant import PlantView
@@ -48,8 +48,6 @@ def _key(policy: Contender) -> object:
 class Judge(Evaluator):
     """Candidates are chosen in the simulator that trained them, so the judge's rows stay unseen."""
 
-    method: Method = "simulator"
-
     def __init__(self, settings: ControlPipeline, fitted: Fitted) -> None:
         self._settings, self._fitted, self._trust = settings, fitted, Trust(fitted)
         self._members = members = fitted.for_judging.dynamics.members
@@ -70,7 +68,7 @@ class Judge(Evaluator):
         return Stretches.of(fitted.for_judging, TEST_STEPS, other=purpose != "test")
 
     def _controller(self, policy: Contender, limited: bool = True) -> Controller:
-        settings = self._settings if limited else self._settings.model_copy(update={"limits": {}})
+        settings = self._settings if limited else self._settings.changed(limits={})
         known = self._fitted.baseline if policy == LOG else policy
         return controller_of(known, settings, self._fitted.for_judging.log.spaces)
 

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from rlpipe.config.base import is_url
 from rlpipe.config.pipeline import PipelineSettings
 from rlpipe.data.dataset import Dataset
 from rlpipe.errors import InputError
@@ -39,7 +38,7 @@ class Baseline:
             return cls(settings, "log", name, name)
         location = settings.resolve(name)
         try:
-            file = checkpoint_file(mirror(location) if is_url(location) else location)
+            file = checkpoint_file(mirror(location))
         except InputError:
             raise InputError(
                 f"{_KEY} should be `log`, a policy file, `module:function` or null, and there is "

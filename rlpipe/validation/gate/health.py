@@ -1,10 +1,10 @@
 """Signs that training broke, although every number stayed finite."""
 
-import csv
 from collections.abc import Sequence
 
 from rlpipe.store.store import Store
 from rlpipe.text import percent
+from rlpipe.training.metrics import read_points
 from rlpipe.validation.evidence import BASELINE, Evidence
 
 ACTOR_GRADIENT = "gradient_norm_actor"
@@ -24,9 +24,7 @@ def stalled_in(store: Store, reference: str | None) -> bool:
         return False
     if "metrics.csv" not in artifact.manifest.files:
         return False
-    with (artifact.path / "metrics.csv").open(newline="") as file:
-        rows = csv.DictReader(file)
-        norms = [float(row["value"]) for row in rows if row["name"] == ACTOR_GRADIENT]
+    norms = [norm for _, norm in read_points(artifact.path / "metrics.csv").get(ACTOR_GRADIENT, [])]
     earlier = (each for each in artifact.manifest.parents.values() if each.startswith("pretrain/"))
     return stalled(norms) if norms else stalled_in(store, next(earlier, None))
 

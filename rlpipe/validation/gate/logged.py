@@ -46,7 +46,7 @@ def logged_returns(
     log: Dataset, summary: Mapping[str, Any], shortest: int, longest: float
 ) -> LogBaseline:
     """To set beside an environment that cuts episodes off at such lengths."""
-    lengths, ended = log.episodes["length"], _terminated(log)
+    lengths, ended = log.episodes["length"], log.terminated(log.episodes)
     # A log without next observations has no transition for an episode's last row.
     whole = (lengths <= longest) & (ended | (lengths >= shortest - 1))
     if lengths[whole].sum() >= _MOST * lengths.sum():
@@ -66,14 +66,9 @@ def logged_returns(
     return LogBaseline(returns=returns.tolist(), steps=steps if steps < longest else None)
 
 
-def _terminated(log: Dataset) -> NDArray[np.bool_]:
-    last = log.episodes["start"] + log.episodes["length"] - 1
-    return np.asarray(log.table[last, log.layout.terminated] > 0)
-
-
 def _returns(log: Dataset, summary: Mapping[str, Any]) -> NDArray[np.float64]:
     """With the rewards of last rows that gave no transition, which only the summary has counted."""
-    returns, cut = np.array(log.episodes["return"]), ~_terminated(log)
+    returns, cut = np.array(log.episodes["return"]), ~log.terminated(log.episodes)
     if cut.any() and summary.get("episodes") == len(returns):
         returns[cut] += (summary["mean_return"] * len(returns) - returns.sum()) / cut.sum()
     return returns

@@ -186,7 +186,7 @@ def _scenarios(
     evidence: Evidence, gate: GateSettings, floors: Mapping[str, float]
 ) -> Iterator[Check]:
     for scenario, scores in evidence.scenarios.items():
-        own = gate.model_copy(update={"min_return": floors.get(scenario, gate.min_return)})
+        own = gate.changed(min_return=floors.get(scenario, gate.min_return))
         checks = [
             *_thresholds(scores[evidence.candidate], own),
             *_reading_limits(evidence, scores),
