@@ -45,8 +45,8 @@ def kernel_or_skip():
     def check(kernel):
         if kernel == "sparse" and library() is None:
             pytest.skip("the sparse kernel needs a C compiler")
-        if kernel == "amx" and bfloat16_library() is None:
-            pytest.skip("this processor has no AMX")
+        if kernel == "bfloat16" and bfloat16_library() is None:
+            pytest.skip("this processor has no bfloat16 products")
         return kernel
 
     return check

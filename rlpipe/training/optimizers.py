@@ -1,6 +1,7 @@
 """Each group's optimizer, with its schedule and clipping."""
 
 import operator
+from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
@@ -189,19 +190,24 @@ class _KernelAdam(_FusedAdam):
     def __init__(self, parameters: list[nn.Parameter], rate: float, threads: int) -> None:
         super().__init__(parameters, rate)
         self._threads, self._counter = threads, self._count.numpy()
-        self._gradients: list[Tensor] = []
-        self._tensors = b""
+        self._known: deque[tuple[list[Tensor], bytes]] = deque(maxlen=2)
+        """Gradients, with the addresses for C. Each of the two tapes gives the same every time."""
 
     def step(self, closure: Any = None) -> Any:
         self._counter += 1
         found = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters]
-        if not self._gradients or any(map(operator.is_not, found, self._gradients)):
-            # A tape gives the same tensors each time, and is spared this.
-            self._gradients = [gradient.contiguous() for gradient in found]
-            rows = zip(self._parameters, self._gradients, self._means, self._squares, strict=True)
-            self._tensors = b"".join(words(r[0].numel(), *map(Tensor.data_ptr, r)) for r in rows)
-        group = words(self._threads, int(self._counter), len(found)) + self._tensors
+        group = words(self._threads, int(self._counter), len(found)) + self._addresses(found)
         library().adam(group, self.param_groups[0]["lr"])
+
+    def _addresses(self, found: list[Tensor]) -> bytes:
+        for gradients, addresses in self._known:
+            if all(map(operator.is_, found, gradients)):
+                return addresses
+        gradients = [gradient.contiguous() for gradient in found]
+        rows = zip(self._parameters, gradients, self._means, self._squares, strict=True)
+        addresses = b"".join(words(row[0].numel(), *map(Tensor.data_ptr, row)) for row in rows)
+        self._known.append((gradients, addresses))
+        return addresses
 
 
 def fast_adam(parameters: list[nn.Parameter], rate: float, runtime: ResolvedRuntime | None) -> Any:

@@ -34,7 +34,7 @@ from rlpipe.training.compute import machine, native, plan, sparse_mlp
 def test_the_sparse_kernel_equals_torch_and_its_threads_change_no_bit(
     kernel_or_skip, members, rows, inputs, hidden, outputs, layer_norm, frozen, threads, bfloat16
 ):
-    kernel_or_skip("amx" if bfloat16 else "sparse")
+    kernel_or_skip("bfloat16" if bfloat16 else "sparse")
     torch.manual_seed(0)
     network = StackedMLP(members, inputs, hidden, outputs, layer_norm)
     x = torch.randn(rows, inputs)
@@ -127,10 +127,10 @@ def test_on_arm_the_kernel_gives_the_same_bits(tmp_path, avx2_kernel):
     assert printed("aarch64-linux-gnu-gcc", ["-static"], "qemu-aarch64") == expected
 
 
-@pytest.mark.parametrize("form", ["sparse", "amx"])
+@pytest.mark.parametrize("form", ["sparse", "bfloat16"])
 def test_the_sparse_kernel_does_not_hide_nan(kernel_or_skip, form):
     network = StackedMLP(1, 3, [64, 64], 1, layer_norm=False).requires_grad_(False)
-    network.kernel = partial(sparse_mlp.sparse_mlp, bfloat16=kernel_or_skip(form) == "amx")
+    network.kernel = partial(sparse_mlp.sparse_mlp, bfloat16=kernel_or_skip(form) == "bfloat16")
     assert network(torch.tensor([[0, torch.nan, 0], [1, 1, 1]])).isnan().tolist() == [[[1], [0]]]
 
 
@@ -141,7 +141,7 @@ def plan_for(
     monkeypatch.setattr(native, "cpu_traits", lambda: frozenset(traits.split()))
     monkeypatch.setattr(plan, "available_cores", lambda: cores)
     monkeypatch.setattr(sparse_mlp, "library", lambda: True)
-    monkeypatch.setattr(sparse_mlp, "bfloat16_library", lambda: "amx_bf16" in traits)
+    monkeypatch.setattr(sparse_mlp, "bfloat16_library", lambda: "avx512_bf16" in traits)
     settings, network = (
         RuntimeSettings(device="cpu", **runtime),
         NetworkSettings(hidden=[width] * 2),
@@ -165,10 +165,10 @@ XEON = "avx2 fma bmi1 avx512f avx512_bf16 amx_bf16"
         ({"traits": ZEN3, "width": 100}, ("blas", "float32", False, 1)),
         ({"traits": ZEN3, "width": 512, "cores": 6}, ("sparse", "float32", False, 6)),
         ({"traits": ZEN3, "width": 256, "compile": True}, ("blas", "float32", True, 2)),
-        ({"traits": ZEN4, "width": 256, "updates": 10**6}, ("sparse", "float32", False, 2)),
+        ({"traits": ZEN4, "width": 256, "updates": 10**6}, ("sparse", "bfloat16", False, 2)),
         ({"traits": ZEN4, "width": 300}, ("blas", "float32", False, 2)),
-        ({"traits": ZEN4, "width": 256, "precision": "bfloat16"}, ("blas", "bfloat16", False, 2)),
-        ({"traits": ZEN4, "width": 64, "cores": 6}, ("sparse", "float32", False, 2)),
+        ({"traits": ZEN3, "width": 256, "precision": "bfloat16"}, ("blas", "bfloat16", False, 2)),
+        ({"traits": ZEN4, "width": 64, "cores": 6}, ("sparse", "bfloat16", False, 2)),
         ({"traits": ZEN3, "width": 128, "cores": 1}, ("sparse", "float32", False, 1)),
         ({"traits": ZEN3, "width": 128, "threads": 1}, ("sparse", "float32", False, 1)),
         ({"traits": XEON, "width": 256}, ("sparse", "bfloat16", False, 2)),
@@ -186,8 +186,8 @@ def test_auto_goes_by_the_processor_and_the_budget(monkeypatch, given, expected)
 def test_what_the_machine_cannot_do_is_refused(monkeypatch):
     with pytest.raises(InputError, match="multiples of 64"):
         plan_for(monkeypatch, ZEN3, 100, kernel="sparse")
-    with pytest.raises(InputError, match="bfloat16 only on Intel's processors with AMX"):
-        plan_for(monkeypatch, ZEN4, 64, kernel="sparse", precision="bfloat16")
+    with pytest.raises(InputError, match="bfloat16 only with Intel's AMX or AMD's AVX-512"):
+        plan_for(monkeypatch, ZEN3, 64, kernel="sparse", precision="bfloat16")
     with pytest.raises(InputError, match="cuda:99 is not available"):
         plan.make_plan(RuntimeSettings(device="cuda:99"), NetworkSettings(), rows=1, updates=1)
 

@@ -50,12 +50,13 @@ def listening(pid):
 def test_two_on_loopback_match_one_on_the_same_batch(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "executable", PYTHON)
     sections, seen = {"pretrain": SHORT, "network": {"hidden": [64, 64]}}, []
-    one = Toy(tmp_path / "one", **sections).pretrain()
+    exact = {"precision": "float32"}  # Rounding would magnify the other order of the sums.
+    one = Toy(tmp_path / "one", runtime=exact, **sections).pretrain()
 
     def look(task, done, total, note=""):
         seen.extend(map(listening, learners()))
 
-    two = Toy(tmp_path / "two", look, runtime=TWO, **sections).pretrain()
+    two = Toy(tmp_path / "two", look, runtime=TWO | exact, **sections).pretrain()
     assert_close(one.policy, two.policy)
     assert not same_weights(one.policy, two.policy)
     assert metric(two, "loss_critics") == pytest.approx(metric(one, "loss_critics"), rel=1e-4)

@@ -167,7 +167,7 @@ def _obstacle(plan: ResolvedRuntime, network: NetworkSettings) -> str | None:
     if any(width % sparse_mlp.TILE for width in network.hidden):
         return f"needs hidden widths that are multiples of {sparse_mlp.TILE}"
     if plan.precision == "bfloat16" and not sparse_mlp.bfloat16_library():
-        return "has bfloat16 only on Intel's processors with AMX, and with GCC 11 or Clang 12"
+        return "has bfloat16 only with Intel's AMX or AMD's AVX-512, and with GCC 11 or Clang 12"
     return None if sparse_mlp.library() else "needs a C compiler"
 
 

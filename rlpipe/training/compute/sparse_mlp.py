@@ -15,7 +15,8 @@ from rlpipe.training.compute.native import load, words
 from rlpipe.training.compute.tape import call_on_tape
 
 TILE, _PAD = 64, 16  # as in the C files
-_AMX = ("-mavx512f", "-mavx512bw", "-mavx512bf16", "-mamx-tile", "-mamx-bf16")
+_BFLOAT16 = ("-mavx512f", "-mavx512bw", "-mavx512bf16")
+_AMX = (*_BFLOAT16, "-mamx-tile", "-mamx-bf16")
 
 
 def _raise_if_short(succeeded: int) -> None:
@@ -43,7 +44,9 @@ def library() -> Any:
 
 @cache
 def bfloat16_library() -> Any:
-    """The kernel whose products between hidden layers run on Intel's matrix units, or None."""
+    """The kernel whose products between hidden layers are rounded, or None."""
+    if {"AuthenticAMD", "avx512_bf16"} <= cpu_traits():  # Intel's vectors gain nothing by rounding.
+        return build(*_BFLOAT16)
     kernel = {"amx_bf16", "avx512_bf16"} <= cpu_traits() and build(*_AMX)
     return kernel if kernel and kernel.claim_matrix_units() else None
 

@@ -12,8 +12,8 @@
 #include "products.h"
 #include "threads.h"
 
-#ifdef __AMX_BF16__
-#include "amx.h"
+#ifdef __AVX512BF16__
+#include "bfloat16.h"
 #define multiply_hidden multiply_rounded
 #else
 #define multiply_hidden multiply

@@ -1,5 +1,5 @@
-/* Products in bfloat16 on Intel's matrix units (AMX). Both factors are rounded, and sums stay in
- * float32. An entry's sum has one order, however rows and columns are shared out.
+/* Products in bfloat16, on Intel's matrix units (AMX) or else with AVX-512. Both factors are rounded,
+ * and sums stay in float32. An entry's sum has one order, however rows and columns are shared out.
  */
 #pragma once
 #include <string.h>
@@ -12,18 +12,6 @@
 enum { SIDE = 16, DEPTH = 32 };
 typedef __m512i Register[SIDE];
 typedef Register Strip[BLOCK / DEPTH]; /* SIDE rows or columns, by up to BLOCK inner entries */
-
-static const _Alignas(64) struct {
-    uint8_t palette, unused[15];
-    uint16_t bytes[16];
-    uint8_t rows[16];
-} REGISTER_SHAPES = {1, {0}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
-
-/* Linux lends the registers only to a process that asks (ARCH_REQ_XCOMP_PERM, XTILEDATA). */
-int claim_matrix_units(void) { return syscall(SYS_arch_prctl, 0x1023, 18) == 0; }
-
-/* GCC does not know that the matrix instructions touch memory. */
-#define BARRIER __asm__ volatile("" ::: "memory")
 
 INLINE __m512i rounded(Vector low, Vector high, Entries entries) {
     const Vector zero = {0}; /* comes first, so that NaN stays */
@@ -87,6 +75,19 @@ APART void fill_right(Strip strips[], Matrix w, int64_t inner, int64_t columns) 
             fill(strips[n / SIDE][k / DEPTH], turned(from(w, k, n)), SIDE, inner - k, ALL, 1);
 }
 
+#ifdef __AMX_BF16__
+static const _Alignas(64) struct {
+    uint8_t palette, unused[15];
+    uint16_t bytes[16];
+    uint8_t rows[16];
+} REGISTER_SHAPES = {1, {0}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
+
+/* Linux lends the registers only to a process that asks (ARCH_REQ_XCOMP_PERM, XTILEDATA). */
+int claim_matrix_units(void) { return syscall(SYS_arch_prctl, 0x1023, 18) == 0; }
+
+/* GCC does not know that the matrix instructions touch memory. */
+#define BARRIER __asm__ volatile("" ::: "memory")
+
 /* y = start + x w, for two strips of each factor. */
 INLINE void square(Matrix y, Matrix start, Strip x[2], Strip w[2], int64_t inner) {
     BARRIER;
@@ -112,6 +113,24 @@ INLINE void square(Matrix y, Matrix start, Strip x[2], Strip w[2], int64_t inner
     _tile_stored(3, from(y, SIDE, SIDE).at, 4 * y.down);
     BARRIER;
 }
+#else
+/* The same, eight rows at a time, whose sixteen sums keep both multipliers busy. */
+APART void square(Matrix y, Matrix start, Strip x[2], Strip w[2], int64_t inner) {
+    typedef int32_t Pair __attribute__((may_alias));
+    for (int first = 0; first < DEPTH; first += 8) {
+        Vector sums[8][2];
+        EACH(r, 8) EACH(i, 2) sums[r][i] = VECTOR(from(start, first + r, SIDE * i).at);
+        for (int64_t k = 0; k * DEPTH < inner; k++) {
+            const Pair *pairs = (const Pair *)&x[first / SIDE][k][first % SIDE];
+            for (int p = 0; p < SIDE; p++)
+                EACH(r, 8) EACH(i, 2)
+                    sums[r][i] = _mm512_dpbf16_ps(
+                        sums[r][i], (__m512bh)_mm512_set1_epi32(pairs[SIDE * r + p]), (__m512bh)w[i][k][p]);
+        }
+        EACH(r, 8) EACH(i, 2) VECTOR(from(y, first + r, SIDE * i).at) = sums[r][i];
+    }
+}
+#endif
 
 /* The same for the last rows, which do not fill a square. */
 APART void short_square(Matrix y, Matrix start, Strip x[2], Strip w[2], int64_t inner, int64_t rows) {
@@ -134,7 +153,9 @@ static void add_columns(float *sums, Matrix w, int64_t rows, int64_t columns) {
 /* As `multiply`, where each factor's contiguous side is a hidden layer's width. */
 APART void multiply_rounded(const Product *p) {
     Strip x[2], w[BLOCK / SIDE];
+#ifdef __AMX_BF16__
     _tile_loadconfig(&REGISTER_SHAPES);
+#endif
     if (p->sums) add_columns(p->sums, p->w, p->inner, p->columns);
     for (int64_t k = 0; k < p->inner; k += BLOCK)
         for (int64_t first = 0; first < p->columns; first += BLOCK) {
@@ -152,5 +173,7 @@ APART void multiply_rounded(const Product *p) {
                 }
             }
         }
+#ifdef __AMX_BF16__
     _tile_release();
+#endif
 }
