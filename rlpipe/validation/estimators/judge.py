@@ -45,6 +45,10 @@ def _key(policy: Contender) -> object:
     return policy.name if isinstance(policy, OwnController) else policy
 
 
+_CONFIDENCE = 0.95
+"""That a network beats the PID. The gate's own may change after the measurements are stored."""
+
+
 class Judge(Evaluator):
     """Candidates are chosen in the simulator that trained them, so the judge's rows stay unseen."""
 
@@ -213,7 +217,7 @@ class Judge(Evaluator):
         if PID in candidates:
             gains = np.subtract(selection[best].values, selection[PID].values).tolist()
             lead = Sample(values=gains, error=self._least(selection[PID]))
-            best = PID if t_lower_bound(lead, gate.confidence) <= 0 and is_fit(PID) else best
+            best = PID if t_lower_bound(lead, _CONFIDENCE) <= 0 and is_fit(PID) else best
         return best
 
     def _least(self, selected: Sample) -> float:
