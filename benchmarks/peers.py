@@ -1,4 +1,4 @@
-"""The work that speed.py times, in TorchRL's own trainer and in d3rlpy. Needs no rlpipe.
+"""The work that speed.py times, in TorchRL's own trainer, d3rlpy and SBX. Needs no rlpipe.
 
 An update includes drawing the batch, every optimizer step and the target update. CQL draws 10
 actions from each of its three sources. As in rlpipe, layer norm is for critics and values alone.
@@ -6,12 +6,14 @@ actions from each of its three sources. As in rlpipe, layer norm is for critics 
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
 
 ROWS, OBS, ACT, BATCH = 100_000, 17, 6, 256
+SBX_UPDATES = 20
 
 
 def torchrl_update(algorithm: str, width: int, layer_norm: bool) -> Callable[[], object]:
@@ -94,6 +96,33 @@ def d3rlpy_update(algorithm: str, width: int, layer_norm: bool) -> Callable[[], 
     learner = getattr(d3rlpy.algos, configs[algorithm])(batch_size=BATCH, **options).create()
     learner.build_with_dataset(dataset)
     return lambda: learner.update(dataset.sample_transition_batch(BATCH))
+
+
+def sbx_sac(env: object, log: Mapping[str, np.ndarray], **settings: object) -> Any:
+    """SBX's SAC, with a log in its replay buffer."""
+    import sbx
+    from stable_baselines3.common.logger import Logger
+
+    model = sbx.SAC("MlpPolicy", env, learning_starts=0, **settings)
+    model.set_logger(Logger(None, []))
+    buffer = model.replay_buffer
+    for name, values in log.items():
+        getattr(buffer, name)[: len(values), 0] = values
+    buffer.pos = len(log["rewards"])
+    return model
+
+
+def sbx_update(algorithm: str, width: int, layer_norm: bool) -> Callable[[], object]:
+    """SBX_UPDATES of them, which it makes in one compiled call. It has SAC alone."""
+    import gymnasium as gym
+
+    env, rng = gym.Env(), np.random.default_rng(0)
+    env.observation_space = gym.spaces.Box(-np.inf, np.inf, (OBS,))
+    env.action_space = gym.spaces.Box(-1, 1, (ACT,))
+    log = {name: rng.standard_normal((ROWS, OBS)) for name in ("observations", "next_observations")}
+    log |= {"actions": rng.uniform(-0.99, 0.99, (ROWS, ACT)), "rewards": rng.standard_normal(ROWS)}
+    model = sbx_sac(env, log, policy_kwargs={"net_arch": [width] * 2, "layer_norm": layer_norm})
+    return lambda: model.train(SBX_UPDATES, BATCH)
 
 
 def ms_per_call(update: Callable[[], object], seconds: float) -> float:

@@ -1,28 +1,68 @@
-"""Record the logs that benchmarks/finetuning.py learns from, in Gymnasium's v5 tasks.
+"""Record the logs that benchmarks/finetuning.py learns from.
 
-    python benchmarks/record.py POLICIES LOGS      # about 15 core-minutes
+    python benchmarks/record.py POLICIES LOGS [NAME ...]      # about five core-minutes
 
 Under POLICIES, at any depth, lie two kinds of public files, which hold their policies as arrays:
-- D4RL's `hopper_medium-v2.hdf5` and its like (Fu and others, 2020). They give `hopper.hdf5`
-  with 100,000 rows, and `hopper-million.hdf5`.
-- TRPO's snapshots from OpenAI's imitation repository, such as `log_Hopper-v1_4.h5`. Four of
-  them, from untrained to fair, give a quarter each of the 100,000 rows of `hopper-mixed.hdf5`.
+- D4RL's `hopper_medium-v2.hdf5` and its like (Fu and others, 2020).
+- TRPO's snapshots from OpenAI's imitation repository, such as `log_Hopper-v1_4.h5`.
+The Fetch tasks need gymnasium-robotics.
 """
 
 import argparse
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-import gymnasium
 import h5py
 import numpy as np
+from scipy.special import ndtr
 
-TASKS = {"halfcheetah": "HalfCheetah", "hopper": "Hopper", "walker2d": "Walker2d"}
-ROWS = {"": 100_000, "-mixed": 100_000, "-million": 1_000_000}
-SNAPSHOTS = (0, 20, 40, 60)
+from rlpipe.config.env import EnvSettings
+from rlpipe.envs.make import make_env
+from rlpipe.envs.spaces import spaces_of
+
+
+class Log(NamedTuple):
+    env: str
+    controllers: tuple[int | str, ...]
+    """`medium`, `random`, or a TRPO snapshot's iteration. Each gives an equal share of the rows."""
+    rows: int = 100_000
+    noise: float = 1.0
+    """Times the controller's own."""
+
+
+CHEETAH, HOPPER, WALKER = "HalfCheetah-v5", "Hopper-v5", "Walker2d-v5"
+MEDIUM = {
+    "halfcheetah": Log(CHEETAH, ("medium",)),
+    "hopper": Log(HOPPER, ("medium",)),
+    "walker2d": Log(WALKER, ("medium",)),
+}
+TUNING = {
+    "hopper-pair": Log(HOPPER, (20, 40)),
+    "hopper-mixed": Log(HOPPER, (0, 20, 40, 60)),
+    "walker2d-pair": Log(WALKER, (20, 40)),
+    "walker2d-expert": Log(WALKER, (400,), 20_000),
+    "halfcheetah-late": Log(CHEETAH, (100, 300)),
+    "halfcheetah-noisy": Log(CHEETAH, ("medium",), 50_000, noise=2),
+}
+HELD_OUT = {
+    "hopper-three": Log(HOPPER, (20, 60, 100), 50_000),
+    "hopper-noisy": Log(HOPPER, ("medium",), 200_000, noise=1.5),
+    "walker2d-spread": Log(WALKER, (0, 60, 100)),
+    "walker2d-diluted": Log(WALKER, ("random", "medium")),
+    "halfcheetah-early": Log(CHEETAH, (20, 60), 30_000),
+    "halfcheetah-calm": Log(CHEETAH, (500,), 20_000, noise=0.3),
+}
+OTHER_TASKS = {
+    "fetch-reach": Log("FetchReach-v4", ("random",), 20_000),
+    # These two had no part in any tuning.
+    "reacher": Log("Reacher-v5", ("random",), 50_000),
+    "double-pendulum": Log("InvertedDoublePendulum-v5", ("random",), 50_000),
+}
+LOGS = MEDIUM | TUNING | HELD_OUT | OTHER_TASKS
 FLAGS = ("terminals", "timeouts")
 COLUMNS = ("observations", "actions", "rewards", "next_observations", *FLAGS)
 
@@ -66,17 +106,30 @@ def snapshot_policy(path: Path, iteration: int) -> Policy:
     return act
 
 
-def record(name: str, policies: list[Policy], rows: int, path: Path) -> None:
-    env, random = gymnasium.make(f"{name}-v5"), np.random.default_rng(rows)
+def policy_of(env: str, controller: int | str, policies: Path) -> Policy:
+    if controller == "random":
+        return lambda _, noise: 2 * ndtr(noise) - 1
+    task = env.split("-")[0]
+    pattern = f"{task.lower()}_medium-v2.hdf5" if controller == "medium" else f"log_{task}-v1_*.h5"
+    if (file := next(policies.rglob(pattern), None)) is None:
+        raise SystemExit(f"There is no {pattern} under {policies}.")
+    return medium_policy(file) if controller == "medium" else snapshot_policy(file, int(controller))
+
+
+def record(log: Log, policies: list[Policy], path: Path) -> None:
+    env, random = make_env(EnvSettings(id=log.env)), np.random.default_rng(log.rows)
+    flat = spaces_of(env.observation_space, env.action_space).observation.flatten
     episodes = []
     for policy in policies:
-        left = rows // len(policies)
+        left = log.rows // len(policies)
         while left > 0:
             observation, steps = env.reset(seed=int(random.integers(2**31)))[0], []
             for noise in random.standard_normal((1000, *env.action_space.shape)):
-                action = policy(observation, noise)
+                action = policy(observation, log.noise * noise)
                 after, reward, terminated, truncated, _ = env.step(action)
-                steps.append((observation, action, reward, after, terminated, truncated))
+                steps.append(
+                    (flat(observation), action, reward, flat(after), terminated, truncated)
+                )
                 observation = after
                 if terminated or truncated:
                     break
@@ -95,18 +148,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("policies", type=Path)
     parser.add_argument("logs", type=Path)
+    parser.add_argument("names", nargs="*", default=list(LOGS))
     args = parser.parse_args()
     args.logs.mkdir(parents=True, exist_ok=True)
-    for kind, rows in ROWS.items():
-        for task, name in TASKS.items():
-            mixed = kind == "-mixed"
-            pattern = f"log_{name}-v1_*.h5" if mixed else f"{task}_medium-v2.hdf5"
-            file = next(args.policies.rglob(pattern), None) or parser.error(f"no {pattern}")
-            found = (
-                [snapshot_policy(file, n) for n in SNAPSHOTS] if mixed else [medium_policy(file)]
-            )
-            if not (path := args.logs / f"{task}{kind}.hdf5").exists():
-                record(name, found, rows, path)
+    for name in args.names:
+        log, path = LOGS[name], args.logs / f"{name}.hdf5"
+        if not path.exists():
+            record(log, [policy_of(log.env, each, args.policies) for each in log.controllers], path)
 
 
 if __name__ == "__main__":

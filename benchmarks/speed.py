@@ -1,9 +1,10 @@
-"""rlpipe beside TorchRL's stock trainer and d3rlpy, on the same work and in one run.
+"""rlpipe beside TorchRL's stock trainer, d3rlpy and SBX, on the same work and in one run.
 
-    python benchmarks/speed.py --d3rlpy /path/to/d3rlpy-venv/bin/python
+    python benchmarks/speed.py --d3rlpy D3RLPY/bin/python --sbx SBX/bin/python
     python benchmarks/speed.py --d3rlpy ... --whole 1      # a whole run: up to an hour
 
 d3rlpy pins an old Gymnasium, so it needs an environment of its own, with `d3rlpy mujoco imageio`.
+SBX gets another, with `sbx-rl mujoco imageio h5py`.
 An update is timed on one thread, on 100,000 random transitions (17 observations, 6 actions), with
 batch 256, two hidden layers and two critics. rlpipe runs through its real trainer, with sampling,
 logging, hooks and every `auto` as it is for a default budget.
@@ -13,6 +14,7 @@ import argparse
 import contextlib
 import io
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -25,7 +27,7 @@ from pathlib import Path
 from typing import Any
 
 ENV, LOGGED_STEPS, DEFAULT_STEPS = "HalfCheetah-v5", 100_000, 20_000
-NETWORKS = {"default": (256, True), "256": (256, False), "64": (64, False)}
+NETWORKS = {"normalised": (256, True), "256": (256, False), "64": (64, False)}
 
 
 def answer(folder: Path) -> None:
@@ -41,7 +43,8 @@ def answer(folder: Path) -> None:
     def update(library: str, algorithm: str, network: str, seconds: float) -> float:
         width, layer_norm = NETWORKS[network]
         if make := getattr(peers, f"{library}_update", None):
-            return peers.ms_per_call(make(algorithm, width, layer_norm), seconds)
+            updates = peers.SBX_UPDATES if library == "sbx" else 1
+            return peers.ms_per_call(make(algorithm, width, layer_norm), seconds) / updates
         from random_task import PLAIN_SAC, ms_per_update, random_trainer
 
         section = PLAIN_SAC if algorithm == "sac" else {}
@@ -60,6 +63,7 @@ def answer(folder: Path) -> None:
 def process_of(python: str, threads: int = 1) -> Iterator[Callable[..., float]]:
     """Gives a function that asks that process for a figure."""
     variables = os.environ | {"OMP_NUM_THREADS": str(threads), "PYTHONWARNINGS": "ignore"}
+    variables["JAX_PLATFORMS"] = "cpu"
     pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -76,14 +80,16 @@ def process_of(python: str, threads: int = 1) -> Iterator[Callable[..., float]]:
 def compare_updates(args: argparse.Namespace) -> None:
     """The libraries take turns, since a shared machine's pace drifts."""
     pythons = {"rlpipe": sys.executable, "torchrl": sys.executable, "d3rlpy": args.d3rlpy}
+    pythons = {name: python for name, python in (pythons | {"sbx": args.sbx}).items() if python}
     print(f"| update | {', ms | '.join(pythons)}, ms | times as fast as the faster peer |")
     with contextlib.ExitStack() as stack:
         asks = {name: stack.enter_context(process_of(python)) for name, python in pythons.items()}
         for network in args.networks:
             for algorithm in args.algorithms:
                 case = (algorithm, network, args.seconds)
+                able = {name: name != "sbx" or algorithm == "sac" for name in asks}
                 rounds = [
-                    [ask("update", name, *case) for name, ask in asks.items()]
+                    [ask("update", n, *case) if able[n] else math.inf for n, ask in asks.items()]
                     for _ in range(args.rounds)
                 ]
                 times = [f"{statistics.median(each):.2f}" for each in zip(*rounds, strict=True)]
@@ -114,7 +120,7 @@ def record_log(file: Path) -> None:
 
 
 def compare_runs(args: argparse.Namespace) -> None:
-    """The default pipeline, with its start-up, curves, validation and report, against d3rlpy."""
+    """IQL and then SAC, with its start-up, curves, validation and report, against d3rlpy."""
     steps = round(args.whole * DEFAULT_STEPS)
     with tempfile.TemporaryDirectory() as folder:
         log = args.log or Path(folder, "log.hdf5")
@@ -123,6 +129,7 @@ def compare_runs(args: argparse.Namespace) -> None:
         document = {
             "name": "timed",
             "env": ENV,
+            "recipe": "guarded",
             "data": {"path": str(log.resolve())},
             "pretrain": {"steps": steps},
             "finetune": {"frames": steps, "critic_warmup": steps // 20},
@@ -145,10 +152,14 @@ def compare_runs(args: argparse.Namespace) -> None:
 
 def main() -> None:
     if sys.argv[1:2] == ["--answer"]:
+        # JAX starts a thread for each core that it may use.
+        cores = sorted(os.sched_getaffinity(0))[-int(os.environ["OMP_NUM_THREADS"]) :]
+        os.sched_setaffinity(0, cores)
         answer(Path(sys.argv[2]))
         return
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--d3rlpy", required=True, help="the Python of an environment with d3rlpy")
+    parser.add_argument("--d3rlpy", help="the Python of an environment with d3rlpy")
+    parser.add_argument("--sbx", help="the same for SBX")
     parser.add_argument("--rounds", type=int, default=3, help="each figure is their median")
     parser.add_argument("--seconds", type=float, default=3, help="that each library is timed for")
     parser.add_argument("--algorithms", nargs="+", default=["iql", "sac", "cql"])
@@ -157,6 +168,8 @@ def main() -> None:
     parser.add_argument("--cores", type=int, default=2, help="for each library in that run")
     parser.add_argument("--log", type=Path, help="keeps the log that is recorded for that run")
     args = parser.parse_args()
+    if args.whole and not args.d3rlpy:
+        parser.error("--whole needs --d3rlpy")
     (compare_runs if args.whole else compare_updates)(args)
 
 
