@@ -19,7 +19,7 @@ from rlpipe.training.job import Job
 from rlpipe.training.loss import ParameterGroup, Terms
 
 _FIRST_LOG_WEIGHT = math.log(30)
-_LOG_WEIGHT_RANGE = (math.log(0.01), math.log(1000))
+_LOG_WEIGHT_RANGE = (math.log(0.01), math.log(10_000))
 
 
 class ReBRACLoss(GuardedLoss, TD3Loss):
@@ -57,7 +57,11 @@ class ReBRACLoss(GuardedLoss, TD3Loss):
         errors = (action - batch.action).square().mean(0)
         error = errors.mean()
         variance = nn.functional.mse_loss(self.clone.act(batch.observation), batch.action)
-        excess = (error.detach() / (self._allowed * variance.detach() + 1e-8) - 1).clamp(-1, 1)
+        allowed = self._allowed * variance.detach()
+        if self.anchor:  # A proven policy is not pulled back to the log.
+            proven = self.anchor.actor.act(batch.observation)
+            allowed = allowed.maximum(nn.functional.mse_loss(proven, batch.action))
+        excess = (error.detach() / (allowed + 1e-8) - 1).clamp(-1, 1)
         bounded = self.log_weight.detach().clamp(*_LOG_WEIGHT_RANGE)
         weight = bounded.exp()
         return weight * error + fit_spread(self.agent.actor, errors), {

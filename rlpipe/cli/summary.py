@@ -52,7 +52,9 @@ def of_fit(result: FitResult) -> list[RenderableType]:
 
 def of_training(result: TrainingResult) -> list[RenderableType]:
     last = f", last return {number(result.curve[-1][1])}" if result.curve else ""
-    return [f"{result.updates:,} updates{last} ({_spent(result)})", f"Policy: {result.policy}"]
+    chosen = [f"Chose {result.choice}."] if result.choice else []
+    spent = f"{result.updates:,} updates{last} ({_spent(result)})"
+    return [*chosen, spent, f"Policy: {result.policy}"]
 
 
 def of_validation(

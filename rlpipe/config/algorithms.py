@@ -1,8 +1,8 @@
 """Each algorithm's own settings, and the sections that they make."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import Field, model_validator
+from pydantic import Field, model_serializer, model_validator
 
 from rlpipe.config.base import (
     Count,
@@ -26,6 +26,7 @@ from rlpipe.config.stage import (
 )
 
 _WITH_VALUE = ("actor", "critics", "value")
+Section = TypeVar("Section", bound=StageSettings)
 
 
 class IQLSettings(Settings):
@@ -75,6 +76,9 @@ class PretrainIQL(IQLSettings, OfflineSettings):
     """Implicit Q-learning."""
 
     algorithm: Literal["iql"] = "iql"
+    deviation: NonNegative = 0.0
+    """Above 0, the last updates refine a continuous action along the critics' gradient, by up to
+    this many standard deviations of the logged actions."""
 
 
 class PretrainCQL(CQLSettings, OfflineSettings):
@@ -91,6 +95,8 @@ class PretrainBC(OfflineSettings):
     learns: ClassVar[tuple[str, ...]] = _WITH_VALUE
 
     algorithm: Literal["bc"] = "bc"
+    observation_noise: NonNegative = 0.0
+    """On what the actor sees, in standard deviations. Few rows are else learned by heart."""
 
 
 class FinetuneSAC(GuardedSettings, SoftActorSettings, OffPolicySettings):
@@ -256,11 +262,52 @@ class FinetuneReinforce(OnPolicySettings):
     """λ of the generalised advantage estimate: 0 trusts the value function, 1 the rewards."""
 
 
+class AutoSettings(Settings):
+    chosen: ClassVar[tuple[str, ...]] = (
+        *("learning_rate", "n_step", "smoothing", "updates_per_frame"),
+        *("offline_fraction", "final_offline_fraction", "guard", "average_rate", "optimizers"),
+    )
+    """Unless they are given. The defaults that they inherit then count for nothing."""
+
+    @model_serializer(mode="wrap")
+    def _without_what_is_chosen(self, dump: Any) -> Any:
+        left_open = set(self.chosen) - self.model_fields_set
+        return {key: value for key, value in dump(self).items() if key not in left_open}
+
+    def as_section(self, kind: type[Section], settings: dict[str, Any]) -> Section:
+        given = {key: getattr(self, key) for key in self.model_fields_set - {"algorithm"}}
+        if "learning_rate" in given:  # It holds for every part, as with any algorithm.
+            settings = settings | {"optimizers": {}}
+        section = kind.model_validate(settings, context={"folder": self._folder})
+        return section.model_copy(update=given)
+
+
+class PretrainAuto(AutoSettings, OfflineSettings):
+    """Chosen from the log, as are its rates and `smoothing` unless they are given."""
+
+    algorithm: Literal["auto"] = "auto"
+
+
+class FinetuneAuto(AutoSettings, GuardedSettings, OffPolicySettings):
+    """Chosen from the log, as are its rates, shares, steps and `guard` unless they are given."""
+
+    algorithm: Literal["auto"] = "auto"
+    critic_warmup: Count = 1_000
+    """Updates in which only the critics learn."""
+
+
 _Pretrainers = (
-    PretrainIQL | PretrainCQL | PretrainBC | PretrainTD3BC | PretrainReBRAC | PretrainClone
+    PretrainAuto
+    | PretrainIQL
+    | PretrainCQL
+    | PretrainBC
+    | PretrainTD3BC
+    | PretrainReBRAC
+    | PretrainClone
 )
 _Finetuners = (
-    FinetuneSAC
+    FinetuneAuto
+    | FinetuneSAC
     | FinetuneIQL
     | FinetuneCQL
     | FinetuneTD3

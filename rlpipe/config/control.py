@@ -139,7 +139,7 @@ class ControlPipeline(EpisodicPipeline):
     """`null` trains online from nothing."""
     finetune: FinetuneSettings | None = defaults()
     """`null` skips the stage."""
-    recipe: RecipeName = "guarded"
+    recipe: RecipeName = "auto"
     """A named set of training settings. What the file itself says is laid over them."""
     history: Literal["auto"] | Annotated[PositiveCount, Field(le=256)] = 1
     """How many steps the policy sees. `auto`, the default with `simulator`, goes by the log."""

@@ -1,11 +1,14 @@
 """Named sets of settings. Whatever the pipeline file itself says is laid over them."""
 
+from collections.abc import Set
+from functools import partial
 from typing import Any, Literal
 
+from rlpipe.config.algorithms import FinetuneAuto, PretrainAuto
 from rlpipe.config.schema import keys_of
 from rlpipe.config.simulator import FinetuneBPTT, PretrainClone
 
-RecipeName = Literal["guarded", "rebrac", "sac", "iql", "cal_ql", "rlpd", "wsrl"]
+RecipeName = Literal["auto", "guarded", "rebrac", "sac", "iql", "cal_ql", "rlpd", "wsrl"]
 
 _UNGUARDED = {
     "algorithm": "sac",
@@ -27,6 +30,7 @@ _CAL_QL = {
 }
 
 RECIPES: dict[str, dict[str, Any]] = {
+    "auto": {},
     "guarded": {},
     "rebrac": {
         "network": {"hidden": [128, 128]},
@@ -73,7 +77,30 @@ def with_recipe(document: dict[str, Any]) -> dict[str, Any]:
     merged: dict[str, Any] = _overlay(RECIPES.get(str(document.get("recipe")), {}), document)
     if _is_plant_table(merged):
         merged = {"simulator": {}} | merged
-    return merged if merged.get("simulator") is None else _overlay(_simulated(merged), merged)
+    if merged.get("simulator") is not None:
+        merged = _overlay(_simulated(merged), merged)
+    elif merged.get("recipe", "auto") == "auto":
+        merged = _overlay(_automatic(merged), merged)
+    return merged
+
+
+def _takes(document: dict[str, Any], name: str, keys: Set[str], algorithm: str) -> bool:
+    """A key that only SAC or IQL takes still asks for that one."""
+    section = document.get(name, {})
+    if not isinstance(section, dict):
+        return False
+    return bool(
+        section["algorithm"] == algorithm if "algorithm" in section else keys >= section.keys()
+    )
+
+
+def _automatic(document: dict[str, Any]) -> dict[str, Any]:
+    defaults: dict[str, Any] = {
+        name: {"algorithm": "auto"}
+        for name, section in (("pretrain", PretrainAuto), ("finetune", FinetuneAuto))
+        if _takes(document, name, keys_of(section).keys(), "auto")
+    }
+    return defaults | ({"network": {"hidden": [128, 128]}} if "pretrain" in defaults else {})
 
 
 def _is_plant_table(document: dict[str, Any]) -> bool:
@@ -89,16 +116,8 @@ def _is_plant_table(document: dict[str, Any]) -> bool:
 
 
 def _simulated(document: dict[str, Any]) -> dict[str, Any]:
-    """The defaults with `simulator`. A key that only SAC or IQL takes still asks for that one."""
-
-    def takes(name: str, keys: set[str], algorithm: str) -> bool:
-        section = document.get(name, {})
-        if not isinstance(section, dict):
-            return False
-        return bool(
-            section["algorithm"] == algorithm if "algorithm" in section else keys >= section.keys()
-        )
-
+    """The defaults with `simulator`."""
+    takes = partial(_takes, document)
     defaults: dict[str, Any] = {"history": "auto", "network": {"hidden": [64, 64]}}
     of_bptt = keys_of(FinetuneBPTT).keys() - {"frames", "envs", "floor"}
     finetune = document.get("finetune", {})

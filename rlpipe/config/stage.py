@@ -83,6 +83,10 @@ class ReplaySettings(StageSettings):
     """How far the target critics move towards the critics in each update."""
     target_interval: PositiveCount | None = None
     """Hard updates, in place of `target_rate`: copy the networks once in so many updates."""
+    smoothing: Steps = 1
+    """A logged amount is learned as the mean of this many, from its step on."""
+    hindsight: Fraction = 0.5
+    """Where the task has goals, the share of a batch that gets one which its episode reached."""
 
 
 class PretrainStage(StageSettings):

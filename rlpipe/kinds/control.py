@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     from rlpipe.policy.agent import Agent
     from rlpipe.training.trainer import Trainer
 
+_ROLES = {"exogenous", "setpoints"}
 # From D4RL (Fu et al., 2020), d4rl/infos.py. They were measured on Gym's older versions.
 _D4RL = {
     "Ant": (-325.6, 3879.7),
@@ -136,7 +137,7 @@ class Control(Kind[EpisodicPipeline]):
         return partial(choose_alone, limit=lambda action: limited(action, limits_of(self.settings)))
 
     def training_identity(self, section: Section, fresh: bool) -> dict[str, Any]:
-        settings, factory = self.settings, self.settings.network.factory
+        settings, factory, data = self.settings, self.settings.network.factory, self.settings.data
         uses_env = isinstance(section, FinetuneStage) or section.eval_interval
         envs = [hook.env for hook in section.hooks if isinstance(hook, ValidationRewardSettings)]
         uses_env = uses_env or None in envs
@@ -148,6 +149,7 @@ class Control(Kind[EpisodicPipeline]):
             "hook_envs": [env_identity(env) for env in envs if env],
             "code": self.hooks_code(section) + networks,
             **history_identity(settings, fresh),
+            "goals": data and data.reward and data.columns.model_dump(include=_ROLES),
             "shift": settings.image_settings.shift,
             # Its judge has the log's last rows to itself.
             "judged": settings.learns_simulator and settings.env is None,

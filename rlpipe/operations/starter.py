@@ -41,7 +41,6 @@ _FOR_A_PLANT = """\
 history: auto  # how many steps the policy sees
 simulator: {}  # learn one from the log, to train and judge in
 """
-_RECIPE = "recipe: rebrac  # the best in rlpipe's benchmarks. Without it, IQL and then SAC.\n"
 _FOR_IMAGES = """\
 images: {size: 32}  # the longer side, in pixels
 # history: 3        # frames to stack, where one does not show how things move
@@ -120,11 +119,7 @@ def _for_log(folder: Path, log: str, env: str | None) -> str:
     text = "\n".join([*lines, *_guesses(guessed, columns), ""])
     if is_plant:
         return f"{text}{_FOR_A_PLANT}{_limits(roles, guessed.roles.get('exogenous', []))}"
-    training = _TO_TUNE
-    if summary and summary.images:
-        training = _FOR_IMAGES
-    elif summary and summary.action.startswith("continuous"):
-        text += _RECIPE
+    training = _FOR_IMAGES if summary and summary.images else _TO_TUNE
     if guessed.roles and not env:
         text += _WITHOUT_SIMULATOR
     return f"{text}\n{'' if env else _WITHOUT_ENV}{training}"

@@ -37,6 +37,7 @@ class Training:
     metrics: Mapping[str, Sequence[Point]]
     warnings: Sequence[str]
     overrides: int
+    choice: str | None = None
 
     @property
     def policy(self) -> str:

@@ -104,6 +104,8 @@ class TrainingResult(ArtifactResult):
     updates: int
     curve: list[tuple[int, float]]
     resumed_from: int | None
+    choice: str | None = None
+    """What `algorithm: auto` chose, and why."""
     overrides: int = 0
     """The frames in which the environment applied another action than the policy's."""
     warnings: list[str]

@@ -161,6 +161,7 @@ def _publish(trainer: Trainer, out: Path) -> dict[str, Any]:
     return {
         "updates": trainer.optimization_stepper.updates,
         "curve": curve.points if curve else [],
+        "choice": trainer.choice,
         "overrides": trainer.collector.overrides,
         "warnings": trainer.warnings,
         "runtime": trainer.optimization_stepper.runtime.model_dump(),

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rlpipe.data.drift import Drift
+from rlpipe.policy.header import Label, read_header
 from rlpipe.report.charts import Point
 from rlpipe.report.page import FORMAT, kept
 from rlpipe.report.run import HEADLINES, POLICY_OF, RunReport, Training
@@ -95,10 +96,12 @@ def _inert(text: str) -> str:
 
 def _training(stage: str, result: TrainingResult) -> Training:
     manifest, metrics = result.artifact.manifest, read_points(result.artifact.path / "metrics.csv")
+    named = manifest.settings[manifest.stage]["algorithm"]
     series: list[Sequence[Point]] = [result.curve, *metrics.values()]
     return Training(
         stage=stage,
-        algorithm=manifest.settings[manifest.stage]["algorithm"],
+        algorithm=read_header(result.policy, Label).algorithm if result.choice else named,
+        choice=result.choice,
         steps=int(max((step for points in series for step, _ in points), default=0)),
         curve=result.curve,
         metrics=metrics,

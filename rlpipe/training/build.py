@@ -3,6 +3,7 @@
 import importlib
 from typing import Any
 
+from rlpipe.config.algorithms import PretrainIQL
 from rlpipe.config.control import EpisodicPipeline
 from rlpipe.config.hooks import CustomHookSettings
 from rlpipe.config.simulator import FinetuneBPTT, Start
@@ -14,6 +15,7 @@ from rlpipe.plant.pid import on_tuned_loops
 from rlpipe.policy.agent import Agent, load_agent
 from rlpipe.seeds import derive_seed
 from rlpipe.training import handoff
+from rlpipe.training.choice import choose
 from rlpipe.training.compute.plan import TorchContext, make_plan, use_kernels
 from rlpipe.training.gradients import Gradients, gradients_for
 from rlpipe.training.handoff import Inputs
@@ -35,6 +37,7 @@ def build_trainer(
     inputs: Inputs,
 ) -> Trainer:
     dataset, start, simulator = Dataset(inputs.dataset), inputs.start, inputs.simulator
+    section, reason = choose(section, pipeline, dataset, start)
     described = agent_class.described_by
     if start:
         header = handoff.continued_header(pipeline, section.algorithm, dataset, start, described)
@@ -77,6 +80,7 @@ def build_trainer(
         use_kernels(loss.to(runtime.device), runtime)
         hooks = _usual_hooks(job, loss)
         trainer = assemble(loss, gradients_for(loss, runtime), section, context, hooks)
+    trainer.choice = reason
     trainer.warnings += handoff.not_handed_over(earlier.header, section) if earlier else []
     return trainer
 
@@ -123,7 +127,8 @@ def _usual_hooks(job: AnyJob, loss: Loss) -> dict[str, Hook]:
     hooks["logbook"] = Logbook(max(-seen.reward_min, seen.reward_max) if seen else 0.0)
     if job.env and section.eval_interval:  # last, since its environment may fail
         if job.dataset and not job.online:
-            hooks["collapse"] = CollapseCheck(job.dataset.episodes["return"])
+            refined = isinstance(section, PretrainIQL) and section.deviation > 0
+            hooks["collapse"] = CollapseCheck(job.dataset.episodes["return"], refined)
         measure = EpisodeMeasure(loss, section.eval_episodes, (job.pipeline.seed, "curve"))
         hooks["curve"] = Curve(section, measure)
     return hooks

@@ -70,6 +70,8 @@ class Trainer(torchrl.trainers.Trainer):  # type: ignore[misc]
         self.context = context
         self.metrics = metrics
         self.warnings: list[str] = []
+        self.choice: str | None = None
+        """What `algorithm: auto` chose, and why."""
         self.stopped_early = False
         self._updates_due = section.updates_due
         self._sample = source.sample

@@ -9,6 +9,7 @@ from support.training import Toy, stop_at
 
 import rlpipe
 from rlpipe.config import schema
+from rlpipe.config.algorithms import AutoSettings
 from rlpipe.config.control import ControlPipeline
 from rlpipe.errors import StoppedError
 from rlpipe.policy.export import to_onnx
@@ -33,6 +34,7 @@ KINDS = {
     (stage, section.model_fields["algorithm"].default): section.actions
     for stage in ("pretrain", "finetune")
     for section in schema.sections_among(schema.types_at(ControlPipeline, (stage,)))
+    if not issubclass(section, AutoSettings)  # It chooses among the others.
 } | {key: (kind,) for key, kind in ONE_KIND.items()}
 ON_POLICY = {"frames": 1200, "rollout": 24, "envs": 8, "learning_rate": 3e-2}
 BUDGETS = {

@@ -105,6 +105,7 @@ def tiny_pipeline(folder, **sections):
     quick = {"batch_size": 32, "learning_rate": 3e-3, "eval_episodes": 4}
     document = {
         "name": "toy",
+        "recipe": "guarded",
         "gamma": 0.9,
         "env": {"factory": "toy_line:Line"},
         "data": {"path": "log.hdf5"},
@@ -118,7 +119,7 @@ def tiny_pipeline(folder, **sections):
         merge = isinstance(section, dict) and isinstance(document.get(name), dict)
         document[name] = document[name] | section if merge else section
     finetune = document["finetune"]
-    if finetune and finetune.get("algorithm", "sac") == "sac" and "recipe" not in document:
+    if finetune and finetune.get("algorithm", "sac") == "sac" and "recipe" not in sections:
         finetune.setdefault("critic_warmup", 10)
         finetune.setdefault("average_rate", 0.05)
     (folder / "pipeline.yaml").write_text(yaml.safe_dump(document))

@@ -65,7 +65,9 @@ def test_the_wrong_kind_of_action_is_refused_before_any_training(
     tmp_path, pipeline, stage, algorithm, offered
 ):
     toy = Toy(tmp_path, pipeline=pipeline, **{stage: {"algorithm": algorithm}})
-    with pytest.raises(InputError, match=f"{stage}.algorithm: {algorithm} .* one of {offered}"):
+    with pytest.raises(
+        InputError, match=f"{stage}.algorithm: {algorithm} .* one of auto, {offered}"
+    ):
         toy.pretrain()
 
 

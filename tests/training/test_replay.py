@@ -16,7 +16,7 @@ from rlpipe.policy.scaler import Scaler
 from rlpipe.spaces.action import Action
 from rlpipe.spaces.specs import ObservationSpec, Spaces
 from rlpipe.training.experience.batch import BatchBuilder
-from rlpipe.training.experience.replay import LogReplay, returns_to_go
+from rlpipe.training.experience.replay import LogReplay, returns_to_go, smoothed
 from rlpipe.training.schedules import offline_share
 
 SPACES = Spaces(
@@ -131,3 +131,11 @@ def test_logged_and_collected_steps_are_scaled_alike(tmp_path):
     logged, collected = torch.column_stack(batch[:5]).split(16)
     assert {tuple(row) for row in logged.tolist()} & {tuple(row) for row in collected.tolist()}
     assert batch.action.abs().max() <= 1
+
+
+def test_smoothing_stays_within_an_episode(tmp_path):
+    table = table_of([(3, False), (2, True)])
+    table[:, LAYOUT.action] = np.float32([[0], [0.3], [0.9], [-0.3], [-0.6]])
+    write_dataset(tmp_path, SPACES, table)
+    actions = smoothed(Dataset(tmp_path), 3)[:, LAYOUT.action].ravel()
+    assert actions == pytest.approx([0.4, 0.7, 0.9, -0.5, -0.6])

@@ -32,7 +32,7 @@ def actions_after(folder, recipe, **changes):
     }
 
 
-@pytest.mark.parametrize("recipe", ["guarded", "rebrac"])
+@pytest.mark.parametrize("recipe", ["auto", "guarded", "rebrac"])
 def test_results_change_only_with_the_revision(tmp_path, recipe):
     recorded = json.loads(RECORDED.read_text())
     for stage, actions in actions_after(tmp_path, recipe).items():

@@ -298,7 +298,7 @@ def test_priorities_and_weights_are_the_papers():
 
 
 def test_a_surprising_frame_is_replayed_most_and_weighs_least(folder):
-    section = {"frames": 60, "prioritized": {"alpha": 1, "beta": 1}, "anneal": "constant"}
+    section = {"frames": 60, "prioritized": {"alpha": 0.7, "beta": 1}, "anneal": "constant"}
     trainer, batches = trainer_of(folder, "finetune", n_step=1, **section), []
     replay = trainer.collector.replay
 
@@ -313,7 +313,8 @@ def test_a_surprising_frame_is_replayed_most_and_weighs_least(folder):
     assert (frames[:, :16] == -1).all()
     assert (weights[:, :16] == 1).all()
     assert 0.2 < (frames[:, 16:] == 19).float().mean() < 0.99  # A uniform draw gives 0.02.
-    assert weights[frames == 19].mean() < 1
+    # The newest frames take the largest priority, so the comparison is with older ones.
+    assert weights[frames == 19].mean() < 0.5 * weights[(frames >= 0) & (frames < 19)].mean()
 
 
 def test_the_critics_loss_takes_the_weights_and_gives_the_errors():

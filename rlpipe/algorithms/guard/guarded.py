@@ -20,8 +20,8 @@ Phase = Literal["start", "search", "test", "done"]
 _TEST_SHARE, _FEWEST_TEST_EPISODES, _MOST_TEST_EPISODES = 0.15, 2, 30
 """Of the frames, for the start and again for the result."""
 _WARY_SHARE, _WARY_EPISODES = 0.25, 5
-"""Where episodes are long the result gets more, or frequent failures could go unseen."""
-_CANDIDATE_SHARE, _MOST_CANDIDATE_EPISODES = 1 / 30, 5
+"""After a regression, few long episodes could leave frequent failures unseen."""
+_CANDIDATE_SHARE, _MOST_CANDIDATE_EPISODES = 1 / 30, 15
 _RECENT_CANDIDATES = 4
 _MOST_REGRESSIONS = 3
 """In a row. Then the recent returns were luck, and would otherwise stay the bar for ever."""
@@ -73,7 +73,7 @@ class GuardHook(Hook):
 
     saved = (
         *("phase", "began", "first", "round", "reported", "returns", "seeds", "longest"),
-        *("start", "start_seeds", "recent", "regressions"),
+        *("start", "start_seeds", "recent", "regressions", "wary"),
     )
 
     def __init__(self, loss: Loss, anchor: Anchor, average: nn.Module) -> None:
@@ -95,7 +95,7 @@ class GuardHook(Hook):
         self.start_seeds: list[int | None] = []
         self.recent: list[list[float]] = []
         """The returns of the latest candidates that did not regress."""
-        self.regressions = 0
+        self.regressions, self.wary = 0, False
         self._actor, self._anchor, self._average = loss.agent.actor, anchor, average
         self._start = frozen_copy(anchor.actor)
         self._copies: int = loss.job.settings.envs
@@ -156,7 +156,7 @@ class GuardHook(Hook):
     def _test_frames(self) -> float:
         usual = min(_TEST_SHARE * self._frames, _MOST_TEST_EPISODES * self.longest)
         wary = min(_WARY_SHARE * self._frames, _WARY_EPISODES * self.longest)
-        return max(self._shortest_test, usual, wary)
+        return max(self._shortest_test, usual, wary * self.wary)
 
     def _retreat(self) -> None:
         """An anchor that regresses was lucky as a candidate. It goes halfway back to the start."""
@@ -182,7 +182,7 @@ class GuardHook(Hook):
             anchor.reset_weight()
             for network in (self._actor, self._average):
                 _copy(network, anchor.actor)
-            self.regressions += 1
+            self.regressions, self.wary = self.regressions + 1, True
             if self.regressions == _MOST_REGRESSIONS:
                 self.recent = []
                 return anchor.actor

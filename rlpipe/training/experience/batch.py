@@ -1,6 +1,6 @@
 """A batch of transitions, and how one is gathered from a packed table."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,9 @@ from rlpipe.data.image_store import ImageStore
 from rlpipe.data.windows import logged_rest, windows, windows_of
 from rlpipe.policy.scaler import Scaler
 from rlpipe.spaces.images import ImagePart, Pixels
+
+Relabel = Callable[[Tensor, Tensor, int, Sequence[int]], tuple[Tensor, Tensor]]
+"""From a table, its drawn rows, its stride and a seed, to another table and rows."""
 
 
 def as_tensordict(batch: Any) -> TensorDictBase:
@@ -79,8 +82,9 @@ class BatchBuilder:
         images: ImageStore | None = None,
         shift: float = 0.0,
         on_policy: bool = False,
+        relabel: Relabel | None = None,
     ) -> None:
-        self.images, self._shift = images, shift
+        self.images, self._shift, self._relabel = images, shift, relabel
         self._layout = layout
         self._scaler = scaler
         self._gamma = gamma
@@ -99,8 +103,10 @@ class BatchBuilder:
     ) -> Batch:
         """An episode goes on `stride` rows further down, unless the table ends before that.
 
-        With a `seed`, images are shifted.
+        With a `seed`, images are shifted and goals relabelled.
         """
+        if self._relabel and seed:  # The logged returns were earned for other goals.
+            (table, rows), stride, returns = self._relabel(table, rows, stride, seed), 1, None
         layout, scaler, width = self._layout, self._scaler, table.shape[1]
         first = final = table.index_select(0, rows)
         seen = seen_last = self.seen(table, rows, stride, first)

@@ -268,11 +268,12 @@ class Collector(Driver):
     def state_dict(self) -> dict[str, Any]:
         """All but the frames, which are saved once each."""
         state = {"begun": self.begun, "episodes": self._episodes, "cuts": self._cuts}
-        return state | {"standing": vars(self.standing), "overrides": self.overrides}
+        state |= {"standing": vars(self.standing), "overrides": self.overrides}
+        return state | {"drawn": self.replay.drawn}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.begun, self._episodes, self._cuts = state["begun"], state["episodes"], state["cuts"]
-        self.overrides = state["overrides"]
+        self.overrides, self.replay.drawn = state["overrides"], state["drawn"]
         vars(self.standing).update(state["standing"])
         for row in self._cuts:
             self.replay.cut(row)

@@ -1,10 +1,12 @@
 """Where batches come from: the mapped log, the frames collected so far, or a mix of both.
 
-An update's rows depend on the seed and the update's number alone, so nothing here needs saving.
+An update's rows depend on the seed, the update's number and the frames so far alone.
 """
 
 import logging
 import warnings
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -22,21 +24,28 @@ logger = logging.getLogger(__name__)
 
 _ROWS_A_BLOCK = 8192
 """Rows are drawn for many updates at once, since each call costs more than its work."""
+_ONLINE_UPDATES_A_BLOCK = 16
+"""Fewer for collected frames, since the newest wait for the next block."""
 
 
 class _Draws:
     """Uniform numbers in [0, 1) for a block of updates."""
 
-    def __init__(
-        self, seed: int, batch_size: int, device: torch.device, gather: BatchBuilder
-    ) -> None:
+    def __init__(self, seed: int, batch_size: int, device: torch.device, most: int) -> None:
         self.seed = seed
         self._device = device
-        self.shape = (1 if gather.images else max(_ROWS_A_BLOCK // batch_size, 1), batch_size)
+        self.shape = (min(max(_ROWS_A_BLOCK // batch_size, 1), most), batch_size)
 
     def __call__(self, block: int) -> Tensor:
         uniform = np.random.default_rng([self.seed, block]).random(self.shape)
         return torch.from_numpy(uniform).to(self._device)
+
+    def batch(self, blocks: Callable[[int], Batch], update: int, count: int | None) -> Batch:
+        """The first `count` of this update's transitions."""
+        updates, batch_size = self.shape
+        number, place = divmod(update, updates)
+        rows = slice(place * batch_size, place * batch_size + (count or batch_size))
+        return Batch._make([field[rows] for field in blocks(number)])
 
 
 class LogReplay:
@@ -50,11 +59,13 @@ class LogReplay:
         device: torch.device,
         holdout: float = 0.0,
         end: int | None = None,
+        smoothing: int = 1,
     ) -> None:
         """Rows from `end` on are never read, nor are the held-out episodes."""
         self._gather = gather
-        self._draws = _Draws(seed, batch_size, device, gather)
-        self._table = _on_device(dataset.table[:end], device)
+        self._draws = _Draws(seed, batch_size, device, 1 if gather.images else _ROWS_A_BLOCK)
+        table = dataset.table[:end] if smoothing == 1 else smoothed(dataset, smoothing)[:end]
+        self._table = _on_device(table, device)
         self._block: tuple[int, Batch] | None = None
         self.returns: Tensor | None = None
         """Each row's scaled return-to-go, for the losses that need it."""
@@ -83,10 +94,21 @@ class LogReplay:
         return self._block[1]
 
     def sample(self, update: int, count: int | None = None) -> Batch:
-        updates, batch_size = self._draws.shape
-        number, place = divmod(update, updates)
-        rows = slice(place * batch_size, place * batch_size + (count or batch_size))
-        return Batch._make(field[rows] for field in self.block(number))
+        return self._draws.batch(self.block, update, count)
+
+
+def smoothed(dataset: Dataset, steps: int) -> Floats:
+    """The table, with each amount as the mean of the coming `steps` in its episode.
+
+    A person pauses and trembles, so a clone of single steps stalls where they paused. The mean
+    carries it on as a chunk of actions would, and leaves the policy with no state to serve.
+    """
+    table, episodes = np.array(dataset.table), dataset.episodes
+    columns = dataset.layout.action.start + np.array(dataset.spaces.action.amounts, int)
+    last = np.repeat(episodes["start"] + episodes["length"] - 1, episodes["length"])
+    amounts, rows = table[:, columns], np.arange(len(table))
+    table[:, columns] = sum(amounts[np.minimum(rows + n, last)] for n in range(steps)) / steps
+    return table
 
 
 def _on_device(table: Floats, device: torch.device) -> Tensor:
@@ -135,8 +157,11 @@ class OnlineReplay:
         self._gather = gather
         self.notes, self.images = gather.notes, gather.images
         self._table = torch.empty(capacity, self.notes.width, device=device)
-        self._draws = _Draws(seed, batch_size, device, gather)
-        self._block = (-1, torch.empty(0))
+        most = 1 if gather.images or priorities or window else _ONLINE_UPDATES_A_BLOCK
+        self._draws = _Draws(seed, batch_size, device, most)
+        self.drawn = (-1, 0)
+        """The latest block's number, and the frames that there were when it was drawn."""
+        self._block: Batch | None = None
 
     def extend(self, rows: Floats) -> None:
         self._table[self.size : self.size + len(rows)] = torch.from_numpy(rows)
@@ -169,18 +194,22 @@ class OnlineReplay:
         return self._table[start : self.size].cpu().numpy()
 
     def sample(self, update: int, count: int) -> Batch:
-        number, place = divmod(update, self._draws.shape[0])
-        if self._block[0] != number:
-            self._block = number, self._draws(number)
-        uniform, first = self._block[1][place, :count], max(self.size - self._window, 0)
-        if self._priorities:
-            rows = self._priorities.draw(uniform, first, self.size)
-        else:
-            rows = (uniform * (self.size - first)).long()
-            rows = rows + first if first else rows
-        return self._gather(
-            self._table[: self.size], rows, self.copies, seed=(self._draws.seed, update)
-        )
+        return self._draws.batch(partial(self._block_of, count), update, count)
+
+    def _block_of(self, count: int, number: int) -> Batch:
+        if self.drawn[0] != number:
+            self.drawn, self._block = (number, self.size), None
+        if self._block is None:
+            size, uniform = self.drawn[1], self._draws(number)
+            uniform = uniform[0, :count] if len(uniform) == 1 else uniform.view(-1)
+            first = max(size - self._window, 0)
+            if self._priorities:
+                rows = self._priorities.draw(uniform, first, size)
+            else:
+                rows = (uniform * (size - first)).long() + first
+            seed = self._draws.seed, number
+            self._block = self._gather(self._table[:size], rows, self.copies, seed=seed)
+        return self._block
 
     def latest(self, count: int) -> tuple[Batch, Tensor]:
         """The last frames in order, and which of them end an episode."""

@@ -14,8 +14,9 @@ from rlpipe.training.experience.batch import BatchBuilder
 from rlpipe.training.experience.collector import Collector
 from rlpipe.training.experience.driver import BatchSource, Learner, Ticks
 from rlpipe.training.experience.frames import has_masks, layout_of
+from rlpipe.training.experience.hindsight import Goals, Hindsight, find_goals
 from rlpipe.training.experience.replay import LogReplay, OnlineReplay, mixed, returns_to_go
-from rlpipe.training.job import AnyJob
+from rlpipe.training.job import AnyJob, Job
 from rlpipe.training.metrics import Metrics
 from rlpipe.training.schedules import offline_share
 
@@ -23,11 +24,12 @@ from rlpipe.training.schedules import offline_share
 def replay_source(loss: Learner, metrics: Metrics) -> BatchSource:
     job, settings = loss.job, loss.job.settings
     assert isinstance(settings, OfflineSettings | OffPolicySettings)
-    log = log_replay(job, settings.n_step, loss.needs_returns)
+    goals = find_goals(job) if settings.hindsight else None
+    log = log_replay(job, settings.n_step, loss.needs_returns, goals)
     if isinstance(settings, OfflineSettings):
         assert log is not None
         return BatchSource(make_ticks(job), lambda update, _: log.sample(update))
-    collector = make_collector(loss, settings.n_step)
+    collector = make_collector(loss, settings.n_step, goals)
 
     def sample(update: int, frames: int) -> Any:
         share = offline_share(settings, frames, collector.standing.below_log) if log else 0.0
@@ -51,25 +53,32 @@ def learned_until(job: AnyJob) -> int | None:
     return first_judged_row(job.dataset) if judged and job.dataset else None
 
 
-def _builder(job: AnyJob, layout: Layout, n_step: int, images: ImageStore | None) -> BatchBuilder:
+def _builder(
+    job: Job[Any], layout: Layout, n_step: int, images: ImageStore | None, goals: Goals | None
+) -> BatchBuilder:
     agent, shift = job.agent, job.pipeline.image_settings.shift
     on_policy = isinstance(job.settings, OnPolicySettings)
-    return BatchBuilder(layout, agent.scaler, agent.header.gamma, n_step, images, shift, on_policy)
+    relabel = Hindsight(goals, layout, job.settings.hindsight, n_step) if goals else None
+    gamma = agent.header.gamma
+    return BatchBuilder(layout, agent.scaler, gamma, n_step, images, shift, on_policy, relabel)
 
 
-def log_replay(job: AnyJob, n_step: int, needs_returns: bool = False) -> LogReplay | None:
+def log_replay(
+    job: AnyJob, n_step: int, needs_returns: bool = False, goals: Goals | None = None
+) -> LogReplay | None:
     """Also starts a new agent's values at the log's level."""
     if job.dataset is None:
         return None
     agent, device, end = job.agent, torch.device(job.runtime.device), learned_until(job)
     log = LogReplay(
         job.dataset,
-        _builder(job, job.dataset.layout, n_step, job.dataset.images),
+        _builder(job, job.dataset.layout, n_step, job.dataset.images, goals),
         batch_size=job.settings.batch_size,
         seed=job.seed_for("log"),
         device=device,
         holdout=job.pipeline.holdout,
         end=end,
+        smoothing=getattr(job.settings, "smoothing", 1),
     )
     if needs_returns:
         returns = returns_to_go(job.dataset, agent.header.gamma, agent.scaler, end)
@@ -80,14 +89,14 @@ def log_replay(job: AnyJob, n_step: int, needs_returns: bool = False) -> LogRepl
     return log
 
 
-def make_collector(loss: Learner, n_step: int) -> Collector:
+def make_collector(loss: Learner, n_step: int, goals: Goals | None = None) -> Collector:
     job, settings, agent = loss.job, loss.job.settings, loss.agent
     assert job.env is not None
     assert isinstance(settings, OnlineSettings)
     layout = layout_of(agent.header.spaces)
     frames = OnlineReplay(
         layout,
-        _builder(job, layout, n_step, ImageStore.of(agent.header.spaces.observation)),
+        _builder(job, layout, n_step, ImageStore.of(agent.header.spaces.observation), goals),
         capacity=settings.frames,
         copies=settings.envs,
         batch_size=settings.batch_size,

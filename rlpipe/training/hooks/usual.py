@@ -102,7 +102,9 @@ class CollapseCheck(Hook):
     The loss is measured against the way up from a poor return, so the reward's offset is no matter.
     """
 
-    def __init__(self, logged_returns: ArrayLike) -> None:
+    def __init__(self, logged_returns: ArrayLike, searches: bool = False) -> None:
+        """A stage that `searches` tries several policies in its second half, and keeps the best."""
+        self._searches = searches
         self._poor = float(np.quantile(np.asarray(logged_returns), _POOR_QUANTILE))
 
     def save_policy(self, path: Path) -> bool:
@@ -111,6 +113,9 @@ class CollapseCheck(Hook):
             return False
         scores = [score for _, score in curve.points]
         step, best = max(curve.points, key=lambda point: point[1])
+        if self._searches and 2 * step > trainer.total_frames:
+            trainer.loss_module.save(path, curve.best_weights, step)
+            return True
         if best - scores[-1] <= _COLLAPSE * (best - min(self._poor, *scores)):
             return False
         trainer.loss_module.save(path, curve.best_weights, step)
