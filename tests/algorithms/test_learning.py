@@ -36,10 +36,12 @@ def test_cloning_copies_the_logged_controller_whatever_it_earned(tmp_path):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_each_recipe_improves_a_barely_trained_policy(tmp_path, recipe):
     finetune = {"frames": 400, "eval_interval": 400, "learning_starts": 20, "updates_per_frame": 1}
+    # The guard spends episodes on evidence, and the toy's returns depend much on luck.
+    guarded = {"frames": 1500, "critic_warmup": 50, "average_rate": 0.05}
     finetune |= {
-        # It spends episodes on evidence, and the toy's returns depend much on luck.
-        "guarded": {"frames": 1500, "critic_warmup": 50, "average_rate": 0.05},
-        "rebrac": {"frames": 1500, "critic_warmup": 50, "average_rate": 0.05},
+        "auto": guarded,
+        "guarded": guarded,
+        "rebrac": guarded,
         "sac": {"alpha": 0.1},
         "rlpd": {"random_frames": 20, "actor_interval": 1, "alpha": 0.1},
     }.get(recipe, {})

@@ -75,7 +75,7 @@ def test_it_resumes_and_its_source_and_settings_identify_its_result(folder, tmp_
         ({"steps": 0}, r"pretrain.steps \(line \d+\): should be greater than 0"),
         ({"algorithm": "awac:torch"}, "not a subclass of rlpipe.extend.Loss"),
         ({"algorithm": "absent:AWAC"}, "pretrain.algorithm: cannot import absent:AWAC"),
-        ({"algorithm": "awac"}, "should be one of iql, cql"),
+        ({"algorithm": "awac"}, "should be one of auto, iql, cql"),
     ],
 )
 def test_its_settings_are_checked_like_ours(folder, section, message):
