@@ -36,6 +36,7 @@ from rlpipe.training.trainer import Hook
 logger = logging.getLogger(__name__)
 
 _COMPARED_ROLLOUTS, _LEAST_SLOPE = 256, 0.2
+_CHECKED_EVERY, _BACKOFF = 100, 0.4
 _DAY, _DAYS = 86_400, range(12, 289)
 _FORGETS = 4
 """A choice is blamed for the costs of about one in so many steps of a rollout."""
@@ -154,16 +155,32 @@ class BPTTLoss(Loss):
 
 
 class _NoWorse(Hook):
-    """Hands on the start, if the result is worse than that in the simulator that trained it."""
+    """Goes back to the start whenever the policy is worse than that in its own simulator."""
+
+    saved = ("previous",)
 
     def __init__(self, loss: BPTTLoss) -> None:
+        self.previous = 0
         self._loss, self._start = loss, frozen_copy(loss.agent)
 
+    def _is_worse(self) -> bool:
+        return self._loss.cost_of(self._loss.agent) > self._loss.cost_of(self._start)
+
+    def post_updates(self) -> None:
+        """Once a step has made the loop unstable, gradients explode and show no way back."""
+        trainer = self.trainer
+        if trainer.finished or not self.point_is_due(self.previous, _CHECKED_EVERY):
+            return
+        self.previous = trainer.collected_frames
+        if self._is_worse():
+            self._loss.agent.load_state_dict(self._start.state_dict())
+            for group in trainer.optimizer.param_groups:
+                group["lr"] *= _BACKOFF
+
     def save_policy(self, path: Path) -> bool:
-        loss = self._loss
-        if not self.trainer.finished or loss.cost_of(loss.agent) <= loss.cost_of(self._start):
+        if not (self.trainer.finished and self._is_worse()):
             return False
-        loss.save(path, self._start.state_dict(), 0)
+        self._loss.save(path, self._start.state_dict(), 0)
         self.trainer.warnings.append(
             "Training did not improve on its start in the simulator, so the policy is that start."
         )

@@ -43,12 +43,13 @@ def build_trainer(
         header = handoff.continued_header(pipeline, section.algorithm, dataset, start, described)
     else:
         header = handoff.fresh_header(pipeline, section.algorithm, dataset, described)
+    replays = isinstance(section, ReplaySettings) and section.algorithm != "clone"
     runtime = make_plan(
         pipeline.runtime,
         header.network,
         rows=section.critic_rows,
         updates=section.updates_due(section.ticks),
-        may_round=isinstance(section, ReplaySettings) and len(header.network.hidden) > 1,
+        may_round=replays and len(header.network.hidden) > 1,
         recorded=inputs.runtime,
     )
     factory = pipeline.network_factory()

@@ -13,6 +13,8 @@ from rlpipe.config.algorithms import AutoSettings
 from rlpipe.config.control import ControlPipeline
 from rlpipe.errors import StoppedError
 from rlpipe.policy.export import to_onnx
+from rlpipe.stages.fit import fit
+from rlpipe.training.handoff import Inputs
 
 # Random actions score -5.9 and 4.6. The Doors log's own player scores 7.8.
 TASKS = {
@@ -119,3 +121,18 @@ def expert_pipeline(folder, **sections):
     ends = {"terminated": np.zeros(1000, bool), "truncated": age == 9}
     rlpipe.save_log(folder / "log.parquet", steps | ends | {"reward": -abs(position)})
     return tiny_pipeline(folder, data={"path": "log.parquet"}, **sections)
+
+
+def test_bptt_recovers_from_a_step_that_leaves_no_gradient(tmp_path):
+    toy = toy_of(tmp_path, "finetune", "bptt", "continuous", steps=250)
+    folder = fit(toy.run, toy.artifact).artifact.path
+    trainer = toy.run.kind.trainer(toy.settings.finetune, Inputs(toy.artifact.path, None, folder))
+
+    def saturate():
+        if trainer.collected_frames == 20:
+            trainer.loss_module.agent.actor.body.layer(-1)[1].data.fill_(1000)
+
+    trainer.register_op("post_tick", saturate)
+    trainer.train()
+    trainer.save_policy(tmp_path / "policy.safetensors")
+    assert toy.score(tmp_path / "policy.safetensors") > TASKS["continuous"][1]
