@@ -8,6 +8,7 @@ from functools import cache
 from importlib.metadata import version
 from typing import Any
 
+from rlpipe.config.recipes import with_recipe
 from rlpipe.stages.base import Run
 from rlpipe.store.documents import digest_of
 from rlpipe.store.runs import list_runs
@@ -38,7 +39,17 @@ def only_upgraded(run: Run, terms: str, validation: str | None, **scope: Any) ->
     # Defaults may have changed, so only what the user wrote or took off the gate counts.
     written = redact(run.settings.model_dump(mode="json", exclude_unset=True, **scope))
     gate = run.settings.gate.as_json()
-    return _within(written, record.settings) and _within(record.settings["gate"], redact(gate))
+    unchanged = _within(_without(written, with_recipe({})), record.settings)
+    return unchanged and _within(record.settings["gate"], redact(gate))
+
+
+def _without(settings: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    """The default recipe's settings look as if the user had written them."""
+    return {
+        key: _without(value, defaults.get(key, {})) if isinstance(value, dict) else value
+        for key, value in settings.items()
+        if key not in defaults or value != defaults[key]
+    }
 
 
 def _within(part: Any, whole: Any) -> bool:

@@ -439,7 +439,7 @@ def upload(s3, folder, url, name):
 
 
 def test_a_schedule_trains_then_skips_then_retrains(server, s3_server, bucket, tmp_path):
-    def tick(count=1):
+    def tick(said, count=1):
         """The schedule's next ticks fall due now, and not in an hour."""
         eventually(lambda: len(server.runs("retrain/nightly", "SCHEDULED")) >= count, "a tick")
         due = server.runs("retrain/nightly", "SCHEDULED")[:count]
@@ -448,6 +448,8 @@ def test_a_schedule_trains_then_skips_then_retrains(server, s3_server, bucket, t
             assert run["auto_scheduled"]
             server.call("POST", f"/flow_runs/{run['id']}/set_state", {"state": now, "force": True})
         assert {server.ended(run)["state_type"] for run in due} <= {"COMPLETED", "CANCELLED"}
+        # A run's last lines may reach the server after its end does.
+        eventually(lambda: any(said in server.log(run) for run in due), said)
         logs.append("\n".join(map(server.log, due)))
         return logs[-1]
 
@@ -455,13 +457,11 @@ def test_a_schedule_trains_then_skips_then_retrains(server, s3_server, bucket, t
     options, logs = ["--pool", "night", "--every", "3600", "--json"], []
     with two_workers(server, "night", tmp_path):
         rlpipe_process("deploy", pipeline, *options, env=server.environment(tmp_path))
-        assert tick(2).count("pretrain: 10 of 10") == 1
-        assert "promoted to version 1" in logs[0]
-        assert "no new data" in tick()
+        assert tick("promoted to version 1", 2).count("pretrain: 10 of 10") == 1
+        tick("no new data")
         newer = toy.write_log(tmp_path / "second.hdf5", episodes=4, seed=1)
         files.put_file(str(newer), f"{bucket}/logs/second.hdf5")
-        assert "40 transitions are new" in tick()
-    assert "finetune: 65 of 65" in logs[-1]
+        assert "40 transitions are new" in tick("finetune: 65 of 65")
     eventually(lambda: len(server.events("nightly")) == 2, "a verdict for each training")
     written = [files.cat(key) for key in files.find(bucket) if key.endswith((".json", ".html"))]
     written += [log.encode() for log in logs]

@@ -35,4 +35,4 @@ def test_a_simulator_that_is_asked_for_gets_a_history_too():
     ],
 )
 def test_other_pipelines_get_neither(data, sections, method):
-    assert chosen(data, **sections) == (method, 1, "iql")
+    assert chosen(data, **sections) == (method, 1, "auto")
