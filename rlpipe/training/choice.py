@@ -83,11 +83,12 @@ def _pretraining(section: PretrainAuto, pipeline: EpisodicPipeline, log: Dataset
             "smooth actions are too few to learn values from"
         )
         return PretrainBC, {"smoothing": steps, "observation_noise": 0.05}, reason
-    if pipeline.env and section.eval_interval:
+    # The curve can undo a harmful refinement only if it has a point before that begins.
+    if pipeline.env and 0 < 2 * section.eval_interval <= section.steps:
         return PretrainIQL, _REFINED, "IQL, refined as far as the curve shows a gain"
     if not _can_fail(log):
         return PretrainIQL, _REFINED, "IQL, refined, since no logged episode ends in a failure"
-    return PretrainIQL, _IQL, "IQL, not refined, since episodes can fail and there is no curve"
+    return PretrainIQL, _IQL, "IQL, not refined, since episodes can fail and no curve checks it"
 
 
 def _finetuning(pipeline: EpisodicPipeline, log: Dataset, start: Path | None) -> _Chosen:

@@ -55,7 +55,8 @@ def test_a_file_gets_auto_unless_it_asks_for_an_algorithm(given, expected):
     ("change", "curve", "algorithm", "refined", "why"),
     [
         (lambda steps: None, 0, "iql", True, "no logged episode ends in a failure"),
-        (failing, 100, "iql", True, "as far as the curve shows"),
+        (failing, 1, "iql", True, "as far as the curve shows"),
+        (failing, 2, "iql", False, "no curve checks it"),
         (failing, 0, "iql", False, "episodes can fail"),
         (slow, 100, "bc", False, "smooth actions"),
     ],
@@ -63,7 +64,7 @@ def test_a_file_gets_auto_unless_it_asks_for_an_algorithm(given, expected):
 def test_the_log_decides_and_what_is_chosen_is_part_of_no_identity(
     tmp_path, change, curve, algorithm, refined, why
 ):
-    toy = toy_with(tmp_path, change=change, pretrain={"steps": 1, "eval_interval": curve})
+    toy = toy_with(tmp_path, change=change, pretrain={"steps": 2, "eval_interval": curve})
     section, reason = chosen(toy, "pretrain")
     assert (section.algorithm, getattr(section, "deviation", 0) > 0) == (algorithm, refined)
     assert why in reason
