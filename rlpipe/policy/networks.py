@@ -59,11 +59,10 @@ class Actor(nn.Module):
         """The same, with their log-density."""
         mean, log_std = outputs
         noise = noise_for(mean)
-        raw = torch.addcmul(mean, noise, log_std.exp())
+        raw = mean + noise * log_std.exp()
         # log π = log N(noise) − log σ − 2 (log 2 + x − log(1 + e^2x)). The last is log(1 − tanh²x),
-        # but finite for any x. Each operation costs more than its arithmetic, so they are few.
-        constant = mean.new_full((), -_HALF_LOG_TAU - 2 * math.log(2))
-        gaussian = torch.addcmul(constant, noise, noise, value=-0.5) - log_std
+        # but finite for any x.
+        gaussian = -0.5 * noise * noise - log_std - (_HALF_LOG_TAU + 2 * math.log(2))
         log_prob = gaussian.sub(raw, alpha=2).add(functional.softplus(raw, beta=2), alpha=4)
         return torch.tanh(raw), log_prob.sum(-1)
 
@@ -110,7 +109,7 @@ def noise_for(mean: Tensor) -> Tensor:
 
 
 def squash(mean: Tensor, log_std: Tensor, noise: Tensor) -> Tensor:
-    return torch.tanh(torch.addcmul(mean, noise, log_std.exp()))
+    return torch.tanh(mean + noise * log_std.exp())
 
 
 class Critics(nn.Module):

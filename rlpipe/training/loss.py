@@ -192,7 +192,7 @@ class _Values(nn.Module):
 
 def bellman_error(q: Tensor, batch: Any, next_value: Tensor) -> Tensor:
     """Σ_i E[(Q_i(s,a) − r − discount · V(s′))²]"""
-    target = torch.addcmul(batch.reward, batch.discount, next_value).expand_as(q)
+    target = (batch.reward + batch.discount * next_value).expand_as(q)
     if hasattr(batch, "td_error"):  # a `WeightedBatch`
         errors = q - target
         batch.td_error.copy_(errors.detach().abs().mean(0))

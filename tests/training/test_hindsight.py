@@ -41,7 +41,7 @@ def test_collected_frames_are_relabelled_too(tmp_path):
     with toy.trainer("finetune") as trainer:
         trainer.train()
         replay = trainer.collector.replay
-        rewarded = (replay.sample(1000, 256).reward > 0).float().mean()
+        rewarded = (replay.block(1000, 256).reward > 0).float().mean()
     assert rewarded > 0.08 > 2 * replay.rows()[:, replay.layout.reward].mean()
 
 

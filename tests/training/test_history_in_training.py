@@ -206,13 +206,12 @@ def test_with_a_learned_simulator_no_batch_reaches_the_judge_s_rows(tmp_path):
     replay = LogReplay(
         log,
         BatchBuilder(log.layout, scaler, 0.5, 3),
-        batch_size=8,
         seed=0,
         device=torch.device("cpu"),
         end=end,
     )
     allowed = logged_states(log, scaler, np.arange(end + 1))
-    block = replay.block(0)
+    block = replay.block(0, 8192)
     assert torch.equal(block.observation.unique(dim=0), allowed[:end].unique(dim=0))
     assert set(block.next_observation[:, 1].tolist()) == set(allowed[:, 1].tolist())
 

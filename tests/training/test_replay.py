@@ -63,8 +63,8 @@ def test_held_out_episodes_are_never_drawn_and_all_others_are(tmp_path):
     write_dataset(tmp_path, SPACES, table_of([(3 + e % 4, False) for e in range(40)]))
     dataset = Dataset(tmp_path)
     gather, cpu = BatchBuilder(LAYOUT, SCALER, 0.5, 1), torch.device("cpu")
-    replay = LogReplay(dataset, gather, batch_size=64, seed=0, device=cpu, holdout=0.3)
-    drawn = {x for u in range(200) for x in replay.sample(u).observation[:, 0].tolist()}
+    replay = LogReplay(dataset, gather, seed=0, device=cpu, holdout=0.3)
+    drawn = set(replay.block(0, 12_800).observation[:, 0].tolist())
     allowed = dataset.table[dataset.rows_of(~dataset.held_out(0.3)), 0]
     assert len(allowed) < len(dataset.table)
     assert drawn == set(allowed.tolist())

@@ -120,9 +120,9 @@ def _plain(code: Code) -> Callable[..., Tensor]:
     return lambda p, out, *operands: p.add(code, *operands, out=out)
 
 
-def _direct(function: Callable[..., object]) -> Callable[..., None]:
+def _direct(function: Callable[..., object], name: str = "out") -> Callable[..., None]:
     """torch's own functions take less time to call than `torch.ops`."""
-    return lambda p, out, *args, **kwargs: p.append(partial(function, *args, **kwargs, out=out))
+    return lambda p, out, *args, **more: p.append(partial(function, *args, **more, **{name: out}))
 
 
 _RULES: dict[str, Callable[..., object]] = {
@@ -154,6 +154,8 @@ _RULES: dict[str, Callable[..., object]] = {
     "tanh": _direct(torch.tanh),
     "addcmul": _direct(torch.addcmul),
     "softplus": _direct(torch.nn.functional.softplus),
+    "tanh_backward": _direct(torch.ops.aten.tanh_backward.grad_input, "grad_input"),
+    "softplus_backward": _direct(torch.ops.aten.softplus_backward.grad_input, "grad_input"),
     "randn_like": _randn_like,
     "clone": lambda p, out, a, memory_format=None: p.add(Code.COPY, a, out=out),
     "cat": _cat,

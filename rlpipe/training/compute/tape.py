@@ -78,6 +78,8 @@ def call_on_tape(function: Callable[..., object], *args: Any) -> None:
 
 
 def _tensors(nested: Any) -> list[Tensor]:
+    if isinstance(nested, Tensor):  # walking a tree takes longer than a small operation
+        return [nested]
     return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
 
 

@@ -5,8 +5,6 @@ An update's rows depend on the seed, the update's number and the frames so far a
 
 import logging
 import warnings
-from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 import torch
@@ -24,28 +22,12 @@ logger = logging.getLogger(__name__)
 
 _ROWS_A_BLOCK = 8192
 """Rows are drawn for many updates at once, since each call costs more than its work."""
-_ONLINE_UPDATES_A_BLOCK = 16
+_ONLINE_UPDATES_A_BLOCK = 32
 """Fewer for collected frames, since the newest wait for the next block."""
 
 
-class _Draws:
-    """Uniform numbers in [0, 1) for a block of updates."""
-
-    def __init__(self, seed: int, batch_size: int, device: torch.device, most: int) -> None:
-        self.seed = seed
-        self._device = device
-        self.shape = (min(max(_ROWS_A_BLOCK // batch_size, 1), most), batch_size)
-
-    def __call__(self, block: int) -> Tensor:
-        uniform = np.random.default_rng([self.seed, block]).random(self.shape)
-        return torch.from_numpy(uniform).to(self._device)
-
-    def batch(self, blocks: Callable[[int], Batch], update: int, count: int | None) -> Batch:
-        """The first `count` of this update's transitions."""
-        updates, batch_size = self.shape
-        number, place = divmod(update, updates)
-        rows = slice(place * batch_size, place * batch_size + (count or batch_size))
-        return Batch._make([field[rows] for field in blocks(number)])
+def _uniform(seed: int, block: int, rows: int, device: torch.device) -> Tensor:
+    return torch.from_numpy(np.random.default_rng([seed, block]).random(rows)).to(device)
 
 
 class LogReplay:
@@ -54,7 +36,6 @@ class LogReplay:
         dataset: Dataset,
         gather: BatchBuilder,
         *,
-        batch_size: int,
         seed: int,
         device: torch.device,
         holdout: float = 0.0,
@@ -62,11 +43,11 @@ class LogReplay:
         smoothing: int = 1,
     ) -> None:
         """Rows from `end` on are never read, nor are the held-out episodes."""
-        self._gather = gather
-        self._draws = _Draws(seed, batch_size, device, 1 if gather.images else _ROWS_A_BLOCK)
+        self._gather, self._seed = gather, seed
+        self.most_updates = 1 if gather.images else _ROWS_A_BLOCK
+        """For which one block may be drawn."""
         table = dataset.table[:end] if smoothing == 1 else smoothed(dataset, smoothing)[:end]
         self._table = _on_device(table, device)
-        self._block: tuple[int, Batch] | None = None
         self.returns: Tensor | None = None
         """Each row's scaled return-to-go, for the losses that need it."""
         # Episodes are kept as ranges, which cost nothing for each row.
@@ -83,18 +64,11 @@ class LogReplay:
         self._ends = torch.tensor(ends, device=device)
         self._shifts = torch.tensor(episodes["start"] + episodes["length"] - ends, device=device)
 
-    def block(self, number: int) -> Batch:
-        """The transitions of many updates."""
-        if self._block is None or self._block[0] != number:
-            rows = (self._draws(number).view(-1) * self._size).long()
-            if self._size < len(self._table):
-                rows += self._shifts[torch.searchsorted(self._ends, rows, right=True)]
-            seed = self._draws.seed, number
-            self._block = number, self._gather(self._table, rows, returns=self.returns, seed=seed)
-        return self._block[1]
-
-    def sample(self, update: int, count: int | None = None) -> Batch:
-        return self._draws.batch(self.block, update, count)
+    def block(self, number: int, count: int) -> Batch:
+        rows = (_uniform(self._seed, number, count, self._table.device) * self._size).long()
+        if self._size < len(self._table):
+            rows += self._shifts[torch.searchsorted(self._ends, rows, right=True)]
+        return self._gather(self._table, rows, returns=self.returns, seed=(self._seed, number))
 
 
 def smoothed(dataset: Dataset, steps: int) -> Floats:
@@ -143,7 +117,6 @@ class OnlineReplay:
         *,
         capacity: int,
         copies: int,
-        batch_size: int,
         seed: int,
         device: torch.device,
         window: int | None = None,
@@ -154,14 +127,12 @@ class OnlineReplay:
         self.layout = layout
         self.copies = copies
         self.size = 0
-        self._gather = gather
+        self._gather, self._seed = gather, seed
         self.notes, self.images = gather.notes, gather.images
         self._table = torch.empty(capacity, self.notes.width, device=device)
-        most = 1 if gather.images or priorities or window else _ONLINE_UPDATES_A_BLOCK
-        self._draws = _Draws(seed, batch_size, device, most)
+        self.most_updates = 1 if gather.images or priorities or window else _ONLINE_UPDATES_A_BLOCK
         self.drawn = (-1, 0)
         """The latest block's number, and the frames that there were when it was drawn."""
-        self._block: Batch | None = None
 
     def extend(self, rows: Floats) -> None:
         self._table[self.size : self.size + len(rows)] = torch.from_numpy(rows)
@@ -193,23 +164,16 @@ class OnlineReplay:
     def rows(self, start: int = 0) -> Floats:
         return self._table[start : self.size].cpu().numpy()
 
-    def sample(self, update: int, count: int) -> Batch:
-        return self._draws.batch(partial(self._block_of, count), update, count)
-
-    def _block_of(self, count: int, number: int) -> Batch:
+    def block(self, number: int, count: int) -> Batch:
         if self.drawn[0] != number:
-            self.drawn, self._block = (number, self.size), None
-        if self._block is None:
-            size, uniform = self.drawn[1], self._draws(number)
-            uniform = uniform[0, :count] if len(uniform) == 1 else uniform.view(-1)
-            first = max(size - self._window, 0)
-            if self._priorities:
-                rows = self._priorities.draw(uniform, first, size)
-            else:
-                rows = (uniform * (size - first)).long() + first
-            seed = self._draws.seed, number
-            self._block = self._gather(self._table[:size], rows, self.copies, seed=seed)
-        return self._block
+            self.drawn = number, self.size
+        size, uniform = self.drawn[1], _uniform(self._seed, number, count, self._table.device)
+        first = max(size - self._window, 0)
+        if self._priorities:
+            rows = self._priorities.draw(uniform, first, size)
+        else:
+            rows = (uniform * (size - first)).long() + first
+        return self._gather(self._table[:size], rows, self.copies, seed=(self._seed, number))
 
     def latest(self, count: int) -> tuple[Batch, Tensor]:
         """The last frames in order, and which of them end an episode."""
@@ -218,17 +182,32 @@ class OnlineReplay:
         return self._gather(table, rows, self.copies), table[rows, self.layout.last] > 0
 
 
-def mixed(
-    log: LogReplay | None, online: OnlineReplay, update: int, size: int, share: float
-) -> Batch:
-    """Exactly `round(share * size)` logged transitions, and then collected ones."""
-    logged = round(share * size)
-    if log is None or logged == 0:
-        return online.sample(update, size)
-    if logged == size:
-        return log.sample(update)
-    pairs = zip(log.sample(update, logged), online.sample(update, size - logged), strict=True)
-    return Batch._make(map(torch.cat, pairs))
+class Batches:
+    """Each update's batch, from a block that is drawn for several updates."""
+
+    def __init__(self, size: int, log: LogReplay | None, online: OnlineReplay | None) -> None:
+        self._size, self._replays = size, (log, online)
+        most = min(replay.most_updates for replay in self._replays if replay)
+        self._updates = min(max(_ROWS_A_BLOCK // size, 1), most)
+        self._drawn_for: tuple[int, int] | None = None
+        self._batches: list[Batch] = []
+
+    def __call__(self, update: int, share: float) -> Batch:
+        """Exactly `round(share * size)` logged transitions, and then collected ones."""
+        (number, place), logged = divmod(update, self._updates), round(share * self._size)
+        if self._drawn_for != (number, logged):
+            blocks = [
+                replay.block(number, self._updates * count)
+                for replay, count in zip(self._replays, (logged, self._size - logged), strict=True)
+                if replay and count
+            ]
+            fields = [
+                torch.cat([torch.unflatten(part, 0, (self._updates, -1)) for part in parts], 1)
+                for parts in zip(*blocks, strict=True)
+            ]
+            self._batches = [Batch._make(each) for each in zip(*fields, strict=True)]
+            self._drawn_for = number, logged
+        return self._batches[place]
 
 
 def returns_to_go(

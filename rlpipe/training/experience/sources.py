@@ -15,10 +15,12 @@ from rlpipe.training.experience.collector import Collector
 from rlpipe.training.experience.driver import BatchSource, Learner, Ticks
 from rlpipe.training.experience.frames import has_masks, layout_of
 from rlpipe.training.experience.hindsight import Goals, Hindsight, find_goals
-from rlpipe.training.experience.replay import LogReplay, OnlineReplay, mixed, returns_to_go
+from rlpipe.training.experience.replay import Batches, LogReplay, OnlineReplay, returns_to_go
 from rlpipe.training.job import AnyJob, Job
 from rlpipe.training.metrics import Metrics
 from rlpipe.training.schedules import offline_share
+
+_LEVEL_ROWS = 8192
 
 
 def replay_source(loss: Learner, metrics: Metrics) -> BatchSource:
@@ -27,14 +29,15 @@ def replay_source(loss: Learner, metrics: Metrics) -> BatchSource:
     goals = find_goals(job) if settings.hindsight else None
     log = log_replay(job, settings.n_step, loss.needs_returns, goals)
     if isinstance(settings, OfflineSettings):
-        assert log is not None
-        return BatchSource(make_ticks(job), lambda update, _: log.sample(update))
+        logged = Batches(settings.batch_size, log, None)
+        return BatchSource(make_ticks(job), lambda update, _: logged(update, 1))
     collector = make_collector(loss, settings.n_step, goals)
+    mixed = Batches(settings.batch_size, log, collector.replay)
 
     def sample(update: int, frames: int) -> Any:
         share = offline_share(settings, frames, collector.standing.below_log) if log else 0.0
         metrics.add("offline_share", share)
-        batch = mixed(log, collector.replay, update, settings.batch_size, share)
+        batch = mixed(update, share)
         return loss.priorities.weighted(batch) if loss.priorities else batch
 
     return BatchSource(collector, sample)
@@ -73,7 +76,6 @@ def log_replay(
     log = LogReplay(
         job.dataset,
         _builder(job, job.dataset.layout, n_step, job.dataset.images, goals),
-        batch_size=job.settings.batch_size,
         seed=job.seed_for("log"),
         device=device,
         holdout=job.pipeline.holdout,
@@ -84,7 +86,7 @@ def log_replay(
         returns = returns_to_go(job.dataset, agent.header.gamma, agent.scaler, end)
         log.returns = torch.from_numpy(returns * agent.scaler.reward_scale).to(device)
     if not job.pretrained:
-        block = log.block(0)
+        block = log.block(0, job.settings.batch_size if job.dataset.images else _LEVEL_ROWS)
         agent.start_values_at(float(block.reward.mean() / (1 - block.discount.mean())))
     return log
 
@@ -99,7 +101,6 @@ def make_collector(loss: Learner, n_step: int, goals: Goals | None = None) -> Co
         _builder(job, layout, n_step, ImageStore.of(agent.header.spaces.observation), goals),
         capacity=settings.frames,
         copies=settings.envs,
-        batch_size=settings.batch_size,
         seed=job.seed_for("frames"),
         window=getattr(settings, "replay_capacity", None),
         priorities=loss.priorities,
