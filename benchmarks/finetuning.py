@@ -127,7 +127,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("logs", type=Path)
     parser.add_argument("--cases", nargs="+", choices=[*CASES, *GROUPS], default=["medium"])
-    parser.add_argument("--seeds", nargs="+", type=int, default=[21, 22, 23])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[31, 32, 33])
     parser.add_argument("--set", nargs="+", default=[], help="further settings, as key=value")
     parser.add_argument("--iql", action="store_true", help="also pretrain with plain IQL")
     args = parser.parse_args()

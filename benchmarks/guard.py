@@ -3,12 +3,13 @@
     python benchmarks/guard.py      # a minute
 
 The test sees only episodes that had no part in choosing the policy, so the search need not be
-simulated. Each cell is the share of runs in which the new policy is published.
+simulated. Each cell is the share of runs in which the new policy is published. With `can_fail`
+its two episodes from the search count too, which are drawn until they would have made it anchor.
 """
 
 import numpy as np
 
-from rlpipe.algorithms.guard.evidence import passes
+from rlpipe.algorithms.guard.evidence import less_margin, outweighs_failures, passes
 
 RUNS = 4_000
 CHANGES = (-0.5, -0.2, -0.05, 0.0, 0.2)
@@ -20,12 +21,19 @@ def returns(
     kind: str, mean: float, shape: tuple[int, int], random: np.random.Generator
 ) -> np.ndarray:
     if kind.startswith("normal"):
-        return random.normal(mean, 0.02 if "2%" in kind.split() else 0.2, shape)
-    if kind.startswith("falls"):  # A fall keeps 30% of a whole episode's return.
+        return random.normal(mean, 0.02 if " 2%" in kind else 0.2, shape)
+    if kind.startswith("fails"):  # A failure keeps 30% of a whole episode's return.
         whole = max(mean, 1.0) / (1 - 0.7 * 0.2)
         fell = random.random(shape) < (1 - mean / whole) / 0.7
         return whole * np.where(fell, 0.3, 1) + random.normal(0, 0.02, shape)
     return (random.random(shape) < 0.3 * mean) / 0.3 + random.normal(0, 0.02, shape)
+
+
+def proof(kind: str, mean: float, start: np.ndarray, random: np.random.Generator) -> list[float]:
+    pairs = returns(kind, mean, (1_000, 2), random)
+    pairs += random.normal(0, 0.5 * ("first state" in kind), pairs.shape)
+    enough = np.minimum(pairs[:, 0], pairs.mean(1)) >= less_margin(start.mean())
+    return pairs[enough][0].tolist() if enough.any() else []
 
 
 def main() -> None:
@@ -34,7 +42,9 @@ def main() -> None:
         "normal, deviation 2% of the mean",
         "normal, deviation 20% of the mean",
         "normal, deviation 2% of the mean, and 50% from the first state",
-        "falls in a fifth of episodes; a worse policy falls more often",
+        "fails in a fifth of episodes, or more if worse",
+        "fails likewise, with `can_fail`",
+        "normal, 2% and 50% from the first state, with `can_fail`",
         "succeeds in 30% of episodes, and else earns nothing",
     )
     changes = [f"{change:+.0%}" if change else "equal" for change in CHANGES]
@@ -50,7 +60,11 @@ def main() -> None:
                     luck = random.normal(0, 0.5, new.shape)
                     new, old = new + luck, old + luck[:, :before]
                 seen = (new[:, :before] - old).tolist(), new[:, before:].tolist(), old.tolist()
-                cells.append(f"{np.mean(list(map(passes, *seen))):.0%}")
+                published = np.array(list(map(passes, *seen)))
+                if "can_fail" in kind:
+                    proofs = [proof(kind, 1 + change, start, random) for start in old]
+                    published |= list(map(outweighs_failures, *seen, proofs))
+                cells.append(f"{published.mean():.0%}")
             print(f"| {kind} | {before} and {after} | {' | '.join(cells)} |")
 
 

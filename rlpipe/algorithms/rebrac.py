@@ -36,18 +36,22 @@ class ReBRACLoss(GuardedLoss, TD3Loss):
         self.learns("clone", self.clone, job.actor_schedule)
         self.groups["cloning_weight"] = ParameterGroup([self.log_weight], learning_rate=0.01)
 
+    def forward(self, batch: Batch, with_actor: bool) -> Terms:
+        return super().forward(self.looking_ahead(batch), with_actor)
+
     def actor_terms(self, batch: Batch) -> Terms:
         """L_π = −E[min_i Q_i(s, π(s))] + λ E[(π(s) − a)²]"""
         agent, state = self.agent, batch.observation
         action = agent.actor.act(state)
         value = agent.critics(state, action, frozen=True).amin(0).mean()
-        penalty, terms = self._cloning(action, batch)
+        proven = self.anchor.actor.act(state) if self.anchor else None
+        penalty, terms = self._cloning(action, proven, batch)
         if self.anchor:
-            held, more = self.anchor(agent.actor, state, action)
+            held, more = self.anchor(agent.actor, action, proven)
             penalty, terms = penalty + held, terms | more
         return terms | {"loss_actor": penalty - value}
 
-    def _cloning(self, action: Tensor, batch: Batch) -> tuple[Tensor, Terms]:
+    def _cloning(self, action: Tensor, proven: Tensor | None, batch: Batch) -> tuple[Tensor, Terms]:
         """λ holds the actor's error at (1 + deviation²) times that of a plain clone.
 
         The clone's error is the variance of the logged actions in a state, which is all that tells
@@ -58,8 +62,7 @@ class ReBRACLoss(GuardedLoss, TD3Loss):
         error = errors.mean()
         variance = nn.functional.mse_loss(self.clone.act(batch.observation), batch.action)
         allowed = self._allowed * variance.detach()
-        if self.anchor:  # A proven policy is not pulled back to the log.
-            proven = self.anchor.actor.act(batch.observation)
+        if proven is not None:  # A proven policy is not pulled back to the log.
             allowed = allowed.maximum(nn.functional.mse_loss(proven, batch.action))
         excess = (error.detach() / (allowed + 1e-8) - 1).clamp(-1, 1)
         bounded = self.log_weight.detach().clamp(*_LOG_WEIGHT_RANGE)

@@ -28,7 +28,7 @@ class Refinement(Hook):
         """L_π = −E[min_i Q_i(s, π(s))] + λ E[(π(s) − clone(s))²]"""
         agent = self._agent
         action = agent.actor.act(state)
-        penalty, terms = self._anchor(agent.actor, state, action)
+        penalty, terms = self._anchor(agent.actor, action, self._anchor.actor.act(state))
         value = agent.critics(state, action, frozen=True).amin(0).mean()
         return {**terms, "loss_actor": penalty - value}
 

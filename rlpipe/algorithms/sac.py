@@ -39,6 +39,7 @@ class SACLoss(GuardedLoss, SoftActorLoss):
         return update >= self._warmup and super().actor_is_due(update)
 
     def forward(self, batch: Batch, with_actor: bool) -> Terms:
+        batch = self.looking_ahead(batch)
         agent, state, following = self.agent, batch.observation, batch.next_observation
 
         # L_Q = Σ_i E[(Q_i(s,a) − r − γ V(s′))²]
@@ -54,7 +55,7 @@ class SACLoss(GuardedLoss, SoftActorLoss):
         terms |= self.actor_terms(state, outputs, every)
         if not self.anchor:
             return terms
-        penalty, anchor_terms = self.anchor(agent.actor, state, outputs)
+        penalty, anchor_terms = self.anchor(agent.actor, outputs, self.anchor.actor(state))
         return terms | {"loss_actor": terms["loss_actor"] + penalty, **anchor_terms}
 
 

@@ -189,6 +189,8 @@ class GuardSettings(Settings):
     """The radius's factor after a candidate that did at least as well as the recent ones."""
     tighten: Rate = 0.5
     """Its factor after one that is shown to be worse."""
+    can_fail: bool | None = None
+    """Take more care, since episodes can fail. It needs little noise. `auto` goes by the log."""
 
 
 class GuardedSettings(Settings):

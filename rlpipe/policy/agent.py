@@ -27,6 +27,10 @@ def frozen_copy(network: Network) -> Network:
     return copy.deepcopy(network).requires_grad_(False)
 
 
+def same_weights(network: nn.Module, other: nn.Module) -> bool:
+    return all(map(torch.equal, network.parameters(), other.parameters()))
+
+
 class Agent(nn.Module):
     """The same networks serve every algorithm, so a handoff is a copy and not a translation."""
 

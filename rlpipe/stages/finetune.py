@@ -9,7 +9,7 @@ from rlpipe.store.artifact import Artifact, Recipe
 from rlpipe.store.runs import run_keys
 from rlpipe.training.handoff import Inputs
 
-REVISION = 2
+REVISION = 3
 
 
 def absent(run: Run) -> str | None:

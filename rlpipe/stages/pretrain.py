@@ -18,7 +18,7 @@ from rlpipe.store.store import Workspace
 from rlpipe.training.handoff import Inputs
 from rlpipe.validation.own_controller import OwnPolicy, controller_of
 
-REVISION = 1
+REVISION = 2
 _COMPARED_EPISODES = 10
 _RECORDINGS = 4
 

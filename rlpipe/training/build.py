@@ -19,7 +19,7 @@ from rlpipe.training.choice import choose
 from rlpipe.training.compute.plan import TorchContext, make_plan, use_kernels
 from rlpipe.training.gradients import Gradients, gradients_for
 from rlpipe.training.handoff import Inputs
-from rlpipe.training.hooks.evaluation import Curve, EpisodeMeasure
+from rlpipe.training.hooks.evaluation import Curve, CurveMeasure
 from rlpipe.training.hooks.listed import hook_class, listed_hooks
 from rlpipe.training.hooks.usual import CollapseCheck, Floor, Logbook
 from rlpipe.training.job import AnyJob, Job
@@ -130,7 +130,7 @@ def _usual_hooks(job: AnyJob, loss: Loss) -> dict[str, Hook]:
         if job.dataset and not job.online:
             refined = isinstance(section, PretrainIQL) and section.deviation > 0
             hooks["collapse"] = CollapseCheck(job.dataset.episodes["return"], refined)
-        measure = EpisodeMeasure(loss, section.eval_episodes, (job.pipeline.seed, "curve"))
+        measure = CurveMeasure(loss, section.eval_episodes, (job.pipeline.seed, "curve"))
         hooks["curve"] = Curve(section, measure)
     return hooks
 

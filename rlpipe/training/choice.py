@@ -21,6 +21,8 @@ from rlpipe.policy.header import Label, read_header
 _FEW_EPISODES, _FEW_ROWS = 100, 50_000
 _LEAST_CORRELATION = 0.8
 _LEAST_SMOOTHED, _MOST_SMOOTHED = 4, 10
+_LONG_EPISODE = 500
+"""Such a one can fail without ending, as when a runner flips over, and a candidate gets few."""
 
 _Settings = dict[str, Any]
 _IQL: _Settings = {"learning_rate": 1e-3}
@@ -28,24 +30,23 @@ _REFINED = _IQL | {"deviation": 0.75}
 _REBRAC: _Settings = {
     "learning_rate": 1e-3,
     "updates_per_frame": 2,
-    "offline_fraction": 0.8,
-    "final_offline_fraction": 0.3,
+    "offline_fraction": 0.6,
+    "final_offline_fraction": 0.1,
     "average_rate": 0.002,
 }
-_BOLD = _REBRAC | {"deviation": 1.5, "guard": {"radius": 0.15}}
+_BOLD = _REBRAC | {"deviation": 1.5, "updates_per_frame": 3, "guard": {"radius": 0.2}}
 _CAUTIOUS = _REBRAC | {
-    "deviation": 0.7,
-    "n_step": 6,
+    "deviation": 0.8,
+    "n_step": 4,
+    "exploration_noise": 0.05,
     "optimizers": {"actor": {"learning_rate": 3e-4}},
 }
 _FOR_DEMONSTRATIONS = _CAUTIOUS | {
     "deviation": 0.3,
-    "exploration_noise": 0.05,
     "target_noise": 0.05,
     "n_step": 10,
     "updates_per_frame": 1,
     "offline_fraction": 0.3,
-    "final_offline_fraction": 0.1,
 }
 
 
@@ -64,11 +65,16 @@ def choose(
     """What the section itself gives is laid over what is chosen."""
     if isinstance(section, PretrainAuto):
         kind, settings, reason = _pretraining(section, pipeline, log)
-    elif isinstance(section, FinetuneAuto):
-        kind, settings, reason = _finetuning(pipeline, log, start)
-    else:
+        return Choice(section.as_section(kind, settings), reason)
+    if not isinstance(section, FinetuneAuto):
         return Choice(section)
-    return Choice(section.as_section(kind, settings), reason)
+    kind, settings, reason = _finetuning(pipeline, log, start)
+    chosen = section.as_section(kind, settings)
+    long = settings is _BOLD and np.median(log.episodes["length"]) >= _LONG_EPISODE
+    if (long or settings is _CAUTIOUS) and chosen.guard and chosen.guard.can_fail is None:
+        guard = chosen.guard.model_copy(update={"can_fail": True})
+        chosen = chosen.model_copy(update={"guard": guard})
+    return Choice(chosen, reason)
 
 
 _Chosen = tuple[Any, _Settings, str]

@@ -89,6 +89,11 @@ class Objective(nn.Module):
         """The algorithm's own, by the names under which their state is saved."""
         return {}
 
+    @property
+    def learning(self) -> bool:
+        """False once no update can change the result, so that the rest are left out."""
+        return True
+
     def actor_is_due(self, update: int) -> bool:
         return True
 

@@ -154,7 +154,7 @@ class Trainer(torchrl.trainers.Trainer):  # type: ignore[misc]
 
     def optim_steps(self, batch: TensorDictBase) -> None:
         due = self._updates_due(self.collected_frames) - self.optimization_stepper.updates
-        if due:
+        if due and self.loss_module.learning:
             super().optim_steps(batch, optim_steps_per_batch=due)
         self.fire("post_updates")
 

@@ -73,11 +73,21 @@ def test_the_log_decides_and_what_is_chosen_is_part_of_no_identity(
         assert {key for key in given if given[key] != made[key]} == {"algorithm"}
 
 
+@pytest.mark.parametrize(
+    ("change", "guard", "careful"),
+    [(failing, {"radius": 0.1}, True), (failing, {"can_fail": False}, False), (slow, {}, None)],
+)
+def test_a_given_guard_still_takes_care_where_episodes_can_fail(tmp_path, change, guard, careful):
+    toy = toy_with(tmp_path, change=change, pretrain={"steps": 2}, finetune={"guard": guard})
+    made = chosen(toy, "finetune", toy.pretrain().checkpoint.path).section.guard
+    assert (made.can_fail, made.radius) == (careful, guard.get("radius", 0.05))
+
+
 def test_a_given_setting_holds_even_at_its_default(tmp_path):
     usual, given = toy_with(tmp_path), toy_with(tmp_path, finetune={"updates_per_frame": 1})
     start = usual.pretrain().checkpoint
     rates = [chosen(toy, "finetune", start.path)[0].updates_per_frame for toy in (usual, given)]
-    assert rates == [2, 1]
+    assert rates == [3, 1]
     assert "updates_per_frame" in AutoSettings.chosen
     recipes = [finetune.recipe(toy.run, toy.artifact, start) for toy in (usual, given)]
     assert recipes[0].identity != recipes[1].identity

@@ -14,29 +14,35 @@ from rlpipe.algorithms.guard.anchor import early_states
 from rlpipe.algorithms.guard.evidence import FALSE_ALARM, FALSE_PASS, MARGIN, passes, regressed
 from rlpipe.config.control import NetworkSettings
 from rlpipe.policy.discrete import ChoiceActor
+from rlpipe.training.experience.batch import Batch
 from rlpipe.training.experience.driver import Episode
 
 FEW_UPDATES = {"updates_per_frame": 0.1}
 
 
 @pytest.fixture
-def report(tmp_path):
+def can_fail():
+    return False
+
+
+@pytest.fixture
+def report(tmp_path, can_fail):
     """Tells the guard a return, of 15 episodes in all. The networks' spreads stand for them."""
-    guard = {"radius": 0.1, "loosen": 2, "tighten": 0.5}
+    guard = {"radius": 0.1, "loosen": 2, "tighten": 0.5, "can_fail": can_fail}
     toy = Quick(tmp_path, pretrain={"steps": 1}, finetune={"guard": guard, "frames": 150})
     with toy.trainer("finetune", toy.pretrain().policy) as trainer:
         loss, guard = trainer.loss_module, trainer.module("guard")
     anchor, state = loss.anchor, torch.zeros(1, 2)
 
     @torch.no_grad()
-    def report(total, learned):
+    def report(total, learned, length=10):
         """Gives the radius, the published policy, the candidate, the actor, and if it is noisy."""
         loss.agent.actor.log_std.fill_(learned)
         loss.average.log_std.fill_(learned)
         anchor.distance.fill_(0.6)
         number = trainer.collector.begun
         seed = loss.repeated_seed(number) or 2 * number + 2
-        guard.episode_end(Episode(total, 10, 0, trainer.collected_frames, 0, seed))
+        guard.episode_end(Episode(total, length, 0, trainer.collected_frames, 0, seed))
         trainer.collector.begun += 1
         trainer.collected_frames += 10
         guard.post_updates()
@@ -47,7 +53,7 @@ def report(tmp_path):
         noisy = not torch.equal(action, anchor.candidate.act(state))
         return [round(anchor.radius.item(), 3), *map(round, spreads), noisy]
 
-    report.warnings = trainer.warnings
+    report.warnings, report.loss = trainer.warnings, loss
     return report
 
 
@@ -99,6 +105,61 @@ def test_after_a_regression_a_policy_halfway_back_gets_a_fresh_test(episode, tot
     assert [episode(each, 1)[1] for each in (20, total, total, total)] == [4, 4, 4, published]
 
 
+@pytest.mark.parametrize("can_fail", [True])
+class TestWhereEpisodesCanFail:
+    @pytest.fixture(autouse=True)
+    def _start_and_first_candidate(self, report):
+        for total in (100, 104, 102):
+            report(total, 0)
+        assert report(60, 1)[1:3] == [0, 1]
+
+    def test_a_candidate_needs_two_episodes_as_good_as_the_starts(self, report):
+        assert report(90, 2)[1:3] == [0, 2]  # above the recent ones, but not the start
+        assert report(130, 3)[1:3] == [0, 2]
+        assert report(50, 4)[1:3] == [0, 4]  # its second episode failed
+        assert report(130, 5)[1:3] == [0, 4]
+        assert report(126, 6)[1:3] == [4, 6]
+
+    @pytest.mark.parametrize(("length", "discount"), [(10, 0.97), (5, 0.99)])
+    def test_the_critics_look_further_after_one_that_earns_fast_and_fails(
+        self, report, length, discount
+    ):
+        report(80, 2, length)
+        batch = Batch(*[torch.tensor([0.97, 0])] * 6)
+        found = report.loss.looking_ahead(batch).discount.tolist()
+        assert found == pytest.approx([discount, 0], abs=1e-3)
+
+    @pytest.mark.parametrize(("usual", "published"), [(135, 1), (110, 0)])
+    def test_one_failure_in_the_test_outweighs_only_a_small_gain(self, report, usual, published):
+        while report.loss.learning:
+            report(usual, 1)
+        report(30, 1)
+        report(usual, 1)
+        report(usual, 1)
+        assert report(usual, 1)[1] == published
+
+
+@pytest.mark.parametrize(("can_fail", "reached"), [(False, 0.1), (True, 0.3)])
+def test_the_first_states_are_held_closer_where_episodes_can_fail(report, reached):
+    anchor, same = report.loss.anchor, (torch.zeros(4, 1), torch.full((4, 1), -20.0))
+    anchor.outputs = lambda actor, state: actor
+    anchor.squared_distance = lambda one, other: torch.tensor(0.0 if one is other else 0.01)
+    assert anchor(None, same, same)[1]["anchor_distance"].item() == pytest.approx(reached)
+
+
+def test_a_policy_that_stays_as_it_was_is_neither_trained_in_its_test_nor_scored_again(tmp_path):
+    finetune = {"frames": 300, "eval_interval": 10, "eval_episodes": 1}
+    toy = Quick(tmp_path, env={"subprocesses": False}, finetune=finetune)
+    with toy.trainer("finetune", toy.pretrain().policy) as trainer:
+        curve, resets = trainer.module("curve"), []
+        pool, reset = curve._measure.pool, curve._measure.pool.reset
+        pool.reset = lambda seeds: resets.extend(seeds) or reset(seeds)
+        trainer.train()
+    assert trainer.optimization_stepper.updates == 250
+    scores = [score for _, score in curve.points]
+    assert 2 < len(resets) == 1 + np.count_nonzero(np.diff(scores)) < len(scores) - 8
+
+
 RETURNS = st.lists(st.integers(-1000, 1000).map(float), min_size=2, max_size=8, unique=True)
 
 
@@ -141,12 +202,12 @@ def test_the_distance_between_choices_runs_from_0_to_1():
     assert (distance((left,), (left,)), distance((left,), (right,))) == (0, 1)
 
 
-def test_early_states_are_drawn_as_the_discount_weighs_an_episodes_steps(tmp_path):
+def test_early_states_are_drawn_by_the_square_of_the_discount(tmp_path):
     with Toy(tmp_path, gamma=0.5).trainer("pretrain") as trainer:
         job, scaler = trainer.loss_module.job, trainer.loss_module.agent.scaler
     ages = (early_states(job) * scaler.std + scaler.mean)[:, 1] * 10
     shares = torch.bincount(ages.round().long()) / len(ages)
-    assert shares[:4].tolist() == pytest.approx([0.5, 0.25, 0.125, 0.0625], abs=0.02)
+    assert shares[:4].tolist() == pytest.approx([3 / 4, 3 / 16, 3 / 64, 3 / 256], abs=0.02)
 
 
 @pytest.mark.parametrize(("frames", "warned"), [(30, True), (300, False)])

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from rlpipe.policy.agent import frozen_copy
 from rlpipe.policy.discrete import ChoiceActor
@@ -24,7 +25,7 @@ AnyActor = Actor | ChoiceActor
 
 
 def early_states(job: AnyJob) -> Tensor | None:
-    """States from step t of the log's episodes, with a chance that falls as γ^t.
+    """States from step t of the log's episodes, with a chance that falls as γ^2t.
 
     Every episode must pass through its first states, yet in long ones they are few. Unwatched,
     they take the largest changes, and a walker then falls before it has found its gait.
@@ -38,7 +39,7 @@ def early_states(job: AnyJob) -> Tensor | None:
     count = min(_EARLY_STATES, _MOST_EARLY_PIXELS // (pixels + 1) + 1)
     episodes = random.choice(episodes[episodes["start"] < end], count)
     lengths = np.minimum(episodes["length"], end - episodes["start"])
-    steps = (random.geometric(1 - gamma, count) - 1) % lengths
+    steps = (random.geometric(1 - gamma**2, count) - 1) % lengths
     return logged_states(dataset, scaler, episodes["start"] + steps)
 
 
@@ -49,14 +50,20 @@ class Anchor(nn.Module):
     radius: Tensor
     distance: Tensor
     """In the latest update."""
+    horizon: Tensor
+    """How many times as far as γ says the critics should look."""
     candidate: AnyActor
     """What collects. It does not change during an episode."""
     actor: AnyActor
     """The anchor itself, which is also what is scored and published."""
 
-    def __init__(self, actor: AnyActor, radius: float, early_states: Tensor | None) -> None:
-        """`early_states` are states that are held besides each batch's."""
+    def __init__(
+        self, actor: AnyActor, radius: float, early_states: Tensor | None, tighter: float = 1
+    ) -> None:
+        """`early_states` are held besides each batch's, and so many times `tighter`."""
         super().__init__()
+        self._tighter = tighter
+        self.register_buffer("horizon", torch.ones(()))
         self.register_buffer("early_states", early_states, persistent=False)
         self.actor, self.candidate = frozen_copy(actor), frozen_copy(actor)
         self.log_weight = nn.Parameter(torch.tensor(_FIRST_LOG_WEIGHT))
@@ -84,16 +91,19 @@ class Anchor(nn.Module):
     def reset_weight(self) -> None:
         self.log_weight.fill_(_FIRST_LOG_WEIGHT)
 
-    def forward(self, actor: AnyActor, state: Tensor, outputs: Any) -> tuple[Tensor, Terms]:
-        """The actor's penalty, λ E[(a − a_anchor)²], and the term that tunes λ."""
-        squared = held = self.squared_distance(outputs, self.outputs(self.actor, state))
+    def forward(self, actor: AnyActor, outputs: Any, own: Any) -> tuple[Tensor, Terms]:
+        """The actor's penalty, λ E[(a − a_anchor)²], and the term that tunes λ.
+
+        `outputs` are the actor's on a batch, and `own` the anchor's.
+        """
+        squared = held = self.squared_distance(outputs, own)
         if self.early_states is not None:
-            count = min(_EARLY_STATES_AN_UPDATE, (len(state) + 1) // 2)
-            rows = torch.randint(len(self.early_states), (count,), device=state.device)
+            count = min(_EARLY_STATES_AN_UPDATE, (len(tree_leaves(own)[0]) + 1) // 2)
+            rows = torch.randint(len(self.early_states), (count,), device=self.radius.device)
             early = self.early_states[rows]
-            held = held + self.squared_distance(
-                *(self.outputs(each, early) for each in (actor, self.actor))
-            )
+            both = (self.outputs(each, early) for each in (actor, self.actor))
+            at_first = self._tighter**2 * self.squared_distance(*both)
+            held, squared = held + at_first, squared.maximum(at_first)
         distance = squared.detach().sqrt()
         self.distance.copy_(distance)
         excess = (distance / self.radius - 1).clamp(-1, 1)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from statistics import fmean, variance
+from statistics import fmean, median, variance
 
 MARGIN = 0.05
 """A policy counts as worse when it loses this share of the other's absolute return."""
@@ -14,6 +14,10 @@ FALSE_ALARM = 0.1
 Returns = Sequence[float]
 
 
+def less_margin(total: float) -> float:
+    return total - MARGIN * abs(total)
+
+
 def passes(gains: Returns, others: Returns, start: Returns) -> bool:
     """It gains on the start's seeds, where a paired one-sided t-test rules out that it is worse.
 
@@ -23,6 +27,17 @@ def passes(gains: Returns, others: Returns, start: Returns) -> bool:
         return False
     error = _quantile(len(gains) - 1, FALSE_PASS) * math.sqrt(variance(gains) / len(gains))
     return fmean(gains) > max(error - MARGIN * abs(fmean(start)), 0)
+
+
+def outweighs_failures(gains: Returns, others: Returns, start: Returns, proof: Returns) -> bool:
+    """It gains on most of the start's seeds, and clearly in all, with its `proof` from the search.
+
+    One failure fails a t-test. But the start may fail as often, which few episodes seldom show.
+    """
+    if not (proof and gains and median(gains) > 0):
+        return False
+    level = fmean(start)
+    return less_margin(fmean([*(level + gain for gain in gains), *others, *proof])) > level
 
 
 def regressed_in_test(gains: Returns, others: Returns, start: Returns) -> bool:
@@ -43,7 +58,7 @@ def regressed(candidate: Returns, recent: Returns, start: Returns) -> bool:
     error = _quantile(freedom, FALSE_ALARM) * math.sqrt(
         pooled * (1 / len(candidate) + 1 / len(recent))
     )
-    return fmean(recent) - fmean(candidate) > error + MARGIN * abs(fmean(recent))
+    return fmean(candidate) + error < less_margin(fmean(recent))
 
 
 def _quantile(freedom: float, chance: float) -> float:

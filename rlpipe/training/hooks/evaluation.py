@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -14,7 +14,8 @@ from rlpipe.control import run_loop
 from rlpipe.envs.pool import EnvPool
 from rlpipe.envs.rollout import Episodes
 from rlpipe.errors import InputError
-from rlpipe.policy.agent import frozen_copy
+from rlpipe.policy.agent import frozen_copy, same_weights
+from rlpipe.policy.header import Header
 from rlpipe.policy.network_controller import NetworkController
 from rlpipe.policy.policy import Policy
 from rlpipe.seeds import training_reset_seed
@@ -78,6 +79,19 @@ class EpisodeMeasure:
             if not values[key]:
                 raise InputError(f"hooks: no step of {self.pool.settings.label} had `{key}`.")
         return {name: float(np.mean(each)) for name, each in values.items()}
+
+
+class CurveMeasure(EpisodeMeasure):
+    """Under the guard the policy often stays as it was, and its episodes are not run again."""
+
+    _scored: tuple[Header, Any, dict[str, float]] | None = None
+
+    def __call__(self, frames: int) -> dict[str, float]:
+        header, scored = self._loss.agent.header, self._scored
+        actor: Any = self._loss.policy
+        if not (scored and scored[0] is header and same_weights(scored[1], actor)):
+            self._scored = scored = header, frozen_copy(actor), super().__call__(frames)
+        return scored[2]
 
 
 class Evaluation(Hook):
