@@ -155,6 +155,15 @@ class Dataset:
         last = episodes["start"] + episodes["length"] - 1
         return np.asarray(self.table[last, self.layout.terminated] > 0)
 
+    def stretch_ends(self) -> NDArray[np.bool_]:
+        """The rows that the next does not go on from. `data.episode_length` cuts no stretch."""
+        layout, cuts = self.layout, self.episodes["start"][1:] - 1
+        before, after = self.table[cuts], self.table[cuts + 1]
+        joined = (before[:, layout.next_observation] == after[:, layout.observation]).all(1)
+        ends = np.asarray(self.table[:, layout.last] > 0)
+        ends[cuts] = ~joined | (before[:, layout.terminated] > 0)
+        return ends
+
     def rows_of(self, chosen: NDArray[np.bool_]) -> NDArray[np.int64]:
         """The row numbers of the chosen episodes."""
         return np.flatnonzero(np.repeat(chosen, self.episodes["length"]))

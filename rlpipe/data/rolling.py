@@ -20,8 +20,8 @@ def carry_over(folder: Path, earlier: Dataset, episode_length: int | None) -> No
         return
     own = new.table[:, new.layout.last] > 0
     last, inherited = own.copy(), {}
-    starts = _stretches(new)
-    stops = [*starts[1:], len(own)]
+    stops = np.flatnonzero(new.stretch_ends()) + 1
+    starts = np.append(0, stops[:-1])
     hashes, known = _row_hashes(new), _row_hashes(earlier)
     for start, stop, places in zip(starts, stops, _places(hashes[starts], known), strict=True):
         rows = hashes[start:stop]
@@ -50,14 +50,6 @@ def _is_same_record(rows: Array, shared: int, earlier: Dataset, place: int) -> b
     # An export's last rows are sometimes revised in the next.
     to_its_end = earlier.table[place + shared - 1, earlier.layout.last] > 0
     return bool(to_its_end or len(np.unique(rows[: min(shared, 1000)])) > ENOUGH_ROWS)
-
-
-def _stretches(dataset: Dataset) -> Indices:
-    """The first rows of the episodes that do not go on from the one before."""
-    starts, layout = dataset.episodes["start"][1:], dataset.layout
-    before, after = dataset.table[starts - 1], dataset.table[starts]
-    joined = (before[:, layout.next_observation] == after[:, layout.observation]).all(1)
-    return np.append(0, starts[~joined | (before[:, layout.terminated] > 0)])
 
 
 def _places(wanted: Array, known: Array) -> list[Indices]:

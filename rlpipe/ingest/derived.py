@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from rlpipe.config.data import DataSettings, steps_of
-from rlpipe.data.arrays import Array, Flags
+from rlpipe.data.arrays import Array
 from rlpipe.data.dataset import Dataset, DatasetWriter, Layout, blocks
 from rlpipe.errors import InputError
 from rlpipe.formulas.columns import matching, unknown_column
@@ -127,25 +127,15 @@ def _clock_matters(dataset: Dataset | None, times: Array | None, logs: list[Log]
     return True
 
 
-def _stretch_ends(dataset: Dataset, times: Array | None) -> Flags:
-    """The rows that the next does not go on from. `data.episode_length` cuts no stretch."""
-    table, layout, period = dataset.table, dataset.layout, dataset.spaces.action.period
-    ends = table[:, layout.last] > 0
-    cuts = np.flatnonzero(ends[:-1])
-    joined = (table[cuts, layout.next_observation] == table[cuts + 1, layout.observation]).all(1)
-    if times is not None and period:
-        apart = times[cuts + 1] - times[cuts]
-        joined &= (apart > 0) & (apart <= GAP * period)
-    ends[cuts] = ~joined | (table[cuts, layout.terminated] > 0)
-    return ends
-
-
 def _columns(
     dataset: Dataset, derived: Derived, times: Array | None, findings: Findings
 ) -> tuple[Array, Array]:
     """For each row's observation, and for its next."""
     table, layout, period = dataset.table, dataset.layout, dataset.spaces.action.period
-    ends, names = _stretch_ends(dataset, times), reading_names(dataset.spaces.observation)
+    ends, names = dataset.stretch_ends(), reading_names(dataset.spaces.observation)
+    if times is not None and period:
+        apart = np.diff(times, append=np.inf)
+        ends |= (table[:, layout.last] > 0) & ((apart <= 0) | (apart > GAP * period))
     # A stretch has a moment for each of its rows, and one more for its last next observation.
     after = np.flatnonzero(ends) + 1
     stretch = np.repeat(np.arange(len(after)), np.diff(after, prepend=0) + 1)
