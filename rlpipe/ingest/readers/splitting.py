@@ -5,6 +5,7 @@ import io
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -36,6 +37,7 @@ class Splitter:
         """Each of the `texts` ends at the end of a line."""
         self._texts = iter(texts)
         self._delimiter, self._width, self._writer = delimiter, width, writer
+        self._reader = partial(csv.reader, delimiter=delimiter, skipinitialspace=True)
         self._ahead: deque[str] = deque()
         self._padding = re.compile(rf'(?<=[^\W\d])\0+(?=[{re.escape(delimiter)}"\r\n])')
         """The NULs with which a controller fills up a word."""
@@ -46,15 +48,10 @@ class Splitter:
         """`take_whole` is first offered each text, and says how many lines it took: all or none."""
         # The reader is fed one line at a time. It takes CLOSING too if a quotation is still open.
         feed: list[str] = []
-        reader = csv.reader(iter(feed.pop, None), delimiter=self._delimiter, skipinitialspace=True)
+        reader = self._reader(iter(feed.pop, None))
         for text in self._texts:
             number += (size := take_whole(text, number))
             self._look_ahead("" if size else text)
-            if self._is_plain(text):
-                lines, self._ahead = self._ahead, deque()
-                plain = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True)
-                yield from enumerate(plain, number)
-                number += len(lines)
             while self._ahead:
                 feed[:] = CLOSING, (line := self._ahead.popleft())
                 try:
@@ -65,11 +62,6 @@ class Splitter:
                 yield number, cells
                 number += size
 
-    @staticmethod
-    def _is_plain(text: str) -> bool:
-        """Whether each line is sure to be one row."""
-        return len(text) < csv.field_size_limit() and '"' not in text and "\0" not in text
-
     def _look_ahead(self, text: str) -> bool:
         lines = io.StringIO(text, newline="")
         self._ahead.extend(lines if self._delimiter != " " else (f"{s.strip()}\n" for s in lines))
@@ -77,13 +69,11 @@ class Splitter:
 
     def _after_nuls(self, line: str) -> list[str]:
         if "\0" not in (trimmed := self._padding.sub("", line)):
-            row = next(csv.reader([trimmed], delimiter=self._delimiter, skipinitialspace=True))
+            row = next(self._reader([trimmed]))
             if len(row) >= self._width:
                 return row
         rest = line.lstrip("\0").strip("\r\n")
-        cells = None
-        if "\0" not in rest:
-            cells = next(csv.reader([rest], delimiter=self._delimiter, skipinitialspace=True))
+        cells = None if "\0" in rest else next(self._reader([rest]))
         return Unreadable("holds NUL bytes, as where a logger lost power, so rows are lost", cells)
 
     def _open_quotation(self, number: int, line: str, cells: list[str]) -> tuple[list[str], int]:
@@ -101,9 +91,7 @@ class Splitter:
                 yield more
 
         try:
-            whole = next(
-                csv.reader(lines(), delimiter=self._delimiter, skipinitialspace=True, strict=True)
-            )
+            whole = next(self._reader(lines(), strict=True))
         except csv.Error:
             whole = []
         if whole and (not is_list or CLOSES_A_LIST.search(whole[len(cells) - 1])):

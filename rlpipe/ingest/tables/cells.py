@@ -30,6 +30,7 @@ PACKED = "BCJNG"
 LOWEST = -3.4028235e38
 """What float32 cannot hold would become `LOST`, but is a wrong value."""
 EMPTY, NOTHING = pa.scalar("", pa.large_string()), pa.scalar(None, pa.large_string())
+LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 PLAIN = {
     mark: rf"^-?\d+({re.escape(mark)}\d*)?([eE][-+]?\d+)?$" if mark else r"^-?\d+$"
     for mark in (".", ",", None)
@@ -38,13 +39,6 @@ PLAIN = {
 
 def is_text(array: Any) -> bool:
     return array.type in (pa.string(), pa.large_string(), pa.string_view())
-
-
-def is_list(array: Any) -> bool:
-    kind = array.type
-    return bool(
-        pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
-    )
 
 
 def distinct(array: Any) -> tuple[list[str], Indices]:
@@ -118,7 +112,7 @@ class Cells:
         if is_text(array) and not self._text_allowed:
             array = self._lists_in_text(array, rows)
         sizes, shape = np.ones(len(array), np.int64), []
-        while is_list(array):
+        while type(array.type) in LISTS:
             lengths = pc.fill_null(pc.list_value_length(array), 0).to_numpy()
             running = np.concatenate([[0], np.cumsum(lengths)])
             sizes = np.diff(running[np.cumsum(sizes)], prepend=0)

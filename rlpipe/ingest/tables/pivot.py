@@ -62,7 +62,10 @@ class Pivot:
         measured = {path: path not in self.steps.roles["action"] for path in numeric}
         episodes = gather(log, wanted, measured)
         every = [series for tags in episodes.values() for series in tags.values()]
-        self.spacing = data.grid or self._guess_spacing(every)
+        self.spacing = data.grid or usual_spacing(every)
+        if not data.grid:
+            text = f"its readings are put on a grid of {self.spacing:g}, their usual interval. "
+            log.note("warning", "grid", text + "data.grid sets another.")
         self._choose_held(list(episodes.values()))
         self.texts = log.column("text") if self.compared else np.zeros(0)
         sampled = [series for series in every if not series.held] or every
@@ -74,12 +77,6 @@ class Pivot:
                     self._add(episode, tags, self.origin + points * self.spacing)
         self._report(every)
         return self._log()
-
-    def _guess_spacing(self, series: list[Series]) -> float:
-        spacing = usual_spacing(series)
-        text = f"its readings are put on a grid of {spacing:g}, their usual interval. "
-        self.log.note("warning", "grid", text + "data.grid sets another.")
-        return spacing
 
     def _choose_held(self, episodes: list[dict[Path, Series]]) -> None:
         held = self.steps.held
