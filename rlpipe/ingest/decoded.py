@@ -231,7 +231,11 @@ class DecodedFileWriter:
         arrays = {name: shaped(name, np.asarray(values)) for name, values in fields.items()}
         layout = [(name, TYPES.get(name, "<f4"), arrays[name].shape[1:]) for name in sorted(arrays)]
         if self.header.fields and layout != self.header.fields:
-            raise InputError(_change_of_layout(self.header, layout))
+            name, _, _ = min(set(layout) ^ set(self.header.fields))
+            raise InputError(
+                f"{name} appears, goes missing or changes its size after the first "
+                f"{self.header.rows:,} rows. Every step needs the same fields and sizes."
+            )
         self.header.fields = layout
         rows = len(arrays["observation" if "observation" in arrays else "tag"])
         check_lengths({name: len(array) for name, array in arrays.items()}, rows)
@@ -257,18 +261,6 @@ def shaped(name: str, array: Array) -> Array:
     if width != 1:
         raise InputError(f"{name} should have one value for each step, but has {width}.")
     return array.reshape(len(array))
-
-
-def _change_of_layout(header: FileInfo, layout: list[tuple[str, str, tuple[int, ...]]]) -> str:
-    before, after = (
-        {name: f"{shape[0] if shape else 1} values" for name, _, shape in fields}
-        for fields in (header.fields, layout)
-    )
-    name = next(name for name in before | after if before.get(name) != after.get(name))
-    return (
-        f"{name} has {before.get(name, 'no values')} in the first {header.rows:,} rows, "
-        f"and then {after.get(name, 'none')}. Every step needs the same fields and sizes."
-    )
 
 
 def check_size(size: int, settings: DataSettings) -> None:

@@ -268,3 +268,20 @@ def test_a_buffer_of_other_keys_is_read_once_its_steps_are_saved_as_advised(tmp_
     (buffer := TensorDictReplayBuffer(storage=LazyTensorStorage(6))).loads(path)
     save_log(tmp_path / "log.parquet", buffer[:].exclude("index").numpy())
     assert read(tmp_path / "log.parquet").pairs == successive(range(3), range(100, 103))
+
+
+def test_a_group_that_holds_itself_is_refused(tmp_path):
+    path = write_hdf5(tmp_path / "log.h5", **steps(observations=None))
+    with h5py.File(path, "a") as file:
+        file["observations/again"] = file.create_group("observations")
+    with pytest.raises(InputError, match="observations is nested more than 16 levels deep"):
+        look(path)
+
+
+def test_episodes_of_other_sizes_are_refused(tmp_path):
+    one, other = steps([3]), steps([3], actions=np.zeros((3, 2)))
+    arrays = {
+        f"run_{n}/{name}": a for n, each in enumerate([one, other]) for name, a in each.items()
+    }
+    with pytest.raises(InputError, match=r"action .* changes its size after the first 3 rows"):
+        look(write_hdf5(tmp_path / "log.h5", **arrays))

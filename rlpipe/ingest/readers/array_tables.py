@@ -81,8 +81,7 @@ class ArrayTable:
         row_bytes = 8 * sum(prod(array.shape[1:]) for array in columns.values())
         self._writer.reserve(rows * row_bytes // 2)
         for path, array in columns.items():
-            if hasattr(array, "chunks"):
-                check_written(array, label(path))
+            check_written(array, label(path))
         for block in blocks(rows, row_bytes):
             size = block.stop - block.start
             batch = {path: _arrow(path, array[block], size) for path, array in columns.items()}

@@ -13,7 +13,8 @@ from rlpipe.errors import InputError
 from rlpipe.formulas.columns import plain
 from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.names import FIELDS, USUAL, usual
-from rlpipe.ingest.readers.observations import JoinedArrays, Observations, check_numbers
+from rlpipe.ingest.readers.hdf5 import check_written
+from rlpipe.ingest.readers.observations import DEEPEST, JoinedArrays, Observations, check_numbers
 from rlpipe.text import some
 
 if TYPE_CHECKING:
@@ -61,10 +62,8 @@ def add_steps(
     for field, (name, array) in fields.items():
         if field.endswith("observation"):
             arrays[field] = Observations(array, name, writer)
-            lengths[field] = arrays[field].lengths
         elif field == "action" and isinstance(array, Mapping | tuple):
             arrays[field] = joined = JoinedArrays(array, where + name)
-            lengths[field] = joined.lengths
             if (declared := writer.header.action) and declared.labels != joined.labels:
                 raise InputError(
                     f"{where}{name} holds {some(joined.labels)}, but the metadata says "
@@ -73,7 +72,9 @@ def add_steps(
             writer.header.roles.setdefault(field, list(joined.labels))
         else:
             check_numbers(array, where + name)
-            arrays[field], lengths[field] = array, {name: array.shape[0]}
+            arrays[field] = array
+        leaves = getattr(arrays[field], "arrays", {name: array})
+        lengths[field] = {label: leaf.shape[0] for label, leaf in leaves.items()}
         writer.header.roles.setdefault(field, [name])
     # The length that most fields have is taken as right, so that the odd one is named.
     sizes = [
@@ -94,7 +95,8 @@ def add_steps(
     row_bytes = 4 * (2 * observations.spec.size + prod(arrays["action"].shape[1:]) + 4)
     row_bytes += observations.spec.pixels
     writer.reserve(max(steps, 1) * row_bytes)
-    observations.check_written()
+    for label, leaf in observations.arrays.items():
+        check_written(leaf, label)
     for block in blocks(steps, row_bytes):
         values = {field: array[block] for field, array in arrays.items() if field != "observation"}
         seen = observations[block.start : block.stop + final_observation]
@@ -202,6 +204,7 @@ def _add_arrays(
 
 
 def length_of(tree: Any) -> int:
-    while isinstance(tree, Mapping | tuple) and len(tree):
-        tree = tree[0] if isinstance(tree, tuple) else next(iter(tree.values()))
+    for _ in range(DEEPEST):  # An HDF5 group may hold itself.
+        if isinstance(tree, Mapping | tuple) and len(tree):
+            tree = tree[0] if isinstance(tree, tuple) else next(iter(tree.values()))
     return int((getattr(tree, "shape", ()) or [0])[0])

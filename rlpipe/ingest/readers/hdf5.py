@@ -88,8 +88,8 @@ class Group(Mapping[str, Any]):
 
 
 def check_written(dataset: Any, name: str) -> None:
-    """HDF5 gives zeros for what was never written."""
-    if not dataset.size:
+    """HDF5 gives zeros for what was never written. Any other array passes."""
+    if not (hasattr(dataset, "chunks") and dataset.size):
         return
     if dataset.chunks:
         sizes = zip(dataset.shape, dataset.chunks, strict=True)

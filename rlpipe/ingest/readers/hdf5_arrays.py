@@ -38,10 +38,8 @@ def _episodes_in(parent: Group) -> dict[str, Group]:
     groups = _groups(parent)
     numbered = {name: group for name, group in groups.items() if NUMBER.search(name)}
     alike = len({frozenset(group) for group in numbered.values()}) == 1
-    stepped = any(has_steps(list(group)) for group in groups.values())
-    if numbered and (alike or stepped):
-        return numbered
-    return {name: group for name, group in groups.items() if has_steps(list(group))}
+    stepped = {name: group for name, group in groups.items() if has_steps(list(group))}
+    return numbered if numbered and (alike or stepped) else stepped
 
 
 def _ending_once(

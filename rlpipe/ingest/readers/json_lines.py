@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from rlpipe.config.data import DataSettings
-from rlpipe.errors import IncompleteLogError, InputError, NotALogError
+from rlpipe.errors import IncompleteLogError, InputError, NotALogError, as_damage
 from rlpipe.formulas.columns import named, plain
 from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.names import READING_NAMES, tags_named, usual
@@ -99,10 +99,8 @@ def _whole_document(text: str, writer: DecodedFileWriter) -> Iterator[JsonRow]:
     rows: list[Any] = []
     position = 0
     while (blank := space.match(text, position)) and blank.end() < len(text):
-        try:
+        with as_damage(ValueError, what="the JSON"):
             value, position = decoder.raw_decode(text, blank.end())
-        except ValueError as error:
-            raise IncompleteLogError(f"the JSON is cut short or damaged: {error}.") from None
         for item in value if isinstance(value, list) else [value]:
             rows += item if isinstance(item, list) else [item]
     if not all(isinstance(row, dict) for row in rows):

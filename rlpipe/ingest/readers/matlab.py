@@ -4,7 +4,6 @@ import math
 import warnings
 import zlib
 from collections import Counter
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.names import tags_named
 from rlpipe.ingest.readers.arrays import has_steps, read_arrays, read_episodes
 from rlpipe.ingest.readers.hdf5 import Group, is_hdf5, open_hdf5
+from rlpipe.spaces.nesting import leaves_of
 from rlpipe.text import some
 
 DEEPEST = 8
@@ -93,20 +93,16 @@ def _from_hdf5(group: Group, objects: list[str], writer: DecodedFileWriter, dept
     return tree
 
 
-def _longest_sides(tree: Tree, above: str = "") -> Iterator[tuple[str, int]]:
-    for name, value in tree.items():
-        if isinstance(value, dict):
-            yield from _longest_sides(value, f"{above}{name}.")
-        elif isinstance(value, np.ndarray) and value.ndim:
-            yield above + name, max(value.shape)
-
-
 def _by_steps(tree: Tree, data: DataSettings, steps: int = 0) -> Tree:
     """Time runs down the rows or along them. It is the longest side that most arrays have.
 
     A saved workspace holds much else, so the arrays that the settings name decide, if any.
     """
-    found = dict(_longest_sides(tree))
+    found = {
+        ".".join(map(str, path)): max(value.shape)
+        for path, value in leaves_of(tree)
+        if isinstance(value, np.ndarray) and value.ndim
+    }
     used = {name.partition("[")[0] for name in tags_named(data)}
     chosen = [size for name, size in found.items() if used & {name, name.rpartition(".")[2]}]
     sides = Counter(chosen or found.values())

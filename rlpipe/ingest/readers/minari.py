@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rlpipe.envs.spaces import action_of
-from rlpipe.errors import IncompleteLogError, InputError
+from rlpipe.errors import InputError, as_damage
 from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.ingest.readers.arrays import add_steps, require
 from rlpipe.ingest.readers.hdf5 import Group, open_hdf5
@@ -83,10 +83,8 @@ def _add_episode(number: int, arrays: Mapping[str, Any], writer: DecodedFileWrit
 
 
 def _read_metadata(path: Path) -> dict[str, Any]:
-    try:
+    with as_damage(ValueError, TypeError, what=path.name):
         return dict(json.loads(path.read_bytes())) if path.is_file() else {}
-    except (ValueError, TypeError) as error:
-        raise IncompleteLogError(f"metadata.json cannot be read: {error}.") from None
 
 
 def _nested(metadata: dict[str, Any], name: str) -> dict[str, Any]:
@@ -109,11 +107,6 @@ def _declare(metadata: dict[str, Any], writer: DecodedFileWriter) -> None:
             header.reference_scores = float(scores[0]), float(scores[1])
     except (ValueError, TypeError, KeyError, AttributeError, AssertionError, OverflowError) as why:
         raise InputError(f"its metadata cannot be understood: {why!r}.") from None
-
-
-def _subspaces(space: dict[str, Any]) -> dict[str, Any]:
-    inner = space.get("subspaces") or {}
-    return inner if isinstance(inner, dict) else {str(n): each for n, each in enumerate(inner)}
 
 
 def _arrow_episodes(
@@ -146,7 +139,8 @@ def _from_arrow(array: Any, space: dict[str, Any]) -> Any:
     import pyarrow as pa
 
     if pa.types.is_struct(array.type):
-        inner = _subspaces(space)
+        inner = space.get("subspaces") or {}
+        inner = inner if isinstance(inner, dict) else {str(n): each for n, each in enumerate(inner)}
         members = {
             field.name: _from_arrow(array.field(field.name), inner.get(field.name, {}))
             for field in array.type

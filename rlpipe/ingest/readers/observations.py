@@ -10,7 +10,6 @@ from rlpipe.data.arrays import Array
 from rlpipe.errors import InputError
 from rlpipe.formulas.columns import in_natural_order
 from rlpipe.ingest.decoded import DecodedFileWriter
-from rlpipe.ingest.readers.hdf5 import check_written
 from rlpipe.spaces.action import Leaf
 from rlpipe.spaces.images import ImagePart, decoded, looks_like_image
 from rlpipe.spaces.specs import ObservationPart, ObservationSpec
@@ -24,12 +23,14 @@ class Observations:
     """They are read as one vector for each step, which ends with a key if there are images."""
 
     def __init__(self, tree: Any, name: str, writer: DecodedFileWriter) -> None:
-        self.name, self._writer = name, writer
+        self._writer = writer
+        self.arrays: dict[str, Any] = {}
+        """Those that are used, by their names in the file."""
         self._vectors: dict[Route, Any] = {}
         self._images: dict[Route, Any] = {}
         for route, array in _leaves(tree, (), name):
-            self._sort(route, array)
-        if not (self._vectors or self._images):
+            self._sort(route, array, "/".join(map(str, (name, *route))))
+        if not self.arrays:
             raise InputError(f"{name} holds no numbers and no images.")
         self.spec = ObservationSpec(
             parts=tuple(
@@ -42,30 +43,16 @@ class Observations:
             ),
         )
 
-    def _sort(self, route: Route, array: Any) -> None:
-        label, first = self._label(route), _first_bytes(array)
-        if first.startswith(_SIGNATURES):
-            self._images[route] = _EncodedImages(array, label)
+    def _sort(self, route: Route, array: Any, label: str) -> None:
+        if _first_bytes(array).startswith(_SIGNATURES):
+            self._images[route] = self.arrays[label] = _EncodedImages(array, label)
         elif route and array.shape and array.dtype.kind in "OSUT" and _is_text(array):
             text = f"{label} is text, which the policy cannot use, so it is left out."
             self._writer.note("warning", "text-left-out", text)
         else:
             check_numbers(array, label)
             is_image = looks_like_image(array.shape[1:], str(array.dtype))
-            (self._images if is_image else self._vectors)[route] = array
-
-    def _label(self, route: Route) -> str:
-        return "/".join(map(str, (self.name, *route)))
-
-    @property
-    def lengths(self) -> dict[str, int]:
-        arrays = self._vectors | self._images
-        return {self._label(route): array.shape[0] for route, array in arrays.items()}
-
-    def check_written(self) -> None:
-        for route, array in (self._vectors | self._images).items():
-            if hasattr(array, "chunks"):
-                check_written(array, self._label(route))
+            (self._images if is_image else self._vectors)[route] = self.arrays[label] = array
 
     def __getitem__(self, rows: slice) -> Array:
         arrays = [np.asarray(array[rows]) for array in self._vectors.values()]
@@ -87,18 +74,17 @@ class JoinedArrays:
     dtype = np.dtype(np.float32)
 
     def __init__(self, tree: Any, name: str) -> None:
-        self._arrays = dict(_leaves(tree, (), name))
-        self.lengths, self.labels = {}, tuple[str, ...]()
-        for route, array in self._arrays.items():
+        self.arrays, self.labels = {}, tuple[str, ...]()
+        for route, array in _leaves(tree, (), name):
             check_numbers(array, label := "/".join(map(str, (name, *route))))
-            self.lengths[label] = array.shape[0]
+            self.arrays[label] = array
             self.labels += Leaf(path=route, shape=array.shape[1:]).labels
         if not self.labels:
             raise InputError(f"{name} holds no numbers.")
-        self.shape = (max(self.lengths.values()), len(self.labels))
+        self.shape = (max(array.shape[0] for array in self.arrays.values()), len(self.labels))
 
     def __getitem__(self, rows: slice) -> Array:
-        arrays = [np.asarray(array[rows], np.float32) for array in self._arrays.values()]
+        arrays = [np.asarray(array[rows], np.float32) for array in self.arrays.values()]
         return np.hstack([array.reshape(len(array), -1) for array in arrays])
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rlpipe.data import image_store
 from rlpipe.data.dataset import Dataset, blocks
-from rlpipe.errors import IncompleteLogError, InputError
+from rlpipe.errors import InputError, as_damage
 from rlpipe.ingest.decoded import DecodedFileWriter
 from rlpipe.store.documents import checksum
 
@@ -35,11 +35,9 @@ def _verify(files: list[Path]) -> None:
 
 
 def opened(path: Path) -> Dataset:
-    try:
+    with as_damage(ValueError, KeyError, TypeError, what="the dataset"):
         _verify(members(path))
         return Dataset(_dataset_folder(path))
-    except (ValueError, KeyError, TypeError) as error:
-        raise IncompleteLogError(f"the dataset is damaged: {error}") from None
 
 
 def read(path: Path, writer: DecodedFileWriter) -> None:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -34,15 +33,12 @@ def members(folder: Path) -> list[Path]:
     return sorted([*files, *storage.parent.glob("writer/metadata.json")])
 
 
-@dataclass
 class _Rows:
     """An array's rows in another order."""
 
-    array: Array
-    order: Indices
-
-    def __post_init__(self) -> None:
-        self.dtype, self.shape = self.array.dtype, (len(self.order), *self.array.shape[1:])
+    def __init__(self, array: Array, order: Indices) -> None:
+        self.array, self.order = array, order
+        self.dtype, self.shape = array.dtype, (len(order), *array.shape[1:])
 
     def __getitem__(self, rows: Any) -> Array:
         return np.asarray(self.array[self.order[rows]])
