@@ -99,10 +99,9 @@ def _judge(worst: ColumnDrift, chance: float, episodes: int) -> tuple[Level, str
 
 def _names(dataset: Dataset) -> list[tuple[str, Role]]:
     observation, action = dataset.spaces.observation.logged, dataset.spaces.action
-    actions = action.names or [f"action[{entry}]" for entry in range(action.columns)]
     return [
         *((name, "observation") for name in observation.names or entry_labels(observation)),
-        *((name, "action") for name in actions),
+        *((name, "action") for name in action.labels),
         ("reward", "reward"),
     ]
 

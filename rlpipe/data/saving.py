@@ -50,24 +50,22 @@ def _frame_as_table(frame: "pd.DataFrame") -> Any:
 
 
 def as_table(arrays: Mapping[str, Any]) -> Any:
-    columns = {str(name): _as_column(values, str(name)) for name, values in arrays.items()}
-    _check_aligned(columns, "")
-    return pa.table(columns)
+    return pa.Table.from_struct_array(_as_struct(arrays, ""))
 
 
-def _check_aligned(columns: dict[str, Any], prefix: str) -> None:
+def _as_struct(arrays: Mapping[Any, Any], prefix: str) -> Any:
+    columns = {str(key): _as_column(values, f"{prefix}{key}") for key, values in arrays.items()}
     lengths = {prefix + name: len(column) for name, column in columns.items()}
     sizes = list(lengths.values())
     check_lengths(lengths, max(sizes, key=sizes.count, default=0))
+    return pa.StructArray.from_arrays(list(columns.values()), list(columns))
 
 
 def _as_column(values: Any, name: str) -> Any:
     if isinstance(values, tuple):
         values = dict(enumerate(values))
     if isinstance(values, Mapping):
-        members = {str(key): _as_column(each, f"{name}.{key}") for key, each in values.items()}
-        _check_aligned(members, f"{name}.")
-        return pa.StructArray.from_arrays(list(members.values()), list(members))
+        return _as_struct(values, f"{name}.")
     array = np.asarray(values)
     if not array.ndim:
         raise InputError(f"{name} is one value, where one entry for each step is needed.")

@@ -90,9 +90,8 @@ class ObservationSpec(BaseModel, frozen=True):
 
     def flatten(self, observation: Any) -> Floats:
         """One observation or a batch, as float32 with `flat_size` as its last dimension."""
-        if (self.nested and not isinstance(observation, Mapping | tuple)) or self._is_flat(
-            observation
-        ):
+        flat = self.images and getattr(observation, "shape", ())[-1:] == (self.flat_size,)
+        if flat or (self.nested and not isinstance(observation, Mapping | tuple)):
             return _flatten_part(observation, ObservationPart(shape=(self.flat_size,)))
         arrays = [_flatten_part(taken_from(observation, part.path), part) for part in self.parts]
         arrays += [image.flatten(taken_from(observation, image.path)) for image in self.images]
@@ -108,9 +107,6 @@ class ObservationSpec(BaseModel, frozen=True):
     def nest(self, leaves: list[Any]) -> Any:
         """The dicts and tuples of an observation, with a leaf in the place of each part."""
         return nested([p.path for p in self.parts] + [image.path for image in self.images], leaves)
-
-    def _is_flat(self, value: Any) -> bool:
-        return bool(self.images) and getattr(value, "shape", ())[-1:] == (self.flat_size,)
 
     def __str__(self) -> str:
         if not (self.nested or self.images):

@@ -1,7 +1,5 @@
 """Where a log's episodes end, and which of those ends are true terminals."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from rlpipe.data.arrays import Flags, Indices
@@ -9,14 +7,6 @@ from rlpipe.errors import InputError
 from rlpipe.ingest.checks.task import Task
 from rlpipe.ingest.log import Log
 from rlpipe.text import count
-
-
-@dataclass(frozen=True)
-class Ends:
-    last: Flags
-    """The row is its episode's last, so the following row has nothing to do with it."""
-    terminal: Flags
-    """The row's action led to a true end."""
 
 
 def starts_of(last: Flags) -> Indices:
@@ -46,7 +36,8 @@ class EndFinder:
         self.delimited = "end" in log and not log.open_ended
         """The layout or an episode column gives the ends, so that flags only say their kind."""
 
-    def find(self, jumps: Flags) -> Ends:
+    def find(self, jumps: Flags) -> tuple[Flags, Flags]:
+        """The episodes' last rows, and the rows whose action led to a true end."""
         last = self.boundaries(jumps)
         starts, finals = starts_of(last), np.flatnonzero(last)
         lengths = np.add.reduceat(self.acting, starts, dtype=np.int64)
@@ -56,23 +47,18 @@ class EndFinder:
             flags[finals] | flags[steps] for flags in (self.terminated, self.truncated, self.done)
         )
         ended = self.true_ends(lengths, terminated, truncated, done, finals)
-        if self.env_limit and (longer := lengths > self.env_limit).any():
+        limit = self.env_limit if self.task.env else self.limit
+        if limit and (longer := lengths > limit).any():
             text = (
-                f"{longer.sum():,} of {count(len(lengths), 'episode')} outlast the "
-                f"{self.env_limit:,}-step limit of {self.task.env_label} (up to {lengths.max():,} "
-                "steps), so the log's returns cannot be compared with the environment's. "
-                "env.max_episode_steps sets another limit."
+                f"{longer.sum():,} of {count(len(lengths), 'episode')} outlast the {limit:,}-step "
+                f"limit of {self.task.env_label or 'the task'} (up to {lengths.max():,} steps), so "
+                "the log's returns cannot be compared with the environment's."
             )
-            self.log.note("warning", "outlasts-limit", text)
-        elif not self.task.env and self.limit and lengths.max() > self.limit:
-            text = (
-                f"episodes last up to {lengths.max():,} steps, although the step limit is given as "
-                f"{self.limit:,}, so the log's returns cannot be compared with the environment's."
-            )
+            text += " env.max_episode_steps sets another limit." if self.task.env else ""
             self.log.note("warning", "outlasts-limit", text)
         terminal = np.zeros(len(last), bool)
         terminal[steps[ended]] = True
-        return Ends(last, terminal)
+        return last, terminal
 
     def boundaries(self, jumps: Flags) -> Flags:
         last: Flags = self.log.flag("end")

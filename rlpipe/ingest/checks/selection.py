@@ -36,9 +36,10 @@ class _Episodes:
     def __init__(self, log: Log, task: Task) -> None:
         self.log = log
         self.scan = Scan(log, task)
-        self.ends = EndFinder(log, task).find(self.scan.jumps)
+        self.ends, self.terminal = EndFinder(log, task).find(self.scan.jumps)
         self.acting = ~log.flag("idle")
-        self.last = self.ends.last
+        self.last = self.ends
+        """The ends, and the cuts of `data.episode_length`."""
         if length := log.data.episode_length:
             self.last = self.last | every(length, self.last, self.acting)
         self.starts = starts_of(self.last)
@@ -98,10 +99,10 @@ def _apply_window(cut: list[_Episodes], data: DataSettings) -> None:
 
 
 def _usable_rows(episodes: _Episodes) -> Selection:
-    log, found, ends = episodes.log, episodes.scan, episodes.ends
+    log, found, ends, terminal = episodes.log, episodes.scan, episodes.ends, episodes.terminal
     wanted = np.repeat(episodes.kept, episodes.sizes)
     _report_faults(episodes, wanted)
-    bad = found.bad | (found.lost_next & ~ends.terminal)
+    bad = found.bad | (found.lost_next & ~terminal)
     if log.data.bad_rows == "drop_episodes":
         spoilt = np.logical_or.reduceat(bad | log.flag("spoilt"), episodes.starts) & episodes.kept
         if spoilt.any():
@@ -110,9 +111,9 @@ def _usable_rows(episodes: _Episodes) -> Selection:
         episodes.drop(spoilt, "in an episode with a bad row")
         wanted = np.repeat(episodes.kept, episodes.sizes)
     steps = wanted & episodes.acting & ~bad
-    follows = ~ends.last & ~np.append(found.blind[1:], True)
+    follows = ~ends & ~np.append(found.blind[1:], True)
     stored = "next_observation" in log and ("mask" not in log or "next_mask" in log)
-    used = steps & (follows | ends.terminal | stored)
+    used = steps & (follows | terminal | stored)
     dropped = {
         LOST_IN_ROW if "tag" in log.header.roles else LOST_READING: wanted & bad & found.lost,
         "a bad value": wanted & bad & ~found.lost,
@@ -124,13 +125,13 @@ def _usable_rows(episodes: _Episodes) -> Selection:
 
     rewards = log.column("reward") if "reward" in log else np.zeros(len(log))
     rewards = np.where(episodes.acting & ~bad, rewards, 0.0)
-    _report_lost_rewards(log, np.abs(rewards), steps, steps & ~used & ends.last)
+    _report_lost_rewards(log, np.abs(rewards), steps, steps & ~used & ends)
     kept = episodes.kept & (episodes.lengths > 0)
     return Selection(
         log=log,
         used=used,
         last=episodes.last | ~np.append(used[1:], False),
-        terminal=ends.terminal,
+        terminal=terminal,
         returns=np.add.reduceat(rewards, episodes.starts)[kept],
         kept_returns=np.add.reduceat(rewards * used, episodes.starts)[kept],
         lengths=episodes.lengths[kept],
@@ -158,7 +159,7 @@ def _report_faults(episodes: _Episodes, wanted: Flags) -> None:
         rows, entries = map(np.concatenate, zip(*blocks, strict=True))
         matters = wanted[rows]
         if role == "next_observation":
-            matters &= ~episodes.ends.terminal[rows]
+            matters &= ~episodes.terminal[rows]
         if not matters.any():
             continue
         others = int(matters.sum()) - 1
