@@ -36,7 +36,7 @@ def to_onnx(checkpoint: Path, factory: Factory | None = None) -> bytes:
     """The file's content, once onnxruntime has given the checkpoint's actions with it."""
     header, policy = read_header(checkpoint, Header), load_policy(checkpoint, factory=factory)
     inputs, signature = _probes(header), policy.signature
-    graph = WithImages(policy.graph, list(inputs)) if "image" in inputs else policy.graph
+    graph = WithImages(policy.module, list(inputs)) if "image" in inputs else policy.module
     metadata = signature.model_dump(mode="json")
     content = traced(graph, inputs, signature.outputs, metadata, checkpoint_file(checkpoint))
     verify(content, inputs, policy.run(inputs)["action"], header.action.parts)

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from rlpipe.control import Status
 from rlpipe.policy.scaler import Scaler
 from rlpipe.policy.signature import image_inputs
-from rlpipe.spaces.specs import Spaces
 
 LARGEST_FEATURE = 1e6
 """Far beyond any sound input, and small enough that no layer overflows."""
@@ -28,7 +27,7 @@ def held_unless_finite(*values: Tensor) -> Tensor:
     return (~acts).long() * int(Status.HELD)
 
 
-class RawUnits(nn.Module):
+class _RawUnits(nn.Module):
     """An actor with its scaling: what it has seen in, actions as a table holds them out."""
 
     def __init__(self, actor: Any, scaler: Scaler) -> None:
@@ -41,35 +40,28 @@ class RawUnits(nn.Module):
         features = self.scaler.observation(seen, mask)
         return features.where(finite(features), 0).clamp(-LARGEST_FEATURE, LARGEST_FEATURE)
 
-    def forward(self, seen: Tensor, mask: Tensor | None = None) -> Tensor:
+    def act(self, seen: Tensor, mask: Tensor | None = None) -> Tensor:
         return self.scaler.raw_action(self.actor.act(self.features(seen, mask)), seen)
 
-
-class _Graph(nn.Module):
-    def __init__(self, raw_units: RawUnits, spaces: Spaces) -> None:
-        super().__init__()
-        self.raw_units, self.scaler = raw_units, raw_units.scaler
-        self._action = spaces.action
-
     def _for_env(self, raw: Tensor) -> Tensor:
-        action = self._action
+        action = self.scaler.space
         values = (raw + action.start if action.start else raw).reshape(-1, *action.shape)
         return values if action.dtype.startswith("float") else values.round().long()
 
 
-class Stateless(_Graph):
+class Stateless(_RawUnits):
     """For a policy with no history. It knows no position, so its caller must hold the action."""
 
     def forward(
         self, observation: Tensor, action_mask: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """The action, which is finite even where the `Status` says not to apply it."""
-        scaled = self.raw_units.actor.act(self.raw_units.features(observation, action_mask))
+        scaled = self.actor.act(self.features(observation, action_mask))
         action = self._for_env(self.scaler.raw_action(scaled.where(finite(scaled), 0)))
         return action, held_unless_finite(observation, scaled)
 
 
-class Stateful(_Graph):
+class Stateful(_RawUnits):
     """One step of a policy with a history, with its fallbacks.
 
     The state is the next window but for its last readings, with a flag on each step that is known.
@@ -80,19 +72,17 @@ class Stateful(_Graph):
     lasting: Tensor
     """The entries of a step that count across a gap, since their part has a `min_hold`."""
 
-    def __init__(self, raw_units: RawUnits, spaces: Spaces) -> None:
-        super().__init__(raw_units, spaces)
-        scaler, actor, history = self.scaler, raw_units.actor, self.scaler.history
-        assert history is not None
-        self._history = history
-        spec = spaces.observation
-        usual = nn.functional.pad(self.scaler.mean[: spec.size], (0, spec.pixels))
+    def __init__(self, actor: Any, scaler: Scaler) -> None:
+        super().__init__(actor, scaler)
+        assert scaler.history is not None
+        self._history = scaler.history
+        usual = nn.functional.pad(scaler.mean[: scaler.spec.size], (0, scaler.spec.pixels))
         self.register_buffer("usual", usual, persistent=False)
-        waits = [scaler.parts.parts[column].min_hold > 1 for column in spaces.action.entries]
+        waits = [scaler.parts.parts[column].min_hold > 1 for column in scaler.space.entries]
         lasting = torch.tensor([False] * scaler.readings + waits)
         self.register_buffer("lasting", lasting, persistent=False)
         cloned = bool(getattr(getattr(actor, "amounts", actor), "has_clone", False))
-        self.known_range = history.known_range() if cloned else None
+        self.known_range = self._history.known_range() if cloned else None
 
     def forward(
         self,
@@ -102,11 +92,11 @@ class Stateful(_Graph):
         action_mask: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The action, the next state and a `Status`. `position` is NaN where it is not known."""
-        scaler, actor = self.scaler, self.raw_units.actor
+        scaler, actor = self.scaler, self.actor
         sound = finite(observation)
         observation = observation.where(sound, self.usual)
         window = self._seen(observation, position, state)
-        features = self.raw_units.features(window, action_mask)
+        features = self.features(window, action_mask)
         scaled = actor.act(features)
         status = torch.zeros_like(observation[:, :1], dtype=torch.int64)
         if self.known_range:

@@ -13,7 +13,7 @@ from torch import Tensor
 from rlpipe.errors import DivergenceError, InputError
 from rlpipe.policy.agent import Agent, load_agent
 from rlpipe.policy.bodies import Factory
-from rlpipe.policy.graphs import RawUnits, Stateful, Stateless
+from rlpipe.policy.graphs import Stateful, Stateless
 from rlpipe.policy.scaler import Scaler
 from rlpipe.policy.signature import Signature, image_inputs
 from rlpipe.spaces.specs import Floats, Spaces
@@ -29,7 +29,8 @@ class Policy:
     def __init__(self, spaces: Spaces, actor: Any, scaler: Scaler) -> None:
         """`actor.act` maps features to scaled actions."""
         self.spaces = spaces
-        self.module = RawUnits(actor, scaler)
+        self.module = (Stateful if scaler.history else Stateless)(actor, scaler)
+        """What the ONNX file holds."""
         self.history, self.limits = scaler.history, scaler.limits
 
     def __call__(self, observation: Any, mask: Any = None) -> Any:
@@ -54,7 +55,7 @@ class Policy:
         """Actions as a table holds them, for windows or else flat observations. No fallbacks."""
         with torch.inference_mode():
             tensors = [self._tensor(array) for array in (seen, mask) if array is not None]
-            actions: Floats = self.module(*tensors).cpu().numpy()
+            actions: Floats = self.module.act(*tensors).cpu().numpy()
         if not np.isfinite(actions).all():
             raise DivergenceError("The policy's action is not finite, and was not applied")
         return actions
@@ -63,15 +64,10 @@ class Policy:
         return torch.from_numpy(np.array(array, np.float32)).to(self.module.scaler.mean.device)
 
     @cached_property
-    def graph(self) -> Stateful | Stateless:
-        """What the ONNX file holds."""
-        return (Stateful if self.history else Stateless)(self.module, self.spaces)
-
-    @cached_property
     def signature(self) -> Signature:
         more: dict[str, Any] = {}
-        if self.history and isinstance(self.graph, Stateful):
-            low, high = self.graph.known_range or (None, None)
+        if self.history and isinstance(self.module, Stateful):
+            low, high = self.module.known_range or (None, None)
             more = {"history": self.history.steps, "moves": self.history.moves}
             more |= {"known_low": low, "known_high": high}
         return Signature.of(self.spaces, self.module.scaler.parts, **more)
@@ -84,7 +80,7 @@ class Policy:
             parts += [image.flatten(inputs.pop(name)) for name, image in images.items()]
             inputs["observation"] = np.hstack(parts)
         with torch.inference_mode():
-            outputs = self.graph(**{name: self._tensor(array) for name, array in inputs.items()})
+            outputs = self.module(**{name: self._tensor(array) for name, array in inputs.items()})
         names = self.signature.outputs
         return {name: each.cpu().numpy() for name, each in zip(names, outputs, strict=True)}
 
@@ -96,7 +92,7 @@ class Policy:
         """
         from rlpipe.policy.tensordict_module import PolicyModule
 
-        return PolicyModule(self.graph, self.spaces, self.signature, env)
+        return PolicyModule(self.module, self.spaces, self.signature, env)
 
 
 def frozen_agent(

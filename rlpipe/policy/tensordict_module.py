@@ -36,15 +36,11 @@ class PolicyModule(TensorDictModule):
         results += [STATE] if signature.history else []
         super().__init__(graph, in_keys=parts, out_keys=results)
         self._spaces, self._state_shape = spaces, signature.state_shape
-        self._remembers = signature.history is not None
         self._spec = None if env is None else env.action_spec_unbatched
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
-        spaces, count, device = (
-            self._spaces,
-            data.batch_size.numel(),
-            self.module.scaler.mean.device,
-        )
+        spaces, count = self._spaces, data.batch_size.numel()
+        device = self.module.scaler.mean.device
 
         def rows(key: Any) -> Tensor:
             values: Tensor = data[key].reshape(count, -1).to(device, torch.float32)
@@ -64,7 +60,7 @@ class PolicyModule(TensorDictModule):
         inputs = {"observation": torch.cat(parts, 1)}
         if "action_mask" in data and spaces.action.kind == "discrete":
             inputs["action_mask"] = rows("action_mask")
-        if not self._remembers:
+        if STATE not in self.out_keys:
             return data.set(self.out_keys[0], self._encoded(self.module(**inputs)[0], data))
         state = torch.zeros(count, *self._state_shape, device=device)
         state = rows(STATE).view_as(state) if STATE in data else state
@@ -82,7 +78,5 @@ class PolicyModule(TensorDictModule):
             action = ours.encode(action.reshape(len(action), -1).float(), torch).long()
         else:
             action = action - ours.start
-        shape, dtype = (
-            (action.shape[1:], action.dtype) if spec is None else (spec.shape, spec.dtype)
-        )
-        return action.reshape((*data.batch_size, *shape)).to(dtype)
+        like = action[0] if spec is None else spec
+        return action.reshape((*data.batch_size, *like.shape)).to(like.dtype)
