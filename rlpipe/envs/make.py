@@ -138,18 +138,15 @@ def env_identity(settings: EnvSettings) -> dict[str, Any]:
     identity = settings.as_json(*_HOW_IT_IS_RUN)
     if settings.id:
         spec = registered(settings)
-        identity["registered"] = [spec.max_episode_steps, _plain(spec.kwargs)]
+        # Other objects have no spelling that is the same in every process.
+        plain = {key: x for key, x in spec.kwargs.items() if isinstance(x, str | int | float)}
+        identity["registered"] = [spec.max_episode_steps, plain]
     packages = [module.partition(".")[0]]
     if "mujoco" in module or "robotics" in module:
         packages.append("mujoco")
     identity["packages"] = {name: _version(name) for name in packages}
     identity["source"] = source_digest(module, "env", settings)
     return identity
-
-
-def _plain(arguments: dict[str, Any]) -> dict[str, Any]:
-    # Other objects have no spelling that is the same in every process.
-    return {key: value for key, value in arguments.items() if isinstance(value, str | int | float)}
 
 
 _distributions = cache(importlib.metadata.packages_distributions)  # It reads every package's files.

@@ -37,18 +37,16 @@ class EnvPool:
         self._restarts = 0
 
     def reset(self, seeds: Mapping[int, int]) -> dict[int, Step]:
-        steps = self._call("reset", seeds)
-        while failed := {number: seeds[number] for number in seeds.keys() - steps.keys()}:
-            steps |= self._call("reset", failed)
+        steps: dict[int, Step] = {}
+        while waiting := {number: seed for number, seed in seeds.items() if number not in steps}:
+            self.ask("reset", waiting)
+            steps |= self.answers(waiting)
         return steps
 
     def step(self, actions: Mapping[int, Any]) -> dict[int, Step]:
         """A worker that failed and may be restarted is left out of the result. Reset it."""
-        return self._call("step", actions)
-
-    def _call(self, method: str, arguments: Mapping[int, Any]) -> dict[int, Step]:
-        self.ask(method, arguments)
-        return self.answers(arguments)
+        self.ask("step", actions)
+        return self.answers(actions)
 
     def ask(self, method: str, arguments: Mapping[int, Any]) -> None:
         """Workers in subprocesses begin at once, and work until their `answers` are fetched."""

@@ -89,8 +89,7 @@ class Episodes:
         return list(begun)
 
     def history(self, frames: int) -> Floats:
-        width = self._spaces.observation.flat_size + self._spaces.action.size
-        return np.zeros((len(self._latest), 0, width), np.float32)
+        return np.zeros((len(self._latest), 0, 0), np.float32)
 
     def read(self) -> Readings | None:
         steps = [step for _, step in sorted(self._latest.items())]
