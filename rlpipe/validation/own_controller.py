@@ -77,9 +77,10 @@ class OwnController:
     """
 
     name: str
-    code: Any
+    code: Any = field(compare=False)
+    """Its name tells it from another, since the user's object may have no hash."""
     spaces: Spaces
-    key: str = "gate.baseline"
+    key: str = field(default="gate.baseline", compare=False)
     """The setting or option that names it."""
     memory: int = 0
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from rlpipe.config.control import EpisodicPipeline
 from rlpipe.config.env import EnvSettings
 from rlpipe.config.validation import ScenarioSettings
 from rlpipe.data.dataset import Layout
+from rlpipe.envs.rollout import EpisodeResult, run_episodes
+from rlpipe.envs.worker import Step
 from rlpipe.errors import EnvError, InputError
 from rlpipe.policy.header import Header, read_header
 from rlpipe.progress import Progress
@@ -25,10 +27,6 @@ from rlpipe.validation.own_controller import OwnController, controller_of
 from rlpipe.validation.plant import PlantView
 from rlpipe.validation.rounds import PURPOSES, Contender, Evaluator, Purpose
 from rlpipe.validation.traces import Comparison, Traces, setpoints_of
-
-if TYPE_CHECKING:
-    from rlpipe.envs.rollout import EpisodeResult
-    from rlpipe.envs.worker import Step
 
 _KEPT, _WIDEST_KEPT = 200, 500
 
@@ -58,7 +56,7 @@ class StepRecorder:
         self._seen, self._random = 0, random.Random(0)
 
     def __call__(
-        self, episode: int, at: int, observation: Floats, action: Floats, step: "Step"
+        self, episode: int, at: int, observation: Floats, action: Floats, step: Step
     ) -> None:
         # Reservoir sampling: each step is as likely as any other to be among those kept.
         self._seen += 1
@@ -96,12 +94,11 @@ class Rollouts(Evaluator):
         self._spaces, self._source, self._load = spaces, source, load
         self._limits, self.scenarios = limits_of(settings), list(settings.validation.scenarios)
         self._is_plant = bool(self._limits) or settings.learns_simulator
-        self._tested: list[tuple[Contender, Traces]] = []
+        self._tested: dict[Contender, Traces] = {}
 
     def score(
         self, policy: Contender, purpose: Purpose, scenario: str | None, progress: Progress
     ) -> Sample:
-        from rlpipe.envs.rollout import run_episodes
         from rlpipe.training.compute.plan import threads
 
         validation, env, finished = self._validation, self._env, count(1)
@@ -112,7 +109,7 @@ class Rollouts(Evaluator):
             env = env.changed(eval_copies=1)
         steps = StepRecorder(self._spaces, whole=self._is_plant)
 
-        def on_step(episode: int, at: int, seen: Floats, action: Floats, step: "Step") -> None:
+        def on_step(episode: int, at: int, seen: Floats, action: Floats, step: Step) -> None:
             steps(episode, at, seen, action, step)
             if step.done:
                 progress("validate", next(finished), validation.episodes)
@@ -143,23 +140,21 @@ class Rollouts(Evaluator):
         if self._is_plant:
             traces = steps.traces()
             sample.excursions = excursions(self._spaces, self._limits, traces.readings)
-            self._tested += [(policy, traces)] * reported
+            if reported:
+                self._tested[policy] = traces
         return sample
 
     def view(self, finalists: Mapping[str, Contender]) -> PlantView | None:
         if not self._is_plant:
             return None
-        traces = {
-            name: next(each for tested, each in self._tested if tested == contender)
-            for name, contender in finalists.items()
-        }
+        traces = {name: self._tested[contender] for name, contender in finalists.items()}
         candidate = next(iter(finalists.values()))
         history = read_header(candidate, Header).history if isinstance(candidate, Path) else None
         setpoints = setpoints_of(history.pairs if history else ())
         comparison = Comparison(self._spaces, traces, self._limits, setpoints)
         return PlantView(figures=comparison.figures(), stretches=comparison.stretches())
 
-    def _info_values(self, episodes: Sequence["EpisodeResult"], key: str) -> list[float]:
+    def _info_values(self, episodes: Sequence[EpisodeResult], key: str) -> list[float]:
         """An episode that never reports the key counts as 0."""
         summed, label = self._validation.info[key] == "sum", self._env.label
         infos = [each.info_sum if summed else each.info for each in episodes]

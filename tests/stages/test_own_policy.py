@@ -19,6 +19,8 @@ import rlpipe
 from rlpipe.config.load import load_pipeline
 
 MINE = """
+from dataclasses import dataclass
+
 def timid(observation):
     return [50 - 2 * (observation[0] - 1000), 0]
 
@@ -32,6 +34,15 @@ class PI:
         error, before = tags["wanted"] - tags["level"], self.error
         self.error = error
         return tags["valve"] + 0.1 * error + 0.3 * (0 if before is None else error - before)
+
+@dataclass
+class Tuned:
+    gain: float
+
+    def __call__(self, observation):
+        return [50 - self.gain * (observation[0] - 1000), 0]
+
+tuned = Tuned(2)
 
 def broken(observation):
     return [1, 2, 3]
@@ -97,6 +108,12 @@ def test_a_pi_controller_is_copied_in_a_learned_simulator(tmp_path):
     bptt = "finetune={from: 'mine:PI', algorithm: bptt, steps: 2, horizon: 8, batch_size: 8}"
     scores = rlpipe.run(file, [bptt]).validate.scores
     assert scores["pretrained"].mean == pytest.approx(scores["baseline"].mean, rel=0.02)
+
+
+def test_an_object_that_has_no_hash_can_be_a_candidate(tmp_path):
+    file = pipeline(tmp_path, "mine:tuned")
+    scores = command("validate", file, "--from=mine:tuned", "--json").json["scores"]
+    assert scores["pretrained"]["mean"] == pytest.approx(scores["baseline"]["mean"])
 
 
 def test_choices_are_copied_too(tmp_path):

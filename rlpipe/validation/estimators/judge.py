@@ -24,7 +24,7 @@ from rlpipe.validation import margins
 from rlpipe.validation.estimators.view import plant_view, reached
 from rlpipe.validation.evidence import PID, ChangedPlant, Round, Sample
 from rlpipe.validation.limits import excursions
-from rlpipe.validation.own_controller import OwnController, controller_of
+from rlpipe.validation.own_controller import controller_of
 from rlpipe.validation.plant import PlantView
 from rlpipe.validation.rounds import LOG, Contender, Evaluator, Purpose
 from rlpipe.validation.statistics import t_lower_bound
@@ -35,18 +35,12 @@ GAINS, DELAYS = (1, 1.25, 1.5, 1.75, 2, 2.25, 2.5, 3, 4), (1.25, 1.5, 1.75, 2, 2
 TEST_STEPS, SELECTION_STEPS, _CHANGED_STEPS = 500, 200, 240
 LEAST_ERROR, _OF_THE_GAIN = 0.02, 0.05
 """As shares of the clone's cost and of the gain, for what no model of the log can show."""
+_CONFIDENCE = 0.95
+"""That a network beats the PID. The gate's own may change after the measurements are stored."""
 
 
 def stored_judge(settings: ControlPipeline, log: Dataset, simulator: Path, source: str) -> "Judge":
     return Judge(settings, Fitted.load(simulator, log))
-
-
-def _key(policy: Contender) -> object:
-    return policy.name if isinstance(policy, OwnController) else policy
-
-
-_CONFIDENCE = 0.95
-"""That a network beats the PID. The gate's own may change after the measurements are stored."""
 
 
 class Judge(Evaluator):
@@ -61,7 +55,7 @@ class Judge(Evaluator):
         chosen = [*range(members), *[0] * len(faults)]
         self._with_faults = fitted.for_judging.varied(chosen, gains[:, None], delays)
         """The judges, and then the first of them once with each fault."""
-        self._margins: dict[object, list[ChangedPlant]] = {}
+        self._margins: dict[Contender, list[ChangedPlant]] = {}
         self._runs: dict[tuple[object, ...], Trajectories] = {}
 
     def _stretches(self, purpose: Purpose) -> Stretches:
@@ -87,7 +81,7 @@ class Judge(Evaluator):
     def _rolled_out(
         self, policy: Contender, purpose: Purpose, simulator: Simulator, limited: bool
     ) -> Trajectories:
-        key = (_key(policy), purpose, id(simulator), limited and bool(self._settings.limits))
+        key = (policy, purpose, id(simulator), limited and bool(self._settings.limits))
         if key not in self._runs:
             controller = self._controller(policy, limited)
             self._runs[key] = self._stretches(purpose).run(controller, simulator)
@@ -188,18 +182,18 @@ class Judge(Evaluator):
     @threads(1)
     def changed(self, policy: Contender) -> list[ChangedPlant]:
         """A cost is taken only with loops: an action such as a setpoint has no gain to double."""
-        if (key := _key(policy)) not in self._margins:
+        if policy not in self._margins:
             (factors, plants), controller = self._plants, self._controller(policy)
             swings = oscillates(controller, plants, self._fitted.description.horizon).tolist()
             costs: list[float | None] = [None] * len(factors)
             if plants.log.roles.pairs:
                 run = Stretches.of(plants, _CHANGED_STEPS).run(controller, plants)
                 costs = (run.rewards - plants.best_reward * run.weights).abs().mean((1, 2)).tolist()
-            self._margins[key] = [
+            self._margins[policy] = [
                 ChangedPlant(gain=gain, delay=delay, oscillates=swing, cost=cost)
                 for (gain, delay), swing, cost in zip(factors, swings, costs, strict=True)
             ]
-        return self._margins[key]
+        return self._margins[policy]
 
     def choose(self, candidates: Mapping[str, Contender], selection: Round) -> str:
         """The best that gains and has the margins. A PID stays unless that is shown better."""
