@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from rlpipe.config.validation import Margins
 from rlpipe.data.drift import Drift
 from rlpipe.ingest.findings import LogSummary
 from rlpipe.report.charts import Axis, Plot, Point
@@ -14,7 +15,7 @@ from rlpipe.report.plant import PlantCharts
 from rlpipe.serving.record import ServiceRecord
 from rlpipe.store.registry_records import Entry
 from rlpipe.validation.evidence import BASELINE, CHAMPION, PID, Evidence
-from rlpipe.validation.margins import Measured, measured
+from rlpipe.validation.margins import measured
 from rlpipe.validation.summary import Summary
 
 HEADLINES = {
@@ -93,7 +94,7 @@ class RunReport:
         others = {PID: "retuned PID", BASELINE: baseline, CHAMPION: CHAMPION}
         return others | {self.summary.candidate: "candidate"}
 
-    def _margins(self) -> dict[str, Measured]:
+    def _margins(self) -> dict[str, Margins]:
         test, roles = self.evidence.test, self._roles()
         found = {name: measured(test[name], test.get(BASELINE)) for name in test if name in roles}
         return {name: each for name, each in found.items() if each}

@@ -4,23 +4,14 @@ from collections.abc import Iterator
 from itertools import zip_longest
 from typing import Literal
 
-from pydantic import BaseModel
-
 from rlpipe.config.validation import Margins
 from rlpipe.store.registry_records import Check
-from rlpipe.validation.evidence import BASELINE, Evidence, Sample
+from rlpipe.validation.evidence import Sample
 
 Kind = Literal["gain", "delay"]
 KINDS: dict[Kind, str] = {"gain": "gain", "delay": "dead time"}
 _BEHIND = 0.05
 """The share by which a cost must exceed the baseline's."""
-
-
-class Measured(BaseModel):
-    """The greatest factors that were tried and borne, with every smaller one."""
-
-    gain: float
-    delay: float
 
 
 def _first_failure(own: Sample, baseline: Sample | None, kind: Kind) -> tuple[float, str | None]:
@@ -37,10 +28,11 @@ def _first_failure(own: Sample, baseline: Sample | None, kind: Kind) -> tuple[fl
     return borne, None
 
 
-def measured(own: Sample, baseline: Sample | None) -> Measured | None:
+def measured(own: Sample, baseline: Sample | None) -> Margins | None:
+    """The greatest factors that were tried and borne, with every smaller one."""
     if not own.changed:
         return None
-    return Measured(**{kind: _first_failure(own, baseline, kind)[0] for kind in KINDS})
+    return Margins(**{kind: _first_failure(own, baseline, kind)[0] for kind in KINDS})
 
 
 def checks(own: Sample, baseline: Sample | None, wanted: Margins) -> Iterator[Check]:
@@ -54,7 +46,3 @@ def checks(own: Sample, baseline: Sample | None, wanted: Margins) -> Iterator[Ch
         if borne < asked:
             finding = f"it {failure}, where gate.margins asks for {getattr(wanted, kind):g}"
         yield Check(name=f"margins.{kind}", passed=borne >= asked, finding=finding)
-
-
-def of_candidate(evidence: Evidence, wanted: Margins) -> Iterator[Check]:
-    return checks(evidence.test[evidence.candidate], evidence.test.get(BASELINE), wanted)

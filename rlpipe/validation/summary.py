@@ -3,8 +3,9 @@
 import numpy as np
 from pydantic import BaseModel, computed_field
 
+from rlpipe.config.validation import Margins
 from rlpipe.validation.evidence import BASELINE, PID, Evidence, Method, Overrides, Round, Sample
-from rlpipe.validation.margins import Measured, measured
+from rlpipe.validation.margins import measured
 from rlpipe.validation.pid import PidLoop
 from rlpipe.validation.statistics import Interval, Score, mean_interval, summarise
 
@@ -42,7 +43,7 @@ class Summary(BaseModel):
     improvement: Interval | None = None
     """The candidate's gain over the baseline, as a share of the baseline's absolute return."""
     pid: Pid | None = None
-    margins: Measured | None = None
+    margins: Margins | None = None
     """The candidate's, as factors on the plant's gain and on its dead time."""
 
     @computed_field  # type: ignore[prop-decorator]

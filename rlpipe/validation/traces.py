@@ -1,6 +1,6 @@
 """From the steps that policies took on the same stretches to a table and trends."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -47,7 +47,7 @@ class Comparison:
     """The readings that actions move, where that is known."""
 
     def figures(self) -> list[Figure]:
-        return [*self._rewards(), *self._errors(), *self._travel(), *self._excursions()]
+        return [*self._means(), *self._excursions()]
 
     def stretches(self) -> list[Stretch]:
         """Where the improvement on the baseline is the median, and where it is least."""
@@ -65,36 +65,28 @@ class Comparison:
         ]
 
     def _mean(
-        self, label: str, better: Literal["higher", "lower"], of: Callable[..., Array], *key: Any
+        self, label: str, better: Literal["higher", "lower"], steps: Iterable[Array]
     ) -> Figure:
-        values = {name: np.nanmean(of(each, *key)) for name, each in self.traces.items()}
+        """`steps` has an array for each policy."""
+        values = dict(zip(self.traces, map(np.nanmean, steps), strict=True))
         return Figure(label=label, values=values, better=better)
 
-    def _rewards(self) -> Iterator[Figure]:
-        yield self._mean("reward per step", "higher", lambda each: each.rewards)
-        terms = next(iter(self.traces.values())).terms
-        for text in terms if len(terms) > 1 else ():
-            yield self._mean(f"of which {text}", "higher", lambda each, at: each.terms[at], text)
-
-    def _errors(self) -> Iterator[Figure]:
-        def error(each: Traces, column: int) -> Array:
-            return np.asarray(abs(each.readings[..., column] - self._setpoint(each, column)))
-
+    def _means(self) -> Iterator[Figure]:
+        """The reward and its terms, the errors, and the travel of each action."""
+        runs, action = list(self.traces.values()), self.spaces.action
+        yield self._mean("reward per step", "higher", (each.rewards for each in runs))
+        for text in runs[0].terms if len(runs[0].terms) > 1 else ():
+            yield self._mean(f"of which {text}", "higher", (each.terms[text] for each in runs))
         for column in self.setpoints:
             label = f"mean error of {reading_names(self.spaces.observation)[column]}"
-            yield self._mean(label, "lower", error, column)
-
-    def _travel(self) -> Iterator[Figure]:
-        action = self.spaces.action
-        amounts = () if action.joint else action.amounts
-
-        def moves(each: Traces, column: int) -> Array:
-            sizes = np.abs(np.diff(each.actions[..., column], axis=1))
-            return np.asarray(sizes if column in amounts else np.sign(sizes))
-
+            errors = (each.readings[..., column] - self._setpoint(each, column) for each in runs)
+            yield self._mean(label, "lower", map(np.abs, errors))
         for column, tag in enumerate(action.labels):
-            label = f"{'travel' if column in amounts else 'changes'} of {tag} per step"
-            yield self._mean(label, "lower", moves, column)
+            moves = (np.abs(np.diff(each.actions[..., column], axis=1)) for each in runs)
+            if column in action.amounts and not action.joint:
+                yield self._mean(f"travel of {tag} per step", "lower", moves)
+            else:
+                yield self._mean(f"changes of {tag} per step", "lower", map(np.sign, moves))
 
     def _excursions(self) -> Iterator[Figure]:
         found = {

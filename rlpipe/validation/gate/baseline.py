@@ -18,7 +18,6 @@ _KEY = "gate.baseline"
 
 @dataclass(frozen=True)
 class Baseline:
-    settings: PipelineSettings
     kind: BaselineKind
     name: str
     identity: str
@@ -31,11 +30,11 @@ class Baseline:
         name, given = settings.gate.baseline, "baseline" in settings.gate.model_fields_set
         own = OwnPolicy.named(name, _KEY, settings) if given else OwnPolicy.to_start_from(settings)
         if own:
-            return cls(settings, "function", own.name, own.identity, own)
+            return cls("function", own.name, own.identity, own)
         if name is None or (name == LOG and (settings.data is None or settings.kind == "language")):
             return None
         if name == LOG:
-            return cls(settings, "log", name, name)
+            return cls("log", name, name)
         location = settings.resolve(name)
         try:
             file = checkpoint_file(mirror(location))
@@ -44,7 +43,7 @@ class Baseline:
                 f"{_KEY} should be `log`, a policy file, `module:function` or null, and there is "
                 f"no checkpoint at {location}."
             ) from None
-        return cls(settings, "policy", str(file), checksum(file))
+        return cls("policy", str(file), checksum(file))
 
     def contender(self, dataset: Path) -> Contender:
         if self.own:

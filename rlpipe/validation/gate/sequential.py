@@ -51,11 +51,9 @@ class PairedEffect:
             return None
         top, bottom = (self._critical * self._errors(each) for each in (differences, baseline))
         bottom, size = bottom * np.sign(size), abs(size)
-        a, b, c = (
-            size**2 - bottom @ bottom,
-            gain.mean * size - top @ bottom,
-            gain.mean**2 - top @ top,
-        )
+        a = size**2 - bottom @ bottom
+        b = gain.mean * size - top @ bottom
+        c = gain.mean**2 - top @ top
         if a <= 0:
             return Interval(**{name: bound / size for name, bound in gain})
         root = math.sqrt(max(b**2 - a * c, 0))

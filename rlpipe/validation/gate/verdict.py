@@ -34,13 +34,11 @@ def judge(
     evidence: Evidence, gate: GateSettings, floors: Mapping[str, float] | None = None
 ) -> Judgement:
     """`floors` holds the scenarios' own `min_return`."""
+    tested = evidence.test[evidence.candidate]
     if evidence.estimated:
         own, unseen = [_trust(evidence)], None
     else:
-        own = [
-            *_within_bounds(evidence, gate.return_bounds),
-            *_thresholds(evidence.test[evidence.candidate], gate),
-        ]
+        own = [*_within_bounds(evidence, gate.return_bounds), *_thresholds(tested, gate)]
         episodes = sum(len(scores[evidence.candidate].values) for _, scores in evidence.tests)
         unseen = statistics.unseen_failure_rate(episodes, gate.confidence)
     checks = [
@@ -49,7 +47,7 @@ def judge(
         *(each for each in _reading_limits(evidence, evidence.confirmation) if not each.passed),
         *comparisons.against_baseline(evidence, gate),
         *comparisons.against_champion(evidence, gate),
-        *margins.of_candidate(evidence, gate.margins),
+        *margins.checks(tested, evidence.test.get(BASELINE), gate.margins),
         *_scenarios(evidence, gate, floors or {}),
     ]
     failed = [check.finding for check in checks if not check.passed][:1]
@@ -139,13 +137,10 @@ def _reading_limits(evidence: Evidence, scores: Round) -> Iterator[Check]:
 
 
 def _trust(evidence: Evidence) -> Check:
-    doubts = evidence.doubts
-    finding = f"the estimate cannot be trusted, since {doubts[0]}" if doubts else ""
-    return Check(
-        name="trust",
-        passed=not doubts,
-        finding=finding or "the log supports the estimate",
-    )
+    finding = "the log supports the estimate"
+    if doubts := evidence.doubts:
+        finding = f"the estimate cannot be trusted, since {doubts[0]}"
+    return Check(name="trust", passed=not doubts, finding=finding)
 
 
 def _within_bounds(evidence: Evidence, bounds: tuple[float, float] | None) -> Iterator[Check]:
