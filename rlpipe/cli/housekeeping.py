@@ -119,7 +119,7 @@ def _one_run(record: "RunRecord") -> Iterator[RenderableType]:
 
 
 def _state(record: "RunRecord") -> str:
-    if record.promoted:
+    if record.promoted_version:
         return f"{record.state}, promoted version {record.promoted_version}"
     return f"{record.state}, reused" if record.reused else record.state
 

@@ -105,7 +105,8 @@ def export(
     run = target.open()
     if source is None:
         chosen = run.registry.version(version)
-        policy, version, what = chosen.policy, chosen.number, f"Version {chosen.number}"
+        version = chosen.record.number
+        policy, what = chosen.policy, f"Version {version}"
     elif version is None:
         policy, what = named_policy(run, source).path, source
     else:

@@ -2,25 +2,24 @@
 
 import importlib.util
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from cyclopts import Parameter
 
 from rlpipe.cli.options import Target
 from rlpipe.cli.reply import Reply
 from rlpipe.cli.terminal import printable
+from rlpipe.config.control import ControlPipeline
 from rlpipe.errors import InputError, install_hint
 from rlpipe.operations.stopping import until_stopped
 from rlpipe.progress import routed_to
+from rlpipe.serving.exporting import exported
+from rlpipe.serving.follower import Candidates, Follower
+from rlpipe.serving.step_log import StepLog
+from rlpipe.store.store import open_store
 from rlpipe.text import count
-
-if TYPE_CHECKING:
-    from rlpipe.config.control import ControlPipeline
-    from rlpipe.serving.follower import Candidates, Follower
-    from rlpipe.serving.step_log import StepLog
 
 
 def host(
@@ -38,10 +37,12 @@ def host(
     from rlpipe.serving.requests import token_for
 
     token = token_for(address)
-    follower, log = _parts(settings, target, "never")
-    with listen(address, port) as listener, _in_service(), log, follower:
+
+    def answer(follower: Follower, log: StepLog) -> None:
         serve(build_app(settings, follower, log, token), listener)
-    return _stopped(log)
+
+    with listen(address, port) as listener:
+        return _in_service(answer, settings, target, "never")
 
 
 def connect(
@@ -78,12 +79,12 @@ def connect(
 
     from rlpipe.serving.opcua.connector import Connector
 
+    def control(follower: Follower, log: StepLog) -> None:
+        asyncio.run(Connector(settings, follower, log, write).run())
+
     logging.getLogger("asyncua").setLevel(logging.CRITICAL)  # The connector says what matters.
     shadowed: Candidates = "first" if candidate else "without a champion"
-    follower, log = _parts(settings, target, "never" if write else shadowed)
-    with _in_service(), log, follower:
-        asyncio.run(Connector(settings, follower, log, write).run())
-    return _stopped(log)
+    return _in_service(control, settings, target, "never" if write else shadowed)
 
 
 def review(target: Target) -> Reply:
@@ -99,26 +100,11 @@ def review(target: Target) -> Reply:
     return Reply(found, found.reason, f"Report: {found.report}")
 
 
-def _settings(target: Target) -> "ControlPipeline":
-    from rlpipe.config.control import ControlPipeline
-
+def _settings(target: Target) -> ControlPipeline:
     settings = target.settings()
     if not isinstance(settings, ControlPipeline):
         raise InputError(f"`kind: {settings.kind}` cannot be served here. See `rlpipe export`.")
     return settings
-
-
-def _parts(
-    settings: "ControlPipeline", target: Target, candidates: "Candidates"
-) -> "tuple[Follower, StepLog]":
-    from rlpipe.serving.exporting import exported
-    from rlpipe.serving.follower import Follower
-    from rlpipe.serving.step_log import StepLog
-    from rlpipe.store.store import open_store
-
-    store = open_store(settings.resolve(settings.store))
-    export = partial(exported, target.pipeline, target.overrides)
-    return Follower(settings, store, export, candidates), StepLog(settings)
 
 
 class _Dated(logging.Formatter):
@@ -127,16 +113,20 @@ class _Dated(logging.Formatter):
         return f"{self.formatTime(record)[:19]} {warning}{printable(record.getMessage())}"
 
 
-@contextmanager
-def _in_service() -> Iterator[None]:
+def _in_service(
+    work: Callable[[Follower, StepLog], None],
+    settings: ControlPipeline,
+    target: Target,
+    candidates: Candidates,
+) -> Reply:
     """Messages have a time, and one that cannot be written, as on a full disk, stops nothing."""
+    store = open_store(settings.resolve(settings.store))
+    export = partial(exported, target.pipeline, target.overrides)
+    follower, log = Follower(settings, store, export, candidates), StepLog(settings)
     handler = logging.StreamHandler()
     handler.setFormatter(_Dated())
-    with routed_to(handler), until_stopped():
-        yield
-
-
-def _stopped(log: "StepLog") -> Reply:
+    with routed_to(handler), until_stopped(), log, follower:
+        work(follower, log)
     data = {"log": log.folder, "logged": log.written, "lost": log.lost}
     logged = f" {count(log.written, 'step')} logged in {log.folder}." if log.written else ""
     lost = f" {count(log.lost, 'step')} could not be logged." if log.lost else ""

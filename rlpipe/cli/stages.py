@@ -9,7 +9,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from rlpipe.cli.options import NOT_PROMOTED, Force, Json, Overrides, RequirePromotion, Target
+from rlpipe.cli.options import NOT_PROMOTED, Force, Json, RequirePromotion, Target
 from rlpipe.cli.reply import Reply
 from rlpipe.text import count
 
@@ -33,14 +33,12 @@ def init(
 def run(
     target: Target,
     *,
-    overrides: Overrides = (),
     until: Annotated[str, Parameter(help="The stage to stop after.")] = "promote",
     dry_run: Annotated[
         bool, Parameter(help="Say which stages would run, and their simulator steps.")
     ] = False,
     force: Force = False,
     require_promotion: RequirePromotion = False,
-    json: Json = False,
 ) -> Reply:
     opened = target.open()
 

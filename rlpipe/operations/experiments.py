@@ -171,7 +171,7 @@ def newly_ended(run: Run) -> list[Experiment]:
     """Each end is given once."""
     key = f"{run.settings.name}/announced.json"
     ended = {(e.number, e.starts): e for e in run.registry.read().experiments if not e.running}
-    known = run.store.recall(key, _Announced).ends
+    known = run.store.recall(key, _Announced, "Earlier ends are announced again.").ends
     if new := [each for which, each in ended.items() if which not in known]:
         run.store.save(key, _Announced(ends=[*ended]))
     return new

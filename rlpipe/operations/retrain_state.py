@@ -1,6 +1,5 @@
 """What a pipeline last learned from, so that `retrain` can tell whether anything is new."""
 
-import logging
 from typing import Any
 
 from pydantic import BaseModel
@@ -9,11 +8,9 @@ from rlpipe.pipeline import STAGES, RunResult, given_policy
 from rlpipe.stages.base import Run
 from rlpipe.stages.terms import only_upgraded, terms_from
 from rlpipe.store.artifact import Artifact
-from rlpipe.store.documents import DamagedError, Document
+from rlpipe.store.documents import Document
 from rlpipe.store.gc import Pins
 from rlpipe.validation.evidence import CHAMPION
-
-logger = logging.getLogger(__name__)
 
 _NO_BEARING: dict[str, Any] = {
     "store": True,
@@ -59,11 +56,8 @@ def terms_of(run: Run) -> str:
 
 
 def recall(run: Run) -> RetrainState:
-    try:
-        state = run.store.load(f"{run.settings.name}/learned.json", RetrainState) or RetrainState()
-    except DamagedError as error:
-        logger.warning("%s Every log counts as new.", error)
-        return RetrainState()
+    key = f"{run.settings.name}/learned.json"
+    state = run.store.recall(key, RetrainState, "Every log counts as new.")
     last = state.finished
     if last and only_upgraded(run, last.terms, state.validation, exclude=_NO_BEARING):
         last.terms = terms_of(run)

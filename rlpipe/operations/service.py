@@ -69,7 +69,7 @@ def release_service(run: Run) -> str:
 def _raise_alarm(run: Run, found: Performance, check: ServiceCheck) -> None:
     assert isinstance(run.settings, ControlPipeline)
     registry, key = run.registry, f"{run.settings.name}/alarms.json"
-    alarms = run.store.recall(key, _Alarms)
+    alarms = run.store.recall(key, _Alarms, "An alarm may be raised again.")
     known = {verdict for version, verdict in alarms.raised if version == found.version}
     if registry.read().champion != found.version or known & {found.verdict, "worse"}:
         return

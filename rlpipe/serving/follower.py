@@ -215,8 +215,9 @@ class Follower:
     ) -> Served:
         if (model := ExportedPolicy(onnx)).metadata["checkpoint_sha256"] != weights:
             raise DamagedError(f"The ONNX file was not made from policy {weights[:12]}.")
-        watched = self._watched(model.signature, mask_names(model), logs, limits)
-        return Served(**vars(watched), model=model, version=version, weights=weights)
+        masks = mask_names(model)
+        watched = self._watched(model.signature, masks, logs, limits)
+        return Served(**vars(watched), model=model, version=version, weights=weights, masks=masks)
 
     def _watched(
         self, signature: Signature, masks: list[str], logs: list[str], limits: Limits

@@ -35,11 +35,6 @@ class Watched:
     def tags(self) -> Tags:
         return self.guards.tags
 
-    @property
-    def steady(self) -> frozenset[str]:
-        """The readings that may go unchanged for ever."""
-        return self.guards.screen.steady
-
 
 @dataclass(frozen=True)
 class Served(Watched):
@@ -47,6 +42,7 @@ class Served(Watched):
     version: int | None
     """None for a candidate."""
     weights: str
+    masks: list[str]
 
     def without_policy(self) -> Watched:
         return Watched(self.signature, self.period, self.guards, self.action)
@@ -58,10 +54,6 @@ class Served(Watched):
     def graph(self) -> Graph:
         """The model, for a unit that must not keep it in memory once it has been replaced."""
         return cast(Graph, weakref.proxy(self.model))
-
-    @cached_property
-    def masks(self) -> list[str]:
-        return mask_names(self.model)
 
 
 def mask_names(model: ExportedPolicy) -> list[str]:

@@ -114,8 +114,8 @@ class _Inputs:
         """As for a policy that the next is compared with or starts from: they must see the same."""
         if not self._chooses_clock:
             return "auto"
-        settings, registry = self.run.settings, self.run.registry
-        policies = [registry.version().policy] if registry.read().champion else []
+        settings, champion = self.run.settings, self.run.registry.champion()
+        policies = [champion.policy] if champion else []
         for name in (settings.finetune and settings.finetune.start, settings.gate.baseline):
             with suppress(InputError):  # Most names are no checkpoint's.
                 policies.append(checkpoint_file(mirror(settings.resolve(name or "log"))))

@@ -33,20 +33,15 @@ def _conditions(trainer: Trainer, learners: int) -> dict[str, Any]:
     return library_versions() | trainer.context.runtime.model_dump() | {"learners": learners}
 
 
-class Resumable:
-    def __init__(self, saved: Saved) -> None:
-        self.step, self._frames, self._state = saved.step, saved.frames, unpack(saved.state)
-        self.plan = ResolvedRuntime.model_validate(self._state["conditions"])
-
-    def restore(self, trainer: Trainer, learners: int) -> None:
-        for chunk in self._frames:
-            trainer.collector.take_back(chunk)
-        trainer.load_state_dict(self._state["trainer"])
-        logger.info("Resuming from step %s.", f"{self.step:,}")
-        then, now = self._state["conditions"], _conditions(trainer, learners)
-        if changed := [key for key in now if then.get(key) != now[key]]:
-            changes = ", ".join(f"{key} {then.get(key)} is now {now[key]}" for key in changed)
-            logger.warning("The result may differ in its bits from an unbroken run's: %s.", changes)
+def _resume(trainer: Trainer, saved: Saved, state: dict[str, Any], learners: int) -> None:
+    for chunk in saved.frames:
+        trainer.collector.take_back(chunk)
+    trainer.load_state_dict(state["trainer"])
+    logger.info("Resuming from step %s.", f"{saved.step:,}")
+    then, now = state["conditions"], _conditions(trainer, learners)
+    if changed := [key for key in now if then.get(key) != now[key]]:
+        changes = ", ".join(f"{key} {then.get(key)} is now {now[key]}" for key in changed)
+        logger.warning("The result may differ in its bits from an unbroken run's: %s.", changes)
 
 
 class Checkpointer:
@@ -81,12 +76,13 @@ def learn(
     """Train, fill `workspace.out`, and return the artifact's summary."""
     if section.stage == "pretrain" and run.settings.finetunes and run.settings.finetune:
         check_section(run.settings.finetune)
-    latest = workspace.checkpoints.latest()
-    saved = Resumable(latest) if latest else None
-    trainer = run.kind.trainer(section, inputs._replace(runtime=saved and saved.plan))
+    saved = workspace.checkpoints.latest()
+    state = unpack(saved.state) if saved else {}
+    plan = ResolvedRuntime.model_validate(state["conditions"]) if saved else None
+    trainer = run.kind.trainer(section, inputs._replace(runtime=plan))
     learners = _learners(run, section, trainer)
     if saved:
-        saved.restore(trainer, learners)
+        _resume(trainer, saved, state, learners)
     if learners > 1:
         order = {
             "stage": section.stage,

@@ -194,17 +194,11 @@ def _on_record(entry: Entry, ledger: Ledger) -> Entry | None:
 
 def _version(run: Run, validation: ValidationResult, ledger: Ledger) -> Version:
     policy = validation.candidates[validation.candidate]
-    lineage = [validation.artifact.reference]
-    waiting = [
-        reference for reference in (policy.origin, validation.dataset.reference) if reference
-    ]
-    while waiting:
-        reference = waiting.pop(0)
-        if reference not in lineage:
-            lineage.append(reference)
-            with suppress(DamagedError):  # Its own ancestors are then unknown.
-                manifest = run.store.manifest(reference)
-                waiting += manifest.parents.values() if manifest else ()
+    ancestors = [each for each in (policy.origin, validation.dataset.reference) if each]
+    for reference in ancestors:  # It grows, until every parent is in it.
+        with suppress(DamagedError):  # Its own ancestors are then unknown.
+            if manifest := run.store.manifest(reference):
+                ancestors += [each for each in manifest.parents.values() if each not in ancestors]
     return Version(
         number=len(ledger.versions) + 1,
         candidate=validation.candidate,
@@ -219,5 +213,5 @@ def _version(run: Run, validation: ValidationResult, ledger: Ledger) -> Version:
         holdout=run.settings.holdout,
         origin=policy.origin,
         dataset=validation.dataset.reference,
-        lineage=lineage,
+        lineage=[validation.artifact.reference, *ancestors],
     )

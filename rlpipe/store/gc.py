@@ -118,7 +118,7 @@ def _sort_runs(
         is_new = seen[record.pipeline] <= keep_runs or (record.ended or record.started) >= since
         if is_new or record.state == "running":
             recent.append(record)
-        elif not record.promoted and record.key in entries:
+        elif not record.promoted_version and record.key in entries:
             old.append(record.key)
     return recent, [_Garbage(key, "run record", [entries[key]], key) for key in old]
 

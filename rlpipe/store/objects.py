@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from pathlib import Path
+from posixpath import basename
 
 from rlpipe.store.artifact import is_relative_key
 from rlpipe.store.backend import Backend, Entry, Hold
@@ -76,7 +77,8 @@ class Objects:
     def keys(self, prefix: str) -> list[str]:
         """Every key below the folder `prefix`, sorted."""
         entries = self.backend.entries(_checked(prefix.rstrip("/")))
-        return [entry.key for entry in entries if not _is_litter(entry.key)]
+        # A hidden file is an unfinished write, or a file manager's.
+        return [entry.key for entry in entries if not basename(entry.key).startswith(".")]
 
     def grouped(self, prefix: str, depth: int) -> dict[str, list[Entry]]:
         """What lies below `prefix`, by the folder that the first `depth` parts of its key name."""
@@ -106,11 +108,13 @@ class Objects:
         content = self.read(key)
         return None if content is None else decode(model, content, self.describe(key))
 
-    def recall(self, key: str, model: type[AnyDocument]) -> AnyDocument:
+    def recall(self, key: str, model: type[AnyDocument], without_it: str) -> AnyDocument:
         """For what can be done without: an empty one, where it is absent or damaged."""
-        with suppress(DamagedError):
+        try:
             return self.load(key, model) or model()
-        return model()
+        except DamagedError as error:
+            logger.warning("%s %s", error, without_it)
+            return model()
 
     def save(self, key: str, document: Document) -> None:
         self.write(key, encode(document))
@@ -186,8 +190,3 @@ def _checked(key: str) -> str:
     if not is_relative_key(key):
         raise DamagedError(f"{key!r} does not name something inside the store.")
     return key
-
-
-def _is_litter(key: str) -> bool:
-    """An unfinished write, or a file manager's hidden file."""
-    return key.rpartition("/")[2].startswith(".")

@@ -29,10 +29,6 @@ class Promoted:
     policy: Path
     """Its checkpoint, checked, on this machine."""
 
-    @property
-    def number(self) -> int:
-        return self.record.number
-
 
 class Registry(VersionFiles):
     def __init__(

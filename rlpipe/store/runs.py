@@ -58,10 +58,6 @@ class RunRecord(Document):
         return f"{RUNS}/{self.pipeline}/{self.id}.json"
 
     @property
-    def promoted(self) -> bool:
-        return self.promoted_version is not None
-
-    @property
     def promoted_version(self) -> int | None:
         """The version that this run made. Repeating an earlier run's verdict makes none."""
         made = (stage for stage in self.stages.values() if stage.promoted and not stage.reused)

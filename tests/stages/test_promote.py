@@ -135,7 +135,7 @@ def test_promotions_at_once_are_all_recorded_and_the_best_wins(contest):
     champion = contest.registry.champion()
     assert champion.record.weights == contest.policy(20).content
     pointer = json.loads((contest.folder / "runs/follow/champion.json").read_text())
-    assert pointer["version"] == champion.number
+    assert pointer["version"] == champion.record.number
 
 
 @pytest.mark.parametrize("gate", ["gate.confidence=0.95", "gate.confidence=0.6"])

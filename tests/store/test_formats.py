@@ -46,7 +46,7 @@ def test_its_team_and_its_language_model_answer_the_same(release, name, rows):
 def test_its_artifacts_runs_and_checkpoint_are_read(release, caplog):
     store = open_store(str(release / "store"))
     failed, done = list_runs(store, "toy")
-    assert (failed.state, done.state, done.promoted) == ("failed", "done", True)
+    assert (failed.state, done.state, done.promoted_version) == ("failed", "done", 1)
     artifacts = {name: store.get(done.stages[name].artifact) for name in ("ingest", "finetune")}
     assert len(Dataset(artifacts["ingest"].path).table) == 100
     assert len(Dataset(artifacts["finetune"].path / "frames").table) == 20

@@ -57,8 +57,9 @@ class Health:
     def _oldest(self, served: Watched, name: str, found: Value) -> float:
         """Many servers stamp a value only when it changes, so the log says how long that takes."""
         assert served.period is not None
-        usual = served.guards.screen.behaviours.get(name)
-        if name in (*served.tags.actions, *served.steady) or (usual and found.value in usual.rests):
+        screen = served.guards.screen
+        usual = screen.behaviours.get(name)
+        if name in (*served.tags.actions, *screen.steady) or (usual and found.value in usual.rests):
             return math.inf
         still = usual.longest_still if usual else 0
         return self._stale_after or (STALE_PERIODS + still) * served.period
