@@ -1,5 +1,7 @@
 """Planning, starting and stopping a probe or a trial, which the service then carries out."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from hashlib import sha256
 from pathlib import Path
 
@@ -57,22 +59,28 @@ def _beliefs(simulator: Path, dataset: Artifact) -> Beliefs:
 
 
 def start_probe(run: Run) -> tuple[Experiment, ProbePlan]:
-    ledger = _ready(run)
-    if log_folder(_settings(run)) is None:
-        raise InputError("A probe is of use only by its log, so `service.log` must be a folder.")
-    plan, number = plan_probe(run), len(ledger.experiments) + 1
-    reason = (
-        f"Probe {number} has started: test steps on {', '.join(plan.actions)} for "
-        f"{duration(plan.steps, plan.period)}."
-    )
-    record = Experiment(number=number, kind="probe", against=ledger.champion, reason=reason)
-    return _start(run, record, plan, plan.dataset), plan
+    with _starting(run) as ledger:
+        if log_folder(_settings(run)) is None:
+            raise InputError(
+                "A probe is of use only by its log, so `service.log` must be a folder."
+            )
+        plan, number = plan_probe(run), len(ledger.experiments) + 1
+        reason = (
+            f"Probe {number} has started: test steps on {', '.join(plan.actions)} for "
+            f"{duration(plan.steps, plan.period)}."
+        )
+        record = Experiment(number=number, kind="probe", against=ledger.champion, reason=reason)
+        return _start(run, record, plan, plan.dataset), plan
 
 
 def start_trial(run: Run, candidate: str | None) -> tuple[Experiment, TrialPlan]:
     """Of the candidate that waits, or of the one that is named."""
-    ledger, registry = _ready(run), run.registry
-    validation = as_judged(run, verdict := _entrant(ledger, candidate))
+    with _starting(run) as ledger:
+        return _start_trial(run, ledger, _entrant(ledger, candidate))
+
+
+def _start_trial(run: Run, ledger: Ledger, verdict: Verdict) -> tuple[Experiment, TrialPlan]:
+    registry, validation = run.registry, as_judged(run, verdict)
     policy = validation.candidates[validation.candidate]
     if policy.content != verdict.weights:
         raise InputError("Under these settings the candidate is another. Run `rlpipe promote`.")
@@ -189,13 +197,17 @@ def _planner(run: Run, dataset: Artifact, beliefs: Beliefs) -> Planner:
     return Planner(settings, Dataset(dataset.path), dataset.reference, period, beliefs)
 
 
-def _ready(run: Run) -> Ledger:
-    (hand_backs := HandBacks(_settings(run), run.store)).refresh()
-    if running := (ledger := run.registry.read()).running:
-        raise InputError(f"{running} is running. `rlpipe {running.kind} --stop` ends it.")
-    if standing := hand_backs.standing:
-        raise InputError(f"The service has {count(len(standing), 'hand-back')}. {standing[0]}")
-    return ledger
+@contextmanager
+def _starting(run: Run) -> Iterator[Ledger]:
+    """One at a time. Planning is slow, and a second start would write over the first's files."""
+    hand_backs, waiting = HandBacks(_settings(run), run.store), "Waiting for another start."
+    with run.store.lock(f"{run.settings.name}/experiment", waiting):
+        hand_backs.refresh()
+        if running := (ledger := run.registry.read()).running:
+            raise InputError(f"{running} is running. `rlpipe {running.kind} --stop` ends it.")
+        if standing := hand_backs.standing:
+            raise InputError(f"The service has {count(len(standing), 'hand-back')}. {standing[0]}")
+        yield ledger
 
 
 def _start(run: Run, record: Experiment, plan: Plan, needed: str) -> Experiment:

@@ -1,7 +1,9 @@
 """`rlpipe probe` and `rlpipe trial`, as `host` and `connect` carry them out."""
 
 import itertools
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from datetime import UTC
 from pathlib import Path
 
@@ -14,7 +16,9 @@ from support.connector import connecting
 from support.service import MAX_MOVE, ROWS, exported, heater, heater_plc, until
 
 from rlpipe.data.dataset import Dataset
+from rlpipe.errors import InputError
 from rlpipe.kinds.control import Control
+from rlpipe.operations import experiments
 from rlpipe.operations.experiments import newly_ended
 from rlpipe.pipeline import run_of
 from rlpipe.serving.experiments.measurement import TrialProgress
@@ -140,6 +144,30 @@ def test_the_plan_is_shown_first_and_is_a_sheet(site):
     run = run_of(site.settings)
     assert ([each.kind for each in newly_ended(run)], newly_ended(run)) == (["probe"], [])
     assert "No probe" in rlpipe("probe", site.file, "--stop").err
+
+
+def test_of_two_starts_at_once_the_later_leaves_the_plan_alone(site, monkeypatch):
+    plan = experiments.plan_probe(run_of(site.settings))
+    planning, planned = threading.Event(), threading.Event()
+
+    def first_is_slow(run):
+        if planning.is_set():
+            return plan.model_copy(update={"steps": 1})
+        planning.set()
+        planned.wait(30)
+        return plan
+
+    monkeypatch.setattr(experiments, "plan_probe", first_is_slow)
+    with ThreadPoolExecutor(2) as pool:
+        first = pool.submit(experiments.start_probe, run_of(site.settings))
+        assert planning.wait(30)
+        second = pool.submit(experiments.start_probe, run_of(site.settings))
+        wait([second], timeout=1)
+        planned.set()
+    (started,) = (each.result()[1] for each in (first, second) if not each.exception())
+    assert Files(site.registry, 1).plan(ProbePlan).steps == started.steps
+    with pytest.raises(InputError, match="Probe 1 is running"):
+        second.result()
 
 
 def test_a_probe_adds_its_steps_to_a_pid_and_to_a_schedule_and_marks_them(site, hosted):
