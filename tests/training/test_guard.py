@@ -133,10 +133,7 @@ class TestWhereEpisodesCanFail:
     def test_one_failure_in_the_test_outweighs_only_a_small_gain(self, report, usual, published):
         while report.loss.learning:
             report(usual, 1)
-        report(30, 1)
-        report(usual, 1)
-        report(usual, 1)
-        assert report(usual, 1)[1] == published
+        assert [report(total, 1)[1] for total in (usual, usual, 30)] == [1, 1, published]
 
 
 @pytest.mark.parametrize(("can_fail", "reached"), [(False, 0.1), (True, 0.3)])

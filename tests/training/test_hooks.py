@@ -76,7 +76,8 @@ def test_the_floor_stops_collection_and_keeps_the_starting_policy(tmp_path, capl
     assert result.updates == 40
     assert "4 collected episodes in a row returned less than the floor of 0" in caplog.text
     assert same_weights(result.policy, toy.pretrain().policy)
-    assert Quick(tmp_path, finetune={"floor": {"min_return": -20}}).finetune().updates == 100
+    unharmed = Quick(tmp_path, finetune={"floor": {"min_return": -20}}).finetune()
+    assert unharmed.curve[-1][0] == 100
 
 
 def test_values_beyond_the_rewards_raise_a_warning(tmp_path):

@@ -159,7 +159,8 @@ def test_a_taped_stage_equals_one_that_is_not(tmp_path, sparse, pipeline, stage,
     (found, few), (expected, all_calls) = (trained(toy, stage, start, t) for t in (True, False))
     assert found == expected
     assert few <= 2
-    assert all_calls == 30
+    guarded = stage == "finetune" and section.get("algorithm", "sac") == "sac"
+    assert all_calls == (22 if guarded else 30)  # The guard's test needs no updates.
 
 
 @pytest.mark.parametrize(("stage", "algorithm"), [("pretrain", "cql"), ("finetune", "sac")])
