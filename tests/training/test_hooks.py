@@ -77,7 +77,7 @@ def test_the_floor_stops_collection_and_keeps_the_starting_policy(tmp_path, capl
     assert "4 collected episodes in a row returned less than the floor of 0" in caplog.text
     assert same_weights(result.policy, toy.pretrain().policy)
     unharmed = Quick(tmp_path, finetune={"floor": {"min_return": -20}}).finetune()
-    assert unharmed.curve[-1][0] == 100
+    assert len(Dataset(unharmed.artifact.path / "frames").table) == 100
 
 
 def test_values_beyond_the_rewards_raise_a_warning(tmp_path):

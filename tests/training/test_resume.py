@@ -89,8 +89,8 @@ def test_resuming_keeps_what_auto_chose_and_names_an_upgrade(tmp_path, caplog, m
 def faulty(folder, fault, at=35, evaluate=False, **env):
     kwargs = {"fault": fault, "fault_at": at, "once": str(folder / "failed")}
     finetune = {"eval_interval": 10 if evaluate else 0, "frames": 50}
-    if evaluate:  # The guard's start would be scored only once.
-        finetune["guard"] = None
+    if evaluate:  # A policy that stays as it was is scored only once.
+        finetune |= {"guard": None, "critic_warmup": 0}
     return Quick(folder, env={"kwargs": kwargs, **env}, finetune=finetune)
 
 

@@ -91,7 +91,11 @@ def _choose_key(log: Log) -> str | None:
 
 
 def _actionless(log: Log) -> Flags:
-    return np.asarray(np.isnan(log.column("action")).all(1))
+    missing: Flags = np.isnan(log.decoded.records()["action"][:, 0])
+    missing = missing if log.order is None else missing[log.order]
+    rows = np.flatnonzero(missing)
+    missing[rows] = np.isnan(log.values("action", rows)).all(1)
+    return missing
 
 
 def _drop_unplaced(log: Log, key: str | None) -> None:

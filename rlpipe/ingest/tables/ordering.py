@@ -75,6 +75,11 @@ def differ(log: Log, rows: Indices, others: Indices, pairs: dict[str, str] | Non
 
 
 def _sort(log: Log, groups: list[Array], keys: Array) -> _Sorted:
+    last = _changes(*groups)
+    starts = starts_of(last)
+    separate = np.unique(np.stack([group[starts] for group in groups]), axis=1).shape[1]
+    if separate == len(starts) and ((keys[1:] > keys[:-1]) | last[:-1]).all():
+        return _Sorted(np.arange(len(keys)), last, np.zeros_like(last), np.zeros(0, np.int64))
     order = np.lexsort([keys, *groups[::-1]])
     last = _changes(*(group[order] for group in groups))
     repeated = ~last & ~_changes(keys[order])

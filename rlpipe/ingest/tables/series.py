@@ -80,12 +80,14 @@ def gather(
 def _groups(ids: Indices) -> list[tuple[int, Indices]]:
     order = np.argsort(ids, kind="stable")
     groups = np.split(order, np.flatnonzero(np.diff(ids[order])) + 1)
-    return [(int(ids[group[0]]), group) for group in groups if len(group)]
+    return [(int(ids[group[0]]), group) for group in groups]
 
 
 def _rows_of_tags(log: Log, tags: dict[Path, int]) -> dict[Path, Indices]:
-    ids = log.column("tag")
-    unnamed, wanted = ids == NO_ID, np.isin(ids, list(tags.values()))
+    ids, known = log.column("tag"), np.sort(list(tags.values()))
+    codes = np.searchsorted(known, ids).clip(max=len(known) - 1).astype(np.int32)
+    unnamed, wanted = ids == NO_ID, known[codes] == ids
+    del ids
     log.findings.drop((~wanted & ~unnamed).sum(), "a reading of a tag that is not used")
     missing = {"tag": unnamed, "time": wanted & np.isnan(log.computed["time"])}
     if "episode" in log:
@@ -95,15 +97,18 @@ def _rows_of_tags(log: Log, tags: dict[Path, int]) -> dict[Path, Indices]:
             log.note_bad_rows(unplaced(log, role, rows), int(rows.argmax()), role)
             log.findings.drop(rows.sum(), "no tag, episode or time")
             wanted &= ~rows
-    ids[~wanted] = NO_ID
-    groups = dict(_groups(ids))
+    codes[~wanted] = len(known)
+    groups = np.split(np.argsort(codes, kind="stable"), np.bincount(codes).cumsum()[: len(known)])
+    found = {}
     for path, tag in tags.items():
-        if tag not in groups:
+        code = int(np.searchsorted(known, tag))
+        if code >= len(groups) or not len(groups[code]):
             raise InputError(
                 f"{log.place()}: no row has a value of {path[0]!r} and a time that can be read."
                 + how_to_read_times(log)
             )
-    return {path: groups[tag] for path, tag in tags.items()}
+        found[path] = groups[code]
+    return found
 
 
 def _lose_bad_values(log: Log, path: Path, tag: int, rows: Indices, values: Array) -> None:
