@@ -34,7 +34,7 @@ _REBRAC: _Settings = {
     "final_offline_fraction": 0.1,
     "average_rate": 0.002,
 }
-_BOLD = _REBRAC | {"deviation": 1.5, "updates_per_frame": 3, "guard": {"radius": 0.2}}
+_BOLD = _REBRAC | {"deviation": 1.5, "guard": {"radius": 0.15}}
 _CAUTIOUS = _REBRAC | {
     "deviation": 0.8,
     "n_step": 4,

@@ -87,7 +87,7 @@ def test_a_given_setting_holds_even_at_its_default(tmp_path):
     usual, given = toy_with(tmp_path), toy_with(tmp_path, finetune={"updates_per_frame": 1})
     start = usual.pretrain().checkpoint
     rates = [chosen(toy, "finetune", start.path)[0].updates_per_frame for toy in (usual, given)]
-    assert rates == [3, 1]
+    assert rates == [2, 1]
     assert "updates_per_frame" in AutoSettings.chosen
     recipes = [finetune.recipe(toy.run, toy.artifact, start) for toy in (usual, given)]
     assert recipes[0].identity != recipes[1].identity
