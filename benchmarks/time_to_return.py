@@ -113,7 +113,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("library", choices=libraries)
     parser.add_argument("log", type=Path)
-    parser.add_argument("--seed", type=int, default=31)
+    parser.add_argument("--seed", type=int, default=34)
     parser.add_argument(
         "--most", type=float, default=3_600, help="seconds, after which it gives up"
     )
