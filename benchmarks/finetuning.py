@@ -1,4 +1,4 @@
-"""The table in docs/handoff.md: what pretraining reaches, and what fine-tuning adds.
+"""The tables in docs/handoff.md: what pretraining reaches, and what fine-tuning adds.
 
     python benchmarks/finetuning.py LOGS --cases medium      # or held-out, others, tuning
     python benchmarks/finetuning.py LOGS --cases hopper --seeds 0 --set recipe=guarded

@@ -36,6 +36,7 @@ class GuardHook(Hook):
     those that do well. Last, the anchor runs without noise. Those episodes had no part in choosing
     it, so a test of them against the start's has its stated error rate, however long the search
     was. They begin with the start's reset seeds, which takes the luck of the first state out.
+    With `can_fail` the anchor may also pass with its episodes from the search, which errs more.
     """
 
     saved = (
